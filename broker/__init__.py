@@ -1,0 +1,1 @@
+"""The AMQP broker: protocol, routing, queues, HTTP and the command line. Internal."""

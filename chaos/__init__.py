@@ -1,0 +1,1 @@
+"""The simulator, fault injection, workloads and checkers. The product never imports this."""

@@ -1,0 +1,1 @@
+"""What makes nodes a cluster: links, founding, metadata and placement. Internal."""

@@ -1,0 +1,1 @@
+"""The data directory: a shared write-ahead log, segments and snapshots. Internal."""
