@@ -1,0 +1,24 @@
+"""What a log holds: entries, and the snapshot that stands for the oldest of them."""
+
+from msgspec import Struct
+
+from storage.ranges import IndexRanges
+
+
+class Entry(Struct, array_like=True, frozen=True, gc=False):
+    """One position in a replica's log. Storage never looks inside `data`."""
+
+    index: int
+    term: int
+    time_ms: int
+    data: bytes
+    marked: bool = False  # Listed in `marked_indexes`, so Raft finds its configurations.
+
+
+class Snapshot(Struct, frozen=True):
+    """A machine's opaque state at `index`, and the entries up to there that it still needs."""
+
+    index: int
+    term: int
+    state: bytes
+    live: IndexRanges
