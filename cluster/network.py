@@ -1,0 +1,274 @@
+"""The network seam: all that a node knows of TCP, and its implementation on real sockets."""
+
+import errno
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, Self
+
+import trio
+
+MAX_RECEIVE_BYTES = 1 << 20
+_COALESCE_BYTES = 64 << 10
+_LISTEN_BACKLOG = 4096
+_ACCEPT_RETRY_S = 0.1
+_WILDCARD_HOSTS = ("", "0.0.0.0", "::")
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `HOST:PORT` or `[IPV6]:PORT`. Anything else raises ValueError."""
+        host, _, port = text.rpartition(":")
+        if host.startswith("[") and host.endswith("]"):
+            host = host[1:-1]
+        elif ":" in host:
+            raise ValueError(f"{text!r} needs brackets around its IPv6 host, as in [::1]:5672")
+        if not host or not (port.isascii() and port.isdigit()):
+            raise ValueError(f"{text!r} is not an address of the form HOST:PORT")
+        if int(port) > 65535:
+            raise ValueError(f"the port of {text!r} is above 65535")
+        return cls(host, int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Socket(Protocol):
+    """One TCP connection, for one reading and one writing task. Cancellation loses no data."""
+
+    @property
+    def local_address(self) -> Address: ...
+
+    @property
+    def remote_address(self) -> Address: ...
+
+    async def receive(self, max_bytes: int) -> bytes:
+        """Wait for some bytes. Returns b"" after EOF, a reset or `close`. Always yields."""
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        """Send what fits without blocking and say how much. Raises OSError when broken."""
+
+    async def wait_writable(self) -> None:
+        """Wait until `try_send` would take something, or raise."""
+
+    def close(self) -> None:
+        """Hang up and wake whoever waits. May be called again."""
+
+
+class Listener(Protocol):
+    @property
+    def local_address(self) -> Address: ...
+
+    async def accept(self) -> Socket:
+        """Wait for a connection. Raises trio.ClosedResourceError after `close`."""
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    """Both methods raise OSError. Callers set the deadline of `connect`."""
+
+    async def listen(self, address: Address) -> Listener: ...
+
+    async def connect(self, address: Address) -> Socket: ...
+
+
+class SocketWriter:
+    """Sends at once and keeps what the socket does not take. Its owner bounds `backlog_bytes`."""
+
+    def __init__(self, socket: Socket) -> None:
+        self.backlog_bytes = 0
+        self.is_broken = False
+        # Called from `run`, never from `send`, each time that a backlog has emptied.
+        self.on_drained: Callable[[], object] | None = None
+        self._socket = socket
+        self._backlog: deque[bytes | memoryview] = deque()
+        self._writer = trio.lowlevel.ParkingLot()
+        self._drainers = trio.lowlevel.ParkingLot()
+
+    def send(self, data: bytes) -> None:
+        """Never blocks or raises. Once the socket is broken, data is dropped."""
+        if self._backlog:
+            self._backlog.append(data)
+            self.backlog_bytes += len(data)
+        elif data and not self.is_broken:
+            sent_bytes = self._try_send(data)
+            if sent_bytes < len(data) and not self.is_broken:
+                self._backlog.append(memoryview(data)[sent_bytes:])
+                self.backlog_bytes = len(data) - sent_bytes
+                self._writer.unpark()
+
+    async def run(self) -> None:
+        """Write backlogs until a write fails. Any exit drops the rest, so close the socket then."""
+        try:
+            while not self.is_broken:
+                if self._backlog:
+                    await self._socket.wait_writable()
+                    self._flush()
+                else:
+                    await self._writer.park()
+        finally:
+            self._break()
+
+    async def drain(self) -> None:
+        """Wait until the backlog is empty or the socket broken. Yields only if it must wait."""
+        while self._backlog:
+            await self._drainers.park()
+
+    def _flush(self) -> None:
+        while self._backlog:
+            data = self._take_from_backlog()
+            sent_bytes = self._try_send(data)
+            if self.is_broken:
+                return
+            self.backlog_bytes -= sent_bytes
+            if sent_bytes < len(data):
+                self._backlog.appendleft(memoryview(data)[sent_bytes:])
+                return
+        self._drainers.unpark_all()
+        if self.on_drained is not None:
+            self.on_drained()
+
+    def _take_from_backlog(self) -> bytes | memoryview:
+        """Small pieces share a system call; large ones are not copied."""
+        pieces = [self._backlog.popleft()]
+        size_bytes = len(pieces[0])
+        while self._backlog and size_bytes + len(self._backlog[0]) <= _COALESCE_BYTES:
+            pieces.append(self._backlog.popleft())
+            size_bytes += len(pieces[-1])
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def _try_send(self, data: bytes | memoryview) -> int:
+        try:
+            return self._socket.try_send(data)
+        except OSError:
+            self._break()
+            return 0
+
+    def _break(self) -> None:
+        self.is_broken = True
+        self._backlog.clear()
+        self.backlog_bytes = 0
+        self._writer.unpark()
+        self._drainers.unpark_all()
+
+
+class LocalNetwork:
+    """The operating system's network. Connections leave from `bind_host` unless a wildcard."""
+
+    def __init__(self, bind_host: str) -> None:
+        self._bind_host = bind_host
+        # Shared by all sockets: a plain recv would map and unmap `max_bytes` at every call.
+        self._scratch = memoryview(bytearray(MAX_RECEIVE_BYTES))
+
+    async def listen(self, address: Address) -> Listener:
+        family, target = (await _resolve(address.host or "0.0.0.0", address.port))[0]
+        raw = socket.create_server(
+            target, family=family, backlog=_LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
+        )
+        return _LocalListener(raw, self._scratch)
+
+    async def connect(self, address: Address) -> Socket:
+        failure = OSError(f"{address.host} has no address")
+        for family, target in await _resolve(*address):
+            try:
+                return await self._connect_to(family, target)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    async def _connect_to(self, family: socket.AddressFamily, target: Any) -> Socket:
+        with trio.socket.socket(family) as dialler:
+            # Otherwise this connection's TIME_WAIT could keep a listener off its port.
+            dialler.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if self._bind_host not in _WILDCARD_HOSTS:
+                await dialler.bind((self._bind_host, 0))
+            await dialler.connect(target)
+            if dialler.getsockname() == dialler.getpeername():
+                # TCP connects a socket to itself when it is given the very port that it dials.
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+            return _LocalSocket(socket.socket(fileno=dialler.detach()), target, self._scratch)
+
+
+async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
+    """The socket addresses of a host, IPv4 first."""
+    try:
+        found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise OSError(f"{host!r} is not a valid host name") from error
+    return [(entry[0], entry[4]) for entry in sorted(found, key=lambda entry: entry[0])]
+
+
+def _close(raw: socket.socket) -> None:
+    if raw.fileno() != -1:
+        trio.lowlevel.notify_closing(raw)
+        raw.close()
+
+
+class _LocalSocket:
+    def __init__(self, raw: socket.socket, remote: Any, scratch: memoryview) -> None:
+        raw.setblocking(False)
+        with suppress(OSError):  # Some systems refuse this once the peer has reset.
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.local_address = Address(*raw.getsockname()[:2])
+        self.remote_address = Address(*remote[:2])
+        self._raw = raw
+        self._scratch = scratch
+
+    async def receive(self, max_bytes: int) -> bytes:
+        # Waiting first is the one yield, and spares the recv that would find nothing.
+        while (descriptor := self._raw.fileno()) != -1:
+            try:
+                await trio.lowlevel.wait_readable(descriptor)
+                size_bytes = self._raw.recv_into(self._scratch, min(max_bytes, MAX_RECEIVE_BYTES))
+            except BlockingIOError:
+                continue
+            except (OSError, trio.ClosedResourceError):
+                break
+            return self._scratch[:size_bytes].tobytes()
+        await trio.lowlevel.checkpoint()
+        return b""
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        try:
+            return self._raw.send(data)
+        except BlockingIOError:
+            return 0
+
+    async def wait_writable(self) -> None:
+        if self._raw.fileno() == -1:
+            await trio.lowlevel.checkpoint()
+            return
+        with suppress(trio.ClosedResourceError):
+            await trio.lowlevel.wait_writable(self._raw)
+
+    def close(self) -> None:
+        _close(self._raw)
+
+
+class _LocalListener:
+    def __init__(self, raw: socket.socket, scratch: memoryview) -> None:
+        raw.setblocking(False)
+        self.local_address = Address(*raw.getsockname()[:2])
+        self._raw = raw
+        self._scratch = scratch
+
+    async def accept(self) -> Socket:
+        while self._raw.fileno() != -1:
+            await trio.lowlevel.wait_readable(self._raw)
+            try:
+                raw, remote = self._raw.accept()
+                return _LocalSocket(raw, remote, self._scratch)
+            except OSError as error:  # Any other error belongs to one stillborn connection.
+                if error.errno in _OUT_OF_RESOURCES:
+                    await trio.sleep(_ACCEPT_RETRY_S)
+        raise trio.ClosedResourceError("the listener is closed")
+
+    def close(self) -> None:
+        _close(self._raw)
