@@ -161,7 +161,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         int, Option(_message_bytes, "SIZE", "The largest message body that is accepted.")
     ] = 128 * MIB
     silence_timeout_s: Annotated[
-        float, Option(_seconds, "SECONDS", "How long a node may be silent before it is replaced.")
+        float, Option(_seconds, "SECONDS", "How long a silent node counts as running.")
     ] = 1.0
     disk_free_limit_bytes: Annotated[
         int, Option(_size_bytes, "SIZE", "Block publishers when less disk than this is free.")

@@ -1,4 +1,4 @@
-"""Read the text files that operators write, however their editor saved them."""
+"""Operators' text: read however their editor saved it, and shown without harm to a terminal."""
 
 import codecs
 from pathlib import Path
@@ -39,6 +39,11 @@ def decode_text(data: bytes, source: str) -> str:
             f"{source}, line {line}: not {encoding.upper()} text; save the file as UTF-8"
         ) from error
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control and other invisible characters written as escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _encoding_of(data: bytes) -> str:

@@ -1,0 +1,62 @@
+"""`leveret serve`: one node, with a flag for each setting."""
+
+import os
+from pathlib import Path
+
+import click
+import msgspec
+
+from broker import settings
+
+
+def _flags() -> list[click.Parameter]:
+    defaults = {field.name: field.default for field in msgspec.structs.fields(settings.Settings)}
+    return [
+        click.Option(
+            [settings.flag_of(key)],
+            metavar=option.metavar,
+            help=option.help + _describe_default(option, defaults[key]),
+        )
+        for key, option in settings.OPTIONS.items()
+        if not option.secret
+    ]
+
+
+def _describe_default(option: settings.Option, default: object) -> str:
+    if not default or default is msgspec.NODEFAULT:
+        return ""
+    if option.metavar == "SIZE" and isinstance(default, int):
+        return f" Default: {default // settings.MIB}MiB."
+    return f" Default: {default}."
+
+
+def _secrets() -> str:
+    lines = (
+        f"  {settings.variable_of(key):24}{option.help}"
+        for key, option in settings.OPTIONS.items()
+        if option.secret
+    )
+    return "\b\nSecrets have no flag, because other users can list flags:\n" + "\n".join(lines)
+
+
+@click.command(params=_flags(), epilog=_secrets())
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="LEVERET_CONFIG",
+    metavar="FILE",
+    help="A TOML file of settings. Paths in it are relative to the file.",
+)
+def serve(config: Path | None, **flags: str | None) -> None:
+    """Run one node, until SIGTERM or Ctrl-C.
+
+    Each flag is also a variable and a key in the file of --config, in that precedence:
+    --data-dir, LEVERET_DATA_DIR, data_dir. A SIZE may have a unit, as in 500MB or 2GiB.
+    """
+    given = {key: value for key, value in flags.items() if value is not None}
+    loaded = settings.load(given, os.environ, config)
+
+    from broker import logs, process
+
+    logs.configure(loaded.log_level)
+    process.serve(loaded)

@@ -1,0 +1,1 @@
+"""Throwaway clusters of real brokers: processes, network namespaces or containers."""

@@ -1,0 +1,134 @@
+"""Nodes as local processes, each on a 127.x.y.z address of its own."""
+
+import contextlib
+import os
+import random
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from chaos.clusters import base
+from chaos.clusters.base import GUEST, Cluster, ClusterError, Login, Node
+
+CHECKOUT = Path(__file__).parents[2]
+LEVERET = (sys.executable, "-m", "broker")
+
+
+class ProcessNode(Node):
+    """A broker's process group. `command` and `environment` may be changed between starts."""
+
+    def __init__(
+        self,
+        name: str,
+        host: str,
+        directory: Path,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        login: Login = GUEST,
+    ) -> None:
+        super().__init__(name, host, login)
+        self.directory = directory
+        self.command = list(command)
+        self.environment = dict(environment)
+        self._process: subprocess.Popen[bytes] | None = None
+        directory.mkdir(parents=True, exist_ok=True)
+
+    def start(self) -> None:
+        if self.is_running():
+            raise ClusterError(f"{self.name} is already running")
+        with (self.directory / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                self.command,
+                env={**os.environ, **self.environment},
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def kill(self) -> None:
+        if self._process is not None:
+            self._signal(signal.SIGKILL)
+            self._process.wait()
+
+    def terminate(self, timeout_s: float = 30) -> int:
+        """SIGTERM. Returns the exit status."""
+        self._signal(signal.SIGTERM)
+        return self.wait_exit(timeout_s)
+
+    def wait_exit(self, timeout_s: float = 30) -> int:
+        assert self._process is not None, f"{self.name} was never started"
+        return self._process.wait(timeout_s)
+
+    def freeze(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def log(self) -> str:
+        return (self.directory / "log").read_text(errors="replace")
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+
+    def rss_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._family())
+
+    def _family(self) -> list[psutil.Process]:
+        if self._process is None or not self.is_running():
+            return []
+        head = psutil.Process(self._process.pid)
+        return [head, *head.children(recursive=True)]
+
+    def _signal(self, number: int) -> None:
+        # Once a process has been reaped, its id may belong to a stranger.
+        if self._process is not None and self.is_running():
+            os.killpg(self._process.pid, number)
+
+
+def loopback_hosts(size: int) -> list[str]:
+    """Addresses in a random part of 127.0.0.0/8, so that clusters can run side by side."""
+    chance = random.SystemRandom()
+    prefix = f"127.{chance.randrange(20, 250)}.{chance.randrange(250)}"
+    return [f"{prefix}.{number}" for number in range(1, size + 1)]
+
+
+def leveret_nodes(root: Path, hosts: Sequence[str], login: Login = GUEST) -> list[ProcessNode]:
+    """The nodes of a new cluster, not yet started. Each has its data in `directory / "data"`."""
+    environment = base.serve_environment(secrets.token_hex(32), login)
+    environment["PYTHONPATH"] = str(CHECKOUT)
+    return [
+        ProcessNode(
+            base.node_name(index),
+            host,
+            root / base.node_name(index),
+            [*LEVERET, *base.serve_arguments(hosts, index), "--data-dir", "data"],
+            environment,
+            login,
+        )
+        for index, host in enumerate(hosts)
+    ]
+
+
+def scratch_directory(stack: contextlib.ExitStack) -> Path:
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="leveret-chaos-")))
+
+
+@contextlib.contextmanager
+def process_cluster(size: int = 3) -> Iterator[Cluster[ProcessNode]]:
+    """A ready Leveret cluster on loopback, killed and deleted on exit."""
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(leveret_nodes(scratch_directory(stack), loopback_hosts(size)))
+        cluster.start(stack)
+        yield cluster
