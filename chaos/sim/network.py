@@ -1,0 +1,319 @@
+"""TCP between simulated hosts, on Trio's clock. The same seed gives the same deliveries."""
+
+import errno
+import heapq
+import math
+import os
+from collections import deque
+from enum import Enum, auto
+from itertools import count
+from random import Random
+
+import trio
+
+from cluster.network import Address, Listener, Network, Socket
+
+_FIRST_EPHEMERAL_PORT = 32768
+_SPLIT_PROBABILITY = 0.1
+
+
+class _Signal(Enum):
+    SYN = auto()
+    SYN_ACK = auto()
+    FIN = auto()
+    RST = auto()
+
+
+class SimulatedNetwork:
+    """Nothing moves unless `run` is running. A sender may be `buffer_bytes` ahead of its reader."""
+
+    def __init__(
+        self,
+        random: Random,
+        *,
+        delay_s: float = 0.0002,
+        jitter_s: float = 0.0002,
+        buffer_bytes: int = 256 << 10,
+    ) -> None:
+        self.random = random
+        self.buffer_bytes = buffer_bytes
+        self._default_delay = (delay_s, jitter_s)
+        self._delays: dict[tuple[str, str], tuple[float, float]] = {}
+        self._cuts: set[tuple[str, str]] = set()
+        self._hosts: dict[str, _Host] = {}  # Those with power, whether or not a process lives.
+        # Each entry moves its socket's oldest segment, so jitter cannot reorder a connection.
+        self._arrivals: list[tuple[float, int, _Socket]] = []
+        self._held: list[_Socket] = []
+        self._tie_breakers = count()
+        self._sleep = trio.CancelScope()
+
+    async def run(self) -> None:
+        arrivals = self._arrivals
+        while True:
+            with trio.CancelScope(deadline=arrivals[0][0] if arrivals else math.inf) as self._sleep:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            while arrivals and arrivals[0][0] <= now:
+                self._arrive(heapq.heappop(arrivals)[2])
+
+    def host(self, ip: str) -> Network:
+        """The network of the process at `ip`. After a crash, this starts the next one."""
+        if ip not in self._hosts or not self._hosts[ip].is_alive:
+            self._hosts[ip] = _Host(self, ip)
+            self._release_held()
+        return self._hosts[ip]
+
+    def crash(self, ip: str, reset: bool) -> None:
+        """Kill the process, which resets its peers, or else cut the power, which tells nobody."""
+        host = self._hosts.get(ip)
+        if host is not None:
+            host.die(reset)
+            if not reset:
+                del self._hosts[ip]
+
+    def set_delay(
+        self, source_ip: str, destination_ip: str, delay_s: float, jitter_s: float = 0.0
+    ) -> None:
+        """Segments in this one direction take `delay_s`, and up to `jitter_s` more."""
+        self._delays[source_ip, destination_ip] = (delay_s, jitter_s)
+
+    def cut(self, source_ip: str, destination_ip: str) -> None:
+        """Hold all that travels in this one direction."""
+        self._cuts.add((source_ip, destination_ip))
+
+    def heal(self) -> None:
+        """End every cut. What was held flows again."""
+        self._cuts.clear()
+        self._release_held()
+
+    def reset_connections(self, one_ip: str, other_ip: str) -> None:
+        """Reset both ends of every connection between two hosts, and lose what is in flight."""
+        for local_ip, remote_ip in ((one_ip, other_ip), (other_ip, one_ip)):
+            if local_ip in self._hosts:
+                for socket in list(self._hosts[local_ip].sockets):
+                    if socket.remote_address.host == remote_ip:
+                        socket.in_flight.clear()
+                        socket.on_segment(_Signal.RST)
+                        socket.transmit(_Signal.RST)  # For an end that is not yet established.
+
+    def schedule(self, sender: "_Socket") -> None:
+        delay_s, jitter_s = self._delays.get(sender.route, self._default_delay)
+        due = trio.current_time() + delay_s + jitter_s * self.random.random()
+        heapq.heappush(self._arrivals, (due, next(self._tie_breakers), sender))
+        if due < self._sleep.deadline:
+            self._sleep.deadline = due
+
+    def _arrive(self, sender: "_Socket") -> None:
+        if not sender.in_flight:
+            return
+        host = self._hosts.get(sender.remote_address.host)
+        if host is None or sender.route in self._cuts:
+            self._held.append(sender)
+            return
+        segment = sender.in_flight.popleft()
+        if segment is _Signal.SYN:
+            host.on_syn(sender)
+        elif sender.peer is not None:
+            sender.peer.on_segment(segment)
+
+    def _release_held(self) -> None:
+        held, self._held = self._held, []
+        for sender in held:
+            if sender.in_flight:
+                self.schedule(sender)
+
+
+def _error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+class _Host:
+    """One process's view of the network, useless once that process has crashed."""
+
+    def __init__(self, network: SimulatedNetwork, ip: str) -> None:
+        self.network = network
+        self.is_alive = True
+        self.sockets: dict[_Socket, None] = {}  # A set would iterate in order of address.
+        self.listeners: dict[int, _Listener] = {}
+        self._ip = ip
+        self._ports = count(_FIRST_EPHEMERAL_PORT)
+
+    async def listen(self, address: Address) -> Listener:
+        await trio.lowlevel.checkpoint()
+        if not self.is_alive:
+            raise _error(errno.ENETDOWN)
+        if address.host not in (self._ip, "", "0.0.0.0", "::"):
+            raise _error(errno.EADDRNOTAVAIL)
+        port = address.port or next(self._ports)
+        if port in self.listeners:
+            raise _error(errno.EADDRINUSE)
+        self.listeners[port] = _Listener(self, Address(self._ip, port))
+        return self.listeners[port]
+
+    async def connect(self, address: Address) -> Socket:
+        await trio.lowlevel.checkpoint()
+        if not self.is_alive:
+            raise _error(errno.ENETDOWN)
+        socket = _Socket(self, Address(self._ip, next(self._ports)), address)
+        try:
+            await socket.establish()
+        except BaseException:
+            socket.in_flight.clear()
+            socket.abort()
+            raise
+        return socket
+
+    def on_syn(self, dialler: "_Socket") -> None:
+        socket = _Socket(self, dialler.remote_address, dialler.local_address)
+        socket.peer, dialler.peer = dialler, socket
+        listener = self.listeners.get(socket.local_address.port)
+        if listener is None:
+            socket.abort()
+        else:
+            socket.transmit(_Signal.SYN_ACK)
+            listener.enqueue(socket)
+
+    def die(self, reset: bool) -> None:
+        self.is_alive = False
+        for socket in list(self.sockets):
+            if reset:
+                socket.abort()
+            else:
+                socket.lose_power()
+        for listener in self.listeners.values():
+            listener.forget_queue()
+        self.listeners.clear()
+
+
+class _Listener:
+    def __init__(self, host: _Host, address: Address) -> None:
+        self.local_address = address
+        self._host = host
+        self._is_closed = False
+        self._queue: deque[_Socket] = deque()
+        self._acceptors = trio.lowlevel.ParkingLot()
+
+    async def accept(self) -> Socket:
+        """After a crash this waits for ever, since a dead process sees no errors."""
+        await trio.lowlevel.checkpoint()
+        while not self._queue:
+            if self._is_closed:
+                raise trio.ClosedResourceError("the listener is closed")
+            await self._acceptors.park()
+        return self._queue.popleft()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._host.listeners.pop(self.local_address.port, None)
+            while self._queue:
+                self._queue.popleft().abort()
+            self._acceptors.unpark_all()
+
+    def enqueue(self, socket: "_Socket") -> None:
+        self._queue.append(socket)
+        self._acceptors.unpark_all()
+
+    def forget_queue(self) -> None:
+        self._queue.clear()
+
+
+class _Socket:
+    def __init__(self, host: _Host, local_address: Address, remote_address: Address) -> None:
+        self.local_address = local_address
+        self.remote_address = remote_address
+        self.route = (local_address.host, remote_address.host)
+        self.peer: _Socket | None = None
+        self.in_flight: deque[bytes | _Signal] = deque()
+        self._host = host
+        self._network = host.network
+        self._room_bytes = host.network.buffer_bytes
+        self._received = bytearray()
+        self._is_established = False
+        self._is_at_end = False  # Nothing more will arrive.
+        self._is_broken = False  # Nothing more can be sent.
+        self._reader = trio.lowlevel.ParkingLot()
+        self._writer = trio.lowlevel.ParkingLot()
+        host.sockets[self] = None
+
+    async def establish(self) -> None:
+        self.transmit(_Signal.SYN)
+        while not self._is_established:
+            if self._is_broken:
+                raise _error(errno.ECONNREFUSED)
+            await self._reader.park()
+
+    async def receive(self, max_bytes: int) -> bytes:
+        if self._received or self._is_at_end:
+            await trio.lowlevel.checkpoint()
+        while not (self._received or self._is_at_end):
+            await self._reader.park()
+        data = bytes(self._received[:max_bytes])
+        del self._received[:max_bytes]
+        if self.peer is not None:
+            self.peer._room_bytes += len(data)
+            self.peer._writer.unpark_all()
+        return data
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        if self._is_broken:
+            raise _error(errno.EPIPE)
+        taken = rest = bytes(data[: self._room_bytes])
+        self._room_bytes -= len(taken)
+        random = self._network.random
+        while len(rest) > 1 and random.random() < _SPLIT_PROBABILITY:
+            split = random.randrange(1, len(rest))
+            self.transmit(rest[:split])
+            rest = rest[split:]
+        if rest:
+            self.transmit(rest)
+        return len(taken)
+
+    async def wait_writable(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while not (self._room_bytes or self._is_broken):
+            await self._writer.park()
+
+    def close(self) -> None:
+        if not self._is_broken:
+            self.transmit(_Signal.RST if self._received else _Signal.FIN)
+        self._shut()
+
+    def abort(self) -> None:
+        if not self._is_broken:
+            self.transmit(_Signal.RST)
+        self._shut()
+
+    def lose_power(self) -> None:
+        """Some of what was sent had left the machine, and the rest never will."""
+        for _ in range(self._network.random.randint(0, len(self.in_flight))):
+            self.in_flight.pop()
+        self._shut()
+
+    def transmit(self, segment: bytes | _Signal) -> None:
+        self.in_flight.append(segment)
+        self._network.schedule(self)
+
+    def on_segment(self, segment: bytes | _Signal) -> None:
+        if segment is _Signal.RST:
+            self._break()
+        elif self._is_broken:
+            if segment is not _Signal.FIN:
+                self.transmit(_Signal.RST)
+        elif isinstance(segment, bytes):
+            self._received += segment
+        elif segment is _Signal.FIN:
+            self._is_at_end = True
+        else:
+            self._is_established = True
+        self._reader.unpark_all()
+
+    def _shut(self) -> None:
+        self._received.clear()
+        self._host.sockets.pop(self, None)
+        self._break()
+
+    def _break(self) -> None:
+        self._is_at_end = self._is_broken = True
+        self._reader.unpark_all()
+        self._writer.unpark_all()

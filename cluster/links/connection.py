@@ -1,0 +1,157 @@
+"""Messages over one socket: framing inside HTTP/2 inside TLS."""
+
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from cluster.links.credentials import Credentials
+from cluster.links.framing import Outbox, Payload, Reassembler
+from cluster.links.http2 import Http2Stream
+from cluster.links.tls import Tls
+from cluster.network import Socket
+
+# A piece passes through every layer at once, and should stay in the processor's cache meanwhile.
+_PIECE_BYTES = (128 << 10) - 9  # With its frame header, a whole number of TLS records.
+_PIECES_PER_TURN = 8
+_READ_BYTES = 256 << 10
+
+
+class Connection:
+    """Its owner starts `run_writer`, reads from one task, and calls `close` in the end."""
+
+    def __init__(self, socket: Socket, credentials: Credentials, *, is_dialler: bool) -> None:
+        self.remote_address = socket.remote_address
+        self.inbox: deque[Payload] = deque()
+        self.close_reason: str | None = None
+        self.has_received = False  # For the failure detector, which clears it.
+        self.on_drained: Callable[[], object] | None = None
+        self._socket = socket
+        self._tls = Tls(credentials, is_dialler=is_dialler)
+        self._stream = Http2Stream(is_dialler=is_dialler)
+        self._reassembler = Reassembler()
+        self._outbox = Outbox()
+        self._unsent: Payload = b""  # Ciphertext that the socket did not take.
+        self._is_backlogged = False  # While so, only the writer task writes.
+        self._writer = trio.lowlevel.ParkingLot()
+        self._drainers = trio.lowlevel.ParkingLot()
+
+    @property
+    def is_secure(self) -> bool:
+        """Whether the TLS handshake is over, so that messages may be sent."""
+        return self._tls.is_established
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._outbox.size_bytes + len(self._unsent)
+
+    def send(self, payload: Payload) -> None:
+        """Write at once as much as fits. Never raises: a failure closes the connection."""
+        if self.close_reason is None:
+            self._outbox.add(payload)
+            self.flush()
+
+    def send_heartbeat(self) -> None:
+        if self.close_reason is None and not self._is_backlogged:
+            self._outbox.add_heartbeat()
+            self.flush()
+
+    def flush(self) -> None:
+        if self._is_backlogged:
+            return
+        self._write_some()
+        if self.backlog_bytes:
+            self._is_backlogged = True
+            self._writer.unpark()
+
+    async def drain(self) -> None:
+        """Wait until the socket has taken everything. Raises ConnectionError once closed."""
+        await trio.lowlevel.checkpoint()
+        while self._is_backlogged:
+            await self._drainers.park()
+        self.raise_if_closed()
+
+    def end(self) -> None:
+        """Tell the peer that nothing follows, which makes it hang up. Call after `drain`."""
+        self._unsent = bytes(self._unsent) + self._tls.encrypt(self._stream.wrap(b"", is_last=True))
+        self.flush()
+
+    async def read(self) -> None:
+        """Read once, adding any whole messages to `inbox`. Raises ConnectionError at the end."""
+        if self._stream.is_ended_by_peer:
+            raise ConnectionError("the peer ended the stream")
+        ciphertext = await self._socket.receive(_READ_BYTES)
+        self.raise_if_closed()
+        if not ciphertext:
+            raise ConnectionError("the peer closed the connection")
+        self.has_received = True
+        for chunk in self._stream.unwrap(self._tls.decrypt(ciphertext)):
+            self._reassembler.feed(chunk, self.inbox)
+        if self._is_backlogged:
+            self._writer.unpark()  # It may have been waiting for credit.
+        elif self._stream.has_output or self._tls.has_output:
+            self.flush()
+
+    async def linger(self) -> None:
+        """Discard input until the peer hangs up, since a reset could destroy our last words."""
+        while await self._socket.receive(_READ_BYTES):
+            pass
+
+    async def run_writer(self) -> None:
+        """Write each backlog as the socket drains. Returns once the connection is closed."""
+        while self.close_reason is None:
+            if not self._is_backlogged or self._is_out_of_credit():
+                await self._writer.park()
+                continue
+            await self._socket.wait_writable()
+            self._write_some()
+            if self.close_reason is None and not self.backlog_bytes:
+                self._is_backlogged = False
+                self._drainers.unpark_all()
+                if self.on_drained is not None:
+                    self.on_drained()
+
+    def close(self, reason: str = "this node closed the connection") -> None:
+        if self.close_reason is not None:
+            return
+        self.close_reason = reason
+        self._socket.close()
+        self._outbox.clear()
+        self._unsent = b""
+        self._is_backlogged = False
+        self._writer.unpark()
+        self._drainers.unpark_all()
+
+    def raise_if_closed(self) -> None:
+        if self.close_reason is not None:
+            raise ConnectionError(self.close_reason)
+
+    def _is_out_of_credit(self) -> bool:
+        if self._unsent or self._stream.has_output:
+            return False
+        try:
+            return self._stream.room_bytes <= 0
+        except ConnectionError:
+            return False  # The next write fails the same way, and closes the connection.
+
+    def _write_some(self) -> None:
+        """Stops after a few pieces even if the socket keeps up, so that other tasks run."""
+        try:
+            for _ in range(_PIECES_PER_TURN):
+                data = self._unsent or self._encrypt_piece()
+                if not data:
+                    return
+                sent_bytes = self._socket.try_send(data)
+                self._unsent = memoryview(data)[sent_bytes:] if sent_bytes < len(data) else b""
+                if self._unsent or not (self._outbox.size_bytes or self._stream.has_output):
+                    return
+        except OSError as error:
+            self.close(f"writing failed: {error}")
+
+    def _encrypt_piece(self) -> bytes:
+        if not self._tls.is_established:
+            return self._tls.encrypt(b"")
+        data = b""
+        if self._outbox.size_bytes:
+            data = self._outbox.take(max(0, min(self._stream.room_bytes, _PIECE_BYTES)))
+        return self._tls.encrypt(self._stream.wrap(data))

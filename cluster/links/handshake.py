@@ -1,0 +1,112 @@
+"""Who is at the other end, and whether to talk to it.
+
+After TLS the dialler greets, the acceptor greets back, and the dialler confirms. Both judge the
+same two greetings by the same rules, so both can say why a connection is refused.
+"""
+
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from cluster.links.connection import Connection
+from cluster.links.errors import PeerError
+from cluster.links.framing import Payload
+
+OLDEST_VERSION = 1
+NEWEST_VERSION = 1
+_MAX_GREETING_BYTES = 4096
+
+
+class Hello(msgspec.Struct, frozen=True):
+    name: str
+    node_id: int
+    boot_id: int
+    cluster_id: int  # 0 until the node belongs to a cluster.
+
+
+class Greeting(msgspec.Struct, frozen=True):
+    """JSON whose unknown fields are ignored, so that any two versions can read each other's."""
+
+    hello: Hello
+    port: int  # Where the sender listens.
+    oldest_version: int
+    newest_version: int
+    expected_name: str | None = None  # Set by the dialler, like `is_bulk`.
+    is_bulk: bool = False
+
+
+async def greet(connection: Connection, ours: Callable[[], Greeting], silence_s: float) -> Greeting:
+    """The dialler's half. Raises ConnectionError, or TooSlowError after `silence_s` of silence."""
+    connection.flush()
+    while not connection.is_secure:
+        await _read(connection, silence_s)
+    greeting = ours()
+    connection.send(msgspec.json.encode(greeting))
+    answer = _decode(await _next_message(connection, silence_s))
+    _judge(dialler=greeting, acceptor=answer, peer=answer.hello.name)
+    connection.send(b"")
+    return answer
+
+
+async def answer(
+    connection: Connection, ours: Callable[[], Greeting], silence_s: float
+) -> Greeting:
+    """The acceptor's half, which fails like `greet`."""
+    greeting = _decode(await _next_message(connection, silence_s))
+    reply = ours()
+    connection.send(msgspec.json.encode(reply))
+    _judge(dialler=greeting, acceptor=reply, peer=greeting.hello.name)
+    await _next_message(connection, silence_s)  # A dialler that has given up never confirms.
+    return greeting
+
+
+def _judge(dialler: Greeting, acceptor: Greeting, peer: str) -> None:
+    caller, callee = dialler.hello, acceptor.hello
+    if caller.name == callee.name:
+        cause = f"both ends are named {caller.name!r}: each node needs its own name and address"
+    elif dialler.expected_name != callee.name:
+        cause = (
+            f"{caller.name!r} dialled the address of {dialler.expected_name!r} and reached "
+            f"{callee.name!r}: check its list of peers"
+        )
+    elif caller.cluster_id and callee.cluster_id and caller.cluster_id != callee.cluster_id:
+        cause = (
+            f"{caller.name!r} belongs to cluster {caller.cluster_id:x} and {callee.name!r} to "
+            f"cluster {callee.cluster_id:x}: check their data directories and lists of peers"
+        )
+    elif max(dialler.oldest_version, acceptor.oldest_version) > min(
+        dialler.newest_version, acceptor.newest_version
+    ):
+        cause = f"{_versions(dialler)} and {_versions(acceptor)}: upgrade the older node"
+    else:
+        return
+    raise PeerError(cause, peer)
+
+
+def _versions(greeting: Greeting) -> str:
+    oldest, newest = greeting.oldest_version, greeting.newest_version
+    return f"{greeting.hello.name!r} speaks link protocol versions {oldest} to {newest}"
+
+
+def _decode(payload: Payload) -> Greeting:
+    if len(payload) > _MAX_GREETING_BYTES:
+        raise PeerError(f"its greeting is longer than {_MAX_GREETING_BYTES} bytes")
+    try:
+        greeting = msgspec.json.decode(payload, type=Greeting)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise PeerError("its greeting is malformed") from error
+    if not 0 < greeting.port < 65536:
+        raise PeerError("its greeting names an impossible port")
+    return greeting
+
+
+async def _next_message(connection: Connection, silence_s: float) -> Payload:
+    while not connection.inbox:
+        await _read(connection, silence_s)
+    return connection.inbox.popleft()
+
+
+async def _read(connection: Connection, silence_s: float) -> None:
+    with trio.fail_after(silence_s):
+        await connection.read()

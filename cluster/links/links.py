@@ -1,0 +1,203 @@
+"""A node's links to all its peers: who dials, which connection counts, and who is alive."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+from itertools import count
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from cluster.links.bulk import BulkStream
+from cluster.links.connection import Connection
+from cluster.links.credentials import Credentials
+from cluster.links.doorway import Doorway
+from cluster.links.errors import MalformedMessage
+from cluster.links.framing import Payload
+from cluster.links.handshake import Greeting, Hello
+from cluster.links.session import TICKS_PER_SILENCE, Handler, Session
+from cluster.network import Address, Listener, Network, Socket
+
+_FIRST_REDIAL_S = 0.05
+_SLOWEST_REDIAL_S = 0.25
+_LAST_LOOK_S = 0.001
+
+
+class Links:
+    """Between `on_up` and `on_down`, a peer's messages arrive whole, in order and without gaps."""
+
+    def __init__(
+        self,
+        network: Network,
+        credentials: Credentials,
+        hello: Callable[[], Hello],
+        handler: Handler,
+        log: FilteringBoundLogger,
+        silence_s: float = 1.0,
+    ) -> None:
+        self._doorway = Doorway(network, credentials, hello, log, silence_s)
+        self._hello = hello
+        self._handler = handler
+        self._log = log
+        self._tick_s = silence_s / TICKS_PER_SILENCE
+        self._addresses: dict[str, Address] = {}
+        self._diallers: set[str] = set()
+        self._sessions: dict[str, Session] = {}
+        self._serials = count()  # Numbers connections in the order in which they were made.
+        self._newest_serials: dict[str, int] = {}
+        self._nursery: trio.Nursery | None = None
+
+    async def run(self, listener: Listener) -> None:
+        """Serve until cancelled, which closes the listener and all links without `on_down`."""
+        self._doorway.port = listener.local_address.port
+        with closing(listener):
+            async with trio.open_nursery() as nursery:
+                self._nursery = nursery
+                try:
+                    self._start_diallers()
+                    nursery.start_soon(self._watch)
+                    while True:
+                        socket = await listener.accept()
+                        nursery.start_soon(self._serve, socket, next(self._serials), nursery)
+                finally:
+                    self._nursery = None
+
+    def set_addresses(self, addresses: Mapping[str, Address]) -> None:
+        """Say where peers are to be dialled from now on. Links that are up stay up."""
+        self._addresses = dict(addresses)
+        self._start_diallers()
+
+    def send(self, name: str, payload: Payload) -> None:
+        """Write at once, or drop if there is no link. The payload must not change afterwards.
+
+        A payload over MAX_PAYLOAD_BYTES, or a backlog over MAX_BACKLOG_BYTES, resets the link.
+        """
+        session = self._sessions.get(name)
+        if session is not None:
+            session.send(payload)
+
+    def backlog_bytes(self, name: str) -> int:
+        session = self._sessions.get(name)
+        return 0 if session is None else session.connection.backlog_bytes
+
+    def disconnect(self, name: str) -> None:
+        """Deliver nothing more from this link. `on_down` follows shortly, and then a redial."""
+        session = self._sessions.get(name)
+        if session is not None:
+            session.close("this node disconnected")
+
+    @asynccontextmanager
+    async def open_bulk(self, name: str) -> AsyncIterator[BulkStream]:
+        """Open a stream to a linked peer, or raise ConnectionError.
+
+        Leaving the block normally waits until the peer has read what was sent.
+        """
+        session = self._sessions.get(name)
+        if session is None:
+            raise ConnectionError(f"there is no link with {name!r}")
+        socket = await self._doorway.connect(self._addresses.get(name, session.listening_address))
+        nursery = self._nursery
+        if nursery is None:
+            socket.close()
+            raise ConnectionError("this node is stopping")
+        with self._doorway.wrap(socket, nursery, is_dialler=True) as connection:
+            greeting = await self._doorway.greet(connection, name, is_bulk=True)
+            with session.bulk_stream(connection, greeting.hello) as stream:
+                nursery.start_soon(stream.run_reader)
+                yield stream
+                await stream.finish()
+
+    def _start_diallers(self) -> None:
+        if self._nursery is None:
+            return
+        own_name = self._hello().name
+        for name in sorted(self._addresses):
+            if own_name < name and name not in self._diallers:
+                self._diallers.add(name)
+                self._nursery.start_soon(self._keep_dialling, name, self._nursery)
+
+    async def _keep_dialling(self, name: str, nursery: trio.Nursery) -> None:
+        pause_s = _FIRST_REDIAL_S
+        while name in self._addresses:
+            next_attempt = trio.current_time() + pause_s
+            if await self._dial(name, nursery):
+                pause_s = _FIRST_REDIAL_S
+                next_attempt = trio.current_time() + pause_s
+            pause_s = min(2 * pause_s, _SLOWEST_REDIAL_S)
+            await trio.sleep_until(next_attempt)
+        self._diallers.remove(name)
+
+    async def _dial(self, name: str, nursery: trio.Nursery) -> bool:
+        """Hold a link for as long as it lasts, and say whether there was one."""
+        with ExitStack() as stack:
+            try:
+                socket = await self._doorway.connect(self._addresses[name])
+                serial = next(self._serials)
+                wrapping = self._doorway.wrap(socket, nursery, is_dialler=True)
+                connection = stack.enter_context(wrapping)
+                greeting = await self._doorway.greet(connection, name, is_bulk=False)
+            except ConnectionError:
+                return False
+            await self._hold_link(connection, greeting, serial)
+            return True
+
+    async def _serve(self, socket: Socket, serial: int, nursery: trio.Nursery) -> None:
+        with self._doorway.wrap(socket, nursery, is_dialler=False) as connection:
+            try:
+                greeting = await self._doorway.answer(connection)
+            except ConnectionError:
+                return
+            if not greeting.is_bulk:
+                await self._hold_link(connection, greeting, serial)
+            elif (session := self._sessions.get(greeting.hello.name)) is not None:
+                with (
+                    suppress(ConnectionError),
+                    session.bulk_stream(connection, greeting.hello) as stream,
+                ):
+                    nursery.start_soon(stream.run_reader)
+                    await self._serve_bulk(greeting.hello.name, stream)
+
+    async def _serve_bulk(self, name: str, stream: BulkStream) -> None:
+        try:
+            await self._handler.serve_bulk(name, stream)
+        except MalformedMessage as error:
+            self._log.warning("bulk stream reset", peer=name, cause=str(error))
+        else:
+            await stream.finish()
+
+    async def _hold_link(self, connection: Connection, greeting: Greeting, serial: int) -> None:
+        name = greeting.hello.name
+        # A peer dials one connection at a time, so it has abandoned all before its newest.
+        if serial < self._newest_serials.get(name, serial):
+            return
+        self._newest_serials[name] = serial
+        if (old := self._sessions.get(name)) is not None:
+            old.close("the peer made a new link")
+            self._report_down(old)
+        session = self._sessions[name] = Session(connection, greeting)
+        connection.on_drained = partial(self._handler.on_drained, name)
+        self._doorway.forget_refusals(name)
+        self._log.info("link up", peer=name)
+        try:
+            self._handler.on_up(greeting.hello)
+            await session.deliver(self._handler)
+        finally:
+            session.close(connection.close_reason or "this node is stopping")
+        if self._sessions.get(name) is session:
+            self._report_down(session)
+
+    def _report_down(self, session: Session) -> None:
+        name = session.hello.name
+        del self._sessions[name]
+        report = self._log.warning if session.is_faulty else self._log.info
+        report("link down", peer=name, cause=session.connection.close_reason)
+        self._handler.on_down(name)
+
+    async def _watch(self) -> None:
+        """Silence is counted in ticks, so a stall of this node counts once however long it is."""
+        while True:
+            await trio.sleep(self._tick_s)
+            if any(session.is_about_to_expire for session in self._sessions.values()):
+                await trio.sleep(_LAST_LOOK_S)  # What came during a stall is read first.
+            for session in self._sessions.values():
+                session.tick()

@@ -1,0 +1,108 @@
+"""One link from up to down: its messages, its signs of life and its bulk streams."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from cluster.links.bulk import BulkStream
+from cluster.links.connection import Connection
+from cluster.links.errors import MalformedMessage, PeerError
+from cluster.links.framing import MAX_PAYLOAD_BYTES, Payload
+from cluster.links.handshake import Greeting, Hello
+from cluster.network import Address
+
+MAX_BACKLOG_BYTES = 512 << 20
+MAX_BULK_STREAMS = 256
+TICKS_PER_SILENCE = 5
+
+
+class Handler(Protocol):
+    """Called from the links' own tasks, never from inside a method of `Links`."""
+
+    def on_up(self, hello: Hello, /) -> None: ...
+
+    def on_down(self, name: str, /) -> None: ...
+
+    def on_message(self, name: str, payload: Payload, /) -> None:
+        """The payload may be kept. Raising MalformedMessage resets this link."""
+
+    def on_drained(self, name: str, /) -> None:
+        """A backlog has emptied."""
+
+    async def serve_bulk(self, name: str, stream: BulkStream, /) -> None:
+        """Runs in its own task. ConnectionError and MalformedMessage end only the stream."""
+
+
+class Session:
+    def __init__(self, connection: Connection, greeting: Greeting) -> None:
+        self.connection = connection
+        self.hello = greeting.hello
+        self.listening_address = Address(connection.remote_address.host, greeting.port)
+        self.is_faulty = False  # It ended over something that an operator should look into.
+        self._has_sent = False
+        self._silent_ticks = 0
+        self._bulk_streams: list[BulkStream] = []
+
+    def send(self, payload: Payload) -> None:
+        # Dropping one message would leave a gap in the session, so the session ends instead.
+        if len(payload) > MAX_PAYLOAD_BYTES:
+            self._fail(f"a message of {len(payload)} bytes is over {MAX_PAYLOAD_BYTES}, the limit")
+        elif self.connection.backlog_bytes + len(payload) > MAX_BACKLOG_BYTES:
+            self._fail(f"the peer is more than {MAX_BACKLOG_BYTES} bytes behind")
+        else:
+            self._has_sent = True
+            self.connection.send(payload)
+
+    async def deliver(self, handler: Handler) -> None:
+        """Pass messages on until the connection is closed."""
+        connection, inbox, name = self.connection, self.connection.inbox, self.hello.name
+        while connection.close_reason is None:
+            try:
+                while inbox and connection.close_reason is None:
+                    handler.on_message(name, inbox.popleft())
+            except MalformedMessage as error:
+                self._fail(f"it sent a malformed message: {error}")
+            try:
+                await connection.read()
+            except PeerError as error:
+                self._fail(str(error))
+            except ConnectionError as error:
+                self.close(str(error))
+
+    @property
+    def is_about_to_expire(self) -> bool:
+        return self._silent_ticks + 1 >= TICKS_PER_SILENCE and not self.connection.has_received
+
+    def tick(self) -> None:
+        if self.is_about_to_expire:
+            self.close("the peer fell silent")
+            return
+        self._silent_ticks = 0 if self.connection.has_received else self._silent_ticks + 1
+        if not self._has_sent:
+            self.connection.send_heartbeat()
+        self.connection.has_received = self._has_sent = False
+
+    @contextmanager
+    def bulk_stream(self, connection: Connection, peer: Hello) -> Iterator[BulkStream]:
+        """Make a stream that ends with this session at the latest."""
+        self.connection.raise_if_closed()
+        if (peer.node_id, peer.boot_id) != (self.hello.node_id, self.hello.boot_id):
+            raise ConnectionError(f"{peer.name!r} has restarted since its link came up")
+        if len(self._bulk_streams) >= MAX_BULK_STREAMS:
+            raise ConnectionError(f"{MAX_BULK_STREAMS} bulk streams with {peer.name!r} are open")
+        stream = BulkStream(connection)
+        self._bulk_streams.append(stream)
+        try:
+            yield stream
+        finally:
+            self._bulk_streams.remove(stream)
+            stream.abort("the stream is closed")
+
+    def close(self, reason: str) -> None:
+        self.connection.close(reason)
+        for stream in self._bulk_streams:
+            stream.abort(f"the link with {self.hello.name!r} went down: {reason}")
+
+    def _fail(self, reason: str) -> None:
+        self.is_faulty = True
+        self.close(reason)
