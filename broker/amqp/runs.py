@@ -1,0 +1,94 @@
+"""The scanner's fast paths: whole runs of ordinary publishes and acks, each in one loop.
+
+They never report an error. They stop before anything incomplete, unusual or wrong, and leave it
+to the frame-by-frame path, which accepts all that they do.
+"""
+
+import struct
+from typing import Final
+
+from broker.amqp.events import Acks, Publishes
+from broker.amqp.message import Message
+from broker.amqp.primitives import BASIC_CLASS, BODY_FRAME, FRAME_END, HEADER_FRAME
+
+PUBLISH_IDS: Final = b"\x00\x3c\x00\x28"
+ACK_IDS: Final = b"\x00\x3c\x00\x50"
+
+_ACK_FRAME_BYTES: Final = 21
+_unpack_ack: Final = struct.Struct(">11sQH").unpack_from  # Frame start and ids, tag, bits and end.
+# A "seam" is the end of one frame with the type and channel of the next, read as one number.
+_unpack_header_start: Final = struct.Struct(">IIIQ").unpack_from  # Seam, size, class, body size.
+_unpack_body_start: Final = struct.Struct(">II").unpack_from  # Seam, size.
+_HEADER_SEAM: Final = FRAME_END << 24 | HEADER_FRAME << 16
+_BODY_SEAM: Final = FRAME_END << 24 | BODY_FRAME << 16
+_CLASS_AND_WEIGHT: Final = BASIC_CLASS << 16
+
+
+def scan_acks(data: bytes, at: int, channel: int) -> tuple[Acks, int] | None:
+    """The single acks that start at `at`, where a 13-byte basic.ack begins, and their end."""
+    start = data[at : at + 11]
+    tags = []
+    for offset in range(at, len(data) - _ACK_FRAME_BYTES + 1, _ACK_FRAME_BYTES):
+        found, tag, bits_and_end = _unpack_ack(data, offset)
+        if found != start or bits_and_end != FRAME_END or not tag:
+            break
+        tags.append(tag)
+    return (Acks(channel, tags), at + len(tags) * _ACK_FRAME_BYTES) if tags else None
+
+
+def scan_publishes(
+    data: bytes, at: int, method_end: int, channel: int, frame_max: int, message_max_bytes: int
+) -> tuple[Publishes, int] | None:
+    """The publishes that repeat the method frame `data[at:method_end]`, and their end.
+
+    Each has its header and at most one body frame right behind it.
+    """
+    method = data[at:method_end]
+    address = method[13:-1]  # After the frame start, the ids and the ticket; before the bits.
+    if not _is_plain_address(address):
+        return None
+    method_bytes = method_end - at
+    header_seam, body_seam = _HEADER_SEAM | channel, _BODY_SEAM | channel
+    body_max_bytes = frame_max if frame_max < message_max_bytes else message_max_bytes
+    messages: list[Message] = []
+    size_bytes = 0
+    try:
+        while True:
+            header_at = at + method_bytes
+            seam, header_bytes, class_and_weight, body_bytes = _unpack_header_start(data, header_at)
+            if (
+                seam != header_seam
+                or class_and_weight != _CLASS_AND_WEIGHT
+                or not 12 <= header_bytes <= frame_max
+                or body_bytes > body_max_bytes
+            ):
+                break
+            body_at = end = header_end = header_at + 8 + header_bytes
+            if body_bytes:
+                if _unpack_body_start(data, header_end) != (body_seam, body_bytes):
+                    break
+                body_at += 8
+                end = body_at + body_bytes
+            if data[end] != FRAME_END:
+                break
+            messages.append((address, data[header_at + 20 : header_end], data[body_at:end]))
+            size_bytes += header_bytes - 12 + body_bytes
+            at = end + 1
+            if not data.startswith(method, at):
+                break
+    except (IndexError, struct.error):
+        pass  # The rest of this message has not arrived.
+    if not messages:
+        return None
+    bits = method[-1]
+    return Publishes(channel, bits & 1 != 0, bits & 2 != 0, address, messages, size_bytes), at
+
+
+def _is_plain_address(address: bytes) -> bool:
+    """Whether these are exactly two short strings, and the exchange needs no check for UTF-8."""
+    try:
+        exchange_end = 1 + address[0]
+        whole = exchange_end + 1 + address[exchange_end] == len(address)
+    except IndexError:
+        return False
+    return whole and (address.isascii() or address[1:exchange_end].isascii())
