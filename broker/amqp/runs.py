@@ -71,17 +71,40 @@ def scan_publishes(
                 end = body_at + body_bytes
             if data[end] != FRAME_END:
                 break
-            messages.append((address, data[header_at + 20 : header_end], data[body_at:end]))
+            properties = data[header_at + 20 : header_end]
+            messages.append((address, properties, data[body_at:end]))
             size_bytes += header_bytes - 12 + body_bytes
             at = end + 1
-            if not data.startswith(method, at):
+            if data[at : at + method_bytes] != method:
                 break
+            if len(messages) == 1:
+                preamble = data[header_at - method_bytes : body_at]
+                at = _scan_twins(data, at, preamble, messages)
+                size_bytes *= len(messages)
+                if data[at : at + method_bytes] != method:
+                    break
     except (IndexError, struct.error):
         pass  # The rest of this message has not arrived.
     if not messages:
         return None
     bits = method[-1]
     return Publishes(channel, bits & 1 != 0, bits & 2 != 0, address, messages, size_bytes), at
+
+
+def _scan_twins(data: bytes, at: int, preamble: bytes, messages: list[Message]) -> int:
+    """Add the messages that differ from the first only in their body's bytes; return their end.
+
+    `preamble` is all that came before that body. One comparison with it replaces all parsing.
+    """
+    address, properties, body = messages[0]
+    preamble_bytes, body_bytes, available = len(preamble), len(body), len(data)
+    while True:
+        body_at = at + preamble_bytes
+        end = body_at + body_bytes
+        if end >= available or data[at:body_at] != preamble or data[end] != FRAME_END:
+            return at
+        messages.append((address, properties, data[body_at:end]))
+        at = end + 1
 
 
 def _is_plain_address(address: bytes) -> bool:

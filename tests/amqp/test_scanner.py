@@ -110,6 +110,15 @@ def test_damage_is_judged_alike_by_the_fast_and_the_careful_path():
     assert faults > 1000
 
 
+@pytest.mark.parametrize("body", [b"", b"\xce\x01"])
+def test_any_wrong_byte_among_identical_publishes_is_noticed(body):
+    data = b"".join(publish(1, "k", body)) * 4
+    assert len(scan(data)[0].messages) == 4
+    for at in range(len(data)):
+        wrong = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        assert list(one_by_one(scan(wrong))) == scan_in_pieces(wrong, range(len(wrong)))
+
+
 HARD_ERRORS = {
     "bad frame end": (501, QOS[:-1] + b"\0"),
     "bad end of an ack": (501, method(1, Basic.Ack(1))[:-1] + b"\0"),
