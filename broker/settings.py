@@ -6,6 +6,7 @@ import math
 import re
 import socket
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -39,7 +40,8 @@ def _filled(value: object) -> str:
 
 
 def _name(value: object) -> str:
-    if not re.fullmatch(r"\w[\w.@-]{0,254}", text := _text(value).strip()):
+    text = unicodedata.normalize("NFC", _text(value).strip())
+    if not re.fullmatch(r"\w[\w.@-]{0,254}", text):
         raise ValueError("a name has 1 to 255 letters, digits and the characters . _ - @")
     return text
 
@@ -103,11 +105,11 @@ def _peers(value: object) -> dict[str, Address]:
         name, equals, place = (part.strip() for part in entry.partition("="))
         if not equals:
             raise ValueError(f"{entry!r} should read NAME=HOST:PORT")
-        if name in peers:
+        if (name := _name(name)) in peers:
             raise ValueError(f"{name} is listed twice")
         if (address := Address.parse(place)) in peers.values():
             raise ValueError(f"two nodes have the address {place}")
-        peers[_name(name)] = address
+        peers[name] = address
     return peers
 
 

@@ -6,10 +6,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import requests
 
+from chaos.client import Login
 from cluster.network import Address
 
 AMQP_PORT, HTTP_PORT, CLUSTER_PORT = 5672, 15672, 25672
@@ -18,14 +19,6 @@ T = TypeVar("T")
 
 class ClusterError(Exception):
     """A cluster could not be made or did not do what it was told."""
-
-
-class Login(NamedTuple):
-    user: str
-    password: str
-
-
-GUEST = Login("guest", "guest")
 
 
 class Node(ABC):

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from chaos.client import GUEST, Login
 from chaos.clusters import base
-from chaos.clusters.base import GUEST, Cluster, ClusterError, Login, Node
+from chaos.clusters.base import Cluster, ClusterError, Node
 
 CHECKOUT = Path(__file__).parents[2]
 LEVERET = (sys.executable, "-m", "broker")

@@ -167,3 +167,7 @@ def test_secrets_are_never_shown(toml):
         "cluster_secret",
         "default_pass",
     ]
+
+
+def test_a_name_is_the_same_with_composed_and_decomposed_accents():
+    assert load({"zone": "zu\u0308rich"}, {}).zone == "z\u00fcrich"

@@ -1,0 +1,214 @@
+"""pika, driven by Trio through the network seam, so that it runs on real and simulated clusters.
+
+pika's base connection class does no I/O. Nothing here uses threads, real time or randomness.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+import pika
+import pika.connection
+import pika.exceptions
+import trio
+from pika.channel import Channel
+
+from cluster.network import MAX_RECEIVE_BYTES, Address, Network, Socket, SocketWriter
+
+_HEARTBEAT_S = 10
+
+
+class Login(NamedTuple):
+    user: str
+    password: str
+
+
+GUEST = Login("guest", "guest")
+
+
+class ConnectionLost(Exception):
+    """The connection or its channel has ended, or the broker took too long to answer."""
+
+    def __init__(self, reason: str, reply_code: int = 0) -> None:
+        super().__init__(reason)
+        self.reply_code = reply_code
+
+
+class Client:
+    """One connection with one channel. Use `channel` as in pika, then wait with these methods.
+
+    Output gathers until the next wait. Each wait raises ConnectionLost once the channel is gone.
+    """
+
+    channel: Channel
+
+    def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
+        self._stall_s = stall_s
+        self._loss: ConnectionLost | None = None
+        self._was_empty: bool | None = None
+        self._waiters = trio.lowlevel.ParkingLot()
+        self._connection = _Connection(socket, login, nursery, self._on_closed)
+        nursery.start_soon(self._read, socket)
+
+    async def call(self, method: Callable[..., object], *arguments: Any, **keywords: Any) -> Any:
+        """Run a synchronous method, as in `call(channel.queue_purge, "q")`. Returns its reply."""
+        self._raise_if_lost()
+        replies: list[Any] = []
+        method(*arguments, callback=replies.append, **keywords)
+        await self.until(lambda: replies, method.__name__)
+        return replies[0].method
+
+    async def get(self, queue: str, on_message: Callable[..., object]) -> bool:
+        """basic.get. `on_message` is as for basic_consume. Returns whether there was a message."""
+        self._raise_if_lost()
+        self._was_empty = None
+
+        def on_get_ok(*delivery: Any) -> None:
+            self._was_empty = False
+            on_message(*delivery)
+
+        self.channel.basic_get(queue, on_get_ok)
+        await self.until(lambda: self._was_empty is not None, "basic_get")
+        return not self._was_empty
+
+    async def until(self, condition: Callable[[], object], what: str) -> None:
+        """Wait for something that the broker owes, and give up on the connection if it stalls."""
+        await self.pause(self._stall_s, condition)
+        if not condition():
+            raise ConnectionLost(f"waited {self._stall_s:g} s for {what}")
+
+    async def pause(self, seconds: float, unless: Callable[[], object] = lambda: False) -> None:
+        self._connection.flush()
+        with trio.move_on_after(seconds):
+            await trio.lowlevel.checkpoint()
+            while self._loss is None and not unless():
+                await self._waiters.park()
+        self._raise_if_lost()
+
+    async def close(self) -> None:
+        """Say goodbye. Leaving `connect` without this just hangs up, like a crashed client."""
+        self._raise_if_lost()
+        self._connection.close()
+        await self.until(lambda: self._connection.is_closed, "connection_close")
+
+    async def _open(self) -> None:
+        await self.until(lambda: self._connection.is_open, "the handshake")
+        self.channel = self._connection.channel()
+        self.channel.add_on_close_callback(self._on_closed)
+        await self.until(lambda: self.channel.is_open, "channel_open")
+        self.channel.add_on_cancel_callback(self._on_cancel)
+        self.channel.add_callback(self._on_get_empty, [pika.spec.Basic.GetEmpty], one_shot=False)
+
+    async def _read(self, socket: Socket) -> None:
+        while data := await socket.receive(MAX_RECEIVE_BYTES):
+            self._connection.receive(data)
+            self._waiters.unpark_all()
+        self._connection.on_hang_up()
+
+    def _on_get_empty(self, _frame: object) -> None:
+        self._was_empty = True
+
+    def _on_cancel(self, _frame: object) -> None:
+        self._loss = self._loss or ConnectionLost("the broker cancelled the consumer")
+
+    def _on_closed(self, _source: object, error: Exception) -> None:
+        errors = pika.exceptions
+        if not isinstance(error, errors.ChannelClosedByClient | errors.ConnectionClosedByClient):
+            code = getattr(error, "reply_code", 0)
+            reason = f"{code} {getattr(error, 'reply_text', '')}" if code else repr(error)
+            self._loss = self._loss or ConnectionLost(reason, code)
+        self._waiters.unpark_all()
+
+    def _raise_if_lost(self) -> None:
+        if self._loss is not None:
+            raise self._loss
+
+
+@asynccontextmanager
+async def connect(
+    network: Network, address: Address, login: Login = GUEST, stall_s: float = 10
+) -> AsyncIterator[Client]:
+    """An open client. Any exit hangs up. ConnectionLost comes out bare, not in a group."""
+    try:
+        with trio.fail_after(stall_s):
+            socket = await network.connect(address)
+    except (OSError, trio.TooSlowError) as error:
+        raise ConnectionLost(f"cannot connect to {address}: {error!r}") from error
+    loss = None
+    try:
+        async with trio.open_nursery() as nursery:
+            try:
+                client = Client(socket, login, stall_s, nursery)
+                await client._open()
+                yield client
+            except ConnectionLost as error:
+                loss = error
+            nursery.cancel_scope.cancel()
+    finally:
+        socket.close()
+    if loss is not None:
+        raise loss
+
+
+class _Connection(pika.connection.Connection):
+    """The methods that pika asks of an adapter."""
+
+    def __init__(
+        self,
+        socket: Socket,
+        login: Login,
+        nursery: trio.Nursery,
+        on_closed: Callable[[object, Exception], None],
+    ) -> None:
+        self._socket = socket
+        self._nursery = nursery
+        self._writer = SocketWriter(socket)
+        self._output: list[bytes] = []
+        self._is_hanging_up = False
+        credentials = pika.PlainCredentials(*login)
+        parameters = pika.ConnectionParameters(credentials=credentials, heartbeat=_HEARTBEAT_S)
+        super().__init__(parameters, None, on_closed, on_closed)
+        nursery.start_soon(self._writer.run)
+
+    def receive(self, data: bytes) -> None:
+        self._on_data_available(data)
+        self.flush()
+
+    def flush(self) -> None:
+        self._writer.send(b"".join(self._output))
+        self._output.clear()
+
+    def on_hang_up(self) -> None:
+        lost = pika.exceptions.StreamLostError("the broker hung up")
+        self._on_stream_terminated(None if self._is_hanging_up else lost)
+
+    def _adapter_connect_stream(self) -> None:
+        self._on_stream_connected()
+
+    def _adapter_disconnect_stream(self) -> None:
+        self._is_hanging_up = True
+        self.flush()
+        self._socket.close()
+
+    def _adapter_emit_data(self, data: bytes) -> None:
+        self._output.append(data)
+
+    def _adapter_call_later(self, delay: float, callback: Callable[[], Any]) -> object:
+        timer = trio.CancelScope()
+
+        async def wait_then_call() -> None:
+            with timer:
+                await trio.sleep(delay)
+            if not timer.cancel_called:
+                callback()
+                self.flush()
+
+        self._nursery.start_soon(wait_then_call)
+        return timer
+
+    def _adapter_remove_timeout(self, timeout_id: object) -> None:
+        assert isinstance(timeout_id, trio.CancelScope)
+        timeout_id.cancel()
+
+    def _adapter_add_callback_threadsafe(self, callback: Callable[..., Any]) -> None:
+        self._adapter_call_later(0, callback)

@@ -1,0 +1,81 @@
+"""What clients saw, in the order that they saw it. Checkers judge nothing else.
+
+Every basic.publish has a body of its own, even when it repeats a message that was left in doubt.
+So a body's digest names one publish, and a client's resend never looks like a duplicate.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+import trio
+
+
+class Event(msgspec.Struct, frozen=True, kw_only=True):
+    at_s: float = msgspec.field(default_factory=trio.current_time)
+
+
+class Published(Event, frozen=True):
+    digest: str
+    queue: str
+    channel: str  # Order is promised within one channel only.
+    tag: int
+    is_doomed: bool = False  # Nobody will fetch it: its queue is about to be deleted.
+
+
+class Confirmed(Event, frozen=True):
+    digest: str
+
+
+class Nacked(Event, frozen=True):
+    digest: str
+
+
+class Delivered(Event, frozen=True):
+    digest: str
+    queue: str
+    consumer: str
+    redelivered: bool = False
+
+
+class Acked(Event, frozen=True):
+    """The consumer has sent its ack, which may never arrive."""
+
+    digest: str
+
+
+class Deleting(Event, frozen=True):
+    queue: str
+
+
+class Deleted(Event, frozen=True):
+    queue: str
+
+
+class Disconnected(Event, frozen=True):
+    client: str
+    reason: str
+    reply_code: int = 0  # The broker's, if it gave one.
+
+
+class Misbehaved(Event, frozen=True):
+    """The broker said something that the protocol forbids."""
+
+    client: str
+    what: str
+
+
+class Calm(Event, frozen=True):
+    """The last fault has been healed."""
+
+
+class Finished(Event, frozen=True):
+    """The workload has nothing left to send or to receive."""
+
+
+History = Sequence[Event]
+E = TypeVar("E", bound=Event)
+
+
+def select(history: History, kind: type[E]) -> Iterator[E]:
+    return (event for event in history if isinstance(event, kind))

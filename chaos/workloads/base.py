@@ -1,0 +1,83 @@
+"""What every workload is given, and what it must offer."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Protocol
+
+import trio
+
+from chaos.checkers import Checker
+from chaos.client import GUEST, Client, ConnectionLost, Login, connect
+from chaos.history import Acked, Confirmed, Disconnected, Event, Published
+from cluster.network import Address, Network
+
+
+@dataclass(frozen=True)
+class Target:
+    """The cluster as its clients know it, and how hard they press it."""
+
+    network: Network
+    addresses: Sequence[Address]
+    login: Login = GUEST
+    messages_per_s: float = 200  # From each publisher, on average.
+    stall_s: float = 10  # A client that waits this long for an answer tries another node.
+
+
+class Stage:
+    """One workload's share of a trial: its randomness, its history and its cues."""
+
+    def __init__(self, target: Target, random: Random) -> None:
+        self.target = target
+        self.random = random
+        self.history: list[Event] = []
+        self.ready = trio.Event()  # The workload sets this, and then the faults begin.
+        self.calm = trio.Event()  # The faults are over: send a little more, drain and return.
+        self._wanted: set[str] = set()
+        self._owed: set[str] = set()
+
+    def record(self, event: Event) -> None:
+        self.history.append(event)
+        match event:
+            case Published(digest, is_doomed=False):
+                self._wanted.add(digest)
+            case Confirmed(digest) if digest in self._wanted:
+                self._owed.add(digest)
+            case Acked(digest):
+                self._wanted.discard(digest)
+                self._owed.discard(digest)
+
+    def is_drained(self) -> bool:
+        """Whether every confirmed message has been received and acknowledged."""
+        return not self._owed
+
+    async def persist(self, name: str, job: Callable[[Client], Awaitable[object]]) -> None:
+        """Run `job` on a connection to a random node, and again on another until it returns."""
+        target = self.target
+        while True:
+            address = self.random.choice(target.addresses)
+            try:
+                async with connect(target.network, address, target.login, target.stall_s) as client:
+                    await job(client)
+                    return
+            except ConnectionLost as loss:
+                self.record(Disconnected(f"{name} at {address.host}", str(loss), loss.reply_code))
+            await trio.sleep(self.random.uniform(0.05, 0.3))
+
+
+class Workload(Protocol):
+    """Clients that use one feature, and the checkers of that feature's promises."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def checkers(self) -> Sequence[Checker]: ...
+
+    async def run(self, stage: Stage) -> None:
+        """Set `stage.ready`, work until `stage.calm`, then finish up. May be cancelled."""
+
+
+async def declare(client: Client, queue: str, queue_type: str) -> None:
+    arguments = {"x-queue-type": queue_type}
+    await client.call(client.channel.queue_declare, queue, durable=True, arguments=arguments)

@@ -1,0 +1,127 @@
+"""The bookkeeping of careful clients: send until confirmed, and record all that arrives."""
+
+from collections import deque
+from typing import Any
+
+import pika
+import xxhash
+
+from chaos.client import Client
+from chaos.history import Acked, Confirmed, Delivered, Misbehaved, Nacked, Published
+from chaos.workloads.base import Stage
+
+_WINDOW = 100
+# Mostly small; a few span several frames.
+_SIZES_BYTES, _SIZE_WEIGHTS = (0, 200, 4000, 300_000), (100, 800, 99, 1)
+
+
+def _digest(properties: pika.BasicProperties, body: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join([*properties.encode(), body]))
+
+
+class Outbox:
+    """Numbered messages for one queue. Whatever a nack or a lost connection leaves is resent."""
+
+    def __init__(self, stage: Stage, name: str, queue: str, *, is_doomed: bool = False) -> None:
+        self._stage = stage
+        self._name = name
+        self._queue = queue
+        self._is_doomed = is_doomed
+        self._unsent: deque[int] = deque()
+        self._unconfirmed: dict[int, tuple[int, str]] = {}  # Number and digest, by tag.
+        self._last_number = self._channels = self._last_tag = 0
+
+    def __len__(self) -> int:
+        return len(self._unsent) + len(self._unconfirmed)
+
+    def add(self, count: int) -> None:
+        self._unsent.extend(range(self._last_number + 1, self._last_number + count + 1))
+        self._last_number += count
+
+    async def attach(self, client: Client) -> None:
+        """Continue on a new connection."""
+        self._unsent.extendleft(number for number, _ in reversed(self._unconfirmed.values()))
+        self._unconfirmed.clear()
+        self._channels += 1
+        self._last_tag = 0
+        await client.call(client.channel.confirm_delivery, self._on_confirm)
+
+    async def send(self, client: Client) -> None:
+        """Publish what is waiting, as the window allows."""
+        for _ in range(len(self._unsent)):
+            if len(self._unconfirmed) >= _WINDOW:
+                await client.until(lambda: len(self._unconfirmed) < _WINDOW, "a confirm")
+            self._publish(client, self._unsent.popleft())
+
+    async def flush(self, client: Client) -> None:
+        """Return once everything is confirmed."""
+        while self:
+            await self.send(client)
+            await client.until(lambda: not self._unconfirmed, "the last confirms")
+            if self._unsent:
+                await client.pause(0.1)
+
+    def _publish(self, client: Client, number: int) -> None:
+        random = self._stage.random
+        self._last_tag += 1
+        channel = f"{self._name}.{self._channels}"
+        (limit_bytes,) = random.choices(_SIZES_BYTES, _SIZE_WEIGHTS)
+        body = random.randbytes(random.randint(0, limit_bytes))
+        properties = pika.BasicProperties(
+            delivery_mode=2, message_id=str(number), correlation_id=f"{channel}/{self._last_tag}"
+        )
+        digest = _digest(properties, body)
+        self._unconfirmed[self._last_tag] = number, digest
+        self._stage.record(Published(digest, self._queue, channel, self._last_tag, self._is_doomed))
+        client.channel.basic_publish("", self._queue, body, properties)
+
+    def _on_confirm(self, frame: Any) -> None:
+        last, multiple = frame.method.delivery_tag, frame.method.multiple
+        tags = [tag for tag in self._unconfirmed if tag == last or (multiple and tag < last)]
+        if not tags or last > self._last_tag:
+            self._stage.record(Misbehaved(self._name, f"{frame.method} names no open publish"))
+        for tag in tags:
+            number, digest = self._unconfirmed.pop(tag)
+            if isinstance(frame.method, pika.spec.Basic.Ack):
+                self._stage.record(Confirmed(digest))
+            else:
+                self._stage.record(Nacked(digest))
+                self._unsent.append(number)
+
+
+class Inbox:
+    """The unsettled deliveries of one connection, oldest first."""
+
+    def __init__(self, stage: Stage, name: str, queue: str, client: Client) -> None:
+        self._stage = stage
+        self._name = name
+        self._queue = queue
+        self._channel = client.channel
+        self._held: list[tuple[int, Delivered]] = []
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def on_message(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
+        properties.headers = None  # Brokers add their own, such as x-delivery-count.
+        delivery = Delivered(_digest(properties, body), self._queue, self._name, method.redelivered)
+        self._stage.record(delivery)
+        self._held.append((method.delivery_tag, delivery))
+
+    def ack_all(self) -> None:
+        if self._held:
+            self._channel.basic_ack(self._held[-1][0], multiple=True)
+        for _, delivery in self._held:
+            self._stage.record(Acked(delivery.digest))
+        self._held.clear()
+
+    def settle_one_by_one(self, requeue_chance: float) -> None:
+        """In any order. Only first deliveries are requeued, to stay below delivery limits."""
+        self._stage.random.shuffle(self._held)
+        for tag, delivery in self._held:
+            if not delivery.redelivered and self._stage.random.random() < requeue_chance:
+                self._channel.basic_nack(tag, requeue=True)
+            else:
+                self._channel.basic_ack(tag)
+                self._stage.record(Acked(delivery.digest))
+        self._held.clear()
