@@ -4,7 +4,7 @@ import contextlib
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -78,11 +78,15 @@ class Node(ABC):
         wait_for(is_ready, f"{self.name} to be ready", timeout_s)
 
 
+Cut = Callable[[Node], None]
+
+
 class Switch(Protocol):
     """The network between the nodes, on back ends that can cut it."""
 
-    def isolate(self, node: Node) -> None:
-        """Cut `node` off from all other nodes."""
+    @property
+    def cuts(self) -> Mapping[str, Cut]:
+        """The ways in which it can cut a node off, by name."""
 
     def heal(self) -> None: ...
 

@@ -11,6 +11,7 @@ from chaos.history import Acked, Confirmed, Delivered, Misbehaved, Nacked, Publi
 from chaos.workloads.base import Stage
 
 _WINDOW = 100
+_BACK_OFF_S = 0.3
 # Mostly small; a few span several frames.
 _SIZES_BYTES, _SIZE_WEIGHTS = (0, 200, 4000, 300_000), (100, 800, 99, 1)
 
@@ -30,6 +31,7 @@ class Outbox:
         self._unsent: deque[int] = deque()
         self._unconfirmed: dict[int, tuple[int, str]] = {}  # Number and digest, by tag.
         self._last_number = self._channels = self._last_tag = 0
+        self._was_nacked = False
 
     def __len__(self) -> int:
         return len(self._unsent) + len(self._unconfirmed)
@@ -47,8 +49,11 @@ class Outbox:
         await client.call(client.channel.confirm_delivery, self._on_confirm)
 
     async def send(self, client: Client) -> None:
-        """Publish what is waiting, as the window allows."""
-        for _ in range(len(self._unsent)):
+        """Publish what is waiting, up to one window of it."""
+        if self._was_nacked:
+            await client.pause(_BACK_OFF_S)
+            self._was_nacked = False
+        for _ in range(min(len(self._unsent), _WINDOW)):
             if len(self._unconfirmed) >= _WINDOW:
                 await client.until(lambda: len(self._unconfirmed) < _WINDOW, "a confirm")
             self._publish(client, self._unsent.popleft())
@@ -58,8 +63,6 @@ class Outbox:
         while self:
             await self.send(client)
             await client.until(lambda: not self._unconfirmed, "the last confirms")
-            if self._unsent:
-                await client.pause(0.1)
 
     def _publish(self, client: Client, number: int) -> None:
         random = self._stage.random
@@ -87,6 +90,7 @@ class Outbox:
             else:
                 self._stage.record(Nacked(digest))
                 self._unsent.append(number)
+                self._was_nacked = True
 
 
 class Inbox:

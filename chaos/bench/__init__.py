@@ -1,0 +1,1 @@
+"""The same loads on Leveret and on RabbitMQ, measured side by side."""

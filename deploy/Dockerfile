@@ -1,0 +1,29 @@
+# From the root of the checkout:
+#
+#   docker build -f deploy/Dockerfile -t leveret .
+#
+# BASE_IMAGE is any image with Python 3.11 or later and its venv module. For a build without a
+# network, first put the dependencies, for the base image's Python, in wheels/:
+#
+#   pip download --dest wheels --only-binary=:all: --python-version=3.13 hatchling .
+ARG BASE_IMAGE=python:3.13-slim
+
+FROM ${BASE_IMAGE} AS build
+COPY . /source
+RUN if [ -d /source/wheels ]; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=/source/wheels; fi \
+    && python3 -m venv /opt/leveret \
+    && /opt/leveret/bin/pip install --no-cache-dir /source
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/leveret /opt/leveret
+RUN install -d -o 10001 -g 10001 /var/lib/leveret
+# The data is one level down, because the root of a mounted disk holds lost+found.
+ENV PATH=/opt/leveret/bin:$PATH \
+    LEVERET_BIND=0.0.0.0 \
+    LEVERET_DATA_DIR=/var/lib/leveret/data
+USER 10001:10001
+WORKDIR /var/lib/leveret
+VOLUME /var/lib/leveret
+EXPOSE 5672 15672 25672
+ENTRYPOINT ["leveret"]
+CMD ["serve"]
