@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from broker.cli.dev import dev
+from broker.cli.inspect import inspect
 from broker.cli.serve import serve
 from broker.errors import FatalError
 from broker.textfiles import printable
@@ -20,7 +21,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[dev, serve],
+    commands=[dev, inspect, serve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="leveret", message="Leveret %(version)s")

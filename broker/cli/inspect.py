@@ -1,0 +1,77 @@
+"""`leveret inspect`: verify and describe a stopped node's files."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from broker.errors import FatalError
+from broker.textfiles import printable
+
+if TYPE_CHECKING:
+    from storage.inspection import Report
+
+_HEADINGS = ("group", "term", "snapshot at", "last index", "entries kept", "segments", "bytes")
+
+
+@click.command()
+@click.argument("data_dir", type=click.Path(path_type=Path))
+def inspect(data_dir: Path) -> None:
+    """Verify and describe a stopped node's files, changing nothing.
+
+    Exits with 1 if any is damaged.
+    """
+    from storage import inspection
+    from storage.disk import LocalDisk
+    from storage.errors import StorageError
+
+    try:
+        report = inspection.inspect(LocalDisk(), data_dir)
+    except StorageError as error:
+        raise FatalError(str(error)) from error
+    for line in (*_identity(report), *_replicas(report), *_findings(report)):
+        click.echo(printable(line))
+    sys.exit(0 if report.is_healthy else 1)
+
+
+def _identity(report: "Report") -> Iterator[str]:
+    from msgspec import msgpack
+
+    from cluster.identity import RECORD_NAME, Identity
+
+    if RECORD_NAME in report.records:
+        node = msgpack.decode(report.records[RECORD_NAME], type=Identity)
+        cluster = f"cluster {node.founding.cluster_id}" if node.founding else "no cluster yet"
+        yield f"Node {node.name} (id {node.node_id}), in {cluster}."
+    yield f"Format version {report.format_version}."
+
+
+def _replicas(report: "Report") -> Iterator[str]:
+    if not report.replicas:
+        return
+    rows: list[tuple[str, ...]] = [_HEADINGS]
+    for each in report.replicas:
+        size_bytes = each.snapshot_bytes + each.segment_bytes + each.wal_bytes
+        positions = (each.term, each.snapshot_index, each.last_index)
+        numbers = (*positions, each.needed_entries, each.segment_count, size_bytes)
+        rows.append((str(each.group), *(f"{number:,}" for number in numbers)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield ""
+    for row in rows:
+        yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+    yield ""
+    yield f"The node {'stopped' if report.stopped_cleanly else 'did not stop'} cleanly."
+
+
+def _findings(report: "Report") -> Iterator[str]:
+    if report.torn_bytes:
+        yield f"The next start drops a torn write of {report.torn_bytes:,} bytes from the WAL."
+    for path in report.orphans:
+        yield f"The next start removes {path}, which nothing refers to."
+    for path in report.set_aside:
+        yield f"{path} holds files that were found damaged earlier."
+    for problem in report.problems:
+        yield problem.message + ("" if problem.group is None else f" (group {problem.group})")
+    yield "No damage found." if report.is_healthy else f"Damaged files: {len(report.problems)}."
