@@ -15,7 +15,7 @@ class Entry(Struct, array_like=True, frozen=True, gc=False):
     marked: bool = False  # Listed in `marked_indexes`, so Raft finds its configurations.
 
 
-class Snapshot(Struct, frozen=True):
+class Snapshot(Struct, array_like=True, frozen=True, tag=1):
     """A machine's opaque state at `index`, and the entries up to there that it still needs."""
 
     index: int

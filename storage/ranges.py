@@ -73,10 +73,20 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
         """How many indexes lie from `first` to `last` inclusive."""
         return _count(self._clip(first, last))
 
+    def overlaps(self, first: int, last: int) -> bool:
+        """Whether any index lies from `first` to `last` inclusive."""
+        bounds = self._bounds()
+        low = bisect_right(bounds, first)
+        return first <= last and (low % 2 == 1 or bisect_right(bounds, last) > low)
+
     def union(self, other: Self) -> Self:
         if not self or not other:
             return self or other
         mine, theirs = self._bounds(), other._bounds()
+        if mine[-1] < theirs[0]:
+            return type(self)(self.packed + other.packed)
+        if mine[-1] == theirs[0]:
+            return type(self)(self.packed[:-8] + other.packed[8:])
         pairs = chain(
             zip(mine[::2], mine[1::2], strict=True), zip(theirs[::2], theirs[1::2], strict=True)
         )

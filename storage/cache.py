@@ -1,0 +1,108 @@
+"""Bounded memory in front of the disk: recent entries, segment indexes and open files."""
+
+from collections import OrderedDict, deque
+from pathlib import Path
+
+from storage import files, formats
+from storage.disk import File
+from storage.entry import Entry
+from storage.limits import Limits
+from storage.records import Segment
+from storage.segments import SegmentFiles, SegmentIndex
+from storage.wal_format import split_position
+
+_ENTRY_OVERHEAD_BYTES = 400  # The entry, its integers, and its slots here and in its shelf.
+_INDEX_OVERHEAD_BYTES = 400
+
+Shelf = dict[int, Entry]  # One replica's cached entries by index. It may drop them itself.
+
+
+class EntryCache:
+    """One budget for all of a node's replicas. The oldest entry leaves first."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
+        self._arrivals: deque[tuple[Shelf, int, int]] = deque()
+        self.used_bytes = 0
+
+    def add(self, shelf: Shelf, entry: Entry) -> None:
+        cost = len(entry.data) + _ENTRY_OVERHEAD_BYTES
+        if cost > self._budget_bytes:
+            return
+        shelf[entry.index] = entry
+        self._arrivals.append((shelf, entry.index, cost))
+        self.used_bytes += cost
+        while self.used_bytes > self._budget_bytes:
+            shelf, index, cost = self._arrivals.popleft()
+            self.used_bytes -= cost
+            shelf.pop(index, None)
+            if not shelf:
+                shelf.clear()  # An emptied dictionary keeps its table otherwise.
+
+
+class Reader:
+    """Reads single entries on the Trio thread, verifying each."""
+
+    def __init__(self, segment_files: SegmentFiles, limits: Limits) -> None:
+        self._files = segment_files
+        self._limits = limits
+        self._open: OrderedDict[tuple[int, str], tuple[File, Path]] = OrderedDict()
+        self._indexes: OrderedDict[int, SegmentIndex] = OrderedDict()
+        self._index_bytes = 0
+
+    def from_wal(self, group: int, index: int, position: int, size: int) -> Entry:
+        number, offset = split_position(position)
+        return self._read((number, files.WAL), group, index, offset, size)
+
+    def from_segment(self, group: int, index: int, segment: Segment) -> Entry | None:
+        table = self._index_of(group, segment)
+        for slot in table.slots(range(index, index + 1)):
+            start, stop = table.offsets[slot : slot + 2]
+            return self._read((segment.number, files.SEGMENT), group, index, start, stop - start)
+        return None
+
+    def forget(self, path: Path) -> None:
+        """Close a file that is about to be removed, or its space would not come back."""
+        if opened := self._open.pop((int(path.stem), path.suffix), None):
+            opened[0].close()
+
+    def close(self) -> None:
+        while self._open:
+            self._close_oldest()
+
+    def _read(self, key: tuple[int, str], group: int, index: int, offset: int, size: int) -> Entry:
+        try:
+            file, path = self._opened(key)
+            frame = file.read(offset, size)
+        except OSError as error:
+            path = files.numbered(self._files.directory, *key)
+            raise files.read_error(path, offset, error) from error
+        return formats.decode_frame(group, index, frame, path, offset)
+
+    def _opened(self, key: tuple[int, str]) -> tuple[File, Path]:
+        if key in self._open:
+            self._open.move_to_end(key)
+        else:
+            if len(self._open) >= self._limits.open_files:
+                self._close_oldest()
+            path = files.numbered(self._files.directory, *key)
+            self._open[key] = self._files.disk.open(path), path
+        return self._open[key]
+
+    def _close_oldest(self) -> None:
+        _, (file, _) = self._open.popitem(last=False)
+        file.close()
+
+    def _index_of(self, group: int, segment: Segment) -> SegmentIndex:
+        if table := self._indexes.get(segment.number):
+            self._indexes.move_to_end(segment.number)
+            return table
+        table = self._indexes[segment.number] = self._files.read_index(group, segment)
+        self._index_bytes += _cost_of(table)
+        while self._index_bytes > self._limits.index_cache_bytes and len(self._indexes) > 1:
+            self._index_bytes -= _cost_of(self._indexes.popitem(last=False)[1])
+        return table
+
+
+def _cost_of(table: SegmentIndex) -> int:
+    return 16 * len(table.indexes) + _INDEX_OVERHEAD_BYTES

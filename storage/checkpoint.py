@@ -1,0 +1,141 @@
+"""The blocking work of a checkpoint: moving what one replica still needs out of the WAL."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from storage import files
+from storage.compaction import Rewrite, Usage, measure, plan_rewrites
+from storage.entry import Snapshot
+from storage.errors import DamageError
+from storage.limits import KIB
+from storage.log import ReplicaLog
+from storage.records import Segment, SnapshotFile
+from storage.segments import Frame, fill_segments
+from storage.shared import Shared
+from storage.state import snapshot_size
+from storage.wal_format import split_position
+
+_READ_GAP_BYTES = 16 * KIB  # Reading across a gap this small is cheaper than another call.
+
+
+class ReplicaCheckpoint:
+    """A copy of one log's bookkeeping, made on the Trio thread, for the worker to act on."""
+
+    def __init__(self, log: ReplicaLog, shared: Shared, usages: dict[int, Usage]) -> None:
+        self.log = log
+        self.captured = self.stored = log.capture()
+        self.usages = usages  # By segment number, as last measured.
+        self.rewrites: list[Rewrite] = []
+        self.rewritten: list[Segment] = []
+        self.written: list[Segment | SnapshotFile] = []
+        self.damage: DamageError | None = None
+        self._shared = shared
+        self._group = log.group
+        self._needed = log.needed()
+        self._wal_first = log.state.wal_first
+        self._positions = log.state.positions[:]
+        self._sizes = log.state.sizes[:]
+
+    @property
+    def drain_bytes(self) -> int:
+        """How much of the WAL has to be copied."""
+        frames = sum(sum(self._sizes[run.start : run.stop]) for run in self._wal_slots())
+        return frames + snapshot_size(self._large_snapshot())
+
+    def survey(self) -> None:
+        """Find the segments that are worth rewriting."""
+        segments = self.captured.segments
+        try:
+            usages = [
+                measure(
+                    self._shared.files,
+                    self._group,
+                    each,
+                    self._needed,
+                    self.usages.get(each.number),
+                )
+                for each in segments
+            ]
+        except DamageError as error:
+            self.damage = error
+            return
+        self.usages = {each.number: usage for each, usage in zip(segments, usages, strict=True)}
+        self.rewrites = plan_rewrites(segments, usages, self._shared.limits)
+
+    def write(self) -> None:
+        """Write and sync new files, and describe the result in `stored`."""
+        segments = {segment.number: segment for segment in self.captured.segments}
+        for rewrite in self.rewrites:
+            if merged := self._rewrite(rewrite):
+                for segment in rewrite.segments:
+                    del segments[segment.number]
+                segments[merged.number] = merged
+                self.rewritten += rewrite.segments
+        ordered = sorted(segments.values(), key=lambda segment: segment.first)
+        ordered += map(self._write_segment, fill_segments(self._drain(), self._shared.limits))
+        self.stored = replace(self.captured, segments=ordered)
+        if snapshot := self._large_snapshot():
+            file = self._shared.files.write_snapshot(next(self._shared.file_numbers), snapshot)
+            self.written.append(file)
+            self.stored = replace(self.stored, snapshot=file)
+
+    def _large_snapshot(self) -> Snapshot | None:
+        snapshot = self.captured.snapshot
+        is_large = snapshot_size(snapshot) > self._shared.limits.inline_snapshot_bytes
+        return snapshot if is_large and isinstance(snapshot, Snapshot) else None
+
+    def _rewrite(self, rewrite: Rewrite) -> Segment | None:
+        """Damaged segments stay as they are, as evidence."""
+        frames: list[Frame] = []
+        try:
+            for segment in rewrite.segments:
+                found = self._shared.files.read_frames(self._group, segment, self._needed)
+                frames += [(index, bytes(frame)) for index, frame in found]  # Free the gaps.
+        except DamageError as error:
+            self.damage = error
+            return None
+        return self._write_segment(frames) if frames else None
+
+    def _write_segment(self, frames: list[Frame]) -> Segment:
+        number = next(self._shared.file_numbers)
+        segment = self._shared.files.write_segment(number, self._group, frames)
+        self.written.append(segment)
+        return segment
+
+    def _wal_slots(self) -> Iterator[range]:
+        first = self._wal_first
+        for run in self._needed.between(first, self.captured.last_index).runs():
+            yield range(run.start - first, run.stop - first)
+
+    def _drain(self) -> Iterator[Frame]:
+        """Frames are copied with their checksums, so any damage is found when they are read."""
+        positions, sizes = self._positions, self._sizes
+        nearby: list[int] = []
+        start = stop = 0
+        for run in self._wal_slots():
+            for slot in run:
+                position = positions[slot]
+                if nearby and (
+                    position - stop > _READ_GAP_BYTES
+                    or stop - start >= self._shared.limits.segment_bytes
+                ):
+                    yield from self._read_wal(nearby, start, stop)
+                    nearby = []
+                if not nearby:
+                    start = position
+                nearby.append(slot)
+                stop = position + sizes[slot]
+        if nearby:
+            yield from self._read_wal(nearby, start, stop)
+
+    def _read_wal(self, slots: list[int], start: int, stop: int) -> Iterator[Frame]:
+        number, offset = split_position(start)
+        path = files.numbered(self._shared.files.directory, number, files.WAL)
+        try:
+            data = files.read_at(self._shared.files.disk, path, offset, stop - start)
+        except DamageError as error:  # The frames come out empty, and so stay damaged.
+            self.damage, data = error, b""
+        for slot in slots:
+            first = self._positions[slot] - start
+            yield self._wal_first + slot, data[first : first + self._sizes[slot]]

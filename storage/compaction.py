@@ -1,0 +1,76 @@
+"""Choosing which segments to rewrite: those that are mostly dead, and small neighbours."""
+
+from msgspec import Struct
+
+from storage.limits import Limits
+from storage.ranges import IndexRanges
+from storage.records import Segment
+from storage.segments import SegmentFiles
+
+_SMALL_SHARE = 8  # A segment is small below this fraction of the usual size.
+_WORTHWHILE_SHARE = 128  # Less garbage than this fraction is not worth a new file.
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """How much of a segment is needed."""
+
+    entry_count: int
+    frame_bytes: int
+
+
+class Rewrite(Struct):
+    """Neighbouring segments whose needed entries go into one new file."""
+
+    segments: list[Segment]
+    entry_count: int
+    frame_bytes: int
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(segment.frame_bytes for segment in self.segments) - self.frame_bytes
+
+
+def measure(
+    segment_files: SegmentFiles,
+    group: int,
+    segment: Segment,
+    needed: IndexRanges,
+    earlier: Usage | None,
+) -> Usage:
+    """Blocking. Counts bytes, since one dead entry may outweigh thousands of live ones."""
+    count = needed.count_between(segment.first, segment.last)
+    if count >= segment.entry_count:
+        return Usage(segment.entry_count, segment.frame_bytes)
+    if earlier and earlier.entry_count == count:
+        return earlier
+    index = segment_files.read_index(group, segment)
+    spans = map(index.slots, needed.between(segment.first, segment.last).runs())
+    return Usage(count, sum(index.offsets[span.stop] - index.offsets[span.start] for span in spans))
+
+
+def plan_rewrites(segments: list[Segment], usages: list[Usage], limits: Limits) -> list[Rewrite]:
+    runs: list[Rewrite] = []
+    for segment, usage in zip(segments, usages, strict=True):
+        run = Rewrite([segment], usage.entry_count, usage.frame_bytes)
+        while runs and _should_merge(runs[-1], run, limits):
+            older = runs.pop()
+            run = Rewrite(
+                older.segments + run.segments,
+                older.entry_count + run.entry_count,
+                older.frame_bytes + run.frame_bytes,
+            )
+        runs.append(run)
+    return [run for run in runs if len(run.segments) > 1 or _is_sparse(run, limits)]
+
+
+def _should_merge(older: Rewrite, newer: Rewrite, limits: Limits) -> bool:
+    # A file waits for a neighbour of about its size, so a trickle is not copied over and over.
+    return (
+        max(older.frame_bytes, newer.frame_bytes) < limits.segment_bytes // _SMALL_SHARE
+        and older.entry_count + newer.entry_count <= limits.segment_entries
+        and older.frame_bytes <= 2 * newer.frame_bytes
+    )
+
+
+def _is_sparse(run: Rewrite, limits: Limits) -> bool:
+    return run.freed_bytes >= max(run.frame_bytes, limits.segment_bytes // _WORTHWHILE_SHARE)

@@ -1,0 +1,153 @@
+"""A node's data directory: its lock, its format version, and what lives inside."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+from structlog.typing import FilteringBoundLogger
+
+from storage import files, formats
+from storage.cache import EntryCache
+from storage.disk import Disk, Lock, UnsyncedDisk
+from storage.errors import StorageError
+from storage.limits import Limits
+from storage.space import Ballast
+from storage.store import DAMAGED, Store
+
+MARKER = "leveret.format"
+RECORD = ".record"
+STORE = "store"
+_SPOOL = "spool"
+_BALLAST = "ballast"
+_HARMLESS_NAMES = ("lost+found", MARKER + files.TEMPORARY)
+_DEFAULT_LIMITS = Limits()
+_SPOOL_WAL_SHARE = 4  # A spool's checkpoints run on the Trio thread, so they are kept short.
+
+
+class DataDirectory:
+    """All methods block, and raise only `StorageError`."""
+
+    def __init__(self, disk: Disk, path: Path, lock: Lock) -> None:
+        self.path = path
+        self._disk = disk
+        self._lock = lock
+        self._cache: EntryCache | None = None
+        self._ballast: Ballast | None = None
+
+    @classmethod
+    def open(cls, disk: Disk, path: Path) -> Self:
+        """Create the directory if it is missing, and lock it."""
+        with files.explained(f"use {path} as the data directory"):
+            files.make_directories(disk, path)
+            lock = lock_directory(disk, path)
+            try:
+                _claim(disk, path)
+            except BaseException:
+                lock.close()
+                raise
+        return cls(disk, path, lock)
+
+    def read_record(self, name: str) -> bytes | None:
+        path = self.path / (name + RECORD)
+        with files.explained(f"read {path}"):
+            if not self._disk.exists(path):
+                return None
+        return formats.unwrap(formats.RECORD_MAGIC, files.read_at(self._disk, path, 0), path)
+
+    def write_record(self, name: str, data: bytes) -> None:
+        """Replace a small file atomically and durably."""
+        path = self.path / (name + RECORD)
+        with files.explained(f"write {path}"):
+            files.replace_file(self._disk, path, formats.wrap(formats.RECORD_MAGIC, data))
+
+    def open_store(
+        self,
+        log: FilteringBoundLogger,
+        limits: Limits = _DEFAULT_LIMITS,
+        cache: EntryCache | None = None,
+    ) -> Store:
+        """Recover the durable store, or start an empty one."""
+        with files.explained(f"open {self.path / STORE}"):
+            ballast = self._ballast = Ballast(
+                self._disk, self.path / _BALLAST, limits.ballast_bytes
+            )
+            store = self._open(self._disk, STORE, log, limits, cache, ballast)
+            ballast.restore()
+        return store
+
+    def open_spool(
+        self,
+        log: FilteringBoundLogger,
+        limits: Limits = _DEFAULT_LIMITS,
+        cache: EntryCache | None = None,
+    ) -> Store:
+        """An empty store that is never synced, for what need not survive a restart."""
+        wal_file_bytes = limits.wal_file_bytes // _SPOOL_WAL_SHARE
+        limits = replace(limits, wal_file_bytes=wal_file_bytes, wal_padding_bytes=0)
+        with files.explained(f"open {self.path / _SPOOL}"):
+            self._disk.remove(self.path / _SPOOL)
+            no_ballast = Ballast(self._disk, self.path / _BALLAST, 0)
+            return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, no_ballast)
+
+    def set_aside_store(self) -> Path:
+        """Move the store, which must not be open, under `damaged/`. Returns its new place."""
+        with files.explained(f"move {self.path / STORE} aside"):
+            target = files.next_numbered_directory(self._disk, self.path / DAMAGED)
+            self._disk.rename(self.path / STORE, target)
+            files.sync_directory(self._disk, target.parent)
+            files.sync_directory(self._disk, self.path)
+        return target
+
+    def close(self) -> None:
+        """Release the lock. Close the stores first."""
+        self._lock.close()
+
+    def _open(
+        self,
+        disk: Disk,
+        name: str,
+        log: FilteringBoundLogger,
+        limits: Limits,
+        cache: EntryCache | None,
+        ballast: Ballast,
+    ) -> Store:
+        self._cache = cache or self._cache or EntryCache(limits.entry_cache_bytes)
+        try:
+            return Store(disk, self.path / name, log, limits, self._cache, ballast)
+        except OSError as error:
+            # A node must start on a full disk, or its consumers could never empty it.
+            if not (files.is_shortage(error) and self._ballast and self._ballast.release()):
+                raise
+        return Store(disk, self.path / name, log, limits, self._cache, ballast)
+
+
+def lock_directory(disk: Disk, path: Path) -> Lock:
+    try:
+        return disk.lock(path)
+    except BlockingIOError:
+        raise StorageError(
+            f"The data directory {path} is locked by another process. Stop that node, or choose "
+            "another directory."
+        ) from None
+
+
+def check_marker(disk: Disk, path: Path) -> None:
+    formats.unwrap(formats.DIRECTORY_MAGIC, files.read_at(disk, path / MARKER, 0), path / MARKER)
+
+
+def _claim(disk: Disk, path: Path) -> None:
+    names = disk.names(path)
+    if MARKER in names:
+        check_marker(disk, path)
+        files.sync_directory(disk, path)  # A crash may have left a record's name unsynced.
+    elif foreign := [name for name in names if name not in _HARMLESS_NAMES]:
+        raise StorageError(
+            f"{path} is not a Leveret data directory: it holds {foreign[0]!r} and no {MARKER}. "
+            "Choose an empty or new directory."
+        )
+    else:
+        for ancestor in path.parents:  # An earlier start may have crashed before syncing them.
+            with suppress(PermissionError):
+                disk.sync_directory(ancestor)
+        files.replace_file(disk, path / MARKER, formats.wrap(formats.DIRECTORY_MAGIC, b""))

@@ -1,0 +1,244 @@
+"""The disk seam: the only module that touches files or threads. Failures are `OSError`s."""
+
+import fcntl
+import os
+import queue
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar, cast
+
+import outcome
+import trio
+
+T = TypeVar("T")
+Buffer = bytes | memoryview
+
+
+class File(Protocol):
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer than `size` bytes come back only at the end of the file."""
+
+    def write(self, offset: int, buffers: Sequence[Buffer]) -> int:
+        """Write a few buffers end to end, and return how many bytes fitted."""
+
+    def size(self) -> int: ...
+
+    def truncate(self, size: int) -> None: ...
+
+    def allocate(self, size: int) -> None:
+        """Make an empty file take up `size` bytes of the disk."""
+
+    def sync(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Lock(Protocol):
+    def close(self) -> None: ...
+
+
+class Worker(Protocol):
+    async def run(self, job: Callable[[], T]) -> T:
+        """Run a blocking job. Cancellation can keep it from starting, but never abandons it."""
+
+    def close(self) -> None: ...
+
+
+class Disk(Protocol):
+    def create(self, path: Path) -> File:
+        """Open a file for writing, emptying it if it exists."""
+
+    def open(self, path: Path, *, writable: bool = False) -> File: ...
+
+    def exists(self, path: Path) -> bool: ...
+
+    def names(self, directory: Path) -> list[str]:
+        """What a directory holds, sorted."""
+
+    def make_directory(self, path: Path) -> None: ...
+
+    def sync_directory(self, path: Path) -> None: ...
+
+    def rename(self, source: Path, target: Path) -> None: ...
+
+    def link(self, source: Path, target: Path) -> None: ...
+
+    def remove(self, path: Path) -> None:
+        """Remove a file, or a directory with all it holds. One that is missing is no error."""
+
+    def lock(self, directory: Path) -> Lock:
+        """Hold a directory until `close` or exit. Raises `BlockingIOError` if it is held."""
+
+    def free_bytes(self, directory: Path) -> int: ...
+
+    def worker(self) -> Worker: ...
+
+
+class LocalFile:
+    def __init__(self, path: Path, flags: int) -> None:
+        self.descriptor = os.open(path, flags, 0o600)
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self.descriptor, size, offset)
+        while len(data) < size and (
+            more := os.pread(self.descriptor, size - len(data), offset + len(data))
+        ):
+            data += more
+        return data
+
+    def write(self, offset: int, buffers: Sequence[Buffer]) -> int:
+        return os.pwritev(self.descriptor, buffers, offset)
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
+
+    def allocate(self, size: int) -> None:
+        if sys.platform == "darwin":
+            self.write(0, [bytes(size)])
+        else:
+            os.posix_fallocate(self.descriptor, 0, size)
+
+    def sync(self) -> None:
+        if sys.platform == "darwin":  # There, only this call reaches the medium.
+            fcntl.fcntl(self.descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(self.descriptor)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+_Request = tuple[Callable[[], object], trio.lowlevel.TrioToken, trio.lowlevel.Task]
+
+
+class ThreadWorker:
+    """A thread of its own, so that a sync never queues behind Trio's shared pool."""
+
+    def __init__(self) -> None:
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    async def run(self, job: Callable[[], T]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="disk", daemon=True)
+            self._thread.start()
+        self._requests.put((job, trio.lowlevel.current_trio_token(), trio.lowlevel.current_task()))
+        result = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+        return cast(T, result)
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread = None
+            self._requests.put(None)
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            job, token, task = request
+            token.run_sync_soon(trio.lowlevel.reschedule, task, outcome.capture(job))
+            del request, job  # An idle thread must not keep its last batch alive.
+
+
+class LocalDisk:
+    """The machine's own file system."""
+
+    def create(self, path: Path) -> File:
+        return LocalFile(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+
+    def open(self, path: Path, *, writable: bool = False) -> File:
+        return LocalFile(path, os.O_RDWR if writable else os.O_RDONLY)
+
+    def exists(self, path: Path) -> bool:
+        try:
+            os.stat(path)
+        except FileNotFoundError:  # Any other error is raised: unreadable is not absent.
+            return False
+        return True
+
+    def names(self, directory: Path) -> list[str]:
+        return sorted(os.listdir(directory))
+
+    def make_directory(self, path: Path) -> None:
+        os.mkdir(path)
+
+    def sync_directory(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def rename(self, source: Path, target: Path) -> None:
+        os.replace(source, target)
+
+    def link(self, source: Path, target: Path) -> None:
+        os.link(source, target)
+
+    def remove(self, path: Path) -> None:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def lock(self, directory: Path) -> Lock:
+        handle = LocalFile(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(handle.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            handle.close()
+            raise
+        return handle
+
+    def free_bytes(self, directory: Path) -> int:
+        return shutil.disk_usage(directory).free
+
+    def worker(self) -> Worker:
+        return ThreadWorker()
+
+
+class UnsyncedFile:
+    def __init__(self, file: File) -> None:
+        self.read, self.write, self.size = file.read, file.write, file.size
+        self.truncate, self.allocate, self.close = file.truncate, file.allocate, file.close
+
+    def sync(self) -> None:
+        """Nothing here has to survive a restart."""
+
+
+class InlineWorker:
+    async def run(self, job: Callable[[], T]) -> T:
+        await trio.lowlevel.checkpoint()
+        return job()
+
+    def close(self) -> None:
+        """There is no thread to stop."""
+
+
+class UnsyncedDisk:
+    """Another disk without its syncs, for data that is deleted at the next start."""
+
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self.exists, self.names, self.make_directory = disk.exists, disk.names, disk.make_directory
+        self.rename, self.link, self.remove = disk.rename, disk.link, disk.remove
+        self.lock, self.free_bytes = disk.lock, disk.free_bytes
+
+    def create(self, path: Path) -> File:
+        return UnsyncedFile(self._disk.create(path))
+
+    def open(self, path: Path, *, writable: bool = False) -> File:
+        return UnsyncedFile(self._disk.open(path, writable=writable))
+
+    def sync_directory(self, path: Path) -> None:
+        """Nothing here has to survive a restart."""
+
+    def worker(self) -> Worker:
+        return InlineWorker()

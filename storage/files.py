@@ -1,0 +1,124 @@
+"""Whole-file operations on the disk seam, and what each kind of `OSError` means."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from storage.disk import Buffer, Disk, File
+from storage.errors import DamageError, StorageError, SyncError
+
+TEMPORARY = ".tmp"
+MANIFEST = "manifest"
+WAL = ".wal"
+SEGMENT = ".segment"
+SNAPSHOT = ".snapshot"
+
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+_DAMAGE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
+
+
+def numbered(directory: Path, number: int, suffix: str) -> Path:
+    return directory / f"{number:012}{suffix}"
+
+
+def number_of(name: str, *suffixes: str) -> int | None:
+    """The number in a file's name, if it is a numbered file with one of these suffixes."""
+    stem, dot, extension = name.partition(".")
+    return int(stem) if stem.isdecimal() and dot + extension in suffixes else None
+
+
+def is_shortage(error: OSError) -> bool:
+    """Whether the disk or the file table is full, so that the same call may succeed later."""
+    return error.errno in _SHORTAGES
+
+
+def read_error(path: Path, offset: int, error: OSError) -> StorageError:
+    """A lost file or sector is damage. A wrong permission, say, is not."""
+    if error.errno in _DAMAGE:
+        return DamageError(path, offset, f"it cannot be read ({error.strerror})")
+    return StorageError(f"{path} cannot be read: {error.strerror}")
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn an `OSError` into one line that says what was being done."""
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise StorageError(f"Cannot {action}: {error.strerror}{where}") from error
+
+
+def read_at(disk: Disk, path: Path, offset: int, size: int | None = None) -> bytes:
+    """Read `size` bytes, or to the end of the file."""
+    try:
+        with closing(disk.open(path)) as file:
+            return file.read(offset, file.size() - offset if size is None else size)
+    except OSError as error:
+        raise read_error(path, offset, error) from error
+
+
+def write_all(file: File, offset: int, data: Buffer) -> None:
+    """Go on after a short write, until all is written or the disk says why not."""
+    rest = memoryview(data)
+    while rest:
+        written = file.write(offset, [rest])
+        offset, rest = offset + written, rest[written:]
+
+
+def sync_file(file: File, path: Path) -> None:
+    try:
+        file.sync()
+    except OSError as error:
+        raise SyncError(path, error) from error
+
+
+def sync_directory(disk: Disk, path: Path) -> None:
+    try:
+        disk.sync_directory(path)
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # It was never opened, so nothing failed.
+            raise
+        raise SyncError(path, error) from error
+
+
+def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
+    """Create and sync a file, but not its name. One that does not fit is removed again."""
+    try:
+        with closing(disk.create(path)) as file:
+            write_all(file, 0, b"".join(parts))
+            sync_file(file, path)
+    except OSError:
+        disk.remove(path)
+        raise
+
+
+def rename_into_place(disk: Disk, path: Path, data: bytes) -> None:
+    """Give `path` this content atomically. It is durable once its directory is synced."""
+    temporary = path.with_name(path.name + TEMPORARY)
+    write_file(disk, temporary, [data])
+    disk.rename(temporary, path)
+
+
+def replace_file(disk: Disk, path: Path, data: bytes) -> None:
+    rename_into_place(disk, path, data)
+    sync_directory(disk, path.parent)
+
+
+def make_directories(disk: Disk, path: Path) -> None:
+    if not disk.exists(path):
+        make_directories(disk, path.parent)
+        try:
+            disk.make_directory(path)
+        except FileExistsError:  # A node starting beside this one made the shared parent first.
+            if not disk.exists(path):
+                raise
+        sync_directory(disk, path.parent)
+
+
+def next_numbered_directory(disk: Disk, parent: Path) -> Path:
+    """The first unused `parent/N`, which is not created."""
+    make_directories(disk, parent)
+    used = [int(name) for name in disk.names(parent) if name.isdecimal()]
+    return parent / str(max(used, default=0) + 1)

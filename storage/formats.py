@@ -1,0 +1,90 @@
+"""The byte layouts that all files share: the envelope and the entry frame.
+
+docs/on-disk-format.md describes them. Nothing here may change without a new version.
+"""
+
+import struct
+import sys
+from array import array
+from pathlib import Path
+
+from xxhash import xxh3_64_intdigest as checksum
+
+from storage.disk import Buffer
+from storage.entry import Entry
+from storage.errors import DamageError, StorageError
+
+VERSION = 1
+
+DIRECTORY_MAGIC = b"LVRT.DIR"
+RECORD_MAGIC = b"LVRT.REC"
+MANIFEST_MAGIC = b"LVRT.MAN"
+WAL_MAGIC = b"LVRT.WAL"
+SEGMENT_MAGIC = b"LVRT.SEG"
+INDEX_MAGIC = b"LVRT.IDX"
+SNAPSHOT_MAGIC = b"LVRT.SNP"
+
+_ENVELOPE = struct.Struct("<8sIQQ")  # Magic, version, payload size, checksum.
+ENVELOPE_BYTES = _ENVELOPE.size
+
+_FRAME_CHECKSUM = struct.Struct("<Q")
+FRAME_FIELDS = struct.Struct("<QQq?")  # Index, term, time, marked.
+FRAME_FIELDS_OFFSET = _FRAME_CHECKSUM.size
+FRAME_BYTES = FRAME_FIELDS_OFFSET + FRAME_FIELDS.size
+
+
+def wrap(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
+    return _ENVELOPE.pack(magic, version, len(payload), checksum(payload, version)) + payload
+
+
+def unwrap(magic: bytes, data: bytes, path: Path, offset: int = 0) -> bytes:
+    """The payload of the envelope that starts `data`, which was read from `path` at `offset`."""
+    if len(data) < ENVELOPE_BYTES:
+        raise DamageError(path, offset, "the file is cut short")
+    found_magic, version, size, expected = _ENVELOPE.unpack_from(data)
+    if found_magic != magic:
+        raise DamageError(path, offset, f"the signature {magic.decode()} is missing")
+    payload = data[ENVELOPE_BYTES : ENVELOPE_BYTES + size]
+    # The checksum comes first, so that a flipped bit cannot pass for a newer version.
+    if len(payload) != size or checksum(payload, version) != expected:
+        raise DamageError(path, offset, "the checksum does not match")
+    if version != VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, but this Leveret reads only version "
+            f"{VERSION}. Run the newer Leveret that wrote it."
+        )
+    return payload
+
+
+def encode_frame(group: int, entry: Entry) -> bytes:
+    fields = FRAME_FIELDS.pack(entry.index, entry.term, entry.time_ms, entry.marked)
+    return b"".join((frame_prefix(group, fields, entry.data), entry.data))
+
+
+def frame_prefix(group: int, fields: bytes, data: bytes) -> bytes:
+    """What precedes `data` in its frame."""
+    return _FRAME_CHECKSUM.pack(checksum(data, checksum(fields, group))) + fields
+
+
+def decode_frame(group: int, index: int, frame: Buffer, path: Path, offset: int) -> Entry:
+    """Verify that `frame`, read from `path` at `offset`, is this entry of this group."""
+    if len(frame) >= FRAME_BYTES:
+        fields, data = bytes(frame[FRAME_FIELDS_OFFSET:FRAME_BYTES]), bytes(frame[FRAME_BYTES:])
+        found_index, term, time_ms, marked = FRAME_FIELDS.unpack(fields)
+        if found_index == index and frame_prefix(group, fields, data) == frame[:FRAME_BYTES]:
+            return Entry(index, term, time_ms, data, marked)
+    raise DamageError(path, offset, f"entry {index} of group {group} fails its checksum")
+
+
+def pack_numbers(numbers: "array[int]") -> bytes:
+    if sys.byteorder != "little":
+        numbers = numbers[:]
+        numbers.byteswap()
+    return numbers.tobytes()
+
+
+def unpack_numbers(packed: bytes) -> "array[int]":
+    numbers = array("Q", packed)
+    if sys.byteorder != "little":
+        numbers.byteswap()
+    return numbers

@@ -1,0 +1,101 @@
+"""Receiving a snapshot: stage its live entries in synced segments, then switch in one record."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import trio
+
+from storage import files, formats
+from storage.entry import Entry, Snapshot
+from storage.errors import SyncError
+from storage.ranges import IndexRanges
+from storage.records import Installed, Segment
+from storage.segments import Frame
+from storage.shared import Shared
+
+
+class Install:
+    """Ends in `commit` or `abort`, also after cancellation. On a full disk it waits for room."""
+
+    def __init__(
+        self, group: int, held_through: int, shared: Shared, switch: Callable[[Installed], None]
+    ) -> None:
+        self.held_through = held_through  # The sender sends the live entries above this.
+        self._group = group
+        self._shared = shared
+        self._switch = switch
+        self._last_index = held_through
+        self._buffered: list[Frame] = []  # At most one segment's worth, between calls.
+        self._buffered_bytes = 0
+        self._staged: list[Segment] = []
+        self._staged_indexes = IndexRanges()
+        self._is_prepared = True
+        self._is_over = False
+
+    async def add(self, entries: Iterable[Entry]) -> None:
+        """Stage entries in ascending order. They need not be neighbours."""
+        limits = self._shared.limits
+        for entry in entries:
+            if entry.index <= self._last_index:
+                raise ValueError(f"entry {entry.index} does not come after {self._last_index}")
+            frame = formats.encode_frame(self._group, entry)
+            self._buffered.append((entry.index, frame))
+            self._buffered_bytes += len(frame)
+            self._last_index, self._is_prepared = entry.index, False
+            if (
+                self._buffered_bytes >= limits.segment_bytes
+                or len(self._buffered) >= limits.segment_entries
+            ):
+                await self._stage_buffered()
+
+    async def prepare(self) -> None:
+        """Make all that was added durable."""
+        await self._stage_buffered()
+        disk, directory = self._shared.files.disk, self._shared.files.directory
+        await self._run_when_room(0, partial(files.sync_directory, disk, directory))
+        self._is_prepared = True
+
+    def commit(self, snapshot: Snapshot) -> None:
+        """Drop all above `held_through`, and continue from `snapshot`."""
+        if self._is_over or not self._is_prepared:
+            raise ValueError("an install is committed once, after it is prepared")
+        wanted = snapshot.live.above(self.held_through)
+        if self._staged_indexes.union(wanted) != self._staged_indexes:
+            raise ValueError(f"the snapshot of group {self._group} lacks some of its live entries")
+        self._switch(Installed(snapshot, self.held_through, self._staged))
+        self._is_over, self._staged = True, []
+
+    def abort(self) -> None:
+        """Remove what was staged. Does nothing after `commit`."""
+        self._shared.reaper.remove_soon(map(self._shared.files.path, self._staged))
+        self._is_over, self._staged, self._buffered = True, [], []
+
+    async def _stage_buffered(self) -> None:
+        if self._buffered:
+            await self._run_when_room(self._buffered_bytes, partial(self._write, self._buffered))
+            self._buffered, self._buffered_bytes = [], 0
+        if self._is_over:  # Aborted while the worker wrote.
+            self.abort()
+
+    def _write(self, frames: list[Frame]) -> None:
+        number = next(self._shared.file_numbers)
+        self._staged.append(self._shared.files.write_segment(number, self._group, frames))
+        indexes = IndexRanges.from_sorted(index for index, _ in frames)
+        self._staged_indexes = self._staged_indexes.union(indexes)
+
+    async def _run_when_room(self, size_bytes: int, job: Callable[[], None]) -> None:
+        shared = self._shared
+        while not self._is_over:
+            try:
+                if shared.spare_bytes() >= size_bytes:
+                    await shared.worker.run(job)
+                    return
+            except SyncError as error:
+                shared.wal.fail(error)
+                raise
+            except OSError as error:
+                if not files.is_shortage(error):
+                    failure = SyncError(shared.files.directory, error)
+                    shared.wal.fail(failure)
+                    raise failure from error
+            await trio.sleep(shared.limits.full_retry_s)

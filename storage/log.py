@@ -1,0 +1,280 @@
+"""One replica's log, as Raft sees it. Writes are visible at once and durable later."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from storage import files
+from storage.cache import Shelf
+from storage.entry import Entry, Snapshot
+from storage.errors import DamageError, StorageError
+from storage.formats import FRAME_BYTES
+from storage.install import Install
+from storage.ranges import IndexRanges
+from storage.records import (
+    Change,
+    Installed,
+    ReplicaRecord,
+    Segment,
+    SnapshotFile,
+    Snapshotted,
+    Truncated,
+    Voted,
+)
+from storage.shared import Shared
+from storage.state import ReplicaState, clip_segments, files_of, snapshot_size
+
+
+class ReplicaLog:
+    """Once replaced or deleted, a log is inert: it ignores writes and refuses reads."""
+
+    def __init__(self, state: ReplicaState, shared: Shared) -> None:
+        self.group = state.group
+        self.incarnation = state.incarnation
+        self.synced_index = state.last_index
+        self.is_inert = False
+        self.state = state  # For the rest of this package only.
+        self._shared = shared
+        self._wal = shared.wal
+        self._shelf: Shelf = {}
+        self._pins: list[IndexRanges] = []
+        self._vote_ticket = shared.wal.last_ticket
+        self._unsynced: dict[int, int] = {}  # Ticket to the index that its sync vouches for.
+        self._unchanged_through = 0  # No entry up to here was dropped since `capture`.
+
+    @property
+    def label(self) -> bytes:
+        return self.state.label
+
+    @property
+    def term(self) -> int:
+        return self.state.term
+
+    @property
+    def voted_for(self) -> int:
+        return self.state.voted_for
+
+    @property
+    def vote_is_synced(self) -> bool:
+        return self._vote_ticket <= self._wal.synced_ticket
+
+    @property
+    def base_index(self) -> int:
+        """Every entry above this is readable."""
+        return self.state.base_index
+
+    @property
+    def last_index(self) -> int:
+        return self.state.last_index
+
+    @property
+    def last_term(self) -> int:
+        return self.state.terms[-1]
+
+    @property
+    def marked_indexes(self) -> list[int]:
+        """The marked entries above the snapshot."""
+        return self.state.marked_indexes
+
+    @property
+    def snapshot_index(self) -> int:
+        return self.state.snapshot_index
+
+    @property
+    def snapshot_term(self) -> int:
+        return self.state.snapshot.term if self.state.snapshot else 0
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return snapshot_size(self.state.snapshot)
+
+    @property
+    def appended_bytes(self) -> int:
+        """Since the last snapshot."""
+        return self.state.appended_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        """In segments, dead entries included."""
+        return sum(segment.frame_bytes for segment in self.state.segments)
+
+    def term_at(self, index: int) -> int:
+        return self.state.term_at(index)
+
+    def entry(self, index: int) -> Entry:
+        """Raises `DamageError`, or `IndexError` for an entry that was not to be kept."""
+        entry = self._shelf.get(index)
+        if entry is None:
+            entry = self._read(index)
+            self._shared.cache.add(self._shelf, entry)
+        return entry
+
+    def entries(self, first: int, max_bytes: int) -> list[Entry]:
+        """At least one entry, and those after it that fit. A scan does not disturb the cache."""
+        entry = self._shelf.get(first) or self._read(first)
+        found = [entry]
+        max_bytes -= FRAME_BYTES + len(entry.data)
+        for index in range(first + 1, self.state.last_index + 1):
+            if max_bytes < FRAME_BYTES:
+                break
+            entry = self._shelf.get(index) or self._read(index)
+            max_bytes -= FRAME_BYTES + len(entry.data)
+            if max_bytes >= 0:
+                found.append(entry)
+        return found
+
+    def read_snapshot(self) -> Snapshot | None:
+        self._refuse_if_inert()
+        if isinstance(self.state.snapshot, SnapshotFile):
+            return self._shared.files.read_snapshot(self.state.snapshot)
+        return self.state.snapshot
+
+    def save_vote(self, term: int, voted_for: int) -> None:
+        self.write(Voted(term, voted_for))
+        self._vote_ticket = self._wal.last_ticket
+
+    def append(self, entries: Iterable[Entry]) -> None:
+        if self.is_inert:
+            return
+        state, wal, cache = self.state, self._wal, self._shared.cache
+        for entry in entries:
+            index = entry.index
+            if index != state.last_index + 1:
+                raise ValueError(f"group {self.group} ends at {state.last_index}, not {index - 1}")
+            position = wal.add_entry(self.group, entry)
+            size = FRAME_BYTES + len(entry.data)
+            state.add_entry(index, entry.term, entry.marked, position, size)
+            cache.add(self._shelf, entry)
+            self._unsynced[wal.last_ticket] = index
+            self._shared.changed[self.group] = None
+
+    def truncate(self, first_dropped_index: int) -> None:
+        last_index = self.state.last_index
+        if first_dropped_index > last_index:
+            return
+        self.write(Truncated(first_dropped_index))
+        for index in range(first_dropped_index, last_index + 1):
+            self._shelf.pop(index, None)
+        self._vouch_only_through(first_dropped_index - 1)
+        self._unchanged_through = min(self._unchanged_through, first_dropped_index - 1)
+
+    def save_snapshot(self, snapshot: Snapshot, base_index: int) -> None:
+        """From now on, only `snapshot.live` and the entries above `base_index` need be kept."""
+        if not self._has_saved(snapshot):
+            self.write(Snapshotted(snapshot, base_index))
+        elif base_index != self.state.base_index:
+            self.write(Snapshotted(None, base_index))
+
+    @contextmanager
+    def pin(self, indexes: IndexRanges) -> Iterator[None]:
+        """Keep these entries, which must be needed now, whatever later snapshots say."""
+        self._pins.append(indexes)
+        try:
+            yield
+        finally:
+            self._pins.remove(indexes)
+            if not self.is_inert:
+                self._retire_files(files_of(self.state))
+                self._shared.review(self.group)
+
+    def begin_install(self, applied_index: int) -> Install:
+        """Prepare to replace this log by a peer's snapshot. Nothing changes until `commit`."""
+
+        def switch(record: Installed) -> None:
+            self.write(record)
+            self._shelf.clear()
+            self._vouch_only_through(min(applied_index, max(record.snapshot.index - 1, 0)))
+            self._unsynced[self._wal.last_ticket] = record.snapshot.index
+            self._unchanged_through = min(self._unchanged_through, record.held_through)
+            if self.is_inert:
+                self._shared.retire(record.segments)
+
+        segments = self.state.segments
+        held_through = min(applied_index, segments[-1].last if segments else 0)
+        return Install(self.group, held_through, self._shared, switch)
+
+    # The rest is for the store and its maintenance.
+
+    def write(self, change: Change) -> None:
+        if self.is_inert:
+            return
+        before = None if isinstance(change, Voted) else files_of(self.state)
+        self.state.apply(change)
+        self._wal.add_record(self.group, change)
+        self._shared.changed[self.group] = None
+        if before is not None:
+            self._retire_files(before)
+
+    def note_synced(self, ticket: int) -> None:
+        self.synced_index = self._unsynced.pop(ticket, self.synced_index)
+
+    def needed(self) -> IndexRanges:
+        needed = self.state.needed()
+        for pinned in self._pins:
+            needed = needed.union(pinned)
+        return needed
+
+    def capture(self) -> ReplicaRecord:
+        """The log as it is now, for a checkpoint whose result is then given to `adopt`."""
+        self._unchanged_through = self.state.last_index
+        return self.state.to_record()
+
+    def adopt(self, captured: ReplicaRecord, stored: ReplicaRecord) -> None:
+        """Switch to a checkpoint's files, minding all that happened since the capture."""
+        state = self.state
+        if self.is_inert:
+            self._shared.retire(files_of(stored))
+            return
+        before = files_of(stored)
+        old = {segment.number for segment in captured.segments}
+        retired = old - {segment.number for segment in state.segments}
+        installed = [segment for segment in state.segments if segment.number not in old]
+        kept = [segment for segment in stored.segments if segment.number not in retired]
+        state.segments = clip_segments(kept, self._unchanged_through) + installed
+        state.leave_wal_through(self._unchanged_through)
+        if state.snapshot is captured.snapshot:
+            state.snapshot = stored.snapshot
+        self._retire_files(before)
+
+    def make_inert(self) -> None:
+        self.is_inert = True
+        self._shelf.clear()
+        self._shared.retire(files_of(self.state))
+
+    def _vouch_only_through(self, index: int) -> None:
+        """Syncs still under way wrote other entries above `index`, even if they look alike."""
+        self.synced_index = min(self.synced_index, index)
+        self._unsynced = {ticket: min(last, index) for ticket, last in self._unsynced.items()}
+
+    def _has_saved(self, snapshot: Snapshot) -> bool:
+        if self.is_inert or snapshot.index != self.state.snapshot_index:
+            return False
+        try:
+            return self.read_snapshot() == snapshot
+        except DamageError:
+            return False
+
+    def _retire_files(self, candidates: list[Segment | SnapshotFile]) -> None:
+        if self.state.segments:
+            self.state.drop_dead_segments(self.needed())
+        in_use = {file.number for file in files_of(self.state)}
+        self._shared.retire(file for file in candidates if file.number not in in_use)
+
+    def _read(self, index: int) -> Entry:
+        self._refuse_if_inert()
+        state, reader = self.state, self._shared.reader
+        if state.wal_first <= index <= state.last_index:
+            position = state.positions[index - state.wal_first]
+            size = state.sizes[index - state.wal_first]
+            unsynced = self._wal.unsynced_entry(position)
+            return unsynced or reader.from_wal(self.group, index, position, size)
+        segment = state.segment_for(index)
+        if segment and (entry := reader.from_segment(self.group, index, segment)):
+            return entry
+        if index in state.needed():
+            manifest = self._shared.files.directory / files.MANIFEST
+            raise DamageError(manifest, 0, f"no file holds entry {index} of group {self.group}")
+        raise IndexError(f"group {self.group} does not keep entry {index}")
+
+    def _refuse_if_inert(self) -> None:
+        if self.is_inert:
+            raise StorageError(f"this replica of group {self.group} was replaced or deleted")

@@ -1,0 +1,229 @@
+"""When to checkpoint, and the order of steps that makes a checkpoint safe to interrupt."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from storage import files
+from storage.checkpoint import ReplicaCheckpoint
+from storage.compaction import Usage
+from storage.errors import DamageError, SyncError
+from storage.log import ReplicaLog
+from storage.records import Manifest
+from storage.recovery import Recovery, encode_manifest
+from storage.shared import Shared
+
+# Entries are applied some time after they are written, so a quiet log is looked at a few times.
+_REVIEWS_PER_CHANGE = 3
+
+
+class Maintenance:
+    def __init__(
+        self,
+        shared: Shared,
+        logs: dict[int, ReplicaLog],
+        recovery: Recovery,
+        want_snapshots: Callable[[list[ReplicaLog]], None],
+        report_damage: Callable[[ReplicaLog, DamageError], None],
+    ) -> None:
+        self._shared = shared
+        self._logs = logs
+        self._want_snapshots = want_snapshots
+        self._report_damage = report_damage
+        self._first_wal = recovery.manifest.first_wal
+        self._stored = {record.group: record for record in recovery.manifest.replicas}
+        self._found_at_start = [(logs[group], error) for group, error in recovery.damage.items()]
+        self._damaged: dict[int, ReplicaLog] = {}  # Reported, and no longer compacted.
+        self._usages: dict[int, dict[int, Usage]] = {}
+        self._recent = deque([dict(shared.changed)], maxlen=_REVIEWS_PER_CHANGE)
+        self._lacks_room = False
+        self._turn = trio.Lock()
+        self._asleep = trio.lowlevel.ParkingLot()
+        self._between_rounds = trio.lowlevel.ParkingLot()
+
+    def note_activity(self, groups: dict[int, None]) -> None:
+        self._recent[-1].update(groups)
+        if self._asleep and groups:
+            self._asleep.unpark()
+        if self._is_urgent():
+            self._between_rounds.unpark()
+
+    async def run(self) -> None:
+        """If cancelled, leaves at most some orphans for the next start to remove."""
+        while self._found_at_start:
+            self._note_damage(*self._found_at_start.pop())
+        while True:
+            if not (any(self._recent) or self._lacks_room or self._shared.ballast.is_missing):
+                await self._asleep.park()
+            if not self._is_urgent():
+                with trio.move_on_after(self._shared.limits.maintenance_period_s):
+                    await self._between_rounds.park()
+            await self._do_round()
+
+    async def checkpoint(self) -> bool:
+        """Returns False if there is no room for one now."""
+        async with self._turn:
+            self._ask_for_snapshots(self._shared.changed)
+            with self._shared.reaper.holding():
+                is_done = await self._try_checkpoint()
+        if not is_done and not self._lacks_room:
+            self._shared.log.warning("a checkpoint is waiting for disk space")
+        self._lacks_room = not is_done
+        return is_done
+
+    def _is_urgent(self) -> bool:
+        return self._shared.wal.should_roll and not self._lacks_room
+
+    async def _do_round(self) -> None:
+        recent = {group: None for groups in self._recent for group in groups}
+        self._recent.append({})
+        if self._shared.wal.should_roll or self._lacks_room or await self._would_reclaim(recent):
+            await self.checkpoint()
+        if self._shared.ballast.is_missing and not (self._lacks_room or self._shared.wal.is_full):
+            self._shared.ballast.restore()
+
+    async def _would_reclaim(self, recent: dict[int, None]) -> bool:
+        shared = self._shared
+        wal_matters = shared.wal.size_bytes >= shared.limits.reclaim_bytes
+        groups = {log.group: None for log in self._logs_of(recent) if log.state.segments}
+        self._ask_for_snapshots(groups | shared.changed if wal_matters else groups)
+        async with self._turn:
+            with shared.reaper.holding():
+                parts = self._capture()
+                drain_bytes = sum(part.drain_bytes for part in parts)
+                freed_bytes = shared.wal.size_bytes - drain_bytes
+                await self._plan(parts, drain_bytes)
+        freed_bytes += sum(rewrite.freed_bytes for part in parts for rewrite in part.rewrites)
+        return freed_bytes >= shared.limits.reclaim_bytes
+
+    def _logs_of(self, groups: dict[int, None]) -> list[ReplicaLog]:
+        return [self._logs[group] for group in groups if group in self._logs]
+
+    def _ask_for_snapshots(self, groups: dict[int, None]) -> None:
+        if logs := self._logs_of(groups):
+            self._want_snapshots(logs)
+
+    def _capture(self) -> list[ReplicaCheckpoint]:
+        return [
+            ReplicaCheckpoint(log, self._shared, self._usages.get(log.group, {}))
+            for log in self._logs_of(self._shared.changed)
+        ]
+
+    async def _plan(self, parts: list[ReplicaCheckpoint], drain_bytes: int) -> list[int]:
+        """Choose the rewrites that fit. Returns the groups that have more for another time."""
+        parts = [
+            part
+            for part in parts
+            if part.captured.segments and self._damaged.get(part.log.group) is not part.log
+        ]
+        if not parts:
+            return []
+        await self._shared.worker.run(partial(_survey, parts))
+        budget = (self._shared.free_bytes() - drain_bytes) // 2
+        budget = min(budget, self._shared.limits.compaction_bytes)
+        unfinished = []
+        for part in parts:
+            self._usages[part.log.group] = part.usages
+            wanted, part.rewrites = part.rewrites, []
+            for rewrite in wanted:
+                if rewrite.frame_bytes <= budget:
+                    budget -= rewrite.frame_bytes
+                    part.rewrites.append(rewrite)
+            if len(part.rewrites) < len(wanted):
+                unfinished.append(part.log.group)
+            self._note_damage(part.log, part.damage)
+        return unfinished
+
+    async def _try_checkpoint(self) -> bool:
+        shared = self._shared
+        parts = self._capture()
+        drain_bytes = sum(part.drain_bytes for part in parts)
+        if shared.wal.is_full or not self._make_room(drain_bytes):
+            return False
+        # Nothing has awaited since the capture, so it is the state at the end of this file.
+        shared.wal.roll()
+        first_wal, groups = shared.wal.number, list(self._logs)
+        changed = shared.changed.copy()
+        shared.changed.clear()
+        try:
+            await shared.wal.flush()
+            shared.wal.throttle(True)
+            unfinished = await self._plan(parts, drain_bytes)
+            if not await self._write(parts, first_wal, groups):
+                return False
+            changed.clear()
+        finally:
+            shared.wal.throttle(False)
+            shared.changed.update(changed)
+        self._finish(parts, first_wal)
+        for group in unfinished:
+            shared.review(group)
+        return True
+
+    def _make_room(self, size_bytes: int) -> bool:
+        lacking = size_bytes - self._shared.free_bytes()
+        ballast = self._shared.ballast
+        return lacking <= 0 or (lacking <= ballast.size_bytes and ballast.release())
+
+    async def _write(
+        self, parts: list[ReplicaCheckpoint], first_wal: int, groups: list[int]
+    ) -> bool:
+        """Write the files and then the manifest. Returns False, tidily, if room runs out."""
+        shared = self._shared
+        try:
+            await self._write_files(parts)
+            fresh = {part.log.group: part.stored for part in parts}
+            stored = {group: fresh.get(group) or self._stored[group] for group in groups}
+            manifest = Manifest(first_wal, next(shared.file_numbers), list(stored.values()))
+            await shared.worker.run(partial(self._replace_manifest, manifest))
+        except OSError as error:
+            if not files.is_shortage(error):
+                raise
+            written = [file for part in parts for file in part.written]
+            shared.reaper.remove_soon(map(shared.files.path, written))
+            shared.ballast.release()
+            return False
+        self._stored = stored
+        return True
+
+    async def _write_files(self, parts: list[ReplicaCheckpoint]) -> None:
+        for part in parts:
+            if part.rewrites or part.drain_bytes:
+                await self._shared.worker.run(part.write)
+
+    def _replace_manifest(self, manifest: Manifest) -> None:
+        disk, directory = self._shared.files.disk, self._shared.files.directory
+        files.sync_directory(disk, directory)  # The new files, before anything names them.
+        files.rename_into_place(disk, directory / files.MANIFEST, encode_manifest(manifest))
+        try:
+            disk.sync_directory(directory)
+        except OSError as error:  # Either manifest may survive, so there is no way back.
+            raise SyncError(directory, error) from error
+
+    def _finish(self, parts: list[ReplicaCheckpoint], first_wal: int) -> None:
+        shared = self._shared
+        for part in parts:
+            part.log.adopt(part.captured, part.stored)
+            shared.reaper.remove_soon(map(shared.files.path, part.rewritten))
+        shared.reaper.remove_soon(
+            files.numbered(shared.files.directory, number, files.WAL)
+            for number in range(self._first_wal, first_wal)
+        )
+        self._first_wal, shared.wal.older_bytes = first_wal, 0
+        self._usages = {group: each for group, each in self._usages.items() if group in self._logs}
+        self._damaged = {group: log for group, log in self._damaged.items() if not log.is_inert}
+        for part in parts:
+            self._note_damage(part.log, part.damage)
+
+    def _note_damage(self, log: ReplicaLog, error: DamageError | None) -> None:
+        if error and not log.is_inert and self._damaged.get(log.group) is not log:
+            self._damaged[log.group] = log
+            self._shared.log.error("a replica is damaged", group=log.group, cause=str(error))
+            self._report_damage(log, error)
+
+
+def _survey(parts: list[ReplicaCheckpoint]) -> None:
+    for part in parts:
+        part.survey()

@@ -1,0 +1,223 @@
+"""Reading a store back: the manifest, then the WAL on top of it.
+
+`Recovery` only reads, so inspection shares it. `repair` is what a starting node does next.
+"""
+
+import struct
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+from xxhash import xxh3_64_intdigest as checksum
+
+from storage import files, formats, records, wal_format
+from storage.disk import Disk
+from storage.errors import DamageError
+from storage.formats import FRAME_FIELDS, FRAME_FIELDS_OFFSET
+from storage.ranges import IndexRanges
+from storage.records import Created, Deleted, Installed, Manifest, SnapshotFile
+from storage.segments import SegmentFiles
+from storage.state import ReplicaState, files_of
+from storage.wal import WalEnd
+from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
+
+
+def create_store(disk: Disk, directory: Path) -> None:
+    """Make an empty store appear at once, so that one without a manifest is always damaged."""
+    staging = directory.with_name(directory.name + files.TEMPORARY)
+    disk.remove(staging)
+    disk.make_directory(staging)
+    wal_path = files.numbered(staging, 1, files.WAL)
+    files.write_file(disk, wal_path, [wal_format.encode_file_header(1, 1)])
+    files.write_file(disk, staging / files.MANIFEST, [encode_manifest(Manifest(1, 1, []))])
+    files.sync_directory(disk, staging)
+    disk.rename(staging, directory)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return formats.wrap(formats.MANIFEST_MAGIC, records.encode(manifest))
+
+
+class Recovery:
+    """Raises `DamageError` if the manifest or the WAL is damaged, as that may touch any group."""
+
+    def __init__(self, disk: Disk, directory: Path) -> None:
+        self._disk = disk
+        self._directory = directory
+        self._segment_files = SegmentFiles(disk, directory)
+        self._names = dict.fromkeys(disk.names(directory))
+        self.manifest = self._read_manifest()
+        self.states = {
+            record.group: ReplicaState.from_record(record) for record in self.manifest.replicas
+        }
+        self.next_file_number = self.manifest.next_file_number
+        self.replayed: dict[int, None] = {}  # The groups that the WAL has changed.
+        self.damage: dict[int, DamageError] = {}  # What is wrong with single replicas.
+        self.end = WalEnd(self.manifest.first_wal, FIRST_BATCH_OFFSET, 0)
+        self.torn_bytes = 0
+        self.stopped_cleanly = False
+        self._last_batch: tuple[Path, int, bytes] | None = None  # Its file, offset and bytes.
+
+        self._replay_wal()
+        for state in self.states.values():
+            try:
+                self._complete(state)
+            except DamageError as error:
+                self.damage[state.group] = error
+
+    @property
+    def newest_wal(self) -> Path:
+        return self._wal_path(self.end.number)
+
+    def repair(self) -> None:
+        """Make all that was read durable, and only then remove what nothing refers to.
+
+        After a crash or a failed sync, the page cache may show more than the disk holds.
+        """
+        if self._last_batch:
+            path, offset, batch = self._last_batch
+            with closing(self._disk.open(path, writable=True)) as file:
+                files.write_all(file, offset, batch)
+                files.sync_file(file, path)
+        with closing(self._disk.open(self.newest_wal, writable=True)) as file:
+            file.truncate(self.end.offset)
+            files.sync_file(file, self.newest_wal)
+        files.sync_directory(self._disk, self._directory)
+        if orphans := self.orphans():
+            for name in orphans:
+                self._disk.remove(self._directory / name)
+            files.sync_directory(self._disk, self._directory)
+
+    def orphans(self) -> list[str]:
+        """Files of ours that an interrupted checkpoint, roll or transfer left behind."""
+        wal_numbers = range(self.manifest.first_wal, self.end.number + 1)
+        used = {self._wal_path(number).name for number in wal_numbers}
+        for state in self.states.values():
+            used.update(self._segment_files.path(file).name for file in files_of(state))
+        return [
+            name
+            for name in self._names
+            if name.endswith((files.WAL, files.SEGMENT, files.SNAPSHOT, files.TEMPORARY))
+            and name not in used
+        ]
+
+    def _wal_path(self, number: int) -> Path:
+        return files.numbered(self._directory, number, files.WAL)
+
+    def _read_manifest(self) -> Manifest:
+        path = self._directory / files.MANIFEST
+        payload = formats.unwrap(formats.MANIFEST_MAGIC, files.read_at(self._disk, path, 0), path)
+        try:
+            return records.decode_manifest(payload)
+        except msgspec.DecodeError as error:
+            raise DamageError(path, 0, f"it makes no sense ({error})") from error
+
+    def _replay_wal(self) -> None:
+        end = self.end
+        while True:
+            data = files.read_at(self._disk, self.newest_wal, 0)
+            first_sequence = wal_format.decode_file_header(data, end.number, self.newest_wal)
+            if end.number > self.manifest.first_wal and first_sequence != end.last_sequence + 1:
+                raise DamageError(self.newest_wal, 0, "it does not continue the previous WAL file")
+            end.last_sequence = first_sequence - 1
+            if not self._replay_file(data):
+                self._check_tail(data)
+                return
+            end.older_bytes += end.offset
+            end.number, end.offset, end.record_count = end.number + 1, FIRST_BATCH_OFFSET, 0
+
+    def _replay_file(self, data: bytes) -> bool:
+        """Replay up to the first batch that is not intact. Returns whether the file is sealed."""
+        end, view = self.end, memoryview(data)
+        kind = last_offset = None
+        while kind != BatchKind.SEAL:
+            header = wal_format.decode_batch_header(data, end.number, end.offset)
+            if header is None or header.sequence != end.last_sequence + 1:
+                break
+            start = end.offset + BATCH_HEADER_BYTES
+            stop = start + header.body_bytes
+            if stop > len(data) or checksum(view[start:stop]) != header.body_checksum:
+                break
+            try:
+                self._replay_records(view, start, stop)
+            except (ValueError, KeyError, struct.error, msgspec.DecodeError) as error:
+                problem = f"a batch does not fit what came before ({error!r})"
+                raise DamageError(self.newest_wal, end.offset, problem) from error
+            kind, last_offset, end.offset = header.kind, end.offset, stop
+            end.last_sequence, end.needs_successor = header.sequence, stop > start
+        if last_offset is not None:
+            self._last_batch = self.newest_wal, last_offset, data[last_offset : end.offset]
+            self.stopped_cleanly = kind == BatchKind.STOP
+        return kind == BatchKind.SEAL
+
+    def _replay_records(self, data: memoryview, offset: int, stop: int) -> None:
+        file_position = wal_format.position_of(self.end.number, 0)
+        while offset < stop:
+            kind, group, size = RECORD_HEADER.unpack_from(data, offset)
+            offset += RECORD_HEADER.size
+            if offset + size > stop:
+                raise ValueError("a record overruns its batch")
+            if kind == wal_format.ENTRY_RECORD:
+                index, term, _, marked = FRAME_FIELDS.unpack_from(
+                    data, offset + FRAME_FIELDS_OFFSET
+                )
+                state = self.states[group]
+                if index != state.last_index + 1:
+                    raise ValueError(f"group {group} jumps from {state.last_index} to {index}")
+                state.add_entry(index, term, marked, file_position + offset, size)
+            else:
+                self._replay_change(group, records.decode_record(data[offset : offset + size]))
+            self.replayed[group] = None
+            self.end.record_count += 1
+            offset += size
+
+    def _replay_change(self, group: int, record: records.Record) -> None:
+        if isinstance(record, Created):
+            self.states[group] = ReplicaState(group, record.incarnation, record.label)
+        elif isinstance(record, Deleted):
+            del self.states[group]
+        else:
+            self.states[group].apply(record)
+        if isinstance(record, Installed):
+            for segment in record.segments:
+                self.next_file_number = max(self.next_file_number, segment.number + 1)
+
+    def _check_tail(self, data: bytes) -> None:
+        """What follows the last intact batch may be dropped only if nothing was written after."""
+        end = self.end
+        if self._later_file_was_used() or wal_format.has_later_batch(
+            data, end.number, end.offset, end.last_sequence + 1
+        ):
+            problem = "a batch fails its checksum and later ones exist, so it is no torn write"
+            raise DamageError(self.newest_wal, end.offset, problem)
+        self.torn_bytes = len(data[end.offset :].rstrip(b"\0"))
+        self.stopped_cleanly &= not self.torn_bytes
+
+    def _later_file_was_used(self) -> bool:
+        """An interrupted roll leaves the next file with only its header. More is a sign of use."""
+        for name in self._names:
+            number = files.number_of(name, files.WAL)
+            if number is None or number <= self.end.number:
+                continue
+            if number > self.end.number + 1:
+                return True
+            if files.read_at(self._disk, self._directory / name, FIRST_BATCH_OFFSET, 1):
+                return True
+        return False
+
+    def _complete(self, state: ReplicaState) -> None:
+        """Learn which entries are needed, and check that files exist for all of them."""
+        if isinstance(state.snapshot, SnapshotFile):
+            state.live = IndexRanges.span(1, state.snapshot.index)  # Unreadable is not dead.
+            state.live = self._segment_files.read_snapshot(state.snapshot).live
+        needed = state.needed()
+        state.drop_dead_segments(needed)
+        held = needed.count_between(state.wal_first, state.last_index)
+        for segment in state.segments:
+            path = self._segment_files.path(segment)
+            if path.name not in self._names:
+                raise DamageError(path, 0, "the file is missing")
+            held += min(needed.count_between(segment.first, segment.last), segment.entry_count)
+        if held < len(needed):
+            problem = f"no file holds {len(needed) - held} of the entries of group {state.group}"
+            raise DamageError(self._directory / files.MANIFEST, 0, problem)

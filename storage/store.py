@@ -1,0 +1,220 @@
+"""All the replicas of one node, sharing one WAL."""
+
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from storage import files
+from storage.cache import EntryCache, Reader
+from storage.disk import Disk
+from storage.errors import DamageError, StorageError, SyncError
+from storage.limits import Limits
+from storage.log import ReplicaLog
+from storage.maintenance import Maintenance
+from storage.records import Created, Deleted, Relabelled
+from storage.recovery import Recovery, create_store
+from storage.segments import SegmentFiles
+from storage.shared import Shared
+from storage.space import Ballast, Reaper
+from storage.state import ReplicaState, files_of
+from storage.wal import Batch, Wal
+from storage.wal_format import split_position
+
+DAMAGED = "damaged"  # Beside the store's own directory.
+
+
+class Store:
+    """Opening recovers. It raises `DamageError`, changing nothing, for a bad WAL or manifest."""
+
+    def __init__(
+        self,
+        disk: Disk,
+        directory: Path,
+        log: FilteringBoundLogger,
+        limits: Limits,
+        cache: EntryCache,
+        ballast: Ballast,
+    ) -> None:
+        # After each batch, with the logs that had a write in it.
+        self.on_synced: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
+        # When a `save_snapshot` on these logs, made during the call, would save disk.
+        self.on_snapshots_wanted: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
+        # Once per replica, when the start or a checkpoint finds one of its files damaged.
+        self.on_damage: Callable[[ReplicaLog, DamageError], None] = lambda log, error: None
+
+        recovery = _recover(disk, directory, log)
+        self._shared = self._assemble(
+            SegmentFiles(disk, directory), recovery, log, limits, cache, ballast
+        )
+        self._wal = self._shared.wal
+        self.logs = {
+            group: ReplicaLog(state, self._shared) for group, state in recovery.states.items()
+        }
+        self._maintenance = Maintenance(
+            self._shared,
+            self.logs,
+            recovery,
+            lambda logs: self.on_snapshots_wanted(logs),
+            lambda log, error: self.on_damage(log, error),
+        )
+        self._running = trio.Lock()
+        self._run_scope = trio.CancelScope()
+
+    @property
+    def pending_bytes(self) -> int:
+        """Queued and not yet synced. It grows when the disk is slow or checkpoints fall behind."""
+        return self._wal.pending_bytes
+
+    @property
+    def is_full(self) -> bool:
+        """Whether writes are waiting for space."""
+        return self._wal.is_full
+
+    def free_bytes(self) -> int:
+        """Free space, not counting the reserve for acks and votes."""
+        return self._shared.spare_bytes()
+
+    def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
+        """Start an empty replica, which atomically replaces any earlier one of the group."""
+        self._wal.add_record(group, Created(incarnation, label))
+        self._shared.changed[group] = None
+        if earlier := self.logs.get(group):
+            earlier.make_inert()
+        log = self.logs[group] = ReplicaLog(ReplicaState(group, incarnation, label), self._shared)
+        return log
+
+    def delete(self, group: int) -> None:
+        if log := self.logs.pop(group, None):
+            self._wal.add_record(group, Deleted())
+            log.make_inert()
+
+    def relabel(self, group: int, label: bytes) -> None:
+        self.logs[group].write(Relabelled(label))
+
+    def set_aside(self, group: int) -> Path:
+        """Keep a replica's files under `damaged/`, so that they outlive its replacement."""
+        state, segment_files = self.logs[group].state, self._shared.files
+        disk, directory = segment_files.disk, segment_files.directory
+        wal_numbers = sorted({split_position(position)[0] for position in state.positions})
+        paths = [directory / files.MANIFEST, *map(segment_files.path, files_of(state))]
+        paths += [files.numbered(directory, number, files.WAL) for number in wal_numbers]
+        with files.explained(f"keep the damaged files of group {group}"):
+            target = files.next_numbered_directory(disk, directory.parent / DAMAGED)
+            files.make_directories(disk, target)
+            for path in paths:
+                with suppress(FileNotFoundError):  # That may be the very damage.
+                    disk.link(path, target / path.name)
+            files.sync_directory(disk, target)
+        return target
+
+    async def run(self) -> None:
+        """Write and maintain until `close`. Call it once. Raises `SyncError` if the disk fails.
+
+        Cancellation loses nothing: `close` still writes what is queued.
+        """
+        shared = self._shared
+        tasks = self._wal.run, self._wal.follow_last_batch, shared.reaper.run, self._maintenance.run
+        async with self._running:
+            with self._run_scope:  # Already cancelled, if `close` came first.
+                async with trio.open_nursery() as nursery:
+                    for task in tasks:
+                        nursery.start_soon(self._until_failure, task, nursery.cancel_scope)
+                if self._wal.failure and not self._run_scope.cancel_called:
+                    raise self._wal.failure
+
+    async def flush(self) -> None:
+        """Return once all that is queued now is synced."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._wal.flush()
+
+    async def checkpoint(self) -> bool:
+        """Empty the WAL now, rather than when it is due. Returns False if there is no room."""
+        try:
+            return await self._maintenance.checkpoint()
+        except StorageError as error:
+            self._wal.fail(error)
+            raise
+
+    async def close(self) -> None:
+        """End `run`, write what is queued unless the disk is full, and mark a clean stop."""
+        self._run_scope.cancel()
+        with trio.CancelScope(shield=True):
+            await self._running.acquire()
+        try:
+            await self._wal.close()
+        finally:
+            self._shared.reader.close()
+            self._shared.worker.close()
+            self._running.release()
+
+    def _assemble(
+        self,
+        segment_files: SegmentFiles,
+        recovery: Recovery,
+        log: FilteringBoundLogger,
+        limits: Limits,
+        cache: EntryCache,
+        ballast: Ballast,
+    ) -> Shared:
+        disk, directory = segment_files.disk, segment_files.directory
+        worker, reader = disk.worker(), Reader(segment_files, limits)
+        with_segments = {group: None for group, each in recovery.states.items() if each.segments}
+        return Shared(
+            limits=limits,
+            log=log,
+            files=segment_files,
+            file_numbers=itertools.count(recovery.next_file_number),
+            worker=worker,
+            wal=Wal(disk, directory, recovery.end, ballast, limits, log, self._note_synced),
+            cache=cache,
+            reader=reader,
+            reaper=Reaper(disk, worker, reader, recovery.end.last_sequence),
+            ballast=ballast,
+            changed=recovery.replayed | with_segments,
+            review=self._review,
+        )
+
+    async def _until_failure(
+        self, task: Callable[[], Awaitable[None]], others: trio.CancelScope
+    ) -> None:
+        """Keep the first failure for `run` to raise bare, rather than in an exception group."""
+        try:
+            await task()
+        except StorageError as error:
+            self._wal.fail(error)
+        except OSError as error:
+            self._wal.fail(SyncError(self._shared.files.directory, error))
+        others.cancel()
+
+    def _note_synced(self, batch: Batch) -> None:
+        logs = [self.logs[group] for group in batch.groups if group in self.logs]
+        for log in logs:
+            log.note_synced(batch.sequence)
+        self._shared.reaper.note_synced(batch.sequence)
+        self._maintenance.note_activity(batch.groups)
+        if logs:
+            self.on_synced(logs)
+
+    def _review(self, group: int) -> None:
+        self._shared.changed[group] = None
+        self._maintenance.note_activity({group: None})
+
+
+def _recover(disk: Disk, directory: Path, log: FilteringBoundLogger) -> Recovery:
+    if not disk.exists(directory):
+        create_store(disk, directory)
+    files.sync_directory(disk, directory.parent)
+    recovery = Recovery(disk, directory)
+    if recovery.torn_bytes:
+        log.warning(
+            "dropped the torn end of the WAL",
+            path=str(recovery.newest_wal),
+            offset=recovery.end.offset,
+            size_bytes=recovery.torn_bytes,
+        )
+    recovery.repair()
+    return recovery

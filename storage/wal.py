@@ -1,0 +1,298 @@
+"""The WAL's writer: one batch in flight, one sync per batch, and no timer in the way.
+
+A batch's sequence number is the ticket for every write in it.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import trio
+from msgspec import Struct
+from structlog.typing import FilteringBoundLogger
+
+from storage import files, records, wal_format
+from storage.disk import Disk
+from storage.entry import Entry
+from storage.errors import StorageError, SyncError
+from storage.formats import FRAME_BYTES, FRAME_FIELDS, frame_prefix
+from storage.limits import Limits
+from storage.space import Ballast
+from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
+
+_SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
+
+
+class WalEnd(Struct):
+    """Where recovery left the WAL."""
+
+    number: int
+    offset: int
+    last_sequence: int
+    record_count: int = 0  # In the newest file.
+    older_bytes: int = 0  # In the files before it.
+    needs_successor: bool = False
+
+
+class Batch:
+    __slots__ = ("entries", "groups", "kind", "number", "offset", "parts", "sequence", "size")
+
+    def __init__(self, number: int, offset: int, sequence: int) -> None:
+        self.number = number
+        self.offset = offset
+        self.sequence = sequence
+        self.kind = BatchKind.PLAIN
+        self.size = BATCH_HEADER_BYTES
+        self.parts: list[bytes] = []
+        self.entries: dict[int, Entry] = {}  # By position, until the file can serve them.
+        self.groups: dict[int, None] = {}
+
+
+class WalFile:
+    """The blocking half, which runs on the worker."""
+
+    def __init__(self, disk: Disk, directory: Path, end: WalEnd, padding_bytes: int) -> None:
+        self._disk = disk
+        self._directory = directory
+        self._path = files.numbered(directory, end.number, files.WAL)
+        self._file = disk.open(self._path, writable=True)
+        self._size = end.offset
+        self._padding = bytes(padding_bytes)
+
+    def write(self, batch: Batch, header: bytes, body: bytes) -> None:
+        """May be called again after a shortage, since that always comes before the sync."""
+        if batch.kind is not BatchKind.SEAL:
+            self._write_and_sync(batch, header, body)
+            return
+        # The next file comes first, so a sealed file without a successor means one was lost.
+        path = files.numbered(self._directory, batch.number + 1, files.WAL)
+        file_header = wal_format.encode_file_header(batch.number + 1, batch.sequence + 1)
+        files.replace_file(self._disk, path, file_header)
+        successor = self._disk.open(path, writable=True)
+        try:
+            self._write_and_sync(batch, header, body)
+            self._file, successor = successor, self._file
+            self._path, self._size = path, FIRST_BATCH_OFFSET
+        finally:
+            successor.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write_and_sync(self, batch: Batch, header: bytes, body: bytes) -> None:
+        buffers = [header, body]
+        if (
+            batch.offset + batch.size > self._size
+            and batch.size * _SMALL_BATCHES_PER_PADDING <= len(self._padding)
+            and batch.kind is BatchKind.PLAIN
+        ):
+            buffers.append(self._padding)
+        written = self._file.write(batch.offset, buffers)
+        if written < batch.size:
+            files.write_all(self._file, batch.offset + written, (header + body)[written:])
+        self._size = max(self._size, batch.offset + written, batch.offset + batch.size)
+        files.sync_file(self._file, self._path)
+
+
+class Wal:
+    def __init__(
+        self,
+        disk: Disk,
+        directory: Path,
+        end: WalEnd,
+        ballast: Ballast,
+        limits: Limits,
+        log: FilteringBoundLogger,
+        on_synced: Callable[[Batch], None],
+    ) -> None:
+        self._directory = directory
+        self._ballast = ballast
+        self._limits = limits
+        self._log = log
+        self._on_synced = on_synced
+        self._file = WalFile(disk, directory, end, limits.wal_padding_bytes)
+        self._worker = disk.worker()
+
+        self.number = end.number  # These three describe the end of all that is queued.
+        self._offset = end.offset
+        self._record_count = end.record_count
+        self.older_bytes = end.older_bytes
+        self.last_ticket = self.synced_ticket = end.last_sequence
+        self.is_full = False
+        self.failure: StorageError | None = None
+
+        self._queue: deque[Batch] = deque()  # Unsynced, oldest first.
+        self._open: Batch | None = None  # The last of the queue, while it takes records.
+        self._is_writing = False
+        self._is_throttled = False
+        self._needs_successor = end.needs_successor
+        self._awaiting_work = trio.lowlevel.ParkingLot()
+        self._awaiting_progress = trio.lowlevel.ParkingLot()
+
+    @property
+    def pending_bytes(self) -> int:
+        return sum(batch.size for batch in self._queue)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.older_bytes + self._offset
+
+    @property
+    def should_roll(self) -> bool:
+        return (
+            self._offset >= self._limits.wal_file_bytes
+            or self._record_count >= self._limits.wal_file_records
+        )
+
+    def add_entry(self, group: int, entry: Entry) -> int:
+        """Queue an entry under `last_ticket`, and return the position of its frame."""
+        data = entry.data
+        size = FRAME_BYTES + len(data)
+        fields = FRAME_FIELDS.pack(entry.index, entry.term, entry.time_ms, entry.marked)
+        header = RECORD_HEADER.pack(wal_format.ENTRY_RECORD, group, size)
+        batch = self._add(group, (header, frame_prefix(group, fields, data), data), size)
+        position = wal_format.position_of(self.number, self._offset - size)
+        batch.entries[position] = entry
+        return position
+
+    def add_record(self, group: int, record: records.Record) -> None:
+        payload = records.encode(record)
+        header = RECORD_HEADER.pack(wal_format.CHANGE_RECORD, group, len(payload))
+        self._add(group, (header, payload), len(payload))
+
+    def unsynced_entry(self, position: int) -> Entry | None:
+        for batch in self._queue:
+            if position in batch.entries:
+                return batch.entries[position]
+        return None
+
+    def roll(self) -> None:
+        """End the file here, unless it is empty. It is done once `last_ticket` is synced."""
+        if self._record_count:
+            (self._open or self._begin_batch()).kind = BatchKind.SEAL
+            self._open = None
+            self.older_bytes += self._offset
+            self.number, self._offset, self._record_count = self.number + 1, FIRST_BATCH_OFFSET, 0
+
+    def throttle(self, is_throttled: bool) -> None:
+        """While throttled, writes wait rather than let the file outgrow twice its usual size."""
+        self._is_throttled = is_throttled
+        self._awaiting_progress.unpark_all()
+
+    def fail(self, error: StorageError) -> None:
+        """Never write again, and raise `error` to all who wait."""
+        self.failure = self.failure or error
+        self._awaiting_work.unpark_all()
+        self._awaiting_progress.unpark_all()
+
+    async def run(self) -> None:
+        """Write whatever is queued. Cancellation leaves the rest queued for `close`."""
+        while True:
+            if not self._queue and not self.failure:
+                await self._awaiting_work.park()
+            await self.flush()
+
+    async def follow_last_batch(self) -> None:
+        """Once idle, write an empty batch: then damage to the last one cannot pass for a tear."""
+        while True:
+            if not self._needs_successor:
+                await self._awaiting_progress.park()
+            ticket = self.last_ticket
+            await trio.sleep(self._limits.idle_batch_after_s)
+            if self._needs_successor and self.synced_ticket == self.last_ticket == ticket:
+                self._begin_batch()
+
+    async def flush(self, *, wait_for_room: bool = True) -> None:
+        """Return once all that is queued now is synced, writing it if nobody else is."""
+        ticket = self.last_ticket
+        while self.synced_ticket < ticket and not self.failure:
+            if self._is_writing or self._must_wait_for_checkpoint():
+                await self._awaiting_progress.park()
+            elif not await self._write_oldest():
+                if not wait_for_room:
+                    return
+                await trio.sleep(self._limits.full_retry_s)
+        if self.failure:
+            raise self.failure
+
+    async def close(self) -> None:
+        try:
+            if not self.failure:
+                self._begin_batch().kind = BatchKind.STOP
+                await self.flush(wait_for_room=False)
+        finally:
+            self.fail(StorageError(f"{self._directory} is closed"))
+            with trio.CancelScope(shield=True):
+                while self._is_writing:
+                    await self._awaiting_progress.park()
+            self._file.close()
+            self._worker.close()
+
+    def _add(self, group: int, parts: tuple[bytes, ...], size: int) -> Batch:
+        batch = self._open or self._begin_batch()
+        batch.parts += parts
+        batch.groups[group] = None
+        size += RECORD_HEADER.size
+        batch.size += size
+        self._offset += size
+        self._record_count += 1
+        return batch
+
+    def _begin_batch(self) -> Batch:
+        self.last_ticket += 1
+        batch = self._open = Batch(self.number, self._offset, self.last_ticket)
+        self._offset += batch.size
+        self._queue.append(batch)
+        if self._awaiting_work:
+            self._awaiting_work.unpark()
+        return batch
+
+    def _must_wait_for_checkpoint(self) -> bool:
+        return self._is_throttled and self._queue[0].offset >= 2 * self._limits.wal_file_bytes
+
+    async def _write_oldest(self) -> bool:
+        """Returns False if there is no room for it."""
+        batch = self._queue[0]
+        if batch is self._open:
+            self._open = None
+        body = b"".join(batch.parts)
+        header = wal_format.encode_batch_header(
+            batch.number, batch.offset, batch.kind, batch.sequence, body
+        )
+        self._is_writing = True
+        try:
+            await self._worker.run(partial(self._file.write, batch, header, body))
+        except SyncError as error:
+            self.fail(error)
+        except OSError as error:
+            return self._recover_from(error, batch)
+        else:
+            self._finish(batch)
+        finally:
+            self._is_writing = False
+            if self._awaiting_progress:
+                self._awaiting_progress.unpark_all()
+        return True
+
+    def _recover_from(self, error: OSError, batch: Batch) -> bool:
+        """Returns whether there is any point in going on at once."""
+        if not files.is_shortage(error):
+            self.fail(SyncError(files.numbered(self._directory, batch.number, files.WAL), error))
+            return True
+        if self._ballast.release():
+            self._log.warning("the disk is full: using its reserve", cause=error.strerror)
+            return True
+        if not self.is_full:
+            self._log.error("writes are waiting for disk space", cause=error.strerror)
+            self.is_full = True
+        return False
+
+    def _finish(self, batch: Batch) -> None:
+        self._queue.popleft()
+        self.synced_ticket = batch.sequence
+        self._needs_successor = bool(batch.parts)
+        if self.is_full:
+            self._log.info("writes have resumed")
+            self.is_full = False
+        self._on_synced(batch)

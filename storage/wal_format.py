@@ -1,0 +1,88 @@
+"""The layout of a WAL file: a header, then batches of records, then perhaps zeros."""
+
+import struct
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest as checksum
+
+from storage import formats
+from storage.errors import DamageError
+
+_FILE_HEADER = struct.Struct("<QQ")  # File number, sequence of its first batch.
+FIRST_BATCH_OFFSET = formats.ENVELOPE_BYTES + _FILE_HEADER.size
+
+_BATCH_MAGIC = b"LVRB"
+_BATCH_FIELDS = struct.Struct("<4sBQQQ")  # Magic, kind, sequence, body size, body checksum.
+_BATCH_HEADER = struct.Struct(_BATCH_FIELDS.format + "Q")  # And a checksum of those.
+BATCH_HEADER_BYTES = _BATCH_HEADER.size
+
+RECORD_HEADER = struct.Struct("<BQI")  # Kind, group, size of what follows.
+ENTRY_RECORD = 0
+CHANGE_RECORD = 1
+
+_OFFSET_BITS = 36
+
+
+class BatchKind(IntEnum):
+    PLAIN = 0
+    SEAL = 1  # The last of its file. The next file already exists.
+    STOP = 2  # The node stopped cleanly here.
+
+
+class BatchHeader(NamedTuple):
+    kind: int
+    sequence: int
+    body_bytes: int
+    body_checksum: int
+
+
+def position_of(file_number: int, offset: int) -> int:
+    """One integer for a place in the WAL. It is kept only in memory."""
+    return (file_number << _OFFSET_BITS) + offset
+
+
+def split_position(position: int) -> tuple[int, int]:
+    return divmod(position, 1 << _OFFSET_BITS)
+
+
+def encode_file_header(number: int, first_sequence: int) -> bytes:
+    return formats.wrap(formats.WAL_MAGIC, _FILE_HEADER.pack(number, first_sequence))
+
+
+def decode_file_header(data: bytes, number: int, path: Path) -> int:
+    """Verify the header, and return the sequence of the file's first batch."""
+    payload = formats.unwrap(formats.WAL_MAGIC, data, path)
+    if len(payload) != _FILE_HEADER.size or _FILE_HEADER.unpack(payload)[0] != number:
+        raise DamageError(path, 0, "it is not the WAL file that was written under this name")
+    return int(_FILE_HEADER.unpack(payload)[1])
+
+
+def encode_batch_header(number: int, offset: int, kind: int, sequence: int, body: bytes) -> bytes:
+    fields = _BATCH_FIELDS.pack(_BATCH_MAGIC, kind, sequence, len(body), checksum(body))
+    return fields + checksum(fields, _seed(number, offset)).to_bytes(8, "little")
+
+
+def decode_batch_header(data: bytes, number: int, offset: int) -> BatchHeader | None:
+    """The header at `offset`, if one was written for this very place and is intact."""
+    if offset + BATCH_HEADER_BYTES > len(data):
+        return None
+    _, kind, sequence, size, body_checksum, expected = _BATCH_HEADER.unpack_from(data, offset)
+    if checksum(data[offset : offset + _BATCH_FIELDS.size], _seed(number, offset)) != expected:
+        return None
+    return BatchHeader(kind, sequence, size, body_checksum)
+
+
+def has_later_batch(data: bytes, number: int, offset: int, sequence: int) -> bool:
+    """Whether a batch after `sequence` was begun, which proves that `sequence` was synced."""
+    while (offset := data.find(_BATCH_MAGIC, offset + 1)) >= 0:
+        header = decode_batch_header(data, number, offset)
+        if header and header.sequence > sequence:
+            return True
+    return False
+
+
+def _seed(number: int, offset: int) -> int:
+    # Tying a batch to its place keeps stale blocks, or a WAL sent as a message, from passing.
+    return ((number << 32) + offset) & 0xFFFF_FFFF_FFFF_FFFF
