@@ -127,12 +127,7 @@ class Connection:
             raise ConnectionError(self.close_reason)
 
     def _is_out_of_credit(self) -> bool:
-        if self._unsent or self._stream.has_output:
-            return False
-        try:
-            return self._stream.room_bytes <= 0
-        except ConnectionError:
-            return False  # The next write fails the same way, and closes the connection.
+        return not (self._stream.room_bytes or self._unsent or self._stream.has_output)
 
     def _write_some(self) -> None:
         """Stops after a few pieces even if the socket keeps up, so that other tasks run."""
@@ -151,7 +146,5 @@ class Connection:
     def _encrypt_piece(self) -> bytes:
         if not self._tls.is_established:
             return self._tls.encrypt(b"")
-        data = b""
-        if self._outbox.size_bytes:
-            data = self._outbox.take(max(0, min(self._stream.room_bytes, _PIECE_BYTES)))
+        data = self._outbox.take(min(self._stream.room_bytes, _PIECE_BYTES))
         return self._tls.encrypt(self._stream.wrap(data))

@@ -1,4 +1,11 @@
-"""One long-lived HTTP/2 stream as a two-way pipe of bytes, without I/O."""
+"""One long-lived HTTP/2 stream as a two-way pipe of bytes, without I/O.
+
+h2 opens the connection and the stream, and judges every frame but two kinds: DATA and the
+WINDOW_UPDATE that pays for it are packed here. Through h2 a DATA frame costs 50 microseconds
+and several copies, and a confirm takes four such frames.
+"""
+
+import struct
 
 from h2 import events
 from h2.config import H2Configuration
@@ -11,87 +18,158 @@ from cluster.links.errors import PeerError
 
 WINDOW_BYTES = 2**31 - 1
 _MAX_FRAME_BYTES = 2**24 - 1
+_MAX_CONTROL_FRAME_BYTES = 1024
 _DEFAULT_WINDOW_BYTES = 65_535
-_STREAM_ID = 1
+_DEFAULT_FRAME_BYTES = 16_384
+_PREFACE_BYTES = 24
+
+_HEADER = struct.Struct(">IBI")  # Length and type in one word, flags, stream.
+_DATA, _WINDOW_UPDATE = 0x0, 0x8
+_END_STREAM = 0x1
+_CONNECTION_ID, _STREAM_ID = 0, 1
 _REQUEST = [(":method", "POST"), (":scheme", "https"), (":authority", "leveret"), (":path", "/")]
-_HARMLESS_EVENTS = (events.WindowUpdated, events.SettingsAcknowledged, events.ResponseReceived)
 
 
 class Http2Stream:
     def __init__(self, *, is_dialler: bool) -> None:
-        self.has_output = True
         self.is_ended_by_peer = False
+        self._h2 = _open_connection(is_dialler)
+        self._control_output = self._h2.data_to_send()
         self._has_peer_settings = False
+        self._has_peer_headers = False
+        self._windows = [_DEFAULT_WINDOW_BYTES, _DEFAULT_WINDOW_BYTES]  # For sending, by stream id.
+        self._max_frame_bytes = _DEFAULT_FRAME_BYTES
         self._owed_credit_bytes = 0
-        self._h2 = H2Connection(H2Configuration(client_side=is_dialler))
-        self._h2.local_settings = Settings(
-            client=is_dialler,
-            initial_values={
-                SettingCodes.ENABLE_PUSH: 0,
-                SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
-                SettingCodes.MAX_CONCURRENT_STREAMS: 1,
-                SettingCodes.MAX_FRAME_SIZE: _MAX_FRAME_BYTES,
-            },
-        )
-        self._h2.max_inbound_frame_size = _MAX_FRAME_BYTES
-        self._h2.initiate_connection()
-        self._h2.increment_flow_control_window(WINDOW_BYTES - _DEFAULT_WINDOW_BYTES)
-        if is_dialler:
-            self._h2.send_headers(_STREAM_ID, _REQUEST)
+        self._missing_preface_bytes = 0 if is_dialler else _PREFACE_BYTES
+        self._missing_data_bytes = 0  # Of the current DATA frame, which is passed on as it comes.
+        self._is_last_frame = False
+        self._partial_frame = b""
+        self._grant(_CONNECTION_ID, WINDOW_BYTES - _DEFAULT_WINDOW_BYTES)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._control_output)
 
     @property
     def room_bytes(self) -> int:
         """The most that `wrap` takes now."""
-        try:
-            window_bytes = self._h2.local_flow_control_window(_STREAM_ID)
-        except H2Error as error:
-            raise _violation(error) from error
-        return min(window_bytes, self._h2.max_outbound_frame_size)
+        return max(0, min(*self._windows, self._max_frame_bytes))
 
     def wrap(self, data: bytes, *, is_last: bool = False) -> bytes:
         """All that is to be sent: waiting control frames, then `data`."""
-        if data or is_last:
-            try:
-                self._h2.send_data(_STREAM_ID, data, end_stream=is_last)
-            except H2Error as error:
-                raise _violation(error) from error
-        self.has_output = False
-        return self._h2.data_to_send()
+        output, self._control_output = self._control_output, b""
+        if not (data or is_last):
+            return output
+        self._windows[_CONNECTION_ID] -= len(data)
+        self._windows[_STREAM_ID] -= len(data)
+        header = _HEADER.pack(len(data) << 8 | _DATA, _END_STREAM if is_last else 0, _STREAM_ID)
+        return output + header + data
 
     def unwrap(self, plaintext: bytes) -> list[bytes]:
-        """The stream's data in the frames that `plaintext` completes. Raises PeerError."""
+        """The stream's data in `plaintext`, which may be cut anywhere. Raises PeerError."""
+        if self._missing_preface_bytes:
+            plaintext = self._read_preface(plaintext)
+        plaintext = self._partial_frame + plaintext
         chunks = []
-        try:
-            for event in self._h2.receive_data(plaintext):
-                if isinstance(event, events.DataReceived):
-                    chunks.append(event.data)
-                    self._owed_credit_bytes += event.flow_controlled_length
-                else:
-                    self._on_control(event)
-            if self._owed_credit_bytes >= WINDOW_BYTES // 16 and not self.is_ended_by_peer:
-                self._return_credit()
-        except (H2Error, HyperframeError) as error:
-            raise _violation(error) from error
+        offset = 0
+        while offset < len(plaintext):
+            if self._missing_data_bytes:
+                chunks.append(plaintext[offset : offset + self._missing_data_bytes])
+                used_bytes = len(chunks[-1])
+                self._missing_data_bytes -= used_bytes
+                self._owed_credit_bytes += used_bytes
+            elif not (used_bytes := self._read_frame(plaintext, offset)):
+                break
+            offset += used_bytes
+        self._partial_frame = plaintext[offset:]
+        self.is_ended_by_peer = self._is_last_frame and not self._missing_data_bytes
+        if self._owed_credit_bytes >= WINDOW_BYTES // 16:
+            self._grant(_CONNECTION_ID, self._owed_credit_bytes)
+            self._grant(_STREAM_ID, self._owed_credit_bytes)
+            self._owed_credit_bytes = 0
         return chunks
 
-    def _on_control(self, event: events.Event) -> None:
+    def _read_preface(self, plaintext: bytes) -> bytes:
+        preface = plaintext[: self._missing_preface_bytes]
+        self._missing_preface_bytes -= len(preface)
+        self._pass_to_h2(preface)
+        return plaintext[len(preface) :]
+
+    def _read_frame(self, plaintext: bytes, offset: int) -> int:
+        """Take a control frame or the header of a DATA frame. Returns its size, 0 if cut short."""
+        body_offset = offset + _HEADER.size
+        if body_offset > len(plaintext):
+            return 0
+        word, flags, stream_id = _HEADER.unpack_from(plaintext, offset)
+        size_bytes, kind = word >> 8, word & 0xFF
+        if kind == _DATA:
+            is_open = self._has_peer_headers and not self._is_last_frame
+            if stream_id != _STREAM_ID or flags & ~_END_STREAM or not is_open:
+                raise _violation("DATA that is padded or outside the stream")
+            self._missing_data_bytes, self._is_last_frame = size_bytes, flags == _END_STREAM
+            return _HEADER.size
+        if size_bytes > _MAX_CONTROL_FRAME_BYTES:
+            raise _violation(f"a control frame of over {_MAX_CONTROL_FRAME_BYTES} bytes")
+        end: int = body_offset + size_bytes
+        if end > len(plaintext):
+            return 0
+        if kind == _WINDOW_UPDATE:
+            self._on_credit(stream_id, plaintext[body_offset:end])
+        else:
+            self._pass_to_h2(plaintext[offset:end])
+        return end - offset
+
+    def _on_credit(self, stream_id: int, body: bytes) -> None:
+        if stream_id > _STREAM_ID or len(body) != 4:
+            raise _violation("a malformed WINDOW_UPDATE")
+        self._windows[stream_id] += int.from_bytes(body)
+        if self._windows[stream_id] > WINDOW_BYTES:
+            raise _violation("more credit than a window holds")
+
+    def _grant(self, stream_id: int, credit_bytes: int) -> None:
+        header = _HEADER.pack(4 << 8 | _WINDOW_UPDATE, 0, stream_id)
+        self._control_output += header + credit_bytes.to_bytes(4)
+
+    def _pass_to_h2(self, data: bytes) -> None:
+        try:
+            for event in self._h2.receive_data(data):
+                self._on_event(event)
+        except (H2Error, HyperframeError) as error:
+            raise _violation(type(error).__name__) from error
+        self._control_output += self._h2.data_to_send()
+
+    def _on_event(self, event: events.Event) -> None:
         """Nothing that wants an answer may come twice, so answers cannot pile up unsent."""
         if isinstance(event, events.RemoteSettingsChanged) and not self._has_peer_settings:
-            self._has_peer_settings = self.has_output = True
+            self._has_peer_settings = True
+            settings = self._h2.remote_settings
+            self._windows[_STREAM_ID] += settings.initial_window_size - _DEFAULT_WINDOW_BYTES
+            self._max_frame_bytes = settings.max_frame_size
         elif isinstance(event, events.RequestReceived) and event.stream_id == _STREAM_ID:
             self._h2.send_headers(_STREAM_ID, [(":status", "200")])
-            self.has_output = True
-        elif isinstance(event, events.StreamEnded):
-            self.is_ended_by_peer = True
-        elif not isinstance(event, _HARMLESS_EVENTS):
-            raise _violation(event)
-
-    def _return_credit(self) -> None:
-        self._h2.increment_flow_control_window(self._owed_credit_bytes)
-        self._h2.increment_flow_control_window(self._owed_credit_bytes, _STREAM_ID)
-        self._owed_credit_bytes = 0
-        self.has_output = True
+            self._has_peer_headers = True
+        elif isinstance(event, events.ResponseReceived):
+            self._has_peer_headers = True
+        elif not isinstance(event, events.SettingsAcknowledged):
+            raise _violation(type(event).__name__)
 
 
-def _violation(cause: object) -> PeerError:
-    return PeerError(f"it sent HTTP/2 that has no place on a link ({type(cause).__name__})")
+def _open_connection(is_dialler: bool) -> H2Connection:
+    connection = H2Connection(H2Configuration(client_side=is_dialler))
+    connection.local_settings = Settings(
+        client=is_dialler,
+        initial_values={
+            SettingCodes.ENABLE_PUSH: 0,
+            SettingCodes.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+            SettingCodes.MAX_CONCURRENT_STREAMS: 1,
+            SettingCodes.MAX_FRAME_SIZE: _MAX_FRAME_BYTES,
+        },
+    )
+    connection.initiate_connection()
+    if is_dialler:
+        connection.send_headers(_STREAM_ID, _REQUEST)
+    return connection
+
+
+def _violation(what: str) -> PeerError:
+    return PeerError(f"it sent HTTP/2 that has no place on a link ({what})")
