@@ -1,6 +1,6 @@
 """A node's data directory: its lock, its format version, and what lives inside."""
 
-from contextlib import suppress
+import errno
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from storage import files, formats
 from storage.cache import EntryCache
 from storage.disk import Disk, Lock, UnsyncedDisk
-from storage.errors import StorageError
+from storage.errors import StorageError, SyncError
 from storage.limits import Limits
 from storage.space import Ballast
 from storage.store import DAMAGED, Store
@@ -147,7 +147,15 @@ def _claim(disk: Disk, path: Path) -> None:
             "Choose an empty or new directory."
         )
     else:
-        for ancestor in path.parents:  # An earlier start may have crashed before syncing them.
-            with suppress(PermissionError):
-                disk.sync_directory(ancestor)
+        _sync_ancestors(disk, path)
         files.replace_file(disk, path / MARKER, formats.wrap(formats.DIRECTORY_MAGIC, b""))
+
+
+def _sync_ancestors(disk: Disk, path: Path) -> None:
+    """An earlier start may have made them, and crashed before it synced them."""
+    for ancestor in path.parents:
+        try:
+            disk.sync_directory(ancestor)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.EROFS):  # Not made by us.
+                raise SyncError(ancestor, error) from error

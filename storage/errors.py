@@ -16,6 +16,10 @@ class DamageError(StorageError):
         self.offset = offset
 
 
+class ShortageError(StorageError):
+    """A read failed for lack of file descriptors. It may succeed later."""
+
+
 class SyncError(StorageError):
     """The disk failed to write or sync. The kernel may have dropped the data: never retry."""
 

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from storage.disk import Buffer, Disk, File
-from storage.errors import DamageError, StorageError, SyncError
+from storage.errors import DamageError, ShortageError, StorageError, SyncError
 
 TEMPORARY = ".tmp"
 MANIFEST = "manifest"
@@ -37,7 +37,8 @@ def read_error(path: Path, offset: int, error: OSError) -> StorageError:
     """A lost file or sector is damage. A wrong permission, say, is not."""
     if error.errno in _DAMAGE:
         return DamageError(path, offset, f"it cannot be read ({error.strerror})")
-    return StorageError(f"{path} cannot be read: {error.strerror}")
+    kind = ShortageError if is_shortage(error) else StorageError
+    return kind(f"{path} cannot be read: {error.strerror}")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -9,7 +10,7 @@ import trio
 from storage import files
 from storage.checkpoint import ReplicaCheckpoint
 from storage.compaction import Usage
-from storage.errors import DamageError, SyncError
+from storage.errors import DamageError, ShortageError, SyncError
 from storage.log import ReplicaLog
 from storage.records import Manifest
 from storage.recovery import Recovery, encode_manifest
@@ -178,8 +179,8 @@ class Maintenance:
             stored = {group: fresh.get(group) or self._stored[group] for group in groups}
             manifest = Manifest(first_wal, next(shared.file_numbers), list(stored.values()))
             await shared.worker.run(partial(self._replace_manifest, manifest))
-        except OSError as error:
-            if not files.is_shortage(error):
+        except (OSError, ShortageError) as error:
+            if isinstance(error, OSError) and not files.is_shortage(error):
                 raise
             written = [file for part in parts for file in part.written]
             shared.reaper.remove_soon(map(shared.files.path, written))
@@ -226,4 +227,5 @@ class Maintenance:
 
 def _survey(parts: list[ReplicaCheckpoint]) -> None:
     for part in parts:
-        part.survey()
+        with suppress(ShortageError):  # Compaction can wait for a file descriptor.
+            part.survey()
