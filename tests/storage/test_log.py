@@ -171,3 +171,33 @@ async def test_an_aborted_install_leaves_no_file(node, autojump_clock):
         install.abort()
         await trio.sleep(0.1)
     assert node.paths(".segment") == []
+
+
+@pytest.mark.parametrize("change", ["truncate", "install", "replace"])
+async def test_a_running_checkpoint_does_not_revive_what_is_dropped(node, autojump_clock, change):
+    store = node.start()
+    log = store.create(1, 1, b"")
+    log.append(entries(1, 60))
+    await store.flush()
+    install = log.begin_install(applied_index=0)
+    await install.add(entries(1, 30, term=2))
+    await install.prepare()
+
+    async with node.running():
+        await trio.sleep(0.0001)  # The checkpoint has its copy of the first sixty entries.
+        assert log.stored_bytes == 0
+        if change == "install":
+            install.commit(snapshot(30, live=range(1, 31), term=2))
+        else:
+            install.abort()
+            log = store.create(1, 2, b"") if change == "replace" else log
+            log.truncate(1)
+            log.append(entries(1, 30, term=2))
+        await trio.sleep(1)
+        await store.checkpoint()
+        await trio.sleep(1)
+        assert len(node.paths(".segment")) == 2
+
+    for each in (log, node.cut_power_and_start().logs[1]):
+        assert [each.entry(index) for index in range(1, 31)] == entries(1, 30, term=2)
+        assert (each.last_index, each.stored_bytes) == (30, 30 * 133)

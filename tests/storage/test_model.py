@@ -247,12 +247,6 @@ class Trial:
         await trio.sleep(self.random.choice((0, 0.0005, 0.002, 0.002, 0.005, 0.005, 0.3, 3)))
 
 
-@pytest.fixture(autouse=True)
-def same_schedule_every_time(monkeypatch):
-    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-    monkeypatch.setattr(trio._core._run, "_r", Random(0))
-
-
 @pytest.mark.parametrize("seed", [*range(15), 39])
 async def test_the_store_follows_its_model_through_many_faults(seed, autojump_clock):
     trial = Trial(seed)
