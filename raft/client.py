@@ -1,0 +1,171 @@
+"""This node's end of its session with one group."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import trio
+from msgspec import Struct, msgpack
+
+from raft.machine import MACHINE_VERSION, Codec, Notice, Request
+from raft.turn import Turn
+
+REQUEST_BYTES = 1 << 20  # One operation may be larger; it then travels alone.
+OPERATION_OVERHEAD_BYTES = 64
+WINDOW_BYTES = 8 << 20
+PARTIAL_REQUESTS_IN_FLIGHT = 2  # Beyond these, operations gather into the next request.
+
+OnResult = Callable[[Any], None]
+
+
+class Gone:
+    """A deleted group's last news, and its result for every operation that was unanswered."""
+
+
+GONE = Gone()
+
+
+class GroupGoneError(Exception):
+    """The group was deleted before it answered."""
+
+
+class Route(Protocol):
+    node: str
+    boot_id: int
+    turn: Turn
+
+    def forward(self, group: int, request: bytes) -> None:
+        """Send to the leader, if one is known."""
+
+
+class _Batch(Struct):
+    operations: list[Any] = []
+    callbacks: list[OnResult | None] = []
+    size_bytes: int = 0
+    sequence: int = 0
+    encoded: bytes = b""
+    answered: int = 0
+
+
+class GroupClient:
+    """Operations apply once each and in order, whatever happens to leaders and links.
+
+    Callers bound what they submit: the client keeps it until it is applied.
+    """
+
+    def __init__(self, group: int, codec: Codec, route: Route) -> None:
+        self.group, self.codec = group, codec
+        self.on_news: Callable[[Any], None] = lambda news: None
+        self.notices_received = 0
+        self.is_gone = False
+        self._route = route
+        self._waiting: deque[_Batch] = deque()
+        self._in_flight: deque[_Batch] = deque()
+        self._in_flight_bytes = 0
+        self._sequence = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._in_flight or self._waiting)
+
+    def submit(
+        self, operation: Any, on_result: OnResult | None = None, size_bytes: int = 0
+    ) -> None:
+        """`on_result` is called in a later turn, or with GONE at once."""
+        if self.is_gone:
+            if on_result:
+                on_result(GONE)
+            return
+        size_bytes += OPERATION_OVERHEAD_BYTES
+        if not self._waiting or self._waiting[-1].size_bytes + size_bytes > REQUEST_BYTES:
+            self._waiting.append(_Batch())
+            self._route.turn.soon(self._send)
+        batch = self._waiting[-1]
+        batch.operations.append(operation)
+        batch.callbacks.append(on_result)
+        batch.size_bytes += size_bytes
+
+    async def call(self, operation: Any) -> Any:
+        """The operation's result. Cancelling does not withdraw it."""
+        done, results = trio.Event(), []
+
+        def on_result(result: Any) -> None:
+            results.append(result)
+            done.set()
+
+        self.submit(operation, on_result)
+        await done.wait()
+        if results[0] is GONE:
+            raise GroupGoneError
+        return results[0]
+
+    def _may_send(self) -> bool:
+        next_is_full = len(self._waiting) > 1
+        return self._in_flight_bytes < WINDOW_BYTES and (
+            next_is_full or len(self._in_flight) < PARTIAL_REQUESTS_IN_FLIGHT
+        )
+
+    def _send(self) -> None:
+        route = self._route
+        while self._waiting and self._may_send():
+            batch = self._waiting.popleft()
+            batch.sequence = self._sequence = self._sequence + 1
+            header = MACHINE_VERSION, route.node, route.boot_id, batch.sequence
+            batch.encoded = msgpack.encode(
+                Request(*header, self.notices_received, batch.operations)
+            )
+            batch.operations = []
+            self._in_flight.append(batch)
+            self._in_flight_bytes += batch.size_bytes
+            route.forward(self.group, batch.encoded)
+
+    def resend(self) -> None:
+        """There is a new way to the leader, and the old one may have lost anything."""
+        for batch in self._in_flight:
+            self._route.forward(self.group, batch.encoded)
+
+    def nudge(self) -> None:
+        """Make the leader repeat what this node's replica will now never tell."""
+        if self._sequence and not self.is_busy:
+            self._waiting.append(_Batch())
+            self._route.turn.soon(self._send)
+        self.resend()
+
+    def receive(self, number: int, notice: Notice[Any]) -> None:
+        """Take a notice from any replica. Repeats are dropped."""
+        if number != self.notices_received + 1 or self.is_gone:
+            return
+        self.notices_received = number
+        if not notice.sequence:
+            self.on_news(notice.body)
+            return
+        self.handled(notice.sequence - 1)
+        batch = self._in_flight[0]
+        self._answer(batch, notice.position, None)
+        self._answer(batch, notice.position + 1, notice.body)
+
+    def handled(self, sequence: int) -> None:
+        """Requests up to `sequence` are applied, and all of their results have been received."""
+        while self._in_flight and self._in_flight[0].sequence <= sequence:
+            batch = self._in_flight.popleft()
+            self._in_flight_bytes -= batch.size_bytes
+            self._answer(batch, len(batch.callbacks), None)
+            if self._waiting:
+                self._route.turn.soon(self._send)
+
+    @staticmethod
+    def _answer(batch: _Batch, until: int, result: Any) -> None:
+        first, batch.answered = batch.answered, until
+        for callback in batch.callbacks[first:until]:
+            if callback:
+                callback(result)
+
+    def close(self) -> None:
+        """The group has been deleted."""
+        self.is_gone = True
+        batches = [*self._in_flight, *self._waiting]
+        self._in_flight.clear()
+        self._waiting.clear()
+        for batch in batches:
+            self._answer(batch, len(batch.callbacks), GONE)
+        self.on_news(GONE)

@@ -1,0 +1,52 @@
+"""When a replica takes a snapshot, and how much log it keeps behind it."""
+
+import trio
+
+from raft.core import Core
+from raft.sessions import ReplicatedState
+from storage.entry import Snapshot
+from storage.log import ReplicaLog
+
+SNAPSHOT_BYTES_PER_S = 1 << 20  # Large states are saved less often.
+MAX_RETAINED_BYTES = 256 << 20  # Kept for a lagging follower, which then needs no snapshot.
+
+
+class Compactor:
+    def __init__(self, log: ReplicaLog, core: Core, state: ReplicatedState) -> None:
+        self.is_wanted = False
+        self.sending: dict[str, int] = {}  # Node: the index of the snapshot on its way there.
+        self._log, self._core, self._state = log, core, state
+        self._not_before = 0.0
+        self._retained_bytes = 0
+
+    def capture(self) -> Snapshot:
+        index = self._state.index
+        return self._state.snapshot(self._log.term_at(index), self._core.config_at(index))
+
+    def compact(self) -> None:
+        """Release what can be released now. `is_wanted` says whether more will follow."""
+        log, index = self._log, self._state.index
+        if trio.current_time() >= self._not_before:
+            base_index = self._base_index()
+            if index > log.snapshot_index or base_index > log.base_index:
+                config = self._core.config_at(index)
+                log.save_snapshot(self.capture(), base_index)
+                self._core.rebase(config)
+                self._not_before = trio.current_time() + log.snapshot_bytes / SNAPSHOT_BYTES_PER_S
+        self.is_wanted = log.base_index < log.last_index
+
+    def _base_index(self) -> int:
+        log, leadership = self._log, self._core.leadership
+        needed = [self._state.index]
+        if leadership:
+            needed += [
+                self.sending.get(node, progress.synced_index)
+                for node, progress in leadership.followers.items()
+                if leadership.is_responsive(node)
+            ]
+        lowest = min(index for index in needed if index >= log.base_index)
+        if lowest >= log.snapshot_index:
+            self._retained_bytes = 0
+        else:
+            self._retained_bytes += log.appended_bytes
+        return lowest if self._retained_bytes <= MAX_RETAINED_BYTES else self._state.index

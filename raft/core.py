@@ -1,0 +1,303 @@
+"""One replica's part in Raft, without I/O.
+
+The host feeds it messages, ticks and news about links, and then calls `advance`, which sends
+whatever has become safe to send. Promises wait until the log reports them synced.
+"""
+
+from collections.abc import Container
+from random import Random
+
+from msgspec import msgpack
+
+from raft.config import Configuration
+from raft.election import Campaign, ElectionTimer
+from raft.leadership import Leadership, Peers
+from raft.log import Log, last_possible_match
+from raft.messages import Append, Appended, CoreMessage, Mismatch, TakeOver, Vote, VoteRequest
+from storage.entry import Entry
+
+NOBODY = 0
+
+
+class SafetyError(Exception):
+    """A peer asked for something that Raft rules out. The replica must stop."""
+
+
+class Core:
+    def __init__(
+        self, node: str, log: Log, snapshot_config: Configuration, peers: Peers, random: Random
+    ) -> None:
+        self.node, self.log = node, log
+        self.commit_index = log.snapshot_index
+        self.leader: str | None = None
+        self.leadership: Leadership | None = None
+        self.abstains = False  # From standing for election, as on a node that is stopping.
+        self._peers = peers
+        self._timer = ElectionTimer(random)
+        self._campaign: Campaign | None = None
+        self._vote_owed_to: str | None = None
+        self._forget_leaders_log()
+        self.rebase(snapshot_config)
+        self._stagger()
+
+    # Membership
+
+    def rebase(self, snapshot_config: Configuration) -> None:
+        """Take note of the log's new snapshot."""
+        self._snapshot_config = snapshot_config
+        self.commit_index = max(self.commit_index, self.log.snapshot_index)
+        self._derive_config()
+
+    def _derive_config(self) -> None:
+        self.config = self.config_at(self.log.last_index)
+
+    def config_at(self, index: int) -> Configuration:
+        """A configuration holds from its entry on, committed or not."""
+        for marked in reversed(self.log.marked_indexes):
+            if marked <= index:
+                return msgpack.decode(self.log.entry(marked).data, type=Configuration)
+        return self._snapshot_config
+
+    @property
+    def is_voter(self) -> bool:
+        return self.config.counts(self.node, self.log.incarnation)
+
+    @property
+    def may_reconfigure(self) -> bool:
+        """One change at a time. A term opens with a configuration, so that commits first too."""
+        if self.leadership is None or self.leadership.successor is not None:
+            return False
+        marked = self.log.marked_indexes
+        return not marked or marked[-1] <= self.commit_index
+
+    def reconfigure(self, config: Configuration) -> None:
+        if self.leadership is None or not self.may_reconfigure:
+            raise ValueError("only a leader with no change in flight may change the members")
+        if not config.overlaps(self.config):
+            raise ValueError("a change may add or remove only one voter")
+        if not config.counts(self.node, self.log.incarnation):
+            raise ValueError("a leader must hand over before it gives up its vote")
+        self.leadership.reconfigure(config)
+        self._append_config(config)
+
+    def _append_config(self, config: Configuration) -> None:
+        log = self.log
+        log.append([Entry(log.last_index + 1, log.term, 0, msgpack.encode(config), marked=True)])
+        self.config = config
+
+    # The host's calls
+
+    def propose(self, data: bytes, time_ms: int) -> None:
+        """Append as leader. Only applying the entry tells whether it took effect."""
+        log = self.log
+        log.append([Entry(log.last_index + 1, log.term, time_ms, data)])
+
+    def receive(self, sender: str, message: CoreMessage) -> None:
+        match message:
+            case Append():
+                self._on_append(sender, message)
+            case VoteRequest():
+                self._on_vote_request(sender, message)
+            case Vote():
+                self._on_vote(sender, message)
+            case _ if not self._is_current(message.term):
+                pass
+            case Appended() if self.leadership:
+                self.leadership.on_appended(sender, message)
+            case Mismatch() if self.leadership:
+                self.leadership.on_mismatch(sender, message)
+            case TakeOver() if self._could_win():
+                self._stand(invited=True)
+
+    def on_link_up(self, node: str) -> None:
+        if self.leadership:
+            self.leadership.probe(node, self.log.last_index + 1)
+        elif self.leader is None and self._campaign is None:
+            self._stagger()
+
+    def on_link_down(self, node: str) -> None:
+        if self.leader == node or (self.leadership and not self.leadership.has_quorum()):
+            self._lose_leader()
+
+    def on_resigned(self, node: str, term: int) -> None:
+        if self.leader == node and term >= self.log.term:
+            self._lose_leader()
+
+    @property
+    def needs_ticks(self) -> bool:
+        if self.leadership:
+            return not self.leadership.is_idle(self.commit_index)
+        return self.leader is None and self._could_win()
+
+    def tick(self) -> None:
+        if self.leadership:
+            self.leadership.tick(self.commit_index)
+            if not self.leadership.has_quorum():
+                self._lose_leader()
+        elif self.leader is None and self._timer.tick():
+            self.campaign()
+
+    def advance(self) -> None:
+        """Act on what the log has synced: keep promises, take office, commit."""
+        log = self.log
+        if self._vote_owed_to is not None and log.vote_is_synced:
+            self._peers.post(self._vote_owed_to, Vote(*self._header(), pre=False, granted=True))
+            self._vote_owed_to = None
+        if self._campaign:
+            self._count_votes(self._campaign)
+        if self.leadership:
+            self.commit_index = max(self.commit_index, self.leadership.committable_index())
+        elif self.leader is not None:
+            self._report(self.leader)
+
+    def replicate(self, awaiting_commit: Container[str]) -> None:
+        if self.leadership:
+            self.leadership.replicate(self.commit_index, awaiting_commit)
+
+    # Terms
+
+    def _header(self) -> tuple[int, int, int]:
+        return self.log.group, self.log.incarnation, self.log.term
+
+    def _is_current(self, term: int) -> bool:
+        """Whether `term` is ours, after moving up to it if it is newer."""
+        if term > self.log.term:
+            self._enter_term(term, NOBODY)
+            self._timer.await_outcome()
+        return term == self.log.term
+
+    def _enter_term(self, term: int, voted_for: int) -> None:
+        self.log.save_vote(term, voted_for)
+        self.leader = self.leadership = self._campaign = self._vote_owed_to = None
+        self._forget_leaders_log()
+
+    def _forget_leaders_log(self) -> None:
+        self._received_index = self._reported_index = self._read_round = 0
+        self._report_due = False
+
+    def _lose_leader(self) -> None:
+        self.leader = self.leadership = None
+        self._stagger()
+
+    # Elections
+
+    def _reachable_voters(self) -> list[str]:
+        return [n for n in self.config.voters if n == self.node or self._peers.is_reachable(n)]
+
+    def _could_win(self) -> bool:
+        may_stand = self.is_voter and not self.abstains
+        return may_stand and len(self._reachable_voters()) >= self.config.quorum
+
+    def _stagger(self) -> None:
+        self._timer.stagger(self._reachable_voters().index(self.node) if self.is_voter else 0)
+
+    def campaign(self) -> None:
+        """Ask first, so that a replica which cannot win never disturbs the term."""
+        if self._could_win():
+            self._timer.back_off()
+            self._canvass(Campaign(self.log.term + 1, pre=True), invited=False)
+
+    def _stand(self, invited: bool) -> None:
+        self._enter_term(self.log.term + 1, self.log.incarnation)
+        self._timer.await_outcome()
+        self._canvass(Campaign(self.log.term, pre=False), invited)
+
+    def _canvass(self, campaign: Campaign, invited: bool) -> None:
+        log = self.log
+        self._campaign = campaign
+        campaign.supporters[self.node] = log.incarnation
+        header = log.group, log.incarnation, campaign.term
+        request = VoteRequest(*header, log.last_index, log.last_term, campaign.pre, invited)
+        for node in self.config.voters:
+            if node != self.node:
+                self._peers.post(node, request)
+
+    def _on_vote_request(self, sender: str, request: VoteRequest) -> None:
+        """Answered whatever our own role: we may have been promoted without hearing of it."""
+        log = self.log
+        loyal = self.leader is not None and not request.invited
+        complete = (request.last_term, request.last_index) >= (log.last_term, log.last_index)
+        if request.pre:
+            if not loyal and complete and request.term > log.term:
+                grant = Vote(log.group, log.incarnation, request.term, pre=True, granted=True)
+                self._peers.post(sender, grant)
+                return
+        elif not loyal and self._is_current(request.term) and complete and self._is_free(request):
+            log.save_vote(log.term, request.incarnation)
+            self._vote_owed_to, self._campaign = sender, None
+            self._timer.await_outcome()
+            return
+        self._peers.post(sender, Vote(*self._header(), request.pre, granted=False))
+
+    def _is_free(self, request: VoteRequest) -> bool:
+        return self.log.voted_for in (NOBODY, request.incarnation)
+
+    def _on_vote(self, sender: str, vote: Vote) -> None:
+        campaign = self._campaign
+        if not vote.granted:
+            self._is_current(vote.term)
+        elif campaign and (campaign.term, campaign.pre) == (vote.term, vote.pre):
+            campaign.supporters[sender] = vote.incarnation
+
+    def _count_votes(self, campaign: Campaign) -> None:
+        if not campaign.is_won(self.config):
+            return
+        if campaign.pre:
+            self._stand(invited=False)
+        elif self.log.vote_is_synced:
+            self._campaign, self.leader = None, self.node
+            self.leadership = Leadership(self.node, self.log, self.config, self._peers)
+            self._append_config(self.config)  # Commits the earlier terms' entries with it.
+            if not self.leadership.has_quorum():
+                self._lose_leader()
+
+    # Following
+
+    def follow(self, leader: str, term: int) -> bool:
+        """Accept `leader` unless its term is over."""
+        if not self._is_current(term):
+            return False
+        if self.leadership:
+            raise SafetyError(f"{leader} and {self.node} both lead term {term}")
+        self.leader, self._campaign = leader, None
+        return True
+
+    def holds(self, index: int, term: int) -> bool:
+        """Whether our log agrees with the leader's up to this entry. Committed ones always do."""
+        log = self.log
+        return index <= self.commit_index or (
+            index <= log.last_index and log.term_at(index) == term
+        )
+
+    def _on_append(self, sender: str, append: Append) -> None:
+        previous, log = append.previous_index, self.log
+        if not self.follow(sender, append.term) or not self.holds(previous, append.previous_term):
+            hint = last_possible_match(log, previous, append.previous_term)
+            hint = max(hint, self.commit_index)
+            self._peers.post(sender, Mismatch(*self._header(), previous, hint, log.term_at(hint)))
+            return
+        self._store(append.entries)
+        last_index = previous + len(append.entries)
+        self._received_index = max(self._received_index, self.commit_index, last_index)
+        self.commit_index = max(self.commit_index, min(append.commit_index, self._received_index))
+        self._read_round = append.read_round
+        self._report_due |= append.probe
+
+    def _store(self, entries: list[Entry]) -> None:
+        log = self.log
+        for position, entry in enumerate(entries):
+            if not self.holds(entry.index, entry.term):
+                conflict = entry.index <= log.last_index
+                if conflict:
+                    log.truncate(entry.index)
+                log.append(entries[position:])
+                if conflict or any(entry.marked for entry in entries):
+                    self._derive_config()
+                return
+
+    def _report(self, leader: str) -> None:
+        synced_index = min(self._received_index, self.log.synced_index)
+        if self._report_due or synced_index > self._reported_index:
+            answer = Appended(*self._header(), self._received_index, synced_index, self._read_round)
+            self._peers.post(leader, answer)
+            self._reported_index, self._report_due = synced_index, False

@@ -1,0 +1,151 @@
+"""One replica at work: its log, its part in Raft and its machine."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from raft.compaction import Compactor
+from raft.config import Configuration
+from raft.core import Core
+from raft.leadership import Leadership
+from raft.machine import LEADER, MACHINE_VERSION, Kind, Request
+from raft.messages import Forward, Leading, ReadIndex, Resigned
+from raft.outbox import Outbox
+from raft.relay import Relay
+from raft.sessions import ReplicatedState
+from raft.switchboard import Leader, Switchboard
+from storage.entry import Snapshot
+from storage.log import ReplicaLog
+
+APPLY_BYTES_PER_TURN = 1 << 20
+
+WallClock = Callable[[], int]  # Milliseconds since 1970. It may jump either way.
+
+
+class Label(Struct, frozen=True):
+    """Stored with a replica when it is created."""
+
+    kind: str
+    founders: Configuration  # Empty in a replica that joins a group which already exists.
+
+
+class MachineError(Exception):
+    """The machine raised. Skipping the entry would make replicas differ, so the group stops."""
+
+
+class Group:
+    def __init__(
+        self,
+        log: ReplicaLog,
+        label: Label,
+        kind: Kind,
+        switchboard: Switchboard,
+        outbox: Outbox,
+        clock: WallClock,
+        random: Random,
+    ) -> None:
+        self.id, self.log, self.kind_name = log.group, log, label.kind
+        self.machine = kind.create()
+        self.state = ReplicatedState(self.machine, kind.codec)
+        self.predates_boot = log.last_index > 0
+        self.office: Leadership | None = None  # The leadership that has been announced.
+        self.abandoned_at = 0  # So that a stalled log does not fill with the same decree.
+        snapshot = log.read_snapshot()
+        config = self.state.restore(snapshot) if snapshot else label.founders
+        self.core = Core(switchboard.node, log, config, outbox, random)
+        self.compactor = Compactor(log, self.core, self.state)
+        self.relay = Relay(self.id, self.state, self.operations_at, switchboard, outbox)
+        self._kind, self._clock = kind, clock
+        self._switchboard, self._outbox = switchboard, outbox
+        self._office_term = 0
+        self._held_requests: list[bytes] = []
+
+    @property
+    def is_established(self) -> bool:
+        """Whether it leads, and its machine has everything that earlier leaders committed."""
+        return self.office is not None and self.state.index >= self.office.first_index
+
+    def operations_at(self, index: int) -> list[Any]:
+        entry = self.log.entry(index)
+        return [] if entry.marked else self._kind.codec.request(entry.data).operations
+
+    # Proposals
+
+    def accept(self, forward: Forward) -> None:
+        """A request for another term is dropped: its client resends when it hears of this one."""
+        if self.core.leadership and forward.term == self.log.term:
+            self._held_requests.append(forward.request)
+
+    def decree(
+        self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
+    ) -> None:
+        """Propose as leader, outside any session. Lost with the leadership, and never answered."""
+        request = Request(MACHINE_VERSION, LEADER, 0, 0, 0, list(operations), abandoned)
+        self.accept(Forward(self.id, self.log.term, msgpack.encode(request)))
+
+    def _propose(self, leadership: Leadership) -> None:
+        if self._held_requests and leadership.successor is None:
+            time_ms = self._clock()
+            for request in self._held_requests:
+                self.core.propose(request, time_ms)
+            self._held_requests.clear()
+
+    # One turn
+
+    def advance(self, on_elected: Callable[["Group"], None]) -> None:
+        core = self.core
+        core.advance()
+        if core.leadership is not self.office:
+            self.leave_office()
+            if core.leadership:
+                on_elected(self)
+                self._take_office(core.leadership)
+        self._apply()
+        leadership = core.leadership
+        if leadership:
+            self._propose(leadership)
+            everyone = self._kind.read_locally
+            core.replicate(leadership.followers if everyone else self.state.addressed)
+            for read in leadership.take_confirmed_reads():
+                self._switchboard.send(read.node, ReadIndex(self.id, read.token, read.log_index))
+        if self.state.addressed:
+            self.relay.serve(leadership)
+
+    def _apply(self) -> None:
+        state, commit_index = self.state, self.core.commit_index
+        if state.index >= commit_index:
+            return
+        budget_bytes = APPLY_BYTES_PER_TURN
+        while state.index < commit_index and budget_bytes > 0:
+            entry = self.log.entry(state.index + 1)
+            budget_bytes -= len(entry.data) + 1000  # Small entries cost time too.
+            try:
+                state.apply(entry)
+            except Exception as error:
+                raise MachineError(f"entry {entry.index} cannot be applied: {error!r}") from error
+
+    def install(self, snapshot: Snapshot) -> None:
+        """The log has just been replaced by the leader's snapshot."""
+        self.core.rebase(self.state.restore(snapshot))
+
+    def _take_office(self, leadership: Leadership) -> None:
+        self.office, self._office_term = leadership, self.log.term
+        for node in self.state.sessions:
+            self.relay.start_over(node)
+        self._outbox.broadcast(Leading(self.id, self._office_term))
+        self._switchboard.on_leading(self.id, Leader(self.core.node, self._office_term))
+
+    def leave_office(self) -> None:
+        if self.office:
+            self.office = None
+            self._held_requests.clear()
+            self._outbox.broadcast(Resigned(self.id, self._office_term))
+            self._switchboard.on_resigned(self.id, Leader(self.core.node, self._office_term))
+
+    def on_link_up(self, node: str) -> None:
+        self.core.on_link_up(node)
+        if self.office:
+            self._outbox.post(node, Leading(self.id, self._office_term))
+            self.relay.start_over(node)

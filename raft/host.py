@@ -1,0 +1,280 @@
+"""Drives all of a node's groups from one Trio task. An idle group costs no timer or message."""
+
+from collections.abc import Iterable, Mapping
+from random import Random
+from typing import Protocol
+
+import trio
+from msgspec import msgpack
+from structlog.typing import FilteringBoundLogger
+
+from raft import messages as m
+from raft.core import SafetyError
+from raft.group import Group, Label, MachineError, WallClock
+from raft.machine import Kind
+from raft.outbox import Outbox, Transport
+from raft.sessions import VersionError
+from raft.shipping import Shipping
+from raft.switchboard import Leader, Switchboard
+from raft.turn import Turn
+from storage.errors import DamageError
+from storage.log import ReplicaLog
+from storage.store import Store
+
+TICK_S = 0.025
+REVIEW_S = 0.5
+ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
+MAX_EARLY_REQUESTS = 1024
+
+GROUP_FAULTS = (DamageError, MachineError, SafetyError, VersionError)
+
+
+class Observer(Protocol):
+    def on_elected(self, group: Group) -> None:
+        """Anything that it decrees now goes before every client's request."""
+
+    def on_advanced(self, group: Group) -> None: ...
+
+    def on_failed(self, log: ReplicaLog, error: Exception) -> None:
+        """The replica has been stopped. Its data is untouched."""
+
+
+class Host:
+    def __init__(
+        self,
+        node: str,
+        boot_id: int,
+        kinds: Mapping[str, Kind],
+        transport: Transport,
+        observer: Observer,
+        clock: WallClock,
+        random: Random,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self.node = node
+        self.groups: dict[int, Group] = {}
+        self.turn = Turn()
+        self.outbox = Outbox(transport, self.turn)
+        self.switchboard = Switchboard(node, boot_id, self.turn, self.outbox, self.receive)
+        self.shipping = Shipping(self, transport, log)
+        self._kinds, self._observer = kinds, observer
+        self._clock, self._random = clock, random
+        self._touched: dict[int, Group] = {}
+        self._ticking: dict[int, Group] = {}
+        self._to_review: dict[int, Group] = {}
+        self._ticker = trio.lowlevel.ParkingLot()
+        self._early_requests: dict[int, tuple[str, m.VoteRequest]] = {}
+        self._started_at = trio.current_time()
+        self._down_since: dict[str, float] = {}
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._tick_forever)
+            self._nursery.start_soon(self._review_forever)
+            task_status.started()
+            await self.turn.run()
+
+    # Replicas
+
+    def attend(self, store: Store) -> None:
+        store.on_synced = self._on_synced
+        store.on_snapshots_wanted = self._on_snapshots_wanted
+        store.on_damage = self._on_damage
+
+    def start(self, log: ReplicaLog, abstains: bool = False) -> None:
+        label = msgpack.decode(log.label, type=Label)
+        parts = self.switchboard, self.outbox, self._clock, self._random
+        try:
+            group = self.groups[log.group] = Group(log, label, self._kinds[label.kind], *parts)
+        except GROUP_FAULTS as error:
+            self._observer.on_failed(log, error)
+            return
+        group.core.abstains = abstains
+        if next(iter(group.core.config.voters), None) == self.node:
+            group.core.campaign()
+        if early := self._early_requests.pop(group.id, None):
+            self.receive(*early)
+        self.touch(group)
+
+    def stop(self, group_id: int) -> None:
+        if group := self.groups.pop(group_id, None):
+            for tracked in (self._touched, self._ticking, self._to_review):
+                tracked.pop(group_id, None)
+            group.leave_office()
+            if client := self.switchboard.clients.get(group_id):
+                client.nudge()
+
+    def hand_over(self, group: Group) -> bool:
+        """Start passing the leadership to another voter, if one can take it."""
+        office = group.office
+        if office and office.successor is None and (successor := office.best_successor()):
+            office.hand_over(successor)
+            self.touch(group)
+        return bool(office and office.successor)
+
+    def fail(self, group: Group, error: Exception) -> None:
+        if self.groups.get(group.id) is group:
+            self.stop(group.id)
+            self._observer.on_failed(group.log, error)
+
+    def touch(self, group: Group) -> None:
+        """Have the group act, in this turn, on whatever has changed."""
+        if self.groups.get(group.id) is group:
+            self._touched[group.id] = group
+            self.turn.soon(self._advance)
+
+    def _advance(self) -> None:
+        touched, self._touched = self._touched, {}
+        for group in touched.values():
+            if self.groups.get(group.id) is group:
+                try:
+                    self._advance_group(group)
+                except GROUP_FAULTS as error:
+                    self.fail(group, error)
+
+    def _advance_group(self, group: Group) -> None:
+        group.advance(self._observer.on_elected)
+        if group.office:
+            self.shipping.start_due(self._nursery, group, group.office)
+            self._to_review[group.id] = group
+        if group.state.index < group.core.commit_index:
+            self.turn.next(lambda: self.touch(group))
+        if group.id not in self._ticking and group.core.needs_ticks:
+            self._ticking[group.id] = group
+            self._ticker.unpark()
+        self._observer.on_advanced(group)
+
+    # News from the store
+
+    def _on_synced(self, logs: Iterable[ReplicaLog]) -> None:
+        for log in logs:
+            if group := self.groups.get(log.group):
+                self.touch(group)
+
+    def _on_snapshots_wanted(self, logs: Iterable[ReplicaLog]) -> None:
+        for log in list(logs):
+            if group := self.groups.get(log.group):
+                self._compact(group)
+
+    def _compact(self, group: Group) -> None:
+        try:
+            group.compactor.compact()
+        except GROUP_FAULTS as error:
+            self.fail(group, error)
+            return
+        if group.compactor.is_wanted:
+            self._to_review[group.id] = group
+
+    def _on_damage(self, log: ReplicaLog, error: DamageError) -> None:
+        if (group := self.groups.get(log.group)) and group.log is log:
+            self.fail(group, error)
+
+    # News from the links
+
+    def on_link_up(self, node: str, boot_id: int) -> None:
+        self.outbox.open(node, boot_id)
+        for group in self.groups.values():
+            group.on_link_up(node)
+            self.touch(group)
+
+    def on_link_down(self, node: str) -> None:
+        self.outbox.close(node)
+        self._down_since[node] = trio.current_time()
+        self.switchboard.on_link_down(node)
+        for group in self.groups.values():
+            group.core.on_link_down(node)
+            self.touch(group)
+
+    def on_link_drained(self) -> None:
+        for group in self._ticking.values():
+            self.touch(group)
+
+    def receive(self, sender: str, message: m.Message) -> None:
+        if isinstance(message, m.Pushed | m.Handled | m.ReadIndex):
+            self.switchboard.on_answer(message)
+            return
+        if isinstance(message, m.Leading):
+            self.switchboard.on_leading(message.group, Leader(sender, message.term))
+            return
+        if isinstance(message, m.Resigned):
+            self.switchboard.on_resigned(message.group, Leader(sender, message.term))
+        group = self.groups.get(message.group)
+        if group is None:
+            self._receive_without_replica(sender, message)
+            return
+        try:
+            self._receive_for(group, sender, message)
+        except GROUP_FAULTS as error:
+            self.fail(group, error)
+        self.touch(group)
+
+    @staticmethod
+    def _receive_for(group: Group, sender: str, message: m.Message) -> None:
+        core = group.core
+        if isinstance(message, m.CoreMessage):
+            core.receive(sender, message)
+        elif isinstance(message, m.Forward):
+            group.accept(message)
+        elif isinstance(message, m.Resigned):
+            core.on_resigned(sender, message.term)
+        elif core.leadership and isinstance(message, m.ReadRequest):
+            core.leadership.begin_read(sender, message.token, core.commit_index)
+        elif core.leadership and isinstance(message, m.Absent):
+            core.leadership.on_absent(sender)
+
+    def _receive_without_replica(self, sender: str, message: m.Message) -> None:
+        if isinstance(message, m.Append):
+            self.outbox.post(sender, m.Absent(message.group))
+        elif isinstance(message, m.VoteRequest) and message.pre:
+            # A new group's first candidate often asks just before we hear of the group.
+            self._early_requests[message.group] = sender, message
+            if len(self._early_requests) > MAX_EARLY_REQUESTS:
+                del self._early_requests[next(iter(self._early_requests))]
+
+    # Time
+
+    async def _tick_forever(self) -> None:
+        """A stall counts as one tick, however long it was."""
+        while True:
+            if not self._ticking:
+                await self._ticker.park()
+            await trio.sleep(TICK_S)
+            ticking, self._ticking = self._ticking, {}
+            for group in ticking.values():
+                if group.core.needs_ticks:
+                    try:
+                        group.core.tick()
+                    except GROUP_FAULTS as error:
+                        self.fail(group, error)
+                    self.touch(group)
+
+    async def _review_forever(self) -> None:
+        """Slow chores, for groups that have been active."""
+        while True:
+            await trio.sleep(REVIEW_S)
+            to_review, self._to_review = self._to_review, {}
+            for group in to_review.values():
+                if group.is_established:
+                    self._abandon_vanished(group)
+                if group.compactor.is_wanted and self.groups.get(group.id) is group:
+                    self._compact(group)
+
+    def absent_s(self, node: str) -> float:
+        """For how long there has been no link to `node`."""
+        if node == self.node or self.outbox.is_reachable(node):
+            return 0.0
+        return trio.current_time() - self._down_since.get(node, self._started_at)
+
+    def _abandon_vanished(self, group: Group) -> None:
+        boot_ids = {**self.outbox.boot_ids, self.node: self.switchboard.boot_id}
+        abandoned = {}
+        for node in group.machine.dependents():
+            boot_id = group.state.sessions[node].boot_id
+            if boot_ids.get(node, boot_id) != boot_id or self.absent_s(node) > ABANDON_AFTER_S:
+                abandoned[node] = boot_id
+            elif node not in boot_ids:
+                self._to_review[group.id] = group
+        if abandoned and group.state.index > group.abandoned_at:
+            group.abandoned_at = group.state.index
+            group.decree(abandoned=abandoned)
+            self.touch(group)

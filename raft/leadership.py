@@ -1,0 +1,238 @@
+"""One term of office: replication, commitment, reads and the handover."""
+
+from collections import deque
+from collections.abc import Container
+from typing import NamedTuple, Protocol
+
+from raft.config import Configuration
+from raft.log import Log, last_possible_match
+from raft.messages import Append, Appended, CoreMessage, Mismatch, TakeOver
+from raft.progress import Mode, Progress
+
+APPEND_BYTES = 1 << 20
+ENTRY_OVERHEAD_BYTES = 32
+PROBE_TICKS = 4  # How often a follower that owes an answer is asked again.
+UNRESPONSIVE_TICKS = 80  # After this it no longer supports the leader's quorum.
+HANDOVER_TICKS = 40
+
+
+class Peers(Protocol):
+    """The host's links, as the core sees them."""
+
+    def is_reachable(self, node: str) -> bool: ...
+    def is_congested(self, node: str) -> bool: ...
+    def post(self, node: str, message: CoreMessage, size_bytes: int = 0) -> None: ...
+
+
+class Read(NamedTuple):
+    round: int
+    node: str
+    token: int
+    log_index: int
+
+
+class Leadership:
+    def __init__(self, node: str, log: Log, config: Configuration, peers: Peers) -> None:
+        self.first_index = log.last_index + 1  # Of this term.
+        self.followers: dict[str, Progress] = {}
+        self.successor: str | None = None
+        self.node, self._log, self._peers = node, log, peers
+        self._handover_ticks = 0
+        self._invited = False
+        self._read_round = 0
+        self._reads: deque[Read] = deque()
+        self.reconfigure(config)
+
+    def reconfigure(self, config: Configuration) -> None:
+        self._config = config
+        next_index = self._log.last_index + 1
+        self.followers = {
+            node: self.followers.get(node)
+            or Progress(config.voters.get(node, 0), next_index, Mode.STREAMING)
+            for node in config.members
+            if node != self.node
+        }
+
+    def _voting_followers(self) -> list[tuple[str, Progress]]:
+        counts = self._config.counts
+        return [(n, p) for n, p in self.followers.items() if counts(n, p.incarnation)]
+
+    def committable_index(self) -> int:
+        """The highest entry of this term that a quorum has on disk, or 0.
+
+        Copies of an older term's entry prove nothing: a later leader could still replace it.
+        """
+        synced = [progress.synced_index for _, progress in self._voting_followers()]
+        index = self._config.reached_by_quorum([self._log.synced_index, *synced])
+        return index if index >= self.first_index else 0
+
+    def is_responsive(self, node: str) -> bool:
+        silent_ticks = self.followers[node].silent_ticks
+        return silent_ticks < UNRESPONSIVE_TICKS and self._peers.is_reachable(node)
+
+    def has_quorum(self) -> bool:
+        responsive = sum(self.is_responsive(node) for node, _ in self._voting_followers())
+        return 1 + responsive >= self._config.quorum
+
+    # Answers
+
+    def _heard(self, node: str, incarnation: int) -> Progress | None:
+        progress = self.followers.get(node)
+        if progress is None:
+            return None
+        if progress.incarnation != incarnation:  # What the one before it held is gone.
+            progress = Progress(incarnation, self._log.last_index + 1, Mode.PROBING)
+            self.followers[node] = progress
+        progress.silent_ticks = 0
+        return progress
+
+    def on_appended(self, node: str, answer: Appended) -> None:
+        if progress := self._heard(node, answer.incarnation):
+            progress.acknowledged(answer.received_index, answer.synced_index)
+            progress.read_round = max(progress.read_round, answer.read_round)
+
+    def on_mismatch(self, node: str, answer: Mismatch) -> None:
+        progress = self._heard(node, answer.incarnation)
+        if progress is None or progress.mode is Mode.SNAPSHOT:
+            return
+        if progress.mode is Mode.PROBING and answer.previous_index != progress.next_index - 1:
+            return  # About an append that was sent before the present probe.
+        index = last_possible_match(self._log, answer.hint_index, answer.hint_term)
+        progress.synced_index = min(progress.synced_index, index)
+        progress.restart(Mode.PROBING, index + 1)
+
+    def on_absent(self, node: str) -> None:
+        if progress := self.followers.get(node):
+            self.probe(node, self._log.last_index + 1)
+            progress.probe_due = False  # Asking again at once would spin.
+
+    def probe(self, node: str, next_index: int) -> None:
+        if progress := self.followers.get(node):
+            progress.restart(Mode.PROBING, next_index)
+
+    # Sending
+
+    def replicate(self, commit_index: int, awaiting_commit: Container[str]) -> None:
+        """Send what each follower lacks. Only `awaiting_commit` get a message just for a commit."""
+        for node, progress in self.followers.items():
+            if not self._peers.is_reachable(node):
+                continue
+            if progress.next_index <= self._log.base_index:
+                progress.mode = Mode.SNAPSHOT
+            if progress.mode is Mode.SNAPSHOT:
+                if progress.probe_due:  # Any agreed point will do to learn that it still follows.
+                    self._send(node, progress, 0, commit_index, with_entries=False)
+                continue
+            while self._may_stream(node, progress):
+                self._send(node, progress, progress.next_index - 1, commit_index, with_entries=True)
+            owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
+            if progress.probe_due or owes_commit:
+                self._send(node, progress, progress.next_index - 1, commit_index, False)
+        self._invite_successor()
+
+    def _may_stream(self, node: str, progress: Progress) -> bool:
+        return (
+            progress.next_index <= self._log.last_index
+            and progress.mode is Mode.STREAMING
+            and progress.has_room
+            and not self._peers.is_congested(node)
+        )
+
+    @staticmethod
+    def _owes_commit(progress: Progress, commit_index: int) -> bool:
+        usable_index = min(commit_index, progress.next_index - 1)
+        return progress.mode is Mode.STREAMING and progress.told_commit_index < usable_index
+
+    def _send(
+        self, node: str, progress: Progress, previous: int, commit_index: int, with_entries: bool
+    ) -> None:
+        log = self._log
+        entries = log.entries(previous + 1, APPEND_BYTES) if with_entries else []
+        size_bytes = sum([len(entry.data) + ENTRY_OVERHEAD_BYTES for entry in entries])
+        append = Append(
+            log.group,
+            log.incarnation,
+            log.term,
+            previous,
+            log.term_at(previous) if previous else 0,
+            entries,
+            commit_index,
+            self._read_round,
+            progress.probe_due,
+        )
+        self._peers.post(node, append, size_bytes)
+        if entries:
+            progress.sent(entries[-1].index, size_bytes)
+        progress.told_commit_index = min(commit_index, previous + len(entries))
+        progress.probe_due = False
+
+    def is_streaming(self, node: str, index: int) -> bool:
+        """Whether the entry at `index` is on its way to `node`, or there."""
+        progress = self.followers.get(node)
+        return bool(progress and progress.mode is Mode.STREAMING and progress.next_index > index)
+
+    # Time
+
+    def _owes_answer(self, progress: Progress) -> bool:
+        return (
+            progress.mode is not Mode.STREAMING
+            or progress.synced_index < self._log.last_index
+            or progress.read_round < self._read_round
+        )
+
+    def is_idle(self, commit_index: int) -> bool:
+        return self.successor is None and not any(
+            self._owes_answer(progress) or self._owes_commit(progress, commit_index)
+            for node, progress in self.followers.items()
+            if self._peers.is_reachable(node)
+        )
+
+    def tick(self, commit_index: int) -> None:
+        for node, progress in self.followers.items():
+            if self._owes_answer(progress) and self._peers.is_reachable(node):
+                progress.silent_ticks += 1
+                progress.probe_due |= progress.silent_ticks % PROBE_TICKS == 0
+        self._handover_ticks += 1
+        if self._handover_ticks > HANDOVER_TICKS:
+            self.successor = None
+        self.replicate(commit_index, self.followers)
+
+    # Handing over
+
+    def hand_over(self, node: str) -> None:
+        self.successor, self._handover_ticks, self._invited = node, 0, False
+
+    def best_successor(self) -> str | None:
+        candidates = {
+            node: progress.synced_index
+            for node, progress in self._voting_followers()
+            if progress.mode is Mode.STREAMING and self.is_responsive(node)
+        }
+        return max(candidates, key=candidates.__getitem__, default=None)
+
+    def _invite_successor(self) -> None:
+        log = self._log
+        if self.successor is None or self._invited:
+            return
+        if self.followers[self.successor].synced_index == log.last_index:
+            self._peers.post(self.successor, TakeOver(log.group, log.incarnation, log.term))
+            self._invited = True
+
+    # Linearizable reads
+
+    def begin_read(self, node: str, token: int, commit_index: int) -> None:
+        """Entries of earlier terms may be committed unknown to us, hence at least our first."""
+        self._read_round += 1
+        self._reads.append(Read(self._read_round, node, token, max(commit_index, self.first_index)))
+        for progress in self.followers.values():
+            progress.probe_due = True
+
+    def take_confirmed_reads(self) -> list[Read]:
+        """The reads after whose start a quorum still followed this leader."""
+        confirmed = []
+        if self._reads:
+            rounds = [progress.read_round for _, progress in self._voting_followers()]
+            reached = self._config.reached_by_quorum([self._read_round, *rounds])
+            while self._reads and self._reads[0].round <= reached:
+                confirmed.append(self._reads.popleft())
+        return confirmed

@@ -1,0 +1,69 @@
+"""Everything that the groups of one node have to say to the others, gathered per turn."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from raft.messages import Message
+from raft.turn import Turn
+
+BATCH_BYTES = 2 << 20
+CONGESTED_BYTES = 8 << 20  # A link with this much waiting takes no more entries.
+
+
+class BulkStream(Protocol):
+    """A connection of its own, with back-pressure. Both methods raise OSError when it ends."""
+
+    async def send(self, payload: bytes, /) -> None: ...
+    async def receive(self) -> bytes: ...
+
+
+class Transport(Protocol):
+    def send_batch(self, node: str, messages: list[Message]) -> None: ...
+    def backlog_bytes(self, node: str) -> int: ...
+    def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]: ...
+
+
+class Outbox:
+    def __init__(self, transport: Transport, turn: Turn) -> None:
+        self.boot_ids: dict[str, int] = {}  # Of the nodes to which a link is up.
+        self._transport, self._turn = transport, turn
+        self._batches: dict[str, list[Message]] = {}
+        self._batch_bytes: dict[str, int] = {}
+
+    def open(self, node: str, boot_id: int) -> None:
+        self.boot_ids[node] = boot_id
+        self._batches[node], self._batch_bytes[node] = [], 0
+
+    def close(self, node: str) -> None:
+        del self.boot_ids[node], self._batches[node], self._batch_bytes[node]
+
+    def is_reachable(self, node: str) -> bool:
+        return node in self.boot_ids
+
+    def is_congested(self, node: str) -> bool:
+        return self._transport.backlog_bytes(node) >= CONGESTED_BYTES
+
+    def post(self, node: str, message: Message, size_bytes: int = 0) -> None:
+        """Dropped without a link: whatever still matters is said again when one comes up."""
+        batch = self._batches.get(node)
+        if batch is None:
+            return
+        if not batch:
+            self._turn.last(self._send_all)
+        batch.append(message)
+        self._batch_bytes[node] += size_bytes
+        if self._batch_bytes[node] >= BATCH_BYTES:
+            self._send(node)
+
+    def broadcast(self, message: Message) -> None:
+        for node in self.boot_ids:
+            self.post(node, message)
+
+    def _send_all(self) -> None:
+        for node, batch in self._batches.items():
+            if batch:
+                self._send(node)
+
+    def _send(self, node: str) -> None:
+        batch, self._batches[node], self._batch_bytes[node] = self._batches[node], [], 0
+        self._transport.send_batch(node, batch)

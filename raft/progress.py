@@ -1,0 +1,50 @@
+"""A leader's view of one follower."""
+
+from collections import deque
+from enum import Enum, auto
+
+WINDOW_BYTES = 8 << 20  # Sent to one follower and not yet on its disk.
+WINDOW_APPENDS = 256
+
+
+class Mode(Enum):
+    PROBING = auto()  # Looking for the point where the two logs agree.
+    STREAMING = auto()  # Sending entries ahead of the answers, within the window.
+    SNAPSHOT = auto()  # What it lacks has been compacted away.
+
+
+class Progress:
+    def __init__(self, incarnation: int, next_index: int, mode: Mode) -> None:
+        self.incarnation = incarnation  # The one that answered last.
+        self.mode = mode
+        self.next_index = next_index
+        self.synced_index = 0
+        self.told_commit_index = 0
+        self.read_round = 0
+        self.silent_ticks = 0  # Only counted while an answer is due.
+        self.probe_due = True
+        self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
+        self._window_bytes = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self._window_bytes < WINDOW_BYTES and len(self._window) < WINDOW_APPENDS
+
+    def restart(self, mode: Mode, next_index: int) -> None:
+        self.mode, self.next_index = mode, next_index
+        self.probe_due = mode is Mode.PROBING
+        self.told_commit_index = 0
+        self._window.clear()
+        self._window_bytes = 0
+
+    def sent(self, last_index: int, size_bytes: int) -> None:
+        self.next_index = last_index + 1
+        self._window.append((last_index, size_bytes))
+        self._window_bytes += size_bytes
+
+    def acknowledged(self, received_index: int, synced_index: int) -> None:
+        self.synced_index = max(self.synced_index, synced_index)
+        if self.mode is Mode.PROBING and received_index >= self.next_index - 1:
+            self.restart(Mode.STREAMING, received_index + 1)
+        while self._window and self._window[0][0] <= synced_index:
+            self._window_bytes -= self._window.popleft()[1]

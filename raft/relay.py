@@ -1,0 +1,80 @@
+"""Takes a machine's notices to the clients that they are meant for.
+
+A node with a current replica serves its own client, so bodies cross the network only once.
+The leader pushes to the others.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import msgpack
+
+from raft.leadership import Leadership
+from raft.machine import EntryReader, Notice
+from raft.messages import Handled, Pushed
+from raft.outbox import Outbox
+from raft.sessions import ReplicatedState
+from raft.switchboard import Switchboard
+
+
+class Relay:
+    def __init__(
+        self,
+        group: int,
+        state: ReplicatedState,
+        read: EntryReader,
+        switchboard: Switchboard,
+        outbox: Outbox,
+    ) -> None:
+        self._group, self._state, self._read = group, state, read
+        self._switchboard, self._outbox = switchboard, outbox
+        self._pushed: dict[str, tuple[int, int]] = {}  # Node: its boot, and the last number.
+
+    def start_over(self, node: str) -> None:
+        """On a new link or in a new term, nothing is known to have reached `node`."""
+        self._pushed.pop(node, None)
+        if node in self._state.sessions:
+            self._state.addressed[node] = self._state.index
+
+    def serve(self, leadership: Leadership | None) -> None:
+        addressed = self._state.addressed
+        if addressed.pop(self._switchboard.node, 0):
+            self._serve_own_client()
+        if leadership is None:
+            addressed.clear()
+            return
+        for node, index in list(addressed.items()):
+            if not leadership.is_streaming(node, index):
+                self._push(node)
+                del addressed[node]
+            elif leadership.followers[node].synced_index >= index:
+                del addressed[node]
+
+    def _notices_after(self, node: str, known: int) -> Iterator[tuple[int, Notice[Any]]]:
+        session = self._state.sessions[node]
+        skipped = max(0, known - session.notices_received)
+        first = session.notices_received + skipped + 1
+        for number, notice in enumerate(session.notices[skipped:], first):
+            body = self._state.machine.attach(notice.body, self._read, node)
+            yield number, Notice(body, notice.sequence, notice.position)
+
+    def _serve_own_client(self) -> None:
+        node = self._switchboard.node
+        session = self._state.sessions[node]
+        client = self._switchboard.clients.get(self._group)
+        if client and session.boot_id == self._switchboard.boot_id:
+            for number, notice in self._notices_after(node, client.notices_received):
+                client.receive(number, notice)
+            client.handled(session.sequence)
+
+    def _push(self, node: str) -> None:
+        session = self._state.sessions[node]
+        if self._outbox.boot_ids.get(node) != session.boot_id:
+            return
+        boot_id, pushed = self._pushed.get(node, (0, 0))
+        pushed = pushed if boot_id == session.boot_id else 0
+        for number, notice in self._notices_after(node, pushed):
+            data = msgpack.encode(notice)
+            self._outbox.post(node, Pushed(self._group, session.boot_id, number, data), len(data))
+            self._pushed[node] = session.boot_id, number
+        self._outbox.post(node, Handled(self._group, session.boot_id, session.sequence))

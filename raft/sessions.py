@@ -1,0 +1,123 @@
+"""Exactly-once, ordered conversation between each node and a machine.
+
+Sessions are replicated state. Each one knows the next request to expect and keeps the notices
+that its node has not acknowledged, so any replica can carry on where another stopped.
+"""
+
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from raft.config import Configuration
+from raft.machine import LEADER, MACHINE_VERSION, Codec, Machine, Notice, Request
+from storage.entry import Entry, Snapshot
+
+
+class VersionError(Exception):
+    """Stored or replicated state comes from a newer release."""
+
+
+class Session(Struct):
+    boot_id: int
+    sequence: int  # Of the last request applied.
+    notices_received: int
+    notices: list[Notice[Any]]  # Numbered from notices_received + 1.
+
+
+class _StoredSession(Struct):
+    boot_id: int
+    sequence: int
+    notices_received: int
+    notices: list[bytes]
+
+
+class _StoredState(Struct):
+    version: int
+    config: Configuration
+    time_ms: int
+    sessions: dict[str, _StoredSession]
+    machine: bytes
+
+
+def _check_version(version: int) -> None:
+    if version > MACHINE_VERSION:
+        raise VersionError(f"machine version {version} is newer than this release's")
+
+
+class ReplicatedState:
+    """A machine with its sessions. It is the machine's `Context` too."""
+
+    def __init__(self, machine: Machine, codec: Codec) -> None:
+        self.machine = machine
+        self.sessions: dict[str, Session] = {}
+        self.index = 0
+        self.time_ms = 0
+        self.node = LEADER
+        self.addressed: dict[str, int] = {}  # Node: the last entry that had anything for it.
+        self._codec = codec
+
+    def apply(self, entry: Entry) -> None:
+        self.index = entry.index
+        if entry.marked:
+            return
+        request = self._codec.request(entry.data)
+        _check_version(request.version)
+        self.time_ms = max(self.time_ms, entry.time_ms)
+        self.node = request.node
+        if request.node == LEADER:
+            for node, boot_id in (request.abandoned or {}).items():
+                if self.sessions[node].boot_id == boot_id:
+                    self.machine.abandon(self, node)
+            for operation in request.operations:
+                self.machine.apply(self, operation)
+        elif session := self._admit(request):
+            for position, operation in enumerate(request.operations):
+                result = self.machine.apply(self, operation)
+                if result is not None:
+                    session.notices.append(Notice(result, request.sequence, position))
+        self.machine.conclude(self)
+
+    def _admit(self, request: Request[Any]) -> Session | None:
+        """The request's session, unless it is a repeat or would overtake one that was lost."""
+        session = self.sessions.get(request.node)
+        if session is None or session.boot_id != request.boot_id:
+            if session is not None:
+                self.machine.abandon(self, request.node)
+            session = self.sessions[request.node] = Session(request.boot_id, 0, 0, [])
+        self.addressed[request.node] = self.index
+        if request.sequence != session.sequence + 1:
+            return None
+        session.sequence = request.sequence
+        del session.notices[: request.notices_received - session.notices_received]
+        session.notices_received = request.notices_received
+        return session
+
+    def tell(self, node: str, news: Any) -> None:
+        self.sessions[node].notices.append(Notice(news))
+        self.addressed[node] = self.index
+
+    def snapshot(self, term: int, config: Configuration) -> Snapshot:
+        """Equal bytes on every replica at the same index."""
+        machine, live = self.machine.snapshot()
+        sessions = {
+            node: _StoredSession(
+                s.boot_id, s.sequence, s.notices_received, [msgpack.encode(n) for n in s.notices]
+            )
+            for node, s in self.sessions.items()
+        }
+        state = _StoredState(MACHINE_VERSION, config, self.time_ms, sessions, machine)
+        return Snapshot(self.index, term, msgpack.encode(state), live)
+
+    def restore(self, snapshot: Snapshot) -> Configuration:
+        state = msgpack.decode(snapshot.state, type=_StoredState)
+        _check_version(state.version)
+        self.index, self.time_ms = snapshot.index, state.time_ms
+        self.sessions = {
+            node: Session(
+                s.boot_id, s.sequence, s.notices_received, [*map(self._codec.notice, s.notices)]
+            )
+            for node, s in state.sessions.items()
+        }
+        self.addressed = dict.fromkeys(self.sessions, self.index)
+        self.machine.restore(state.machine)
+        return state.config

@@ -1,0 +1,83 @@
+"""Schedules a node's snapshot transfers, in both directions."""
+
+from collections import defaultdict
+from typing import Protocol
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from raft import transfer
+from raft.group import Group
+from raft.leadership import Leadership
+from raft.outbox import BulkStream, Transport
+from raft.progress import Mode
+from storage.errors import DamageError
+
+TRANSFERS_PER_PEER = 4
+RETRY_S = 0.5
+
+
+class Replicas(Protocol):
+    groups: dict[int, Group]
+
+    def touch(self, group: Group) -> None: ...
+    def fail(self, group: Group, error: Exception) -> None: ...
+
+
+class Shipping:
+    def __init__(self, host: Replicas, transport: Transport, log: FilteringBoundLogger) -> None:
+        self._host, self._transport, self._log = host, transport, log
+        self._sending: set[tuple[int, str]] = set()
+        self._receiving: set[int] = set()
+        self._slots: defaultdict[str, trio.Semaphore]
+        self._slots = defaultdict(lambda: trio.Semaphore(TRANSFERS_PER_PEER))
+
+    def start_due(self, nursery: trio.Nursery, group: Group, leadership: Leadership) -> None:
+        for node, progress in leadership.followers.items():
+            is_due = progress.mode is Mode.SNAPSHOT and (group.id, node) not in self._sending
+            if is_due and leadership.is_responsive(node):
+                self._sending.add((group.id, node))
+                nursery.start_soon(self._send, group, leadership, node)
+
+    async def _send(self, group: Group, leadership: Leadership, node: str) -> None:
+        def check() -> None:
+            if self._host.groups.get(group.id) is not group or group.core.leadership != leadership:
+                raise ConnectionError("this replica no longer leads")
+
+        try:
+            async with self._slots[node], self._transport.open_bulk(node) as stream:
+                index = await transfer.send_snapshot(stream, group, node, check)
+        except OSError as error:
+            self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
+            await trio.sleep(RETRY_S)
+            index = group.log.last_index
+        except DamageError as error:
+            self._host.fail(group, error)
+            return
+        finally:
+            self._sending.discard((group.id, node))
+        leadership.probe(node, index + 1)
+        self._host.touch(group)
+
+    async def serve(self, sender: str, stream: BulkStream) -> None:
+        """Take one snapshot. Raises OSError if it is refused or cut short."""
+        offer = await transfer.receive_offer(stream)
+        group = self._host.groups.get(offer.group)
+        if group is None or group.id in self._receiving:
+            raise ConnectionError("no replica is ready for this snapshot")
+
+        def is_needed() -> bool:
+            core = group.core
+            in_term = core.leader == sender and core.log.term == offer.leader_term
+            if self._host.groups.get(group.id) is not group or not in_term:
+                raise ConnectionError("the sender no longer leads this replica")
+            # With that entry at hand, a switch would drop later ones that we have vouched for.
+            return not core.holds(offer.index, offer.term)
+
+        self._receiving.add(group.id)
+        try:
+            await transfer.receive_snapshot(stream, group, offer, is_needed)
+            self._log.debug("snapshot received", group=group.id, index=offer.index, sender=sender)
+        finally:
+            self._receiving.discard(group.id)
+            self._host.touch(group)

@@ -1,0 +1,110 @@
+"""Connects this node's clients and readers with each group's leader, wherever that is."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+import trio
+
+from raft.client import GroupClient
+from raft.machine import Codec
+from raft.messages import Forward, Handled, Message, Pushed, ReadIndex, ReadRequest
+from raft.outbox import Outbox
+from raft.turn import Turn
+
+
+class Leader(NamedTuple):
+    node: str
+    term: int
+
+
+class _Read:
+    def __init__(self, group: int) -> None:
+        self.group = group
+        self.index = 0
+        self.answered = trio.Event()
+
+
+class Switchboard:
+    def __init__(
+        self,
+        node: str,
+        boot_id: int,
+        turn: Turn,
+        outbox: Outbox,
+        receive_locally: Callable[[str, Message], None],
+    ) -> None:
+        self.node, self.boot_id, self.turn = node, boot_id, turn
+        self.leaders: dict[int, Leader] = {}
+        self.clients: dict[int, GroupClient] = {}
+        self._outbox, self._receive_locally = outbox, receive_locally
+        self._reads: dict[int, _Read] = {}
+        self._tokens = count(boot_id >> 1)  # A late answer to the last boot must match nothing.
+
+    def client(self, group: int, codec: Codec) -> GroupClient:
+        """There is one per group and boot, since it numbers the node's requests."""
+        if group not in self.clients:
+            self.clients[group] = GroupClient(group, codec, self)
+        return self.clients[group]
+
+    def forget(self, group: int) -> None:
+        """The group has been deleted."""
+        self.leaders.pop(group, None)
+        if client := self.clients.pop(group, None):
+            client.close()
+
+    def send(self, node: str, message: Message, size_bytes: int = 0) -> None:
+        if node == self.node:
+            self._receive_locally(node, message)
+        else:
+            self._outbox.post(node, message, size_bytes)
+
+    def forward(self, group: int, request: bytes) -> None:
+        if leader := self.leaders.get(group):
+            self.send(leader.node, Forward(group, leader.term, request), len(request))
+
+    async def read_index(self, group: int) -> int:
+        """An index that covers everything committed before this call. Waits for a leader."""
+        token = next(self._tokens)
+        read = self._reads[token] = _Read(group)
+        try:
+            if leader := self.leaders.get(group):
+                self.send(leader.node, ReadRequest(group, token))
+            await read.answered.wait()
+        finally:
+            del self._reads[token]
+        return read.index
+
+    # News about leaders
+
+    def on_leading(self, group: int, leader: Leader) -> None:
+        known = self.leaders.get(group)
+        if known and known.term >= leader.term:
+            return
+        self.leaders[group] = leader
+        if client := self.clients.get(group):
+            client.resend()
+        for token, read in self._reads.items():
+            if read.group == group:
+                self.send(leader.node, ReadRequest(group, token))
+
+    def on_resigned(self, group: int, leader: Leader) -> None:
+        if self.leaders.get(group) == leader:
+            del self.leaders[group]
+
+    def on_link_down(self, node: str) -> None:
+        for group in [group for group, leader in self.leaders.items() if leader.node == node]:
+            del self.leaders[group]
+
+    # Answers from leaders
+
+    def on_answer(self, answer: Pushed | Handled | ReadIndex) -> None:
+        if isinstance(answer, ReadIndex):
+            if read := self._reads.get(answer.token):
+                read.index = answer.index
+                read.answered.set()
+        elif answer.boot_id == self.boot_id and (client := self.clients.get(answer.group)):
+            if isinstance(answer, Pushed):
+                client.receive(answer.number, client.codec.notice(answer.notice))
+            else:
+                client.handled(answer.sequence)

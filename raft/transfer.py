@@ -1,0 +1,129 @@
+"""Sending a snapshot, with the live entries that it names, to a follower that is too far behind."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from msgspec import DecodeError, Struct, msgpack
+
+from raft.group import Group
+from raft.leadership import ENTRY_OVERHEAD_BYTES
+from raft.outbox import BulkStream
+from storage.entry import Entry, Snapshot
+from storage.ranges import IndexRanges
+
+CHUNK_BYTES = 1 << 20
+
+
+class Offer(Struct, tag=True):
+    group: int
+    leader_term: int
+    index: int
+    term: int
+
+
+class Accepted(Struct, tag=True):
+    held_through: int  # The follower already has the live entries up to here.
+
+
+class Entries(Struct, tag=True):
+    entries: list[Entry]
+
+
+class Piece(Struct, tag=True):
+    """Part of the encoded snapshot."""
+
+    data: bytes
+    is_last: bool
+
+
+class Finished(Struct, tag=True):
+    """The follower now holds the offered entry, whether or not it needed the snapshot."""
+
+
+_decoder = msgpack.Decoder(Offer | Accepted | Entries | Piece | Finished)
+_Step = TypeVar("_Step")
+
+
+async def _expect(stream: BulkStream, *expected: type[_Step]) -> _Step:
+    try:
+        step = _decoder.decode(await stream.receive())
+    except DecodeError as error:
+        raise ConnectionError(f"malformed snapshot transfer: {error}") from error
+    if not isinstance(step, expected):
+        raise ConnectionError(f"unexpected {type(step).__name__} in a snapshot transfer")
+    return step
+
+
+def _chunks(group: Group, indexes: IndexRanges) -> Iterator[list[Entry]]:
+    chunk, size_bytes = [], 0
+    for index in indexes:
+        chunk.append(entry := group.log.entry(index))
+        size_bytes += len(entry.data) + ENTRY_OVERHEAD_BYTES
+        if size_bytes >= CHUNK_BYTES:
+            yield chunk
+            chunk, size_bytes = [], 0
+    if chunk:
+        yield chunk
+
+
+async def send_snapshot(
+    stream: BulkStream, group: Group, node: str, check: Callable[[], None]
+) -> int:
+    """Returns the snapshot's index. `check` raises ConnectionError once the transfer is moot."""
+    check()
+    snapshot, leader_term = group.compactor.capture(), group.log.term
+    group.compactor.sending[node] = snapshot.index
+    try:
+        with group.log.pin(snapshot.live):
+            offer = Offer(group.id, leader_term, snapshot.index, snapshot.term)
+            await stream.send(msgpack.encode(offer))
+            answer = await _expect(stream, Accepted, Finished)
+            if not isinstance(answer, Accepted):
+                return snapshot.index
+            check()
+            for chunk in _chunks(group, snapshot.live.above(answer.held_through)):
+                await stream.send(msgpack.encode(Entries(chunk)))
+                check()
+        encoded = msgpack.encode(snapshot)
+        for start in range(0, len(encoded), CHUNK_BYTES):
+            end = start + CHUNK_BYTES
+            await stream.send(msgpack.encode(Piece(encoded[start:end], end >= len(encoded))))
+        await _expect(stream, Finished)
+    finally:
+        del group.compactor.sending[node]
+    return snapshot.index
+
+
+async def receive_offer(stream: BulkStream) -> Offer:
+    return await _expect(stream, Offer)
+
+
+async def receive_snapshot(
+    stream: BulkStream, group: Group, offer: Offer, is_needed: Callable[[], bool]
+) -> None:
+    """Nothing changes until every live entry is on disk. Then the switch is one log record.
+
+    `is_needed` raises ConnectionError if the sender is no longer the group's leader.
+    """
+    if is_needed():
+        install = group.log.begin_install(group.state.index)
+        installed = False
+        try:
+            await stream.send(msgpack.encode(Accepted(install.held_through)))
+            pieces: list[Piece] = []
+            while not (pieces and pieces[-1].is_last):
+                step = await _expect(stream, Entries, Piece)
+                if isinstance(step, Entries):
+                    await install.add(step.entries)
+                elif isinstance(step, Piece):
+                    pieces.append(step)
+            snapshot = msgpack.decode(b"".join(piece.data for piece in pieces), type=Snapshot)
+            await install.prepare()
+            if is_needed():
+                install.commit(snapshot)
+                installed = True
+                group.install(snapshot)
+        finally:
+            if not installed:
+                install.abort()
+    await stream.send(msgpack.encode(Finished()))
