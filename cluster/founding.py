@@ -1,0 +1,80 @@
+"""How empty nodes become a cluster, and how an empty node finds the one that already exists."""
+
+from collections.abc import Sequence
+from random import Random
+
+import trio
+from msgspec import Struct
+from structlog.typing import FilteringBoundLogger
+
+from cluster.identity import Founding, new_id
+from cluster.messenger import Messenger, Signal
+from cluster.registry import NodeRecord
+
+REMINDER_S = 10
+
+
+class Standing(Struct):
+    """Told to each peer when a link comes up, and again when it changes."""
+
+    node: NodeRecord
+    peers: list[str]
+    founding: Founding | None
+
+
+STANDING = Signal("standing", Standing)
+
+
+class Founder:
+    def __init__(
+        self,
+        node: NodeRecord,
+        peers: Sequence[str],
+        founding: Founding | None,
+        messenger: Messenger,
+    ) -> None:
+        self._own = Standing(node, sorted(peers), founding)
+        self._messenger = messenger
+        self._heard: dict[str, Standing] = {}
+        self._news = trio.lowlevel.ParkingLot()
+        messenger.listen(STANDING, self._on_standing)
+        messenger.on_peer_change.append(self._on_peer_change)
+
+    def _on_peer_change(self, name: str) -> None:
+        self._heard.pop(name, None)
+        self._messenger.tell(name, STANDING, self._own)
+
+    def _on_standing(self, sender: str, standing: Standing) -> None:
+        self._heard[sender] = standing
+        self._news.unpark_all()
+
+    async def find_cluster(self, random: Random, log: FilteringBoundLogger) -> Founding:
+        """The caller stores the result, and then calls `announce`."""
+        while not (founding := self._decide(random)):
+            with trio.move_on_after(REMINDER_S) as wait:
+                await self._news.park()
+            if wait.cancelled_caught:
+                log.warning(
+                    "a cluster is founded only when all of --peers answer with the same list",
+                    waiting_for=self._missing(),
+                )
+        return founding
+
+    def announce(self, founding: Founding) -> None:
+        self._own.founding = founding
+        self._messenger.tell_all(STANDING, self._own)
+
+    def _missing(self) -> list[str]:
+        own = self._own
+        agreeing = [own.node.name, *(n for n, s in self._heard.items() if s.peers == own.peers)]
+        return [name for name in own.peers if name not in agreeing]
+
+    def _decide(self, random: Random) -> Founding | None:
+        """Only the first of the peers founds, so that there cannot be two foundings."""
+        for standing in self._heard.values():
+            if standing.founding:
+                return standing.founding
+        own = self._own
+        if own.node.name != own.peers[0] or self._missing():
+            return None
+        return Founding(new_id(random), [own.node, *(self._heard[n].node for n in own.peers[1:])])

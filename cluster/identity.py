@@ -1,0 +1,48 @@
+"""Who this node is and which cluster it belongs to, as kept in its data directory."""
+
+from random import Random
+
+from msgspec import Struct, msgpack
+
+from cluster.registry import NodeRecord
+from storage.directory import DataDirectory
+from storage.errors import StorageError
+
+RECORD_NAME = "identity"
+
+
+class Founding(Struct, frozen=True):
+    """How a cluster began. It lists ids, so a founder that hears of it late is still one."""
+
+    cluster_id: int
+    nodes: list[NodeRecord]
+
+
+class Identity(Struct, frozen=True):
+    name: str
+    node_id: int  # Changes when the node loses its data, so that nobody relies on its old word.
+    founding: Founding | None = None
+    loss: str = ""  # What became of the data that it held under the id before.
+
+
+def new_id(random: Random) -> int:
+    return random.randrange(1, 1 << 63)
+
+
+def save_identity(directory: DataDirectory, identity: Identity) -> Identity:
+    directory.write_record(RECORD_NAME, msgpack.encode(identity))
+    return identity
+
+
+def load_identity(directory: DataDirectory, name: str, random: Random) -> Identity:
+    """A new node's id is stored before anyone can hear of it."""
+    record = directory.read_record(RECORD_NAME)
+    if record is None:
+        return save_identity(directory, Identity(name, new_id(random)))
+    identity = msgpack.decode(record, type=Identity)
+    if identity.name != name:
+        raise StorageError(
+            f"{directory.path} belongs to the node {identity.name}, not to {name}; "
+            f"start it with --name {identity.name}, or choose another --data-dir"
+        )
+    return identity

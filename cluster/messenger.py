@@ -1,0 +1,204 @@
+"""What travels over the links: Raft's batches, and calls and signals between nodes."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import trio
+from msgspec import DecodeError, Struct, msgpack
+
+from cluster.links import Hello, Links, MalformedMessage, Payload
+from raft.host import Host
+from raft.messages import Message
+from raft.outbox import BulkStream
+
+SERVE_TIMEOUT_S = 60
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+@dataclass(frozen=True)
+class Procedure(Generic[In, Out]):
+    """Something that one node can ask of another. The types are msgspec's."""
+
+    name: str
+    request_type: type[In]
+    answer_type: type[Out]
+
+
+@dataclass(frozen=True)
+class Signal(Generic[In]):
+    """Something that one node can tell another, at most once and in order."""
+
+    name: str
+    type: type[In]
+
+
+class _Batch(Struct, array_like=True, tag=1, gc=False):
+    messages: list[Message]
+
+
+class _Call(Struct, array_like=True, tag=2):
+    number: int
+    name: str
+    request: bytes
+
+
+class _Answer(Struct, array_like=True, tag=3):
+    number: int
+    answer: bytes | None  # None if the node cannot answer.
+
+
+class _Told(Struct, array_like=True, tag=4):
+    name: str
+    value: bytes
+
+
+_packets = msgpack.Decoder(_Batch | _Call | _Answer | _Told)
+
+
+def _decode(data: bytes, kind: type[In]) -> In:
+    try:
+        return msgpack.decode(data, type=kind)
+    except DecodeError as error:
+        raise MalformedMessage(str(error)) from error
+
+
+class _Pending:
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        self.answer: bytes | None = None
+
+
+class Messenger:
+    """The links' handler and the host's transport. Both are attached after they are built."""
+
+    links: Links
+    host: Host
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self.peers: dict[str, Hello] = {}
+        self.on_peer_change: list[Callable[[str], None]] = []
+        self._nursery = nursery
+        self._procedures: dict[str, tuple[type[Any], Callable[[Any], Awaitable[Any]]]] = {}
+        self._listeners: dict[str, tuple[type[Any], Callable[[str, Any], None]]] = {}
+        self._pending: dict[str, dict[int, _Pending]] = {}
+        self._numbers = count(1)
+
+    # Calls and signals
+
+    def serve(self, procedure: Procedure[In, Out], answer: Callable[[In], Awaitable[Out]]) -> None:
+        self._procedures[procedure.name] = procedure.request_type, answer
+
+    def listen(self, signal: Signal[In], listener: Callable[[str, In], None]) -> None:
+        self._listeners[signal.name] = signal.type, listener
+
+    def tell(self, node: str, signal: Signal[In], value: In) -> None:
+        self.links.send(node, msgpack.encode(_Told(signal.name, msgpack.encode(value))))
+
+    def tell_all(self, signal: Signal[In], value: In) -> None:
+        for node in self.peers:
+            self.tell(node, signal, value)
+
+    async def call(self, node: str, procedure: Procedure[In, Out], request: In) -> Out:
+        """Ask any node, this one included. Raises ConnectionError if it cannot answer."""
+        if node == self.host.node:
+            answer: Out = await self._procedures[procedure.name][1](request)
+            return answer
+        if (calls := self._pending.get(node)) is None:
+            raise ConnectionError(f"{node} is unreachable")
+        number = next(self._numbers)
+        pending = calls[number] = _Pending()
+        try:
+            call = _Call(number, procedure.name, msgpack.encode(request))
+            self.links.send(node, msgpack.encode(call))
+            await pending.done.wait()
+        finally:
+            del calls[number]
+        if pending.answer is None:
+            raise ConnectionError(f"{node} did not answer")
+        return msgpack.decode(pending.answer, type=procedure.answer_type)
+
+    async def call_all(
+        self, procedure: Procedure[In, Out], request: In, timeout_s: float
+    ) -> dict[str, Out]:
+        """The answers, by node, of all that give one in time."""
+        answers: dict[str, Out] = {}
+
+        async def ask(node: str) -> None:
+            with suppress(ConnectionError):
+                answers[node] = await self.call(node, procedure, request)
+
+        with trio.move_on_after(timeout_s):
+            async with trio.open_nursery() as nursery:
+                for node in (*self.peers, self.host.node):
+                    nursery.start_soon(ask, node)
+        return answers
+
+    def _on_call(self, sender: str, call: _Call) -> None:
+        async def answer(compute: Callable[[Any], Awaitable[Any]], request: Any) -> None:
+            link, result = self.peers.get(sender), None
+            with trio.move_on_after(SERVE_TIMEOUT_S):
+                result = msgpack.encode(await compute(request))
+            if self.peers.get(sender) is link:
+                self.links.send(sender, msgpack.encode(_Answer(call.number, result)))
+
+        if served := self._procedures.get(call.name):
+            self._nursery.start_soon(answer, served[1], _decode(call.request, served[0]))
+        else:
+            self.links.send(sender, msgpack.encode(_Answer(call.number, None)))
+
+    # For the links
+
+    def on_up(self, hello: Hello) -> None:
+        self.peers[hello.name] = hello
+        self._pending[hello.name] = {}
+        self.host.on_link_up(hello.name, hello.boot_id)
+        for listener in self.on_peer_change:
+            listener(hello.name)
+
+    def on_down(self, name: str) -> None:
+        del self.peers[name]
+        for pending in self._pending.pop(name).values():
+            pending.done.set()
+        self.host.on_link_down(name)
+        for listener in self.on_peer_change:
+            listener(name)
+
+    def on_drained(self, name: str) -> None:
+        self.host.on_link_drained()
+
+    def on_message(self, name: str, payload: Payload) -> None:
+        try:
+            packet = _packets.decode(payload)
+        except DecodeError as error:
+            raise MalformedMessage(str(error)) from error
+        if isinstance(packet, _Batch):
+            for message in packet.messages:
+                self.host.receive(name, message)
+        elif isinstance(packet, _Call):
+            self._on_call(name, packet)
+        elif isinstance(packet, _Told):
+            if listener := self._listeners.get(packet.name):
+                listener[1](name, _decode(packet.value, listener[0]))
+        elif pending := self._pending[name].get(packet.number):
+            pending.answer = packet.answer
+            pending.done.set()
+
+    async def serve_bulk(self, name: str, stream: BulkStream) -> None:
+        with suppress(OSError):  # The sender tries again.
+            await self.host.shipping.serve(name, stream)
+
+    # For the host
+
+    def send_batch(self, node: str, messages: list[Message]) -> None:
+        self.links.send(node, msgpack.encode(_Batch(messages)))
+
+    def backlog_bytes(self, node: str) -> int:
+        return self.links.backlog_bytes(node)
+
+    def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]:
+        return self.links.open_bulk(node)
