@@ -1,0 +1,124 @@
+"""The catalog's stored records. Tables are canonical wire bytes, so equal ones compare equal."""
+
+from msgspec import Struct
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.amqp.fields import Table, decode_table
+
+
+class UserRecord(Struct, frozen=True):
+    name: str
+    password_hash: bytes  # Four bytes of salt, then the digest of salt and password.
+    hashing: str
+    tags: tuple[str, ...]
+
+
+class VHostRecord(Struct, frozen=True):
+    name: str
+
+
+class Owner(Struct, frozen=True):
+    """The connection that an exclusive queue belongs to."""
+
+    node: str
+    connection: int
+
+
+class ExchangeRecord(Struct, frozen=True):
+    vhost: str
+    name: str
+    type: str
+    durable: bool = True
+    auto_delete: bool = False
+    internal: bool = False
+    arguments: bytes = b""
+
+    def __str__(self) -> str:
+        return describe("exchange", self.name, self.vhost)
+
+    def require_equivalent(self, wanted: "ExchangeRecord") -> None:
+        for key in ("type", "durable", "auto_delete", "internal"):
+            _require_same(self, key, getattr(wanted, key), getattr(self, key))
+        received, current = decode_table(wanted.arguments), decode_table(self.arguments)
+        for key in ("alternate-exchange", *(k for k in {**current, **received} if k[:2] == "x-")):
+            _require_same(self, key, received.get(key), current.get(key))
+
+
+class QueueRecord(Struct, frozen=True):
+    vhost: str
+    name: str
+    type: str
+    durable: bool = True
+    auto_delete: bool = False
+    owner: Owner | None = None
+    arguments: bytes = b""
+    group: int = 0  # Given when it is created. A later queue of the same name has another.
+
+    def __str__(self) -> str:
+        return describe("queue", self.name, self.vhost)
+
+    @property
+    def survives_restart(self) -> bool:
+        return self.durable and self.owner is None
+
+    def require_access(self, client: Owner | None) -> None:
+        if self.owner is not None and self.owner != client:
+            raise self._locked()
+
+    def require_equivalent(self, wanted: "QueueRecord", significant: tuple[str, ...]) -> None:
+        if self.owner != wanted.owner:
+            raise self._locked()
+        _require_same(self, "durable", wanted.durable, self.durable)
+        _require_same(self, "auto_delete", wanted.auto_delete, self.auto_delete)
+        _require_same(self, "x-queue-type", wanted.type, self.type)
+        if wanted.arguments != self.arguments:
+            received, current = decode_table(wanted.arguments), decode_table(self.arguments)
+            for key in significant:
+                _require_same(self, key, received.get(key), current.get(key))
+
+    def _locked(self) -> AmqpError:
+        return AmqpError(
+            Reply.RESOURCE_LOCKED,
+            f"cannot obtain exclusive access to locked {self}. It was declared on another "
+            "connection, or with another value of the exclusive flag",
+        )
+
+
+class Destination(Struct, frozen=True, order=True, array_like=True):
+    is_queue: bool
+    name: str
+
+
+class Binding(Struct, frozen=True):
+    vhost: str
+    source: str
+    destination: Destination
+    key: str
+    arguments: bytes = b""
+
+    @property
+    def table(self) -> Table:
+        return decode_table(self.arguments)
+
+
+def describe(kind: str, name: str, vhost: str) -> str:
+    return f"{kind} '{name}' in vhost '{vhost}'"
+
+
+def not_found(kind: str, name: str, vhost: str) -> AmqpError:
+    return AmqpError(Reply.NOT_FOUND, f"no {describe(kind, name, vhost)}")
+
+
+def _require_same(subject: object, key: str, received: object, current: object) -> None:
+    if received != current:
+        raise AmqpError(
+            Reply.PRECONDITION_FAILED,
+            f"inequivalent arg '{key}' for {subject}: "
+            f"received {_shown(received)} but current is {_shown(current)}",
+        )
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "none"
+    return f"'{str(value).lower() if isinstance(value, bool) else value}'"

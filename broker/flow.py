@@ -1,0 +1,88 @@
+"""When publishers must wait: a resource alarm on any node, or too much that is unconfirmed."""
+
+from collections.abc import Callable
+
+import trio
+
+from broker.queues.base import Services
+from broker.settings import Settings
+from cluster.messenger import Signal
+
+CHECK_S = 0.25
+CONNECTION_UNCONFIRMED_BYTES = 8 << 20
+NODE_UNCONFIRMED_BYTES = 256 << 20
+MAX_UNSYNCED_BYTES = 256 << 20  # A disk that is this far behind counts as low on memory.
+
+ALARMS = Signal("alarms", list[str])
+DISK, MEMORY = "disk", "memory"
+
+
+class Flow:
+    def __init__(
+        self,
+        services: Services,
+        settings: Settings,
+        memory_used_bytes: Callable[[], int],
+        memory_limit_bytes: int,
+    ) -> None:
+        self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
+        self.unconfirmed_bytes = 0
+        self.memory_used_bytes, self.memory_limit_bytes = memory_used_bytes, memory_limit_bytes
+        self._cluster, self._log = services.cluster, services.log
+        self._disk_free_limit_bytes = settings.disk_free_limit_bytes
+        self._waiting = trio.lowlevel.ParkingLot()
+        self._cluster.messenger.listen(ALARMS, self._set_alarms)
+        self._cluster.messenger.on_peer_change.append(self._on_peer_change)
+
+    async def run(self) -> None:
+        name = self._cluster.name
+        while True:
+            alarms = self._measure()
+            if alarms != self.alarms.get(name, []):
+                if alarms:
+                    self._log.warning("publishers are blocked", low_on=alarms)
+                else:
+                    self._log.info("resource alarms cleared")
+                self._set_alarms(name, alarms)
+                self._cluster.messenger.tell_all(ALARMS, alarms)
+            await trio.sleep(CHECK_S)
+
+    def _measure(self) -> list[str]:
+        store, spool = self._cluster.holdings.store, self._cluster.holdings.spool
+        is_low = {
+            DISK: store.is_full or store.free_bytes() < self._disk_free_limit_bytes,
+            MEMORY: self.memory_used_bytes() > self.memory_limit_bytes
+            or store.pending_bytes + spool.pending_bytes > MAX_UNSYNCED_BYTES,
+        }
+        return [resource for resource, low in is_low.items() if low]
+
+    def _set_alarms(self, node: str, alarms: list[str]) -> None:
+        if alarms:
+            self.alarms[node] = alarms
+        elif self.alarms.pop(node, None):
+            self._waiting.unpark_all()
+
+    def _on_peer_change(self, node: str) -> None:
+        self._set_alarms(node, [])
+        if own := self.alarms.get(self._cluster.name):
+            self._cluster.messenger.tell(node, ALARMS, own)
+
+    def obstacle(self, connection_unconfirmed_bytes: int) -> str | None:
+        """Why a connection may not publish now."""
+        if self.alarms:
+            resources = sorted({resource for low in self.alarms.values() for resource in low})
+            return f"low on {' & '.join(resources)}"
+        if (
+            connection_unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES
+            or self.unconfirmed_bytes > NODE_UNCONFIRMED_BYTES
+        ):
+            return "waiting for a majority of a queue's replicas"
+        return None
+
+    def confirmed(self, size_bytes: int) -> None:
+        self.unconfirmed_bytes -= size_bytes
+        if self._waiting and not self.alarms:
+            self._waiting.unpark_all()
+
+    async def wait_for_change(self) -> None:
+        await self._waiting.park()

@@ -1,0 +1,1 @@
+"""The management API, with RabbitMQ's routes and shapes."""

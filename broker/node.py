@@ -1,0 +1,151 @@
+"""Builds a node from its parts, and runs it. The simulator runs this very code."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from random import Random
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from broker.broker import Broker
+from broker.catalog.catalog import Catalog
+from broker.catalog.changes import Bootstrap
+from broker.catalog.view import CatalogView, wrap
+from broker.errors import FatalError
+from broker.flow import Flow
+from broker.passwords import new_user
+from broker.queues import types
+from broker.queues.base import Services
+from broker.queues.dead_letters import DeadLetterOffice
+from broker.queues.directory import Queues
+from broker.queues.keeper import QueueKeeper
+from broker.router import Router
+from broker.session.server import AmqpServer
+from broker.settings import Settings, flag_of
+from broker.status import StatusBoard
+from broker.timers import Timers
+from broker.topology import Topology
+from cluster.cluster import Cluster, Membership
+from cluster.holdings import Holdings, open_holdings
+from cluster.links import Credentials
+from cluster.network import Address, Listener, Network
+from raft.group import WallClock
+from storage.directory import DataDirectory
+from storage.disk import Disk
+from storage.limits import Limits
+
+CLOSE_CLIENTS_TIMEOUT_S = 2
+CLOSE_STORE_TIMEOUT_S = 5
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Everything through which a node touches the world."""
+
+    network: Network
+    disk: Disk
+    clock: WallClock
+    random: Random
+    memory_used_bytes: Callable[[], int]
+    memory_limit_bytes: int
+    log: FilteringBoundLogger
+    storage_limits: Limits = field(default_factory=Limits)
+
+
+class Node:
+    broker: Broker  # These two exist once `run` has reported that it started.
+    amqp: AmqpServer
+
+    def __init__(self, settings: Settings, environment: Environment) -> None:
+        self.settings = settings
+        self.is_ready = False
+        self._environment = environment
+        self._stop_wanted = trio.Event()
+
+    def stop(self) -> None:
+        """Make `run` hand over, close its clients and files, and return."""
+        self._stop_wanted.set()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Cancelling it is like a crash. Raises FatalError or StorageError, perhaps in a group."""
+        settings, environment = self.settings, self._environment
+        with ExitStack() as stack:
+            directory = DataDirectory.open(environment.disk, settings.data_dir)
+            stack.enter_context(closing(directory))
+            peers = stack.enter_context(closing(await self._listen("cluster_port")))
+            clients = stack.enter_context(closing(await self._listen("amqp_port")))
+            limits, random, log = environment.storage_limits, environment.random, environment.log
+            holdings = open_holdings(directory, settings.name, limits, random, log)
+            async with trio.open_nursery() as nursery:
+                self.broker = self._build(holdings, nursery)
+                self.amqp = AmqpServer(self.broker)
+                nursery.start_soon(self._start, nursery, peers, clients)
+                task_status.started()
+                await self._stop_wanted.wait()
+                await self._wind_down(clients)
+                nursery.cancel_scope.cancel()
+
+    async def _listen(self, setting: str) -> Listener:
+        address = Address(self.settings.bind, getattr(self.settings, setting))
+        try:
+            return await self._environment.network.listen(address)
+        except OSError as error:
+            raise cannot_listen(address, setting, error) from error
+
+    def _build(self, holdings: Holdings, nursery: trio.Nursery) -> Broker:
+        settings, env = self.settings, self._environment
+        membership = Membership(
+            settings.zone, settings.peers, self._credentials(), settings.silence_timeout_s
+        )
+        cluster = Cluster(
+            holdings, membership, Catalog, env.network, env.clock, env.random, nursery, env.log
+        )
+        catalog = CatalogView(cluster)
+        services = Services(cluster, catalog, Timers(), nursery, env.clock, env.random, env.log)
+        queues = Queues(services, [types.ClassicType(services), types.QuorumType(services)])
+        router = Router(services, queues)
+        cluster.keep(types.KIND, QueueKeeper(services, DeadLetterOffice(services, queues, router)))
+        flow = Flow(services, settings, env.memory_used_bytes, env.memory_limit_bytes)
+        topology, status = Topology(catalog, queues), StatusBoard(services)
+        return Broker(settings, services, queues, router, topology, flow, status)
+
+    def _credentials(self) -> Credentials:
+        settings = self.settings
+        if settings.cluster_ca and settings.cluster_cert and settings.cluster_key:
+            files = settings.cluster_ca, settings.cluster_cert, settings.cluster_key
+            return Credentials.from_files(*files)
+        # A node on its own trusts nobody.
+        secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
+        return Credentials.from_secret(secret, settings.name)
+
+    async def _start(self, nursery: trio.Nursery, peers: Listener, clients: Listener) -> None:
+        settings, services = self.settings, self.broker.services
+        nursery.start_soon(services.timers.run)
+        nursery.start_soon(self.broker.flow.run)
+        administrator = new_user(
+            settings.default_user, settings.default_pass, ("administrator",), services.random
+        )
+        await services.cluster.join(peers, wrap(Bootstrap(administrator)))
+        self.is_ready = not self._stop_wanted.is_set()
+        services.log.info("ready", node=settings.name, amqp=str(clients.local_address))
+        await self.amqp.run(clients)  # Until now, clients have waited in the listen queue.
+
+    async def _wind_down(self, clients: Listener) -> None:
+        cluster = self.broker.services.cluster
+        self.is_ready = False
+        clients.close()
+        with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
+            await self.amqp.close_all("broker forced connection closure with reason 'shutdown'")
+        await cluster.leave()
+        with trio.move_on_after(CLOSE_STORE_TIMEOUT_S):
+            await cluster.holdings.store.close()
+        self.broker.services.log.info("stopped", node=self.settings.name)
+
+
+def cannot_listen(address: Address, setting: str, error: OSError) -> FatalError:
+    cause = (error.strerror or str(error)).partition(" (while")[0]
+    return FatalError(
+        f"cannot listen on {address}: {cause}; change {flag_of(setting)} or --bind, "
+        "or stop what uses that port"
+    )

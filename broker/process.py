@@ -1,0 +1,82 @@
+"""A node as an operating system process: the real world, signals and the HTTP server."""
+
+import gc
+import resource
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from random import SystemRandom
+
+import psutil
+import structlog
+import trio
+
+from broker.errors import FatalError
+from broker.http import server
+from broker.node import Environment, Node
+from broker.settings import Settings
+from cluster.links import CredentialsError
+from cluster.network import LocalNetwork
+from storage.disk import LocalDisk
+from storage.errors import StorageError
+
+MEMORY_SHARE = 0.6
+CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections find nothing.
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT. Raises FatalError."""
+    _raise_file_limit()
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    try:
+        trio.run(_run, settings)
+    except* (FatalError, StorageError, CredentialsError) as group:
+        cause: BaseException = group
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise FatalError(str(cause)) from None
+
+
+async def _run(settings: Settings) -> None:
+    node = Node(settings, _environment(settings))
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+
+            async def run_node(task_status: trio.TaskStatus[None]) -> None:
+                await node.run(task_status)
+                nursery.cancel_scope.cancel()
+
+            await nursery.start(run_node)
+            nursery.start_soon(server.serve, node)
+            async for _ in signals:
+                node.stop()
+
+
+def _environment(settings: Settings) -> Environment:
+    process = psutil.Process()
+    return Environment(
+        network=LocalNetwork(settings.bind),
+        disk=LocalDisk(),
+        clock=lambda: time.time_ns() // 1_000_000,
+        random=SystemRandom(),
+        memory_used_bytes=lambda: process.memory_info().rss,
+        memory_limit_bytes=settings.memory_limit_bytes or int(_memory_bytes() * MEMORY_SHARE),
+        log=structlog.get_logger().bind(),
+    )
+
+
+def _memory_bytes() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in CGROUP_LIMIT_FILES:
+        with suppress(OSError, ValueError):  # No such cgroup, or "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _raise_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

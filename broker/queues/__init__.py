@@ -1,0 +1,1 @@
+"""Classic and quorum queues: one replicated machine, and each node's way of using it."""

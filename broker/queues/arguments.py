@@ -1,0 +1,120 @@
+"""Reads a queue's arguments into its rules, and refuses those that make no sense."""
+
+from collections.abc import Callable, Collection
+from typing import Any, get_args
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.amqp.fields import Table, decode_table
+from broker.catalog.records import QueueRecord
+from broker.queues.rules import Overflow, Rules
+
+MAX_MILLISECONDS = 315_360_000_000  # Ten years, as in RabbitMQ.
+QUORUM_MAX_PRIORITY = 31
+QUORUM_DEFAULT_PRIORITY = 4
+QUORUM_DELIVERY_LIMIT = 20
+
+Check = Callable[[Any], str | None]  # What was expected, if the value is not that.
+
+
+def integer(lowest: int, highest: int = (1 << 62) - 1) -> Check:
+    def check(value: Any) -> str | None:
+        is_valid = isinstance(value, int) and not isinstance(value, bool)
+        is_valid = is_valid and lowest <= value <= highest
+        return None if is_valid else f"an integer from {lowest} to {highest}"
+
+    return check
+
+
+def one_of(choices: Collection[str]) -> Check:
+    return lambda value: (
+        None if isinstance(value, str) and value in choices else f"one of {', '.join(choices)}"
+    )
+
+
+def boolean(value: Any) -> str | None:
+    return None if isinstance(value, bool) else "true or false"
+
+
+def name(value: Any) -> str | None:
+    try:
+        is_valid = isinstance(value, str) and len(value.encode()) <= 255
+    except UnicodeError:
+        is_valid = False
+    return None if is_valid else "text of at most 255 bytes"
+
+
+PLACEMENT_CHECKS: dict[str, Check] = {
+    "x-queue-leader-locator": one_of(("client-local", "balanced", "random", "least-leaders")),
+}
+CHECKS: dict[str, Check] = {
+    "x-message-ttl": integer(0, MAX_MILLISECONDS),
+    "x-expires": integer(1, MAX_MILLISECONDS),
+    "x-max-length": integer(0),
+    "x-max-length-bytes": integer(0),
+    "x-overflow": one_of(get_args(Overflow)),
+    "x-dead-letter-exchange": name,
+    "x-dead-letter-routing-key": name,
+    "x-dead-letter-strategy": one_of(("at-most-once", "at-least-once")),
+    "x-delivery-limit": integer(-(1 << 31)),
+    "x-max-priority": integer(0, 255),
+    "x-single-active-consumer": boolean,
+    "x-queue-mode": one_of(("default", "lazy")),
+    "x-quorum-initial-group-size": integer(1),
+    **PLACEMENT_CHECKS,
+}
+
+
+def invalid(key: str, subject: object, problem: str) -> AmqpError:
+    return AmqpError(Reply.PRECONDITION_FAILED, f"invalid arg '{key}' for {subject}: {problem}")
+
+
+def check_arguments(arguments: Table, checks: dict[str, Check], subject: object) -> None:
+    """Arguments without a check are the client's own business."""
+    for key, value in arguments.items():
+        if key in checks and (expected := checks[key](value)):
+            raise invalid(key, subject, f"expected {expected}, not {value!r}")
+
+
+def check_declaration(record: QueueRecord) -> None:
+    arguments = decode_table(record.arguments)
+    check_arguments(arguments, CHECKS, record)
+    if "x-dead-letter-routing-key" in arguments and "x-dead-letter-exchange" not in arguments:
+        raise invalid("x-dead-letter-routing-key", record, "routing_key_but_no_dlx_defined")
+
+
+def require_lasting(record: QueueRecord) -> None:
+    """A replicated queue cannot be tied to one node's or one client's life."""
+    for flag, is_set in (
+        ("non-durable", not record.durable),
+        ("exclusive-owner", record.owner is not None),
+        ("auto-delete", record.auto_delete),
+    ):
+        if is_set:
+            raise AmqpError(Reply.PRECONDITION_FAILED, f"invalid property '{flag}' for {record}")
+
+
+def consumer_priority(arguments: Table) -> int:
+    check_arguments(arguments, {"x-priority": integer(-(1 << 31), (1 << 31) - 1)}, "a consumer")
+    return int(arguments.get("x-priority", 0))
+
+
+def rules_of(record: QueueRecord) -> Rules:
+    get = decode_table(record.arguments).get
+    is_classic = record.type == "classic"
+    delivery_limit = get("x-delivery-limit", None if is_classic else QUORUM_DELIVERY_LIMIT)
+    return Rules(
+        is_classic=is_classic,
+        auto_delete=record.auto_delete,
+        single_active_consumer=get("x-single-active-consumer", False),
+        max_priority=get("x-max-priority", 0) if is_classic else QUORUM_MAX_PRIORITY,
+        default_priority=0 if is_classic else QUORUM_DEFAULT_PRIORITY,
+        message_ttl_ms=get("x-message-ttl"),
+        expires_ms=get("x-expires"),
+        max_length=get("x-max-length"),
+        max_length_bytes=get("x-max-length-bytes"),
+        overflow=get("x-overflow", "drop-head"),
+        delivery_limit=None if delivery_limit is None or delivery_limit < 0 else delivery_limit,
+        dead_letter_exchange=get("x-dead-letter-exchange"),
+        dead_letter_routing_key=get("x-dead-letter-routing-key"),
+        dead_letter_at_least_once=get("x-dead-letter-strategy") == "at-least-once",
+    )

@@ -1,0 +1,111 @@
+"""The messages that wait in a queue, in the order in which they will leave."""
+
+from bisect import insort
+from collections.abc import Iterator
+from typing import Protocol
+
+from msgspec import Struct, field
+
+from broker.queues.operations import Death
+from broker.queues.runs import Lane, Run, entry_of
+
+
+class Source(Protocol):
+    @property
+    def head(self) -> Run | None: ...
+    def take(self, count: int) -> Run: ...
+
+
+class Returned(Struct, array_like=True):
+    """Messages that consumers gave back, ahead of the lanes."""
+
+    runs: list[Run] = []
+
+    @property
+    def head(self) -> Run | None:
+        return self.runs[0] if self.runs else None
+
+    def take(self, count: int) -> Run:
+        return self.runs[0].split_off(count) if count < self.runs[0].count else self.runs.pop(0)
+
+
+class Backlog(Struct, array_like=True):
+    """Ready messages, or dead letters: then the lanes are by cause of death, not by priority."""
+
+    returned: Returned = field(default_factory=Returned)
+    lanes: list[Lane] = []  # None is empty, and the highest priority comes first.
+    count: int = 0
+    body_bytes: int = 0
+
+    def push(self, run: Run) -> None:
+        self._add(run)
+        for lane in self.lanes:
+            if lane.priority == run.priority and lane.death == run.death:
+                lane.push(run)
+                return
+        insort(self.lanes, Lane(run.priority, run.death, run), key=lambda lane: -lane.priority)
+
+    def give_back(self, run: Run, to_its_place: bool) -> None:
+        self._add(run)
+        if to_its_place:
+            insort(self.returned.runs, run, key=lambda run: (-run.priority, run.first))
+        else:
+            self.returned.runs.append(run)
+
+    def _add(self, run: Run) -> None:
+        self.count += run.count
+        self.body_bytes += run.body_bytes
+
+    def front(self, returns_go_first: bool = True) -> Source:
+        """Where the next delivery comes from."""
+        returned = self.returned.head
+        if not self.lanes or (
+            returned and (returns_go_first or returned.priority >= self.lanes[0].priority)
+        ):
+            return self.returned
+        return self.lanes[0]
+
+    def least_valued(self) -> Source:
+        """Where the oldest messages of the lowest priority are."""
+        returned = self.returned.head
+        if not self.lanes or (returned and returned.priority <= self.lanes[-1].priority):
+            return self.returned
+        return self.lanes[-1]
+
+    def heads(self) -> Iterator[tuple[Source, Run]]:
+        sources: list[Source] = [self.returned, *self.lanes]
+        return ((source, source.head) for source in sources if source.head)
+
+    def take(self, source: Source, count: int) -> Run:
+        run = source.take(count)
+        self.count -= run.count
+        self.body_bytes -= run.body_bytes
+        if source.head is None and source is not self.returned:
+            self.lanes = [lane for lane in self.lanes if lane is not source]
+        return run
+
+    def bury(self, run: Run, death: Death) -> None:
+        run.death, run.priority, run.returns = death, 0, 0
+        self.push(run)
+
+    def drop_transient(self) -> None:
+        mixed = [lane for lane in self.lanes if lane.has_transient()]
+        self.lanes = [lane for lane in self.lanes if not lane.has_transient()]
+        for run in (run for lane in mixed for run in lane.drain()):
+            self._remove(run)
+            if run.persistent:
+                self.push(run)
+        for run in self.returned.runs:
+            if not run.persistent:
+                self._remove(run)
+        self.returned.runs = [run for run in self.returned.runs if run.persistent]
+
+    def _remove(self, run: Run) -> None:
+        self.count -= run.count
+        self.body_bytes -= run.body_bytes
+
+    def entries(self) -> list[int]:
+        entries = [entry_of(run.first) for run in self.returned.runs]
+        for lane in self.lanes:
+            entries += lane.entries()
+        return entries

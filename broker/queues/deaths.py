@@ -1,0 +1,75 @@
+"""Turns a message into a dead letter, with the history that RabbitMQ's clients read in x-death."""
+
+from typing import Any, NamedTuple
+
+from broker.amqp.errors import AmqpError
+from broker.amqp.fields import Table, Timestamp
+from broker.amqp.message import Message, address, split_address
+from broker.amqp.properties import edit_headers, read_headers, read_property, replace_properties
+from broker.queues.operations import Death
+
+
+class DeadLetter(NamedTuple):
+    message: Message
+    keys: list[str]
+    barred_queues: list[str]  # Going there would close a cycle in which nobody rejected it.
+
+
+def dead_letter(
+    message: Message, queue: str, death: Death, exchange: str, key: str | None, now_ms: int
+) -> DeadLetter:
+    old_address, properties, body = message
+    old_exchange, old_key = split_address(old_address)
+    try:
+        headers = read_headers(properties)
+    except AmqpError:  # It cannot carry a history, and without one a cycle could not be cut.
+        headers, properties = {}, replace_properties(properties, headers=None)
+    copies = headers.get("CC")
+    old_keys = (
+        [old_key, *(k for k in copies if isinstance(k, str))]
+        if isinstance(copies, list)
+        else [old_key]
+    )
+    event: Table = {
+        "count": 1,
+        "reason": death.name.lower(),
+        "queue": queue,
+        "time": Timestamp(now_ms // 1000),
+        "exchange": old_exchange,
+        "routing-keys": old_keys,
+    }
+    if (expiration := read_property(properties, "expiration")) is not None:
+        event["original-expiration"] = expiration
+        properties = replace_properties(properties, expiration=None)
+    history = _with_event(headers.get("x-death"), event)
+    changes: Table = {"x-death": history}
+    for part in ("queue", "reason", "exchange"):
+        changes[f"x-last-death-{part}"] = event[part]
+        if f"x-first-death-{part}" not in headers:
+            changes[f"x-first-death-{part}"] = event[part]
+    keys = old_keys if key is None else [key]
+    letter = address(exchange, keys[0]), edit_headers(properties, changes), body
+    return DeadLetter(letter, keys, _barred_queues(history))
+
+
+def _with_event(history: Any, event: Table) -> list[Table]:
+    """Newest first, one entry per queue and reason. Clients may have put anything there."""
+    entries = history if isinstance(history, list) else []
+    others = []
+    for entry in entries:
+        if not isinstance(entry, dict) or type(entry.get("count")) is not int:
+            continue
+        if (entry.get("queue"), entry.get("reason")) == (event["queue"], event["reason"]):
+            event = {**event, **entry, "count": min(entry["count"], 1 << 62) + 1}
+        else:
+            others.append(entry)
+    return [event, *others]
+
+
+def _barred_queues(history: list[Table]) -> list[str]:
+    barred = []
+    for entry in history:
+        if entry.get("reason") == "rejected":
+            break
+        barred.append(str(entry.get("queue")))
+    return barred

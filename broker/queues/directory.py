@@ -1,0 +1,45 @@
+"""The queues that this node has in use."""
+
+from collections.abc import Iterable
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.catalog.records import QueueRecord
+from broker.queues.base import Queue, QueueType, Services
+from raft.host import ABANDON_AFTER_S
+
+
+class Queues:
+    def __init__(self, services: Services, types: Iterable[QueueType]) -> None:
+        self._services = services
+        self._types = {queue_type.name: queue_type for queue_type in types}
+        self._open: dict[int, Queue] = {}
+        services.cluster.messenger.on_peer_change.append(self._on_peer_change)
+        services.cluster.on_group_deleted.append(self._on_group_deleted)
+
+    def type_named(self, name: object) -> QueueType:
+        if not isinstance(name, str) or name not in self._types:
+            known = ", ".join(self._types)
+            detail = f"invalid arg 'x-queue-type': unsupported queue type {name!r}; use {known}"
+            raise AmqpError(Reply.PRECONDITION_FAILED, detail)
+        return self._types[name]
+
+    def open(self, record: QueueRecord) -> Queue:
+        """`record` must be in the catalog now."""
+        if record.group not in self._open:
+            self._open[record.group] = self._types[record.type].open(record)
+        return self._open[record.group]
+
+    def _on_group_deleted(self, group: int) -> None:
+        self._open.pop(group, None)
+
+    def _on_peer_change(self, node: str) -> None:
+        self._services.timers.ring_within((self, node), 0, lambda: self._check_on(node))
+
+    def _check_on(self, node: str) -> None:
+        absent_s = self._services.cluster.host.absent_s(node)
+        if absent_s >= ABANDON_AFTER_S:
+            for queue in list(self._open.values()):
+                queue.give_up_if_down()
+        elif node not in self._services.cluster.reachable():
+            delay_s = ABANDON_AFTER_S - absent_s + 0.01
+            self._services.timers.ring_within((self, node), delay_s, lambda: self._check_on(node))

@@ -1,0 +1,92 @@
+"""One node's use of a classic or quorum queue."""
+
+from itertools import count
+from typing import Any
+
+from msgspec import msgpack
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.amqp.message import Message
+from broker.amqp.properties import Traits
+from broker.catalog.records import QueueRecord
+from broker.queues import operations as op
+from broker.queues.arguments import MAX_MILLISECONDS
+from broker.queues.base import ConsumerOptions, Depth, Fetched, Outlet, Queue, Services
+from broker.queues.runs import pack_sizes
+from broker.queues.subscription import FifoSubscription, Hold, with_delivery_count
+from raft.client import GONE
+
+
+class FifoQueue(Queue):
+    codec = op.CODEC
+    closed_result = op.Closed
+
+    def __init__(self, record: QueueRecord, services: Services) -> None:
+        super().__init__(record, services)
+        self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
+        self.holder_numbers = count(1)
+
+    def on_news(self, news: Any) -> None:
+        if isinstance(news, op.Delivery):
+            if news.messages and (subscription := self.subscriptions.get(news.holder)):
+                subscription.on_delivery(news)
+        elif isinstance(news, op.Available):
+            if subscription := self.subscriptions.get(news.holder):
+                subscription.on_available()
+        else:
+            for subscription in list(self.subscriptions.values()):
+                if news is GONE:
+                    subscription.end()
+                else:
+                    subscription.renew()
+
+    def enqueue_operation(self, messages: list[Message], traits: Traits) -> tuple[Any, int]:
+        encoded = msgpack.encode(messages)
+        sizes = [len(body) for _, _, body in messages]
+        enqueue = op.Enqueue(
+            op.AMQP_0_9_1,
+            memoryview(encoded),
+            pack_sizes(sizes),
+            (len(encoded) - sum(sizes)) // len(sizes),
+            traits.persistent,
+            traits.priority,
+            min(int(traits.expiration), MAX_MILLISECONDS) if traits.expiration else None,
+        )
+        return enqueue, len(encoded)
+
+    def accepted_count(self, result: Any, count: int) -> int:
+        return result.accepted if isinstance(result, op.Overflowed) else count
+
+    async def depth(self) -> Depth:
+        counts: op.Counts = await self.call(op.Count())
+        return Depth(counts.messages, counts.consumers)
+
+    async def purge(self) -> int:
+        counts: op.Counts = await self.call(op.Purge())
+        return counts.messages
+
+    async def close(self, if_unused: bool, if_empty: bool) -> int:
+        result: op.Counts | op.Denied = await self.call(op.Close(if_unused, if_empty))
+        if isinstance(result, op.Denied):
+            raise AmqpError(Reply.PRECONDITION_FAILED, f"{self.record} {result.reason}")
+        return result.messages
+
+    async def get(self) -> Fetched | None:
+        while True:
+            hold = Hold(self, next(self.holder_numbers))
+            try:
+                delivery: op.Delivery | None = await self.call(op.Get(hold.number))
+            except BaseException:
+                hold.release()
+                raise
+            if delivery is None:
+                return None
+            if delivery.messages:  # Or else it was taken back while this node was cut off.
+                [message] = with_delivery_count(self.record, delivery)
+                redelivered = delivery.returns > 0
+                return Fetched(hold, delivery.first, redelivered, message, delivery.remaining)
+
+    async def subscribe(self, options: ConsumerOptions, outlet: Outlet) -> FifoSubscription:
+        subscription = FifoSubscription(self, options, outlet)
+        await subscription.start()
+        return subscription

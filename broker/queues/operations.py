@@ -1,0 +1,176 @@
+"""The queue machine's vocabulary. Tags and field order are part of the on-disk format."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from broker.amqp.message import Message
+from broker.queues.rules import Rules
+from raft.machine import Codec
+
+AMQP_0_9_1 = 1
+
+
+class Outcome(IntEnum):
+    DONE = 1
+    REQUEUE = 2
+    REJECT = 3
+
+
+class Death(IntEnum):
+    """Why a message is a dead letter. The names, in lower case, are those of x-death."""
+
+    REJECTED = 1
+    EXPIRED = 2
+    MAXLEN = 3
+    DELIVERY_LIMIT = 4
+
+
+class _Packed(Struct, array_like=True, gc=False): ...
+
+
+# Operations. A holder is a number that the sending node chose, and never uses again.
+
+
+class Enqueue(_Packed, tag=1):
+    """Messages that the machine treats alike. It never looks inside them."""
+
+    wire_format: int
+    messages: memoryview
+    sizes: bytes  # Of each body, as little-endian u32.
+    overhead_bytes: int  # The mean size of a message besides its body.
+    persistent: bool
+    priority: int | None
+    ttl_ms: int | None
+
+
+class Subscribe(_Packed, tag=2):
+    holder: int
+    priority: int
+    exclusive: bool
+
+
+class Credit(_Packed, tag=3):
+    holder: int
+    messages: int
+    size_bytes: int
+    at_once: bool = False  # Keep no credit for later: send `Available` when there is a use for it.
+
+
+class Settle(_Packed, tag=4):
+    holder: int
+    outcome: Outcome
+    ranges: list[tuple[int, int]]  # First message id and count, each within one delivery.
+
+
+class Cancel(_Packed, tag=5):
+    """Stop delivering. The holder keeps what it has."""
+
+    holder: int
+
+
+class Release(_Packed, tag=6):
+    """Stop delivering, and take back what the holder has."""
+
+    holder: int
+
+
+class Get(_Packed, tag=7):
+    holder: int
+
+
+class TakeDeadLetters(_Packed, tag=8):
+    holder: int
+
+
+class Count(_Packed, tag=9):
+    """A declare, which also counts as a use of the queue."""
+
+
+class Purge(_Packed, tag=10): ...
+
+
+class Close(_Packed, tag=11):
+    """The first half of a deletion, so that its conditions hold until the second."""
+
+    if_unused: bool
+    if_empty: bool
+
+
+class Configure(_Packed, tag=12):
+    rules: Rules
+    metadata_index: int  # So that a leader with an old view cannot undo newer rules.
+
+
+class DropTransient(_Packed, tag=13):
+    """The only replica has restarted."""
+
+
+class Tick(_Packed, tag=14):
+    """Carries nothing but its entry's time."""
+
+
+Operation = (
+    Enqueue
+    | Subscribe
+    | Credit
+    | Settle
+    | Cancel
+    | Release
+    | Get
+    | TakeDeadLetters
+    | Count
+    | Purge
+    | Close
+    | Configure
+    | DropTransient
+    | Tick
+)
+
+
+# Results and news
+
+
+class Delivery(_Packed, tag=1):
+    holder: int
+    first: int  # Message ids are consecutive from here.
+    count: int
+    size_bytes: int  # As charged to the holder's credit.
+    returns: int  # How often these messages came back before.
+    remaining: int  # Ready in the queue afterwards.
+    death: Death | None = None
+    messages: list[Message] = []  # Read from the log only by the replica that serves it.
+
+
+class Available(_Packed, tag=2):
+    holder: int
+
+
+class Revoked(_Packed, tag=3):
+    """The node was given up on: all of its holders are gone, and their messages taken back."""
+
+
+class Counts(_Packed, tag=4):
+    messages: int
+    consumers: int
+
+
+class Overflowed(_Packed, tag=5):
+    accepted: int  # The messages after these were refused.
+
+
+class Denied(_Packed, tag=6):
+    reason: str
+
+
+class Closed(_Packed, tag=7):
+    """The queue is being deleted."""
+
+
+class DeadLetters(_Packed, tag=8):
+    deliveries: list[Delivery]
+
+
+Notice = Delivery | Available | Revoked | Counts | Overflowed | Denied | Closed | DeadLetters
+
+CODEC = Codec(Operation, Notice)

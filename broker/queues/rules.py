@@ -1,0 +1,27 @@
+"""How one queue behaves. Rules reach its machine through the log, like everything else."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Overflow = Literal["drop-head", "reject-publish", "reject-publish-dlx"]
+
+
+class Rules(Struct, frozen=True, omit_defaults=True):
+    is_classic: bool = False  # Returned messages resume their place; transient ones may be lost.
+    auto_delete: bool = False
+    single_active_consumer: bool = False
+    max_priority: int = 0
+    default_priority: int = 0
+    message_ttl_ms: int | None = None
+    expires_ms: int | None = None
+    max_length: int | None = None
+    max_length_bytes: int | None = None
+    overflow: Overflow = "drop-head"
+    delivery_limit: int | None = None
+    dead_letter_exchange: str | None = None
+    dead_letter_routing_key: str | None = None
+    dead_letter_at_least_once: bool = False
+
+    def lane_of(self, priority: int | None) -> int:
+        return min(self.default_priority if priority is None else priority, self.max_priority)

@@ -1,0 +1,41 @@
+"""Accepts AMQP clients."""
+
+import trio
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.broker import Broker
+from broker.session.connection import Connection
+from cluster.network import Listener
+
+
+class AmqpServer:
+    def __init__(self, broker: Broker) -> None:
+        self.connections: dict[Connection, None] = {}
+        self._broker = broker
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    async def run(self, listener: Listener) -> None:
+        """Returns once the listener is closed and its connections have ended."""
+        async with trio.open_nursery() as nursery:
+            while True:
+                try:
+                    socket = await listener.accept()
+                except trio.ClosedResourceError:
+                    return
+                connection = Connection(self._broker, socket)
+                self.connections[connection] = None
+                nursery.start_soon(self._serve, connection)
+
+    async def _serve(self, connection: Connection) -> None:
+        try:
+            await connection.run()
+        finally:
+            del self.connections[connection]
+            if not self.connections:
+                self._emptied.unpark_all()
+
+    async def close_all(self, reason: str) -> None:
+        for connection in self.connections:
+            connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason), (0, 0))
+        if self.connections:
+            await self._emptied.park()

@@ -1,0 +1,45 @@
+"""Many deadlines on one task."""
+
+from collections.abc import Callable, Hashable
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import inf
+
+import trio
+
+
+class Timers:
+    """A timer may ring early, so its callback looks at what is due and sets it again."""
+
+    def __init__(self) -> None:
+        self._set: dict[Hashable, tuple[float, int, Callable[[], None]]] = {}
+        self._heap: list[tuple[float, int, Hashable]] = []
+        self._numbers = count()
+        self._sleep = trio.CancelScope()
+
+    def ring_within(self, key: Hashable, delay_s: float, callback: Callable[[], None]) -> None:
+        """A key has one timer, and keeps the earlier of two deadlines."""
+        deadline = trio.current_time() + delay_s
+        if key in self._set and self._set[key][0] <= deadline + 0.001:
+            return
+        number = next(self._numbers)
+        self._set[key] = deadline, number, callback
+        heappush(self._heap, (deadline, number, key))
+        self._sleep.deadline = min(self._sleep.deadline, deadline)
+        if len(self._heap) > 2 * len(self._set) + 64:
+            self._heap = [(at, number, key) for key, (at, number, _) in self._set.items()]
+            heapify(self._heap)
+
+    def cancel(self, key: Hashable) -> None:
+        self._set.pop(key, None)
+
+    async def run(self) -> None:
+        while True:
+            with trio.CancelScope(deadline=self._heap[0][0] if self._heap else inf) as self._sleep:
+                await trio.sleep_forever()
+            due = []
+            while self._heap and self._heap[0][0] <= trio.current_time():
+                due.append(heappop(self._heap))
+            for _, number, key in due:
+                if key in self._set and self._set[key][1] == number:
+                    self._set.pop(key)[2]()
