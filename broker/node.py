@@ -15,15 +15,14 @@ from broker.catalog.view import CatalogView, wrap
 from broker.errors import FatalError
 from broker.flow import Flow
 from broker.passwords import new_user
-from broker.queues import types
+from broker.queues.assembly import install as install_queues
 from broker.queues.base import Services
-from broker.queues.dead_letters import DeadLetterOffice
 from broker.queues.directory import Queues
-from broker.queues.keeper import QueueKeeper
 from broker.router import Router
 from broker.session.server import AmqpServer
 from broker.settings import Settings, flag_of
 from broker.status import StatusBoard
+from broker.streams.assembly import install as install_streams
 from broker.timers import Timers
 from broker.topology import Topology
 from cluster.cluster import Cluster, Membership
@@ -102,10 +101,13 @@ class Node:
             holdings, membership, Catalog, env.network, env.clock, env.random, nursery, env.log
         )
         catalog = CatalogView(cluster)
-        services = Services(cluster, catalog, Timers(), nursery, env.clock, env.random, env.log)
-        queues = Queues(services, [types.ClassicType(services), types.QuorumType(services)])
+        services = Services(
+            settings, cluster, catalog, Timers(), nursery, env.clock, env.random, env.log
+        )
+        queues = Queues(services)
         router = Router(services, queues)
-        cluster.keep(types.KIND, QueueKeeper(services, DeadLetterOffice(services, queues, router)))
+        install_queues(services, queues, router)
+        install_streams(services, queues)
         flow = Flow(services, settings, env.memory_used_bytes, env.memory_limit_bytes)
         topology, status = Topology(catalog, queues), StatusBoard(services)
         return Broker(settings, services, queues, router, topology, flow, status)

@@ -20,6 +20,7 @@ from cluster.network import Address
 MIB = 1024 * 1024
 VARIABLE_PREFIX = "LEVERET_"
 LOG_LEVELS = ("debug", "info", "warning", "error")
+DIALECTS = ("rabbitmq", "lavinmq")
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -89,10 +90,13 @@ def _seconds(value: object) -> float:
     return float(match[1]) / (1000 if match[2] == "ms" else 1)
 
 
-def _log_level(value: object) -> str:
-    if (level := _text(value).strip().lower()) not in LOG_LEVELS:
-        raise ValueError(f"expected one of {', '.join(LOG_LEVELS)}")
-    return level
+def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := _text(value).strip().lower()) not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return choice
+
+    return parse
 
 
 def _peers(value: object) -> dict[str, Address]:
@@ -172,8 +176,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         int,
         Option(_size_bytes, "SIZE", "Block publishers above this. 0: 60% of machine or cgroup."),
     ] = 0
+    consumer_timeout_s: Annotated[
+        float, Option(_seconds, "SECONDS", "How long a consumer may keep a delivery unsettled.")
+    ] = 1800.0
+    stream_dialect: Annotated[
+        str, Option(_one_of(DIALECTS), "|".join(DIALECTS), "Whose habits new streams follow.")
+    ] = "rabbitmq"
     log_level: Annotated[
-        str, Option(_log_level, "|".join(LOG_LEVELS), "The least that is logged.")
+        str, Option(_one_of(LOG_LEVELS), "|".join(LOG_LEVELS), "The least that is logged.")
     ] = "info"
 
     def __post_init__(self) -> None:

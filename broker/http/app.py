@@ -7,11 +7,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from broker.http import nodes, queues
+from broker.http import membership, nodes, queues, streams
 from broker.http.calls import ApiError, Handler, endpoint, error_response, json_response
 from broker.node import Node
 
-ROUTES: list[tuple[str, str, Handler]] = [*nodes.ROUTES, *queues.ROUTES]
+ROUTES: list[tuple[str, str, Handler]] = [
+    *membership.ROUTES,
+    *nodes.ROUTES,
+    *queues.ROUTES,
+    *streams.ROUTES,
+]
 
 
 def create_app(node: Node) -> ASGIApp:

@@ -18,6 +18,7 @@ from broker.catalog.changes import Siting
 from broker.catalog.records import QueueRecord, not_found
 from broker.catalog.view import CatalogView
 from broker.queues.operations import Outcome
+from broker.settings import Settings
 from broker.timers import Timers
 from cluster.cluster import Cluster
 from raft.client import GONE, REQUEST_BYTES, OnResult
@@ -33,6 +34,7 @@ MESSAGE_OVERHEAD_BYTES = 64
 class Services:
     """The parts of a node that its queues work with."""
 
+    settings: Settings
     cluster: Cluster[Catalog]
     catalog: CatalogView
     timers: Timers

@@ -1,7 +1,5 @@
 """The queues that this node has in use."""
 
-from collections.abc import Iterable
-
 from broker.amqp.errors import AmqpError, Reply
 from broker.catalog.records import QueueRecord
 from broker.queues.base import Queue, QueueType, Services
@@ -9,12 +7,15 @@ from raft.host import ABANDON_AFTER_S
 
 
 class Queues:
-    def __init__(self, services: Services, types: Iterable[QueueType]) -> None:
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._types = {queue_type.name: queue_type for queue_type in types}
+        self._types: dict[str, QueueType] = {}
         self._open: dict[int, Queue] = {}
         services.cluster.messenger.on_peer_change.append(self._on_peer_change)
         services.cluster.on_group_deleted.append(self._on_group_deleted)
+
+    def add_type(self, queue_type: QueueType) -> None:
+        self._types[queue_type.name] = queue_type
 
     def type_named(self, name: object) -> QueueType:
         if not isinstance(name, str) or name not in self._types:

@@ -1,0 +1,5 @@
+"""Routes about replicas and nodes."""
+
+from broker.http.calls import Handler
+
+ROUTES: list[tuple[str, str, Handler]] = []

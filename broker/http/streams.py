@@ -1,0 +1,5 @@
+"""Routes about streams."""
+
+from broker.http.calls import Handler
+
+ROUTES: list[tuple[str, str, Handler]] = []

@@ -1,0 +1,1 @@
+"""Streams: replicated logs that any number of consumers read from any point."""
