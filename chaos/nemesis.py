@@ -31,6 +31,7 @@ class _Harm(NamedTuple):
     strike: Callable[[Node], None]
     heal: Callable[[Node], None]
     must_fail_over: bool = True
+    least_s: float = 0.2  # It lasts up to a second more than this, after any failover.
 
 
 class Nemesis:
@@ -72,7 +73,7 @@ class Nemesis:
         try:
             if harm.must_fail_over:
                 await self._await_successor(others, leader, kind)
-            await self._watch(others, self._random.uniform(0.2, 1 if harm.must_fail_over else 4))
+            await self._watch(others, harm.least_s + self._random.random())
         finally:
             victim = "all" if kind == "kill-all" else leader.name
             self.faults.append(Fault(kind, victim, began_at_s, trio.current_time()))
@@ -121,6 +122,8 @@ def _harms_of(cluster: Cluster[Node]) -> dict[str, _Harm]:
     }
     if (switch := cluster.switch) is not None:
         for kind, cut in switch.cuts.items():
-            # Across a bridge the leader may keep its majority.
-            harms[kind] = _Harm(cut, lambda _: switch.heal(), must_fail_over=kind != "bridge")
+            harms[kind] = _Harm(cut, lambda _: switch.heal())
+    if "bridge" in harms:
+        # The leader may keep its majority, so wait long enough for the silence to be noticed.
+        harms["bridge"] = harms["bridge"]._replace(must_fail_over=False, least_s=3)
     return harms
