@@ -1,0 +1,137 @@
+"""A client and a machine with nothing but a list of entries between them."""
+
+import pytest
+from msgspec import msgpack
+
+from raft.client import GONE, GroupClient
+from raft.config import Configuration
+from raft.machine import MACHINE_VERSION, Codec, Request
+from raft.sessions import ReplicatedState, VersionError
+from storage.entry import Entry
+from storage.ranges import IndexRanges
+
+CODEC = Codec(str, str)
+
+
+class Diary:
+    def __init__(self):
+        self.lines, self.abandoned = [], []
+
+    def apply(self, context, line):
+        self.lines.append(line)
+        return line.upper() if line.endswith("?") else None
+
+    def conclude(self, context):
+        self.time_ms = context.time_ms
+
+    def abandon(self, context, node):
+        self.abandoned.append(node)
+
+    def snapshot(self):
+        return msgpack.encode(self.lines), IndexRanges()
+
+    def restore(self, state):
+        self.lines = msgpack.decode(state)
+
+
+class Route:
+    node = "ann"
+
+    def __init__(self, boot_id=1):
+        self.boot_id, self.turn, self.sent, self.results = boot_id, self, [], []
+        self.client, self.jobs = GroupClient(7, CODEC, self), []
+
+    def soon(self, job):
+        self.jobs.append(job)
+
+    def forward(self, group, request):
+        self.sent.append(request)
+
+    def say(self, *lines):
+        for line in lines:
+            self.client.submit(line, self.results.append)
+        while self.jobs:
+            self.jobs.pop()()
+
+    def listen(self, state):
+        session = state.sessions[self.node]
+        for number, notice in enumerate(session.notices, session.notices_received + 1):
+            self.client.receive(number, notice)
+        self.client.handled(session.sequence)
+
+
+def apply(state, *requests, time_ms=0):
+    for request in requests:
+        state.apply(Entry(state.index + 1, 1, time_ms, request))
+
+
+@pytest.fixture
+def state():
+    return ReplicatedState(Diary(), CODEC)
+
+
+def test_resent_requests_apply_once_and_none_overtakes_a_lost_one(state):
+    route = Route()
+    route.say("one")
+    route.say("two")
+    apply(state, route.sent[1])
+    assert state.machine.lines == []
+    route.client.resend()
+    apply(state, *route.sent)
+    assert state.machine.lines == ["one", "two"]
+
+
+def test_results_survive_a_snapshot_and_arrive_once_and_in_order(state):
+    route = Route()
+    route.say("a", "b?", "c")
+    apply(state, *route.sent)
+    heir = ReplicatedState(Diary(), CODEC)
+    heir.restore(state.snapshot(1, Configuration()))
+    route.listen(heir)
+    route.listen(state)
+    assert route.results == [None, "B?", None]
+    route.say("d")
+    apply(heir, *route.sent)
+    assert heir.machine.lines == ["a", "b?", "c", "d"] and heir.sessions["ann"].notices == []
+
+
+def test_operations_gather_while_earlier_requests_are_in_flight(state):
+    route = Route()
+    for line in "abcde":
+        route.say(line)
+    apply(state, *route.sent)
+    route.listen(state)
+    route.say()
+    assert [CODEC.request(sent).operations for sent in route.sent] == [["a"], ["b"], list("cde")]
+
+
+def test_a_new_boot_starts_a_new_session_and_frees_what_the_old_one_held(state):
+    for boot_id in (1, 2):
+        route = Route(boot_id)
+        route.say("hello")
+        apply(state, *route.sent)
+    assert (state.machine.lines, state.machine.abandoned) == (["hello", "hello"], ["ann"])
+
+
+def test_the_machines_time_never_goes_back(state):
+    route = Route()
+    route.say("a")
+    route.say("b")
+    apply(state, route.sent[0], time_ms=500)
+    apply(state, route.sent[1], time_ms=100)
+    assert state.machine.time_ms == 500
+
+
+def test_an_entry_from_a_newer_release_is_refused(state):
+    with pytest.raises(VersionError, match="newer"):
+        apply(state, msgpack.encode(Request(MACHINE_VERSION + 1, "ann", 1, 1, 0, ["x"])))
+    assert state.machine.lines == []
+
+
+def test_deleting_the_group_answers_everything():
+    route = Route()
+    route.say("sent")
+    route.client.submit("waiting", route.results.append)
+    route.client.close()
+    route.say("late")
+    assert route.results == [GONE] * 3
