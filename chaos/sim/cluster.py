@@ -1,0 +1,187 @@
+"""Whole production nodes on simulated machines, with the switch that joins them."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+import trio
+
+from broker.settings import Settings
+from chaos.client import Login
+from chaos.sim.network import SimulatedNetwork
+from chaos.sim.node import CLIENTS_IP, SimulatedNode, World
+from chaos.sim.runtime import run_virtually
+from chaos.sim.timeline import Timeline
+from chaos.workloads.base import Target
+from cluster.metadata import MoveGroup
+from cluster.network import Address
+from raft.group import Group
+from storage.limits import KIB, Limits
+
+T = TypeVar("T")
+
+DATA_DIR = Path("/data")
+CLUSTER_PORT = 25672
+LOGIN = Login("admin", "simulated")
+_POLL_S = 0.02
+
+
+class SimulatedCluster:
+    """Wherever a group is asked for, give its id or the name of its queue in the vhost `/`."""
+
+    def __init__(self, random: Random, nursery: trio.Nursery) -> None:
+        self.random = random
+        self.nursery = nursery  # For background tasks, which end with the run.
+        self.network = SimulatedNetwork(Random(random.getrandbits(64)))
+        self.timeline = Timeline()
+        self.nodes: list[SimulatedNode] = []
+        self.limits = Limits(wal_padding_bytes=4 * KIB, ballast_bytes=64 * KIB)  # For new nodes.
+        self._world = World(random, self.network, self.timeline, nursery)
+        nursery.start_soon(self.network.run)
+
+    def __getitem__(self, name: str) -> SimulatedNode:
+        return {node.name: node for node in self.nodes}[name]
+
+    # Nodes
+
+    async def start(
+        self, count: int = 3, each: Sequence[Mapping[str, Any]] = (), **settings: Any
+    ) -> list[SimulatedNode]:
+        """Found a cluster of n1, n2, ... All get `settings`; `each` has more for each in turn."""
+        nodes = self.plan(count, each, **settings)
+        for node in nodes:
+            node.start()
+        await self.ready()
+        return nodes
+
+    def plan(
+        self, count: int = 3, each: Sequence[Mapping[str, Any]] = (), **settings: Any
+    ) -> list[SimulatedNode]:
+        """As `start`, but the machines stay off."""
+        peers = {f"n{n}": Address(_ip(n), CLUSTER_PORT) for n in range(1, count + 1)}
+        own = [*each, *[{}] * count]
+        return [self.add(**{"peers": peers, **settings, **own[n]}) for n in range(count)]
+
+    def add(self, **settings: Any) -> SimulatedNode:
+        """One more machine, still off. Its settings say how it finds the others."""
+        number = len(self.nodes) + 1
+        usual: dict[str, Any] = {
+            "name": f"n{number}",
+            "bind": _ip(number),
+            "data_dir": DATA_DIR,
+            "cluster_secret": "the secret of a simulated cluster",
+            "default_user": LOGIN.user,
+            "default_pass": LOGIN.password,
+        }
+        self.nodes.append(SimulatedNode(self._world, Settings(**usual | settings), self.limits))
+        return self.nodes[-1]
+
+    def others(self, *nodes: SimulatedNode) -> list[SimulatedNode]:
+        return [node for node in self.nodes if node not in nodes]
+
+    def target(self, messages_per_s: float) -> Target:
+        """The cluster as workloads see it."""
+        addresses = [node.amqp_address for node in self.nodes]
+        return Target(self.network.host(CLIENTS_IP), addresses, LOGIN, messages_per_s)
+
+    # The network
+
+    def cut(self, source: SimulatedNode, destination: SimulatedNode) -> None:
+        """In this one direction."""
+        self.timeline.note(source.name, f"cannot send to {destination}")
+        self.network.cut(source.ip, destination.ip)
+
+    def partition(self, side: Sequence[SimulatedNode], other: Sequence[SimulatedNode]) -> None:
+        """A node on neither side still reaches both, as a bridge."""
+        self.timeline.note("", f"partition {list(side)} from {list(other)}")
+        for one in side:
+            for another in other:
+                self.network.cut(one.ip, another.ip)
+                self.network.cut(another.ip, one.ip)
+
+    def isolate(self, *nodes: SimulatedNode) -> None:
+        self.partition(nodes, self.others(*nodes))
+
+    def heal(self) -> None:
+        self.timeline.note("", "heal")
+        self.network.heal()
+
+    # Waiting
+
+    async def until(self, condition: Callable[[], T | None], within_s: float = 60) -> T:
+        """Poll until `condition` gives something true, and return that."""
+        deadline = trio.current_time() + within_s
+        while not (result := condition()):
+            assert trio.current_time() < deadline, f"still waiting after {within_s:g} s"
+            await trio.sleep(_POLL_S)
+        return result
+
+    async def ready(self, *nodes: SimulatedNode) -> None:
+        """Wait until these serve clients. The default is all that are running now."""
+        awaited = nodes or [node for node in self.nodes if node.is_running]
+        await self.until(lambda: all(node.is_ready for node in awaited))
+
+    # Groups
+
+    def best_informed(self) -> SimulatedNode | None:
+        """The running node with the newest view of the metadata."""
+        nodes = [node for node in self.nodes if node.groups]
+        return max(nodes, key=lambda n: n.broker.services.cluster.applied_index, default=None)
+
+    def group_id(self, group: int | str) -> int:
+        if isinstance(group, int):
+            return group
+        node = self.best_informed()
+        assert node, "no node is running"
+        return node.broker.services.catalog.now.vhosts["/"].queues[group].group
+
+    def replicas(self, group: int | str) -> dict[SimulatedNode, Group]:
+        group_id = self.group_id(group)
+        return {node: node.groups[group_id] for node in self.nodes if group_id in node.groups}
+
+    def leader_of(self, group: int | str) -> SimulatedNode | None:
+        """Of all that believe that they lead and are not paused, the one in the newest term."""
+        terms = {
+            node: replica.log.term
+            for node, replica in self.replicas(group).items()
+            if replica.is_established and not node.is_paused
+        }
+        return max(terms, key=terms.__getitem__, default=None)
+
+    async def leader(self, group: int | str, but: SimulatedNode | None = None) -> SimulatedNode:
+        """Wait for a leader other than `but`."""
+        return await self.until(lambda: None if (n := self.leader_of(group)) is but else n)
+
+    def move(self, group: int | str, nodes: Iterable[SimulatedNode], voters: int) -> None:
+        """Ask for new members, without waiting for them."""
+        change = MoveGroup(self.group_id(group), [node.name for node in nodes], voters)
+        if node := self.best_informed():
+            self.timeline.note(node.name, f"ask for {change}")
+            node.broker.services.cluster.submit(change)
+
+
+def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0) -> T:
+    """Call `main` with an empty cluster on a virtual clock. The same seed gives the same run."""
+
+    async def run() -> T:
+        async with trio.open_nursery() as nursery:
+            cluster = SimulatedCluster(Random(seed), nursery)
+            try:
+                return await main(cluster)
+            finally:
+                for node in cluster.nodes:
+                    node.discard()
+                nursery.cancel_scope.cancel()
+
+    try:
+        return run_virtually(run, seed)
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+    raise error
+
+
+def _ip(number: int) -> str:
+    return f"10.0.0.{number}"

@@ -1,0 +1,232 @@
+"""A machine in the simulator: its disk, its clock, and the production node that runs on it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from random import Random
+from typing import Any, cast
+
+import trio
+
+from broker.broker import Broker
+from broker.errors import FatalError
+from broker.node import Environment, Node
+from broker.settings import Settings
+from chaos.client import Client, Login, connect
+from chaos.sim import errands
+from chaos.sim.disk import SimulatedCrash, SimulatedDisk
+from chaos.sim.network import SimulatedNetwork
+from chaos.sim.runtime import Freezer
+from chaos.sim.timeline import Timeline
+from cluster.network import Address
+from raft.group import Group
+from storage.disk import Disk
+from storage.errors import StorageError
+from storage.limits import Limits
+
+CLIENTS_IP = "10.0.1.1"
+EPOCH_MS = 1_800_000_000_000
+MEMORY_LIMIT_BYTES = 1 << 30
+
+
+@dataclass
+class World:
+    """What all machines share."""
+
+    random: Random
+    network: SimulatedNetwork
+    timeline: Timeline
+    nursery: trio.Nursery
+
+
+class _Boot:
+    """One process. It stands in for the disk, so that a dead process can no longer touch it."""
+
+    def __init__(self, disk: SimulatedDisk) -> None:
+        self.is_alive = True
+        self.scope = trio.CancelScope()
+        self.task: trio.lowlevel.Task | None = None
+        self._disk = disk
+
+    def __getattr__(self, name: str) -> Any:
+        if not self.is_alive:
+            raise SimulatedCrash
+        return getattr(self._disk, name)
+
+
+class SimulatedNode:
+    """`settings` and `limits` may be replaced between boots, and the other knobs at any time."""
+
+    process: Node  # Of the latest boot.
+
+    def __init__(self, world: World, settings: Settings, limits: Limits) -> None:
+        self.name, self.ip = settings.name, settings.bind
+        self.settings, self.limits = settings, limits
+        self.disk = SimulatedDisk(Random(world.random.getrandbits(64)))
+        self.clock_offset_ms = 0
+        self.memory_used_bytes = 0
+        self.exits: list[Exception] = []  # Why it stopped by itself, each time that it did.
+        self._world = world
+        self._boot: _Boot | None = None
+        self._freezer: Freezer | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    # Looking inside
+
+    @property
+    def is_running(self) -> bool:
+        return self._boot is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._freezer is not None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.is_running and self.process.is_ready
+
+    @property
+    def broker(self) -> Broker:
+        return self.process.broker
+
+    @property
+    def groups(self) -> dict[int, Group]:
+        """Its running replicas, by group id."""
+        if not (self.is_running and hasattr(self.process, "broker")):
+            return {}
+        return self.broker.services.cluster.host.groups
+
+    @property
+    def amqp_address(self) -> Address:
+        return Address(self.ip, self.settings.amqp_port)
+
+    # Life and death
+
+    def start(self) -> None:
+        """Boot, unless it is running. `await cluster.ready(node)` waits until it serves."""
+        if self._boot is None:
+            self._boot = boot = _Boot(self.disk)
+            self.process = Node(self.settings, self._environment(boot))
+            self._world.timeline.note(self.name, "start")
+            self._world.nursery.start_soon(self._run, boot, self.process, name=self.name)
+
+    def crash(self) -> None:
+        """SIGKILL: peers see their connections reset, and the page cache survives."""
+        self._end("crash", reset=True)
+        self.disk.crash()
+
+    def cut_power(self) -> None:
+        """Peers hear nothing, and the disk forgets or tears what was not synced."""
+        self._end("power cut", reset=False)
+        self.disk.power_cut()
+
+    def wipe(self) -> None:
+        """Crash, and put in an empty disk."""
+        self._end("wipe", reset=True)
+        self.disk.wipe()
+
+    def restart(self) -> None:
+        self.crash()
+        self.start()
+
+    async def stop(self) -> None:
+        """SIGTERM, and wait for the exit."""
+        self._world.timeline.note(self.name, "stop")
+        self.resume()
+        self.process.stop()
+        boot = self._boot
+        while boot and boot.is_alive:
+            await trio.sleep(0.01)
+
+    def pause(self) -> None:
+        """SIGSTOP: its sockets stay open and its clock runs on."""
+        if self._boot and self._boot.task and not self._freezer:
+            self._world.timeline.note(self.name, "pause")
+            self._freezer = Freezer(self._boot.task)
+
+    def resume(self) -> None:
+        if self._freezer:
+            self._world.timeline.note(self.name, "resume")
+            self._freezer.thaw()
+            self._freezer = None
+
+    def discard(self) -> None:
+        """End the process without a word to its disk, its peers or the timeline."""
+        if self._freezer:
+            self._freezer.thaw()
+        if self._boot:
+            self._boot.is_alive = False
+            self._boot.scope.cancel()
+        self._boot = self._freezer = None
+
+    def _end(self, how: str, reset: bool) -> None:
+        self._world.timeline.note(self.name, how)
+        self._world.network.crash(self.ip, reset)
+        self.discard()
+
+    def _environment(self, boot: _Boot) -> Environment:
+        world = self._world
+        return Environment(
+            network=world.network.host(self.ip),
+            disk=cast(Disk, boot),
+            clock=lambda: EPOCH_MS + int(trio.current_time() * 1000) + self.clock_offset_ms,
+            random=Random(world.random.getrandbits(64)),
+            memory_used_bytes=lambda: self.memory_used_bytes,
+            memory_limit_bytes=MEMORY_LIMIT_BYTES,
+            log=world.timeline.logger(self.name, lambda: boot.is_alive),
+            storage_limits=self.limits,
+        )
+
+    async def _run(self, boot: _Boot, process: Node) -> None:
+        """An exit that `leveret serve` would report is noted. Any other exception ends the run."""
+        boot.task = trio.lowlevel.current_task()
+        try:
+            with boot.scope:
+                await process.run()
+        except* SimulatedCrash:
+            pass
+        except* (FatalError, StorageError) as errors:
+            if boot.is_alive:
+                self.exits.append(error := next(_leaves(errors)))
+                self._world.timeline.note(self.name, "fatal", level="error", cause=str(error))
+        if boot.is_alive:
+            self._end("exit", reset=True)
+            self.disk.crash()
+
+    # As a client
+
+    def client(self, stall_s: float = 30) -> AbstractAsyncContextManager[Client]:
+        """A connection to this node, from a machine that partitions leave alone."""
+        login = Login(self.settings.default_user, self.settings.default_pass)
+        return connect(self._world.network.host(CLIENTS_IP), self.amqp_address, login, stall_s)
+
+    async def declare(self, queue: str, kind: str = "quorum", **arguments: object) -> None:
+        """A durable queue. `max_length=5` stands for the argument `x-max-length`."""
+        async with self.client() as client:
+            await errands.declare(client, queue, kind, arguments)
+
+    async def delete(self, queue: str) -> None:
+        async with self.client() as client:
+            await client.call(client.channel.queue_delete, queue)
+
+    async def publish(self, queue: str, *bodies: bytes, **properties: Any) -> None:
+        """Return once all are confirmed. They are persistent unless `properties` say otherwise."""
+        async with self.client() as client:
+            publisher = await errands.Publisher.on(client)
+            publisher.send(queue, *bodies, **properties)
+            await publisher.confirmed()
+
+    async def drain(self, queue: str) -> list[bytes]:
+        """Get and acknowledge all that the queue has ready."""
+        async with self.client() as client:
+            return await errands.drain(client, queue)
+
+
+def _leaves(error: Exception) -> Iterator[Exception]:
+    if isinstance(error, ExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

@@ -1,0 +1,44 @@
+"""What a seed puts a cluster through. Each module of `scenarios` defines one, as `SCENARIO`."""
+
+import importlib
+import pkgutil
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from chaos.sim import scenarios
+from chaos.sim.cluster import SimulatedCluster
+from chaos.workloads.base import Workload
+
+Action = Callable[[SimulatedCluster], Awaitable[None]]
+
+
+def usual_nodes(random: Random) -> list[dict[str, Any]]:
+    """Mostly three, since a small cluster finds most bugs at the least cost."""
+    (count,) = random.choices((3, 4, 5, 7), (76, 12, 9, 3))
+    zones = random.choice(([""], ["a", "b", "c"]))
+    return [{"zone": zones[number % len(zones)]} for number in range(count)]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Everything random must come from `cluster.random`, or from a workload's stage."""
+
+    # Called once the cluster has been founded.
+    workloads: Callable[[SimulatedCluster], Sequence[Workload]]
+    # Drawn among the usual faults, while others are in force: any node may be down or paused.
+    actions: Sequence[Action] = ()
+    # The settings of each founder.
+    nodes: Callable[[Random], Sequence[dict[str, Any]]] = usual_nodes
+    # The names of usual faults to leave out.
+    without: Sequence[str] = ()
+    # Runs last, on the healed cluster, and fails the seed by raising AssertionError.
+    check: Action | None = None
+    messages_per_s: float = 10
+    weight: int = 1  # Its share of the seeds.
+
+
+def discover() -> dict[str, Scenario]:
+    names = sorted(module.name for module in pkgutil.iter_modules(scenarios.__path__))
+    return {n: importlib.import_module(f"{scenarios.__name__}.{n}").SCENARIO for n in names}

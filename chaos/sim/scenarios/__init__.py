@@ -1,0 +1,1 @@
+"""One scenario to a module. Adding a file here is all that it takes to have it run."""

@@ -1,0 +1,55 @@
+"""What the nodes logged and what was done to them, in order."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import structlog
+import trio
+from structlog.typing import EventDict, FilteringBoundLogger
+
+FAULT = "fault"  # The level of lines that the simulator writes itself.
+ERROR_LEVELS = ("error", "critical")
+
+
+class Line(NamedTuple):
+    at_s: float
+    node: str
+    level: str
+    event: str
+    details: dict[str, Any]
+
+    def __str__(self) -> str:
+        details = " ".join(f"{key}={value}" for key, value in self.details.items())
+        return f"{self.at_s:9.4f} {self.node:<4} {self.level:<7} {self.event} {details}".rstrip()
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+
+    def note(self, node: str, event: str, level: str = FAULT, **details: Any) -> None:
+        self.lines.append(Line(trio.current_time(), node, level, event, details))
+
+    def find(self, text: str, node: str | None = None) -> list[Line]:
+        return [line for line in self.lines if text in str(line) and node in (None, line.node)]
+
+    def tail(self, count: int, until_s: float = float("inf")) -> str:
+        lines = [line for line in self.lines if line.at_s <= until_s]
+        return "\n".join(map(str, lines[-count:]))
+
+    def logger(self, node: str, is_alive: Callable[[], bool]) -> FilteringBoundLogger:
+        """What a process logs while it is being torn down is no part of the story."""
+
+        def record(_logger: object, level: str, event: EventDict) -> EventDict:
+            if is_alive():
+                level = "error" if level == "exception" else level
+                message = event.pop("event")
+                self.lines.append(Line(trio.current_time(), node, level, message, dict(event)))
+            raise structlog.DropEvent
+
+        log: FilteringBoundLogger = structlog.wrap_logger(
+            None,
+            processors=[structlog.processors.format_exc_info, record],
+            wrapper_class=structlog.make_filtering_bound_logger("info"),
+        ).bind()
+        return log
