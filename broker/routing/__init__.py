@@ -10,7 +10,7 @@ from broker.routing.headers import HeadersMatcher
 from broker.routing.matcher import Matcher
 from broker.routing.topic import TopicMatcher
 
-__all__ = ["EXCHANGE_TYPES", "Matcher", "matcher_for", "validate_binding"]
+__all__ = ["DELAYED_TYPE", "EXCHANGE_TYPES", "Matcher", "matcher_for", "validate_binding"]
 
 _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
     "direct": DirectMatcher,
@@ -19,12 +19,19 @@ _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
     "headers": HeadersMatcher,
     "x-consistent-hash": ConsistentHashMatcher,
 }
-EXCHANGE_TYPES: Final = tuple(_MATCHERS)
+DELAYED_TYPE: Final = "x-delayed-message"  # It routes as the type that x-delayed-type names.
+EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
 
 
 def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[Any]:
     """A matcher with no bindings. Raises AmqpError for a bad type or bad exchange arguments."""
-    return _matcher_class(exchange_type).for_exchange(arguments or {})
+    arguments = arguments or {}
+    if exchange_type == DELAYED_TYPE:
+        exchange_type = arguments.get("x-delayed-type", "")
+        if not isinstance(exchange_type, str) or exchange_type not in _MATCHERS:
+            detail = f"Invalid argument, 'x-delayed-type' must be one of {', '.join(_MATCHERS)}"
+            raise AmqpError(Reply.PRECONDITION_FAILED, detail)
+    return _matcher_class(exchange_type).for_exchange(arguments)
 
 
 def validate_binding(exchange_type: str, key: str, arguments: Table) -> None:
