@@ -2,15 +2,76 @@
 
 from ipaddress import ip_address
 
+import trio
+
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
+from broker.catalog.view import CatalogView
 from broker.passwords import is_password_of
 
 LOOPBACK_USER = "guest"
 
+FIRST_DELAY_S = 0.05
+MAX_DELAY_S = 2.0
+MAX_WAIT_S = 6.0  # An attempt whose turn is further off is refused unseen.
+FORGET_AFTER_S = 60.0
+TRACKED_CLIENTS = 10_000
+
 
 class LoginError(Exception):
     """The text is for the log. The client learns only that it was refused."""
+
+
+class _Suspect:
+    def __init__(self) -> None:
+        self.delay_s = FIRST_DELAY_S
+        self.next_turn = 0.0
+
+
+class Logins:
+    """Checks passwords, and slows down whoever keeps getting one wrong.
+
+    After a failure, attempts for that user from that host take turns. They wait before the check,
+    so neither guessing in parallel nor hanging up early learns anything sooner.
+    """
+
+    def __init__(self, catalog: CatalogView) -> None:
+        self.failures = 0
+        self._catalog = catalog
+        self._suspects: dict[tuple[str, str], _Suspect] = {}
+
+    async def check(self, name: str, password: bytes, client_host: str) -> UserRecord:
+        key = client_host, name[:255]
+        await self._take_turn(key)
+        try:
+            user = authenticate(self._catalog.now, name, password, client_host)
+        except LoginError:
+            self._note_failure(key)
+            await trio.sleep(FIRST_DELAY_S)
+            raise
+        self._suspects.pop(key, None)
+        return user
+
+    async def _take_turn(self, key: tuple[str, str]) -> None:
+        suspect, now = self._suspects.get(key), trio.current_time()
+        if suspect is None:
+            return
+        if now > suspect.next_turn + FORGET_AFTER_S:
+            del self._suspects[key]
+            return
+        turn = max(now, suspect.next_turn)
+        if turn > now + MAX_WAIT_S:
+            raise LoginError("too many failed logins")
+        suspect.next_turn = turn + suspect.delay_s
+        await trio.sleep_until(turn)
+
+    def _note_failure(self, key: tuple[str, str]) -> None:
+        self.failures += 1
+        suspect = self._suspects[key] = self._suspects.pop(key, None) or _Suspect()
+        suspect.delay_s = min(2 * suspect.delay_s, MAX_DELAY_S)
+        suspect.next_turn = max(suspect.next_turn, trio.current_time() + suspect.delay_s)
+        if len(self._suspects) > TRACKED_CLIENTS:
+            del self._suspects[next(iter(self._suspects))]
 
 
 def authenticate(catalog: Catalog, name: str, password: bytes, client_host: str) -> UserRecord:

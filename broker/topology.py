@@ -13,7 +13,7 @@ from broker.catalog.view import CatalogView
 from broker.queues import arguments
 from broker.queues.base import Depth, Queue, QueueClosedError
 from broker.queues.directory import Queues
-from broker.routing import matcher_for
+from broker.routing import DELAYED_TYPE, matcher_for
 
 RESERVED_PREFIX = "amq."
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
@@ -27,6 +27,10 @@ class QueueDeclaration(NamedTuple):
     owner: Owner | None
     arguments: Table
     is_server_named: bool = False
+
+    @property
+    def can_be_replicated(self) -> bool:
+        return self.durable and not (self.owner or self.auto_delete or self.is_server_named)
 
 
 class Declared(NamedTuple):
@@ -60,15 +64,22 @@ class Topology:
 
     async def declare_exchange(self, wanted: ExchangeRecord) -> bool:
         """Whether it is new."""
-        _refuse_default_exchange(wanted.name)
-        table = decode_table(wanted.arguments)
-        matcher_for(wanted.type, table)
-        arguments.check_arguments(table, {"alternate-exchange": arguments.name}, wanted)
+        declare = self.plan_exchange(wanted)
         if existing := self._catalog.now.vhost(wanted.vhost).exchanges.get(wanted.name):
             existing.record.require_equivalent(wanted)
             return False
         _refuse_reserved("exchange", wanted.name)
-        return await self._catalog.change(changes.DeclareExchange(wanted))
+        return await self._catalog.change(declare)
+
+    def plan_exchange(self, wanted: ExchangeRecord) -> changes.DeclareExchange:
+        _refuse_default_exchange(wanted.name)
+        table = decode_table(wanted.arguments)
+        matcher_for(wanted.type, table)
+        arguments.check_arguments(table, {"alternate-exchange": arguments.name}, wanted)
+        is_delayed = wanted.type == DELAYED_TYPE
+        return changes.DeclareExchange(
+            wanted, self._queues.site_waiting_room() if is_delayed else None
+        )
 
     async def delete_exchange(self, vhost: str, name: str, if_unused: bool) -> bool:
         _refuse_default_exchange(name)
@@ -106,27 +117,45 @@ class Topology:
         return self._queues.open(record)
 
     async def declare_queue(self, declaration: QueueDeclaration) -> Declared:
-        vhost, name, durable, auto_delete, owner, table, is_server_named = declaration
-        queue_type = self._queues.type_named(table.get("x-queue-type", "classic"))
-        wanted = QueueRecord(
-            vhost, name, queue_type.name, durable, auto_delete, owner, canonical(table)
-        )
         is_new = False
         while True:
-            record = self._catalog.now.vhost(vhost).queues.get(name)
+            record = self._catalog.now.vhost(declaration.vhost).queues.get(declaration.name)
             if record is None:
-                if not is_server_named:
-                    _refuse_reserved("queue", name)
-                create = changes.CreateQueue(wanted, queue_type.site(wanted))
-                is_new = await self._catalog.change(create)
+                is_new = await self._catalog.change(
+                    self.plan_queue(declaration, self.default_type(declaration))
+                )
                 continue
-            record.require_equivalent(wanted, queue_type.significant_arguments)
+            self.require_equivalent(record, declaration)
             try:
                 depth = Depth() if is_new else await self._queues.open(record).depth()
             except QueueClosedError:  # Finish its deletion, and declare its successor.
                 await self._catalog.change(changes.DeleteQueue(record.group))
                 continue
             return Declared(record, is_new, depth)
+
+    def default_type(self, declaration: QueueDeclaration) -> str:
+        """The type that it gets unless it names one."""
+        if not declaration.can_be_replicated:
+            return "classic"
+        return self._catalog.default_queue_type(declaration.vhost, declaration.name)
+
+    def plan_queue(self, declaration: QueueDeclaration, default_type: str) -> changes.CreateQueue:
+        if not declaration.is_server_named:
+            _refuse_reserved("queue", declaration.name)
+        wanted = self._record_of(declaration, default_type)
+        return changes.CreateQueue(wanted, self._queues.type_named(wanted.type).site(wanted))
+
+    def require_equivalent(self, record: QueueRecord, declaration: QueueDeclaration) -> None:
+        """A client that names no type is not broken by a later change of policy or default."""
+        was_chosen = record.type != "classic" and "x-queue-type" in decode_table(record.arguments)
+        default_type = self.default_type(declaration) if was_chosen else record.type
+        significant = self._queues.type_named(record.type).significant_arguments
+        record.require_equivalent(self._record_of(declaration, default_type), significant)
+
+    def _record_of(self, declaration: QueueDeclaration, default_type: str) -> QueueRecord:
+        vhost, name, durable, auto_delete, owner, table, _ = declaration
+        kind = self._queues.type_named(table.get("x-queue-type", default_type)).name
+        return QueueRecord(vhost, name, kind, durable, auto_delete, owner, canonical(table))
 
     async def delete_queue(self, queue: Queue, if_unused: bool, if_empty: bool) -> int:
         """How many messages went with it."""

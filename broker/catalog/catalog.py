@@ -1,19 +1,31 @@
 """Users, virtual hosts and their contents, as a deterministic machine."""
 
 from collections.abc import Iterable
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.catalog import changes
-from broker.catalog.records import Binding, ExchangeRecord, QueueRecord, UserRecord, VHostRecord
+from broker.catalog.records import (
+    Binding,
+    ExchangeRecord,
+    Permission,
+    PolicyRecord,
+    QueueRecord,
+    TopicPermission,
+    UserRecord,
+    VHostRecord,
+)
 from broker.catalog.vhost import VHost
 from cluster.registry import Registry
 from raft.machine import Context
 
 DEFAULT_VHOST = "/"
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 _decode_change = msgpack.Decoder(changes.Change).decode
 
@@ -26,6 +38,26 @@ class _Stored(Struct):
     queues: list[QueueRecord]
     bindings: list[Binding]
     homes: dict[int, str]
+    permissions: list[Permission]
+    topic_permissions: list[TopicPermission]
+    policies: list[PolicyRecord]
+    parameters: dict[str, bytes]
+    policy_version: int
+    access_version: int
+    revoked: dict[str, list[int]]
+
+
+def _put(records: dict[K, V], key: K, record: V) -> bool:
+    """Whether it is new."""
+    is_new = key not in records
+    records[key] = record
+    return is_new
+
+
+def _create_group(registry: Registry, siting: changes.Siting, is_durable: bool) -> int:
+    return registry.create_group(
+        siting.kind, siting.voters, siting.reachable, siting.first, is_durable
+    ).id
 
 
 class Catalog:
@@ -37,6 +69,11 @@ class Catalog:
         self.users: dict[str, UserRecord] = {}
         self.vhosts: dict[str, VHost] = {}
         self.queues: dict[int, QueueRecord] = {}  # By group.
+        self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
+        self.revoked: dict[str, list[int]] = {}  # By node: connections whose queues were taken.
+        self.parameters: dict[str, bytes] = {}  # As JSON.
+        self.policy_version = 0  # Grows whenever any policy may have changed.
+        self.access_version = 0  # The same for whatever a user may do.
         self._homes: dict[int, str] = {}  # Of the queues that end with their node.
 
     def vhost(self, name: str) -> VHost:
@@ -44,24 +81,34 @@ class Catalog:
             raise AmqpError(Reply.NOT_FOUND, f"vhost '{name}' not found")
         return self.vhosts[name]
 
+    def user(self, name: str) -> UserRecord:
+        if name not in self.users:
+            raise AmqpError(Reply.NOT_FOUND, f"user '{name}' not found")
+        return self.users[name]
+
     def apply(self, context: Context, registry: Registry, change: bytes) -> bytes:
         """A change that is refused leaves everything as it was."""
         try:
-            result = changes.Result(self._apply(context, registry, _decode_change(change)))
+            result = changes.Result(self.make(context.node, registry, _decode_change(change)))
         except AmqpError as error:
             result = changes.Result(error=(error.reply, error.text.partition(" - ")[2]))
+        self._sweep_delayed_exchanges(registry)
         return msgpack.encode(result)
 
-    def _apply(self, context: Context, registry: Registry, change: changes.Change) -> bool:
+    def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
+        """Make a change that `node` asked for, or raise AmqpError."""
+        if isinstance(change, changes.AccessChange):
+            self.access_version += 1
+            return self._change_access(change)
         match change:
             case changes.Bootstrap(administrator):
                 return self._bootstrap(administrator)
-            case changes.DeclareExchange(exchange):
-                return self.vhost(exchange.vhost).add_exchange(exchange)
+            case changes.DeclareExchange(exchange, siting):
+                return self._declare_exchange(registry, exchange, siting)
             case changes.DeleteExchange(vhost, name, if_unused):
                 return self.vhost(vhost).remove_exchange(name, if_unused)
             case changes.CreateQueue(queue, siting):
-                return self._create_queue(context, registry, queue, siting)
+                return self._create_queue(node, registry, queue, siting)
             case changes.DeleteQueue(group):
                 return self._delete_queue(registry, group)
             case changes.DeleteOwnedQueues(owner):
@@ -71,27 +118,117 @@ class Catalog:
                 return self.vhost(binding.vhost).bind(binding)
             case changes.Unbind(binding):
                 return self.vhost(binding.vhost).unbind(binding)
+            case changes.PutVHost(record):
+                return self._put_vhost(record)
+            case changes.DeleteVHost(name):
+                return self._delete_vhost(registry, name)
+            case changes.SetLimit():
+                return self._set_limit(change)
+            case changes.PutPolicy(policy):
+                self.policy_version += 1
+                key = policy.is_operator, policy.name
+                return _put(self.vhost(policy.vhost).policies, key, policy)
+            case changes.DeletePolicy(vhost, name, is_operator):
+                self.policy_version += 1
+                return self.vhost(vhost).policies.pop((is_operator, name), None) is not None
+            case changes.SetParameter(name, json):
+                if json is None:
+                    return self.parameters.pop(name, None) is not None
+                return _put(self.parameters, name, json)
         assert_never(change)
+
+    def _change_access(self, change: changes.AccessChange) -> bool:
+        match change:
+            case changes.PutUser(user):
+                limits = self.users.get(user.name, user).limits
+                return _put(self.users, user.name, replace(user, limits=limits))
+            case changes.DeleteUser(name):
+                for each in self.vhosts.values():
+                    each.permissions.pop(name, None)
+                    each.remove_topic_permissions(name)
+                return self.users.pop(name, None) is not None
+            case changes.PutPermission(permission):
+                name = self.user(permission.user).name
+                return _put(self.vhost(permission.vhost).permissions, name, permission)
+            case changes.DeletePermission(vhost, name):
+                return self.vhost(vhost).permissions.pop(name, None) is not None
+            case changes.PutTopicPermission(topic):
+                key = self.user(topic.user).name, topic.exchange
+                return _put(self.vhost(topic.vhost).topic_permissions, key, topic)
+            case changes.DeleteTopicPermissions(vhost, name, exchange):
+                return self.vhost(vhost).remove_topic_permissions(name, exchange)
+        assert_never(change)
+
+    def _declare_exchange(
+        self, registry: Registry, record: ExchangeRecord, siting: changes.Siting | None
+    ) -> bool:
+        vhost = self.vhost(record.vhost)
+        if record.type == "topic" and vhost.topic_permissions:  # They may apply to it from now on.
+            self.access_version += 1
+        is_new = vhost.add_exchange(record)
+        if is_new and siting:
+            record = replace(record, group=_create_group(registry, siting, is_durable=True))
+            vhost.exchanges[record.name].record = self.delayed_exchanges[record.group] = record
+        return is_new
+
+    def _sweep_delayed_exchanges(self, registry: Registry) -> None:
+        """Exchanges also go with their last binding and with their vhost."""
+        for group, record in list(self.delayed_exchanges.items()):
+            vhost = self.vhosts.get(record.vhost)
+            if vhost is None or record.name not in vhost.exchanges:
+                del self.delayed_exchanges[group]
+                registry.delete_group(group)
+
+    def _put_vhost(self, record: VHostRecord) -> bool:
+        if vhost := self.vhosts.get(record.name):
+            vhost.record = replace(record, limits=vhost.record.limits)
+            return False
+        self.vhosts[record.name] = VHost(record)
+        return True
+
+    def _delete_vhost(self, registry: Registry, name: str) -> bool:
+        if name not in self.vhosts:
+            return False
+        for queue in list(self.vhosts[name].queues.values()):
+            self._delete_queue(registry, queue.group)
+        del self.vhosts[name]
+        self.policy_version += 1
+        self.access_version += 1
+        return True
+
+    def _set_limit(self, change: changes.SetLimit) -> bool:
+        def changed(limits: dict[str, int]) -> dict[str, int]:
+            merged = {**limits, change.limit: change.value}
+            return {name: value for name, value in merged.items() if value is not None}
+
+        if change.holder == "user":
+            user = self.user(change.name)
+            self.users[user.name] = replace(user, limits=changed(user.limits))
+        else:
+            vhost = self.vhost(change.name)
+            vhost.record = replace(vhost.record, limits=changed(vhost.record.limits))
+        return True
 
     def _bootstrap(self, administrator: UserRecord) -> bool:
         if self.is_bootstrapped:
             return False
         self.is_bootstrapped = True
         self.users[administrator.name] = administrator
-        self.vhosts[DEFAULT_VHOST] = VHost(VHostRecord(DEFAULT_VHOST))
+        self._put_vhost(VHostRecord(DEFAULT_VHOST, "Default virtual host"))
+        everything = Permission(DEFAULT_VHOST, administrator.name, ".*", ".*", ".*")
+        self.vhosts[DEFAULT_VHOST].permissions[administrator.name] = everything
         return True
 
     def _create_queue(
-        self, context: Context, registry: Registry, queue: QueueRecord, siting: changes.Siting
+        self, node: str, registry: Registry, queue: QueueRecord, siting: changes.Siting
     ) -> bool:
         if queue.name in self.vhost(queue.vhost).queues:
             return False
-        group = registry.create_group(
-            siting.kind, siting.voters, siting.reachable, siting.first, queue.survives_restart
-        )
-        self._add_queue(replace(queue, group=group.id))
+        self.vhosts[queue.vhost].require_room_for(queue.name)
+        group = _create_group(registry, siting, queue.survives_restart)
+        self._add_queue(replace(queue, group=group))
         if not queue.survives_restart:
-            self._homes[group.id] = context.node
+            self._homes[group] = node
         return True
 
     def _add_queue(self, queue: QueueRecord) -> None:
@@ -110,8 +247,12 @@ class Catalog:
         return dict.fromkeys(self._homes.values())
 
     def abandon(self, registry: Registry, node: str) -> None:
-        for group in [group for group, home in self._homes.items() if home == node]:
-            self._delete_queue(registry, group)
+        queues = [self.queues[group] for group, home in self._homes.items() if home == node]
+        if owners := [queue.owner.connection for queue in queues if queue.owner]:
+            self.revoked[node] = owners
+        for queue in queues:
+            self._delete_queue(registry, queue.group)
+        self._sweep_delayed_exchanges(registry)
 
     def snapshot(self) -> bytes:
         vhosts = self.vhosts.values()
@@ -124,6 +265,13 @@ class Catalog:
                 list(self.queues.values()),
                 [binding for vhost in vhosts for binding in vhost.bindings()],
                 self._homes,
+                [each for vhost in vhosts for each in vhost.permissions.values()],
+                [each for vhost in vhosts for each in vhost.topic_permissions.values()],
+                [each for vhost in vhosts for each in vhost.policies.values()],
+                self.parameters,
+                self.policy_version,
+                self.access_version,
+                self.revoked,
             )
         )
 
@@ -135,7 +283,17 @@ class Catalog:
         self.vhosts = {record.name: VHost(record) for record in stored.vhosts}
         for exchange in stored.exchanges:
             self.vhosts[exchange.vhost].add_exchange(exchange)
+        delayed = sorted((each for each in stored.exchanges if each.group), key=lambda e: e.group)
+        self.delayed_exchanges = {exchange.group: exchange for exchange in delayed}
         for queue in stored.queues:
             self._add_queue(queue)
         for binding in stored.bindings:
             self.vhosts[binding.vhost].bind(binding)
+        for permission in stored.permissions:
+            self._change_access(changes.PutPermission(permission))
+        for topic in stored.topic_permissions:
+            self._change_access(changes.PutTopicPermission(topic))
+        for policy in stored.policies:
+            self.vhosts[policy.vhost].policies[policy.is_operator, policy.name] = policy
+        self.parameters, self.revoked = stored.parameters, stored.revoked
+        self.policy_version, self.access_version = stored.policy_version, stored.access_version

@@ -1,18 +1,26 @@
 """The commands that change the catalog. Their names and fields are part of the on-disk format."""
 
+from typing import Literal
+
 from msgspec import Struct
 
-from broker.catalog.records import Binding, ExchangeRecord, Owner, QueueRecord, UserRecord
+from broker.catalog.records import (
+    Binding,
+    ExchangeRecord,
+    Owner,
+    Permission,
+    PolicyRecord,
+    QueueRecord,
+    TopicPermission,
+    UserRecord,
+    VHostRecord,
+)
 
 
 class Bootstrap(Struct, tag=True):
     """Gives a new cluster its first vhost and user. Only the first one counts."""
 
     administrator: UserRecord
-
-
-class DeclareExchange(Struct, tag=True):
-    exchange: ExchangeRecord
 
 
 class DeleteExchange(Struct, tag=True):
@@ -28,6 +36,11 @@ class Siting(Struct):
     voters: int
     reachable: list[str]
     first: str | None
+
+
+class DeclareExchange(Struct, tag=True):
+    exchange: ExchangeRecord
+    siting: Siting | None = None  # Of the group in which a delayed exchange keeps its messages.
 
 
 class CreateQueue(Struct, tag=True):
@@ -55,6 +68,77 @@ class Unbind(Struct, tag=True):
     binding: Binding
 
 
+class PutVHost(Struct, tag=True):
+    """A virtual host that exists keeps its limits and its contents."""
+
+    vhost: VHostRecord
+
+
+class DeleteVHost(Struct, tag=True):
+    name: str
+
+
+class PutUser(Struct, tag=True):
+    """A user who exists keeps their limits and permissions."""
+
+    user: UserRecord
+
+
+class DeleteUser(Struct, tag=True):
+    name: str
+
+
+class SetLimit(Struct, tag=True):
+    holder: Literal["vhost", "user"]
+    name: str
+    limit: str
+    value: int | None
+
+
+class PutPermission(Struct, tag=True):
+    permission: Permission
+
+
+class DeletePermission(Struct, tag=True):
+    vhost: str
+    user: str
+
+
+class PutTopicPermission(Struct, tag=True):
+    permission: TopicPermission
+
+
+class DeleteTopicPermissions(Struct, tag=True):
+    vhost: str
+    user: str
+    exchange: str | None  # None for all of them.
+
+
+class PutPolicy(Struct, tag=True):
+    policy: PolicyRecord
+
+
+class DeletePolicy(Struct, tag=True):
+    vhost: str
+    name: str
+    is_operator: bool
+
+
+class SetParameter(Struct, tag=True):
+    """A global parameter, such as the cluster's name."""
+
+    name: str
+    json: bytes | None  # None deletes it.
+
+
+AccessChange = (
+    PutUser
+    | DeleteUser
+    | PutPermission
+    | DeletePermission
+    | PutTopicPermission
+    | DeleteTopicPermissions
+)
 Change = (
     Bootstrap
     | DeclareExchange
@@ -64,9 +148,16 @@ Change = (
     | DeleteOwnedQueues
     | Bind
     | Unbind
+    | PutVHost
+    | DeleteVHost
+    | SetLimit
+    | PutPolicy
+    | DeletePolicy
+    | SetParameter
+    | AccessChange
 )
 
 
 class Result(Struct):
-    changed: bool = False
+    changed: bool = False  # For a change that puts or sets something: whether it is new.
     error: tuple[int, str] | None = None  # An AMQP reply code, and the cause.

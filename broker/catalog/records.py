@@ -11,10 +11,45 @@ class UserRecord(Struct, frozen=True):
     password_hash: bytes  # Four bytes of salt, then the digest of salt and password.
     hashing: str
     tags: tuple[str, ...]
+    limits: dict[str, int] = {}
 
 
 class VHostRecord(Struct, frozen=True):
     name: str
+    description: str = ""
+    tags: tuple[str, ...] = ()
+    default_queue_type: str = "classic"
+    limits: dict[str, int] = {}
+
+
+class Permission(Struct, frozen=True):
+    """Patterns for the names that a user may work with."""
+
+    vhost: str
+    user: str
+    configure: str
+    write: str
+    read: str
+
+
+class TopicPermission(Struct, frozen=True):
+    """Patterns for the routing keys that a user may publish and bind with."""
+
+    vhost: str
+    user: str
+    exchange: str
+    write: str
+    read: str
+
+
+class PolicyRecord(Struct, frozen=True):
+    vhost: str
+    name: str
+    pattern: str
+    definition: bytes
+    apply_to: str = "all"
+    priority: int = 0
+    is_operator: bool = False
 
 
 class Owner(Struct, frozen=True):
@@ -32,6 +67,7 @@ class ExchangeRecord(Struct, frozen=True):
     auto_delete: bool = False
     internal: bool = False
     arguments: bytes = b""
+    group: int = 0  # Of a delayed exchange: where its messages wait.
 
     def __str__(self) -> str:
         return describe("exchange", self.name, self.vhost)
@@ -74,7 +110,8 @@ class QueueRecord(Struct, frozen=True):
         if wanted.arguments != self.arguments:
             received, current = decode_table(wanted.arguments), decode_table(self.arguments)
             for key in significant:
-                _require_same(self, key, received.get(key), current.get(key))
+                if key != "x-queue-type":
+                    _require_same(self, key, received.get(key), current.get(key))
 
     def _locked(self) -> AmqpError:
         return AmqpError(

@@ -8,11 +8,14 @@ from broker.catalog.records import (
     Binding,
     Destination,
     ExchangeRecord,
+    Permission,
+    PolicyRecord,
     QueueRecord,
+    TopicPermission,
     VHostRecord,
     not_found,
 )
-from broker.routing import Matcher, matcher_for, validate_binding
+from broker.routing import Matcher, matcher_for
 
 STANDARD_EXCHANGES = {
     "": "direct",
@@ -37,6 +40,9 @@ class VHost:
         self.record, self.name = record, record.name
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, QueueRecord] = {}
+        self.policies: dict[tuple[bool, str], PolicyRecord] = {}  # By is_operator and name.
+        self.permissions: dict[str, Permission] = {}  # By user.
+        self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
         for name, kind in STANDARD_EXCHANGES.items():
             self.add_exchange(ExchangeRecord(self.name, name, kind))
@@ -56,6 +62,23 @@ class VHost:
 
     def bindings_to(self, destination: Destination) -> list[Binding]:
         return list(self._bindings_to.get(destination, ()))
+
+    def require_room_for(self, queue: str) -> None:
+        limit = self.record.limits.get("max-queues")
+        if limit is not None and len(self.queues) >= limit:
+            raise AmqpError(
+                Reply.PRECONDITION_FAILED,
+                f'cannot declare queue "{queue}": '
+                f'queue limit in vhost "{self.name}" ({limit}) is reached',
+            )
+
+    def remove_topic_permissions(self, user: str, exchange: str | None = None) -> bool:
+        keys = [
+            key for key in self.topic_permissions if key[0] == user and exchange in (None, key[1])
+        ]
+        for key in keys:
+            del self.topic_permissions[key]
+        return bool(keys)
 
     def add_exchange(self, record: ExchangeRecord) -> bool:
         """Whether it is new."""
@@ -86,7 +109,7 @@ class VHost:
         (self.queue if destination.is_queue else self.exchange)(destination.name)
         if binding in source.bindings:
             return False
-        validate_binding(source.record.type, binding.key, binding.table)
+        source.matcher.validate_binding(binding.key, binding.table)
         source.matcher.add(binding.key, binding.table, binding.destination)
         source.bindings[binding] = None
         self._bindings_to.setdefault(binding.destination, {})[binding] = None

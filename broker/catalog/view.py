@@ -1,6 +1,7 @@
 """This node's window on the catalog: read it, catch up with it, change it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 import trio
@@ -9,11 +10,16 @@ from msgspec import msgpack
 from broker.amqp.errors import AmqpError, Reply
 from broker.catalog.catalog import Catalog
 from broker.catalog.changes import Change, Result
+from broker.catalog.patterns import Pattern
+from broker.catalog.policies import Applied, PolicyMatcher
+from broker.catalog.policy_keys import Definition
+from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
 from cluster.cluster import Cluster
 from cluster.metadata import ChangeCatalog
 
 CATCH_UP_TIMEOUT_S = 5
 CHANGE_TIMEOUT_S = 15
+CACHED_PATTERNS = 4096
 
 T = TypeVar("T")
 
@@ -21,11 +27,27 @@ T = TypeVar("T")
 class CatalogView:
     def __init__(self, cluster: Cluster[Catalog]) -> None:
         self._cluster = cluster
+        self._policies = PolicyMatcher()
+        self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
 
     @property
     def now(self) -> Catalog:
         """Not to be kept across an await."""
         return self._cluster.catalog
+
+    def policies_of(self, record: QueueRecord | ExchangeRecord) -> Applied:
+        return self._policies.applied_to(self.now, record)
+
+    def definition_for(self, record: QueueRecord | ExchangeRecord) -> Definition:
+        """Its policy, capped by its operator policy. Its own arguments play no part."""
+        return self._policies.applied_to(self.now, record).definition
+
+    def name_too_slow_for(self, policy: PolicyRecord) -> str | None:
+        """A name that the policy was not applied to, because its pattern timed out."""
+        return self._policies.skipped.get(policy)
+
+    def default_queue_type(self, vhost: str, name: str) -> str:
+        return self._policies.default_queue_type(self.now, vhost, name)
 
     async def catch_up(self) -> bool:
         """False if the metadata leader cannot be reached in time."""

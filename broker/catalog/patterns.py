@@ -1,0 +1,71 @@
+"""Users' regular expressions, at a bounded cost.
+
+A match can time out, so none is made inside the catalog's machine.
+"""
+
+import math
+from contextlib import suppress
+
+import regex
+
+from broker.amqp.errors import AmqpError, Reply
+
+MAX_PATTERN_CHARACTERS = 4096
+MAX_UNROLLED_CHARACTERS = 200_000
+
+# These are processor time, so a busy host does not cause timeouts. Matches take microseconds.
+MATCH_TIMEOUT_S = 0.001
+RETRY_TIMEOUT_S = 0.01
+SUSPECT_TIMEOUT_S = 0.00005
+RETRIES_BEFORE_SUSPECT = 10
+
+_VERBOSE_FLAG = regex.compile(r"\(\?[a-zA-Z0-9]*x[a-zA-Z0-9-]*[:)]")
+_COUNTED_REPEAT = regex.compile(r"(?<=(?P<before>.))\{0*(?P<least>\d{1,12})[\d,]*\}", regex.DOTALL)
+
+
+class Pattern:
+    def __init__(self, text: str) -> None:
+        """Raises AmqpError for a pattern that is malformed, or too costly to compile."""
+        self.text = text
+        self._retries = 0
+        if len(text) > MAX_PATTERN_CHARACTERS:
+            raise _invalid(text, f"it is longer than {MAX_PATTERN_CHARACTERS} characters")
+        if _VERBOSE_FLAG.search(text):
+            raise _invalid(text, "the x flag is not supported")
+        if _unrolled_size(text) > MAX_UNROLLED_CHARACTERS:
+            raise _invalid(text, "its repeat counts are too large")
+        try:
+            self._search = regex.compile(text, cache_pattern=False).search
+        except Exception as error:  # Odd flags and deep nesting raise more than regex.error.
+            raise _invalid(text, str(error)) from None
+
+    def search(self, name: str) -> bool | None:
+        """None if it backtracks for too long. A pattern that often does gets less time."""
+        if self._retries >= RETRIES_BEFORE_SUSPECT:
+            timeouts_s = SUSPECT_TIMEOUT_S, SUSPECT_TIMEOUT_S
+        else:
+            timeouts_s = MATCH_TIMEOUT_S, MATCH_TIMEOUT_S
+        for timeout_s in timeouts_s:  # Twice, since the clock also counts other threads' work.
+            with suppress(TimeoutError):
+                return self._search(name, timeout=timeout_s, concurrent=False) is not None
+        if self._retries < RETRIES_BEFORE_SUSPECT:
+            self._retries += 1
+            with suppress(TimeoutError):
+                return self._search(name, timeout=RETRY_TIMEOUT_S, concurrent=False) is not None
+        return None
+
+    def too_slow(self, name: str) -> AmqpError:
+        return _invalid(self.text, f"it backtracks too much on the name {name!r}")
+
+
+def _unrolled_size(text: str) -> int:
+    """An upper bound. The compiler writes out counted repeats, and nested ones multiply."""
+    of_groups, of_atoms = [1], [1]
+    for repeat in _COUNTED_REPEAT.finditer(text):
+        counts = of_groups if repeat["before"] in ")}" else of_atoms
+        counts.append(max(1, int(repeat["least"])))
+    return (len(text) + sum(of_atoms)) * math.prod(of_groups)
+
+
+def _invalid(text: str, problem: str) -> AmqpError:
+    return AmqpError(Reply.PRECONDITION_FAILED, f"invalid pattern {text[:80]!r}: {problem}")
