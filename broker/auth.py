@@ -1,12 +1,12 @@
 """Who may log in."""
 
+from collections.abc import Callable
 from ipaddress import ip_address
 
 import trio
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
-from broker.catalog.view import CatalogView
 from broker.passwords import is_password_of
 
 LOOPBACK_USER = "guest"
@@ -35,7 +35,7 @@ class Logins:
     so neither guessing in parallel nor hanging up early learns anything sooner.
     """
 
-    def __init__(self, catalog: CatalogView) -> None:
+    def __init__(self, catalog: Callable[[], Catalog]) -> None:
         self.failures = 0
         self._catalog = catalog
         self._suspects: dict[tuple[str, str], _Suspect] = {}
@@ -44,7 +44,7 @@ class Logins:
         key = client_host, name[:255]
         await self._take_turn(key)
         try:
-            user = authenticate(self._catalog.now, name, password, client_host)
+            user = authenticate(self._catalog(), name, password, client_host)
         except LoginError:
             self._note_failure(key)
             await trio.sleep(FIRST_DELAY_S)
@@ -67,7 +67,8 @@ class Logins:
 
     def _note_failure(self, key: tuple[str, str]) -> None:
         self.failures += 1
-        suspect = self._suspects[key] = self._suspects.pop(key, None) or _Suspect()
+        suspect = self._suspects.pop(key) if key in self._suspects else _Suspect()
+        self._suspects[key] = suspect  # The oldest come first.
         suspect.delay_s = min(2 * suspect.delay_s, MAX_DELAY_S)
         suspect.next_turn = max(suspect.next_turn, trio.current_time() + suspect.delay_s)
         if len(self._suspects) > TRACKED_CLIENTS:

@@ -8,11 +8,13 @@ import trio
 from msgspec import msgpack
 
 from broker.amqp.errors import AmqpError, Reply
+from broker.auth import Logins
 from broker.catalog.catalog import Catalog
 from broker.catalog.changes import Change, Result
 from broker.catalog.patterns import Pattern
 from broker.catalog.policies import Applied, PolicyMatcher
 from broker.catalog.policy_keys import Definition
+from broker.catalog.quotas import Quotas
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
 from cluster.cluster import Cluster
 from cluster.metadata import ChangeCatalog
@@ -28,6 +30,8 @@ class CatalogView:
     def __init__(self, cluster: Cluster[Catalog]) -> None:
         self._cluster = cluster
         self._policies = PolicyMatcher()
+        self.logins = Logins(lambda: cluster.catalog)
+        self.quotas = Quotas(cluster)
         self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
 
     @property
