@@ -8,9 +8,12 @@ import click
 from chaos.bench.command import bench
 from chaos.clusters.base import ClusterError
 from chaos.run import run
+from chaos.sim.command import simulate
 
 
-@click.group(commands=[run, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[simulate, run, bench], context_settings={"help_option_names": ["-h", "--help"]}
+)
 def main() -> None:
     """Test and measure whole clusters."""
     # Unwind as after Ctrl-C, so that no node is left running.

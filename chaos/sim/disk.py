@@ -29,9 +29,12 @@ class SimulatedDisk:
     After a `SimulatedCrash`, every call raises again until `crash`, `power_cut` or `wipe`.
     """
 
+    CAPACITY_BYTES = 1 << 40
+    SYNC_LATENCY_S = 0.001
+
     def __init__(self, random: Random, sector_bytes: int = 512) -> None:
-        self.capacity_bytes = 1 << 40
-        self.sync_latency_s = 0.001  # Each sync takes between half and twice this.
+        self.capacity_bytes = self.CAPACITY_BYTES
+        self.sync_latency_s = self.SYNC_LATENCY_S  # Each sync takes between half and twice this.
         self.operation_count = 0  # Calls that changed or synced something.
         self.sync_count = 0
         self._random = random
@@ -42,7 +45,7 @@ class SimulatedDisk:
         self._workers: list[_SimulatedWorker] = []
         self._operations_left: int | None = None
         self._syncs_before_failure: int | None = None
-        self._is_down = False
+        self.is_down = False
 
     # Faults.
 
@@ -57,14 +60,14 @@ class SimulatedDisk:
     def crash(self) -> None:
         """The process dies, part-way through any job. The page cache survives."""
         for worker in self._workers:
-            if worker.job and not self._is_down:
+            if worker.job and not self.is_down:
                 self._operations_left = self._random.randrange(1 << self._random.randrange(5))
                 with suppress(SimulatedCrash, Exception):  # Nobody is left to hear the outcome.
                     worker.job()
             worker.is_dead = True
         self._workers.clear()
         self._handles.clear()
-        self._operations_left, self._is_down = None, False
+        self._operations_left, self.is_down = None, False
 
     def power_cut(self) -> None:
         """Crash, and keep none, all or any part of what was not synced."""
@@ -90,6 +93,10 @@ class SimulatedDisk:
     def files(self, under: Path = Path("/")) -> dict[Path, int]:
         """The size of the data in every file at any depth, in order of name."""
         return {path: len(inode.cache) for path, inode in self._walk(under)}
+
+    def synced_bytes(self, path: Path) -> bytes:
+        """What a power cut is sure to leave of a file's data."""
+        return bytes(self._inode(path).medium)
 
     @property
     def used_bytes(self) -> int:
@@ -180,8 +187,8 @@ class SimulatedDisk:
 
     def _operate(self) -> None:
         if self._operations_left == 0:
-            self._is_down = True
-        if self._is_down:
+            self.is_down = True
+        if self.is_down:
             raise SimulatedCrash
         if self._operations_left is not None:
             self._operations_left -= 1
@@ -209,7 +216,7 @@ class SimulatedDisk:
         self._unsynced_names.append(change)
 
     def _find(self, path: Path) -> Inode | Directory:
-        if self._is_down:
+        if self.is_down:
             raise SimulatedCrash
         node: Inode | Directory = self._root
         for name in path.parts[1:] if path.is_absolute() else path.parts:
@@ -299,7 +306,7 @@ class _SimulatedFile(_Handle):
         self._inode.sync()
 
     def _check_alive(self) -> None:
-        if self._disk._is_down or self not in self._disk._handles:
+        if self._disk.is_down or self not in self._disk._handles:
             raise SimulatedCrash
 
     def _check_writable(self) -> None:

@@ -13,6 +13,7 @@ import trio
 
 from cluster.network import Address, Listener, Network, Socket
 
+DELAY_S = 0.0002
 _FIRST_EPHEMERAL_PORT = 32768
 _SPLIT_PROBABILITY = 0.1
 
@@ -31,8 +32,8 @@ class SimulatedNetwork:
         self,
         random: Random,
         *,
-        delay_s: float = 0.0002,
-        jitter_s: float = 0.0002,
+        delay_s: float = DELAY_S,
+        jitter_s: float = DELAY_S,
         buffer_bytes: int = 256 << 10,
     ) -> None:
         self.random = random
@@ -80,6 +81,10 @@ class SimulatedNetwork:
     def cut(self, source_ip: str, destination_ip: str) -> None:
         """Hold all that travels in this one direction."""
         self._cuts.add((source_ip, destination_ip))
+
+    def mend(self, source_ip: str, destination_ip: str) -> None:
+        self._cuts.discard((source_ip, destination_ip))
+        self._release_held()
 
     def heal(self) -> None:
         """End every cut. What was held flows again."""

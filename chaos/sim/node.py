@@ -1,6 +1,6 @@
 """A machine in the simulator: its disk, its clock, and the production node that runs on it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from random import Random
@@ -37,6 +37,7 @@ class World:
     network: SimulatedNetwork
     timeline: Timeline
     nursery: trio.Nursery
+    on_boot: list[Callable[["SimulatedNode"], None]]
 
 
 class _Boot:
@@ -54,6 +55,17 @@ class _Boot:
         return getattr(self._disk, name)
 
 
+class _Started(trio.TaskStatus[None]):
+    """Tells the world of a node that has been built, before any of its tasks has run."""
+
+    def __init__(self, node: "SimulatedNode", boot: _Boot, world: World) -> None:
+        self._node, self._boot, self._world = node, boot, world
+
+    def started(self, value: None = None) -> None:
+        for listener in self._world.on_boot if self._boot.is_alive else ():
+            listener(self._node)
+
+
 class SimulatedNode:
     """`settings` and `limits` may be replaced between boots, and the other knobs at any time."""
 
@@ -65,6 +77,7 @@ class SimulatedNode:
         self.disk = SimulatedDisk(Random(world.random.getrandbits(64)))
         self.clock_offset_ms = 0
         self.memory_used_bytes = 0
+        self.stays_off = False  # Set it, and no nemesis starts this node again.
         self.exits: list[Exception] = []  # Why it stopped by itself, each time that it did.
         self._world = world
         self._boot: _Boot | None = None
@@ -184,7 +197,7 @@ class SimulatedNode:
         boot.task = trio.lowlevel.current_task()
         try:
             with boot.scope:
-                await process.run()
+                await process.run(_Started(self, boot, self._world))
         except* SimulatedCrash:
             pass
         except* (FatalError, StorageError) as errors:

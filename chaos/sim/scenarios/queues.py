@@ -1,14 +1,15 @@
-"""Traffic through a quorum queue, with a classic queue or a churning one beside it."""
+"""Replicated queues under every fault, lost and damaged disks included."""
 
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
-from chaos.workloads import WORKLOADS
 from chaos.workloads.base import Workload
+from chaos.workloads.churn import Churn
+from chaos.workloads.traffic import Traffic
 
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
-    beside = cluster.random.choice(([], ["classic"], ["churn"]))
-    return [WORKLOADS[name] for name in ("quorum", *beside)]
+    traffic = Traffic("quorum", "quorum")
+    return [traffic, Churn("churn", ("quorum",))] if cluster.random.random() < 0.3 else [traffic]
 
 
 SCENARIO = Scenario(workloads, weight=4)

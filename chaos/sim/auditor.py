@@ -1,0 +1,146 @@
+"""Raft's invariants, checked across all replicas each time that any of them acts.
+
+The auditor only looks. It reads nothing from disk, so it finds no damage that a node would miss.
+"""
+
+from dataclasses import dataclass, field
+
+import trio
+from xxhash import xxh3_64_intdigest
+
+from chaos.sim.node import SimulatedNode
+from raft.config import Configuration
+from raft.group import Group
+from raft.sessions import ReplicatedState
+from storage.entry import Entry, Snapshot
+
+DIGEST_EVERY = 4  # Entries. A difference lasts, so a sample finds it.
+RESTORE_EVERY = 16
+
+
+class InvariantError(BaseException):
+    """It is no `Exception`, so that the node which it is raised in cannot handle it."""
+
+
+@dataclass
+class _Ledger:
+    """What any replica of one group has ever shown. Replicas are known by incarnation."""
+
+    leaders: dict[int, str] = field(default_factory=dict)  # By term.
+    votes: dict[tuple[int, int], int] = field(default_factory=dict)  # By replica and term.
+    synced: dict[int, int] = field(default_factory=dict)  # The highest index, by replica.
+    committed: dict[int, int] = field(default_factory=dict)  # The term, by index.
+    commit_index: int = 0
+    commit_term: int = 0  # Of the leader that committed it.
+    digests: dict[int, tuple[int, str]] = field(default_factory=dict)  # And whose, by index.
+
+
+class Auditor:
+    def __init__(self) -> None:
+        self.ledgers: dict[int, _Ledger] = {}
+        self.comparisons = 0
+        self._checked_index: dict[Group, int] = {}
+        self._last_elected: SimulatedNode
+        self._awaiting_election = trio.lowlevel.ParkingLot()
+
+    def watch(self, node: SimulatedNode) -> None:
+        """Listen in on a node that has just booted."""
+        cluster = node.broker.services.cluster
+        on_advanced = cluster.on_advanced
+
+        def audit_first(group: Group) -> None:
+            if node.groups.get(group.id) is group:
+                self._audit(node, group)
+            on_advanced(group)
+
+        vars(cluster)["on_advanced"] = audit_first
+
+    async def next_elected(self) -> SimulatedNode:
+        await self._awaiting_election.park()
+        return self._last_elected
+
+    def _audit(self, node: SimulatedNode, group: Group) -> None:
+        ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _Ledger())
+        if group not in self._checked_index:
+            self._checked_index[group] = 0
+            self._sample_states(ledger, group)
+        self._check_promises(ledger, group)
+        if group.core.leadership and group.log.term not in ledger.leaders:
+            self._last_elected = node
+            self._awaiting_election.unpark_all()
+        if group.core.leadership:
+            self._check_leader(ledger, group)
+        if group.core.commit_index > self._checked_index[group]:
+            self._check_commit(ledger, group)
+
+    def _check_promises(self, ledger: _Ledger, group: Group) -> None:
+        log = group.log
+        if log.synced_index > ledger.synced.get(log.incarnation, 0):
+            ledger.synced[log.incarnation] = log.synced_index
+        if log.vote_is_synced:
+            key = log.incarnation, log.term
+            if ledger.votes.get(key, log.voted_for) != log.voted_for:
+                raise _broken(group, f"forgot or changed its vote in term {log.term}")
+            if log.voted_for:
+                ledger.votes[key] = log.voted_for
+
+    def _check_leader(self, ledger: _Ledger, group: Group) -> None:
+        log, node = group.log, group.core.node
+        if (leader := ledger.leaders.setdefault(log.term, node)) != node:
+            raise _broken(group, f"leads term {log.term}, as {leader} does")
+        index = ledger.commit_index
+        is_bound = log.term >= ledger.commit_term and index > log.base_index
+        if is_bound and (index > log.last_index or log.term_at(index) != ledger.committed[index]):
+            raise _broken(group, f"leads term {log.term} without committed entry {index}")
+
+    def _check_commit(self, ledger: _Ledger, group: Group) -> None:
+        log, commit_index = group.log, group.core.commit_index
+        for index in range(max(self._checked_index[group] + 1, log.base_index), commit_index + 1):
+            if ledger.committed.setdefault(index, term := log.term_at(index)) != term:
+                raise _broken(group, f"committed another entry {index} than its peers did")
+        self._checked_index[group] = commit_index
+        if commit_index > ledger.commit_index:
+            ledger.commit_index, ledger.commit_term = commit_index, log.term
+            config = group.core.config
+            copies = sum(ledger.synced.get(v, 0) >= commit_index for v in config.voters.values())
+            if copies < config.quorum:
+                raise _broken(
+                    group, f"committed {commit_index} before a quorum of voters synced it"
+                )
+            if log.term_at(commit_index) != log.term:
+                raise _broken(group, f"committed {commit_index}, of an older term, by its copies")
+
+    def _sample_states(self, ledger: _Ledger, group: Group) -> None:
+        state, apply = group.state, group.state.apply
+
+        def apply_and_compare(entry: Entry) -> None:
+            apply(entry)
+            if entry.index % DIGEST_EVERY == 0:
+                snapshot = state.snapshot(0, Configuration())
+                self._compare(ledger, group, snapshot)
+
+        vars(state)["apply"] = apply_and_compare
+
+    def _compare(self, ledger: _Ledger, group: Group, snapshot: Snapshot) -> None:
+        index, own = snapshot.index, xxh3_64_intdigest(snapshot.state)
+        if index not in ledger.digests:
+            ledger.digests[index] = own, group.core.node
+            if index % RESTORE_EVERY == 0:
+                _check_restore(group, snapshot)
+            return
+        self.comparisons += 1
+        digest, witness = ledger.digests[index]
+        if digest != own:
+            raise _broken(group, f"has another state at index {index} than {witness} had")
+
+
+def _check_restore(group: Group, snapshot: Snapshot) -> None:
+    kind = group._kind
+    copy = ReplicatedState(kind.create(), kind.codec)
+    again = copy.snapshot(snapshot.term, copy.restore(snapshot))
+    if again.state != snapshot.state or list(again.live) != list(snapshot.live):
+        raise _broken(group, f"has a state at index {snapshot.index} that restoring changes")
+
+
+def _broken(group: Group, what: str) -> InvariantError:
+    return InvariantError(f"{group.core.node}'s replica of group {group.id} {what}")

@@ -1,0 +1,219 @@
+"""The usual faults. Each one undoes itself, except that the nemesis restarts stopped nodes."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import trio
+
+from chaos.sim.cluster import DATA_DIR
+from chaos.sim.health import group_records
+from chaos.sim.nemesis import Fault, Nemesis
+from chaos.sim.network import DELAY_S
+from chaos.sim.node import CLIENTS_IP, SimulatedNode
+from cluster.registry import METADATA_GROUP
+from storage.directory import STORE
+from storage.limits import KIB
+from storage.store import Store
+
+_BATCH_MAGIC = b"LVRB"
+
+# The network
+
+
+async def partition(nemesis: Nemesis) -> None:
+    """Full, one-way or bridged."""
+    cluster, random = nemesis.cluster, nemesis.random
+    side = [nemesis.victim()]
+    side += random.sample(cluster.others(*side), random.randrange(max(1, len(cluster.nodes) // 2)))
+    rest = cluster.others(*side)
+    shape = random.choice(("full", "full", "mute", "deaf", "bridged"))
+    if shape == "bridged":
+        rest = random.sample(rest, max(0, len(rest) - 1))
+    routes = [(one.ip, other.ip) for one in side for other in rest if shape != "deaf"]
+    routes += [(other.ip, one.ip) for one in side for other in rest if shape != "mute"]
+    cluster.timeline.note("", f"{shape} partition of {side} from {rest}")
+    for route in routes:
+        cluster.network.cut(*route)
+    await nemesis.linger()
+    cluster.timeline.note("", f"the partition of {side} ends")
+    for route in routes:
+        cluster.network.mend(*route)
+
+
+def _some_route(nemesis: Nemesis) -> list[str]:
+    node = nemesis.victim()
+    others = [CLIENTS_IP, *(other.ip for other in nemesis.cluster.others(node))]
+    return nemesis.random.sample([node.ip, nemesis.random.choice(others)], 2)
+
+
+async def reset(nemesis: Nemesis) -> None:
+    one, other = _some_route(nemesis)
+    for _ in range(nemesis.random.randint(1, 3)):
+        nemesis.cluster.timeline.note("", f"reset between {one} and {other}")
+        nemesis.cluster.network.reset_connections(one, other)
+        await trio.sleep(nemesis.random.uniform(0, 0.3))
+
+
+async def delay(nemesis: Nemesis) -> None:
+    source, destination = _some_route(nemesis)
+    delay_s, network = nemesis.random.choice((0.01, 0.1, 0.6)), nemesis.cluster.network
+    nemesis.cluster.timeline.note("", f"delay of {delay_s} s from {source} to {destination}")
+    network.set_delay(source, destination, delay_s / 2, jitter_s=delay_s)
+    await nemesis.linger()
+    network.set_delay(source, destination, DELAY_S, DELAY_S)
+
+
+# Processes and machines
+
+
+def _kill(nemesis: Nemesis, node: SimulatedNode) -> None:
+    nemesis.random.choice((node.crash, node.cut_power))()
+
+
+async def crash(nemesis: Nemesis) -> None:
+    _kill(nemesis, nemesis.victim())
+
+
+async def crash_in_disk_call(nemesis: Nemesis) -> None:
+    """Between any two file operations, those of recovery too. The power may follow."""
+    node = nemesis.victim()
+    if nemesis.random.random() < 0.4:
+        _kill(nemesis, node)
+    node.disk.crash_after(nemesis.random.randrange(40))
+    await nemesis.linger()
+    if not node.is_running and nemesis.random.random() < 0.5:
+        node.cut_power()
+
+
+async def ambush(nemesis: Nemesis) -> None:
+    """Force an election, and strike its winner or a voter in the first moments of the term."""
+    cluster, random = nemesis.cluster, nemesis.random
+    first = nemesis.victim()
+    first.crash()
+    with trio.move_on_after(3):
+        for _ in range(random.randint(1, 3)):
+            winner = await nemesis.auditor.next_elected()
+            await trio.sleep(random.uniform(0, 0.004))
+            _kill(nemesis, random.choice((winner, random.choice(cluster.nodes))))
+            if not first.stays_off:
+                first.start()
+
+
+async def blackout(nemesis: Nemesis) -> None:
+    for node in nemesis.cluster.nodes:
+        node.cut_power()
+
+
+async def stop(nemesis: Nemesis) -> None:
+    if (node := nemesis.victim()).is_running:
+        await node.stop()
+
+
+async def pause(nemesis: Nemesis) -> None:
+    node = nemesis.victim()
+    node.pause()
+    await nemesis.linger()
+    node.resume()
+
+
+async def jump_clock(nemesis: Nemesis) -> None:
+    node = nemesis.victim()
+    node.clock_offset_ms = nemesis.random.choice((-1, 1)) * 10 ** nemesis.random.randint(2, 8)
+    nemesis.cluster.timeline.note(node.name, f"clock is off by {node.clock_offset_ms} ms")
+    await nemesis.linger()
+    node.clock_offset_ms = 0
+
+
+# Disks
+
+
+async def wipe(nemesis: Nemesis) -> None:
+    if node := nemesis.expendable():
+        node.wipe()
+        nemesis.rotten_files.clear()
+
+
+async def flip_bit(nemesis: Nemesis) -> None:
+    """Anywhere in the store but a WAL file's last batch, where it would pass for a torn write."""
+    node = nemesis.expendable()
+    if node is None or not node.is_ready or node.disk.is_down:
+        return
+    sizes = node.disk.files(DATA_DIR / STORE)
+    for path in sizes:
+        if path.suffix == ".wal":
+            sizes[path] = node.disk.synced_bytes(path).rfind(_BATCH_MAGIC)
+    path = nemesis.random.choice([path for path, size in sizes.items() if size > 0])
+    offset = node.disk.flip_bit(path, nemesis.random.randrange(sizes[path]))
+    nemesis.cluster.timeline.note(node.name, f"bit flips in {path} at {offset}")
+    nemesis.rotten_files.append(path)
+    nemesis.excuse(node, f"{path} is damaged")
+    if nemesis.random.random() < 0.5:
+        await nemesis.linger()
+        node.crash()
+
+
+async def fail_sync(nemesis: Nemesis) -> None:
+    node = nemesis.victim()
+    nemesis.cluster.timeline.note(node.name, "a sync will fail")
+    nemesis.excuse(node, "Input/output error")
+    node.disk.fail_sync_after(nemesis.random.randrange(8))
+
+
+async def fill_disk(nemesis: Nemesis) -> None:
+    node = nemesis.victim()
+    disk = node.disk
+    room_bytes = nemesis.random.choice((-node.limits.ballast_bytes, 0, 2 * KIB, 20 * KIB))
+    nemesis.cluster.timeline.note(node.name, f"disk has {room_bytes} bytes left")
+    nemesis.excuse(node, "No space left on device")
+    disk.capacity_bytes = disk.used_bytes + room_bytes
+    await nemesis.linger()
+    nemesis.cluster.timeline.note(node.name, "disk has room")
+    disk.capacity_bytes = disk.CAPACITY_BYTES
+
+
+async def slow_disk(nemesis: Nemesis) -> None:
+    node = nemesis.victim()
+    node.disk.sync_latency_s = nemesis.random.choice((0.02, 0.2, 1.0))
+    nemesis.cluster.timeline.note(node.name, f"syncs take {node.disk.sync_latency_s} s")
+    await nemesis.linger()
+    node.disk.sync_latency_s = node.disk.SYNC_LATENCY_S
+
+
+# Operations
+
+
+async def snapshot(nemesis: Nemesis) -> None:
+    async def take(store: Store) -> None:
+        await trio.lowlevel.checkpoint()
+        store.on_snapshots_wanted(store.logs.values())
+
+    for node in nemesis.cluster.nodes:
+        if node.is_ready:
+            nemesis.cluster.timeline.note(node.name, "snapshot")
+            services = node.broker.services
+            services.nursery.start_soon(take, services.cluster.holdings.store)
+
+
+async def move(nemesis: Nemesis) -> None:
+    """Give a group other members, or another number of voters."""
+    cluster, random = nemesis.cluster, nemesis.random
+    nodes = [node for node in cluster.nodes if not node.stays_off]
+    fewest = 3 if nemesis.loses_disks else 1
+    records = [
+        record
+        for record in group_records(cluster)
+        if record.durable and record.id != METADATA_GROUP and record.voters >= fewest
+    ]
+    if records and len(nodes) >= fewest:
+        members = random.sample(nodes, random.randint(fewest, len(nodes)))
+        cluster.move(random.choice(records).id, members, random.randint(fewest, len(members)))
+
+
+DISK_LOSSES = ("wipe", "flip_bit")  # Scenarios with unreplicated queues leave these out.
+_ALL: tuple[Fault, ...] = (
+    *(partition, reset, delay),
+    *(crash, crash_in_disk_call, ambush, blackout, stop, pause, jump_clock),
+    *(wipe, flip_bit, fail_sync, fill_disk, slow_disk),
+    *(snapshot, move),
+)
+FAULTS: Mapping[str, Fault] = MappingProxyType({fault.__name__: fault for fault in _ALL})

@@ -1,0 +1,57 @@
+"""Whether a cluster has healed. Each function yields what is still amiss."""
+
+from collections.abc import Iterator
+
+from chaos.sim.cluster import SimulatedCluster
+from cluster.registry import GroupRecord
+
+
+def group_records(cluster: SimulatedCluster) -> list[GroupRecord]:
+    node = cluster.best_informed()
+    return list(node.broker.services.cluster.metadata.registry.groups.values()) if node else []
+
+
+def missing_copies(cluster: SimulatedCluster) -> Iterator[str]:
+    """Nothing, once every group has all its votes back. A replica being refilled has none."""
+    records = group_records(cluster)
+    if not records:
+        yield "no node knows of any group"
+    for record in records:
+        if not record.lost:
+            yield from _missing_votes(cluster, record)
+
+
+def _missing_votes(cluster: SimulatedCluster, record: GroupRecord) -> Iterator[str]:
+    replicas, leader = cluster.replicas(record.id), cluster.leader_of(record.id)
+    if leader is None:
+        yield f"group {record.id} has no leader"
+        return
+    core = replicas[leader].core
+    voting = [n for n, r in replicas.items() if core.config.counts(n.name, r.log.incarnation)]
+    if not (core.may_reconfigure and len(voting) == len(core.config.voters) == record.voters):
+        yield f"group {record.id} wants {record.voters} voters, but has {voting} of {core.config}"
+    elif sorted(core.config.members) != sorted(record.nodes) or record.leaving:
+        yield f"group {record.id} has the members {core.config.members}, but is {record}"
+
+
+def loose_ends(cluster: SimulatedCluster) -> Iterator[str]:
+    """Nothing, once all replicas agree and no trace is left of clients or deleted groups."""
+    nodes = [node for node in cluster.nodes if not node.stays_off]
+    yield from (f"{node} does not serve clients" for node in nodes if not node.is_ready)
+    yield from missing_copies(cluster)
+    records = [record for record in group_records(cluster) if not record.lost]
+    for node in nodes:
+        wanted = sorted(record.id for record in records if node.name in record.nodes)
+        if sorted(node.groups) != wanted:
+            yield f"{node} runs the groups {sorted(node.groups)}, but should run {wanted}"
+        if node.is_ready and node.broker.flow.unconfirmed_bytes:
+            yield f"{node} still counts {node.broker.flow.unconfirmed_bytes} unconfirmed bytes"
+    for record in records:
+        replicas = cluster.replicas(record.id)
+        indexes = {node: replica.state.index for node, replica in replicas.items()}
+        if len(set(indexes.values())) > 1:
+            yield f"the replicas of group {record.id} stand at {indexes}"
+        elif len({replica.compactor.capture().state for replica in replicas.values()}) > 1:
+            yield f"the replicas of group {record.id} differ at {indexes}"
+        elif holders := [n for replica in replicas.values() for n in replica.machine.dependents()]:
+            yield f"group {record.id} holds something for a client of {holders[0]} that has gone"
