@@ -1,0 +1,94 @@
+"""Who reads which stream and how far behind they are, gathered from every node."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from broker.queues.directory import Queues
+from broker.streams.handle import Stream
+from broker.streams.replicas import Replicas
+from broker.streams.rules import offset_base
+from cluster.cluster import Cluster
+from cluster.messenger import Procedure
+from broker.catalog.catalog import Catalog
+from broker.amqp.primitives import to_bytes
+
+TIMEOUT_S = 0.5
+
+
+class Reading(Struct):
+    """One consumer. Its node is None if it is tracked and offline."""
+
+    group: int
+    tag: str
+    node: str | None
+    next_offset: int
+    is_tracked: bool
+    delivered: int = 0
+    unsettled: int = 0
+    prefetch: int = 0
+
+
+class Extent(Struct):
+    """A stream, as one replica has it."""
+
+    group: int
+    index: int
+    base: int
+    first_offset: int
+    next_offset: int
+    positions: dict[str, int]
+
+
+class Report(Struct):
+    readings: list[Reading]
+    extents: list[Extent]
+
+
+CENSUS = Procedure("stream-census", list[int], Report)
+
+
+class Census:
+    def __init__(self, replicas: Replicas, queues: Queues) -> None:
+        self._replicas, self._queues = replicas, queues
+        replicas.services.cluster.messenger.serve(CENSUS, self._report)
+
+    async def _report(self, groups: list[int]) -> Report:
+        readings = [reading for group in groups for reading in self._readings(group)]
+        return Report(readings, [extent for extent in map(self._extent, groups) if extent])
+
+    def _readings(self, group: int) -> Iterator[Reading]:
+        services = self._replicas.services
+        record = services.catalog.now.queues.get(group)
+        stream = self._queues.open(record) if record else None
+        for each in stream.subscriptions.values() if isinstance(stream, Stream) else ():
+            if (offset := each.next_offset) is not None:
+                tag = to_bytes(each.options.tag).decode(errors="replace")
+                counts = each.delivered, each.unsettled, each.options.prefetch
+                is_tracked = each.wishes.tracked_as is not None
+                yield Reading(group, tag, services.cluster.name, offset, is_tracked, *counts)
+
+    def _extent(self, group: int) -> Extent | None:
+        replica = self._replicas.find(group)
+        if replica is None:
+            return None
+        state = replica.machine.state
+        offsets = state.index.first_offset, state.index.next_offset
+        base = offset_base(state.rules.dialect)
+        return Extent(group, replica.group.state.index, base, *offsets, dict(state.positions))
+
+
+async def take_census(cluster: Cluster[Catalog], groups: list[int]) -> list[tuple[Reading, Extent]]:
+    """Streams of which no replica answers in time are left out."""
+    reports = (await cluster.messenger.call_all(CENSUS, groups, TIMEOUT_S)).values()
+    by_age = sorted((each for report in reports for each in report.extents), key=lambda e: e.index)
+    extents = {extent.group: extent for extent in by_age}
+    readings = [each for report in reports for each in report.readings if each.group in extents]
+    online = {(each.group, each.tag) for each in readings if each.is_tracked}
+    readings += [
+        Reading(group, tag, None, offset, is_tracked=True)
+        for group, extent in extents.items()
+        for tag, offset in extent.positions.items()
+        if (group, tag) not in online
+    ]
+    return [(reading, extents[reading.group]) for reading in readings]

@@ -1,0 +1,196 @@
+"""A stream's replicated state: offsets, segments, retention and consumers' positions."""
+
+from collections.abc import Iterable
+from typing import Any, assert_never
+
+from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
+
+from broker.streams import operations as op
+from broker.streams.index import Index, Segment
+from broker.streams.rules import Rules, offset_base
+from raft.machine import Context, EntryReader
+from storage.ranges import IndexRanges
+
+MAX_POSITIONS = 10_000  # Beyond these, the one that has been unused for longest is forgotten.
+
+
+class State(Struct):
+    rules: Rules = Rules()
+    metadata_index: int = 0  # Of the rules; 0 until the first leader has set them.
+    index: Index = field(default_factory=Index)
+    compacted_offset: int = 0
+    positions: dict[str, int] = {}
+    consumers: dict[str, dict[int, bool]] = {}  # By node and number: whether it is exclusive.
+    is_closed: bool = False
+
+
+class StreamMachine:
+    def __init__(self) -> None:
+        self.state = State()
+
+    def apply(self, context: Context, operation: op.Operation) -> op.Notice | None:
+        state = self.state
+        if state.is_closed:
+            return op.Closed()
+        state.index.enter(context.index)
+        match operation:
+            case op.Append(batch):
+                state.index.append(batch.unpack_sizes(), context.time_ms, state.rules.segment_bytes)
+            case op.Subscribe():
+                return self._subscribe(context, operation)
+            case op.Unsubscribe(consumer):
+                self._unsubscribe(context.node, consumer)
+            case op.StorePosition(name, offset):
+                self._store_position(name, offset)
+            case op.Rewrite():
+                state.index.rewrite(operation)
+            case op.Compacted(end_offset):
+                state.compacted_offset = max(state.compacted_offset, end_offset)
+            case op.Configure():
+                self._configure(operation)
+            case op.Describe():
+                return self._describe()
+            case op.Close():
+                return self._close(operation)
+            case op.Tick():
+                pass
+            case _:
+                assert_never(operation)
+        return None
+
+    def _configure(self, operation: op.Configure) -> None:
+        state = self.state
+        if operation.metadata_index >= state.metadata_index:
+            dialect = (state.rules if state.metadata_index else operation.rules).dialect
+            state.rules = replace(operation.rules, dialect=dialect)
+            state.metadata_index = operation.metadata_index
+
+    def _describe(self) -> op.Description:
+        state = self.state
+        return op.Description(state.index.count, self.consumer_count, state.rules.dialect)
+
+    def _close(self, operation: op.Close) -> op.Notice:
+        if operation.if_unused and self.state.consumers:
+            return op.Denied("in use")
+        if operation.if_empty and self.state.index.count:
+            return op.Denied("not empty")
+        self.state.is_closed = True
+        return self._describe()
+
+    # Retention
+
+    def conclude(self, context: Context) -> None:
+        index = self.state.index
+        while index.closed and self._can_spare(index.closed[0], context.time_ms):
+            index.drop_oldest()
+
+    def _can_spare(self, oldest: Segment, now_ms: int) -> bool:
+        rules, index = self.state.rules, self.state.index
+        return any(
+            limit is not None and without_it >= limit
+            for limit, without_it in (
+                (rules.max_length, index.count - oldest.count),
+                (rules.max_length_bytes, index.size_bytes - oldest.size_bytes),
+                (rules.max_age_ms, now_ms - oldest.newest_ms),
+            )
+        )
+
+    def next_deadline_ms(self) -> int | None:
+        """When the oldest segment expires."""
+        max_age_ms, closed = self.state.rules.max_age_ms, self.state.index.closed
+        return closed[0].newest_ms + max_age_ms if closed and max_age_ms is not None else None
+
+    @property
+    def needs_compaction(self) -> bool:
+        state, closed = self.state, self.state.index.closed
+        is_dirty = bool(closed) and closed[-1].end_offset > state.compacted_offset
+        return state.rules.is_compacted and is_dirty and not state.is_closed
+
+    # Consumers
+
+    @property
+    def consumer_count(self) -> int:
+        return sum(map(len, self.state.consumers.values()))
+
+    def _subscribe(self, context: Context, operation: op.Subscribe) -> op.Notice:
+        consumers, name = self.state.consumers, operation.tracked_as
+        is_taken = any(any(of_node.values()) for of_node in consumers.values())
+        if is_taken or (operation.exclusive and consumers):
+            return op.Denied("in exclusive use")
+        consumers.setdefault(context.node, {})[operation.consumer] = operation.exclusive
+        start = operation.start
+        if name is not None and name in self.state.positions:
+            start = op.Start(op.Origin.OFFSET, self.state.positions[name])
+        position = self.resolve(start, context.time_ms)
+        if name is not None and not position.not_before_ms:
+            self._store_position(name, position.offset)
+        return position
+
+    def resolve(self, start: op.Start, now_ms: int) -> op.Position:
+        """An offset out of range means the nearer end."""
+        index, number = self.state.index, start.number
+        if start.origin in (op.Origin.TIME_MS, op.Origin.AGE_MS):
+            time_ms = number if start.origin is op.Origin.TIME_MS else max(0, now_ms - number)
+            if block := index.block_since(time_ms):
+                return op.Position(block.first_offset, time_ms, index.entry)
+            return op.Position(index.next_offset, 0, index.entry)
+        offset = {
+            op.Origin.FIRST: 0,
+            op.Origin.NEXT: index.next_offset,
+            op.Origin.LAST_BATCH: index.last_batch_offset,
+            op.Origin.LAST_SEGMENT: index.active_offset,
+            op.Origin.OFFSET: number,
+            op.Origin.BEFORE_END: index.next_offset - number,
+        }[start.origin]
+        return op.Position(max(index.first_offset, min(offset, index.next_offset)), 0, index.entry)
+
+    def _unsubscribe(self, node: str, consumer: int) -> None:
+        of_node = self.state.consumers.get(node, {})
+        of_node.pop(consumer, None)
+        if not of_node:
+            self.state.consumers.pop(node, None)
+
+    def _store_position(self, name: str, offset: int) -> None:
+        positions = self.state.positions
+        positions.pop(name, None)
+        positions[name] = offset
+        if len(positions) > MAX_POSITIONS:
+            del positions[next(iter(positions))]
+
+    def dependents(self) -> Iterable[str]:
+        return self.state.consumers
+
+    def abandon(self, context: Context, node: str) -> None:
+        if self.state.consumers.pop(node, None):
+            context.tell(node, op.Revoked())
+
+    # For the group
+
+    def attach(self, body: Any, read: EntryReader, node: str) -> Any:
+        return body
+
+    def figures(self) -> dict[str, int]:
+        state, index = self.state, self.state.index
+        base = offset_base(state.rules.dialect)
+        return {
+            "messages": index.count,
+            "messages_ready": index.count,
+            "messages_unacknowledged": 0,
+            "message_bytes": index.size_bytes,
+            "consumers": self.consumer_count,
+            "tracked_consumers": len(state.positions),
+            "segments": len(index.closed) + bool(index.active),
+            "max_segment_bytes": state.rules.segment_bytes,
+            "active_segment_bytes": index.active_bytes,
+            "first_offset": base + index.first_offset,
+            "active_segment_offset": base + index.active_offset,
+            "next_offset": base + index.next_offset,
+            "committed_offset": base + index.next_offset - 1,
+        }
+
+    def snapshot(self) -> tuple[bytes, IndexRanges]:
+        return msgpack.encode(self.state), self.state.index.live_entries()
+
+    def restore(self, state: bytes) -> None:
+        self.state = msgpack.decode(state, type=State)

@@ -1,0 +1,163 @@
+"""The stream machine's vocabulary. Tags and field order are part of the on-disk format."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+
+from broker.streams.rules import Dialect, Rules
+from raft.machine import Codec
+
+BATCH_OVERHEAD_BYTES = 100  # A log entry's frame and request, which count towards a segment.
+
+
+class _Packed(Struct, array_like=True, gc=False): ...
+
+
+class Batch(_Packed):
+    """Messages that arrived together. Only readers look inside `payload`."""
+
+    wire_format: int
+    payload: memoryview
+    sizes: bytes  # What each message takes on disk, as little-endian u32.
+    keys: list[bytes] = []  # In a compacted stream, a digest for each message; empty for no key.
+
+    @property
+    def count(self) -> int:
+        return len(self.sizes) // 4
+
+    def unpack_sizes(self) -> Sequence[int]:
+        return struct.unpack(f"<{self.count}I", self.sizes)
+
+
+def pack_sizes(sizes: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(sizes)}I", *sizes)
+
+
+class Origin(IntEnum):
+    """Where a consumer starts. The last four go with a number."""
+
+    FIRST = 1
+    NEXT = 2
+    LAST_BATCH = 3
+    LAST_SEGMENT = 4
+    OFFSET = 5
+    BEFORE_END = 6
+    TIME_MS = 7
+    AGE_MS = 8
+
+
+class Start(_Packed):
+    origin: Origin
+    number: int = 0
+
+
+# Operations
+
+
+class Append(_Packed, tag=1):
+    batch: Batch
+
+
+class Subscribe(_Packed, tag=2):
+    consumer: int  # A number that the sending node chose, and never uses again.
+    start: Start
+    exclusive: bool = False
+    tracked_as: str | None = None  # A position stored under this name wins over `start`.
+
+
+class Unsubscribe(_Packed, tag=3):
+    consumer: int
+
+
+class StorePosition(_Packed, tag=4):
+    name: str
+    offset: int  # The first that has not been dealt with.
+
+
+class Survivors(_Packed):
+    """What compaction has left of one batch."""
+
+    batch: Batch
+    time_ms: int
+    offsets: list[int]
+
+
+class Rewrite(_Packed, tag=5):
+    """Replaces a block's messages, so that the entries which held them can go."""
+
+    first_offset: int
+    first_entry: int  # With the offset, this names the block as the compactor saw it.
+    survivors: list[Survivors]
+
+
+class Compacted(_Packed, tag=6):
+    end_offset: int  # No two messages before this one share a key.
+
+
+class Configure(_Packed, tag=7):
+    rules: Rules
+    metadata_index: int  # So that a leader with an old view cannot undo newer rules.
+
+
+class Describe(_Packed, tag=8): ...
+
+
+class Close(_Packed, tag=9):
+    """The first half of a deletion, so that its conditions hold until the second."""
+
+    if_unused: bool
+    if_empty: bool
+
+
+class Tick(_Packed, tag=10):
+    """Carries nothing but its entry's time."""
+
+
+Operation = (
+    Append
+    | Subscribe
+    | Unsubscribe
+    | StorePosition
+    | Rewrite
+    | Compacted
+    | Configure
+    | Describe
+    | Close
+    | Tick
+)
+
+
+# Results and news
+
+
+class Position(_Packed, tag=1):
+    """Read from `offset`, passing over what was stored before `not_before_ms`."""
+
+    offset: int
+    not_before_ms: int = 0
+    index: int = 0  # A replica that has not applied this entry lags.
+
+
+class Description(_Packed, tag=2):
+    messages: int
+    consumers: int
+    dialect: Dialect
+
+
+class Denied(_Packed, tag=3):
+    reason: str
+
+
+class Revoked(_Packed, tag=4):
+    """The node was given up on, and its consumers are no longer counted."""
+
+
+class Closed(_Packed, tag=5):
+    """The stream is being deleted."""
+
+
+Notice = Position | Description | Denied | Revoked | Closed
+
+CODEC = Codec(Operation, Notice)
