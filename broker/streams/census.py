@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from broker.amqp.primitives import to_bytes
+from broker.catalog.catalog import Catalog
 from broker.queues.directory import Queues
 from broker.streams.handle import Stream
 from broker.streams.replicas import Replicas
 from broker.streams.rules import offset_base
 from cluster.cluster import Cluster
 from cluster.messenger import Procedure
-from broker.catalog.catalog import Catalog
-from broker.amqp.primitives import to_bytes
 
 TIMEOUT_S = 0.5
 

@@ -13,10 +13,19 @@ from broker.amqp.properties import Traits
 from broker.catalog.changes import Siting
 from broker.catalog.records import QueueRecord
 from broker.queues.arguments import require_lasting
-from broker.queues.base import ConsumerOptions, Depth, Fetched, Outlet, Queue, QueueClosedError
+from broker.queues.base import (
+    CALL_TIMEOUT_S,
+    ConsumerOptions,
+    Depth,
+    Fetched,
+    Outlet,
+    Queue,
+    QueueClosedError,
+)
 from broker.streams import operations as op
 from broker.streams import rules
-from broker.streams.batches import batch_of
+from broker.streams.batches import batch_of, messages_of
+from broker.streams.reader import read_until
 from broker.streams.replicas import Replicas
 from broker.streams.subscription import StreamSubscription
 from broker.streams.wishes import wishes_of
@@ -72,6 +81,30 @@ class Stream(Queue):
 
     def closed_error(self) -> AmqpError:
         return QueueClosedError(self.record)
+
+    async def browse(self, offset: int, count: int, max_bytes: int) -> list[tuple[int, Message]]:
+        """Messages with their offsets, up to the one that reaches `max_bytes`.
+
+        A negative offset counts back from the end.
+        """
+        stream: op.Description = await self.call(op.Describe())
+        base, end = rules.offset_base(stream.dialect), stream.next_offset
+        offset = max(0, end + offset if offset < 0 else offset - base)
+        found: list[tuple[int, Message]] = []
+        with trio.move_on_after(CALL_TIMEOUT_S):
+            while chunks := await read_until(
+                self.replicas, self.record.group, op.Position(offset, 0, stream.index), end
+            ):
+                for chunk in chunks:
+                    for at, message in zip(chunk.offsets, messages_of(chunk), strict=True):
+                        if len(found) >= count or max_bytes <= 0:
+                            return found
+                        found.append((base + at, message))
+                        max_bytes -= sum(map(len, message))
+                offset = chunks[-1].offsets[-1] + 1
+                await trio.lowlevel.checkpoint()
+            return found
+        raise AmqpError(Reply.INTERNAL_ERROR, f"no replica of {self.record} answered in time")
 
     # Consumers
 

@@ -86,7 +86,9 @@ class StreamKeeper:
             self._compact(Replica(group, machine), term)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and group.state.index >= term.tick_index:
-            delay_s = min(max((deadline_ms - self._now_ms(group)) / 1000, TICK_GAP_S), LONGEST_TIMER_S)
+            delay_s = min(
+                max((deadline_ms - self._now_ms(group)) / 1000, TICK_GAP_S), LONGEST_TIMER_S
+            )
             key = self, group.id
             self._services.timers.ring_within(key, delay_s, lambda: self._ring(group.id))
 

@@ -67,8 +67,10 @@ class StreamMachine:
             state.metadata_index = operation.metadata_index
 
     def _describe(self) -> op.Description:
-        state = self.state
-        return op.Description(state.index.count, self.consumer_count, state.rules.dialect)
+        index, dialect = self.state.index, self.state.rules.dialect
+        return op.Description(
+            index.count, self.consumer_count, dialect, index.next_offset, index.entry
+        )
 
     def _close(self, operation: op.Close) -> op.Notice:
         if operation.if_unused and self.state.consumers:
@@ -178,6 +180,7 @@ class StreamMachine:
             "messages_ready": index.count,
             "messages_unacknowledged": 0,
             "message_bytes": index.size_bytes,
+            "published": index.next_offset,
             "consumers": self.consumer_count,
             "tracked_consumers": len(state.positions),
             "segments": len(index.closed) + bool(index.active),

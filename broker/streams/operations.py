@@ -144,6 +144,8 @@ class Description(_Packed, tag=2):
     messages: int
     consumers: int
     dialect: Dialect
+    next_offset: int
+    index: int
 
 
 class Denied(_Packed, tag=3):

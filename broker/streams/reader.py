@@ -13,6 +13,17 @@ RETRY_S = 0.1
 PULL_TIMEOUT_S = LONG_POLL_S + 10
 
 
+async def read_until(replicas: Replicas, group: int, position: Position, end: int) -> list[Chunk]:
+    """One page from `position`, or none if nothing is left before `end`. Callers set a deadline."""
+    ready = trio.lowlevel.ParkingLot()
+    reader = Reader(replicas, group, position, ready.unpark_all)
+    while reader.cursor.offset < end:
+        if chunks := reader.read():
+            return chunks
+        await ready.park()
+    return []
+
+
 class Reader:
     """Knows no client protocol. It holds at most one page, and the stream never waits for it."""
 
@@ -31,7 +42,7 @@ class Reader:
     def read(self) -> list[Chunk]:
         """The next messages. If there are none, `on_ready` is called when to ask again."""
         page, self._pulled = self._pulled, None
-        if page is None or page.cursor.offset <= self.cursor.offset:
+        if page is None:
             page = self._read_locally()
         if page is None:
             return []

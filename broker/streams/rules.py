@@ -1,6 +1,7 @@
 """What a stream's arguments and policies mean, and which of them it refuses."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
@@ -77,13 +78,13 @@ def check_arguments(table: Table, subject: object) -> None:
     arguments.check_arguments(table, CHECKS, subject)
 
 
-def rules_of(table: Table, policy: Table, default_dialect: Dialect) -> Rules:
+def rules_of(table: Table, policy: Mapping[str, Any], default_dialect: Dialect) -> Rules:
     """Of an argument's limit and a policy's the lower wins. Otherwise the argument does."""
 
     def lower(*limits: int | None) -> int | None:
         return min((limit for limit in limits if limit is not None), default=None)
 
-    segment_bytes = policy.get("stream-max-segment-size-bytes", DEFAULT_SEGMENT_BYTES)
+    segment_bytes: int = policy.get("stream-max-segment-size-bytes", DEFAULT_SEGMENT_BYTES)
     return Rules(
         dialect=table.get("x-stream-dialect", default_dialect),
         segment_bytes=table.get("x-stream-max-segment-size-bytes", segment_bytes),

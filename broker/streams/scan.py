@@ -77,7 +77,7 @@ def _scan(
         yield _survivors(entry, wanted), Cursor(block.end_offset, not_before_ms), len(entry.data)
         return
     first_entry, offset = block.first_entry, block.entry_offset
-    if first_entry < cursor.entry <= block.last_entry:
+    if first_entry < cursor.entry <= block.last_entry and cursor.entry_offset <= wanted:
         first_entry, offset = cursor.entry, cursor.entry_offset
     for number in range(first_entry, block.last_entry + 1):
         entry, chunks = read(number), []

@@ -76,6 +76,8 @@ def _filter(table: Table, dialect: Dialect, subject: object) -> Filter | None:
     match = {"all": all, "any": any}.get(table.get(MATCH_TYPE, "").lower())
     list_match = all if dialect == "lavinmq" else any
     try:
-        return Filter(table[FILTER], match, list_match, bool(table.get("x-stream-match-unfiltered")))
+        return Filter(
+            table[FILTER], match, list_match, bool(table.get("x-stream-match-unfiltered"))
+        )
     except ValueError as error:
         raise invalid(FILTER, subject, str(error)) from None
