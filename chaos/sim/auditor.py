@@ -42,6 +42,7 @@ class Auditor:
         self._checked_index: dict[Group, int] = {}
         self._last_elected: SimulatedNode
         self._awaiting_election = trio.lowlevel.ParkingLot()
+        self._awaiting_proposal = trio.lowlevel.ParkingLot()
 
     def watch(self, node: SimulatedNode) -> None:
         """Listen in on a node that has just booted."""
@@ -59,6 +60,10 @@ class Auditor:
         await self._awaiting_election.park()
         return self._last_elected
 
+    async def next_proposal(self) -> None:
+        """Wait until some leader has an entry that is not yet committed."""
+        await self._awaiting_proposal.park()
+
     def _audit(self, node: SimulatedNode, group: Group) -> None:
         ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _Ledger())
         if group not in self._checked_index:
@@ -70,6 +75,8 @@ class Auditor:
             self._awaiting_election.unpark_all()
         if group.core.leadership:
             self._check_leader(ledger, group)
+            if self._awaiting_proposal and group.log.last_index > group.core.commit_index:
+                self._awaiting_proposal.unpark_all()
         if group.core.commit_index > self._checked_index[group]:
             self._check_commit(ledger, group)
 

@@ -39,7 +39,6 @@ class SimulatedCluster:
         self.limits = Limits(wal_padding_bytes=4 * KIB, ballast_bytes=64 * KIB)  # For new nodes.
         self.on_boot: list[Callable[[SimulatedNode], None]] = []
         self._world = World(random, self.network, self.timeline, nursery, self.on_boot)
-        nursery.start_soon(self.network.run)
 
     def __getitem__(self, name: str) -> SimulatedNode:
         return {node.name: node for node in self.nodes}[name]

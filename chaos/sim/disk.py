@@ -14,6 +14,7 @@ from typing import TypeVar
 import trio
 
 from chaos.sim.medium import Directory, Inode, NameChange, assign, land
+from chaos.sim.runtime import sleep_shielded
 from storage.disk import Buffer, File, Lock, Worker
 
 T = TypeVar("T")
@@ -30,11 +31,10 @@ class SimulatedDisk:
     """
 
     CAPACITY_BYTES = 1 << 40
-    SYNC_LATENCY_S = 0.001
 
     def __init__(self, random: Random, sector_bytes: int = 512) -> None:
         self.capacity_bytes = self.CAPACITY_BYTES
-        self.sync_latency_s = self.SYNC_LATENCY_S  # Each sync takes between half and twice this.
+        self.sync_latency_s = 0.001  # Each sync takes between half and twice this.
         self.operation_count = 0  # Calls that changed or synced something.
         self.sync_count = 0
         self._random = random
@@ -338,8 +338,7 @@ class _SimulatedWorker:
 
     async def _spend(self, syncs: float) -> None:
         if not self.is_dead:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(self._disk._latency_s(syncs))
+            await sleep_shielded(self._disk._latency_s(syncs))
         if self.is_dead:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise SimulatedCrash

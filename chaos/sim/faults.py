@@ -8,7 +8,6 @@ import trio
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.health import group_records
 from chaos.sim.nemesis import Fault, Nemesis
-from chaos.sim.network import DELAY_S
 from chaos.sim.node import CLIENTS_IP, SimulatedNode
 from cluster.registry import METADATA_GROUP
 from storage.directory import STORE
@@ -60,7 +59,7 @@ async def delay(nemesis: Nemesis) -> None:
     nemesis.cluster.timeline.note("", f"delay of {delay_s} s from {source} to {destination}")
     network.set_delay(source, destination, delay_s / 2, jitter_s=delay_s)
     await nemesis.linger()
-    network.set_delay(source, destination, DELAY_S, DELAY_S)
+    network.set_delay(source, destination, nemesis.delay_s, nemesis.delay_s)
 
 
 # Processes and machines
@@ -93,7 +92,7 @@ async def ambush(nemesis: Nemesis) -> None:
     with trio.move_on_after(3):
         for _ in range(random.randint(1, 3)):
             winner = await nemesis.auditor.next_elected()
-            await trio.sleep(random.uniform(0, 0.004))
+            await nemesis.within_a_commit()
             _kill(nemesis, random.choice((winner, random.choice(cluster.nodes))))
             if not first.stays_off:
                 first.start()
@@ -176,7 +175,7 @@ async def slow_disk(nemesis: Nemesis) -> None:
     node.disk.sync_latency_s = nemesis.random.choice((0.02, 0.2, 1.0))
     nemesis.cluster.timeline.note(node.name, f"syncs take {node.disk.sync_latency_s} s")
     await nemesis.linger()
-    node.disk.sync_latency_s = node.disk.SYNC_LATENCY_S
+    node.disk.sync_latency_s = nemesis.sync_latency_s
 
 
 # Operations

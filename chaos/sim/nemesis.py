@@ -22,6 +22,8 @@ Fault = Callable[["Nemesis"], Awaitable[None]]
 class Nemesis:
     def __init__(self, cluster: SimulatedCluster, auditor: Auditor) -> None:
         self.cluster, self.auditor, self.random = cluster, auditor, cluster.random
+        self.delay_s = self.random.choice((0.0002, 0.002, 0.01))  # These two hold between faults.
+        self.sync_latency_s = self.random.choice((0.0002, 0.002, 0.01))
         self.loses_disks = False  # If so, no group may be shrunk below three voters.
         self.rotten_files: list[Path] = []  # On the suspect.
         self._suspect: SimulatedNode | None = None  # Has lost data, or may yet find that it has.
@@ -29,12 +31,15 @@ class Nemesis:
 
     async def run(self, faults: Mapping[str, Fault], count: int, at_once: bool = False) -> None:
         """Returns once all are over. Nodes may still be down."""
+        self.cluster.network.default_delay = self.delay_s, self.delay_s
+        for node in self.cluster.nodes:
+            node.disk.sync_latency_s = self.sync_latency_s
         async with trio.open_nursery() as supervision:
             supervision.start_soon(self.supervise)
             async with trio.open_nursery() as strikes:
                 for name in self.random.choices(list(faults), k=count if faults else 0):
                     if not at_once:
-                        await trio.sleep(self.random.uniform(0, self.random.choice(_GAPS_S)))
+                        await self._bide_time()
                     strikes.start_soon(faults[name], self, name=name)
             await self.linger()
             supervision.cancel_scope.cancel()
@@ -42,6 +47,16 @@ class Nemesis:
         for node in self.cluster.nodes:
             node.disk.crash_after(None)
             node.disk.fail_sync_after(None)
+
+    async def _bide_time(self) -> None:
+        """Traffic is thin, so a fault at any old moment would seldom find an entry in flight."""
+        await trio.sleep(self.random.uniform(0, self.random.choice(_GAPS_S)))
+        with trio.move_on_after(0.3):
+            await self.auditor.next_proposal()
+            await self.within_a_commit()
+
+    async def within_a_commit(self) -> None:
+        await trio.sleep(self.random.uniform(0, 3 * self.delay_s + 2 * self.sync_latency_s))
 
     async def supervise(self, promptly: bool = False) -> None:
         """Start the nodes that are down, each after a while."""

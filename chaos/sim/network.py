@@ -6,14 +6,15 @@ import math
 import os
 from collections import deque
 from enum import Enum, auto
+from functools import partial
 from itertools import count
 from random import Random
 
 import trio
 
+from chaos.sim.runtime import VirtualClock
 from cluster.network import Address, Listener, Network, Socket
 
-DELAY_S = 0.0002
 _FIRST_EPHEMERAL_PORT = 32768
 _SPLIT_PROBABILITY = 0.1
 
@@ -26,19 +27,22 @@ class _Signal(Enum):
 
 
 class SimulatedNetwork:
-    """Nothing moves unless `run` is running. A sender may be `buffer_bytes` ahead of its reader."""
+    """A sender may be `buffer_bytes` ahead of its reader.
+
+    On any clock but a `VirtualClock`, nothing moves unless `run` is running.
+    """
 
     def __init__(
         self,
         random: Random,
         *,
-        delay_s: float = DELAY_S,
-        jitter_s: float = DELAY_S,
+        delay_s: float = 0.0002,
+        jitter_s: float = 0.0002,
         buffer_bytes: int = 256 << 10,
     ) -> None:
         self.random = random
         self.buffer_bytes = buffer_bytes
-        self._default_delay = (delay_s, jitter_s)
+        self.default_delay = (delay_s, jitter_s)
         self._delays: dict[tuple[str, str], tuple[float, float]] = {}
         self._cuts: set[tuple[str, str]] = set()
         self._hosts: dict[str, _Host] = {}  # Those with power, whether or not a process lives.
@@ -102,8 +106,12 @@ class SimulatedNetwork:
                         socket.transmit(_Signal.RST)  # For an end that is not yet established.
 
     def schedule(self, sender: "_Socket") -> None:
-        delay_s, jitter_s = self._delays.get(sender.route, self._default_delay)
-        due = trio.current_time() + delay_s + jitter_s * self.random.random()
+        delay_s, jitter_s = self._delays.get(sender.route, self.default_delay)
+        delay_s += jitter_s * self.random.random()
+        if isinstance(clock := trio.lowlevel.current_clock(), VirtualClock):
+            clock.call_later(delay_s, partial(self._arrive, sender))
+            return
+        due = trio.current_time() + delay_s
         heapq.heappush(self._arrivals, (due, next(self._tie_breakers), sender))
         if due < self._sleep.deadline:
             self._sleep.deadline = due

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import cache
 from random import Random
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from chaos.sim.disk import SimulatedCrash, SimulatedDisk
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.runtime import Freezer
 from chaos.sim.timeline import Timeline
+from cluster.links import Credentials
 from cluster.network import Address
 from raft.group import Group
 from storage.disk import Disk
@@ -53,6 +55,17 @@ class _Boot:
         if not self.is_alive:
             raise SimulatedCrash
         return getattr(self._disk, name)
+
+
+class _Node(Node):
+    """Deriving certificates is slow, and gives the same ones at each boot of each seed."""
+
+    _derive = staticmethod(cache(Credentials.from_secret))
+
+    def _credentials(self) -> Credentials:
+        if self.settings.cluster_secret:
+            return self._derive(self.settings.cluster_secret, self.settings.name)
+        return super()._credentials()
 
 
 class _Started(trio.TaskStatus[None]):
@@ -121,7 +134,7 @@ class SimulatedNode:
         """Boot, unless it is running. `await cluster.ready(node)` waits until it serves."""
         if self._boot is None:
             self._boot = boot = _Boot(self.disk)
-            self.process = Node(self.settings, self._environment(boot))
+            self.process = _Node(self.settings, self._environment(boot))
             self._world.timeline.note(self.name, "start")
             self._world.nursery.start_soon(self._run, boot, self.process, name=self.name)
 

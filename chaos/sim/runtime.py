@@ -3,8 +3,12 @@
 This is the only module that relies on Trio's internals.
 """
 
+import gc
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
 from typing import TypeVar
 
 import trio
@@ -13,23 +17,56 @@ from trio.lowlevel import Task
 
 T = TypeVar("T")
 
+_MOST_READINGS_AT_ONE_INSTANT = 5_000_000
+_GC_THRESHOLD = 50_000
 
-class _VirtualClock(trio.abc.Clock):
-    """Stands still while any task can run, and then jumps to the next deadline."""
+
+class VirtualClock(trio.abc.Clock):
+    """Stands still while any task can run, and then jumps to the next deadline or alarm.
+
+    Packets and syncs are most of all events, and an alarm costs far less than a Trio deadline.
+    """
 
     def __init__(self) -> None:
         self._now_s = 0.0
+        self._readings = 0
+        self._alarms: list[tuple[float, int, Callable[[], None]]] = []
+        self._tie_breakers = count()
 
     def start_clock(self) -> None:
         """It starts at zero."""
 
     def current_time(self) -> float:
+        self._readings += 1
+        if self._readings == _MOST_READINGS_AT_ONE_INSTANT:
+            raise RuntimeError(f"tasks keep each other busy for ever at {self._now_s:.4f} s")
         return self._now_s
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
-        if self._now_s < deadline < math.inf:
+        if self._alarms and self._alarms[0][0] <= deadline:
+            self._now_s, _, ring = heappop(self._alarms)
+            ring()
+        elif deadline == math.inf:
+            return math.inf
+        elif deadline > self._now_s:
             self._now_s = deadline
-        return 0 if deadline < math.inf else math.inf
+        else:
+            return 0
+        self._readings = 0
+        return 0
+
+    def call_later(self, delay_s: float, ring: Callable[[], None]) -> None:
+        heappush(self._alarms, (self._now_s + delay_s, next(self._tie_breakers), ring))
+
+
+async def sleep_shielded(seconds: float) -> None:
+    """On any clock."""
+    if isinstance(clock := trio.lowlevel.current_clock(), VirtualClock):
+        clock.call_later(seconds, partial(trio.lowlevel.reschedule, trio.lowlevel.current_task()))
+        await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+    else:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(seconds)
 
 
 def run_virtually(main: Callable[[], Awaitable[T]], seed: int) -> T:
@@ -38,9 +75,12 @@ def run_virtually(main: Callable[[], Awaitable[T]], seed: int) -> T:
     was_allowed = switches["_ALLOW_DETERMINISTIC_SCHEDULING"]
     switches["_ALLOW_DETERMINISTIC_SCHEDULING"] = True
     internals._r.seed(seed)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD)
     try:
-        return trio.run(main, clock=_VirtualClock())
+        return trio.run(main, clock=VirtualClock())
     finally:
+        gc.set_threshold(*thresholds)
         switches["_ALLOW_DETERMINISTIC_SCHEDULING"] = was_allowed
 
 
