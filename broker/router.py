@@ -5,20 +5,23 @@ from typing import NamedTuple
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.message import split_address
-from broker.catalog.vhost import VHost
-from broker.queues.base import Queue, Services
+from broker.catalog.vhost import Exchange, VHost
+from broker.queues import replies
+from broker.queues.base import Services, Target
 from broker.queues.directory import Queues
+from broker.queues.waiting_room import delay_ms_of, room_record
 
 CACHED_ROUTES = 10_000
 
 
 class Route(NamedTuple):
-    queues: list[Queue]
+    queues: list[Target]
     reads_properties: bool  # If so, it holds for one message only.
 
 
 class Router:
     def __init__(self, services: Services, queues: Queues) -> None:
+        self.replies = replies.ReplyDesk(services)
         self._catalog, self._queues = services.catalog, queues
         self._cache: dict[tuple[str, bytes], Route] = {}
         services.cluster.on_metadata_change.append(self._cache.clear)
@@ -44,26 +47,38 @@ class Router:
         """Each exchange is visited once, so cycles end, and each queue gets one copy."""
         vhost = self._catalog.now.vhost(vhost_name)
         names: dict[str, None] = {}
+        rooms: list[Target] = []
         visited, to_visit, reads_properties = {exchange}, [exchange], False
         while to_visit:
-            name = to_visit.pop()
-            if name in vhost.exchanges:
-                reads_properties |= vhost.exchanges[name].matcher.reads_properties
-                queues, exchanges = _next_hops(vhost, name, keys, properties)
-                names.update(dict.fromkeys(queues))
-                to_visit += [hop for hop in exchanges if hop not in visited]
-                visited.update(exchanges)
-        return Route([self._queues.open(vhost.queues[name]) for name in names], reads_properties)
+            hop = vhost.exchanges.get(to_visit.pop())
+            if hop is None:
+                continue
+            is_delaying = bool(hop.record.group)
+            reads_properties |= is_delaying or hop.matcher.reads_properties
+            if is_delaying and delay_ms_of(properties):
+                rooms.append(self._queues.open(room_record(hop.record)))
+                continue
+            queues, exchanges = self._next_hops(vhost, hop, keys, properties)
+            names.update(dict.fromkeys(queues))
+            to_visit += [name for name in exchanges if name not in visited]
+            visited.update(exchanges)
+        return Route([self._target(vhost, name) for name in names] + rooms, reads_properties)
 
+    def _target(self, vhost: VHost, name: str) -> Target:
+        if record := vhost.queues.get(name):
+            return self._queues.open(record)
+        return replies.ReplyTarget(self.replies, vhost.name, name)
 
-def _next_hops(
-    vhost: VHost, name: str, keys: list[str], properties: bytes
-) -> tuple[list[str], list[str]]:
-    """The names of queues, and of exchanges."""
-    if not name:
-        return [key for key in keys if key in vhost.queues], []
-    exchange = vhost.exchanges[name]
-    if matched := exchange.matcher.match(keys, properties):
-        return [d.name for d in matched if d.is_queue], [d.name for d in matched if not d.is_queue]
-    alternate = exchange.arguments.get("alternate-exchange")
-    return [], [alternate] if isinstance(alternate, str) else []
+    def _next_hops(
+        self, vhost: VHost, exchange: Exchange, keys: list[str], properties: bytes
+    ) -> tuple[list[str], list[str]]:
+        """The names of queues, and of exchanges."""
+        if not exchange.record.name:
+            return [k for k in keys if k in vhost.queues or k.startswith(replies.PREFIX)], []
+        if matched := exchange.matcher.match(keys, properties):
+            queues = [destination.name for destination in matched if destination.is_queue]
+            return queues, [destination.name for destination in matched if not destination.is_queue]
+        alternate = exchange.arguments.get("alternate-exchange")
+        if alternate is None:
+            alternate = self._catalog.definition_for(exchange.record).get("alternate-exchange")
+        return [], [alternate] if isinstance(alternate, str) else []

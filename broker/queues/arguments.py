@@ -6,12 +6,10 @@ from typing import Any, get_args
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.fields import Table, decode_table
 from broker.catalog.records import QueueRecord
-from broker.queues.rules import Overflow, Rules
+from broker.queues.rules import Overflow, RetryType
 
 MAX_MILLISECONDS = 315_360_000_000  # Ten years, as in RabbitMQ.
-QUORUM_MAX_PRIORITY = 31
-QUORUM_DEFAULT_PRIORITY = 4
-QUORUM_DELIVERY_LIMIT = 20
+MAX_DEDUPLICATION_KEYS = 1_000_000
 
 Check = Callable[[Any], str | None]  # What was expected, if the value is not that.
 
@@ -56,11 +54,23 @@ CHECKS: dict[str, Check] = {
     "x-dead-letter-routing-key": name,
     "x-dead-letter-strategy": one_of(("at-most-once", "at-least-once")),
     "x-delivery-limit": integer(-(1 << 31)),
+    "x-delayed-retry-type": one_of(get_args(RetryType)),
+    "x-delayed-retry-min": integer(0, MAX_MILLISECONDS),
+    "x-delayed-retry-max": integer(0, MAX_MILLISECONDS),
+    "x-consumer-timeout": integer(1),
+    "x-message-deduplication": boolean,
+    "x-deduplication-header": name,
+    "x-cache-size": integer(1, MAX_DEDUPLICATION_KEYS),
+    "x-cache-ttl": integer(1, MAX_MILLISECONDS),
     "x-max-priority": integer(0, 255),
     "x-single-active-consumer": boolean,
     "x-queue-mode": one_of(("default", "lazy")),
     "x-quorum-initial-group-size": integer(1),
     **PLACEMENT_CHECKS,
+}
+CONSUMER_CHECKS: dict[str, Check] = {
+    "x-priority": integer(-(1 << 31), (1 << 31) - 1),
+    "x-consumer-timeout": CHECKS["x-consumer-timeout"],
 }
 
 
@@ -91,30 +101,3 @@ def require_lasting(record: QueueRecord) -> None:
     ):
         if is_set:
             raise AmqpError(Reply.PRECONDITION_FAILED, f"invalid property '{flag}' for {record}")
-
-
-def consumer_priority(arguments: Table) -> int:
-    check_arguments(arguments, {"x-priority": integer(-(1 << 31), (1 << 31) - 1)}, "a consumer")
-    return int(arguments.get("x-priority", 0))
-
-
-def rules_of(record: QueueRecord) -> Rules:
-    get = decode_table(record.arguments).get
-    is_classic = record.type == "classic"
-    delivery_limit = get("x-delivery-limit", None if is_classic else QUORUM_DELIVERY_LIMIT)
-    return Rules(
-        is_classic=is_classic,
-        auto_delete=record.auto_delete,
-        single_active_consumer=get("x-single-active-consumer", False),
-        max_priority=get("x-max-priority", 0) if is_classic else QUORUM_MAX_PRIORITY,
-        default_priority=0 if is_classic else QUORUM_DEFAULT_PRIORITY,
-        message_ttl_ms=get("x-message-ttl"),
-        expires_ms=get("x-expires"),
-        max_length=get("x-max-length"),
-        max_length_bytes=get("x-max-length-bytes"),
-        overflow=get("x-overflow", "drop-head"),
-        delivery_limit=None if delivery_limit is None or delivery_limit < 0 else delivery_limit,
-        dead_letter_exchange=get("x-dead-letter-exchange"),
-        dead_letter_routing_key=get("x-dead-letter-routing-key"),
-        dead_letter_at_least_once=get("x-dead-letter-strategy") == "at-least-once",
-    )

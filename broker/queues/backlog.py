@@ -2,6 +2,8 @@
 
 from bisect import insort
 from collections.abc import Iterator
+from heapq import merge
+from itertools import chain
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -84,8 +86,15 @@ class Backlog(Struct, array_like=True):
             self.lanes = [lane for lane in self.lanes if lane is not source]
         return run
 
+    def in_order(self, returns_go_first: bool) -> Iterator[Run]:
+        """As they would leave if nothing else happened. It changes nothing."""
+        lanes = (run for lane in self.lanes for run in lane.runs())
+        if returns_go_first:
+            return chain(self.returned.runs, lanes)
+        return merge(self.returned.runs, lanes, key=lambda run: -run.priority)
+
     def bury(self, run: Run, death: Death) -> None:
-        run.death, run.priority, run.returns = death, 0, 0
+        run.death, run.priority, run.returns, run.failures = death, 0, 0, 0
         self.push(run)
 
     def drop_transient(self) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from random import Random
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -59,6 +60,16 @@ class Receipt:
         self._waiting -= 1
         if not self._waiting:
             self._on_done(self)
+
+
+class Target(Protocol):
+    """Where routing can end: a queue, a delayed exchange, or a caller that awaits a reply."""
+
+    record: QueueRecord
+
+    def publish(
+        self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
+    ) -> None: ...
 
 
 class Holding(Protocol):
@@ -149,6 +160,7 @@ class Queue(ABC):
 
     codec: ClassVar[Codec]
     closed_result: ClassVar[type]  # What the machine answers while it is being deleted.
+    gathering_bytes: ClassVar[int] = REQUEST_BYTES
 
     def __init__(self, record: QueueRecord, services: Services) -> None:
         self.record, self.services = record, services
@@ -168,6 +180,16 @@ class Queue(ABC):
     def accepted_count(self, result: Any, count: int) -> int:
         """How many of an operation's messages were stored, by its result."""
         return count
+
+    def consumer_timeout_s(self, arguments: Table) -> float:
+        """How long a consumer with these arguments may keep a delivery unsettled."""
+        return inf
+
+    def is_superseded(self) -> bool:
+        """Whether its name now belongs to another."""
+        vhost = self.services.catalog.now.vhosts.get(self.record.vhost)
+        successor = vhost.queues.get(self.record.name) if vhost else None
+        return successor is not None and successor.group != self.record.group
 
     @abstractmethod
     async def depth(self) -> Depth: ...
@@ -192,7 +214,11 @@ class Queue(ABC):
         self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
     ) -> None:
         gathering = self._gathering
-        if gathering is None or gathering.traits != traits or gathering.size_bytes > REQUEST_BYTES:
+        if (
+            gathering is None
+            or gathering.traits != traits
+            or gathering.size_bytes > self.gathering_bytes
+        ):
             self._seal()
             gathering = self._gathering = _Gathering(traits)
             self._host.turn.soon(self._seal)
@@ -223,11 +249,8 @@ class Queue(ABC):
 
     async def _resolve_orphans(self, gathering: _Gathering, count: int) -> None:
         """Messages go with their deleted queue, unless they may have been for its successor."""
-        catalog, record = self.services.catalog, self.record
-        is_current = await catalog.catch_up()
-        vhost = catalog.now.vhosts.get(record.vhost)
-        successor = vhost.queues.get(record.name, record) if vhost else record
-        is_moot = is_current and successor.group == record.group and not self.outage()
+        is_current = await self.services.catalog.catch_up()
+        is_moot = is_current and not self.is_superseded() and not self.outage()
         gathering.resolve(count if is_moot else 0)
 
     # Availability

@@ -1,8 +1,12 @@
 """The queues that this node has in use."""
 
 from broker.amqp.errors import AmqpError, Reply
+from broker.catalog.changes import Siting
 from broker.catalog.records import QueueRecord
 from broker.queues.base import Queue, QueueType, Services
+from broker.queues.types import DEFAULT_VOTERS, KIND
+from broker.queues.waiting_room import WaitingRoom
+from broker.routing import DELAYED_TYPE
 from raft.host import ABANDON_AFTER_S
 
 
@@ -27,8 +31,14 @@ class Queues:
     def open(self, record: QueueRecord) -> Queue:
         """`record` must be in the catalog now."""
         if record.group not in self._open:
-            self._open[record.group] = self._types[record.type].open(record)
+            if record.type == DELAYED_TYPE:
+                self._open[record.group] = WaitingRoom(record, self._services)
+            else:
+                self._open[record.group] = self._types[record.type].open(record)
         return self._open[record.group]
+
+    def site_waiting_room(self) -> Siting:
+        return Siting(KIND, DEFAULT_VOTERS, self._services.cluster.reachable(), None)
 
     def _on_group_deleted(self, group: int) -> None:
         self._open.pop(group, None)

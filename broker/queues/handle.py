@@ -6,12 +6,16 @@ from typing import Any
 from msgspec import msgpack
 
 from broker.amqp.errors import AmqpError, Reply
+from broker.amqp.fields import Table
 from broker.amqp.message import Message
 from broker.amqp.properties import Traits
 from broker.catalog.records import QueueRecord
 from broker.queues import operations as op
 from broker.queues.arguments import MAX_MILLISECONDS
 from broker.queues.base import ConsumerOptions, Depth, Fetched, Outlet, Queue, Services
+from broker.queues.duplicates import key_of
+from broker.queues.precedence import rules_now
+from broker.queues.rules import Rules
 from broker.queues.runs import pack_sizes
 from broker.queues.subscription import FifoSubscription, Hold, with_delivery_count
 from raft.client import GONE
@@ -25,6 +29,19 @@ class FifoQueue(Queue):
         super().__init__(record, services)
         self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
         self.holder_numbers = count(1)
+        self._known_rules: tuple[int, Rules] | None = None  # With the version of the policies.
+
+    @property
+    def rules(self) -> Rules:
+        """As this node knows them. The machine may be a moment ahead or behind."""
+        catalog = self.services.catalog
+        if self._known_rules is None or self._known_rules[0] != catalog.now.policy_version:
+            self._known_rules = catalog.now.policy_version, rules_now(catalog, self.record)
+        return self._known_rules[1]
+
+    def consumer_timeout_s(self, arguments: Table) -> float:
+        timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
+        return timeout_ms / 1000 if timeout_ms else self.services.settings.consumer_timeout_s
 
     def on_news(self, news: Any) -> None:
         if isinstance(news, op.Delivery):
@@ -52,6 +69,8 @@ class FifoQueue(Queue):
             traits.priority,
             min(int(traits.expiration), MAX_MILLISECONDS) if traits.expiration else None,
         )
+        if rule := self.rules.deduplication:
+            enqueue.keys = b"".join([key_of(message[1], rule.header) for message in messages])
         return enqueue, len(encoded)
 
     def accepted_count(self, result: Any, count: int) -> int:
@@ -77,7 +96,7 @@ class FifoQueue(Queue):
             try:
                 delivery: op.Delivery | None = await self.call(op.Get(hold.number))
             except BaseException:
-                hold.release()
+                hold.withdraw()
                 raise
             if delivery is None:
                 return None

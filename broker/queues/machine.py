@@ -3,53 +3,41 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import asdict, replace
 
+from broker.amqp.message import Message
 from broker.queues import operations as op
-from broker.queues.backlog import Backlog, Source
+from broker.queues.backlog import Backlog
 from broker.queues.bodies import BodyCache
+from broker.queues.checkout import Checkout
+from broker.queues.duplicates import SeenKeys, split_keys
 from broker.queues.holders import Holder, Holders, HoldersState
 from broker.queues.operations import Death, Outcome
-from broker.queues.rules import Rules
-from broker.queues.runs import POSITION_BITS, Run
+from broker.queues.rules import Deduplication
+from broker.queues.runs import POSITION_BITS, Run, unpack_delays
+from broker.queues.state import QueueState, Retries
 from raft.machine import Context, EntryReader
 from storage.ranges import IndexRanges
 
-SHED_RUNS_PER_ENTRY = 2000  # More is left to the next entry, so that no apply stalls the node.
-DEAD_LETTER_BATCH = 1000
-DEAD_LETTER_BATCH_BYTES = 1 << 20
-UNLIMITED = 1 << 62
 
-
-class Totals(Struct, array_like=True):
-    published: int = 0
-    delivered: int = 0
-    redelivered: int = 0
-    acknowledged: int = 0
-
-
-class QueueState(Struct):
-    rules: Rules = Rules()
-    rules_index: int = 0
-    ready: Backlog = field(default_factory=Backlog)
-    dead: Backlog = field(default_factory=Backlog)
-    holders: HoldersState = field(default_factory=HoldersState)
-    totals: Totals = field(default_factory=Totals)
-    last_used_ms: int = 0
-    is_closed: bool = False
+class _Stored(Struct):
+    state: QueueState
+    holders: HoldersState
+    seen_keys: bytes
 
 
 class QueueMachine:
     def __init__(self, bodies: BodyCache) -> None:
         self._bodies, self._cache_key = bodies, object()
         self._position = 0  # Of the next message in the entry being applied.
-        self._adopt(QueueState())
+        self._adopt(_Stored(QueueState(), HoldersState(), b""))
 
-    def _adopt(self, state: QueueState) -> None:
-        self.state = state
-        self.holders = Holders(state.holders)
-        state.holders = HoldersState()
+    def _adopt(self, stored: _Stored) -> None:
+        self.state = stored.state
+        self.holders = Holders(stored.holders)
+        self._seen = SeenKeys(stored.seen_keys)
+        self._checkout = Checkout(self.state, self.holders)
 
     def apply(self, context: Context, operation: op.Operation) -> op.Notice | None:
         if self.state.is_closed:
@@ -62,12 +50,32 @@ class QueueMachine:
         state = self.state
         if state.is_closed:
             return
-        if state.ready.count:
-            self._dispatch(context)
-            self._shed_excess()
+        self._catch_up(context)
         if state.rules.expires_ms is not None:
             lapse_ms = self._lapse_ms()
             state.is_closed = lapse_ms is not None and context.time_ms >= lapse_ms
+
+    def _catch_up(self, context: Context) -> None:
+        """Do all that time, credit and limits call for."""
+        state = self.state
+        if state.retries.count or state.timetable.count:
+            state.release_due(context.time_ms)
+        if state.ready.count:
+            self._checkout.dispatch(context)
+            state.shed_excess()
+
+    def _lapse_ms(self) -> int | None:
+        expires_ms = self.state.rules.expires_ms
+        if expires_ms is None or self.holders.subscribers:
+            return None
+        return self.state.last_used_ms + expires_ms
+
+    def next_deadline_ms(self) -> int | None:
+        """When the machine next needs an entry, even if no client sends one."""
+        deadlines_ms = self.state.deadlines_ms()
+        if (lapse_ms := self._lapse_ms()) is not None:
+            deadlines_ms.append(lapse_ms)
+        return min(deadlines_ms) if deadlines_ms else None
 
     # Arriving
 
@@ -84,165 +92,65 @@ class QueueMachine:
         )
         count = run.count
         self._position += count
-        if rules.overflow == "drop-head":
-            state.ready.push(run)
+        if enqueue.delays:
+            state.timetable.add(run, unpack_delays(enqueue.delays))
             state.totals.published += count
             return None
-        self._dispatch(context)
-        while run.count and (fitting := self._room_for(run)):
-            state.ready.push(run.split_off(fitting))
-            self._dispatch(context)  # Consumers may make room for the rest.
-        accepted = count - run.count
-        state.totals.published += accepted
-        if run.count and rules.overflow == "reject-publish-dlx":
-            self._kill(run, Death.MAXLEN)
+        if enqueue.keys and rules.deduplication:
+            accepted = self._admit_once(context, run, split_keys(enqueue.keys), rules.deduplication)
+        else:
+            accepted = self._admit(context, run)
         return op.Overflowed(accepted) if accepted < count else None
 
-    def _room(self) -> tuple[int, int]:
-        """In messages and in bytes, negative when over the limit."""
-        rules, ready = self.state.rules, self.state.ready
-        max_length = UNLIMITED if rules.max_length is None else rules.max_length
-        max_bytes = UNLIMITED if rules.max_length_bytes is None else rules.max_length_bytes
-        return max_length - ready.count, max_bytes - ready.body_bytes
+    def _admit(self, context: Context, run: Run) -> int:
+        """How many of its first messages were stored."""
+        state, count = self.state, run.count
+        if state.rules.overflow == "drop-head":
+            state.ready.push(run)
+            state.totals.published += count
+            return count
+        self._checkout.dispatch(context)
+        while run.count and (fitting := state.room_for(run)):
+            state.ready.push(run.split_off(fitting))
+            self._checkout.dispatch(context)  # Consumers may make room for the rest.
+        accepted = count - run.count
+        state.totals.published += accepted
+        self._refuse(run)
+        return accepted
 
-    def _room_for(self, run: Run) -> int:
-        count, size_bytes = self._room()
-        if self.state.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
-            count -= self.state.dead.count
-            size_bytes -= self.state.dead.body_bytes
-        return run.count_within(max(0, count), size_bytes)
+    def _refuse(self, run: Run) -> None:
+        if run.count and self.state.rules.overflow == "reject-publish-dlx":
+            self.state.kill(run, Death.MAXLEN)
 
-    # Dying
-
-    def _kill(self, run: Run, death: Death) -> None:
-        if self.state.rules.dead_letter_exchange is not None:
-            self.state.dead.bury(run, death)
-
-    def _is_over_limit(self) -> bool:
-        return self.state.rules.overflow == "drop-head" and min(self._room()) < 0
-
-    def _shed_excess(self) -> None:
-        ready = self.state.ready
-        for _ in range(SHED_RUNS_PER_ENTRY):
-            if not self._is_over_limit():
-                return
-            room, room_bytes = self._room()
-            source = ready.least_valued()
-            assert source.head is not None
-            too_big = source.head.count_within(UNLIMITED, -room_bytes - 1) + 1
-            count = max(-room, too_big if room_bytes < 0 else 0)
-            self._kill(ready.take(source, count), Death.MAXLEN)
-
-    def _first_to_expire(self) -> tuple[int, Source] | None:
-        first: tuple[int, Source] | None = None
-        for source, head in self.state.ready.heads():
-            deadline_ms = head.deadline_ms(self.state.rules.message_ttl_ms)
-            if deadline_ms is not None and (first is None or deadline_ms < first[0]):
-                first = deadline_ms, source
-        return first
-
-    def _next_live(self, context: Context) -> Source | None:
-        """Where the next message to deliver is, after removing expired ones from the front."""
-        ready = self.state.ready
-        for _ in range(SHED_RUNS_PER_ENTRY):
-            if not ready.count:
-                return None
-            first = self._first_to_expire()
-            if first is None or first[0] >= context.time_ms:
-                return ready.front(returns_go_first=not self.state.rules.is_classic)
-            self._kill(ready.take(first[1], UNLIMITED), Death.EXPIRED)
-        return None
-
-    def _lapse_ms(self) -> int | None:
-        expires_ms = self.state.rules.expires_ms
-        if expires_ms is None or self.holders.subscribers:
-            return None
-        return self.state.last_used_ms + expires_ms
-
-    def next_deadline_ms(self) -> int | None:
-        """When the machine next needs an entry, even if no client sends one."""
-        deadlines = [self._lapse_ms()]
-        if self.state.ready.count:
-            first = self._first_to_expire()
-            deadlines += [first[0] + 1 if first else None, 0 if self._is_over_limit() else None]
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+    def _admit_once(
+        self, context: Context, run: Run, keys: list[bytes], rule: Deduplication
+    ) -> int:
+        """A repeat counts as accepted. A refused message leaves no key, so it can be resent."""
+        done, now_ms = 0, context.time_ms
+        while run.count:
+            new = self._seen.count_new(keys, done, rule, now_ms)
+            if not new:
+                run.split_off(1)
+                self.state.totals.deduplicated += 1
+                done += 1
+                continue
+            accepted = self._admit(context, run.split_off(new))
+            self._seen.remember(keys[done : done + accepted], run.persistent, rule, now_ms)
+            done += accepted
+            if accepted < new:
+                self._refuse(run)
+                break
+        return done
 
     # Leaving
 
-    def _eligible(self, holders: list[Holder]) -> list[Holder]:
-        if not self.state.rules.single_active_consumer:
-            return holders
-        sole = self.holders.sole_consumer()
-        return [holder for holder in holders if holder is sole]
-
-    def _takers(self) -> list[Holder]:
-        if not self.state.rules.single_active_consumer:
-            return self.holders.first_line()
-        sole = self.holders.sole_consumer()
-        return [sole] if sole and sole.has_credit else []
-
-    def _dispatch(self, context: Context) -> None:
-        while self._next_live(context):
-            takers = self._takers()
-            if not takers:
-                for holder in self._eligible([*self.holders.watching.values()]):
-                    del self.holders.watching[holder.key]
-                    context.tell(holder.node, op.Available(holder.number))
-                return
-            ready_count = self.state.ready.count
-            share = -(-ready_count // len(takers))
-            for holder in takers[:ready_count]:
-                self._deliver(context, holder, share)
-                if not self.state.ready.count:
-                    return
-
-    def _deliver(self, context: Context, holder: Holder, share: int) -> None:
-        while share > 0 and holder.has_credit and (source := self._next_live(context)):
-            count = min(share, holder.credit)
-            delivery = self._check_out(self.state.ready, source, holder, count, holder.credit_bytes)
-            share -= delivery.count
-            holder.credit -= delivery.count
-            holder.credit_bytes -= delivery.size_bytes
-            context.tell(holder.node, delivery)
-        self.holders.leave_line(holder)
-        self.holders.line_up(holder)
-
-    def _check_out(
-        self, backlog: Backlog, source: Source, holder: Holder, max_count: int, max_bytes: int
-    ) -> op.Delivery:
-        """At least one message, however large."""
-        head, totals = source.head, self.state.totals
-        assert head is not None
-        count = max(1, head.count_within(max_count, max_bytes, head.overhead_bytes))
-        bytes_before = backlog.body_bytes
-        run = backlog.take(source, count)
-        holder.hold(run)
-        if run.death is None:
-            totals.delivered += count
-            totals.redelivered += count if run.returns else 0
-        size_bytes = bytes_before - backlog.body_bytes + count * run.overhead_bytes
-        return op.Delivery(
-            holder.number, run.first, count, size_bytes, run.returns, backlog.count, run.death
-        )
-
     def _get(self, context: Context, get: op.Get) -> op.Delivery | None:
         self.state.last_used_ms = context.time_ms
-        self._dispatch(context)
-        self._shed_excess()
-        if source := self._next_live(context):
-            holder = self.holders.ensure(context.node, get.holder)
-            return self._check_out(self.state.ready, source, holder, 1, 0)
-        return None
+        self._catch_up(context)
+        return self._checkout.get(context, get.holder)
 
     def _take_dead_letters(self, context: Context, take: op.TakeDeadLetters) -> op.DeadLetters:
-        dead, deliveries = self.state.dead, []
-        count, size_bytes = DEAD_LETTER_BATCH, DEAD_LETTER_BATCH_BYTES
-        while dead.count and count > 0 and size_bytes > 0:
-            holder = self.holders.ensure(context.node, take.holder)
-            deliveries.append(self._check_out(dead, dead.front(), holder, count, size_bytes))
-            count -= deliveries[-1].count
-            size_bytes -= deliveries[-1].size_bytes
-        return op.DeadLetters(deliveries)
+        return self._checkout.take_dead_letters(context, take.holder)
 
     # Consumers
 
@@ -265,8 +173,8 @@ class QueueMachine:
         holder.credit += credit.messages
         holder.credit_bytes += credit.size_bytes
         if credit.at_once:
-            if self._eligible([holder]):
-                self._deliver(context, holder, credit.messages)
+            if self._checkout.may_receive(holder):
+                self._checkout.deliver(context, holder, credit.messages)
             holder.credit = 0
             holders.leave_line(holder)
             holders.watching[holder.key] = holder
@@ -278,29 +186,18 @@ class QueueMachine:
         holder = self.holders.by_key.get((context.node, settle.holder))
         if holder is None:  # It was given up on, and its messages are no longer its to settle.
             return
+        state = self.state
         for first, count in settle.ranges:
             run = holder.let_go(first, count)
             if run is None:
                 continue
-            if settle.outcome is Outcome.REQUEUE:
-                self._take_back(run)
+            if settle.outcome is Outcome.DONE:
+                state.totals.acknowledged += count if run.death is None else 0
             elif settle.outcome is Outcome.REJECT:
-                self._kill(run, Death.REJECTED)
-            elif run.death is None:
-                self.state.totals.acknowledged += count
+                state.kill(run, Death.REJECTED)
+            else:
+                state.take_back(run, settle.outcome is Outcome.REQUEUE, context.time_ms)
         self.holders.drop_if_spent(holder)
-
-    def _take_back(self, run: Run) -> None:
-        rules = self.state.rules
-        if run.death is not None:  # It may or may not have been forwarded.
-            if rules.dead_letter_at_least_once:
-                self.state.dead.give_back(run, to_its_place=False)
-            return
-        run.returns += 1
-        if rules.delivery_limit is not None and run.returns > rules.delivery_limit:
-            self._kill(run, Death.DELIVERY_LIMIT)
-        else:
-            self.state.ready.give_back(run, to_its_place=rules.is_classic)
 
     def _cancel(self, context: Context, cancel: op.Cancel) -> None:
         if holder := self.holders.by_key.get((context.node, cancel.holder)):
@@ -315,13 +212,13 @@ class QueueMachine:
 
     def _release(self, context: Context, release: op.Release) -> None:
         if holder := self.holders.by_key.get((context.node, release.holder)):
-            self._dismiss(context, holder)
+            self._dismiss(context, holder, release.has_failed)
 
-    def _dismiss(self, context: Context, holder: Holder) -> None:
+    def _dismiss(self, context: Context, holder: Holder, has_failed: bool) -> None:
         self._unsubscribe(context, holder)
         del self.holders.by_key[holder.key]
         for run in holder.runs():
-            self._take_back(run)
+            self.state.take_back(run, has_failed, context.time_ms)
 
     def dependents(self) -> Iterable[str]:
         return self.holders.nodes()
@@ -329,15 +226,14 @@ class QueueMachine:
     def abandon(self, context: Context, node: str) -> None:
         if holders := [holder for holder in self.holders.by_key.values() if holder.node == node]:
             for holder in holders:
-                self._dismiss(context, holder)
+                self._dismiss(context, holder, has_failed=False)
             context.tell(node, op.Revoked())
 
     # The queue as a whole
 
     def _counts(self, context: Context) -> op.Counts:
         self.state.last_used_ms = context.time_ms
-        self._dispatch(context)
-        self._shed_excess()
+        self._catch_up(context)
         return op.Counts(self.state.ready.count, len(self.holders.subscribers))
 
     def _count(self, context: Context, _: op.Count) -> op.Counts:
@@ -345,11 +241,15 @@ class QueueMachine:
 
     def _purge(self, context: Context, _: op.Purge) -> op.Counts:
         counts = self._counts(context)
-        self.state.ready, self.state.dead = Backlog(), Backlog()
+        state = self.state
+        counts.messages += state.retries.count
+        state.ready, state.retries, state.dead = Backlog(), Retries(), Backlog()
+        self._seen = SeenKeys()
         return counts
 
     def _close(self, context: Context, close: op.Close) -> op.Counts | op.Denied:
         counts = self._counts(context)
+        counts.messages += self.state.retries.count
         if close.if_unused and counts.consumers:
             return op.Denied("in use")
         if close.if_empty and counts.messages:
@@ -362,12 +262,16 @@ class QueueMachine:
         if configure.metadata_index >= state.rules_index:
             if configure.rules.expires_ms != state.rules.expires_ms:
                 state.last_used_ms = context.time_ms
+            if configure.rules.deduplication is None:
+                self._seen = SeenKeys()
             state.rules, state.rules_index = configure.rules, configure.metadata_index
 
     def _drop_transient(self, context: Context, _: op.DropTransient) -> None:
         for node in self.dependents():
             self.abandon(context, node)
         self.state.ready.drop_transient()
+        self.state.retries.drop_transient()
+        self._seen.drop_transient()
 
     def _tick(self, context: Context, _: op.Tick) -> None:
         """Time has passed, and `conclude` acts on it."""
@@ -388,19 +292,40 @@ class QueueMachine:
         messages = self._bodies.messages(self._cache_key, read, delivery.first, delivery.count)
         return replace(delivery, messages=messages)
 
+    def peek(
+        self, skip: int, count: int, max_bytes: int, read: EntryReader
+    ) -> list[tuple[Message, bool]]:
+        """Ready messages in order, each with whether it is redelivered. It changes nothing."""
+        found: list[tuple[Message, bool]] = []
+        for run in self.state.ready.in_order(returns_go_first=not self.state.rules.is_classic):
+            start, skip = skip, max(0, skip - run.count)
+            if start >= run.count:
+                continue
+            wanted = min(run.count - start, count - len(found))
+            for message in self._bodies.messages(self._cache_key, read, run.first + start, wanted):
+                max_bytes -= len(message[1]) + len(message[2])
+                if found and max_bytes < 0:
+                    return found
+                found.append((message, run.returns > 0))
+            if len(found) >= count:
+                break
+        return found
+
     def figures(self) -> dict[str, int]:
         """Named as in the HTTP API."""
         ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
+        retries, delayed = self.state.retries, self.state.retries.count + self.state.timetable.count
         held = [run for holder in self.holders.by_key.values() for run in holder.runs()]
         unacked = [run for run in held if run.death is None]
         unacked_count = sum(run.count for run in unacked)
         unacked_bytes = sum(run.body_bytes for run in unacked)
         return {
-            "messages": ready.count + unacked_count,
+            "messages": ready.count + unacked_count + delayed,
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
+            "messages_delayed": delayed,
             "messages_dlx": dead.count + sum(run.count for run in held) - unacked_count,
-            "message_bytes": ready.body_bytes + unacked_bytes,
+            "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,
             "consumers": len(self.holders.subscribers),
@@ -408,14 +333,14 @@ class QueueMachine:
         }
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
-        state = replace(self.state, holders=self.holders.state())
-        entries = state.ready.entries() + state.dead.entries()
+        entries = self.state.entries()
         for holder in self.holders.by_key.values():
             entries += holder.held
-        return msgpack.encode(state), IndexRanges.from_sorted(sorted(entries))
+        stored = _Stored(self.state, self.holders.state(), self._seen.pack())
+        return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
 
     def restore(self, state: bytes) -> None:
-        self._adopt(msgpack.decode(state, type=QueueState))
+        self._adopt(msgpack.decode(state, type=_Stored))
 
 
 _HANDLERS: dict[type, Callable[[QueueMachine, Context, Any], op.Notice | None]] = {

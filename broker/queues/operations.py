@@ -13,8 +13,9 @@ AMQP_0_9_1 = 1
 
 class Outcome(IntEnum):
     DONE = 1
-    REQUEUE = 2
+    REQUEUE = 2  # After a failed delivery, which counts towards the delivery limit.
     REJECT = 3
+    RETURN = 4  # Requeue, though nothing failed.
 
 
 class Death(IntEnum):
@@ -24,6 +25,7 @@ class Death(IntEnum):
     EXPIRED = 2
     MAXLEN = 3
     DELIVERY_LIMIT = 4
+    DUE = 5  # No death, but it leaves the same way: its wait in a delayed exchange is over.
 
 
 class _Packed(Struct, array_like=True, gc=False): ...
@@ -42,6 +44,8 @@ class Enqueue(_Packed, tag=1):
     persistent: bool
     priority: int | None
     ttl_ms: int | None
+    keys: bytes = b""  # For de-duplication, if any: 16 bytes a message.
+    delays: bytes = b""  # In a delayed exchange: milliseconds, as little-endian u64.
 
 
 class Subscribe(_Packed, tag=2):
@@ -73,6 +77,7 @@ class Release(_Packed, tag=6):
     """Stop delivering, and take back what the holder has."""
 
     holder: int
+    has_failed: bool = True
 
 
 class Get(_Packed, tag=7):
@@ -137,6 +142,7 @@ class Delivery(_Packed, tag=1):
     count: int
     size_bytes: int  # As charged to the holder's credit.
     returns: int  # How often these messages came back before.
+    failures: int  # How many of those deliveries had failed.
     remaining: int  # Ready in the queue afterwards.
     death: Death | None = None
     messages: list[Message] = []  # Read from the log only by the replica that serves it.

@@ -5,6 +5,26 @@ from typing import Literal
 from msgspec import Struct
 
 Overflow = Literal["drop-head", "reject-publish", "reject-publish-dlx"]
+RetryType = Literal["disabled", "all", "failed", "returned"]
+
+
+class Retry(Struct, frozen=True):
+    """Which returned messages wait before they are delivered again, and for how long."""
+
+    type: RetryType
+    min_ms: int
+    max_ms: int
+
+    def delay_ms(self, has_failed: bool, failures: int) -> int:
+        if self.type not in ("all", "failed" if has_failed else "returned"):
+            return 0
+        return min(self.min_ms * max(1, failures), self.max_ms)
+
+
+class Deduplication(Struct, frozen=True):
+    header: str
+    max_keys: int
+    ttl_ms: int | None
 
 
 class Rules(Struct, frozen=True, omit_defaults=True):
@@ -22,6 +42,9 @@ class Rules(Struct, frozen=True, omit_defaults=True):
     dead_letter_exchange: str | None = None
     dead_letter_routing_key: str | None = None
     dead_letter_at_least_once: bool = False
+    retry: Retry | None = None
+    deduplication: Deduplication | None = None
+    consumer_timeout_ms: int | None = None
 
     def lane_of(self, priority: int | None) -> int:
         return min(self.default_priority if priority is None else priority, self.max_priority)

@@ -26,6 +26,14 @@ def pack_sizes(sizes: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(sizes)}I", *sizes)
 
 
+def pack_delays(delays_ms: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(delays_ms)}Q", *delays_ms)
+
+
+def unpack_delays(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // 8}Q", packed)
+
+
 class Run(Struct, array_like=True, gc=False):
     first: int
     sizes: bytes
@@ -36,6 +44,7 @@ class Run(Struct, array_like=True, gc=False):
     priority: int
     death: Death | None = None
     returns: int = 0
+    failures: int = 0
 
     @property
     def count(self) -> int:
@@ -44,6 +53,9 @@ class Run(Struct, array_like=True, gc=False):
     @property
     def body_bytes(self) -> int:
         return sum(self._sizes(self.count))
+
+    def each_size(self) -> tuple[int, ...]:
+        return self._sizes(self.count)
 
     def _sizes(self, count: int) -> tuple[int, ...]:
         return struct.unpack_from(f"<{count}I", self.sizes)
@@ -102,13 +114,26 @@ class Lane(Struct, array_like=True):
         return head
 
     def _unpack(self) -> Run:
-        first, count, overhead, enqueued_ms, ttl_ms, persistent = _HEADER.unpack_from(self.headers)
-        sizes = bytes(self.sizes[: count * _SIZE_BYTES])
-        del self.headers[: _HEADER.size], self.sizes[: len(sizes)]
+        run = self._run_at(0, 0)
+        del self.headers[: _HEADER.size], self.sizes[: len(run.sizes)]
+        return run
+
+    def _run_at(self, header_at: int, sizes_at: int) -> Run:
+        header = _HEADER.unpack_from(self.headers, header_at)
+        first, count, overhead, enqueued_ms, ttl_ms, persistent = header
+        sizes = bytes(self.sizes[sizes_at : sizes_at + count * _SIZE_BYTES])
         ttl_ms = None if ttl_ms < 0 else ttl_ms
         return Run(
             first, sizes, overhead, enqueued_ms, ttl_ms, persistent, self.priority, self.death
         )
+
+    def runs(self) -> Iterator[Run]:
+        if self.head:
+            yield self.head
+        sizes_at = 0
+        for header_at in range(0, len(self.headers), _HEADER.size):
+            yield (run := self._run_at(header_at, sizes_at))
+            sizes_at += len(run.sizes)
 
     def drain(self) -> Iterator[Run]:
         while self.head:

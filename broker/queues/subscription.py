@@ -12,7 +12,7 @@ from broker.amqp.message import Message
 from broker.amqp.properties import edit_headers
 from broker.catalog.records import QueueRecord
 from broker.queues import operations as op
-from broker.queues.arguments import consumer_priority
+from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
 from broker.queues.base import ConsumerOptions, Outlet
 from raft.client import OnResult
 
@@ -26,10 +26,13 @@ WINDOW_BYTES = 4 << 20
 def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Message]:
     if not delivery.returns or queue.type == "classic":
         return delivery.messages
+    counts = {"x-acquired-count": delivery.returns}
+    if delivery.failures:
+        counts["x-delivery-count"] = delivery.failures
     counted = []
     for address, properties, body in delivery.messages:
         with suppress(AmqpError):  # Headers that cannot be read go out as they came in.
-            properties = edit_headers(properties, {"x-delivery-count": delivery.returns})
+            properties = edit_headers(properties, counts)
         counted.append((address, properties, body))
     return counted
 
@@ -46,6 +49,11 @@ class Hold:
     def release(self, on_done: OnResult | None = None) -> None:
         self.queue.subscriptions.pop(self.number, None)
         self.queue.submit(op.Release(self.number), on_done)
+
+    def withdraw(self) -> None:
+        """Release it without counting its deliveries as failed."""
+        self.queue.subscriptions.pop(self.number, None)
+        self.queue.submit(op.Release(self.number, has_failed=False))
 
 
 class _Tenure(Hold):
@@ -68,8 +76,9 @@ class _Tenure(Hold):
 
 class FifoSubscription:
     def __init__(self, queue: "FifoQueue", options: ConsumerOptions, outlet: Outlet) -> None:
+        check_arguments(options.arguments, CONSUMER_CHECKS, "a consumer")
         self._queue, self._options, self._outlet = queue, options, outlet
-        self._priority = consumer_priority(options.arguments)
+        self._priority: int = options.arguments.get("x-priority", 0)
         self._tenure = _Tenure(queue, self)
         self._is_open = True
         self._is_announced = False
@@ -98,7 +107,7 @@ class FifoSubscription:
     def renew(self) -> None:
         """The queue gave up on this node and took its messages back. Carry on as a new holder."""
         if self._is_open and self._is_announced:
-            self._tenure.release()
+            self._tenure.withdraw()
             self._tenure = _Tenure(self._queue, self)
             self._queue.submit(self._subscribe_operation(), self._on_subscribed)
 
@@ -114,7 +123,7 @@ class FifoSubscription:
         try:
             await self._queue.call(op.Cancel(tenure.number))
         except AmqpError:  # What it still sends would have nobody to go to.
-            tenure.release()
+            tenure.withdraw()
         self._queue.subscriptions.pop(tenure.number, None)
 
     def release(self, on_done: OnResult | None = None) -> None:

@@ -9,6 +9,7 @@ import trio
 from broker.amqp import methods as m
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.events import Acks, Command, Event, Fault, Publishes
+from broker.amqp.properties import DIRECT_REPLY_TO
 from broker.queues.operations import Outcome
 from broker.session import declaring
 from broker.session.consuming import Consuming
@@ -52,7 +53,7 @@ class Channel:
     def __init__(self, number: int, link: ClientLink, parent: Parent) -> None:
         self.number = number
         self.publishing = Publishing(link, number)
-        self.consuming = Consuming(link, number)
+        self.consuming = Consuming(link, number, self.publishing.sorter, self._on_timed_out)
         self._declaring = declaring.Declaring(link)
         self._link, self._parent = link, parent
         self._is_closing = False  # We sent channel.close, and ignore all but its answer.
@@ -75,7 +76,7 @@ class Channel:
                 try:
                     await work
                 except AmqpError as error:
-                    self._fail(error, event)
+                    self._fail(error, _cause(event))
                 work = None
             else:
                 event, cost_bytes = self._backlog.popleft()
@@ -102,7 +103,7 @@ class Channel:
                 raise event.error
             return self._on_method(event.method)
         except AmqpError as error:
-            self._fail(error, event)
+            self._fail(error, _cause(event))
             return None
 
     async def _republish(self, run: Publishes) -> None:
@@ -117,10 +118,14 @@ class Channel:
         match method:
             case m.BasicAck():
                 consuming.settle(Outcome.DONE, method.delivery_tag, method.multiple)
-            case m.BasicNack() | m.BasicReject():
+            case m.BasicNack():  # As in RabbitMQ, only a reject counts as a failed delivery.
+                outcome = Outcome.RETURN if method.requeue else Outcome.REJECT
+                consuming.settle(outcome, method.delivery_tag, method.multiple)
+            case m.BasicReject():
                 outcome = Outcome.REQUEUE if method.requeue else Outcome.REJECT
-                multiple = isinstance(method, m.BasicNack) and method.multiple
-                consuming.settle(outcome, method.delivery_tag, multiple)
+                consuming.settle(outcome, method.delivery_tag, False)
+            case m.BasicConsume() if method.queue == DIRECT_REPLY_TO:
+                self._reply(method, m.BasicConsumeOk(consuming.consume_replies(method)))
             case m.BasicQos():
                 consuming.set_prefetch(method)
                 self._reply(method, m.BasicQosOk())
@@ -154,7 +159,7 @@ class Channel:
 
     async def _serve(self, method: m.Method) -> None:
         """The methods that wait for a queue or for the metadata."""
-        find_queue = self._declaring.find_queue
+        find_queue = self._declaring.find_readable
         if isinstance(method, declaring.Request):
             self._reply(method, await self._declaring.serve(method))
             return
@@ -186,16 +191,19 @@ class Channel:
 
     # Closing
 
-    def _fail(self, error: AmqpError, event: Event) -> None:
+    def _on_timed_out(self, error: AmqpError) -> None:
+        self._fail(error, (0, 0))
+
+    def _fail(self, error: AmqpError, cause: tuple[int, int]) -> None:
         if error.closes_connection:
             self._is_closing = True
-            self._parent.fail(error, _cause(event))
+            self._parent.fail(error, cause)
             return
         self._link.broker.services.log.info(
             "channel closed", connection=self._link.name, channel=self.number, cause=error.text
         )
         self.abort()
-        self._link.send(self.number, m.ChannelClose(error.reply, error.text, *_cause(event)))
+        self._link.send(self.number, m.ChannelClose(error.reply, error.text, *cause))
 
     def _await_close_ok(self, event: Event) -> None:
         method = event.method if isinstance(event, Command) else None

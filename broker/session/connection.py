@@ -69,6 +69,7 @@ class Connection:
             self.fail(AmqpError(Reply.INTERNAL_ERROR, "the broker's log has the cause"), (0, 0))
         for channel in self.channels.values():
             channel.abort()
+        self.link.broker.services.catalog.quotas.release(self.link.owner)
         if self.link.has_exclusive_queues:
             await self.link.broker.topology.delete_owned(self.link.owner)
 
@@ -76,7 +77,7 @@ class Connection:
         handshake = Handshake(self._socket, self.link, self._scanner)
         try:
             with trio.fail_after(HANDSHAKE_TIMEOUT_S):
-                self.tuning = await handshake.run()
+                self.tuning = await handshake.run(self.channels)
         except AmqpError as error:
             self.fail(error, (0, 0))
             return
@@ -118,6 +119,7 @@ class Connection:
             if not data:
                 return
             self._has_heard = True
+            link.received_bytes += len(data)
             events = self._scanner.feed(data)
 
     def on_backlog_shrunk(self) -> None:
@@ -160,15 +162,22 @@ class Connection:
             self.fail(AmqpError(Reply.CHANNEL_ERROR, "expected 'channel.open'"), cause)
 
     def _open_channel(self, number: int, cause: tuple[int, int]) -> None:
-        if len(self.channels) >= self.tuning.channel_max:
-            detail = (
-                f"number of channels opened ({len(self.channels)}) has reached "
-                f"the negotiated channel_max ({self.tuning.channel_max})"
-            )
-            self.fail(AmqpError(Reply.NOT_ALLOWED, detail), cause)
+        try:
+            self._require_room_for_channel()
+        except AmqpError as error:
+            self.fail(error, cause)
             return
         self.channels[number] = Channel(number, self.link, self)
         self.link.send(number, m.ChannelOpenOk())
+
+    def _require_room_for_channel(self) -> None:
+        if len(self.channels) >= self.tuning.channel_max:
+            raise AmqpError(
+                Reply.NOT_ALLOWED,
+                f"number of channels opened ({len(self.channels)}) has reached "
+                f"the negotiated channel_max ({self.tuning.channel_max})",
+            )
+        self.link.broker.services.catalog.quotas.require_room_for_channel(self.link.user)
 
     def forget_channel(self, number: int) -> None:
         self.channels.pop(number, None)

@@ -1,5 +1,8 @@
 """The consuming half of a channel: consumers, gets, prefetch and acknowledgements."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import trio
 
 from broker.amqp import methods as m
@@ -9,7 +12,25 @@ from broker.amqp.message import Message
 from broker.queues.base import ConsumerOptions, Holding, Queue, Subscription
 from broker.queues.operations import Outcome
 from broker.session.link import ClientLink
-from broker.session.unacked import Span, Unacked
+from broker.session.parcels import Sorter
+from broker.session.timeouts import Watchdog
+from broker.session.unacked import Span, Taker, Unacked
+
+MAX_UNSENT_REPLY_BYTES = 16 << 20  # Direct replies to a client this far behind are dropped.
+
+
+class _Get:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+
+    @property
+    def timeout_s(self) -> float:
+        return self._queue.consumer_timeout_s({})
+
+
+class _Caller(NamedTuple):
+    tag: str
+    reply_name: str
 
 
 class Consumer:
@@ -22,6 +43,10 @@ class Consumer:
     ) -> None:
         self.queue, self.options = queue, options
         self._side, self._no_wait = side, no_wait
+
+    @property
+    def timeout_s(self) -> float:
+        return self.queue.consumer_timeout_s(self.options.arguments)
 
     @property
     def is_congested(self) -> bool:
@@ -63,14 +88,22 @@ class Consumer:
         side, link, count = self._side, self._side.link, len(messages)
         first_tag = side.issue_tags(count)
         if not self.options.no_ack:
-            side.unacked.add(Span(first_tag, count, first_id, holding, True))
+            side.add_unacked(
+                Span(first_tag, count, first_id, holding, True, self, trio.current_time())
+            )
             side.prefetched += count
         tag, channel = self.options.tag, side.channel
         link.write(deliver_frames(channel, tag, first_tag, redelivered, messages, link.frame_max))
 
 
 class Consuming:
-    def __init__(self, link: ClientLink, channel: int) -> None:
+    def __init__(
+        self,
+        link: ClientLink,
+        channel: int,
+        sorter: Sorter,
+        close_channel: Callable[[AmqpError], None],
+    ) -> None:
         self.link, self.channel = link, channel
         self.consumers: dict[str, Consumer] = {}
         self.unacked = Unacked()
@@ -79,6 +112,14 @@ class Consuming:
         self.prefetched = 0  # Delivered to consumers and not settled, or reserved for that.
         self.transaction: list[tuple[Outcome, list[Span]]] | None = None
         self._next_tag = 1
+        self._sorter, self._close_channel = sorter, close_channel
+        self._caller: _Caller | None = None
+        self._watchdog = Watchdog(self.unacked, link.broker.services.timers, self._on_overdue)
+
+    def add_unacked(self, span: Span) -> None:
+        self.unacked.add(span)
+        if not self._watchdog.is_watching:
+            self._watchdog.watch()
 
     def issue_tags(self, count: int) -> int:
         first, self._next_tag = self._next_tag, self._next_tag + count
@@ -100,10 +141,14 @@ class Consuming:
 
     # Taking messages
 
-    async def consume(self, queue: Queue, request: m.BasicConsume) -> None:
+    def _new_tag(self, request: m.BasicConsume) -> str:
         tag = request.consumer_tag or self.link.generate_name("amq.ctag-")
-        if tag in self.consumers:
+        if tag in self.consumers or (self._caller and tag == self._caller.tag):
             raise AmqpError(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
+        return tag
+
+    async def consume(self, queue: Queue, request: m.BasicConsume) -> None:
+        tag = self._new_tag(request)
         options = ConsumerOptions(
             tag, request.no_ack, request.exclusive, self.prefetch, request.arguments
         )
@@ -112,6 +157,8 @@ class Consuming:
         consumer.subscription.replenish()
 
     async def cancel(self, tag: str) -> None:
+        if self._caller and tag == self._caller.tag:
+            self._stop_replies()
         consumer = self.consumers.get(tag)
         if consumer and consumer.subscription:
             await consumer.subscription.cancel()
@@ -130,7 +177,35 @@ class Consuming:
         if no_ack:
             holding.settle(Outcome.DONE, [(message_id, 1)])
         else:
-            self.unacked.add(Span(tag, 1, message_id, holding, False))
+            self.add_unacked(
+                Span(tag, 1, message_id, holding, False, _Get(queue), trio.current_time())
+            )
+
+    # Direct reply-to
+
+    def consume_replies(self, request: m.BasicConsume) -> str:
+        """Returns the consumer's tag."""
+        tag, link = self._new_tag(request), self.link
+        if self._caller:
+            raise AmqpError(Reply.PRECONDITION_FAILED, "reply consumer already set")
+        if not request.no_ack:
+            raise AmqpError(Reply.PRECONDITION_FAILED, "reply consumer cannot acknowledge")
+
+        def deliver(messages: list[Message]) -> None:
+            if link.writer.backlog_bytes < MAX_UNSENT_REPLY_BYTES:
+                first = self.issue_tags(len(messages))
+                link.write(
+                    deliver_frames(self.channel, tag, first, False, messages, link.frame_max)
+                )
+
+        self._caller = _Caller(tag, link.broker.router.replies.open(link.vhost, deliver))
+        self._sorter.reply_name = self._caller.reply_name
+        return tag
+
+    def _stop_replies(self) -> None:
+        if self._caller:
+            self.link.broker.router.replies.close(self.link.vhost, self._caller.reply_name)
+            self._caller = self._sorter.reply_name = None
 
     # Settling
 
@@ -157,7 +232,7 @@ class Consuming:
     def recover(self, requeue: bool) -> None:
         if not requeue:
             raise AmqpError(Reply.NOT_IMPLEMENTED, "requeue=false")
-        self._settle_now(Outcome.REQUEUE, self.unacked.take_all())
+        self._settle_now(Outcome.RETURN, self.unacked.take_all())
 
     def _settle(self, outcome: Outcome, spans: list[Span]) -> None:
         if self.transaction is None:
@@ -184,12 +259,35 @@ class Consuming:
     def rollback(self) -> None:
         if self.transaction:
             for span in (span for _, spans in self.transaction for span in spans):
-                self.unacked.add(span)
+                self.add_unacked(span)
             self.transaction.clear()
+
+    def _on_overdue(self, taker: Taker) -> None:
+        link = self.link
+        link.broker.services.log.warning(
+            "consumer timed out",
+            connection=link.name,
+            channel=self.channel,
+            after_s=taker.timeout_s,
+        )
+        self.prefetched -= self._watchdog.take_back(taker)
+        link.turn.soon(self.replenish)
+        if not isinstance(taker, Consumer) or self.consumers.get(taker.options.tag) is not taker:
+            return
+        if taker.subscription:
+            taker.subscription.release()
+        taker.on_queue_gone()
+        if not link.supports("consumer_cancel_notify"):  # It would wait for ever, unaware.
+            detail = (
+                f"delivery acknowledgement on channel {self.channel} timed out. "
+                f"Timeout value used: {round(taker.timeout_s * 1000)} ms"
+            )
+            self._close_channel(AmqpError(Reply.PRECONDITION_FAILED, detail))
 
     def release_all(self) -> list[trio.Event]:
         """Give everything back to its queue. The events say when each has taken it."""
         self.rollback()
+        self._stop_replies()
         holders: dict[Holding | Subscription, None] = {
             consumer.subscription: None
             for consumer in self.consumers.values()

@@ -1,6 +1,7 @@
 """From the protocol header to connection.open-ok."""
 
 from collections import deque
+from collections.abc import Sized
 from typing import NamedTuple, TypeVar
 
 from broker.amqp import methods as m
@@ -9,8 +10,9 @@ from broker.amqp.events import Command, Event, Fault
 from broker.amqp.fields import decode_table
 from broker.amqp.frames import PROTOCOL_HEADER
 from broker.amqp.scanner import Scanner
-from broker.auth import LoginError, authenticate
+from broker.auth import LoginError
 from broker.broker import PRODUCT, VERSION
+from broker.catalog.access import Access
 from broker.session.link import ClientLink
 from cluster.network import Socket
 
@@ -25,6 +27,7 @@ CAPABILITIES = (
     "connection.blocked",
     "consumer_cancel_notify",
     "consumer_priorities",
+    "direct_reply_to",
     "exchange_exchange_bindings",
     "per_consumer_qos",
     "publisher_confirms",
@@ -45,16 +48,17 @@ class Handshake:
         self.early_events: deque[Event] = deque()  # What came in behind connection.open.
         self._socket, self._link, self._scanner = socket, link, scanner
 
-    async def run(self) -> Tuning:
+    async def run(self, channels: Sized) -> Tuning:
         await self._greet()
-        self._log_in(await self._expect(m.ConnectionStartOk))
+        await self._log_in(await self._expect(m.ConnectionStartOk))
         self._link.send(0, m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
         tuning = self._tune(await self._expect(m.ConnectionTuneOk))
-        await self._open((await self._expect(m.ConnectionOpen)).virtual_host)
+        await self._open((await self._expect(m.ConnectionOpen)).virtual_host, channels)
         return tuning
 
     async def _receive(self) -> bytes:
         if data := await self._socket.receive(FRAME_MAX):
+            self._link.received_bytes += len(data)
             return data
         raise ConnectionError("the client hung up during the handshake")
 
@@ -88,13 +92,13 @@ class Handshake:
         }
         self._link.send(0, m.ConnectionStart(0, 9, properties, "PLAIN AMQPLAIN"))
 
-    def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
+    async def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
         link = self._link
-        link.client_properties = start_ok.client_properties
+        link.client_properties, link.mechanism = start_ok.client_properties, start_ok.mechanism
         name, password = _credentials(start_ok)
         try:
-            catalog = link.broker.services.catalog.now
-            link.user = authenticate(catalog, name, password, self._socket.remote_address.host).name
+            logins = link.broker.services.catalog.logins
+            link.user = (await logins.check(name, password, self._socket.remote_address.host)).name
         except LoginError as error:
             link.broker.services.log.warning(
                 "login refused", connection=link.name, user=name, cause=str(error)
@@ -118,12 +122,16 @@ class Handshake:
         self._link.frame_max = self._scanner.frame_max = frame_max
         return Tuning(channel_max, tune_ok.heartbeat)
 
-    async def _open(self, vhost: str) -> None:
-        link = self._link
+    async def _open(self, vhost: str, channels: Sized) -> None:
+        link, catalog = self._link, self._link.broker.services.catalog
         try:
-            await link.broker.services.catalog.find(lambda now: now.vhost(vhost))
+            await catalog.find(lambda now: now.vhost(vhost))
         except AmqpError as error:
             raise AmqpError(Reply.NOT_ALLOWED, f"vhost {vhost} not found") from error
+        link.access = Access(catalog, link.user, vhost)
+        link.access.require_vhost()
+        await catalog.quotas.admit(link.owner, vhost, link.user, channels)
+        link.access.require_vhost()  # It may have been revoked while others were counted.
         link.vhost = vhost
         link.send(0, m.ConnectionOpenOk())
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from broker.amqp.fields import Table
 from broker.amqp.methods import Method, method_frame
 from broker.broker import Broker
+from broker.catalog.access import Access
 from broker.catalog.records import Owner
 from cluster.network import Socket, SocketWriter
 
@@ -13,13 +14,18 @@ CONGESTED_BYTES = 1 << 20  # With this much unsent, consumers get no more credit
 
 
 class ClientLink:
+    access: Access  # From connection.open on.
+
     def __init__(self, broker: Broker, socket: Socket) -> None:
         self.broker = broker
         self.name = f"{socket.remote_address} -> {socket.local_address}"
         self.owner = Owner(broker.services.cluster.name, broker.services.random.getrandbits(63))
         self.writer = SocketWriter(socket)
+        self.connected_at_ms = broker.services.clock()
+        self.received_bytes = self.sent_bytes = 0
+        self.mechanism = ""
         self.user = ""
-        self.vhost = ""
+        self.vhost = ""  # Empty until the connection is open.
         self.frame_max = 0
         self.client_properties: Table = {}
         self.has_exclusive_queues = False
@@ -58,5 +64,6 @@ class ClientLink:
     def flush(self) -> None:
         if self._output:
             output, self._output = self._output, []
-            self.writer.send(b"".join(output))
+            self.writer.send(data := b"".join(output))
+            self.sent_bytes += len(data)
             self.has_sent = True

@@ -5,78 +5,105 @@ from typing import NamedTuple
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.events import Publishes
-from broker.amqp.message import Message
-from broker.amqp.properties import Traits, edit_headers, inspect_properties, read_headers
-from broker.queues.base import Queue
-from broker.router import Router
+from broker.amqp.message import Message, split_address
+from broker.amqp.properties import (
+    Traits,
+    edit_headers,
+    inspect_properties,
+    read_headers,
+    replace_properties,
+)
+from broker.broker import Broker
+from broker.catalog.access import Access
+from broker.queues.base import Target
+from broker.queues.waiting_room import WaitingRoom
 
 
 class Parcel(NamedTuple):
     messages: list[Message]
     size_bytes: int
     traits: Traits
-    queues: list[Queue]
+    queues: list[Target]
     mandatory: bool
 
 
-def sort_into_parcels(run: Publishes, router: Router, vhost: str, user: str) -> list[Parcel]:
-    """Raises AmqpError if the first message is bad. The parcels end before a later bad one."""
-    messages = run.messages
-    route = router.route_publish(vhost, run.address, messages[0][1])
-    try:
-        traits = [inspect_properties(properties) for _, properties, _ in messages]
-    except AmqpError:
-        return _one_by_one(run, router, vhost, user)
-    first = traits[0]
-    if route.reads_properties or first.may_have_cc or traits.count(first) < len(traits):
-        return _one_by_one(run, router, vhost, user)
-    _check(first, user)
-    return [Parcel(messages, run.size_bytes, first, route.queues, run.mandatory)]
+class Sorter:
+    """Checks and routes what one publisher sends."""
 
+    def __init__(self, broker: Broker, access: Access) -> None:
+        self.reply_name: str | None = None  # While its channel consumes direct replies.
+        self._router, self._catalog, self._access = broker.router, broker.services.catalog, access
 
-def _one_by_one(run: Publishes, router: Router, vhost: str, user: str) -> list[Parcel]:
-    routed: list[tuple[Traits, list[Queue], Message]] = []
-    for message in run.messages:
+    def sort(self, run: Publishes) -> list[Parcel]:
+        """Raises AmqpError if the first message is bad. The parcels end before a later bad one."""
+        messages = run.messages
+        self._access.require_publish(run.address)
+        route = self._router.route_publish(self._access.vhost, run.address, messages[0][1])
         try:
-            routed.append(_route(message, router, vhost, user))
+            traits = [inspect_properties(properties) for _, properties, _ in messages]
         except AmqpError:
-            if routed:
-                break
-            raise
-    parcels = []
-    for (traits, queues), alike in groupby(routed, key=lambda each: each[:2]):
-        messages = [message for _, _, message in alike]
-        size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
-        parcels.append(Parcel(messages, size_bytes, traits, queues, run.mandatory))
-    return parcels
+            return self._one_by_one(run)
+        first = traits[0]
+        is_special = route.reads_properties or first.may_have_cc or first.wants_direct_reply
+        if is_special or traits.count(first) < len(traits):
+            return self._one_by_one(run)
+        self._check(first)
+        return [Parcel(messages, run.size_bytes, first, route.queues, run.mandatory)]
 
+    def _one_by_one(self, run: Publishes) -> list[Parcel]:
+        routed: list[tuple[Traits, list[Target], Message]] = []
+        for properties, twins in groupby(run.messages, key=lambda message: message[1]):
+            try:
+                traits, queues, edited = self._route(run.address, properties)
+            except AmqpError:
+                if routed:
+                    break
+                raise
+            routed += [(traits, queues, (run.address, edited, body)) for _, _, body in twins]
+        parcels = []
+        for (traits, queues), alike in groupby(routed, key=lambda each: each[:2]):
+            messages = [message for _, _, message in alike]
+            size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+            parcels.append(Parcel(messages, size_bytes, traits, queues, run.mandatory))
+        return parcels
 
-def _route(
-    message: Message, router: Router, vhost: str, user: str
-) -> tuple[Traits, list[Queue], Message]:
-    address, properties, body = message
-    traits = inspect_properties(properties)
-    _check(traits, user)
-    more_keys: list[str] = []
-    if traits.may_have_cc:
-        headers = read_headers(properties)
+    def _route(self, address: bytes, properties: bytes) -> tuple[Traits, list[Target], bytes]:
+        """Also returns the properties to store."""
+        traits = inspect_properties(properties)
+        self._check(traits)
+        if traits.wants_direct_reply:
+            if self.reply_name is None:
+                raise AmqpError(Reply.PRECONDITION_FAILED, "fast reply consumer does not exist")
+            properties = replace_properties(properties, reply_to=self.reply_name)
+        copy_keys = self._copy_keys(address, properties) if traits.may_have_cc else []
+        route = self._router.route_publish(self._access.vhost, address, properties, copy_keys)
+        is_routed_later = all(isinstance(target, WaitingRoom) for target in route.queues)
+        if traits.may_have_cc and not (route.queues and is_routed_later):
+            properties = edit_headers(properties, remove=["BCC"])
+        return traits, route.queues, properties
+
+    def _copy_keys(self, address: bytes, properties: bytes) -> list[str]:
+        headers, keys = read_headers(properties), []
         for name in ("CC", "BCC"):
-            keys = headers.get(name, [])
-            if not isinstance(keys, list):
+            listed = headers.get(name, [])
+            if not isinstance(listed, list):
                 detail = f"invalid message: the header {name} must be an array of routing keys"
                 raise AmqpError(Reply.PRECONDITION_FAILED, detail)
-            more_keys += [key for key in keys if isinstance(key, str)]
-        if "BCC" in headers:
-            message = address, edit_headers(properties, remove=["BCC"]), body
-    return traits, router.route_publish(vhost, address, properties, more_keys).queues, message
+            keys += [key for key in listed if isinstance(key, str)]
+        for key in keys:
+            self._access.require_topic("write", split_address(address)[0], key)
+        return keys
 
-
-def _check(traits: Traits, user: str) -> None:
-    if traits.expiration is not None and not traits.expiration.isdigit():
-        shown = traits.expiration.decode(errors="replace")
-        detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"
-        raise AmqpError(Reply.PRECONDITION_FAILED, detail)
-    if traits.user_id is not None and traits.user_id != user.encode():
-        claimed = traits.user_id.decode(errors="replace")
-        detail = f"user_id property set to '{claimed}' but authenticated user was '{user}'"
-        raise AmqpError(Reply.PRECONDITION_FAILED, detail)
+    def _check(self, traits: Traits) -> None:
+        if traits.expiration is not None and not traits.expiration.isdigit():
+            shown = traits.expiration.decode(errors="replace")
+            detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"
+            raise AmqpError(Reply.PRECONDITION_FAILED, detail)
+        if traits.user_id is not None and traits.user_id != self._access.user.encode():
+            user = self._catalog.now.user(self._access.user)
+            if "impersonator" not in user.tags:
+                claimed = traits.user_id.decode(errors="replace")
+                raise AmqpError(
+                    Reply.PRECONDITION_FAILED,
+                    f"user_id property set to '{claimed}' but authenticated user was '{user.name}'",
+                )

@@ -10,7 +10,7 @@ from broker.amqp.frames import return_frames
 from broker.queues.base import Receipt
 from broker.session.confirms import Confirms
 from broker.session.link import ClientLink
-from broker.session.parcels import Parcel, sort_into_parcels
+from broker.session.parcels import Parcel, Sorter
 
 MAX_TRANSACTION_BYTES = 256 << 20
 MESSAGE_COST_BYTES = 100  # Charged per message, so that empty ones are bounded too.
@@ -28,8 +28,8 @@ class Publishing:
     def __init__(self, link: ClientLink, channel: int) -> None:
         self.confirms: Confirms | None = None
         self.transaction: list[Parcel] | None = None
-        self._link, self._channel = link, channel
-        self._router, self._flow = link.broker.router, link.broker.flow
+        self.sorter = Sorter(link.broker, link.access)
+        self._link, self._channel, self._flow = link, channel, link.broker.flow
         self._transaction_bytes = 0
         self._in_flight = 0
         self._refused = 0
@@ -43,14 +43,15 @@ class Publishing:
     def select_transactions(self) -> None:
         if self.confirms:
             raise AmqpError(Reply.PRECONDITION_FAILED, "cannot switch from confirm to tx mode")
-        self.transaction = self.transaction or []
+        if self.transaction is None:
+            self.transaction, self._refused = [], 0
 
     def publish(self, run: Publishes, view: View) -> bool:
         """False, with nothing done, if the catalog must be brought up to date first."""
         if run.immediate:
             raise AmqpError(Reply.NOT_IMPLEMENTED, "immediate=true")
         try:
-            parcels = sort_into_parcels(run, self._router, self._link.vhost, self._link.user)
+            parcels = self.sorter.sort(run)
         except AmqpError as error:
             if error.reply is not Reply.NOT_FOUND or view is View.CURRENT:
                 raise

@@ -13,6 +13,9 @@ class AmqpServer:
         self.connections: dict[Connection, None] = {}
         self._broker = broker
         self._emptied = trio.lowlevel.ParkingLot()
+        self._access_version = -1
+        self._revoked: list[int] = []
+        broker.services.cluster.on_metadata_change.append(self._close_revoked)
 
     async def run(self, listener: Listener) -> None:
         """Returns once the listener is closed and its connections have ended."""
@@ -33,6 +36,22 @@ class AmqpServer:
             del self.connections[connection]
             if not self.connections:
                 self._emptied.unpark_all()
+
+    def _close_revoked(self) -> None:
+        """Close the connections that have lost their user, their vhost or an exclusive queue."""
+        services = self._broker.services
+        catalog = services.catalog.now
+        if catalog.access_version != self._access_version:
+            self._access_version = catalog.access_version
+            for connection in self.connections:
+                if connection.link.vhost and (error := connection.link.access.revocation()):
+                    connection.fail(error, (0, 0))
+        if (revoked := catalog.revoked.get(services.cluster.name, [])) != self._revoked:
+            self._revoked, owners = list(revoked), set(revoked)
+            detail = "its exclusive queues were deleted while this node was cut off"
+            for connection in self.connections:
+                if connection.link.owner.connection in owners:
+                    connection.fail(AmqpError(Reply.CONNECTION_FORCED, detail), (0, 0))
 
     async def close_all(self, reason: str) -> None:
         for connection in self.connections:

@@ -2,11 +2,20 @@
 
 from bisect import bisect_right, insort
 from operator import attrgetter
+from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.queues.base import Holding
+
+
+class Taker(Protocol):
+    """A consumer, or one basic.get."""
+
+    @property
+    def timeout_s(self) -> float: ...
 
 
 class Span(Struct):
@@ -15,9 +24,11 @@ class Span(Struct):
     first_id: int
     holding: Holding
     is_consumed: bool  # Not fetched by basic.get, so it counts against prefetch.
+    taker: Taker | None  # None once it has timed out.
+    since_s: float
 
     def split_off(self, count: int) -> "Span":
-        front = Span(self.first_tag, count, self.first_id, self.holding, self.is_consumed)
+        front = replace(self, count=count)
         self.first_tag += count
         self.first_id += count
         self.count -= count

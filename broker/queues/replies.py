@@ -1,0 +1,81 @@
+"""Direct reply-to: replies go straight to the channel that asked, at most once, past any queue."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+from xxhash import xxh3_64_hexdigest
+
+from broker.amqp.message import Message
+from broker.amqp.properties import DIRECT_REPLY_TO, Traits
+from broker.catalog.records import QueueRecord
+from broker.queues.base import Receipt, Services
+from cluster.messenger import Procedure, Signal
+
+PREFIX = f"{DIRECT_REPLY_TO}."
+MAX_LINK_BACKLOG_BYTES = 16 << 20  # Replies to a node that is this far behind are dropped.
+ASK_TIMEOUT_S = 5
+
+REPLIES = Signal("replies", tuple[str, str, list[Message]])  # Vhost, name, messages.
+IS_AWAITED = Procedure("is-reply-awaited", tuple[str, str], bool)
+
+
+def _prefix_of(node: str) -> str:
+    return f"{PREFIX}{xxh3_64_hexdigest(node.encode())}."
+
+
+class ReplyDesk:
+    def __init__(self, services: Services) -> None:
+        self._cluster, self._random = services.cluster, services.random
+        self._callers: dict[tuple[str, str], Callable[[list[Message]], None]] = {}
+        self._cluster.messenger.listen(REPLIES, lambda _, sent: self._deliver(*sent))
+        self._cluster.messenger.serve(IS_AWAITED, self._is_awaited_here)
+
+    def open(self, vhost: str, deliver: Callable[[list[Message]], None]) -> str:
+        """The name to reply to. It says which node the caller is on, and cannot be guessed."""
+        name = _prefix_of(self._cluster.name) + self._random.randbytes(16).hex()
+        self._callers[vhost, name] = deliver
+        return name
+
+    def close(self, vhost: str, name: str) -> None:
+        del self._callers[vhost, name]
+
+    def _node_of(self, name: str) -> str | None:
+        nodes = self._cluster.reachable()
+        return next((node for node in nodes if name.startswith(_prefix_of(node))), None)
+
+    def send(self, vhost: str, name: str, messages: list[Message]) -> None:
+        node, messenger = self._node_of(name), self._cluster.messenger
+        if node == self._cluster.name:
+            self._deliver(vhost, name, messages)
+        elif node and messenger.backlog_bytes(node) < MAX_LINK_BACKLOG_BYTES:
+            messenger.tell(node, REPLIES, (vhost, name, messages))
+
+    def _deliver(self, vhost: str, name: str, messages: list[Message]) -> None:
+        if deliver := self._callers.get((vhost, name)):
+            deliver(messages)
+
+    async def is_awaited(self, vhost: str, name: str) -> bool:
+        node = self._node_of(name)
+        if node is None:
+            return False
+        with suppress(ConnectionError), trio.move_on_after(ASK_TIMEOUT_S):
+            return await self._cluster.messenger.call(node, IS_AWAITED, (vhost, name))
+        return False
+
+    async def _is_awaited_here(self, caller: tuple[str, str]) -> bool:
+        return caller in self._callers
+
+
+class ReplyTarget:
+    """A reply counts as routed and is confirmed, whether or not its caller is still there."""
+
+    def __init__(self, desk: ReplyDesk, vhost: str, name: str) -> None:
+        self.record = QueueRecord(vhost, name, "reply", durable=False)
+        self._desk = desk
+
+    def publish(
+        self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
+    ) -> None:
+        self._desk.send(self.record.vhost, self.record.name, messages)
+        receipt.resolve(len(messages))
