@@ -28,7 +28,7 @@ class Shipping:
     def __init__(self, host: Replicas, transport: Transport, log: FilteringBoundLogger) -> None:
         self._host, self._transport, self._log = host, transport, log
         self._sending: set[tuple[int, str]] = set()
-        self._receiving: set[int] = set()
+        self.receiving: set[int] = set()  # Groups whose replica here is far behind.
         self._slots: defaultdict[str, trio.Semaphore]
         self._slots = defaultdict(lambda: trio.Semaphore(TRANSFERS_PER_PEER))
 
@@ -63,7 +63,7 @@ class Shipping:
         """Take one snapshot. Raises OSError if it is refused or cut short."""
         offer = await transfer.receive_offer(stream)
         group = self._host.groups.get(offer.group)
-        if group is None or group.id in self._receiving:
+        if group is None or group.id in self.receiving:
             raise ConnectionError("no replica is ready for this snapshot")
 
         def is_needed() -> bool:
@@ -74,10 +74,10 @@ class Shipping:
             # With that entry at hand, a switch would drop later ones that we have vouched for.
             return not core.holds(offer.index, offer.term)
 
-        self._receiving.add(group.id)
+        self.receiving.add(group.id)
         try:
             await transfer.receive_snapshot(stream, group, offer, is_needed)
             self._log.debug("snapshot received", group=group.id, index=offer.index, sender=sender)
         finally:
-            self._receiving.discard(group.id)
+            self.receiving.discard(group.id)
             self._host.touch(group)
