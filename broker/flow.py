@@ -7,6 +7,7 @@ import trio
 from broker.queues.base import Services
 from broker.settings import Settings
 from cluster.messenger import Signal
+from storage.latency import Latencies
 
 CHECK_S = 0.25
 CONNECTION_UNCONFIRMED_BYTES = 8 << 20
@@ -27,6 +28,7 @@ class Flow:
     ) -> None:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
         self.unconfirmed_bytes = 0
+        self.confirm_latencies = Latencies()
         self.memory_used_bytes, self.memory_limit_bytes = memory_used_bytes, memory_limit_bytes
         self._cluster, self._log = services.cluster, services.log
         self._disk_free_limit_bytes = settings.disk_free_limit_bytes

@@ -51,6 +51,7 @@ class Store:
             SegmentFiles(disk, directory), recovery, log, limits, cache, ballast
         )
         self._wal = self._shared.wal
+        self.sync_latencies = self._wal.sync_latencies
         self.logs = {
             group: ReplicaLog(state, self._shared) for group, state in recovery.states.items()
         }

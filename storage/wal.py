@@ -17,6 +17,7 @@ from storage.disk import Disk
 from storage.entry import Entry
 from storage.errors import StorageError, SyncError
 from storage.formats import FRAME_BYTES, FRAME_FIELDS, frame_prefix
+from storage.latency import Latencies
 from storage.limits import Limits
 from storage.space import Ballast
 from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
@@ -120,6 +121,7 @@ class Wal:
         self.older_bytes = end.older_bytes
         self.last_ticket = self.synced_ticket = end.last_sequence
         self.is_full = False
+        self.sync_latencies = Latencies()
         self.failure: StorageError | None = None
 
         self._queue: deque[Batch] = deque()  # Unsynced, oldest first.
@@ -260,7 +262,7 @@ class Wal:
         header = wal_format.encode_batch_header(
             batch.number, batch.offset, batch.kind, batch.sequence, body
         )
-        self._is_writing = True
+        self._is_writing, started = True, trio.current_time()
         try:
             await self._worker.run(partial(self._file.write, batch, header, body))
         except SyncError as error:
@@ -268,6 +270,7 @@ class Wal:
         except OSError as error:
             return self._recover_from(error, batch)
         else:
+            self.sync_latencies.observe(trio.current_time() - started)
             self._finish(batch)
         finally:
             self._is_writing = False
