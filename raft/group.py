@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
+import trio
 from msgspec import Struct, msgpack
 
 from raft.compaction import Compactor
@@ -20,6 +21,8 @@ from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
 APPLY_BYTES_PER_TURN = 1 << 20
+# While the wall clock is behind a group's time, that time runs this slowly, until the two meet.
+SLOW_MS_PER_S = 900
 
 WallClock = Callable[[], int]  # Milliseconds since 1970. It may jump either way.
 
@@ -60,6 +63,7 @@ class Group:
         self._kind, self._clock = kind, clock
         self._switchboard, self._outbox = switchboard, outbox
         self._office_term = 0
+        self._known_time = 0, trio.current_time()
         self._held_requests: list[bytes] = []
 
     @property
@@ -70,6 +74,15 @@ class Group:
     def operations_at(self, index: int) -> list[Any]:
         entry = self.log.entry(index)
         return [] if entry.marked else self._kind.codec.request(entry.data).operations
+
+    def now_ms(self) -> int:
+        """The time that an entry would get. It moves on even after a clock has been set back."""
+        now_s, (known_ms, known_at_s) = trio.current_time(), self._known_time
+        reckoned_ms = known_ms + int((now_s - known_at_s) * SLOW_MS_PER_S)
+        now_ms = max(self._clock(), self.state.time_ms, reckoned_ms)
+        if now_ms > reckoned_ms:
+            self._known_time = now_ms, now_s
+        return now_ms
 
     # Proposals
 
@@ -87,7 +100,7 @@ class Group:
 
     def _propose(self, leadership: Leadership) -> None:
         if self._held_requests and leadership.successor is None:
-            time_ms = self._clock()
+            time_ms = self.now_ms()
             for request in self._held_requests:
                 self.core.propose(request, time_ms)
             self._held_requests.clear()

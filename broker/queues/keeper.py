@@ -103,7 +103,7 @@ class QueueKeeper:
             self._dead_letters.collect(group.id, machine)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and group.state.index >= term.tick_index:
-            delay_s = (deadline_ms - max(self._services.clock(), group.state.time_ms)) / 1000
+            delay_s = (deadline_ms - group.now_ms()) / 1000
             delay_s = min(max(delay_s, TICK_GAP_S), LONGEST_TIMER_S)
             key = self, group.id
             self._services.timers.ring_within(key, delay_s, lambda: self._ring(group.id))
@@ -114,7 +114,7 @@ class QueueKeeper:
         if group is None or not group.office or not isinstance(group.machine, QueueMachine):
             return
         deadline_ms = group.machine.next_deadline_ms()
-        now_ms = max(self._services.clock(), group.state.time_ms)
+        now_ms = group.now_ms()
         if deadline_ms is not None and deadline_ms <= now_ms:
             self._terms[group_id].tick_index = group.log.last_index + 1
             group.decree([op.Tick()])
