@@ -14,10 +14,12 @@ from broker.catalog.changes import Bootstrap
 from broker.catalog.view import CatalogView, wrap
 from broker.errors import FatalError
 from broker.flow import Flow
+from broker.gate import Gate
 from broker.passwords import new_user
 from broker.queues.assembly import install as install_queues
 from broker.queues.base import Services
 from broker.queues.directory import Queues
+from broker.replication import Replication
 from broker.router import Router
 from broker.session.server import AmqpServer
 from broker.settings import Settings, flag_of
@@ -53,14 +55,24 @@ class Environment:
 
 
 class Node:
-    broker: Broker  # These two exist once `run` has reported that it started.
+    broker: Broker  # These exist once `run` has reported that it started.
     amqp: AmqpServer
+    gate: Gate
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
         self.settings = settings
-        self.is_ready = False
+        self._is_serving = False
+        self._expulsion = ""
         self._environment = environment
         self._stop_wanted = trio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.unready_reason is None
+
+    @property
+    def unready_reason(self) -> str | None:
+        return self.gate.refusal if self._is_serving else "starting or stopping"
 
     def stop(self) -> None:
         """Make `run` hand over, close its clients and files, and return."""
@@ -79,11 +91,24 @@ class Node:
             async with trio.open_nursery() as nursery:
                 self.broker = self._build(holdings, nursery)
                 self.amqp = AmqpServer(self.broker)
+                self.gate = Gate(self.broker.services, self.amqp)
+                self.broker.services.cluster.on_expelled = self._on_expelled
                 nursery.start_soon(self._start, nursery, peers, clients)
                 task_status.started()
                 await self._stop_wanted.wait()
                 await self._wind_down(clients)
                 nursery.cancel_scope.cancel()
+        if self._expulsion:
+            raise FatalError(self._expulsion)
+
+    def _on_expelled(self, reason: str) -> None:
+        """For a node that was asked to leave, being forgotten is the expected end."""
+        own = self.broker.services.cluster.own
+        if self._is_serving and own and own.is_departing:
+            self.broker.services.log.info("this node has left the cluster")
+        else:
+            self._expulsion = reason
+        self.stop()
 
     async def _listen(self, setting: str) -> Listener:
         address = Address(self.settings.bind, getattr(self.settings, setting))
@@ -95,7 +120,15 @@ class Node:
     def _build(self, holdings: Holdings, nursery: trio.Nursery) -> Broker:
         settings, env = self.settings, self._environment
         membership = Membership(
-            settings.zone, settings.peers, self._credentials(), settings.silence_timeout_s
+            settings.address,
+            settings.zone,
+            settings.role,
+            settings.peers,
+            settings.join,
+            self._credentials(),
+            settings.silence_timeout_s,
+            settings.promote_after,
+            settings.partition_handling,
         )
         cluster = Cluster(
             holdings, membership, Catalog, env.network, env.clock, env.random, nursery, env.log
@@ -125,17 +158,18 @@ class Node:
         settings, services = self.settings, self.broker.services
         nursery.start_soon(services.timers.run)
         nursery.start_soon(self.broker.flow.run)
+        nursery.start_soon(Replication(services).run)
         administrator = new_user(
             settings.default_user, settings.default_pass, ("administrator",), services.random
         )
         await services.cluster.join(peers, wrap(Bootstrap(administrator)))
-        self.is_ready = not self._stop_wanted.is_set()
+        self._is_serving = not self._stop_wanted.is_set()
         services.log.info("ready", node=settings.name, amqp=str(clients.local_address))
-        await self.amqp.run(clients)  # Until now, clients have waited in the listen queue.
+        await self.amqp.run(self.gate.guard(clients))  # Until now, clients have had to wait.
 
     async def _wind_down(self, clients: Listener) -> None:
         cluster = self.broker.services.cluster
-        self.is_ready = False
+        self._is_serving = False
         clients.close()
         with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
             await self.amqp.close_all("broker forced connection closure with reason 'shutdown'")

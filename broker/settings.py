@@ -16,10 +16,14 @@ import msgspec
 from broker.errors import FatalError
 from broker.textfiles import read_text
 from cluster.network import Address
+from cluster.partitions import AUTO, MODES
+from cluster.registry import NON_VOTER, VOTER
 
 MIB = 1024 * 1024
 VARIABLE_PREFIX = "LEVERET_"
 LOG_LEVELS = ("debug", "info", "warning", "error")
+ROLES = (VOTER, NON_VOTER)
+WILDCARDS = ("0.0.0.0", "::")
 DIALECTS = ("rabbitmq", "lavinmq")
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -78,8 +82,8 @@ def _size_bytes(value: object) -> int:
 
 
 def _message_bytes(value: object) -> int:
-    if not 0 < (size_bytes := _size_bytes(value)) <= 512 * MIB:
-        raise ValueError("it must be between 1 byte and 512MiB")
+    if not 0 < (size_bytes := _size_bytes(value)) <= 128 * MIB:
+        raise ValueError("it must be between 1 byte and 128MiB")
     return size_bytes
 
 
@@ -90,9 +94,19 @@ def _seconds(value: object) -> float:
     return float(match[1]) / (1000 if match[2] == "ms" else 1)
 
 
+def _seconds_or_off(value: object) -> float:
+    if value is False or str(value).strip().lower() == "off":
+        return math.inf
+    return _seconds(value)
+
+
+def _address(value: object) -> Address:
+    return Address.parse(_text(value).strip())
+
+
 def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        if (choice := _text(value).strip().lower()) not in choices:
+        if (choice := _text(value).strip().lower().replace("_", "-")) not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
         return choice
 
@@ -144,6 +158,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Option(_peers, "NAME=HOST:PORT,...", "The founding nodes, this one included."),
     ] = {}
     zone: Annotated[str, Option(_zone, "ZONE", "This node's availability zone.")] = ""
+    join: Annotated[
+        Address | None, Option(_address, "HOST:PORT", "Enter a running cluster through this node.")
+    ] = None
+    advertise: Annotated[
+        str, Option(_host, "HOST", "Where other nodes reach this one. Default: as bound.")
+    ] = ""
+    role: Annotated[
+        str, Option(_one_of(ROLES), "|".join(ROLES), "A non-voter votes only to replace a voter.")
+    ] = VOTER
+    partition_handling: Annotated[
+        str, Option(_one_of(MODES), "|".join(MODES), "What a node does without a majority.")
+    ] = AUTO
+    promote_after: Annotated[
+        float, Option(_seconds_or_off, "SECONDS|off", "When an absent voter loses its vote.")
+    ] = 30.0
     cluster_secret: Annotated[
         str, Option(_filled, "SECRET", "Shared by all nodes, to trust each other.", secret=True)
     ] = ""
@@ -188,8 +217,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.peers:
-            alone = {self.name: Address(self.bind, self.cluster_port)}
+            bound = socket.gethostname() if self.bind in WILDCARDS else self.bind
+            alone = {self.name: Address(self.advertise or bound, self.cluster_port)}
             msgspec.structs.force_setattr(self, "peers", alone)
+
+    @property
+    def address(self) -> Address:
+        """Where the other nodes reach this one."""
+        listed = self.peers[self.name]
+        return Address(self.advertise or listed.host, listed.port)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         return [(key, getattr(self, key)) for key, option in OPTIONS.items() if not option.secret]
@@ -303,15 +339,20 @@ def _check_addresses(settings: Settings) -> None:
             f"this node's name, {settings.name}, is not in --peers "
             f"({', '.join(settings.peers)}); set --name to one of them"
         )
+    if settings.join and len(settings.peers) > 1:
+        raise FatalError("--peers founds a cluster and --join enters one; give only one of them")
+    if settings.advertise in WILDCARDS:
+        raise FatalError(f"other nodes cannot dial {settings.advertise}; change --advertise")
     listeners: dict[int, str] = {}
     for key in ("amqp_port", "http_port", "cluster_port"):
         port = getattr(settings, key)
         if (other := listeners.setdefault(port, key)) != key:
             raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
-    bound, own = _ip_address(settings.bind), _ip_address(settings.peers[settings.name].host)
+    bound, own = _ip_address(settings.bind), _ip_address(settings.address.host)
     if bound and own and bound.is_loopback and not own.is_loopback:
         raise FatalError(
-            f"--peers puts this node at {own}, but it listens only on {bound}; "
+            f"{'--advertise' if settings.advertise else '--peers'} puts this node at {own}, "
+            f"but it listens only on {bound}; "
             "set --bind to an address that the others can reach"
         )
 
@@ -324,7 +365,8 @@ def _check_trust(settings: Settings) -> None:
         raise FatalError(f"certificates for the cluster also need {' and '.join(missing)}")
     if has_certificates and settings.cluster_secret:
         raise FatalError("give either a cluster secret or --cluster-ca, not both")
-    if len(settings.peers) > 1 and not has_certificates and not settings.cluster_secret:
+    has_company = settings.join or len(settings.peers) > 1
+    if has_company and not has_certificates and not settings.cluster_secret:
         raise FatalError(
             "several nodes need a shared secret: set LEVERET_CLUSTER_SECRET or --secret-file "
             "to the same long random text on each"

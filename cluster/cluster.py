@@ -6,27 +6,43 @@ from random import Random
 from typing import Generic, Protocol
 
 import trio
-from msgspec.structs import replace
+from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
-from cluster import metadata
+from cluster import metadata, partitions
+from cluster.administration import Administration
 from cluster.founding import Founder
 from cluster.holdings import Holdings
-from cluster.identity import Founding, new_id, save_identity
+from cluster.identity import Founding, new_id
+from cluster.joining import AddressBook, Reception
 from cluster.links import Credentials, Hello, Links
+from cluster.lookout import Lookout
 from cluster.messenger import Messenger, Procedure
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.network import Address, Listener, Network
 from cluster.reconciler import Reconciler
-from cluster.registry import METADATA_GROUP, METADATA_KIND, NodeRecord, found_metadata_group
-from raft.group import Group, WallClock
+from cluster.registry import (
+    METADATA_GROUP,
+    METADATA_KIND,
+    NodeRecord,
+    RefusedError,
+    Registry,
+    found_metadata_group,
+)
+from cluster.steering import Steering
+from raft.group import Group, Label, WallClock
 from raft.host import Host
-from raft.machine import Kind
+from raft.machine import MACHINE_VERSION, Kind
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
 SPREAD_TIMEOUT_S = 2.0  # How long a change waits for a node that is reachable but behind.
 HANDOVER_TIMEOUT_S = 3.0
+START_ALONE_AFTER_S = 5.0
+WATCH_S = 0.25
+VISIT_EVERY_S = 2.0
+DISK_REPORT_S = 30.0
+DISK_REPORT_RATIO = 1.25
 
 AWAIT_APPLIED = Procedure("await-applied", int, bool)
 
@@ -35,10 +51,19 @@ AWAIT_APPLIED = Procedure("await-applied", int, bool)
 class Membership:
     """How this node takes part."""
 
+    address: Address
     zone: str
+    role: str
     peers: Mapping[str, Address]
+    seed: Address | None  # A member to join through. A node that has one founds nothing.
     credentials: Credentials
     silence_s: float
+    promote_after_s: float
+    partition_handling: str
+
+
+class _MetadataLabel(Label, frozen=True):
+    applied_index: int = 0  # So that a node which starts without a majority knows what exists.
 
 
 class Keeper(Protocol):
@@ -67,9 +92,16 @@ class Cluster(Generic[CatalogT]):
         self.boot_id = new_id(random)
         self.metadata = MetadataMachine(new_catalog())  # This view never goes back in time.
         self.applied_index = 0
-        self.has_joined = False  # Whether the view has caught up since this boot.
+        self.elections_won = 0
+        self.has_joined = False  # Whether the view is fit to serve from, if perhaps cut off.
         self.on_metadata_change: list[Callable[[], None]] = []
+        self.on_group_changed: list[Callable[[int], None]] = []
         self.on_group_deleted: list[Callable[[int], None]] = []
+        self.on_watch: list[Callable[[], None]] = []  # Every WATCH_S, after the lookout.
+        self.on_revoked: Callable[[], None] = lambda: None
+        self.on_expelled: Callable[[str], None] = lambda reason: None
+        self._has_caught_up = False  # Since this boot.
+        self._owed_index = 0
         self._random, self._nursery, self._log = random, nursery, log
         self._keepers: dict[str, Keeper] = {}
         self._kinds = {
@@ -85,11 +117,25 @@ class Cluster(Generic[CatalogT]):
         messenger.links = Links(
             network, membership.credentials, self._hello, messenger, log, membership.silence_s
         )
-        messenger.serve(AWAIT_APPLIED, self._wait_applied)
-        self.reconciler = Reconciler(self.host, holdings.store, holdings.spool, random, log)
+        messenger.links.is_welcome = self._is_welcome
+        messenger.serve(AWAIT_APPLIED, self._promise_applied)
         self._client = self.host.switchboard.client(METADATA_GROUP, metadata.CODEC)
-        founding = holdings.identity.founding
-        self._founder = Founder(self._own_record(), list(membership.peers), founding, messenger)
+        self._client.on_news = lambda news: self.on_revoked()
+        self._assemble(clock)
+
+    def _assemble(self, clock: WallClock) -> None:
+        holdings, membership, messenger = self.holdings, self.membership, self.messenger
+        registry, log = lambda: self.metadata.registry, self._log
+        self.reconciler = Reconciler(self.host, holdings.store, holdings.spool, self._random, log)
+        self._steering = Steering(self.host, registry, membership.promote_after_s, log)
+        messenger.on_peer_change.append(self._steering.on_peer_change)
+        self.administration = Administration(messenger, self._steering, registry, self.change)
+        setting = membership.partition_handling
+        self.lookout = Lookout(messenger, registry, self.catch_up, setting, clock, log)
+        Reception(messenger, holdings, self._current_registry, self.change)
+        self._book = AddressBook(messenger, holdings, membership.peers, membership.seed, log)
+        founders = [] if membership.seed or holdings.identity.others else list(membership.peers)
+        self._founder = Founder(self._own_record(), founders, holdings.identity.founding, messenger)
 
     def keep(self, kind_name: str, keeper: Keeper) -> None:
         """Make a kind of group known, before `join`."""
@@ -111,47 +157,123 @@ class Cluster(Generic[CatalogT]):
         cluster_id = identity.founding.cluster_id if identity.founding else 0
         return Hello(self.name, identity.node_id, self.boot_id, cluster_id)
 
+    def _is_welcome(self, hello: Hello) -> bool:
+        return hello.node_id not in self.metadata.registry.state.forgotten
+
     def _own_record(self) -> NodeRecord:
-        host, port = self.membership.peers[self.name]
-        node_id = self.holdings.identity.node_id
-        return NodeRecord(self.name, node_id, host, port, self.membership.zone)
+        membership, node_id = self.membership, self.holdings.identity.node_id
+        traits = membership.zone, membership.role, MACHINE_VERSION, self.holdings.store.free_bytes()
+        host, port = membership.address
+        return NodeRecord(self.name, node_id, host, port, *traits)
+
+    def _application(self) -> metadata.NodeStarted:
+        return metadata.NodeStarted(self._own_record(), self.holdings.identity.loss)
+
+    def _current_registry(self) -> Registry | None:
+        return self.metadata.registry if self._has_caught_up and self.lookout.has_leader else None
+
+    @property
+    def own(self) -> NodeRecord | None:
+        """This node as the registry has it, unless that tells of an earlier disk."""
+        node = self.metadata.registry.nodes.get(self.name)
+        return node if node and node.node_id == self.holdings.identity.node_id else None
 
     # Starting and stopping
 
     async def join(self, listener: Listener, bootstrap: metadata.ChangeCatalog) -> None:
-        """Start the node's tasks, and return once it has caught up with the metadata leader.
+        """Start the node's tasks. Returns once it has caught up, or knows that it is cut off.
 
         `bootstrap` fills a new cluster's catalog, and must leave any other as it is.
         """
-        holdings, links = self.holdings, self.messenger.links
-        await self._nursery.start(self.host.run)
+        holdings, nursery = self.holdings, self._nursery
+        await nursery.start(self.host.run)
         for store in (holdings.store, holdings.spool):
             self.host.attend(store)
-            self._nursery.start_soon(store.run)
-        links.set_addresses({n: a for n, a in self.membership.peers.items() if n != self.name})
-        self._nursery.start_soon(links.run, listener)
+            nursery.start_soon(store.run)
+        nursery.start_soon(self.messenger.links.run, listener)
+        nursery.start_soon(self._steering.run)
+        nursery.start_soon(self._keep_in_touch)
         founding = holdings.identity.founding or await self._enter()
         for log in list(holdings.store.logs.values()):
             self.host.start(log, abstains=log.group != METADATA_GROUP)
+        if group := self.host.groups.get(METADATA_GROUP):
+            label = msgpack.decode(group.log.label, type=_MetadataLabel)
+            committed = min(label.applied_index, group.log.last_index)
+            group.core.commit_index = max(group.core.commit_index, committed)
         self._client.submit(metadata.Found(founding.nodes))
         self._client.submit(bootstrap)
-        started = metadata.NodeStarted(self._own_record(), holdings.identity.loss)
-        await self._wait_applied((await self._client.call(started)).index)
-        self.has_joined = True
-        self._reconcile(everything=True)
-        for group in self.host.groups.values():  # A leader needs the catalog to do its work.
-            group.core.abstains = False
-            self.host.touch(group)
+        registered = trio.Event()
+        nursery.start_soon(self._register, registered)
+        while not self.has_joined:
+            with trio.move_on_after(START_ALONE_AFTER_S):
+                await registered.wait()
+            if not self.has_joined and self.own and not self.lookout.has_leader:
+                self.lookout.adopt(partitions.CUT_OFF)
+                self._begin_serving()
+        nursery.start_soon(self._watch)
 
     async def _enter(self) -> Founding:
         holdings = self.holdings
         founding = await self._founder.find_cluster(self._random, self._log)
         self.reconciler.create(found_metadata_group(founding.nodes), holdings.identity.node_id)
         await holdings.store.flush()  # From here on, a missing replica means a lost one.
-        identity = replace(holdings.identity, founding=founding)
-        holdings.identity = save_identity(holdings.directory, identity)
+        others = [node for node in founding.nodes if node.name != self.name]
+        known = holdings.identity.others or {n.name: Address(n.host, n.port) for n in others}
+        holdings.amend_identity(founding=founding, others=known)
         self._founder.announce(founding)
         return founding
+
+    async def _register(self, done: trio.Event) -> None:
+        outcome: metadata.Outcome = await self._client.call(self._application())
+        if outcome.refusal:
+            self.on_expelled(outcome.refusal)
+            return
+        await self._wait_applied(outcome.index)
+        while self.applied_index < self._owed_index:
+            await self._wait_applied(self._owed_index)
+        self._has_caught_up = True
+        self.lookout.adopt(partitions.Stance())
+        self._follow_registry(everything=True)
+        if not self.has_joined:
+            self._begin_serving()
+        done.set()
+        await self._report_disk()
+
+    def _begin_serving(self) -> None:
+        self.has_joined = True
+        for group in self.host.groups.values():  # A leader needs the catalog to do its work.
+            group.core.abstains = False
+            self.host.touch(group)
+
+    async def _keep_in_touch(self) -> None:
+        if not self.membership.seed:
+            await trio.sleep(VISIT_EVERY_S)
+        while True:
+            if not self.lookout.has_leader:
+                try:
+                    admitted = await self._book.apply(self._application())
+                except RefusedError as refusal:
+                    self.on_expelled(str(refusal))
+                    return
+                if admitted:
+                    self._founder.on_admitted(admitted.founding)
+            await trio.sleep(VISIT_EVERY_S)
+
+    async def _watch(self) -> None:
+        while True:
+            await trio.sleep(WATCH_S)
+            await self.lookout.look(WATCH_S)
+            self._steering.review_nodes()
+            for listener in self.on_watch:
+                listener()
+
+    async def _report_disk(self) -> None:
+        while True:
+            await trio.sleep(DISK_REPORT_S)
+            free_bytes = self.holdings.store.free_bytes()
+            low, high = sorted((free_bytes, self.own.free_bytes if self.own else free_bytes))
+            if high > low * DISK_REPORT_RATIO:
+                await self._client.call(metadata.ReportDisk(self.name, free_bytes))
 
     async def leave(self) -> None:
         """Pass on every leadership that another node can take, and let last requests land."""
@@ -173,13 +295,23 @@ class Cluster(Generic[CatalogT]):
             await self._applied.park()
         return True
 
+    async def _promise_applied(self, index: int) -> bool:
+        """A node that is still starting holds up no change: it catches up before it serves."""
+        self._owed_index = max(self._owed_index, index)
+        return not self.has_joined or await self._wait_applied(index)
+
     async def catch_up(self) -> None:
         """Wait until the view has every change made before this call. Callers set a deadline."""
         await self._wait_applied(await self.host.switchboard.read_index(METADATA_GROUP))
 
     async def change(self, operation: metadata.Operation) -> bytes:
-        """Return once every reachable node has applied it. Cancelling does not withdraw it."""
+        """Return once every reachable node has applied it. Cancelling does not withdraw it.
+
+        Raises RefusedError if the registry refuses it.
+        """
         outcome: metadata.Outcome = await self._client.call(operation)
+        if outcome.refusal:
+            raise RefusedError(outcome.refusal)
         await self.messenger.call_all(AWAIT_APPLIED, outcome.index, SPREAD_TIMEOUT_S)
         await self._wait_applied(outcome.index)
         return outcome.result
@@ -192,6 +324,7 @@ class Cluster(Generic[CatalogT]):
 
     def on_elected(self, group: Group) -> None:
         if len(group.core.config.voters) > 1:
+            self.elections_won += 1
             self._log.info("elected leader", group=group.id, term=group.log.term)
         if keeper := self._keepers.get(group.kind_name):
             keeper.on_elected(group)
@@ -199,36 +332,45 @@ class Cluster(Generic[CatalogT]):
     def on_advanced(self, group: Group) -> None:
         is_metadata = isinstance(group.machine, MetadataMachine)
         if isinstance(group.machine, MetadataMachine) and group.state.index > self.applied_index:
-            self._on_metadata_applied(group.machine, group.state.index)
-        if group.office and group.is_established and (self.has_joined or is_metadata):
-            self.reconciler.steer(self.metadata.registry, group, group.office)
+            self._on_metadata_applied(group, group.machine)
+        if group.office and (self._has_caught_up or (is_metadata and group.is_established)):
+            self._steering.on_advanced(group)
         if not is_metadata:
             self._keepers[group.kind_name].on_advanced(group)
 
-    def _on_metadata_applied(self, machine: MetadataMachine[CatalogT], index: int) -> None:
-        self.metadata, self.applied_index = machine, index
+    def _on_metadata_applied(self, group: Group, machine: MetadataMachine[CatalogT]) -> None:
+        self.metadata, self.applied_index = machine, group.state.index
+        label = msgpack.decode(group.log.label, type=_MetadataLabel)
+        if label.applied_index < self.applied_index and len(machine.registry.nodes) > 1:
+            label = _MetadataLabel(label.kind, label.founders, self.applied_index)
+            self.holdings.store.relabel(METADATA_GROUP, msgpack.encode(label))
         if self.has_joined:
             for listener in self.on_metadata_change:
                 listener()
-            self._reconcile(everything=machine.registry is not self._reconciled_registry)
+        if self._has_caught_up:
+            self._follow_registry(everything=machine.registry is not self._reconciled_registry)
         self._applied.unpark_all()
 
-    def _reconcile(self, everything: bool) -> None:
+    def _follow_registry(self, everything: bool) -> None:
         registry = self._reconciled_registry = self.metadata.registry
+        self._book.follow(registry.nodes.values())
+        for hello in self.messenger.peers.values():
+            if not self._is_welcome(hello):
+                self.messenger.links.disconnect(hello.name)
         changed, registry.changed_groups = registry.changed_groups, {}
         for group in self.reconciler.known_groups(registry) if everything else changed:
             self.reconciler.reconcile(registry, group, self.holdings.identity.node_id)
-            if registry.is_deleted(group):
-                for listener in self.on_group_deleted:
-                    listener(group)
+            is_deleted = registry.is_deleted(group)
+            for listener in self.on_group_deleted if is_deleted else self.on_group_changed:
+                listener(group)
 
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
         self._log.error("replica stopped", group=log.group, cause=str(error))
         self.reconciler.failures[log.group] = error
         if log.group == METADATA_GROUP:
-            if not isinstance(error, DamageError) or len(self.membership.peers) == 1:
+            if not isinstance(error, DamageError) or not self.holdings.identity.others:
                 raise StorageError(f"the cluster's metadata cannot be used: {error}") from error
             self.host.turn.next(lambda: self.reconciler.rebuild(METADATA_GROUP, METADATA_KIND))
-        elif self.has_joined:
+        elif self._has_caught_up:
             self.metadata.registry.changed_groups[log.group] = None
-            self.host.turn.next(lambda: self._reconcile(everything=False))
+            self.host.turn.next(lambda: self._follow_registry(everything=False))

@@ -33,7 +33,9 @@ class Founder:
         founding: Founding | None,
         messenger: Messenger,
     ) -> None:
+        """With no `peers`, it never founds a cluster and only waits to hear of one."""
         self._own = Standing(node, sorted(peers), founding)
+        self._told: Founding | None = None
         self._messenger = messenger
         self._heard: dict[str, Standing] = {}
         self._news = trio.lowlevel.ParkingLot()
@@ -47,13 +49,25 @@ class Founder:
     def _on_standing(self, sender: str, standing: Standing) -> None:
         self._heard[sender] = standing
         self._news.unpark_all()
+        self._part_from_strangers()
+
+    def _part_from_strangers(self) -> None:
+        """A link may have come up before either end belonged to a cluster."""
+        ours = self._own.founding
+        for name, standing in self._heard.items():
+            if ours and standing.founding and standing.founding.cluster_id != ours.cluster_id:
+                self._messenger.links.disconnect(name)
+
+    def on_admitted(self, founding: Founding) -> None:
+        self._told = founding
+        self._news.unpark_all()
 
     async def find_cluster(self, random: Random, log: FilteringBoundLogger) -> Founding:
         """The caller stores the result, and then calls `announce`."""
         while not (founding := self._decide(random)):
             with trio.move_on_after(REMINDER_S) as wait:
                 await self._news.park()
-            if wait.cancelled_caught:
+            if wait.cancelled_caught and self._own.peers:
                 log.warning(
                     "a cluster is founded only when all of --peers answer with the same list",
                     waiting_for=self._missing(),
@@ -63,6 +77,7 @@ class Founder:
     def announce(self, founding: Founding) -> None:
         self._own.founding = founding
         self._messenger.tell_all(STANDING, self._own)
+        self._part_from_strangers()
 
     def _missing(self) -> list[str]:
         own = self._own
@@ -71,10 +86,12 @@ class Founder:
 
     def _decide(self, random: Random) -> Founding | None:
         """Only the first of the peers founds, so that there cannot be two foundings."""
+        if self._told:
+            return self._told
         for standing in self._heard.values():
             if standing.founding:
                 return standing.founding
         own = self._own
-        if own.node.name != own.peers[0] or self._missing():
+        if own.peers[:1] != [own.node.name] or self._missing():
             return None
         return Founding(new_id(random), [own.node, *(self._heard[n].node for n in own.peers[1:])])

@@ -21,6 +21,10 @@ class Holdings:
     store: Store
     spool: Store
 
+    def amend_identity(self, **changes: object) -> None:
+        if (amended := replace(self.identity, **changes)) != self.identity:
+            self.identity = save_identity(self.directory, amended)
+
 
 def open_holdings(
     directory: DataDirectory, name: str, limits: Limits, random: Random, log: FilteringBoundLogger
@@ -30,12 +34,14 @@ def open_holdings(
     A node that has nobody to copy from raises the error instead.
     """
     identity = load_identity(directory, name, random)
+    if identity.is_recovering:
+        raise StorageError(f"`leveret recover` was interrupted in {directory.path}; run it again")
     try:
         store = directory.open_store(log, limits)
         if identity.founding and METADATA_GROUP not in store.logs:
             raise DamageError(directory.path, 0, "its log is missing")
     except DamageError as damage:
-        if identity.founding is None or len(identity.founding.nodes) == 1:
+        if identity.founding is None or not identity.others:
             raise
         # The new id comes first: the old one must never be seen with an empty store.
         renewed = replace(identity, node_id=new_id(random), founding=None, loss=str(damage))

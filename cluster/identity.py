@@ -4,6 +4,7 @@ from random import Random
 
 from msgspec import Struct, msgpack
 
+from cluster.network import Address
 from cluster.registry import NodeRecord
 from storage.directory import DataDirectory
 from storage.errors import StorageError
@@ -23,6 +24,8 @@ class Identity(Struct, frozen=True):
     node_id: int  # Changes when the node loses its data, so that nobody relies on its old word.
     founding: Founding | None = None
     loss: str = ""  # What became of the data that it held under the id before.
+    others: dict[str, Address] = {}  # The other members, to be dialled before the log is read.
+    is_recovering: bool = False  # `leveret recover` has begun and not finished.
 
 
 def new_id(random: Random) -> int:

@@ -1,7 +1,11 @@
-"""The next single step from a group's present members towards those that the registry wants."""
+"""The next single step from a group's present members towards those that the registry wants.
+
+A vote changes hands in two steps: the new voter is promoted, and then the least valuable one is
+demoted. The second follows from the configuration alone, so a new leader finishes the swap.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cluster.registry import GroupRecord
@@ -13,20 +17,47 @@ class Member(NamedTuple):
 
     incarnation: int
     zone: str
-    is_responsive: bool
-    is_caught_up: bool
+    is_responsive: bool = True
+    is_caught_up: bool = True
+    is_gone: bool = False  # Unresponsive for so long that another should take its vote.
+    is_steady: bool = True  # Reachable for so long that it is not just a flapping link.
+    may_vote: bool = True  # By its node's role.
 
 
-def next_configuration(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
+class Situation(NamedTuple):
+    config: Configuration
+    wanted: GroupRecord
+    members: Mapping[str, Member]
+    leader: str
+    reclaims_votes: bool = False  # From replicas that got theirs only in an outage.
+
+    @property
+    def voters(self) -> list[str]:
+        """Those that are staying."""
+        return [node for node in self.config.voters if node in self.wanted.nodes]
+
+    @property
+    def standbys(self) -> list[str]:
+        return [node for node in self.config.non_voters if node in self.wanted.nodes]
+
+    def is_meant_to_vote(self, node: str) -> bool:
+        return self.wanted.pinned.get(node, self.members[node].may_vote)
+
+    def zones(self, nodes: Sequence[str]) -> Counter[str]:
+        return Counter(self.members[node].zone for node in nodes)
+
+    def promoted(self, node: str) -> Configuration:
+        return self.config.with_voter(node, self.members[node].incarnation)
+
+
+def next_configuration(now: Situation) -> Configuration | None:
     """None when there is nothing to do, or nothing that can safely be done yet.
 
     A step that takes the leader's own vote means that it should hand over first.
     """
-    for step in (_unseat_replaced, _admit, _promote, _dismiss, _demote):
-        changed = step(config, wanted, members, leader)
-        if changed and _has_working_quorum(changed, members):
+    for step in (_unseat_replaced, _admit, _promote, _dismiss, _demote, _stand_in, _respread):
+        changed = step(now)
+        if changed and _has_working_quorum(changed, now.members):
             return changed
     return None
 
@@ -40,60 +71,91 @@ def _has_working_quorum(config: Configuration, members: Mapping[str, Member]) ->
     return len(working) >= config.quorum
 
 
-def _staying_voters(config: Configuration, wanted: GroupRecord) -> list[str]:
-    return [node for node in config.voters if node in wanted.nodes]
-
-
-def _unseat_replaced(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
+def _unseat_replaced(now: Situation) -> Configuration | None:
     """A voter that lost its data starts again without a vote."""
-    replaced = (n for n in config.voters if not config.counts(n, members[n].incarnation))
+    config = now.config
+    replaced = (n for n in config.voters if not config.counts(n, now.members[n].incarnation))
     return next(map(config.with_non_voter, replaced), None)
 
 
-def _admit(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
-    newcomers = (node for node in wanted.nodes if node not in members)
-    return next(map(config.with_non_voter, newcomers), None)
+def _admit(now: Situation) -> Configuration | None:
+    newcomers = (node for node in now.wanted.nodes if node not in now.members)
+    return next(map(now.config.with_non_voter, newcomers), None)
 
 
-def _promote(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
-    voters = _staying_voters(config, wanted)
-    ready = [n for n in config.non_voters if n in wanted.nodes and members[n].is_caught_up]
-    if len(voters) >= wanted.voters or not ready:
+def _promote(now: Situation) -> Configuration | None:
+    """Fill a vacancy. It is kept for a replica that is meant to vote, unless those are gone."""
+    if len(now.voters) >= now.wanted.voters:
         return None
-    zones = Counter(members[node].zone for node in voters)
-    node = min(ready, key=lambda node: zones[members[node].zone])
-    return config.with_voter(node, members[node].incarnation)
+    members, zones = now.members, now.zones(now.voters)
+    meant = [n for n in now.standbys if now.is_meant_to_vote(n) and not members[n].is_gone]
+    named = [node for node in meant if node in now.wanted.pinned]
+    ready = [node for node in named or meant or now.standbys if members[node].is_caught_up]
+    return now.promoted(min(ready, key=lambda n: zones[members[n].zone])) if ready else None
 
 
-def _dismiss(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
+def _dismiss(now: Situation) -> Configuration | None:
     """A voter goes only once its replacement votes."""
-    is_staffed = len(_staying_voters(config, wanted)) >= wanted.voters
+    is_staffed = len(now.voters) >= now.wanted.voters
     leaving = [
         node
-        for node in config.members
-        if node not in wanted.nodes and (is_staffed or node not in config.voters)
+        for node in now.config.members
+        if node not in now.wanted.nodes and (is_staffed or node not in now.config.voters)
     ]
-    leaving.sort(key=lambda node: (members[node].is_responsive, node == leader))
-    return next(map(config.without, leaving), None)
+    leaving.sort(key=lambda node: (now.members[node].is_responsive, node == now.leader))
+    return next(map(now.config.without, leaving), None)
 
 
-def _demote(
-    config: Configuration, wanted: GroupRecord, members: Mapping[str, Member], leader: str
-) -> Configuration | None:
-    voters = _staying_voters(config, wanted)
-    if len(voters) <= wanted.voters:
+def _demote(now: Situation) -> Configuration | None:
+    if len(now.voters) <= now.wanted.voters:
         return None
-    zones = Counter(members[node].zone for node in voters)
+    return now.config.with_non_voter(_least_valuable(now, now.voters))
 
-    def value(node: str) -> tuple[bool, int, bool]:
-        return members[node].is_responsive, -zones[members[node].zone], node == leader
 
-    return config.with_non_voter(min(voters, key=value))
+def _least_valuable(now: Situation, voters: Sequence[str]) -> str:
+    zones = now.zones(voters)
+
+    def value(node: str) -> tuple[int, ...]:
+        member, pin = now.members[node], now.wanted.pinned.get(node)
+        return (
+            not member.is_gone,
+            pin is not False,
+            member.is_responsive,
+            pin is True,
+            -zones[member.zone],
+            member.may_vote,
+            node == now.leader,
+        )
+
+    return min(voters, key=value)
+
+
+def _stand_in(now: Situation) -> Configuration | None:
+    """A gone voter's place is taken from its own zone, or else from the emptiest."""
+    members = now.members
+    gone = [node for node in now.voters if members[node].is_gone]
+    ready = [node for node in now.standbys if members[node].is_caught_up]
+    if not gone or not ready or len(now.voters) > now.wanted.voters:
+        return None
+    vacated, zones = now.zones(gone), now.zones([n for n in now.voters if n not in gone])
+
+    def cost(node: str) -> tuple[bool, int, bool]:
+        zone = members[node].zone
+        return zone not in vacated, zones[zone], not now.is_meant_to_vote(node)
+
+    return now.promoted(min(ready, key=cost))
+
+
+def _respread(now: Situation) -> Configuration | None:
+    """Once all is well, begin a swap that leaves the votes in more zones."""
+    members, voters = now.members, now.voters
+    if len(voters) != now.wanted.voters or not all(members[n].is_responsive for n in voters):
+        return None
+    for node in now.standbys:
+        member = members[node]
+        if member.is_caught_up and member.is_steady and now.is_meant_to_vote(node):
+            loser, zones = _least_valuable(now, [*voters, node]), now.zones([*voters, node])
+            gain = zones[members[loser].zone] - zones[member.zone]
+            if gain > 0 or (gain == 0 and now.reclaims_votes and not now.is_meant_to_vote(loser)):
+                return now.promoted(node)
+    return None

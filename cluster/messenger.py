@@ -37,7 +37,7 @@ class Signal(Generic[In]):
     type: type[In]
 
 
-class _Batch(Struct, array_like=True, tag=1, gc=False):
+class Batch(Struct, array_like=True, tag=1, gc=False):
     messages: list[Message]
 
 
@@ -57,13 +57,23 @@ class _Told(Struct, array_like=True, tag=4):
     value: bytes
 
 
-_packets = msgpack.Decoder(_Batch | _Call | _Answer | _Told)
+_Packet = Batch | _Call | _Answer | _Told
+_packets = msgpack.Decoder(_Packet)
+_UNDECODABLE = (DecodeError, UnicodeError, RecursionError)
 
 
-def _decode(data: bytes, kind: type[In]) -> In:
+def decode_packet(payload: Payload) -> _Packet:
+    try:
+        packet: _Packet = _packets.decode(payload)
+    except _UNDECODABLE as error:
+        raise MalformedMessage(str(error)) from error
+    return packet
+
+
+def decode(data: bytes, kind: type[In]) -> In:
     try:
         return msgpack.decode(data, type=kind)
-    except DecodeError as error:
+    except _UNDECODABLE as error:
         raise MalformedMessage(str(error)) from error
 
 
@@ -147,7 +157,7 @@ class Messenger:
                 self.links.send(sender, msgpack.encode(_Answer(call.number, result)))
 
         if served := self._procedures.get(call.name):
-            self._nursery.start_soon(answer, served[1], _decode(call.request, served[0]))
+            self._nursery.start_soon(answer, served[1], decode(call.request, served[0]))
         else:
             self.links.send(sender, msgpack.encode(_Answer(call.number, None)))
 
@@ -172,18 +182,15 @@ class Messenger:
         self.host.on_link_drained()
 
     def on_message(self, name: str, payload: Payload) -> None:
-        try:
-            packet = _packets.decode(payload)
-        except DecodeError as error:
-            raise MalformedMessage(str(error)) from error
-        if isinstance(packet, _Batch):
+        packet = decode_packet(payload)
+        if isinstance(packet, Batch):
             for message in packet.messages:
                 self.host.receive(name, message)
         elif isinstance(packet, _Call):
             self._on_call(name, packet)
         elif isinstance(packet, _Told):
             if listener := self._listeners.get(packet.name):
-                listener[1](name, _decode(packet.value, listener[0]))
+                listener[1](name, decode(packet.value, listener[0]))
         elif pending := self._pending[name].get(packet.number):
             pending.answer = packet.answer
             pending.done.set()
@@ -195,7 +202,7 @@ class Messenger:
     # For the host
 
     def send_batch(self, node: str, messages: list[Message]) -> None:
-        self.links.send(node, msgpack.encode(_Batch(messages)))
+        self.links.send(node, msgpack.encode(Batch(messages)))
 
     def backlog_bytes(self, node: str) -> int:
         return self.links.backlog_bytes(node)

@@ -5,7 +5,9 @@ from typing import Any, Generic, Protocol, TypeVar, assert_never
 
 from msgspec import Struct, msgpack
 
-from cluster.registry import NodeRecord, Registry, RegistryState
+from cluster import roster
+from cluster.placement import Goal
+from cluster.registry import NodeRecord, RefusedError, Registry, RegistryState
 from raft.machine import Codec, Context, EntryReader
 from storage.ranges import IndexRanges
 
@@ -32,15 +34,57 @@ class NodeStarted(Struct, tag=True):
     loss: str
 
 
+class ReportDisk(Struct, tag=True):
+    node: str
+    free_bytes: int
+
+
+class DrainNode(Struct, tag=True):
+    node: str
+    is_draining: bool
+
+
+class ForgetNode(Struct, tag=True):
+    """A node among `reachable` passes its replicas on first."""
+
+    node: str
+    reachable: list[str]
+
+
+class Recovered(Struct, tag=True):
+    survivor: NodeRecord
+    held: list[int]
+
+
+class AimGroup(Struct, tag=True):
+    group: int
+    goal: Goal
+    reachable: list[str]
+
+
 class MoveGroup(Struct, tag=True):
     group: int
     nodes: list[str]
     voters: int
 
 
+class AddReplica(Struct, tag=True):
+    group: int
+    node: str
+    votes: bool
+    voted: bool  # Only the group's own log knows, so whoever asks says.
+
+
+class DeleteReplica(Struct, tag=True):
+    group: int
+    node: str
+    voted: bool
+
+
 class RetireReplica(Struct, tag=True):
     group: int
     node: str
+    revision: int
 
 
 class LoseGroup(Struct, tag=True):
@@ -52,15 +96,22 @@ class ChangeCatalog(Struct, tag=True):
     change: bytes
 
 
-Operation = Found | NodeStarted | MoveGroup | RetireReplica | LoseGroup | ChangeCatalog
+NodeOperation = Found | NodeStarted | ReportDisk | DrainNode | ForgetNode | Recovered
+GroupOperation = AimGroup | MoveGroup | AddReplica | DeleteReplica | RetireReplica | LoseGroup
+Operation = NodeOperation | GroupOperation | ChangeCatalog
 
 
-class Outcome(Struct):
+class Outcome(Struct, tag=True):
     index: int
-    result: bytes
+    result: bytes = b""
+    refusal: str = ""
 
 
-CODEC = Codec(Operation, Outcome)
+class Revoked(Struct, tag=True):
+    """News for a node that was away too long: what would end with it has been deleted."""
+
+
+CODEC = Codec(Operation, Outcome | Revoked)
 
 
 class _State(Struct):
@@ -74,32 +125,66 @@ class MetadataMachine(Generic[CatalogT]):
         self.catalog = catalog
 
     def apply(self, context: Context, operation: Operation) -> Outcome:
-        registry, result = self.registry, b""
+        if isinstance(operation, ChangeCatalog):
+            result = self.catalog.apply(context, self.registry, operation.change)
+            return Outcome(context.index, result)
+        try:
+            if isinstance(operation, GroupOperation):
+                self._change_group(operation)
+            else:
+                self._change_node(operation)
+        except RefusedError as refusal:
+            return Outcome(context.index, refusal=str(refusal))
+        return Outcome(context.index)
+
+    def _change_node(self, operation: NodeOperation) -> None:
+        registry = self.registry
         match operation:
             case Found(nodes):
-                registry.found(nodes)
+                roster.found(registry, nodes)
             case NodeStarted(node, loss):
-                registry.register(node, loss)
-            case MoveGroup(group, names, voters):
-                registry.move(group, names, voters)
-            case RetireReplica(group, name):
-                registry.retire(group, name)
-            case LoseGroup(group, reason):
-                registry.lose(group, reason)
-            case ChangeCatalog(change):
-                result = self.catalog.apply(context, registry, change)
+                roster.register(registry, node, loss)
+            case ReportDisk(name, free_bytes):
+                registry.node(name).free_bytes = free_bytes
+            case DrainNode(name, is_draining):
+                registry.node(name).is_draining = is_draining
+            case ForgetNode(name, reachable):
+                (roster.dismiss if name in reachable else roster.forget)(registry, name, reachable)
+                self.catalog.abandon(registry, name)
+            case Recovered(survivor, held):
+                for name in registry.nodes:
+                    self.catalog.abandon(registry, name)
+                roster.recover(registry, survivor, set(held))
             case _:
                 assert_never(operation)
-        return Outcome(context.index, result)
+
+    def _change_group(self, operation: GroupOperation) -> None:
+        registry = self.registry
+        match operation:
+            case AimGroup(group, goal, reachable):
+                registry.aim(group, goal, reachable)
+            case MoveGroup(group, names, voters):
+                registry.relocate(group, names, voters)
+            case AddReplica(group, name, votes, voted):
+                registry.add_replica(group, name, votes, voted)
+            case DeleteReplica(group, name, voted):
+                registry.delete_replica(group, name, voted)
+            case RetireReplica(group, name, revision):
+                registry.retire(group, name, revision)
+            case LoseGroup(group, reason):
+                registry.lose(group, reason)
+            case _:
+                assert_never(operation)
 
     def conclude(self, context: Context) -> None:
-        """Every operation is complete in itself."""
+        roster.see_off(self.registry)
 
     def dependents(self) -> Iterable[str]:
         return self.catalog.dependents()
 
     def abandon(self, context: Context, node: str) -> None:
         self.catalog.abandon(self.registry, node)
+        context.tell(node, Revoked())
 
     def attach(self, body: Any, read: EntryReader, node: str) -> Any:
         return body

@@ -1,8 +1,21 @@
-"""Which nodes get a new group's replicas."""
+"""Which nodes hold a group's replicas, and how many of them vote. Pure functions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from msgspec import Struct
+
+CRAMPED_RATIO = 4  # A node with this many times less free disk than another is chosen late.
+
+
+class Goal(Struct, frozen=True):
+    """How many replicas a group should have, where the cluster is large enough."""
+
+    voters: int
+    non_voters: int = 0
+    everywhere: bool = False  # One on each node. `voters` is then a ceiling.
+    only: tuple[str, ...] = ()  # If any are named, no other node gets one.
 
 
 class Candidate(NamedTuple):
@@ -11,19 +24,89 @@ class Candidate(NamedTuple):
     is_reachable: bool = True
     replicas: int = 0
     leaders: int = 0
+    free_bytes: int = 0  # 0 if unknown.
+    may_vote: bool = True
 
 
-def place(candidates: Sequence[Candidate], count: int, first: str | None = None) -> list[str]:
-    """The leader, then the others: running nodes before all, then unused zones, then light load."""
-    left = list(candidates)
-    zones: Counter[str] = Counter()
-    chosen: list[str] = []
+class Layout(NamedTuple):
+    nodes: list[str]  # Those that could vote come first.
+    voters: int
+
+
+def _is_cramped(candidate: Candidate, candidates: Sequence[Candidate]) -> bool:
+    return 0 < candidate.free_bytes * CRAMPED_RATIO < max(c.free_bytes for c in candidates)
+
+
+def place(candidates: Sequence[Candidate], goal: Goal, first: str | None = None) -> Layout:
+    """A new group's layout. It is led by `first`, or else by the node that leads the fewest."""
+    is_alone = goal.voters == 1
+
+    def cost(c: Candidate) -> tuple[bool, bool, bool, bool, int]:
+        is_local = c.name == first and (c.may_vote or is_alone)
+        is_cramped = _is_cramped(c, candidates)
+        return not is_local, not c.may_vote, not c.is_reachable, is_cramped, c.leaders
+
+    leader = min(candidates, key=cost).name
+    return plan(candidates, goal, Layout([], 0), {leader: True})
+
+
+def plan(
+    candidates: Sequence[Candidate], goal: Goal, now: Layout, pinned: Mapping[str, bool]
+) -> Layout:
+    """The layout nearest to `now` that meets the goal. `pinned` nodes stay, voting or not."""
+    pool = [c._replace(may_vote=pinned.get(c.name, c.may_vote)) for c in candidates]
+    if goal.only:
+        pool = [c for c in pool if c.name in goal.only or c.name in pinned]
+    if not pool:
+        return now
+    count = len(pool) if goal.everywhere else min(len(pool), goal.voters + goal.non_voters)
+    chosen = [c for c in pool if c.name in pinned]
+    left = [c for c in pool if c.name not in pinned]
     while len(chosen) < count:
-        if chosen:
-            best = min(left, key=lambda c: (not c.is_reachable, zones[c.zone], c.replicas))
-        else:
-            best = min(left, key=lambda c: (c.name != first, not c.is_reachable, c.leaders))
+        needs_voter = count > 1 and sum(c.may_vote for c in chosen) < goal.voters
+        best = _next_seat(left, chosen, now.nodes, needs_voter)
         left.remove(best)
-        zones[best.zone] += 1
-        chosen.append(best.name)
-    return chosen
+        chosen.append(best)
+    chosen.sort(key=lambda c: not c.may_vote)
+    # Votes that promotion gave to non-voter nodes are not taken away for want of other nodes.
+    able = max(sum(c.may_vote for c in chosen), now.voters, 1)
+    voters = min(goal.voters, len(chosen), able)
+    if goal.everywhere and voters > 2 and voters % 2 == 0:
+        voters -= 1  # An even split must leave one side with a majority.
+    return Layout([c.name for c in chosen], voters)
+
+
+def _next_seat(
+    left: Sequence[Candidate], chosen: Sequence[Candidate], holders: list[str], needs_voter: bool
+) -> Candidate:
+    """Data stays where it is. Then come running nodes, unused zones, free disk and light load."""
+    zones = Counter(c.zone for c in chosen if c.may_vote or not needs_voter)
+
+    def cost(c: Candidate) -> tuple[int, ...]:
+        return (
+            needs_voter and not c.may_vote,
+            c.name not in holders,
+            not c.is_reachable,
+            zones[c.zone],
+            holders.index(c.name) if c.name in holders else 0,
+            _is_cramped(c, [*left, *chosen]),
+            c.may_vote,
+            c.replicas,
+        )
+
+    return min(left, key=cost)
+
+
+def balance(leaders: Mapping[int, str], able: Mapping[int, Sequence[str]]) -> dict[int, str]:
+    """The groups to hand over, and to whom, until no single move would even out the leaders."""
+    after, load = dict(leaders), Counter(leaders.values())
+    has_moved = True
+    while has_moved:
+        has_moved = False
+        for group, leader in after.items():
+            best = min(able[group], key=load.__getitem__, default=leader)
+            if load[best] + 1 < load[leader]:
+                load[best] += 1
+                load[leader] -= 1
+                after[group], has_moved = best, True
+    return {group: node for group, node in after.items() if node != leaders[group]}

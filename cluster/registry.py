@@ -1,15 +1,21 @@
 """The replicated record of which nodes and groups exist, and where each group should live."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from cluster.placement import Candidate, place
+from cluster import partitions
+from cluster.placement import Candidate, Goal, Layout, place, plan
 
 METADATA_GROUP = 1
 METADATA_KIND = "metadata"
-MAX_METADATA_VOTERS = 5
+METADATA_GOAL = Goal(voters=5, everywhere=True)
+VOTER, NON_VOTER = "voter", "non-voter"
+
+
+class RefusedError(Exception):
+    """A change to the membership was not made. The text says why."""
 
 
 class NodeRecord(Struct):
@@ -18,6 +24,15 @@ class NodeRecord(Struct):
     host: str
     port: int
     zone: str
+    role: str = VOTER
+    version: int = 1  # The newest machine version that it can apply.
+    free_bytes: int = 0  # Roughly.
+    is_draining: bool = False
+    is_departing: bool = False  # It will be forgotten once its replicas have moved.
+
+    @property
+    def is_in_service(self) -> bool:
+        return not (self.is_draining or self.is_departing)
 
 
 class GroupRecord(Struct):
@@ -26,10 +41,19 @@ class GroupRecord(Struct):
     nodes: list[str]  # Where its replicas belong.
     voters: int  # How many of them should vote. The group's own log says which.
     founders: dict[str, int]  # The first voters, with their node ids. It never changes.
+    goal: Goal
     durable: bool = True
     leaving: list[str] = []  # These keep their replica until the group has let them go.
     retired: list[str] = []  # Founders that have left, and could return only as newcomers.
     lost: str = ""  # Why its only copy is gone.
+    revision: int = 0  # Counts the changes of `nodes`.
+    override: Goal | None = None  # The size that an operator gave it, until the goal changes.
+    pinned: dict[str, bool] = {}  # Replicas that an operator added, and whether to vote.
+    barred: list[str] = []  # Nodes from which an operator deleted its replica.
+
+    @property
+    def holders(self) -> list[str]:
+        return [*self.nodes, *self.leaving]
 
     def is_held_by(self, node: str) -> bool:
         return not self.lost and (node in self.nodes or node in self.leaving)
@@ -39,18 +63,23 @@ class RegistryState(Struct):
     nodes: dict[str, NodeRecord] = {}
     groups: dict[int, GroupRecord] = {}
     next_group: int = METADATA_GROUP + 1  # Ids are never reused.
+    forgotten: list[int] = []  # Ids of nodes that may never return.
+    version: int = 1  # The machine version that all nodes can apply. It never falls.
+    automatic: partitions.Choice = partitions.Choice(partitions.AUTOHEAL, "not yet founded")
 
 
 def found_metadata_group(nodes: Sequence[NodeRecord]) -> GroupRecord:
     """Every founder works this out alike, before there is a log to agree through."""
-    candidates = [Candidate(node.name, node.zone) for node in nodes]
-    voters = place(candidates, min(len(nodes), MAX_METADATA_VOTERS))
+    candidates = [Candidate(node.name, node.zone, may_vote=node.role == VOTER) for node in nodes]
+    names, voters = place(candidates, METADATA_GOAL)
     ids = {node.name: node.node_id for node in nodes}
-    founders = {name: ids[name] for name in voters}
-    return GroupRecord(METADATA_GROUP, METADATA_KIND, list(ids), len(voters), founders)
+    founders = {name: ids[name] for name in names[:voters]}
+    return GroupRecord(METADATA_GROUP, METADATA_KIND, names, voters, founders, METADATA_GOAL)
 
 
 class Registry:
+    """A method that raises RefusedError has changed nothing."""
+
     def __init__(self, state: RegistryState | None = None) -> None:
         self.state = state or RegistryState()
         self.nodes, self.groups = self.state.nodes, self.state.groups
@@ -70,18 +99,32 @@ class Registry:
         """False for a group that this copy of the registry has not heard of yet."""
         return group < self.state.next_group and group not in self.groups and bool(self.nodes)
 
-    def found(self, nodes: Sequence[NodeRecord]) -> None:
-        if not self.nodes:
-            self.nodes.update({node.name: node for node in nodes})
-            self._add(found_metadata_group(nodes))
+    def node(self, name: str) -> NodeRecord:
+        if name not in self.nodes:
+            raise RefusedError(f"'{name}' is not a node of this cluster")
+        return self.nodes[name]
 
-    def register(self, node: NodeRecord, loss: str) -> None:
-        known = self.nodes.get(node.name)
-        self.nodes[node.name] = node
-        if known and known.node_id != node.node_id:
-            for group in self.groups.values():
-                if [*group.nodes, *group.leaving] == [node.name] and not group.lost:
-                    self.lose(group.id, loss or f"{node.name} came back with an empty disk")
+    def holds_data(self, name: str) -> bool:
+        groups = self.groups.values()
+        return any(g.id != METADATA_GROUP and g.durable and g.is_held_by(name) for g in groups)
+
+    def _candidates(self, reachable: Collection[str], is_metadata: bool = False) -> list[Candidate]:
+        """A departing node needs the metadata to give up its other replicas, so that goes last."""
+        return [
+            Candidate(
+                name,
+                node.zone,
+                name in reachable and node.is_in_service,
+                self._replicas[name],
+                self._leaders[name],
+                node.free_bytes,
+                node.role == VOTER,
+            )
+            for name, node in self.nodes.items()
+            if not node.is_departing or (is_metadata and self.holds_data(name))
+        ]
+
+    # Groups
 
     def create_group(
         self,
@@ -92,18 +135,15 @@ class Registry:
         durable: bool = True,
     ) -> GroupRecord:
         """Its first leader is `first`, or else the node that was given the fewest so far."""
-        candidates = [
-            Candidate(name, node.zone, name in reachable, self._replicas[name], self._leaders[name])
-            for name, node in self.nodes.items()
-        ]
-        nodes = place(candidates, min(voters, len(candidates)), first)
-        founders = {name: self.nodes[name].node_id for name in nodes}
-        group = GroupRecord(self.state.next_group, kind, nodes, len(nodes), founders, durable)
+        goal = Goal(voters)
+        nodes, voters = place(self._candidates(reachable), goal, first)
+        founders = {name: self.nodes[name].node_id for name in nodes[:voters]}
+        group = GroupRecord(self.state.next_group, kind, nodes, voters, founders, goal, durable)
         self.state.next_group += 1
-        self._add(group)
+        self.add(group)
         return group
 
-    def _add(self, group: GroupRecord) -> None:
+    def add(self, group: GroupRecord) -> None:
         self.groups[group.id] = group
         self._count(group, 1)
         self.changed_groups[group.id] = None
@@ -112,18 +152,38 @@ class Registry:
         self._count(self.groups.pop(group_id), -1)
         self.changed_groups[group_id] = None
 
-    def move(self, group_id: int, nodes: Sequence[str], voters: int) -> None:
+    def aim(self, group_id: int, goal: Goal, reachable: Collection[str]) -> None:
         group = self.groups.get(group_id)
-        if group is None or group.lost or not nodes or not set(nodes) <= self.nodes.keys():
+        if group and group.goal != goal:
+            group.goal, group.override = goal, None
+            self.changed_groups[group_id] = None
+            self.replan(group, reachable)
+
+    def replan(self, group: GroupRecord, reachable: Collection[str]) -> None:
+        if group.lost or not group.durable:
+            return
+        candidates = self._candidates(reachable, group.id == METADATA_GROUP)
+        # A ban gives way when there is nowhere else to live.
+        allowed = [c for c in candidates if c.name not in group.barred] or candidates
+        known = [c.name for c in allowed]
+        goal = group.override or group.goal
+        if goal.only and not any(name in goal.only for name in known):
+            goal = Goal(group.voters, len(group.nodes) - group.voters)
+        self.move(group, plan(allowed, goal, Layout(group.nodes, group.voters), group.pinned))
+
+    def move(self, group: GroupRecord, layout: Layout) -> None:
+        if (sorted(layout.nodes), layout.voters) == (sorted(group.nodes), group.voters):
             return
         self._count(group, -1)
-        group.leaving = [node for node in (*group.leaving, *group.nodes) if node not in nodes]
-        group.nodes, group.voters = list(nodes), max(1, min(voters, len(nodes)))
-        self._add(group)
+        group.leaving = [node for node in group.holders if node not in layout.nodes]
+        group.nodes, group.voters = layout
+        group.revision += 1
+        self.add(group)
 
-    def retire(self, group_id: int, node: str) -> None:
+    def retire(self, group_id: int, node: str, revision: int) -> None:
+        """The group has let `node` go. Had it been wanted since, that may no longer be so."""
         group = self.groups.get(group_id)
-        if group and node in group.leaving:
+        if group and group.revision == revision and node in group.leaving:
             group.leaving.remove(node)
             if node in group.founders and node not in group.retired:
                 group.retired.append(node)
@@ -133,3 +193,55 @@ class Registry:
         if group := self.groups.get(group_id):
             group.lost = reason
             self.changed_groups[group_id] = None
+
+    # An operator's choices
+
+    def add_replica(self, group_id: int, name: str, votes: bool, voted: bool) -> None:
+        """Add a replica, or change the part of one. `voted` is its part until now."""
+        group = self._movable(group_id)
+        self._check_staying(name)
+        is_new = name not in group.nodes
+        if not is_new and group.pinned.get(name) == votes:
+            return
+        voters = group.voters + votes - (voted and not is_new)
+        if voters < 1:
+            raise RefusedError(f"'{name}' is its only voter")
+        group.pinned[name] = votes
+        group.barred = [node for node in group.barred if node != name]
+        self._override(group, [*group.nodes, name] if is_new else group.nodes, voters)
+
+    def delete_replica(self, group_id: int, name: str, voted: bool) -> None:
+        group = self._movable(group_id)
+        if name not in group.nodes:
+            raise RefusedError(f"it has no replica on '{name}'")
+        if group.nodes == [name]:
+            raise RefusedError(f"its only replica is on '{name}'")
+        group.pinned.pop(name, None)
+        group.barred.append(name)
+        self._override(group, [n for n in group.nodes if n != name], group.voters - voted)
+
+    def relocate(self, group_id: int, names: list[str], voters: int) -> None:
+        group = self._movable(group_id)
+        if not names or len(set(names)) < len(names):
+            raise RefusedError("name at least one node, and each only once")
+        for name in names:
+            self._check_staying(name)
+        group.pinned = {name: votes for name, votes in group.pinned.items() if name in names}
+        group.barred = [name for name in group.barred if name not in names]
+        self._override(group, names, voters)
+
+    def _check_staying(self, name: str) -> None:
+        if self.node(name).is_departing:
+            raise RefusedError(f"'{name}' is leaving the cluster")
+
+    def _movable(self, group_id: int) -> GroupRecord:
+        group = self.groups.get(group_id)
+        if group is None or group.lost or not group.durable:
+            raise RefusedError("it is deleted, lost or not durable")
+        return group
+
+    def _override(self, group: GroupRecord, nodes: list[str], voters: int) -> None:
+        voters = max(1, min(voters, len(nodes)))
+        group.override = Goal(voters, len(nodes) - voters)
+        self.changed_groups[group.id] = None
+        self.move(group, Layout(nodes, voters))

@@ -78,8 +78,8 @@ class Doorway:
         finally:
             connection.close()
 
-    async def greet(self, connection: Connection, name: str, *, is_bulk: bool) -> Greeting:
-        """Shake hands as the dialler of `name`. Raises ConnectionError."""
+    async def greet(self, connection: Connection, name: str | None, *, is_bulk: bool) -> Greeting:
+        """Shake hands as the dialler of `name`, or of anyone. Raises ConnectionError."""
         ours = partial(self._greeting, name, is_bulk)
         exchange = partial(handshake.greet, connection, ours, self._silence_s)
         return await self._shake_hands(connection, exchange, name)

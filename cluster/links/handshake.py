@@ -32,7 +32,7 @@ class Greeting(msgspec.Struct, frozen=True):
     port: int  # Where the sender listens.
     oldest_version: int
     newest_version: int
-    expected_name: str | None = None  # Set by the dialler, like `is_bulk`.
+    expected_name: str | None = None  # Set by the dialler, like `is_bulk`. None on a visit.
     is_bulk: bool = False
 
 
@@ -65,7 +65,7 @@ def _judge(dialler: Greeting, acceptor: Greeting, peer: str) -> None:
     caller, callee = dialler.hello, acceptor.hello
     if caller.name == callee.name:
         cause = f"both ends are named {caller.name!r}: each node needs its own name and address"
-    elif dialler.expected_name != callee.name:
+    elif dialler.expected_name not in (None, callee.name):
         cause = (
             f"{caller.name!r} dialled the address of {dialler.expected_name!r} and reached "
             f"{callee.name!r}: check its list of peers"

@@ -1,6 +1,6 @@
 """A node's links to all its peers: who dials, which connection counts, and who is alive."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import count
@@ -21,6 +21,7 @@ from cluster.network import Address, Listener, Network, Socket
 _FIRST_REDIAL_S = 0.05
 _SLOWEST_REDIAL_S = 0.25
 _LAST_LOOK_S = 0.001
+VISIT_TIMEOUT_S = 10
 
 
 class Links:
@@ -35,6 +36,8 @@ class Links:
         log: FilteringBoundLogger,
         silence_s: float = 1.0,
     ) -> None:
+        self.is_welcome: Callable[[Hello], bool] = lambda hello: True
+        self.answer_visit: Callable[[bytes], Awaitable[bytes]] | None = None
         self._doorway = Doorway(network, credentials, hello, log, silence_s)
         self._hello = hello
         self._handler = handler
@@ -107,6 +110,25 @@ class Links:
                 yield stream
                 await stream.finish()
 
+    async def visit(self, address: Address, request: bytes) -> bytes:
+        """Ask whichever node is at `address`, without a link. Raises ConnectionError."""
+        with trio.move_on_after(VISIT_TIMEOUT_S):
+            socket = await self._doorway.connect(address)
+            if (nursery := self._nursery) is None:
+                socket.close()
+                raise ConnectionError("this node is stopping")
+            with self._doorway.wrap(socket, nursery, is_dialler=True) as connection:
+                await self._doorway.greet(connection, None, is_bulk=False)
+                connection.send(request)
+                return await _next_message(connection)
+        raise ConnectionError(f"{address} does not answer")
+
+    async def _receive_visit(self, connection: Connection) -> None:
+        if self.answer_visit:
+            with trio.move_on_after(VISIT_TIMEOUT_S), suppress(ConnectionError, MalformedMessage):
+                connection.send(await self.answer_visit(await _next_message(connection)))
+                await connection.linger()
+
     def _start_diallers(self) -> None:
         if self._nursery is None:
             return
@@ -147,7 +169,9 @@ class Links:
                 greeting = await self._doorway.answer(connection)
             except ConnectionError:
                 return
-            if not greeting.is_bulk:
+            if greeting.expected_name is None:
+                await self._receive_visit(connection)
+            elif not greeting.is_bulk:
                 await self._hold_link(connection, greeting, serial)
             elif (session := self._sessions.get(greeting.hello.name)) is not None:
                 with (
@@ -167,6 +191,8 @@ class Links:
 
     async def _hold_link(self, connection: Connection, greeting: Greeting, serial: int) -> None:
         name = greeting.hello.name
+        if not self.is_welcome(greeting.hello):
+            return
         # A peer dials one connection at a time, so it has abandoned all before its newest.
         if serial < self._newest_serials.get(name, serial):
             return
@@ -201,3 +227,9 @@ class Links:
                 await trio.sleep(_LAST_LOOK_S)  # What came during a stall is read first.
             for session in self._sessions.values():
                 session.tick()
+
+
+async def _next_message(connection: Connection) -> bytes:
+    while not connection.inbox:
+        await connection.read()
+    return bytes(connection.inbox.popleft())

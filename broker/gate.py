@@ -1,0 +1,57 @@
+"""Turns clients away while this node is paused or drained, so that they move to another."""
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.queues.base import Services
+from broker.session.server import AmqpServer
+from cluster.network import Address, Listener, Socket
+
+PAUSED = "this node is paused: it cannot reach a majority of the cluster"
+DRAINING = "this node is being drained for maintenance"
+REVOKED = "this node was unreachable for too long, and its exclusive queues were deleted"
+
+
+class Gate:
+    def __init__(self, services: Services, amqp: AmqpServer) -> None:
+        self._cluster, self._amqp = services.cluster, amqp
+        self._cluster.on_watch.append(self._review)
+        self._cluster.on_metadata_change.append(self._review)
+        self._cluster.on_revoked = self._drop_owners
+
+    @property
+    def refusal(self) -> str | None:
+        own = self._cluster.own
+        if own and not own.is_in_service:
+            return DRAINING
+        return PAUSED if self._cluster.lookout.is_paused else None
+
+    def guard(self, listener: Listener) -> Listener:
+        return _Guarded(listener, self)
+
+    def _review(self) -> None:
+        if reason := self.refusal:
+            for connection in self._amqp.connections:
+                connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason), (0, 0))
+
+    def _drop_owners(self) -> None:
+        for connection in self._amqp.connections:
+            if connection.link.has_exclusive_queues:
+                connection.fail(AmqpError(Reply.CONNECTION_FORCED, REVOKED), (0, 0))
+
+
+class _Guarded:
+    def __init__(self, listener: Listener, gate: Gate) -> None:
+        self._listener, self._gate = listener, gate
+
+    @property
+    def local_address(self) -> Address:
+        return self._listener.local_address
+
+    async def accept(self) -> Socket:
+        while True:
+            socket = await self._listener.accept()
+            if not self._gate.refusal:
+                return socket
+            socket.close()
+
+    def close(self) -> None:
+        self._listener.close()

@@ -1,0 +1,200 @@
+"""What operators do to replicas and nodes, and the checks that keep them from costing a quorum."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+
+import trio
+from msgspec import Struct
+
+from cluster import metadata
+from cluster.messenger import Messenger, Procedure
+from cluster.placement import balance
+from cluster.registry import METADATA_GROUP, RefusedError, Registry
+from cluster.steering import Steering
+from raft.group import Group
+
+ASK_TIMEOUT_S = 2.0
+ELECTION_PATIENCE_S = 1.0
+
+
+class ReplicaStatus(Struct):
+    group: int
+    node: str
+    is_leader: bool
+    term: int
+    last_index: int
+    synced_index: int
+    commit_index: int
+    applied_index: int
+    snapshot_index: int
+    voters: list[str]
+    non_voters: list[str]
+    online: list[str]  # Only a leader knows.
+
+
+class QuorumError(RefusedError):
+    """These groups lack a working majority, or would afterwards."""
+
+    def __init__(self, groups: Sequence[int]) -> None:
+        super().__init__(f"{len(groups)} group(s) would have no quorum")
+        self.groups = groups
+
+
+REPLICAS = Procedure("replicas", list[int], list[ReplicaStatus])
+REBALANCE = Procedure("rebalance", dict[int, str], bool)
+
+
+def has_majority(voters: Collection[str], running: Collection[str]) -> bool:
+    return 2 * sum(node in running for node in voters) > len(voters)
+
+
+def survives_removal(leader: ReplicaStatus | None, node: str) -> bool:
+    """A sole voter passes its vote on before it goes."""
+    if leader is None:
+        return False
+    others = [voter for voter in leader.voters if voter != node]
+    return not others or has_majority(others, leader.online)
+
+
+class Administration:
+    """Raises RefusedError. Callers set a deadline, after which a change may yet apply."""
+
+    def __init__(
+        self,
+        messenger: Messenger,
+        steering: Steering,
+        registry: Callable[[], Registry],
+        change: Callable[[metadata.Operation], Awaitable[object]],
+    ) -> None:
+        self._messenger, self._steering = messenger, steering
+        self._registry, self._change = registry, change
+        messenger.serve(REPLICAS, self._report)
+        messenger.serve(REBALANCE, self._hand_over)
+
+    # Looking
+
+    async def replicas(self, groups: list[int]) -> list[ReplicaStatus]:
+        """Of every node that answers in time."""
+        answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
+        return [status for node in sorted(answers) for status in answers[node]]
+
+    async def leaders(self, groups: list[int]) -> dict[int, ReplicaStatus]:
+        """A group is missing if it has no leader even after the time that an election takes."""
+        found: dict[int, ReplicaStatus] = {}
+        deadline = trio.current_time() + ELECTION_PATIENCE_S
+        while missing := [group for group in groups if group not in found]:
+            replicas = sorted(await self.replicas(missing), key=lambda status: status.term)
+            found |= {status.group: status for status in replicas if status.is_leader}
+            if len(found) == len(groups) or trio.current_time() > deadline:
+                break
+            await trio.sleep(ELECTION_PATIENCE_S / 4)
+        return found
+
+    async def _report(self, groups: list[int]) -> list[ReplicaStatus]:
+        held = self._messenger.host.groups
+        return [_status(held[group]) for group in groups if group in held]
+
+    def _shared_by(self, node: str) -> list[int]:
+        groups = self._registry().groups.values()
+        return [group.id for group in groups if group.is_held_by(node) and len(group.holders) > 1]
+
+    async def critical_groups(self, node: str) -> list[int]:
+        """The replicated groups left without a quorum if `node` and all drained ones stopped."""
+        groups = self._shared_by(node)
+        leaders = await self.leaders(groups)
+        nodes = self._registry().nodes
+        staying = [name for name, each in nodes.items() if name != node and not each.is_draining]
+
+        def is_critical(leader: ReplicaStatus | None) -> bool:
+            if leader is None:
+                return True
+            running = [name for name in leader.online if name in staying]
+            return node in leader.voters and not has_majority(leader.voters, running)
+
+        return [group for group in groups if is_critical(leaders.get(group))]
+
+    # Replicas
+
+    async def add_replica(self, group: int, node: str, votes: bool) -> None:
+        """It starts without a vote in any case, and gets one when it has caught up."""
+        leader = (await self.leaders([group])).get(group)
+        if leader is None or not (votes or survives_removal(leader, node)):
+            raise QuorumError([group])
+        await self._change(metadata.AddReplica(group, node, votes, self._votes(leader, node)))
+
+    async def delete_replica(self, group: int, node: str) -> None:
+        leader = (await self.leaders([group])).get(group)
+        if leader is None or not survives_removal(leader, node):
+            raise QuorumError([group])
+        await self._change(metadata.DeleteReplica(group, node, self._votes(leader, node)))
+
+    async def move(self, group: int, nodes: list[str], voters: int) -> None:
+        """Old replicas go only once the new ones can do without them."""
+        await self._change(metadata.MoveGroup(group, nodes, voters))
+
+    def _votes(self, leader: ReplicaStatus, node: str) -> bool:
+        """Whether it has a vote, or is still copying and will then get one."""
+        record = self._registry().groups.get(leader.group)
+        if record is None or node in leader.voters:
+            return node in leader.voters
+        has_vacancy = sum(voter in record.nodes for voter in leader.voters) < record.voters
+        return has_vacancy and record.pinned.get(node, True)
+
+    # Nodes
+
+    async def drain(self, node: str, force: bool = False) -> None:
+        if not force and (critical := await self.critical_groups(node)):
+            raise QuorumError(critical)
+        await self._change(metadata.DrainNode(node, True))
+
+    async def revive(self, node: str) -> None:
+        await self._change(metadata.DrainNode(node, False))
+
+    async def forget(self, node: str, force: bool = False) -> None:
+        groups = self._shared_by(node)
+        leaders = await self.leaders(groups)
+        stuck = [group for group in groups if not survives_removal(leaders.get(group), node)]
+        if stuck and (not force or METADATA_GROUP in stuck):
+            raise QuorumError(stuck)
+        # One that only this node cannot reach is not dead, and its only copies need not be lost.
+        seen = [name for leader in leaders.values() for name in leader.online]
+        reachable = dict.fromkeys([self._messenger.host.node, *self._messenger.peers, *seen])
+        await self._change(metadata.ForgetNode(node, list(reachable)))
+
+    # Leaders
+
+    async def rebalance(self, groups: list[int]) -> dict[int, str]:
+        """Start to even out these groups' leaders. Returns the new leader of each that moves."""
+        leaders = await self.leaders(groups)
+        serving = [name for name, node in self._registry().nodes.items() if node.is_in_service]
+        able = {
+            group: [node for node in leader.voters if node in leader.online and node in serving]
+            for group, leader in leaders.items()
+        }
+        moves = balance({group: leader.node for group, leader in leaders.items()}, able)
+        await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
+        return moves
+
+    async def _hand_over(self, moves: dict[int, str]) -> bool:
+        for group, heir in moves.items():
+            self._steering.hand_over(group, heir)
+        self._steering.reclaim_votes()
+        return True
+
+
+def _status(group: Group) -> ReplicaStatus:
+    core, log, office = group.core, group.log, group.office
+    online = [core.node, *filter(office.is_responsive, office.followers)] if office else []
+    return ReplicaStatus(
+        group.id,
+        core.node,
+        group.is_established,
+        log.term,
+        log.last_index,
+        log.synced_index,
+        core.commit_index,
+        group.state.index,
+        log.snapshot_index,
+        list(core.config.voters),
+        list(core.config.non_voters),
+        online,
+    )

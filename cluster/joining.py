@@ -1,0 +1,129 @@
+"""How a node that nobody dials gets in: it visits a member, and tells where it can be reached.
+
+A new node does so, and so does one that has moved, or that has lost touch and may be forgotten.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+
+from msgspec import Struct, msgpack
+from structlog.typing import FilteringBoundLogger
+
+from cluster import metadata, roster
+from cluster.holdings import Holdings
+from cluster.identity import Founding
+from cluster.links import MalformedMessage
+from cluster.messenger import Messenger, decode
+from cluster.network import Address
+from cluster.registry import NodeRecord, RefusedError, Registry
+
+VISITS_PER_WARNING = 10
+
+
+class Admitted(Struct, tag=True):
+    founding: Founding
+    nodes: list[NodeRecord]
+
+
+class Refused(Struct, tag=True):
+    reason: str
+
+
+class NotNow(Struct, tag=True):
+    """The visited node cannot speak for a cluster at present."""
+
+
+class _Answer(Struct):
+    verdict: Admitted | Refused | NotNow
+
+
+class Reception:
+    """The member's half."""
+
+    def __init__(
+        self,
+        messenger: Messenger,
+        holdings: Holdings,
+        current_registry: Callable[[], Registry | None],
+        change: Callable[[metadata.Operation], Awaitable[object]],
+    ) -> None:
+        self._messenger, self._holdings = messenger, holdings
+        self._current_registry, self._change = current_registry, change
+        messenger.links.answer_visit = self._answer
+
+    async def _answer(self, request: bytes) -> bytes:
+        try:
+            answer = _Answer(await self._admit(decode(request, metadata.NodeStarted)))
+        except RefusedError as refusal:
+            answer = _Answer(Refused(str(refusal)))
+        return msgpack.encode(answer)
+
+    async def _admit(self, application: metadata.NodeStarted) -> Admitted | NotNow:
+        node, founding = application.node, self._holdings.identity.founding
+        registry = self._current_registry()
+        if registry is None or founding is None:
+            return NotNow()
+        roster.check_admissible(registry, node)
+        known, linked = registry.nodes.get(node.name), self._messenger.peers.get(node.name)
+        if known and linked and known.node_id == linked.node_id != node.node_id:
+            raise RefusedError(f"a running node is already named {node.name}; change --name")
+        if known is None or _whereabouts(known) != _whereabouts(node):
+            await self._change(application)
+        return Admitted(founding, list(registry.nodes.values()))
+
+
+def _whereabouts(node: NodeRecord) -> tuple[int, str, int]:
+    return node.node_id, node.host, node.port
+
+
+class AddressBook:
+    """Where the other nodes are. It is stored, since the log cannot be trusted without them."""
+
+    def __init__(
+        self,
+        messenger: Messenger,
+        holdings: Holdings,
+        peers: Mapping[str, Address],
+        seed: Address | None,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._links, self._holdings, self._seed, self._log = messenger.links, holdings, seed, log
+        self._name = holdings.identity.name
+        self._visits = 0
+        # Until the cluster has spoken, the flags win: all nodes may have moved at once.
+        self._dial({**holdings.identity.others, **peers})
+
+    def _dial(self, addresses: Mapping[str, Address]) -> None:
+        self._addresses = {name: at for name, at in addresses.items() if name != self._name}
+        self._links.set_addresses(self._addresses)
+
+    def follow(self, nodes: Iterable[NodeRecord]) -> None:
+        others = {n.name: Address(n.host, n.port) for n in nodes if n.name != self._name}
+        self._holdings.amend_identity(others=others)
+        if others != self._addresses:
+            self._dial(others)
+
+    async def apply(self, application: metadata.NodeStarted) -> Admitted | None:
+        """Visit the next known address. Raises RefusedError if the cluster will not have us."""
+        addresses = [*filter(None, [self._seed]), *self._addresses.values()]
+        if not addresses:
+            return None
+        address = addresses[self._visits % len(addresses)]
+        self._visits += 1
+        try:
+            answer = await self._links.visit(address, msgpack.encode(application))
+            verdict = decode(answer, _Answer).verdict
+        except (ConnectionError, MalformedMessage) as error:
+            self._note_failure(address, str(error))
+            return None
+        if isinstance(verdict, Refused):
+            raise RefusedError(verdict.reason)
+        if isinstance(verdict, NotNow):
+            self._note_failure(address, "that node has no majority yet")
+            return None
+        self.follow(verdict.nodes)
+        return verdict
+
+    def _note_failure(self, address: Address, cause: str) -> None:
+        is_first = self._visits % VISITS_PER_WARNING == 1
+        if is_first and address == self._seed and not self._holdings.identity.founding:
+            self._log.warning("cannot join yet", through=str(address), cause=cause)

@@ -1,0 +1,160 @@
+"""Makes the groups that this node leads match the registry, and replaces voters that are gone."""
+
+from collections.abc import Callable
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from cluster import metadata
+from cluster.membership import Member, Situation, next_configuration
+from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
+from raft.group import Group
+from raft.host import TICK_S, Host
+from raft.leadership import Leadership
+
+STEP_S = 0.05  # Groups are looked at this long after they moved, and not at every entry.
+GROUPS_PER_TURN = 256
+STEADY_S = 10.0
+RECLAIM_S = 30.0
+
+
+class Steering:
+    def __init__(
+        self,
+        host: Host,
+        registry: Callable[[], Registry],
+        promote_after_s: float,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._host, self._registry, self._log = host, registry, log
+        self._promote_after_s = promote_after_s
+        self._metadata = host.switchboard.client(METADATA_GROUP, metadata.CODEC)
+        self._due: dict[int, None] = {}
+        self._sleeper = trio.lowlevel.ParkingLot()
+        self._retiring: set[tuple[int, str]] = set()
+        self._up_since: dict[str, float] = {}
+        self._outlook: list[tuple[str, bool, bool, bool]] = []
+        self._reclaim_until = 0.0
+
+    def on_advanced(self, group: Group) -> None:
+        if group.id not in self._due:
+            self._due[group.id] = None
+            self._sleeper.unpark()
+
+    def on_peer_change(self, node: str) -> None:
+        self._up_since[node] = trio.current_time()
+
+    def review_nodes(self) -> None:
+        """An idle group has no timer, so wake all when a node's standing has changed."""
+        outlook = [
+            (name, self._is_overdue(name), self._is_steady(name), node.is_in_service)
+            for name, node in self._registry().nodes.items()
+        ]
+        if outlook != self._outlook:
+            self._outlook = outlook
+            self._wake_all()
+
+    def reclaim_votes(self) -> None:
+        self._reclaim_until = trio.current_time() + RECLAIM_S
+        self._wake_all()
+
+    def _wake_all(self) -> None:
+        for group in self._host.groups.values():
+            if group.office:
+                self.on_advanced(group)
+
+    def _is_overdue(self, node: str) -> bool:
+        return self._host.absent_s(node) >= self._promote_after_s
+
+    def _is_steady(self, node: str) -> bool:
+        return trio.current_time() - self._up_since.get(node, 0) >= STEADY_S
+
+    async def run(self) -> None:
+        while True:
+            if not self._due:
+                await self._sleeper.park()
+            await trio.sleep(STEP_S)
+            due, self._due = self._due, {}
+            for count, group_id in enumerate(due, 1):
+                group, record = (
+                    self._host.groups.get(group_id),
+                    self._registry().groups.get(group_id),
+                )
+                if group and record and group.is_established and group.core.may_reconfigure:
+                    self._steer(group, record)
+                if count % GROUPS_PER_TURN == 0:
+                    await trio.lowlevel.checkpoint()
+
+    def _steer(self, group: Group, record: GroupRecord) -> None:
+        core, office = group.core, group.core.leadership
+        if office is None or (not office.followers and record.holders == [core.node]):
+            return
+        members = self._members(group, office)
+        reclaims_votes = trio.current_time() < self._reclaim_until
+        now = Situation(core.config, record, members, core.node, reclaims_votes)
+        config = next_configuration(now)
+        if config is None:
+            for node in record.leaving:
+                if node not in members:
+                    self._retire(record, node)
+            if not self._is_in_service(core.node):
+                self._step_aside(group, now, may_settle=False)
+        elif core.node not in config.voters:
+            self._step_aside(group, now, may_settle=True)
+        else:
+            core.reconfigure(config)
+            self._host.touch(group)
+            voters, non_voters = list(config.voters), list(config.non_voters)
+            self._log.info("members changed", group=group.id, voters=voters, non_voters=non_voters)
+
+    def _members(self, group: Group, office: Leadership) -> dict[str, Member]:
+        nodes = self._registry().nodes
+
+        def member(name: str, incarnation: int) -> Member:
+            node = nodes.get(name)
+            if node is None:
+                return Member(incarnation, "")
+            return Member(incarnation, node.zone, may_vote=node.role == VOTER)
+
+        members = {office.node: member(office.node, group.log.incarnation)}
+        for name, progress in office.followers.items():
+            is_responsive = office.is_responsive(name)
+            is_current = progress.synced_index >= office.first_index
+            is_mute = not is_responsive and progress.silent_ticks * TICK_S >= self._promote_after_s
+            members[name] = member(name, progress.incarnation)._replace(
+                is_responsive=is_responsive,
+                is_caught_up=is_responsive
+                and is_current
+                and office.is_streaming(name, group.core.commit_index),
+                is_gone=is_mute or self._is_overdue(name),
+                is_steady=self._is_steady(name),
+            )
+        return members
+
+    def _is_in_service(self, name: str) -> bool:
+        node = self._registry().nodes.get(name)
+        return node is not None and node.is_in_service
+
+    def _step_aside(self, group: Group, now: Situation, may_settle: bool) -> None:
+        """A drained node still stands for election, since it may have the only complete log."""
+        able = [n for n in now.voters if n != now.leader and now.members[n].is_caught_up]
+        heirs = [node for node in able if self._is_in_service(node)] or (able if may_settle else [])
+        if heirs:
+            self.hand_over(group.id, heirs[group.id % len(heirs)])
+
+    def hand_over(self, group_id: int, heir: str) -> None:
+        group = self._host.groups.get(group_id)
+        office = group.core.leadership if group else None
+        if group and office and heir in office.followers and heir in group.core.config.voters:
+            office.hand_over(heir)
+            self._host.touch(group)
+
+    def _retire(self, record: GroupRecord, node: str) -> None:
+        def on_result(_: object) -> None:
+            self._retiring.discard(key)
+            if group := self._host.groups.get(record.id):
+                self.on_advanced(group)
+
+        if (key := (record.id, node)) not in self._retiring:
+            self._retiring.add(key)
+            self._metadata.submit(metadata.RetireReplica(*key, record.revision), on_result)
