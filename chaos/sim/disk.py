@@ -324,7 +324,7 @@ class _SimulatedWorker:
         self._disk = disk
         self._turn = trio.StrictFIFOLock()
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         async with self._turn:
             self.job = job
             await self._spend(0.5)

@@ -1,6 +1,7 @@
 """The bookkeeping of careful clients: send until confirmed, and record all that arrives."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import pika
@@ -16,7 +17,7 @@ _BACK_OFF_S = 0.3
 _SIZES_BYTES, _SIZE_WEIGHTS = (0, 200, 4000, 300_000), (100, 800, 99, 1)
 
 
-def _digest(properties: pika.BasicProperties, body: bytes) -> str:
+def digest_of(properties: pika.BasicProperties, body: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join([*properties.encode(), body]))
 
 
@@ -32,6 +33,8 @@ class Outbox:
         self._unconfirmed: dict[int, tuple[int, str]] = {}  # Number and digest, by tag.
         self._last_number = self._channels = self._last_tag = 0
         self._was_nacked = False
+        # A publish's headers, by its digest, which does not cover them.
+        self.headers_for: Callable[[str], dict[str, Any] | None] = lambda digest: None
 
     def __len__(self) -> int:
         return len(self._unsent) + len(self._unconfirmed)
@@ -73,7 +76,8 @@ class Outbox:
         properties = pika.BasicProperties(
             delivery_mode=2, message_id=str(number), correlation_id=f"{channel}/{self._last_tag}"
         )
-        digest = _digest(properties, body)
+        digest = digest_of(properties, body)
+        properties.headers = self.headers_for(digest)
         self._unconfirmed[self._last_tag] = number, digest
         self._stage.record(Published(digest, self._queue, channel, self._last_tag, self._is_doomed))
         client.channel.basic_publish("", self._queue, body, properties)
@@ -108,7 +112,9 @@ class Inbox:
 
     def on_message(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
         properties.headers = None  # Brokers add their own, such as x-delivery-count.
-        delivery = Delivered(_digest(properties, body), self._queue, self._name, method.redelivered)
+        delivery = Delivered(
+            digest_of(properties, body), self._queue, self._name, method.redelivered
+        )
         self._stage.record(delivery)
         self._held.append((method.delivery_tag, delivery))
 
