@@ -28,9 +28,9 @@ def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> dict[str
 
 async def list_consumers(call: Call) -> Response:
     catalog, cluster = call.broker.services.catalog.now, call.broker.services.cluster
-    records = catalog.queues.values()
+    records = list(catalog.queues.values())
     if "vhost" in call.request.path_params:
-        records = catalog.vhost(call.name("vhost")).queues.values()
+        records = list(catalog.vhost(call.name("vhost")).queues.values())
     streams = {record.group: record for record in records if record.type == StreamType.name}
     consumers = [
         _describe(streams[reading.group], reading, extent)

@@ -65,28 +65,38 @@ def thin(batch: Batch, kept: Sequence[int]) -> Batch:
 
 
 def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list[Message]:
-    """Add the offset header. Neighbours tend to have equal properties, which are cut once."""
+    """Add the offset as the first header, with no decoding.
+
+    Neighbours tend to agree up to the size of their headers, so that part is rebuilt only when
+    it changes.
+    """
     stamped = []
-    last_properties = head = tail = b""
+    start, head, at = b"", b"", 0
     for (address, properties, body), offset in zip(messages, offsets, strict=True):
-        if properties != last_properties:
-            last_properties = properties
-            head, tail = _cut_for_offset(properties)
-        stamped.append((address, head + _pack_offset(base + offset) + tail, body))
+        if 0x0F in properties and _OFFSET_NAME in properties:  # The first test is far cheaper.
+            properties = _without_offset(properties)
+        if not (at and properties.startswith(start)):
+            start, head = _open_headers(properties)
+            at = len(start)
+        stamped.append((address, head + _pack_offset(base + offset) + properties[at:], body))
     return stamped
 
 
-def _cut_for_offset(properties: bytes) -> tuple[bytes, bytes]:
-    """What goes before and after the eight bytes of an offset that is the first header."""
-    if _OFFSET_NAME in properties:  # It may have come from another stream.
-        with suppress(AmqpError):
-            properties = edit_headers(properties, remove=[OFFSET_HEADER])
+def _without_offset(properties: bytes) -> bytes:
+    """A message from another stream brings its offset there."""
+    with suppress(AmqpError):  # Headers that cannot be read go out as they came in.
+        return edit_headers(properties, remove=[OFFSET_HEADER])
+    return properties
+
+
+def _open_headers(properties: bytes) -> tuple[bytes, bytes]:
+    """The bytes before the first header, and what replaces them up to the offset's value."""
     flags, at = properties[0], 2
     if flags & 0x80:  # content_type
         at += 1 + properties[at]
     if flags & 0x40:  # content_encoding
         at += 1 + properties[at]
-    rest = at + 4 if flags & 0x20 else at
-    table_bytes = int.from_bytes(properties[at:rest]) + len(_OFFSET_FIELD) + 8
+    end = at + 4 if flags & 0x20 else at
+    table_bytes = int.from_bytes(properties[at:end]) + len(_OFFSET_FIELD) + 8
     head = (flags | 0x20).to_bytes() + properties[1:at] + table_bytes.to_bytes(4) + _OFFSET_FIELD
-    return head, properties[rest:]
+    return properties[:end], head

@@ -17,6 +17,7 @@ from raft.machine import Kind
 
 LONGEST_TIMER_S = 60  # The wall clock may jump, so long waits are made in steps.
 TICK_GAP_S = 0.05
+STREAMS_PER_TURN = 50
 
 
 @dataclass
@@ -34,6 +35,7 @@ class StreamKeeper:
         self._replicas, self._services = replicas, replicas.services
         self._terms: dict[int, _Term] = {}
         self._policy_version = -1
+        self._unchecked: list[int] = []  # Streams whose policy may have changed.
         self._compaction_turns = trio.Lock()
         self._services.cluster.on_group_deleted.append(self._forget)
         self._services.cluster.on_metadata_change.append(self._follow_policies)
@@ -49,25 +51,32 @@ class StreamKeeper:
         self._configure(group)
 
     def _follow_policies(self) -> None:
-        version, host = self._services.catalog.now.policy_version, self._services.cluster.host
+        version = self._services.catalog.now.policy_version
         if version != self._policy_version:
-            self._policy_version = version
-            for group in map(host.groups.get, self._terms):
-                if group and group.office:
-                    self._configure(group)
-                    host.touch(group)
+            self._policy_version, self._unchecked = version, list(self._terms)
+            self._sweep()
+
+    def _sweep(self) -> None:
+        host, unchecked = self._services.cluster.host, self._unchecked
+        for _ in range(min(len(unchecked), STREAMS_PER_TURN)):
+            if (group := host.groups.get(unchecked.pop())) and group.office:
+                self._configure(group)
+        if unchecked:
+            host.turn.next(self._sweep)
 
     def _configure(self, group: Group) -> None:
-        services, term = self._services, self._terms[group.id]
+        services, machine = self._services, group.machine
         record = services.catalog.now.queues.get(group.id)
-        if record is None:
+        if record is None or not isinstance(machine, StreamMachine):
             return
-        dialect = cast(Dialect, services.settings.stream_dialect)
+        term, state = self._terms[group.id], machine.state
+        dialect = state.rules.dialect if state.metadata_index else services.settings.stream_dialect
         policy = services.catalog.definition_for(record)
-        rules = rules_of(decode_table(record.arguments), policy, dialect)
-        if rules != term.rules:
+        rules = rules_of(decode_table(record.arguments), policy, cast(Dialect, dialect))
+        if not (group.is_established and rules == term.rules == state.rules):
             term.rules = rules
             group.decree([op.Configure(rules, services.cluster.applied_index)])
+            services.cluster.host.touch(group)
 
     # Chores
 

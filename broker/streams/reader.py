@@ -1,6 +1,5 @@
 """Follows a stream, on this node's replica if it can and through another node if not."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -8,6 +7,7 @@ import trio
 from broker.streams.operations import Position
 from broker.streams.replicas import LONG_POLL_S, PULL, Pull, Pulled, Replica, Replicas
 from broker.streams.scan import Chunk, Cursor, Page
+from raft.turn import Job
 
 RETRY_S = 0.1
 PULL_TIMEOUT_S = LONG_POLL_S + 10
@@ -16,7 +16,11 @@ PULL_TIMEOUT_S = LONG_POLL_S + 10
 async def read_until(replicas: Replicas, group: int, position: Position, end: int) -> list[Chunk]:
     """One page from `position`, or none if nothing is left before `end`. Callers set a deadline."""
     ready = trio.lowlevel.ParkingLot()
-    reader = Reader(replicas, group, position, ready.unpark_all)
+
+    def wake() -> None:
+        ready.unpark()
+
+    reader = Reader(replicas, group, position, wake)
     while reader.cursor.offset < end:
         if chunks := reader.read():
             return chunks
@@ -27,9 +31,7 @@ async def read_until(replicas: Replicas, group: int, position: Position, end: in
 class Reader:
     """Knows no client protocol. It holds at most one page, and the stream never waits for it."""
 
-    def __init__(
-        self, replicas: Replicas, group: int, position: Position, on_ready: Callable[[], None]
-    ) -> None:
+    def __init__(self, replicas: Replicas, group: int, position: Position, on_ready: Job) -> None:
         self.cursor = Cursor(position.offset, position.not_before_ms)
         self._replicas, self._group, self._on_ready = replicas, group, on_ready
         self._cluster = replicas.services.cluster
