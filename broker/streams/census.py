@@ -1,4 +1,4 @@
-"""Who reads which stream and how far behind they are, gathered from every node."""
+"""What operators see of streams, gathered from every node: readers, their lag, and segments."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,14 @@ from broker.amqp.primitives import to_bytes
 from broker.catalog.catalog import Catalog
 from broker.queues.directory import Queues
 from broker.streams.handle import Stream
+from broker.streams.index import Segment
 from broker.streams.replicas import Replicas
 from broker.streams.rules import offset_base
 from cluster.cluster import Cluster
 from cluster.messenger import Procedure
 
 TIMEOUT_S = 0.5
+MAX_SEGMENTS_SHOWN = 1000
 
 
 class Reading(Struct):
@@ -45,13 +47,51 @@ class Report(Struct):
     extents: list[Extent]
 
 
+class SegmentSummary(Struct):
+    """Its offsets are as clients see them."""
+
+    first_offset: int
+    next_offset: int
+    messages: int
+    bytes: int
+    active: bool
+    last_timestamp_ms: int
+
+
+class Layout(Struct):
+    index: int  # Of the last entry that the replica has applied; 0 if there is none.
+    segments: list[SegmentSummary]
+
+
 CENSUS = Procedure("stream-census", list[int], Report)
+LAYOUT = Procedure("stream-layout", int, Layout)
 
 
 class Census:
     def __init__(self, replicas: Replicas, queues: Queues) -> None:
         self._replicas, self._queues = replicas, queues
         replicas.services.cluster.messenger.serve(CENSUS, self._report)
+        replicas.services.cluster.messenger.serve(LAYOUT, self._layout)
+
+    async def _layout(self, group: int) -> Layout:
+        replica = self._replicas.find(group)
+        if replica is None:
+            return Layout(0, [])
+        index, base = replica.machine.state.index, offset_base(replica.machine.state.rules.dialect)
+        segments = index.closed[1 - MAX_SEGMENTS_SHOWN :]
+        segments += [Segment.of(index.active)] if index.active else []
+        summaries = [
+            SegmentSummary(
+                base + each.first_offset,
+                base + each.end_offset,
+                each.count,
+                each.size_bytes,
+                each.first_offset == index.active_offset,
+                each.newest_ms,
+            )
+            for each in segments
+        ]
+        return Layout(replica.group.state.index, summaries)
 
     async def _report(self, groups: list[int]) -> Report:
         readings = [reading for group in groups for reading in self._readings(group)]
@@ -76,6 +116,12 @@ class Census:
         offsets = state.index.first_offset, state.index.next_offset
         base = offset_base(state.rules.dialect)
         return Extent(group, replica.group.state.index, base, *offsets, dict(state.positions))
+
+
+async def list_segments(cluster: Cluster[Catalog], group: int) -> list[SegmentSummary]:
+    """The newest of them, oldest first, from the most advanced replica that answers."""
+    layouts = (await cluster.messenger.call_all(LAYOUT, group, TIMEOUT_S)).values()
+    return max(layouts, key=lambda layout: layout.index, default=Layout(0, [])).segments
 
 
 async def take_census(cluster: Cluster[Catalog], groups: list[int]) -> list[tuple[Reading, Extent]]:

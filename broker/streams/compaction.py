@@ -17,6 +17,7 @@ from broker.streams.scan import Chunk, chunks_of
 from storage.errors import DamageError
 
 MAX_KEYS = 100_000  # A pass stops taking in blocks once it holds so many, about 13 MB.
+SCAN_BYTES_PER_S = 128 << 20
 PACE_BYTES_PER_S = 4 << 20  # A trickle of writes makes it go over old data no faster than this.
 PACE_CHECK_S = 1.0
 
@@ -60,13 +61,13 @@ class Compaction:
             if len(newest) >= MAX_KEYS:
                 end_offset = block.end_offset
                 break
-            await trio.lowlevel.checkpoint()
+            await trio.sleep(block.size_bytes / SCAN_BYTES_PER_S)
         newest.pop(b"", None)
         if newest:
             for block, chunks in self._blocks(0, end_offset):
                 if rewrite := rewrite_of(block, chunks, newest):
                     await self._commit(rewrite)
-                await trio.lowlevel.checkpoint()
+                await trio.sleep(block.size_bytes / SCAN_BYTES_PER_S)
         await self._commit(op.Compacted(end_offset))
         return end_offset < closed_offset
 
@@ -116,6 +117,8 @@ class Compaction:
 
 def rewrite_of(block: Block, chunks: list[Chunk], newest: dict[bytes, int]) -> op.Rewrite | None:
     """None if no message of the block has been superseded."""
+    if all(newest.keys().isdisjoint(chunk.batch.keys) for chunk in chunks):
+        return None
     kept = [
         [
             (at, offset)

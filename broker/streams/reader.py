@@ -68,6 +68,8 @@ class Reader:
         group = replica.group
         if group.office:
             return True
+        if group.id in self._cluster.host.shipping.receiving:
+            return False
         is_known = self._incarnation_of(replica) == self._incarnation
         return is_known and group.state.index >= self._current_index
 

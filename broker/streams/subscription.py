@@ -108,7 +108,7 @@ class StreamSubscription:
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
         self.unsettled -= sum([count for _, count in ranges])
         if self._tracker and not self.wishes.tracks_deliveries:
-            self._tracker.settle(ranges, is_done=outcome is not Outcome.REQUEUE)
+            self._tracker.settle(ranges, is_done=outcome in (Outcome.DONE, Outcome.REJECT))
             if not self._is_open:  # Nothing says when its channel closes.
                 self._tracker.flush()
         self.replenish()
