@@ -7,6 +7,7 @@ import trio
 from broker.queues.base import Services
 from broker.settings import Settings
 from cluster.messenger import Signal
+from cluster.registry import NON_VOTER
 from storage.latency import Latencies
 
 CHECK_S = 0.25
@@ -69,11 +70,21 @@ class Flow:
         if own := self.alarms.get(self._cluster.name):
             self._cluster.messenger.tell(node, ALARMS, own)
 
+    @property
+    def blocking_alarms(self) -> list[str]:
+        """A non-voter that is short of something falls behind, and stops only its own clients."""
+        nodes, own = self._cluster.metadata.registry.nodes, self._cluster.name
+        return [
+            resource
+            for name, low in self.alarms.items()
+            if name == own or (name in nodes and nodes[name].role != NON_VOTER)
+            for resource in low
+        ]
+
     def obstacle(self, connection_unconfirmed_bytes: int) -> str | None:
         """Why a connection may not publish now."""
-        if self.alarms:
-            resources = sorted({resource for low in self.alarms.values() for resource in low})
-            return f"low on {' & '.join(resources)}"
+        if self.alarms and (resources := self.blocking_alarms):
+            return f"low on {' & '.join(sorted(set(resources)))}"
         if (
             connection_unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES
             or self.unconfirmed_bytes > NODE_UNCONFIRMED_BYTES
@@ -83,7 +94,7 @@ class Flow:
 
     def confirmed(self, size_bytes: int) -> None:
         self.unconfirmed_bytes -= size_bytes
-        if self._waiting and not self.alarms:
+        if self._waiting and not self.blocking_alarms:
             self._waiting.unpark_all()
 
     async def wait_for_change(self) -> None:

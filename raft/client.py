@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import trio
 from msgspec import Struct, msgpack
 
-from raft.machine import MACHINE_VERSION, Codec, Notice, Request
+from raft.machine import Codec, Notice, Request
 from raft.turn import Turn
 
 REQUEST_BYTES = 1 << 20  # One operation may be larger; it then travels alone.
@@ -32,6 +32,7 @@ class GroupGoneError(Exception):
 class Route(Protocol):
     node: str
     boot_id: int
+    version: int
     turn: Turn
 
     def forward(self, group: int, request: bytes) -> None:
@@ -110,7 +111,7 @@ class GroupClient:
         while self._waiting and self._may_send():
             batch = self._waiting.popleft()
             batch.sequence = self._sequence = self._sequence + 1
-            header = MACHINE_VERSION, route.node, route.boot_id, batch.sequence
+            header = route.version, route.node, route.boot_id, batch.sequence
             batch.encoded = msgpack.encode(
                 Request(*header, self.notices_received, batch.operations)
             )

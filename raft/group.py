@@ -11,7 +11,7 @@ from raft.compaction import Compactor
 from raft.config import Configuration
 from raft.core import Core
 from raft.leadership import Leadership
-from raft.machine import LEADER, MACHINE_VERSION, Kind, Request
+from raft.machine import LEADER, Kind, Request
 from raft.messages import Forward, Leading, ReadIndex, Resigned
 from raft.outbox import Outbox
 from raft.relay import Relay
@@ -95,7 +95,7 @@ class Group:
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
     ) -> None:
         """Propose as leader, outside any session. Lost with the leadership, and never answered."""
-        request = Request(MACHINE_VERSION, LEADER, 0, 0, 0, list(operations), abandoned)
+        request = Request(self._switchboard.version, LEADER, 0, 0, 0, list(operations), abandoned)
         self.accept(Forward(self.id, self.log.term, msgpack.encode(request)))
 
     def _propose(self, leadership: Leadership) -> None:

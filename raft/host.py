@@ -11,6 +11,7 @@ from structlog.typing import FilteringBoundLogger
 from raft import messages as m
 from raft.core import SafetyError
 from raft.group import Group, Label, MachineError, WallClock
+from raft.leadership import TICK_S
 from raft.machine import Kind
 from raft.outbox import Outbox, Transport
 from raft.sessions import VersionError
@@ -21,7 +22,6 @@ from storage.errors import DamageError
 from storage.log import ReplicaLog
 from storage.store import Store
 
-TICK_S = 0.025
 REVIEW_S = 0.5
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
@@ -56,7 +56,7 @@ class Host:
         self.turn = Turn()
         self.outbox = Outbox(transport, self.turn)
         self.switchboard = Switchboard(node, boot_id, self.turn, self.outbox, self.receive)
-        self.shipping = Shipping(self, transport, log)
+        self.shipping = Shipping(self, transport, self.outbox.pacer, log)
         self._kinds, self._observer = kinds, observer
         self._clock, self._random = clock, random
         self._touched: dict[int, Group] = {}

@@ -11,6 +11,7 @@ from raft.progress import Mode, Progress
 
 APPEND_BYTES = 1 << 20
 ENTRY_OVERHEAD_BYTES = 32
+TICK_S = 0.025
 PROBE_TICKS = 4  # How often a follower that owes an answer is asked again.
 UNRESPONSIVE_TICKS = 80  # After this it no longer supports the leader's quorum.
 HANDOVER_TICKS = 40
@@ -21,6 +22,7 @@ class Peers(Protocol):
 
     def is_reachable(self, node: str) -> bool: ...
     def is_congested(self, node: str) -> bool: ...
+    def charge_copy(self, size_bytes: int) -> float: ...
     def post(self, node: str, message: CoreMessage, size_bytes: int = 0) -> None: ...
 
 
@@ -100,6 +102,7 @@ class Leadership:
         index = last_possible_match(self._log, answer.hint_index, answer.hint_term)
         progress.synced_index = min(progress.synced_index, index)
         progress.restart(Mode.PROBING, index + 1)
+        progress.backlog_index = self._log.last_index
 
     def on_absent(self, node: str) -> None:
         if progress := self.followers.get(node):
@@ -135,8 +138,14 @@ class Leadership:
             progress.next_index <= self._log.last_index
             and progress.mode is Mode.STREAMING
             and progress.has_room
+            and progress.rest_s < TICK_S
             and not self._peers.is_congested(node)
         )
+
+    def is_paced(self, node: str) -> bool:
+        """Voters are never held back, since a commit may need them."""
+        progress = self.followers.get(node)
+        return progress is not None and not self._config.counts(node, progress.incarnation)
 
     @staticmethod
     def _owes_commit(progress: Progress, commit_index: int) -> bool:
@@ -163,6 +172,9 @@ class Leadership:
         self._peers.post(node, append, size_bytes)
         if entries:
             progress.sent(entries[-1].index, size_bytes)
+            # What is written during the copy is not paced, or a busy group would outrun it.
+            if previous < progress.backlog_index and self.is_paced(node):
+                progress.rest_s = self._peers.charge_copy(size_bytes)
         progress.told_commit_index = min(commit_index, previous + len(entries))
         progress.probe_due = False
 
@@ -189,6 +201,7 @@ class Leadership:
 
     def tick(self, commit_index: int) -> None:
         for node, progress in self.followers.items():
+            progress.rest_s = max(0, progress.rest_s - TICK_S)
             if self._owes_answer(progress) and self._peers.is_reachable(node):
                 progress.silent_ticks += 1
                 progress.probe_due |= progress.silent_ticks % PROBE_TICKS == 0

@@ -8,7 +8,8 @@ from msgspec import Struct, msgpack
 
 from storage.ranges import IndexRanges
 
-MACHINE_VERSION = 1
+FIRST_VERSION = 1
+MACHINE_VERSION = 1  # The newest that this release can apply.
 LEADER = ""  # In place of a node's name, in requests that the leader makes in that capacity.
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Context(Protocol):
     index: int
     time_ms: int  # The leader's clock when it took the entry, but never less than before.
     node: str  # Where the entry came from.
+    version: int  # Whose rules hold. The first entry of a newer version switches to it for good.
 
     def tell(self, node: str, news: Any) -> None: ...
 

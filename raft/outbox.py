@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from raft.messages import Message
+from raft.pacing import Pacer
 from raft.turn import Turn
 
 BATCH_BYTES = 2 << 20
@@ -26,6 +27,7 @@ class Transport(Protocol):
 class Outbox:
     def __init__(self, transport: Transport, turn: Turn) -> None:
         self.boot_ids: dict[str, int] = {}  # Of the nodes to which a link is up.
+        self.pacer = Pacer()
         self._transport, self._turn = transport, turn
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
@@ -42,6 +44,9 @@ class Outbox:
 
     def is_congested(self, node: str) -> bool:
         return self._transport.backlog_bytes(node) >= CONGESTED_BYTES
+
+    def charge_copy(self, size_bytes: int) -> float:
+        return self.pacer.charge(size_bytes)
 
     def post(self, node: str, message: Message, size_bytes: int = 0) -> None:
         """Dropped without a link: whatever still matters is said again when one comes up."""

@@ -23,6 +23,8 @@ class Progress:
         self.read_round = 0
         self.silent_ticks = 0  # Only counted while an answer is due.
         self.probe_due = True
+        self.backlog_index = 0  # Up to here, it is copying what it missed.
+        self.rest_s = 0.0  # Until it may be sent more of that.
         self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
         self._window_bytes = 0
 

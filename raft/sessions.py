@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from raft.config import Configuration
-from raft.machine import LEADER, MACHINE_VERSION, Codec, Machine, Notice, Request
+from raft.machine import FIRST_VERSION, LEADER, MACHINE_VERSION, Codec, Machine, Notice, Request
 from storage.entry import Entry, Snapshot
 
 
@@ -52,6 +52,7 @@ class ReplicatedState:
         self.sessions: dict[str, Session] = {}
         self.index = 0
         self.time_ms = 0
+        self.version = FIRST_VERSION
         self.node = LEADER
         self.addressed: dict[str, int] = {}  # Node: the last entry that had anything for it.
         self._codec = codec
@@ -62,6 +63,7 @@ class ReplicatedState:
             return
         request = self._codec.request(entry.data)
         _check_version(request.version)
+        self.version = max(self.version, request.version)
         self.time_ms = max(self.time_ms, entry.time_ms)
         self.node = request.node
         if request.node == LEADER:
@@ -105,13 +107,13 @@ class ReplicatedState:
             )
             for node, s in self.sessions.items()
         }
-        state = _StoredState(MACHINE_VERSION, config, self.time_ms, sessions, machine)
+        state = _StoredState(self.version, config, self.time_ms, sessions, machine)
         return Snapshot(self.index, term, msgpack.encode(state), live)
 
     def restore(self, snapshot: Snapshot) -> Configuration:
         state = msgpack.decode(snapshot.state, type=_StoredState)
         _check_version(state.version)
-        self.index, self.time_ms = snapshot.index, state.time_ms
+        self.index, self.time_ms, self.version = snapshot.index, state.time_ms, state.version
         self.sessions = {
             node: Session(
                 s.boot_id, s.sequence, s.notices_received, [*map(self._codec.notice, s.notices)]

@@ -10,6 +10,7 @@ from raft import transfer
 from raft.group import Group
 from raft.leadership import Leadership
 from raft.outbox import BulkStream, Transport
+from raft.pacing import Pacer
 from raft.progress import Mode
 from storage.errors import DamageError
 
@@ -25,7 +26,10 @@ class Replicas(Protocol):
 
 
 class Shipping:
-    def __init__(self, host: Replicas, transport: Transport, log: FilteringBoundLogger) -> None:
+    def __init__(
+        self, host: Replicas, transport: Transport, pacer: Pacer, log: FilteringBoundLogger
+    ) -> None:
+        self._pacer = pacer
         self._host, self._transport, self._log = host, transport, log
         self._sending: set[tuple[int, str]] = set()
         self.receiving: set[int] = set()  # Groups whose replica here is far behind.
@@ -44,9 +48,13 @@ class Shipping:
             if self._host.groups.get(group.id) is not group or group.core.leadership != leadership:
                 raise ConnectionError("this replica no longer leads")
 
+        async def rest(size_bytes: int) -> None:
+            if leadership.is_paced(node):
+                await trio.sleep(self._pacer.charge(size_bytes))
+
         try:
             async with self._slots[node], self._transport.open_bulk(node) as stream:
-                index = await transfer.send_snapshot(stream, group, node, check)
+                index = await transfer.send_snapshot(stream, group, node, check, rest)
         except OSError as error:
             self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
             await trio.sleep(RETRY_S)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import trio
 
 from raft.client import GroupClient
-from raft.machine import Codec
+from raft.machine import FIRST_VERSION, Codec
 from raft.messages import Forward, Handled, Message, Pushed, ReadIndex, ReadRequest
 from raft.outbox import Outbox
 from raft.turn import Turn
@@ -35,6 +35,7 @@ class Switchboard:
         receive_locally: Callable[[str, Message], None],
     ) -> None:
         self.node, self.boot_id, self.turn = node, boot_id, turn
+        self.version = FIRST_VERSION  # Of new requests: raised once every node can apply it.
         self.leaders: dict[int, Leader] = {}
         self.clients: dict[int, GroupClient] = {}
         self._outbox, self._receive_locally = outbox, receive_locally

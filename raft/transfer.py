@@ -1,6 +1,6 @@
 """Sending a snapshot, with the live entries that it names, to a follower that is too far behind."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
@@ -67,7 +67,11 @@ def _chunks(group: Group, indexes: IndexRanges) -> Iterator[list[Entry]]:
 
 
 async def send_snapshot(
-    stream: BulkStream, group: Group, node: str, check: Callable[[], None]
+    stream: BulkStream,
+    group: Group,
+    node: str,
+    check: Callable[[], None],
+    rest: Callable[[int], Awaitable[None]],
 ) -> int:
     """Returns the snapshot's index. `check` raises ConnectionError once the transfer is moot."""
     check()
@@ -82,7 +86,8 @@ async def send_snapshot(
                 return snapshot.index
             check()
             for chunk in _chunks(group, snapshot.live.above(answer.held_through)):
-                await stream.send(msgpack.encode(Entries(chunk)))
+                await stream.send(payload := msgpack.encode(Entries(chunk)))
+                await rest(len(payload))
                 check()
         encoded = msgpack.encode(snapshot)
         for start in range(0, len(encoded), CHUNK_BYTES):

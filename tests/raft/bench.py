@@ -73,6 +73,9 @@ class Replica:
     def is_congested(self, node):
         return False
 
+    def charge_copy(self, size_bytes):
+        return 0
+
     def post(self, node, message, size_bytes=0):
         if self.is_reachable(node):
             self.bench.links[self.name, node].append(message)

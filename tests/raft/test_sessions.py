@@ -36,6 +36,7 @@ class Diary:
 
 class Route:
     node = "ann"
+    version = MACHINE_VERSION
 
     def __init__(self, boot_id=1):
         self.boot_id, self.turn, self.sent, self.results = boot_id, self, [], []
