@@ -101,6 +101,8 @@ class Host:
             for tracked in (self._touched, self._ticking, self._to_review):
                 tracked.pop(group_id, None)
             group.leave_office()
+            if group.core.leader:  # An idle leader would go on counting this replica.
+                self.outbox.post(group.core.leader, m.Absent(group_id))
             if client := self.switchboard.clients.get(group_id):
                 client.nudge()
 
