@@ -1,5 +1,6 @@
 """Receiving a snapshot: stage its live entries in synced segments, then switch in one record."""
 
+import errno
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -15,7 +16,11 @@ from storage.shared import Shared
 
 
 class Install:
-    """Ends in `commit` or `abort`, also after cancellation. On a full disk it waits for room."""
+    """Ends in `commit` or `abort`, also after cancellation.
+
+    On a full disk it waits for room and then raises `OSError`, since what it has staged may be
+    the very thing that fills the disk.
+    """
 
     def __init__(
         self, group: int, held_through: int, shared: Shared, switch: Callable[[Installed], None]
@@ -85,6 +90,7 @@ class Install:
 
     async def _run_when_room(self, size_bytes: int, job: Callable[[], None]) -> None:
         shared = self._shared
+        deadline = trio.current_time() + shared.limits.install_patience_s
         while not self._is_over:
             try:
                 if shared.spare_bytes() >= size_bytes:
@@ -98,4 +104,7 @@ class Install:
                     failure = SyncError(shared.files.directory, error)
                     shared.wal.fail(failure)
                     raise failure from error
+            if trio.current_time() >= deadline:
+                shared.log.warning("a snapshot does not fit on the disk", group=self._group)
+                raise OSError(errno.ENOSPC, "there is no room for the snapshot")
             await trio.sleep(shared.limits.full_retry_s)

@@ -28,3 +28,4 @@ class Limits(Struct, frozen=True, kw_only=True):
     maintenance_period_s: float = 2.0
     idle_batch_after_s: float = 0.1
     full_retry_s: float = 0.25
+    install_patience_s: float = 10.0  # How long a snapshot that is being received waits for room.

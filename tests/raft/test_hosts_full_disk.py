@@ -1,0 +1,25 @@
+"""A follower whose disk is too small for what it has missed."""
+
+import pytest
+import trio
+
+from chaos.sim.story import story
+from storage.limits import KIB
+from tests.raft.hosts import QUEUE, caught_up, orders, publish_and_compact, start_with_queue
+
+
+@story()
+@pytest.mark.parametrize("remedy", ["delete", "drain"])
+async def test_a_snapshot_that_does_not_fit_gives_its_room_back(cluster, remedy):
+    leader, _, small = await start_with_queue(cluster, disk_free_limit_bytes=100 * KIB)
+    small.crash()
+    await publish_and_compact(cluster, leader, orders(0, 160))
+    small.disk.capacity_bytes = small.disk.used_bytes + 400 * KIB
+    small.start()
+    await cluster.until(lambda: cluster.timeline.find("publishers are blocked"))
+
+    await getattr(leader, remedy)(QUEUE)
+    await trio.sleep(60)
+    await leader.declare(QUEUE)
+    await leader.publish(QUEUE, b"unblocked")
+    await caught_up(cluster, small)
