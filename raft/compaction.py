@@ -26,6 +26,7 @@ class Compactor:
     def compact(self) -> None:
         """Release what can be released now. `is_wanted` says whether more will follow."""
         log, index = self._log, self._state.index
+        self.is_wanted = True
         if trio.current_time() >= self._not_before:
             base_index = self._base_index()
             if index > log.snapshot_index or base_index > log.base_index:

@@ -18,7 +18,7 @@ from raft.sessions import VersionError
 from raft.shipping import Shipping
 from raft.switchboard import Leader, Switchboard
 from raft.turn import Turn
-from storage.errors import DamageError
+from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
 
@@ -26,7 +26,7 @@ REVIEW_S = 0.5
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
 
-GROUP_FAULTS = (DamageError, MachineError, SafetyError, VersionError)
+GROUP_FAULTS = (StorageError, MachineError, SafetyError, VersionError)
 
 
 class Observer(Protocol):
@@ -62,6 +62,7 @@ class Host:
         self._touched: dict[int, Group] = {}
         self._ticking: dict[int, Group] = {}
         self._to_review: dict[int, Group] = {}
+        self._held_up: dict[int, Group] = {}  # By something that passes without telling them.
         self._ticker = trio.lowlevel.ParkingLot()
         self._early_requests: dict[int, tuple[str, m.VoteRequest]] = {}
         self._started_at = trio.current_time()
@@ -98,7 +99,7 @@ class Host:
 
     def stop(self, group_id: int) -> None:
         if group := self.groups.pop(group_id, None):
-            for tracked in (self._touched, self._ticking, self._to_review):
+            for tracked in (self._touched, self._ticking, self._to_review, self._held_up):
                 tracked.pop(group_id, None)
             group.leave_office()
             if group.core.leader:  # An idle leader would go on counting this replica.
@@ -131,6 +132,8 @@ class Host:
             if self.groups.get(group.id) is group:
                 try:
                     self._advance_group(group)
+                except ShortageError:
+                    self._held_up[group.id] = group
                 except GROUP_FAULTS as error:
                     self.fail(group, error)
 
@@ -161,6 +164,8 @@ class Host:
     def _compact(self, group: Group) -> None:
         try:
             group.compactor.compact()
+        except ShortageError:
+            self._to_review[group.id] = group
         except GROUP_FAULTS as error:
             self.fail(group, error)
             return
@@ -246,6 +251,8 @@ class Host:
                 if group.core.needs_ticks:
                     try:
                         group.core.tick()
+                    except ShortageError:
+                        self._held_up[group.id] = group
                     except GROUP_FAULTS as error:
                         self.fail(group, error)
                     self.touch(group)
@@ -254,12 +261,18 @@ class Host:
         """Slow chores, for groups that have been active."""
         while True:
             await trio.sleep(REVIEW_S)
+            self._retry_held_up()
             to_review, self._to_review = self._to_review, {}
             for group in to_review.values():
                 if group.is_established:
                     self._abandon_vanished(group)
                 if group.compactor.is_wanted and self.groups.get(group.id) is group:
                     self._compact(group)
+
+    def _retry_held_up(self) -> None:
+        held_up, self._held_up = self._held_up, {}
+        for group in held_up.values():
+            self.touch(group)
 
     def absent_s(self, node: str) -> float:
         """For how long there has been no link to `node`."""

@@ -38,8 +38,9 @@ class Relay:
 
     def serve(self, leadership: Leadership | None) -> None:
         addressed = self._state.addressed
-        if addressed.pop(self._switchboard.node, 0):
+        if self._switchboard.node in addressed:
             self._serve_own_client()
+            del addressed[self._switchboard.node]  # Only now, since a read may have to be retried.
         if leadership is None:
             addressed.clear()
             return

@@ -12,7 +12,7 @@ from raft.leadership import Leadership
 from raft.outbox import BulkStream, Transport
 from raft.pacing import Pacer
 from raft.progress import Mode
-from storage.errors import DamageError
+from storage.errors import ShortageError, StorageError
 
 TRANSFERS_PER_PEER = 4
 RETRY_S = 0.5
@@ -55,11 +55,11 @@ class Shipping:
         try:
             async with self._slots[node], self._transport.open_bulk(node) as stream:
                 index = await transfer.send_snapshot(stream, group, node, check, rest)
-        except OSError as error:
+        except (OSError, ShortageError) as error:
             self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
             await trio.sleep(RETRY_S)
             index = group.log.last_index
-        except DamageError as error:
+        except StorageError as error:
             self._host.fail(group, error)
             return
         finally:
