@@ -3,6 +3,7 @@
 import trio
 
 from raft.core import Core
+from raft.machine import blaming_machine
 from raft.sessions import ReplicatedState
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
@@ -21,7 +22,8 @@ class Compactor:
 
     def capture(self) -> Snapshot:
         index = self._state.index
-        return self._state.snapshot(self._log.term_at(index), self._core.config_at(index))
+        with blaming_machine("take a snapshot"):
+            return self._state.snapshot(self._log.term_at(index), self._core.config_at(index))
 
     def compact(self) -> None:
         """Release what can be released now. `is_wanted` says whether more will follow."""

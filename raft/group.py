@@ -11,7 +11,7 @@ from raft.compaction import Compactor
 from raft.config import Configuration
 from raft.core import Core
 from raft.leadership import Leadership
-from raft.machine import LEADER, Kind, Request
+from raft.machine import LEADER, Kind, MachineError, Request, blaming_machine
 from raft.messages import Forward, Leading, ReadIndex, Resigned
 from raft.outbox import Outbox
 from raft.relay import Relay
@@ -34,10 +34,6 @@ class Label(Struct, frozen=True):
     founders: Configuration  # Empty in a replica that joins a group which already exists.
 
 
-class MachineError(Exception):
-    """The machine raised. Skipping the entry would make replicas differ, so the group stops."""
-
-
 class Group:
     def __init__(
         self,
@@ -56,7 +52,7 @@ class Group:
         self.office: Leadership | None = None  # The leadership that has been announced.
         self.abandoned_at = 0  # So that a stalled log does not fill with the same decree.
         snapshot = log.read_snapshot()
-        config = self.state.restore(snapshot) if snapshot else label.founders
+        config = self._restore(snapshot) if snapshot else label.founders
         self.core = Core(switchboard.node, log, config, outbox, random)
         self.compactor = Compactor(log, self.core, self.state)
         self.relay = Relay(self.id, self.state, self.operations_at, switchboard, outbox)
@@ -141,7 +137,11 @@ class Group:
 
     def install(self, snapshot: Snapshot) -> None:
         """The log has just been replaced by the leader's snapshot."""
-        self.core.rebase(self.state.restore(snapshot))
+        self.core.rebase(self._restore(snapshot))
+
+    def _restore(self, snapshot: Snapshot) -> Configuration:
+        with blaming_machine("restore a snapshot"):
+            return self.state.restore(snapshot)
 
     def _take_office(self, leadership: Leadership) -> None:
         self.office, self._office_term = leadership, self.log.term

@@ -10,11 +10,10 @@ from structlog.typing import FilteringBoundLogger
 
 from raft import messages as m
 from raft.core import SafetyError
-from raft.group import Group, Label, MachineError, WallClock
+from raft.group import Group, Label, WallClock
 from raft.leadership import TICK_S
-from raft.machine import Kind
+from raft.machine import Kind, MachineError
 from raft.outbox import Outbox, Transport
-from raft.sessions import VersionError
 from raft.shipping import Shipping
 from raft.switchboard import Leader, Switchboard
 from raft.turn import Turn
@@ -26,7 +25,7 @@ REVIEW_S = 0.5
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
 
-GROUP_FAULTS = (StorageError, MachineError, SafetyError, VersionError)
+GROUP_FAULTS = (StorageError, MachineError, SafetyError)
 
 
 class Observer(Protocol):

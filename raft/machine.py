@@ -1,11 +1,13 @@
 """What a group replicates: a deterministic machine, and the requests and notices around it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
 
+from storage.errors import StorageError
 from storage.ranges import IndexRanges
 
 FIRST_VERSION = 1
@@ -13,6 +15,20 @@ MACHINE_VERSION = 1  # The newest that this release can apply.
 LEADER = ""  # In place of a node's name, in requests that the leader makes in that capacity.
 
 T = TypeVar("T")
+
+
+class MachineError(Exception):
+    """The machine raised. Carrying on could make replicas differ, so this replica stops."""
+
+
+@contextmanager
+def blaming_machine(action: str) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except Exception as error:
+        raise MachineError(f"cannot {action}: {error!r}") from error
 
 
 class Request(Struct, Generic[T], array_like=True, gc=False):

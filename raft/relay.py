@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import msgpack
 
 from raft.leadership import Leadership
-from raft.machine import EntryReader, Notice
+from raft.machine import EntryReader, Notice, blaming_machine
 from raft.messages import Handled, Pushed
 from raft.outbox import Outbox
 from raft.sessions import ReplicatedState
@@ -55,9 +55,12 @@ class Relay:
         session = self._state.sessions[node]
         skipped = max(0, known - session.notices_received)
         first = session.notices_received + skipped + 1
-        for number, notice in enumerate(session.notices[skipped:], first):
-            body = self._state.machine.attach(notice.body, self._read, node)
-            yield number, Notice(body, notice.sequence, notice.position)
+        if skipped >= len(session.notices):
+            return
+        with blaming_machine("complete a notice"):
+            for number, notice in enumerate(session.notices[skipped:], first):
+                body = self._state.machine.attach(notice.body, self._read, node)
+                yield number, Notice(body, notice.sequence, notice.position)
 
     def _serve_own_client(self) -> None:
         node = self._switchboard.node

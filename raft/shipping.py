@@ -9,6 +9,7 @@ from structlog.typing import FilteringBoundLogger
 from raft import transfer
 from raft.group import Group
 from raft.leadership import Leadership
+from raft.machine import MachineError
 from raft.outbox import BulkStream, Transport
 from raft.pacing import Pacer
 from raft.progress import Mode
@@ -59,7 +60,7 @@ class Shipping:
             self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
             await trio.sleep(RETRY_S)
             index = group.log.last_index
-        except StorageError as error:
+        except (StorageError, MachineError) as error:
             self._host.fail(group, error)
             return
         finally:
@@ -86,6 +87,8 @@ class Shipping:
         try:
             await transfer.receive_snapshot(stream, group, offer, is_needed)
             self._log.debug("snapshot received", group=group.id, index=offer.index, sender=sender)
+        except MachineError as error:
+            self._host.fail(group, error)
         finally:
             self.receiving.discard(group.id)
             self._host.touch(group)
