@@ -141,6 +141,8 @@ class Host:
         if group.office:
             self.shipping.start_due(self._nursery, group, group.office)
             self._to_review[group.id] = group
+        if group.relay.is_held_up and group.state.addressed:
+            self._held_up[group.id] = group
         if group.state.index < group.core.commit_index:
             self.turn.next(lambda: self.touch(group))
         if group.id not in self._ticking and group.core.needs_ticks:
@@ -192,6 +194,7 @@ class Host:
             self.touch(group)
 
     def on_link_drained(self) -> None:
+        self._retry_held_up()
         for group in self._ticking.values():
             self.touch(group)
 

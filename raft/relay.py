@@ -26,6 +26,7 @@ class Relay:
         switchboard: Switchboard,
         outbox: Outbox,
     ) -> None:
+        self.is_held_up = False  # Notices are waiting for a congested link.
         self._group, self._state, self._read = group, state, read
         self._switchboard, self._outbox = switchboard, outbox
         self._pushed: dict[str, tuple[int, int]] = {}  # Node: its boot, and the last number.
@@ -37,7 +38,7 @@ class Relay:
             self._state.addressed[node] = self._state.index
 
     def serve(self, leadership: Leadership | None) -> None:
-        addressed = self._state.addressed
+        addressed, self.is_held_up = self._state.addressed, False
         if self._switchboard.node in addressed:
             self._serve_own_client()
             del addressed[self._switchboard.node]  # Only now, since a read may have to be retried.
@@ -46,8 +47,10 @@ class Relay:
             return
         for node, index in list(addressed.items()):
             if not leadership.is_streaming(node, index):
-                self._push(node)
-                del addressed[node]
+                if self._push(node):
+                    del addressed[node]
+                else:
+                    self.is_held_up = True
             elif leadership.followers[node].synced_index >= index:
                 del addressed[node]
 
@@ -71,14 +74,20 @@ class Relay:
                 client.receive(number, notice)
             client.handled(session.sequence)
 
-    def _push(self, node: str) -> None:
+    def _push(self, node: str) -> bool:
+        """Returns False if the link has no room for all of it."""
         session = self._state.sessions[node]
         if self._outbox.boot_ids.get(node) != session.boot_id:
-            return
+            return True
+        if self._outbox.is_congested(node):
+            return False
         boot_id, pushed = self._pushed.get(node, (0, 0))
         pushed = pushed if boot_id == session.boot_id else 0
         for number, notice in self._notices_after(node, pushed):
             data = msgpack.encode(notice)
             self._outbox.post(node, Pushed(self._group, session.boot_id, number, data), len(data))
             self._pushed[node] = session.boot_id, number
+            if self._outbox.is_congested(node):
+                return False
         self._outbox.post(node, Handled(self._group, session.boot_id, session.sequence))
+        return True
