@@ -134,8 +134,8 @@ class Core:
             self.leadership.tick(self.commit_index)
             if not self.leadership.has_quorum():
                 self._lose_leader()
-        elif self.leader is None and self._timer.tick():
-            self.campaign()
+        elif self.leader is None and self.log.vote_is_synced and self._timer.tick():
+            self.campaign()  # Only once synced, or a slow disk would outlast every election.
 
     def advance(self) -> None:
         """Act on what the log has synced: keep promises, take office, commit."""
