@@ -117,6 +117,9 @@ class Leadership:
 
     def replicate(self, commit_index: int, awaiting_commit: Container[str]) -> None:
         """Send what each follower lacks. Only `awaiting_commit` get a message just for a commit."""
+        # If only a demoted voter had its demotion, it would neither stand nor vote for the others.
+        marked = self._log.marked_indexes
+        served = self._config.voters if marked and marked[-1] > commit_index else self.followers
         for node, progress in self.followers.items():
             if not self._peers.is_reachable(node):
                 continue
@@ -126,7 +129,7 @@ class Leadership:
                 if progress.probe_due:  # Any agreed point will do to learn that it still follows.
                     self._send(node, progress, 0, commit_index, with_entries=False)
                 continue
-            while self._may_stream(node, progress):
+            while node in served and self._may_stream(node, progress):
                 self._send(node, progress, progress.next_index - 1, commit_index, with_entries=True)
             owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
             if progress.probe_due or owes_commit:

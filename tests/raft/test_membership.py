@@ -88,3 +88,15 @@ def test_a_wiped_voters_copies_count_only_after_it_is_promoted_again():
     ann.propose(b"y")
     bench.settle()
     assert ann.committed == [b"x", b"y"]
+
+
+def test_a_leader_that_dies_while_demoting_a_voter_is_succeeded():
+    ann, _, _, _ = bench = Bench("abcd")
+    bench.elect(ann)
+    ann.core.reconfigure(ann.core.config.with_non_voter("d"))
+    ann.advance()
+    while bench.links["a", "d"]:
+        bench.deliver("a", "d")
+    bench.isolate(ann)
+    bench.run()
+    assert bench.leader()
