@@ -28,7 +28,7 @@ async def test_a_snapshot_that_cannot_be_restored(cluster, monkeypatch, cause):
 
     def from_the_future(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("raft.sessions.MACHINE_VERSION", MACHINE_VERSION + 1)
+            patch.setattr(replicas[leader].state, "version", MACHINE_VERSION + 1)
             return snapshot(*arguments)
 
     if cause == "bug":
