@@ -241,6 +241,8 @@ class _Socket:
         self._host = host
         self._network = host.network
         self._room_bytes = host.network.buffer_bytes
+        # As in Linux. Waking a writer for less would grind a long stream into ever smaller pieces.
+        self._writable_bytes = max(1, self._room_bytes // 3)
         self._received = bytearray()
         self._is_established = False
         self._is_at_end = False  # Nothing more will arrive.
@@ -265,7 +267,8 @@ class _Socket:
         del self._received[:max_bytes]
         if self.peer is not None:
             self.peer._room_bytes += len(data)
-            self.peer._writer.unpark_all()
+            if self.peer._writer:
+                self.peer._writer.unpark_all()
         return data
 
     def try_send(self, data: bytes | memoryview) -> int:
@@ -284,7 +287,7 @@ class _Socket:
 
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
-        while not (self._room_bytes or self._is_broken):
+        while self._room_bytes < self._writable_bytes and not self._is_broken:
             await self._writer.park()
 
     def close(self) -> None:

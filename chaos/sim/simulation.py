@@ -45,9 +45,13 @@ def simulate(seed: int, scenario_name: str | None = None) -> Verdict:
     scenarios = discover()
     weights = [scenario.weight for scenario in scenarios.values()]
     name = scenario_name or Random(f"scenario {seed}").choices(list(scenarios), weights)[0]
+    return run_scenario(seed, name, scenarios[name])
+
+
+def run_scenario(seed: int, name: str, scenario: Scenario) -> Verdict:
     verdict = Verdict(seed, name)
     try:
-        run_cluster(lambda cluster: _run(cluster, scenarios[name], verdict), seed)
+        run_cluster(lambda cluster: _run(cluster, scenario, verdict), seed)
     except InvariantError as error:
         verdict.failures.append(str(error))
     except (Exception, BaseExceptionGroup) as error:

@@ -1,0 +1,66 @@
+import trio
+
+from chaos.sim.cluster import DATA_DIR
+from chaos.sim.health import loose_ends
+from storage.limits import KIB, Limits
+
+STORE = DATA_DIR / "store"
+
+# Checkpoints come early, and whatever is read comes from disk.
+SMALL = Limits(
+    wal_file_bytes=64 * KIB,
+    wal_padding_bytes=0,
+    segment_bytes=64 * KIB,
+    inline_snapshot_bytes=0,
+    reclaim_bytes=16 * KIB,
+    ballast_bytes=16 * KIB,
+    entry_cache_bytes=KIB,
+)
+
+
+def numbered(count, size_bytes=0):
+    return [f"message {number};".encode().ljust(size_bytes, b".") for number in range(count)]
+
+
+async def cast(cluster, queue="orders", count=3, **settings):
+    """Start a cluster with one quorum queue. Returns the queue's leader, and then the others."""
+    first, *_ = await cluster.start(count, **settings)
+    await first.declare(queue)
+    leader = await cluster.leader(queue)
+    return leader, *cluster.others(leader)
+
+
+async def healed(cluster):
+    await cluster.until(lambda: not any(loose_ends(cluster)))
+
+
+async def checkpoint(node):
+    """Move everything from the WAL to segments."""
+    await trio.sleep(0.5)
+    assert await node.broker.services.cluster.holdings.store.checkpoint()
+    await trio.sleep(0.5)
+
+
+def rot(node, text, suffix):
+    """Flip a bit of `text` in the file that holds it, and return that file."""
+    for path in node.disk.files(STORE):
+        if path.suffix == suffix and (offset := node.disk.synced_bytes(path).find(text)) >= 0:
+            node.disk.flip_bit(path, offset)
+            return path
+    raise AssertionError(f"no {suffix} file of {node} holds {text}")
+
+
+def kept_aside(node):
+    return [path.name for path in node.disk.files() if "damaged" in path.parts]
+
+
+def figures(cluster, queue):
+    return cluster.replicas(queue)[cluster.leader_of(queue)].machine.figures()
+
+
+def notices(client):
+    """A list that fills with the reason of each connection.blocked, and None when unblocked."""
+    heard, connection = [], client.channel.connection
+    connection.add_on_connection_blocked_callback(lambda _, got: heard.append(got.method.reason))
+    connection.add_on_connection_unblocked_callback(lambda *_: heard.append(None))
+    return heard
