@@ -6,7 +6,9 @@ import queue
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar, cast
 
@@ -41,8 +43,11 @@ class Lock(Protocol):
 
 
 class Worker(Protocol):
-    async def run(self, job: Callable[[], T]) -> T:
-        """Run a blocking job. Cancellation can keep it from starting, but never abandons it."""
+    async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
+        """Run a blocking job. Cancellation can keep it from starting, but never abandons it.
+
+        A brief job is one small write and sync. It may be done at once, without yielding.
+        """
 
     def close(self) -> None: ...
 
@@ -116,18 +121,28 @@ class LocalFile:
             os.close(descriptor)
 
 
+_IN_PLACE_S = 0.001
 _Request = tuple[Callable[[], object], trio.lowlevel.TrioToken, trio.lowlevel.Task]
 
 
 class ThreadWorker:
-    """A thread of its own, so that a sync never queues behind Trio's shared pool."""
+    """A thread of its own, so that a sync never queues behind Trio's shared pool.
+
+    On a fast disk, handing a brief job to the thread and back costs more than the job. So those
+    run in place for as long as they are measured to be quick.
+    """
 
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._brief_job_s = 2 * _IN_PLACE_S  # A moving average.
 
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         await trio.lowlevel.checkpoint_if_cancelled()
+        if is_brief:
+            if self._brief_job_s < _IN_PLACE_S:
+                return self._timed(job)
+            job = partial(self._timed, job)
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="disk", daemon=True)
             self._thread.start()
@@ -139,6 +154,12 @@ class ThreadWorker:
         if self._thread is not None:
             self._thread = None
             self._requests.put(None)
+
+    def _timed(self, job: Callable[[], T]) -> T:
+        started = time.perf_counter()
+        result = job()
+        self._brief_job_s += (time.perf_counter() - started - self._brief_job_s) / 16
+        return result
 
     def _serve(self) -> None:
         while request := self._requests.get():
@@ -214,7 +235,7 @@ class UnsyncedFile:
 
 
 class InlineWorker:
-    async def run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         await trio.lowlevel.checkpoint()
         return job()
 

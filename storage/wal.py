@@ -22,6 +22,7 @@ from storage.limits import Limits
 from storage.space import Ballast
 from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
+_BRIEF_BYTES = 256 << 10
 _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
 
 
@@ -262,9 +263,11 @@ class Wal:
         header = wal_format.encode_batch_header(
             batch.number, batch.offset, batch.kind, batch.sequence, body
         )
+        # A checkpoint's syncs may hold this one up for long.
+        is_brief = batch.size <= _BRIEF_BYTES and not self._is_throttled
         self._is_writing, started = True, trio.current_time()
         try:
-            await self._worker.run(partial(self._file.write, batch, header, body))
+            await self._worker.run(partial(self._file.write, batch, header, body), is_brief)
         except SyncError as error:
             self.fail(error)
         except OSError as error:
