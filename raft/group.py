@@ -12,7 +12,7 @@ from raft.config import Configuration
 from raft.core import Core
 from raft.leadership import Leadership
 from raft.machine import LEADER, Kind, MachineError, Request, blaming_machine
-from raft.messages import Forward, Leading, ReadIndex, Resigned
+from raft.messages import Append, Forward, Leading, ReadIndex, Resigned
 from raft.outbox import Outbox
 from raft.relay import Relay
 from raft.sessions import ReplicatedState
@@ -21,6 +21,8 @@ from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
 APPLY_BYTES_PER_TURN = 1 << 20
+BULKY_BYTES = 16 << 10  # Less than this, such as acks, may use the disk's reserve.
+SIT_OUT_S = 5.0  # Long enough for the leader to stop keeping its log for this replica.
 # While the wall clock is behind a group's time, that time runs this slowly, until the two meet.
 SLOW_MS_PER_S = 900
 
@@ -59,6 +61,7 @@ class Group:
         self._kind, self._clock = kind, clock
         self._switchboard, self._outbox = switchboard, outbox
         self._office_term = 0
+        self._sits_out_until: float | None = None
         self._known_time = 0, trio.current_time()
         self._held_requests: list[bytes] = []
 
@@ -79,6 +82,20 @@ class Group:
         if now_ms > reckoned_ms:
             self._known_time = now_ms, now_s
         return now_ms
+
+    def declines(self, append: Append) -> bool:
+        """A backlog that does not fit would block the WAL, and with it whatever frees space."""
+        if self._sits_out_until is not None and trio.current_time() < self._sits_out_until:
+            return True
+        if not append.entries or append.entries[0].index > append.commit_index:
+            return False
+        size_bytes = sum([len(entry.data) for entry in append.entries])
+        if size_bytes < BULKY_BYTES or self.log.has_room_for(size_bytes):
+            return False
+        self._sits_out_until = trio.current_time() + SIT_OUT_S
+        if client := self._switchboard.clients.get(self.id):
+            client.nudge()
+        return True
 
     # Proposals
 

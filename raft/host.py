@@ -208,7 +208,7 @@ class Host:
         if isinstance(message, m.Resigned):
             self.switchboard.on_resigned(message.group, Leader(sender, message.term))
         group = self.groups.get(message.group)
-        if group is None:
+        if group is None or (isinstance(message, m.Append) and group.declines(message)):
             self._receive_without_replica(sender, message)
             return
         try:

@@ -97,6 +97,10 @@ class ReplicaLog:
         """In segments, dead entries included."""
         return sum(segment.frame_bytes for segment in self.state.segments)
 
+    def has_room_for(self, size_bytes: int) -> bool:
+        """Whether writing this much would leave the disk's reserve untouched."""
+        return self._shared.spare_bytes() - self._wal.pending_bytes >= size_bytes
+
     def term_at(self, index: int) -> int:
         return self.state.term_at(index)
 
