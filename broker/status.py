@@ -1,52 +1,168 @@
 """The present state of groups, as their leaders report it."""
 
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
 from msgspec import Struct
 
+from broker.pacing import paced
 from broker.queues.base import Services
 from cluster.messenger import Procedure
 from raft.group import Group
 
 TIMEOUT_S = 0.5
+GROUPS_PER_CALL = 500
+SAMPLE_S = 2.5  # A rate is the average over the last one or two of these.
+COUNTER_PREFIX = "total_"  # Figures with it only grow, and have rates.
 
 
-class GroupStatus(Struct):
+class Traffic(Struct):
+    figures: dict[str, int] = {}
+    rates: dict[str, float] = {}  # Per second, by figure.
+
+    def add(self, other: "Traffic") -> None:
+        for name, figure in other.figures.items():
+            self.figures[name] = self.figures.get(name, 0) + figure
+        for name, rate in other.rates.items():
+            self.rates[name] = self.rates.get(name, 0) + rate
+
+
+class GroupStatus(Traffic, kw_only=True):
     group: int
     leader: str
     term: int
     voters: list[str]
     non_voters: list[str]
     online: list[str]
-    figures: dict[str, int]
+    commit_index: int
+    lag: dict[str, int]  # Committed entries that each follower has yet to sync.
+
+    @property
+    def spare_voters(self) -> int:
+        """How many more of its voters can fail before it stops."""
+        return sum(node in self.online for node in self.voters) - (len(self.voters) // 2 + 1)
 
 
 GROUP_STATUS = Procedure("group-status", list[int], list[GroupStatus])
+VHOST_TRAFFIC = Procedure("vhost-traffic", bool, dict[str, Traffic])
+
+
+class _Sample(NamedTuple):
+    log_index: int
+    figures: dict[str, int]
+
+
+class _Sweep(NamedTuple):
+    time: float
+    samples: dict[int, _Sample]
 
 
 class StatusBoard:
     def __init__(self, services: Services) -> None:
         self._cluster = services.cluster
+        self._older = self._newer = _Sweep(0.0, {})
         services.cluster.messenger.serve(GROUP_STATUS, self._report)
+        services.cluster.messenger.serve(VHOST_TRAFFIC, self._sum_up)
 
     async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
         """A group is missing if no node that answers in time leads it."""
-        answers = await self._cluster.messenger.call_all(GROUP_STATUS, groups, TIMEOUT_S)
-        statuses = [status for answer in answers.values() for status in answer]
-        return {status.group: status for status in sorted(statuses, key=lambda s: s.term)}
+        statuses: dict[int, GroupStatus] = {}
+        nodes = self._cluster.reachable()
+        for start in range(0, len(groups), GROUPS_PER_CALL):
+            silent = await self._ask(nodes, groups[start : start + GROUPS_PER_CALL], statuses)
+            nodes = [node for node in nodes if node not in silent]  # Each is waited for once.
+        return statuses
+
+    async def traffic_by_vhost(self) -> dict[str, Traffic]:
+        answers = await self._cluster.messenger.call_all(VHOST_TRAFFIC, True, TIMEOUT_S)
+        totals: dict[str, Traffic] = {}
+        for answer in answers.values():
+            for vhost, traffic in answer.items():
+                totals.setdefault(vhost, Traffic()).add(traffic)
+        return totals
+
+    async def _ask(
+        self, nodes: list[str], groups: list[int], statuses: dict[int, GroupStatus]
+    ) -> list[str]:
+        """Returns the nodes that let the time run out."""
+        silent = list(nodes)
+
+        async def ask(node: str) -> None:
+            with suppress(ConnectionError):
+                for status in await self._cluster.messenger.call(node, GROUP_STATUS, groups):
+                    if status.term >= statuses.get(status.group, status).term:
+                        statuses[status.group] = status
+            silent.remove(node)
+            if all(self._is_settled(group, statuses) for group in groups):
+                silent.clear()
+                nursery.cancel_scope.cancel()
+
+        with trio.move_on_after(TIMEOUT_S):
+            async with trio.open_nursery() as nursery:
+                for node in nodes:
+                    nursery.start_soon(ask, node)
+        return silent
+
+    def _is_settled(self, group: int, statuses: dict[int, GroupStatus]) -> bool:
+        return group in statuses and statuses[group].leader == self._cluster.leader_of(group)
+
+    # Answering
 
     async def _report(self, groups: list[int]) -> list[GroupStatus]:
         replicas = (self._cluster.host.groups.get(group) for group in groups)
         return [self._status(group) for group in replicas if group and group.is_established]
 
     def _status(self, group: Group) -> GroupStatus:
-        office, config = group.office, group.core.config
+        office, config, commit_index = group.office, group.core.config, group.core.commit_index
         assert office is not None
-        online = [office.node, *(node for node in office.followers if office.is_responsive(node))]
+        traffic, followers = self._traffic(group), office.followers
         return GroupStatus(
-            group.id,
-            office.node,
-            group.log.term,
-            list(config.voters),
-            list(config.non_voters),
-            online,
-            group.machine.figures(),
+            figures=traffic.figures,
+            rates=traffic.rates,
+            group=group.id,
+            leader=office.node,
+            term=group.log.term,
+            voters=list(config.voters),
+            non_voters=list(config.non_voters),
+            online=[office.node, *(node for node in followers if office.is_responsive(node))],
+            commit_index=commit_index,
+            lag={node: max(0, commit_index - followers[node].synced_index) for node in followers},
         )
+
+    async def _sum_up(self, _: bool) -> dict[str, Traffic]:
+        totals: dict[str, Traffic] = {}
+        async for group in paced(list(self._cluster.host.groups.values())):
+            if group.is_established and (queue := self._cluster.catalog.queues.get(group.id)):
+                totals.setdefault(queue.vhost, Traffic()).add(self._traffic(group))
+        return totals
+
+    # Rates
+
+    async def sample_forever(self) -> None:
+        """Followers are sampled too, so that a new leader knows its rates at once."""
+        while True:
+            sweep = _Sweep(trio.current_time(), {})
+            async for group in paced(list(self._cluster.host.groups.values())):
+                sweep.samples[group.id] = self._sample(group)
+            self._older, self._newer = self._newer, sweep
+            await trio.sleep(SAMPLE_S)
+
+    def _sample(self, group: Group) -> _Sample:
+        sample = self._newer.samples.get(group.id)
+        if sample and sample.log_index == group.state.index:
+            return sample
+        return _Sample(group.state.index, group.machine.figures())
+
+    def _traffic(self, group: Group) -> Traffic:
+        sample = self._sample(group)
+        sweep = self._older if group.id in self._older.samples else self._newer
+        earlier, elapsed_s = sweep.samples.get(group.id, sample), trio.current_time() - sweep.time
+        if earlier is sample or not elapsed_s:
+            return Traffic(sample.figures)
+        rates = {
+            name: round((figure - earlier.figures.get(name, 0)) / elapsed_s, 2)
+            for name, figure in sample.figures.items()
+            if name.startswith((COUNTER_PREFIX, "messages"))
+        }
+        return Traffic(sample.figures, rates)

@@ -16,6 +16,7 @@ from broker.queues.directory import Queues
 from broker.routing import DELAYED_TYPE, matcher_for
 
 RESERVED_PREFIX = "amq."
+TYPE_ARGUMENT = "x-queue-type"
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
 
 
@@ -28,9 +29,10 @@ class QueueDeclaration(NamedTuple):
     arguments: Table
     is_server_named: bool = False
 
-    @property
-    def can_be_replicated(self) -> bool:
-        return self.durable and not (self.owner or self.auto_delete or self.is_server_named)
+    def type_or(self, default: str) -> object:
+        """A default is only for queues that could be replicated."""
+        is_lasting = self.durable and not (self.owner or self.auto_delete or self.is_server_named)
+        return self.arguments.get(TYPE_ARGUMENT, default if is_lasting else "classic")
 
 
 class Declared(NamedTuple):
@@ -117,15 +119,14 @@ class Topology:
         return self._queues.open(record)
 
     async def declare_queue(self, declaration: QueueDeclaration) -> Declared:
-        is_new = False
+        vhost, name, is_new = declaration.vhost, declaration.name, False
         while True:
-            record = self._catalog.now.vhost(declaration.vhost).queues.get(declaration.name)
+            record = self._catalog.now.vhost(vhost).queues.get(name)
+            default_type = self._catalog.default_queue_type(vhost, name)
             if record is None:
-                is_new = await self._catalog.change(
-                    self.plan_queue(declaration, self.default_type(declaration))
-                )
+                is_new = await self._catalog.change(self.plan_queue(declaration, default_type))
                 continue
-            self.require_equivalent(record, declaration)
+            self.require_equivalent(record, declaration, default_type)
             try:
                 depth = Depth() if is_new else await self._queues.open(record).depth()
             except QueueClosedError:  # Finish its deletion, and declare its successor.
@@ -133,29 +134,25 @@ class Topology:
                 continue
             return Declared(record, is_new, depth)
 
-    def default_type(self, declaration: QueueDeclaration) -> str:
-        """The type that it gets unless it names one."""
-        if not declaration.can_be_replicated:
-            return "classic"
-        return self._catalog.default_queue_type(declaration.vhost, declaration.name)
-
     def plan_queue(self, declaration: QueueDeclaration, default_type: str) -> changes.CreateQueue:
         if not declaration.is_server_named:
             _refuse_reserved("queue", declaration.name)
-        wanted = self._record_of(declaration, default_type)
+        wanted = self._record_of(declaration, declaration.type_or(default_type))
         return changes.CreateQueue(wanted, self._queues.type_named(wanted.type).site(wanted))
 
-    def require_equivalent(self, record: QueueRecord, declaration: QueueDeclaration) -> None:
+    def require_equivalent(
+        self, record: QueueRecord, declaration: QueueDeclaration, default_type: str
+    ) -> None:
         """A client that names no type is not broken by a later change of policy or default."""
-        was_chosen = record.type != "classic" and "x-queue-type" in decode_table(record.arguments)
-        default_type = self.default_type(declaration) if was_chosen else record.type
+        was_chosen = record.type != "classic" and TYPE_ARGUMENT in decode_table(record.arguments)
+        kind = declaration.type_or(default_type if was_chosen else record.type)
         significant = self._queues.type_named(record.type).significant_arguments
-        record.require_equivalent(self._record_of(declaration, default_type), significant)
+        record.require_equivalent(self._record_of(declaration, kind), significant)
 
-    def _record_of(self, declaration: QueueDeclaration, default_type: str) -> QueueRecord:
+    def _record_of(self, declaration: QueueDeclaration, kind: object) -> QueueRecord:
         vhost, name, durable, auto_delete, owner, table, _ = declaration
-        kind = self._queues.type_named(table.get("x-queue-type", default_type)).name
-        return QueueRecord(vhost, name, kind, durable, auto_delete, owner, canonical(table))
+        type_name = self._queues.type_named(kind).name
+        return QueueRecord(vhost, name, type_name, durable, auto_delete, owner, canonical(table))
 
     async def delete_queue(self, queue: Queue, if_unused: bool, if_empty: bool) -> int:
         """How many messages went with it."""

@@ -97,6 +97,8 @@ class Catalog:
 
     def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
         """Make a change that `node` asked for, or raise AmqpError."""
+        if isinstance(change, changes.Batch):
+            return sum(self.make(node, registry, each) for each in change.changes) > 0
         if isinstance(change, changes.AccessChange):
             self.access_version += 1
             return self._change_access(change)

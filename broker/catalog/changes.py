@@ -88,8 +88,11 @@ class DeleteUser(Struct, tag=True):
     name: str
 
 
+Holder = Literal["vhost", "user"]
+
+
 class SetLimit(Struct, tag=True):
-    holder: Literal["vhost", "user"]
+    holder: Holder
     name: str
     limit: str
     value: int | None
@@ -139,7 +142,7 @@ AccessChange = (
     | PutTopicPermission
     | DeleteTopicPermissions
 )
-Change = (
+Single = (
     Bootstrap
     | DeclareExchange
     | DeleteExchange
@@ -156,6 +159,15 @@ Change = (
     | SetParameter
     | AccessChange
 )
+
+
+class Batch(Struct, tag=True):
+    """Several changes in one entry. One that is refused ends it, and those before it stand."""
+
+    changes: list[Single]
+
+
+Change = Single | Batch
 
 
 class Result(Struct):

@@ -99,7 +99,7 @@ KEYS = {
     "delayed-retry-min": Key(_integer(0, MAX_MILLISECONDS), _FIFO),
     "delayed-retry-max": Key(_integer(0, MAX_MILLISECONDS), _FIFO),
     "message-deduplication": Key(_BOOLEAN, _FIFO),
-    "cache-size": Key(_integer(1), _FIFO),
+    "cache-size": Key(_integer(1, 1_000_000), _FIFO),
     "cache-ttl": Key(_integer(1, MAX_MILLISECONDS), _FIFO),
     "max-age": Key(_AGE, _STREAM),
     "stream-max-segment-size-bytes": Key(_integer(1, 3_000_000_000), _STREAM),

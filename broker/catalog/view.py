@@ -67,9 +67,12 @@ class CatalogView:
         except AmqpError as error:
             if error.reply is not Reply.NOT_FOUND:
                 raise
+        await self.require_current()
+        return look(self.now)
+
+    async def require_current(self) -> None:
         if not await self.catch_up():
             raise _no_majority("a lookup")
-        return look(self.now)
 
     async def change(self, change: Change) -> bool:
         """Whether anything changed. Returns once every reachable node knows."""

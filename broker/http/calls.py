@@ -1,23 +1,44 @@
-"""What every route has in common: who calls, with what, and how errors look."""
+"""What every route has in common: who calls, with what, and how answers and errors look."""
 
-import binascii
-from base64 import b64decode
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import msgspec
-from starlette.requests import Request
+import trio
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from broker.amqp.errors import AmqpError, Reply
-from broker.auth import LoginError, authenticate
+from broker.catalog.access import Access
+from broker.catalog.changes import Change
 from broker.catalog.records import UserRecord
+from broker.catalog.vhost import VHost
+from broker.errors import FatalError
 from broker.node import Node
+from broker.textfiles import decode_text
 
 MAX_BODY_BYTES = 1 << 20
+MAX_LARGE_BODY_BYTES = 32 << 20  # Definitions, and a message to publish.
+BODY_TIMEOUT_S = 60
+MAX_NAME_BYTES = 255
 
 T = TypeVar("T")
+Json = dict[str, Any]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+
+
+class Role(Enum):
+    """What a route asks of its caller, as the tags of which one is needed."""
+
+    MANAGEMENT = ("management", "policymaker", "monitoring", "administrator")
+    POLICYMAKER = ("policymaker", "administrator")
+    MONITORING = ("monitoring", "administrator")
+    ADMINISTRATOR = ("administrator",)
+
+    def is_held_by(self, user: UserRecord) -> bool:
+        return any(tag in user.tags for tag in self.value)
 
 
 class ApiError(Exception):
@@ -34,8 +55,44 @@ def bad_request(reason: str) -> ApiError:
     return ApiError(400, "bad_request", reason)
 
 
+def not_authorized(reason: str) -> ApiError:
+    return ApiError(401, "not_authorised", reason)
+
+
+def unavailable(reason: str) -> ApiError:
+    return ApiError(503, "service_unavailable", reason)
+
+
+def from_amqp(error: AmqpError) -> ApiError:
+    reason = error.detail.encode(errors="replace").decode()
+    return {
+        Reply.NOT_FOUND: not_found,
+        Reply.ACCESS_REFUSED: not_authorized,
+        Reply.NOT_ALLOWED: not_authorized,
+        Reply.INTERNAL_ERROR: unavailable,
+    }.get(error.reply, bad_request)(reason)
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response({"error": error.error, "reason": error.reason}, error.status)
+
+
+def stored(is_new: bool) -> Response:
+    return Response(status_code=201 if is_new else 204)
+
+
+def no_content() -> Response:
+    return Response(status_code=204)
+
+
+def checked_name(what: str, name: str) -> str:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise bad_request(f"the {what} is longer than {MAX_NAME_BYTES} bytes")
+    return name
 
 
 class Call:
@@ -43,6 +100,12 @@ class Call:
 
     def __init__(self, node: Node, request: Request, user: UserRecord) -> None:
         self.node, self.broker, self.request, self.user = node, node.broker, request, user
+        self.catalog = node.broker.services.catalog
+
+    # The request
+
+    def has(self, parameter: str) -> bool:
+        return parameter in self.request.path_params
 
     def name(self, parameter: str) -> str:
         """A name in the path. Routes match the raw path, since names may hold slashes."""
@@ -50,63 +113,88 @@ class Call:
             name = unquote(self.request.path_params[parameter], errors="strict")
         except UnicodeError:
             raise bad_request(f"the {parameter} in the path is not valid UTF-8") from None
-        if len(name.encode()) > 255:
-            raise bad_request(f"the {parameter} in the path is longer than 255 bytes")
-        return name
+        return checked_name(f"{parameter} in the path", name)
 
     def flag(self, parameter: str) -> bool:
-        return self.request.query_params.get(parameter) == "true"
+        return self.request.query_params.get(parameter, "").lower() == "true"
 
-    async def body(self, shape: type[T]) -> T:
-        data = bytearray()
-        async for chunk in self.request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise bad_request(f"the request's body is larger than {MAX_BODY_BYTES} bytes")
+    def number(self, parameter: str, default: int, lowest: int, highest: int) -> int:
+        text = self.request.query_params.get(parameter, str(default))
+        if not (
+            text.removeprefix("-").isdecimal()
+            and len(text) <= 20
+            and lowest <= int(text) <= highest
+        ):
+            raise bad_request(f"{parameter} must be a whole number from {lowest} to {highest}")
+        return int(text)
+
+    async def body(self, shape: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
         try:
-            return msgspec.json.decode(data or b"{}", type=shape, strict=False)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            text = decode_text(await self._read(max_bytes), "the request's body")
+            return msgspec.json.decode(text.strip() or "{}", type=shape, strict=False)
+        except (msgspec.DecodeError, RecursionError, UnicodeError, FatalError) as error:
             raise bad_request(str(error)) from None
+
+    async def _read(self, max_bytes: int) -> bytes:
+        data = bytearray()
+        try:
+            with trio.fail_after(BODY_TIMEOUT_S):
+                async for chunk in self.request.stream():
+                    data += chunk
+                    if len(data) > max_bytes:
+                        reason = f"the request's body is larger than {max_bytes} bytes"
+                        raise ApiError(413, "payload_too_large", reason)
+        except (trio.TooSlowError, ClientDisconnect):
+            raise ApiError(408, "request_timeout", "the request's body did not arrive") from None
+        return bytes(data)
+
+    # The caller
+
+    def holds(self, role: Role) -> bool:
+        return role.is_held_by(self.user)
+
+    def sees(self, vhost: str) -> bool:
+        return self.holds(Role.MONITORING) or self.is_member_of(vhost)
+
+    def is_member_of(self, vhost: str) -> bool:
+        found = self.catalog.now.vhosts.get(vhost)
+        return found is not None and self.user.name in found.permissions
+
+    @property
+    def access(self) -> Access:
+        """The same checks as over AMQP, in the vhost of the path."""
+        return Access(self.catalog, self.user.name, self.name("vhost"))
+
+    # The catalog
+
+    @property
+    def vhost(self) -> VHost:
+        return self.catalog.now.vhost(self.name("vhost"))
+
+    def vhosts(self) -> list[VHost]:
+        """The one in the path, or else all that the caller sees."""
+        if self.has("vhost"):
+            return [self.vhost]
+        vhosts = self.catalog.now.vhosts
+        return [vhosts[name] for name in sorted(vhosts) if self.sees(name)]
+
+    async def put(self, change: Change) -> Response:
+        return stored(await self.catalog.change(change))
+
+    async def delete(self, change: Change) -> Response:
+        if not await self.catalog.change(change):
+            raise not_found()
+        return no_content()
 
 
 Handler = Callable[[Call], Awaitable[Response]]
 
 
-def endpoint(node: Node, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def respond(request: Request) -> Response:
-        try:
-            return await handler(Call(node, request, _caller(node, request)))
-        except AmqpError as error:
-            return error_response(_translate(error))
-        except ApiError as error:
-            return error_response(error)
-
-    return respond
+class Route(NamedTuple):
+    method: str
+    path: str  # Below /api/.
+    handler: Handler
+    role: Role = Role.ADMINISTRATOR
 
 
-def error_response(error: ApiError) -> Response:
-    response = json_response({"error": error.error, "reason": error.reason}, error.status)
-    if error.status == 401:
-        response.headers["WWW-Authenticate"] = 'Basic realm="Leveret"'
-    return response
-
-
-def _translate(error: AmqpError) -> ApiError:
-    reason = error.detail.encode(errors="replace").decode()
-    if error.reply is Reply.NOT_FOUND:
-        return not_found(reason)
-    if error.reply is Reply.INTERNAL_ERROR:
-        return ApiError(503, "service_unavailable", reason)
-    return bad_request(reason)
-
-
-def _caller(node: Node, request: Request) -> UserRecord:
-    if not node.broker.services.cluster.has_joined:
-        raise ApiError(503, "service_unavailable", "this node is waiting for its cluster")
-    _, _, encoded = request.headers.get("authorization", "").partition(" ")
-    try:
-        name, _, password = b64decode(encoded).partition(b":")
-        host = request.client.host if request.client else ""
-        return authenticate(node.broker.services.catalog.now, name.decode(), password, host)
-    except (binascii.Error, ValueError, LoginError):
-        raise ApiError(401, "not_authorized", "Login failed") from None
+Routes = list[tuple[str, str, Handler] | tuple[str, str, Handler, Role]]

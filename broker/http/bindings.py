@@ -1,0 +1,132 @@
+"""Routes about bindings."""
+
+from collections.abc import Iterable
+from urllib.parse import quote, unquote
+
+from starlette.responses import Response
+from xxhash import xxh3_64_hexdigest
+
+from broker.catalog.access import Kind
+from broker.catalog.records import Binding, Destination
+from broker.http.bodies import BindingBody, binding_json
+from broker.http.calls import Call, Json, Role, Routes, no_content, not_found
+from broker.http.exchanges import find_exchange
+from broker.http.listing import listing, single
+from broker.http.queues import find_queue
+
+
+def properties_key(binding: Binding) -> str:
+    """What tells it from other bindings between the same two ends."""
+    key = quote(binding.key, safe="", errors="replace").replace("~", "%7E")
+    return f"{key}~{xxh3_64_hexdigest(binding.arguments)}" if binding.arguments else key or "~"
+
+
+def _describe(binding: Binding) -> Json:
+    return binding_json(binding) | {"properties_key": properties_key(binding)}
+
+
+def _implicit(vhost: str, queue: str) -> Binding:
+    return Binding(vhost, "", Destination(True, queue), queue)
+
+
+async def _list(call: Call, bindings: Iterable[Binding]) -> Response:
+    return await listing(call, map(_describe, bindings))
+
+
+async def _ends(call: Call) -> tuple[str, Destination]:
+    source = (await find_exchange(call, "source")).name
+    if call.has("queue"):
+        return source, Destination(True, (await find_queue(call)).name)
+    return source, Destination(False, (await find_exchange(call)).name)
+
+
+async def _between(call: Call) -> list[Binding]:
+    source, destination = await _ends(call)
+    if not source and destination.is_queue:
+        return [_implicit(call.name("vhost"), destination.name)]
+    return [binding for binding in call.vhost.bindings_to(destination) if binding.source == source]
+
+
+async def _find(call: Call) -> Binding:
+    """Some tools give the bare routing key for a binding that has no arguments."""
+    wanted, bindings = unquote(call.request.path_params["properties_key"]), await _between(call)
+    found = [binding for binding in bindings if properties_key(binding) == wanted]
+    found += [binding for binding in bindings if binding.key == wanted and not binding.arguments]
+    if not found:
+        raise not_found()
+    return found[0]
+
+
+def _require_access(call: Call, binding: Binding) -> None:
+    kind: Kind = "queue" if binding.destination.is_queue else "exchange"
+    call.access.require_binding(binding.source, kind, binding.destination.name, binding.key)
+
+
+async def list_bindings(call: Call) -> Response:
+    bindings: list[Binding] = []
+    for vhost in call.vhosts():
+        bindings += [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)]
+        bindings += vhost.bindings()
+    return await _list(call, bindings)
+
+
+async def list_from_exchange(call: Call) -> Response:
+    name, vhost = (await find_exchange(call)).name, call.vhost
+    if not name:
+        return await _list(call, [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)])
+    return await _list(call, list(vhost.exchange(name).bindings))
+
+
+async def list_to_exchange(call: Call) -> Response:
+    name = (await find_exchange(call)).name
+    return await _list(call, call.vhost.bindings_to(Destination(False, name)))
+
+
+async def list_to_queue(call: Call) -> Response:
+    queue = await find_queue(call)
+    explicit = call.vhost.bindings_to(Destination(True, queue.name))
+    return await _list(call, [_implicit(queue.vhost, queue.name), *explicit])
+
+
+async def list_between(call: Call) -> Response:
+    return await _list(call, await _between(call))
+
+
+async def get_binding(call: Call) -> Response:
+    return single(call, _describe(await _find(call)))
+
+
+async def post_binding(call: Call) -> Response:
+    binding = (await call.body(BindingBody)).record(call.name("vhost"), *await _ends(call))
+    _require_access(call, binding)
+    await call.broker.topology.bind(binding, None)
+    parts = binding.destination.name, properties_key(binding)
+    location = "/".join(quote(part, safe="") for part in parts)
+    return Response(status_code=201, headers={"Location": location})
+
+
+async def delete_binding(call: Call) -> Response:
+    binding = await _find(call)
+    _require_access(call, binding)
+    await call.broker.topology.unbind(binding, None)
+    return no_content()
+
+
+def _routes_between(path: str) -> Routes:
+    return [
+        ("GET", path, list_between, Role.MANAGEMENT),
+        ("POST", path, post_binding, Role.MANAGEMENT),
+        ("GET", path + "/{properties_key}", get_binding, Role.MANAGEMENT),
+        ("DELETE", path + "/{properties_key}", delete_binding, Role.MANAGEMENT),
+    ]
+
+
+ROUTES: Routes = [
+    ("GET", "bindings", list_bindings, Role.MANAGEMENT),
+    ("GET", "bindings/{vhost}", list_bindings, Role.MANAGEMENT),
+    ("GET", "exchanges/{vhost}/{exchange}/bindings/source", list_from_exchange, Role.MANAGEMENT),
+    ("GET", "exchanges/{vhost}/{exchange}/bindings/destination", list_to_exchange, Role.MANAGEMENT),
+    ("GET", "queues/{vhost}/{queue}/bindings", list_to_queue, Role.MANAGEMENT),
+    *_routes_between("bindings/{vhost}/e/{source}/q/{queue}"),
+    *_routes_between("bindings/{vhost}/e/{source}/e/{exchange}"),
+]

@@ -1,0 +1,244 @@
+"""The JSON forms of things, in requests and in definitions files, and the records that they mean."""
+
+import binascii
+import hashlib
+from base64 import b64decode, b64encode
+from random import Random
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from broker.amqp.fields import canonical, decode_table, from_json, to_json
+from broker.catalog import changes
+from broker.catalog.patterns import Pattern
+from broker.catalog.policy_keys import APPLY_TO, QUEUE_TYPES, check_definition
+from broker.catalog.records import (
+    Binding,
+    Destination,
+    ExchangeRecord,
+    Permission,
+    PolicyRecord,
+    TopicPermission,
+    UserRecord,
+    VHostRecord,
+)
+from broker.http.calls import Json, bad_request, checked_name
+from broker.passwords import HASHING, SALT_BYTES, new_user
+from broker.topology import QueueDeclaration
+
+HASHING_PREFIX = "rabbit_password_hashing_"
+HASHINGS = ("sha256", "sha512", "md5")
+LIMITS = {"vhost": ("max-connections", "max-queues"), "user": ("max-connections", "max-channels")}
+UNSET = (None, "", "undefined")  # RabbitMQ's exports have all three.
+
+Tags = str | list[str] | None
+Integer = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
+
+
+def _tags(tags: Tags) -> tuple[str, ...]:
+    listed = tags.split(",") if isinstance(tags, str) else tags or ()
+    return tuple(checked_name("tag", tag.strip()) for tag in listed if tag.strip())
+
+
+def table_json(table: bytes) -> Json:
+    return to_json(decode_table(table)) if table else {}
+
+
+class VHostSettings(Struct):
+    description: str | None = None
+    tags: Tags = None
+    default_queue_type: str | None = None
+
+
+class VHostBody(VHostSettings):
+    metadata: VHostSettings | None = None
+
+    def record(self, current: VHostRecord) -> VHostRecord:
+        """What is left out stays as it is."""
+        sources = self, self.metadata or self, current
+        description = next(s.description for s in sources if s.description is not None)
+        tags = next((s.tags for s in (self, self.metadata or self) if s.tags is not None), None)
+        kind = next(s.default_queue_type for s in sources if s.default_queue_type not in UNSET)
+        if kind not in QUEUE_TYPES:
+            raise bad_request(f"default_queue_type must be one of {', '.join(QUEUE_TYPES)}")
+        return VHostRecord(
+            current.name, description, current.tags if tags is None else _tags(tags), kind
+        )
+
+
+def vhost_json(record: VHostRecord) -> Json:
+    settings = {
+        "description": record.description,
+        "tags": record.tags,
+        "default_queue_type": record.default_queue_type,
+    }
+    return {"name": record.name, **settings, "metadata": settings}
+
+
+class UserBody(Struct):
+    password: str | None = None
+    password_hash: str | None = None
+    hashing_algorithm: str | None = None
+    tags: Tags = None
+
+    def record(self, name: str, current: UserRecord | None, random: Random) -> UserRecord:
+        """What is left out stays as it is. With an empty password, no password is right."""
+        tags = current.tags if current and self.tags is None else _tags(self.tags)
+        if self.password and self.password_hash:
+            raise bad_request("give either password or password_hash, not both")
+        if self.password:
+            return new_user(name, self.password, tags, random)
+        if self.password_hash:
+            return UserRecord(name, *self._hash(self.password_hash), tags)
+        if self.password is not None or self.password_hash is not None:
+            return UserRecord(name, b"", HASHING, tags)
+        if current is None:
+            raise bad_request("a new user needs password or password_hash")
+        return UserRecord(name, current.password_hash, current.hashing, tags)
+
+    def _hash(self, encoded: str) -> tuple[bytes, str]:
+        """Old exports name no algorithm, but the length of a hash tells which it is."""
+        try:
+            salted = b64decode(encoded, validate=True)
+        except (binascii.Error, ValueError):
+            raise bad_request("password_hash is not base64") from None
+        named = (self.hashing_algorithm or "").removeprefix(HASHING_PREFIX)
+        if named and named not in HASHINGS:
+            known = ", ".join(HASHING_PREFIX + hashing for hashing in HASHINGS)
+            raise bad_request(f"hashing_algorithm must be one of {known}")
+        for hashing in [named] if named else HASHINGS:
+            if len(salted) == SALT_BYTES + hashlib.new(hashing).digest_size:
+                return salted, hashing
+        raise bad_request(f"password_hash has the wrong length for {named or 'any known hash'}")
+
+
+def user_json(user: UserRecord) -> Json:
+    return {
+        "name": user.name,
+        "password_hash": b64encode(user.password_hash).decode(),
+        "hashing_algorithm": HASHING_PREFIX + user.hashing,
+        "tags": user.tags,
+        "limits": user.limits,
+    }
+
+
+class LimitBody(Struct):
+    value: Integer | None
+
+
+def set_limit(holder: changes.Holder, name: str, limit: str, value: int | None) -> changes.SetLimit:
+    """A value below zero means no limit."""
+    if limit not in LIMITS[holder]:
+        raise bad_request(f"unknown limit '{limit}'; a {holder} has {' and '.join(LIMITS[holder])}")
+    return changes.SetLimit(holder, name, limit, None if value is None or value < 0 else value)
+
+
+class PermissionBody(Struct):
+    configure: str
+    write: str
+    read: str
+
+    def record(self, vhost: str, user: str) -> Permission:
+        patterns = (Pattern(text).text for text in (self.configure, self.write, self.read))
+        return Permission(vhost, user, *patterns)
+
+
+class TopicPermissionBody(Struct):
+    exchange: str
+    write: str
+    read: str
+
+    def record(self, vhost: str, user: str) -> TopicPermission:
+        patterns = (Pattern(text).text for text in (self.write, self.read))
+        return TopicPermission(vhost, user, checked_name("exchange", self.exchange), *patterns)
+
+
+class PolicyBody(Struct):
+    pattern: str
+    definition: Any
+    priority: Integer | None = None
+    apply_to: str | None = field(default=None, name="apply-to")
+
+    def record(self, vhost: str, name: str, is_operator: bool) -> PolicyRecord:
+        apply_to = self.apply_to or ("queues" if is_operator else "all")
+        allowed = [kind for kind in APPLY_TO if not is_operator or kind != "exchanges"]
+        if apply_to not in allowed:
+            raise bad_request(f"apply-to must be one of {', '.join(allowed)}, not {apply_to!r:.80}")
+        definition = from_json(self.definition)
+        check_definition(definition, is_operator)
+        pattern, priority = Pattern(self.pattern).text, self.priority or 0
+        return PolicyRecord(
+            vhost, name, pattern, canonical(definition), apply_to, priority, is_operator
+        )
+
+
+def policy_terms_json(policy: PolicyRecord) -> Json:
+    return {
+        "pattern": policy.pattern,
+        "apply-to": policy.apply_to,
+        "definition": table_json(policy.definition),
+        "priority": policy.priority,
+    }
+
+
+def policy_json(policy: PolicyRecord) -> Json:
+    return {"vhost": policy.vhost, "name": policy.name, **policy_terms_json(policy)}
+
+
+class ExchangeBody(Struct):
+    type: str = "direct"
+    durable: bool = True
+    auto_delete: bool = False
+    internal: bool = False
+    arguments: Any = None
+
+    def record(self, vhost: str, name: str) -> ExchangeRecord:
+        flags = self.durable, self.auto_delete, self.internal
+        return ExchangeRecord(vhost, name, self.type, *flags, canonical(from_json(self.arguments)))
+
+
+def exchange_json(record: ExchangeRecord) -> Json:
+    return {
+        "name": record.name,
+        "vhost": record.vhost,
+        "type": record.type,
+        "durable": record.durable,
+        "auto_delete": record.auto_delete,
+        "internal": record.internal,
+        "arguments": table_json(record.arguments),
+    }
+
+
+class QueueBody(Struct):
+    durable: bool = True
+    auto_delete: bool = False
+    arguments: Any = None
+    type: str | None = None
+
+    def declaration(self, vhost: str, name: str) -> QueueDeclaration:
+        arguments = from_json(self.arguments)
+        if arguments.get("x-queue-type") in UNSET:
+            arguments.pop("x-queue-type", None)
+            if self.type not in UNSET:
+                arguments["x-queue-type"] = self.type
+        return QueueDeclaration(vhost, name, self.durable, self.auto_delete, None, arguments)
+
+
+class BindingBody(Struct):
+    routing_key: str = ""
+    arguments: Any = None
+
+    def record(self, vhost: str, source: str, destination: Destination) -> Binding:
+        key = checked_name("routing key", self.routing_key)
+        return Binding(vhost, source, destination, key, canonical(from_json(self.arguments)))
+
+
+def binding_json(binding: Binding) -> Json:
+    return {
+        "source": binding.source,
+        "vhost": binding.vhost,
+        "destination": binding.destination.name,
+        "destination_type": "queue" if binding.destination.is_queue else "exchange",
+        "routing_key": binding.key,
+        "arguments": table_json(binding.arguments),
+    }

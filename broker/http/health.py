@@ -1,0 +1,130 @@
+"""Health checks: 200 if all is well, or else 503 with the reason."""
+
+from starlette.responses import Response
+
+from broker import errands
+from broker.amqp.message import address
+from broker.catalog.records import Owner
+from broker.http.calls import Call, Json, Role, Routes, json_response, not_found
+from broker.monitoring.vitals import gather_vitals, own_vitals
+from broker.node import Node
+from broker.topology import QueueDeclaration
+
+ALIVENESS_QUEUE = "aliveness-test"
+NO_PROPERTIES = b"\0\0"
+PROTOCOL_ALIASES = {"amqp091": "amqp", "amqp0.9.1": "amqp", "prometheus": "http"}
+
+
+def _verdict(problem: str | None, **details: object) -> Response:
+    if problem:
+        return json_response({"status": "failed", "reason": problem, **details}, 503)
+    return json_response({"status": "ok"})
+
+
+def readiness(node: Node) -> Response:
+    return _verdict(None if node.is_ready else "starting or stopping")
+
+
+def _alarms(call: Call, nodes: list[str]) -> Response:
+    alarms = call.broker.flow.alarms
+    raised = [{"node": node, "resource": low} for node in nodes for low in alarms.get(node, ())]
+    return _verdict("resource alarms are in effect" if raised else None, alarms=raised)
+
+
+async def cluster_alarms(call: Call) -> Response:
+    return _alarms(call, list(call.broker.flow.alarms))
+
+
+async def local_alarms(call: Call) -> Response:
+    return _alarms(call, [call.broker.services.cluster.name])
+
+
+async def in_service(call: Call) -> Response:
+    return readiness(call.node)
+
+
+async def metadata_store(call: Call) -> Response:
+    """Every vhost works wherever the metadata does."""
+    is_current = await call.catalog.catch_up()
+    return _verdict(None if is_current else "this node cannot reach a majority of the cluster")
+
+
+async def port_listener(call: Call) -> Response:
+    ports, wanted = list((await own_vitals(call.broker)).ports.values()), call.name("port")
+    problem = None if wanted in map(str, ports) else "No active listener"
+    return _verdict(problem, missing=wanted, ports=ports)
+
+
+async def protocol_listener(call: Call) -> Response:
+    protocols = list((await own_vitals(call.broker)).ports)
+    wanted = call.name("protocols").lower().split(",")
+    missing = [name for name in wanted if PROTOCOL_ALIASES.get(name, name) not in protocols]
+    return _verdict("No active listener" if missing else None, missing=missing, protocols=protocols)
+
+
+async def quorum_critical(call: Call) -> Response:
+    """Fails if a replicated group that works now would stop without this node."""
+    cluster, critical = call.broker.services.cluster, list[Json]()
+    for group, status in (await call.broker.status.gather(list(cluster.host.groups))).items():
+        if cluster.name in status.voters and len(status.voters) > 1 and status.spare_voters < 1:
+            record = cluster.catalog.queues.get(group) or cluster.catalog.delayed_exchanges.get(
+                group
+            )
+            if record is None:
+                critical.append({"name": "metadata", "virtual_host": None, "type": "metadata"})
+            else:
+                critical.append(
+                    {"name": record.name, "virtual_host": record.vhost, "type": record.type}
+                )
+    problem = "there are groups that would lose their quorum if this node were shut down"
+    shown = [
+        each for each in critical if not each["virtual_host"] or call.sees(each["virtual_host"])
+    ]
+    return _verdict(problem if critical else None, queues=shown)
+
+
+async def node_health(call: Call) -> Response:
+    """The check of RabbitMQ 3, which answers 200 either way."""
+    cluster = call.broker.services.cluster
+    name = call.name("node") if call.has("node") else cluster.name
+    if name not in cluster.metadata.registry.nodes:
+        raise not_found(f"no node '{name}' in this cluster")
+    if name != cluster.name and name not in await gather_vitals(call.broker):
+        return json_response({"status": "failed", "reason": "the node does not answer"})
+    if alarms := call.broker.flow.alarms.get(name):
+        return json_response({"status": "failed", "reason": f"low on {' and '.join(alarms)}"})
+    return json_response({"status": "ok"})
+
+
+async def aliveness(call: Call) -> Response:
+    """Declares a queue, and sends a message through it. Each check has a queue of its own."""
+    broker, access = call.broker, call.access
+    access.require("configure", "queue", ALIVENESS_QUEUE)
+    owner = Owner(broker.services.cluster.name, broker.services.random.getrandbits(63))
+    name = f"{ALIVENESS_QUEUE}-{owner.connection:x}"
+    message = address("", name), NO_PROPERTIES, b"test_message"
+    try:
+        declaration = QueueDeclaration(access.vhost, name, False, False, owner, {})
+        queue = broker.queues.open((await broker.topology.declare_queue(declaration)).record)
+        await errands.publish(broker, access, message)
+        fetched = await queue.get()
+    finally:
+        await broker.topology.delete_owned(owner)
+    return _verdict(
+        None if fetched and fetched.message == message else "the message did not arrive"
+    )
+
+
+ROUTES: Routes = [
+    ("GET", "health/checks/alarms", cluster_alarms, Role.MANAGEMENT),
+    ("GET", "health/checks/local-alarms", local_alarms, Role.MANAGEMENT),
+    ("GET", "health/checks/is-in-service", in_service, Role.MANAGEMENT),
+    ("GET", "health/checks/virtual-hosts", metadata_store, Role.MANAGEMENT),
+    ("GET", "health/checks/metadata-store/initialized", metadata_store, Role.MANAGEMENT),
+    ("GET", "health/checks/port-listener/{port}", port_listener, Role.MANAGEMENT),
+    ("GET", "health/checks/protocol-listener/{protocols}", protocol_listener, Role.MANAGEMENT),
+    ("GET", "health/checks/node-is-quorum-critical", quorum_critical, Role.MANAGEMENT),
+    ("GET", "healthchecks/node", node_health, Role.MONITORING),
+    ("GET", "healthchecks/node/{node}", node_health, Role.MONITORING),
+    ("GET", "aliveness-test/{vhost}", aliveness, Role.MANAGEMENT),
+]

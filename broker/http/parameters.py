@@ -1,0 +1,120 @@
+"""Routes about global parameters, and the vhost parameters that stand for something else."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from broker.catalog import changes
+from broker.catalog.catalog import Catalog
+from broker.catalog.vhost import VHost
+from broker.http.bodies import policy_terms_json
+from broker.http.calls import (
+    Call,
+    Json,
+    Role,
+    Routes,
+    bad_request,
+    json_response,
+    no_content,
+    not_found,
+)
+from broker.http.listing import listing
+
+CLUSTER_NAME = "cluster_name"
+OPERATOR_POLICY, VHOST_LIMITS = "operator_policy", "vhost-limits"
+
+
+class ParameterBody(msgspec.Struct):
+    value: Any
+
+    def change(self, name: str) -> changes.SetParameter:
+        if name == CLUSTER_NAME and not (self.value and isinstance(self.value, str)):
+            raise bad_request("the cluster's name must be text")
+        return changes.SetParameter(name, msgspec.json.encode(self.value))
+
+
+class ClusterNameBody(msgspec.Struct):
+    name: str
+
+
+def cluster_name(call: Call) -> str:
+    """Until it is given one, the name of its first founder."""
+    if named := call.catalog.now.parameters.get(CLUSTER_NAME):
+        return msgspec.json.decode(named, type=str)
+    return next(iter(call.broker.services.cluster.metadata.registry.nodes))
+
+
+def global_parameters_json(catalog: Catalog) -> list[Json]:
+    return [{"name": name, "value": msgspec.Raw(json)} for name, json in catalog.parameters.items()]
+
+
+def vhost_parameters_json(vhost: VHost) -> Iterator[Json]:
+    values = [
+        (OPERATOR_POLICY, policy.name, policy_terms_json(policy))
+        for policy in vhost.policies.values()
+        if policy.is_operator
+    ]
+    if vhost.record.limits:
+        values.append((VHOST_LIMITS, "limits", vhost.record.limits))
+    for component, name, value in values:
+        yield {"vhost": vhost.name, "component": component, "name": name, "value": value}
+
+
+def unsupported(component: str) -> str:
+    return f"parameters of the component '{component}' are not supported"
+
+
+async def list_parameters(call: Call) -> Response:
+    component = call.name("component") if call.has("component") else None
+    parameters = [each for vhost in call.vhosts() for each in vhost_parameters_json(vhost)]
+    return await listing(call, (p for p in parameters if component in (None, p["component"])))
+
+
+async def put_parameter(call: Call) -> Response:
+    hint = "operator policies and vhost limits have routes of their own"
+    raise bad_request(f"{unsupported(call.name('component'))} here; {hint}")
+
+
+async def list_global_parameters(call: Call) -> Response:
+    return await listing(call, global_parameters_json(call.catalog.now))
+
+
+async def get_global_parameter(call: Call) -> Response:
+    name = call.name("name")
+    if (json := call.catalog.now.parameters.get(name)) is None:
+        raise not_found()
+    return json_response({"name": name, "value": msgspec.Raw(json)})
+
+
+async def put_global_parameter(call: Call) -> Response:
+    return await call.put((await call.body(ParameterBody)).change(call.name("name")))
+
+
+async def delete_global_parameter(call: Call) -> Response:
+    return await call.delete(changes.SetParameter(call.name("name"), None))
+
+
+async def get_cluster_name(call: Call) -> Response:
+    return json_response({"name": cluster_name(call)})
+
+
+async def put_cluster_name(call: Call) -> Response:
+    body = await call.body(ClusterNameBody)
+    await call.catalog.change(ParameterBody(body.name).change(CLUSTER_NAME))
+    return no_content()
+
+
+ROUTES: Routes = [
+    ("GET", "parameters", list_parameters, Role.POLICYMAKER),
+    ("GET", "parameters/{component}", list_parameters, Role.POLICYMAKER),
+    ("GET", "parameters/{component}/{vhost}", list_parameters, Role.POLICYMAKER),
+    ("PUT", "parameters/{component}/{vhost}/{name}", put_parameter, Role.POLICYMAKER),
+    ("GET", "global-parameters", list_global_parameters),
+    ("GET", "global-parameters/{name}", get_global_parameter),
+    ("PUT", "global-parameters/{name}", put_global_parameter),
+    ("DELETE", "global-parameters/{name}", delete_global_parameter),
+    ("GET", "cluster-name", get_cluster_name, Role.MANAGEMENT),
+    ("PUT", "cluster-name", put_cluster_name),
+]

@@ -1,0 +1,64 @@
+"""Routes about policies and operator policies."""
+
+from functools import partial
+
+from starlette.responses import Response
+
+from broker.catalog import changes
+from broker.catalog.patterns import Pattern
+from broker.catalog.records import PolicyRecord
+from broker.http.bodies import PolicyBody, policy_json
+from broker.http.calls import Call, Json, Role, Routes, not_found
+from broker.http.listing import listing, single
+from broker.pacing import paced
+
+
+def _describe(call: Call, policy: PolicyRecord) -> Json:
+    name = call.catalog.name_too_slow_for(policy)
+    return policy_json(policy) | ({} if name is None else {"too_slow_for": name})
+
+
+async def list_policies(is_operator: bool, call: Call) -> Response:
+    policies = [policy for vhost in call.vhosts() for _, policy in sorted(vhost.policies.items())]
+    return await listing(
+        call, (_describe(call, p) for p in policies if p.is_operator == is_operator)
+    )
+
+
+async def get_policy(is_operator: bool, call: Call) -> Response:
+    policy = call.vhost.policies.get((is_operator, call.name("policy")))
+    if policy is None:
+        raise not_found()
+    return single(call, _describe(call, policy))
+
+
+async def put_policy(is_operator: bool, call: Call) -> Response:
+    body = await call.body(PolicyBody)
+    policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
+    pattern = Pattern(policy.pattern)
+    async for name in paced([*call.vhost.queues, *call.vhost.exchanges], per_turn=20):
+        if pattern.search(name) is None:
+            raise pattern.too_slow(name)
+    return await call.put(changes.PutPolicy(policy))
+
+
+async def delete_policy(is_operator: bool, call: Call) -> Response:
+    name = call.name("policy")
+    return await call.delete(changes.DeletePolicy(call.name("vhost"), name, is_operator))
+
+
+def _routes(path: str, is_operator: bool, editor: Role) -> Routes:
+    one = path + "/{vhost}/{policy}"
+    return [
+        ("GET", path, partial(list_policies, is_operator), Role.MANAGEMENT),
+        ("GET", path + "/{vhost}", partial(list_policies, is_operator), Role.MANAGEMENT),
+        ("GET", one, partial(get_policy, is_operator), Role.MANAGEMENT),
+        ("PUT", one, partial(put_policy, is_operator), editor),
+        ("DELETE", one, partial(delete_policy, is_operator), editor),
+    ]
+
+
+ROUTES = [
+    *_routes("policies", False, Role.POLICYMAKER),
+    *_routes("operator-policies", True, Role.ADMINISTRATOR),
+]

@@ -1,0 +1,69 @@
+"""Each node's own resources and counts."""
+
+import trio
+from msgspec import Struct
+
+from broker.broker import Broker
+from broker.node import Node
+from cluster.messenger import Procedure
+
+TIMEOUT_S = 0.5
+
+
+class Vitals(Struct):
+    uptime_s: float
+    memory_used_bytes: int
+    memory_limit_bytes: int
+    disk_free_bytes: int
+    disk_free_limit_bytes: int
+    replicas: int
+    leaders: int
+    connections: dict[str, int]  # These two are by vhost.
+    channels: dict[str, int]
+    host: str
+    ports: dict[str, int]  # By protocol.
+
+
+VITALS = Procedure("vitals", bool, Vitals)
+
+
+async def gather_vitals(broker: Broker) -> dict[str, Vitals]:
+    return await broker.services.cluster.messenger.call_all(VITALS, True, TIMEOUT_S)
+
+
+async def own_vitals(broker: Broker) -> Vitals:
+    cluster = broker.services.cluster
+    return await cluster.messenger.call(cluster.name, VITALS, True)
+
+
+class VitalsReporter:
+    def __init__(self, node: Node) -> None:
+        self._node, self._started_at = node, trio.current_time()
+        node.broker.services.cluster.messenger.serve(VITALS, self._report)
+
+    async def _report(self, _: bool) -> Vitals:
+        node, settings, flow = self._node, self._node.settings, self._node.broker.flow
+        cluster = node.broker.services.cluster
+        connections: dict[str, int] = {}
+        channels: dict[str, int] = {}
+        for connection in node.amqp.connections:
+            if vhost := connection.link.vhost:
+                connections[vhost] = connections.get(vhost, 0) + 1
+                channels[vhost] = channels.get(vhost, 0) + len(connection.channels)
+        return Vitals(
+            trio.current_time() - self._started_at,
+            flow.memory_used_bytes(),
+            flow.memory_limit_bytes,
+            cluster.holdings.store.free_bytes(),
+            settings.disk_free_limit_bytes,
+            len(cluster.host.groups),
+            sum(group.office is not None for group in cluster.host.groups.values()),
+            connections,
+            channels,
+            settings.bind,
+            {
+                "amqp": settings.amqp_port,
+                "http": settings.http_port,
+                "clustering": settings.cluster_port,
+            },
+        )
