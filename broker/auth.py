@@ -79,12 +79,12 @@ def authenticate(catalog: Catalog, name: str, password: bytes, client_host: str)
     user = catalog.users.get(name)
     if user is None or not is_password_of(user, password):
         raise LoginError("invalid credentials")
-    if name == LOOPBACK_USER and not _is_loopback(client_host):
+    if name == LOOPBACK_USER and not is_loopback(client_host):
         raise LoginError(f"{LOOPBACK_USER} may connect only from this machine")
     return user
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         address = ip_address(host)
     except ValueError:

@@ -12,6 +12,7 @@ from cluster.messenger import Procedure
 from raft.group import Group
 
 TIMEOUT_S = 0.5
+ELECTION_WAIT_S = 0.15  # A queue that was just declared is about to have a leader.
 GROUPS_PER_CALL = 500
 SAMPLE_S = 2.5  # A rate is the average over the last one or two of these.
 COUNTER_PREFIX = "total_"  # Figures with it only grow, and have rates.
@@ -68,11 +69,15 @@ class StatusBoard:
     async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
         """A group is missing if no node that answers in time leads it."""
         statuses: dict[int, GroupStatus] = {}
-        nodes = self._cluster.reachable()
-        for start in range(0, len(groups), GROUPS_PER_CALL):
-            silent = await self._ask(nodes, groups[start : start + GROUPS_PER_CALL], statuses)
-            nodes = [node for node in nodes if node not in silent]  # Each is waited for once.
-        return statuses
+        nodes, give_up_at = self._cluster.reachable(), trio.current_time() + ELECTION_WAIT_S
+        while True:
+            for start in range(0, len(groups), GROUPS_PER_CALL):
+                silent = await self._ask(nodes, groups[start : start + GROUPS_PER_CALL], statuses)
+                nodes = [node for node in nodes if node not in silent]  # Each is waited for once.
+            groups = [group for group in groups if group not in statuses]
+            if not groups or trio.current_time() >= give_up_at:
+                return statuses
+            await trio.sleep(ELECTION_WAIT_S / 5)
 
     async def traffic_by_vhost(self) -> dict[str, Traffic]:
         answers = await self._cluster.messenger.call_all(VHOST_TRAFFIC, True, TIMEOUT_S)
@@ -95,14 +100,13 @@ class StatusBoard:
                         statuses[status.group] = status
             silent.remove(node)
             if all(self._is_settled(group, statuses) for group in groups):
-                silent.clear()
                 nursery.cancel_scope.cancel()
 
-        with trio.move_on_after(TIMEOUT_S):
+        with trio.move_on_after(TIMEOUT_S) as deadline:
             async with trio.open_nursery() as nursery:
                 for node in nodes:
                     nursery.start_soon(ask, node)
-        return silent
+        return silent if deadline.cancelled_caught else []
 
     def _is_settled(self, group: int, statuses: dict[int, GroupStatus]) -> bool:
         return group in statuses and statuses[group].leader == self._cluster.leader_of(group)

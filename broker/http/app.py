@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from broker import console
 from broker.http import (
     bindings,
     clients,
@@ -18,6 +19,7 @@ from broker.http import (
     health,
     membership,
     messages,
+    metrics,
     nodes,
     parameters,
     policies,
@@ -72,6 +74,8 @@ def create_app(node: Node) -> ASGIApp:
 
     routes = [
         routing.Route("/api/health/checks/ready-to-serve-clients", readiness),
+        routing.Route("/metrics", metrics.endpoint(node)),
+        *console.routes(),
         *(routing.Route(f"/api/{r.path}", guarded(node, r), methods=[r.method]) for r in ROUTES),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})

@@ -1,4 +1,4 @@
-"""The JSON forms of things, in requests and in definitions files, and the records that they mean."""
+"""The JSON forms of things, in requests and in definitions files, and the records they mean."""
 
 import binascii
 import hashlib

@@ -31,7 +31,7 @@ async def list_exchanges(call: Call) -> Response:
 
 async def get_exchange(call: Call) -> Response:
     record = await find_exchange(call)
-    description = _describe(call, record) | {"incoming": [], "outgoing": []}
+    description: Json = _describe(call, record) | {"incoming": [], "outgoing": []}
     if record.group and (statuses := await call.broker.status.gather([record.group])):
         description["messages_delayed"] = statuses[record.group].figures["messages"]
     return single(call, description)

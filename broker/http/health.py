@@ -8,6 +8,7 @@ from broker.catalog.records import Owner
 from broker.http.calls import Call, Json, Role, Routes, json_response, not_found
 from broker.monitoring.vitals import gather_vitals, own_vitals
 from broker.node import Node
+from broker.replication import name_of
 from broker.topology import QueueDeclaration
 
 ALIVENESS_QUEUE = "aliveness-test"
@@ -22,7 +23,7 @@ def _verdict(problem: str | None, **details: object) -> Response:
 
 
 def readiness(node: Node) -> Response:
-    return _verdict(None if node.is_ready else "starting or stopping")
+    return _verdict(None if node.is_ready else node.unready_reason)
 
 
 def _alarms(call: Call, nodes: list[str]) -> Response:
@@ -63,23 +64,19 @@ async def protocol_listener(call: Call) -> Response:
 
 
 async def quorum_critical(call: Call) -> Response:
-    """Fails if a replicated group that works now would stop without this node."""
-    cluster, critical = call.broker.services.cluster, list[Json]()
-    for group, status in (await call.broker.status.gather(list(cluster.host.groups))).items():
-        if cluster.name in status.voters and len(status.voters) > 1 and status.spare_voters < 1:
-            record = cluster.catalog.queues.get(group) or cluster.catalog.delayed_exchanges.get(
-                group
+    cluster = call.broker.services.cluster
+    critical = await cluster.administration.critical_groups(cluster.name)
+    catalog, shown = call.catalog.now, list[Json]()
+    for group in critical:
+        record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
+        if record is None or call.sees(record.vhost):
+            named = (
+                {"name": record.name, "virtual_host": record.vhost, "type": record.type}
+                if record
+                else {}
             )
-            if record is None:
-                critical.append({"name": "metadata", "virtual_host": None, "type": "metadata"})
-            else:
-                critical.append(
-                    {"name": record.name, "virtual_host": record.vhost, "type": record.type}
-                )
-    problem = "there are groups that would lose their quorum if this node were shut down"
-    shown = [
-        each for each in critical if not each["virtual_host"] or call.sees(each["virtual_host"])
-    ]
+            shown.append({"readable_name": name_of(catalog, group), **named})
+    problem = "there are groups that would have no quorum if this node were shut down"
     return _verdict(problem if critical else None, queues=shown)
 
 

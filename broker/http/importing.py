@@ -51,10 +51,13 @@ def _name(entry: Json, key: str = "name") -> str:
     return checked_name(key, name)
 
 
-def _limits(holder: changes.Holder, name: str, limits: object) -> Changes:
+def _as_object(value: object) -> object:
     """Old exports have a list of pairs where newer ones have an object."""
-    given = _read(limits or {}, dict[str, bodies.Integer] | list[tuple[str, bodies.Integer]])  # type: ignore[arg-type,var-annotated]
-    for limit, value in dict(given).items():
+    return dict(_read(value, list[tuple[str, Any]])) if isinstance(value, list) else value
+
+
+def _limits(holder: changes.Holder, name: str, limits: object) -> Changes:
+    for limit, value in _read(_as_object(limits or {}), dict[str, bodies.Integer]).items():
         yield bodies.set_limit(holder, name, limit, value)
 
 
@@ -162,10 +165,8 @@ class Rehearsal:
             entry.get("value"),
         )
         if component == OPERATOR_POLICY:
-            terms = dict(_read(value, list[tuple[str, Any]])) if isinstance(value, list) else value
-            yield changes.PutPolicy(
-                _read(terms, bodies.PolicyBody).record(vhost, _name(entry), True)
-            )
+            terms = _read(_as_object(value), bodies.PolicyBody)
+            yield changes.PutPolicy(terms.record(vhost, _name(entry), True))
         elif component == VHOST_LIMITS:
             yield from _limits("vhost", vhost, value)
         else:

@@ -1,5 +1,8 @@
 """Routes about the cluster as a whole."""
 
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 import trio
 from starlette.responses import Response
 
@@ -12,6 +15,9 @@ from broker.http.parameters import cluster_name
 from broker.monitoring.vitals import Vitals, gather_vitals
 from broker.routing import EXCHANGE_TYPES
 from broker.status import Traffic
+from cluster.lookout import Sighting
+
+T = TypeVar("T")
 
 # Tools look for these before they use a feature.
 FEATURE_FLAGS = (
@@ -33,15 +39,22 @@ FEATURE_FLAGS = (
 )
 
 
-async def overview(call: Call) -> Response:
-    vhosts, total, vitals = call.vhosts(), Traffic(), {}
+async def _with_vitals(call: Call, ask: Callable[[], Awaitable[T]]) -> tuple[dict[str, Vitals], T]:
+    """Both at once, so that a silent node is waited for only once."""
+    vitals: dict[str, Vitals] = {}
 
     async def ask_nodes() -> None:
         vitals.update(await gather_vitals(call.broker))
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(ask_nodes)
-        traffic = await call.broker.status.traffic_by_vhost()
+        answer = await ask()
+    return vitals, answer
+
+
+async def overview(call: Call) -> Response:
+    vitals, traffic = await _with_vitals(call, call.broker.status.traffic_by_vhost)
+    vhosts, total = call.vhosts(), Traffic()
     for vhost in vhosts:
         total.add(traffic.get(vhost.name, Traffic()))
     pairs = [(node, vhost.name) for node in vitals.values() for vhost in vhosts]
@@ -89,15 +102,35 @@ def _vitals_json(vitals: Vitals) -> Json:
     }
 
 
+def _sighting_json(sighting: Sighting) -> Json:
+    return {
+        "paused": sighting.is_paused,
+        "partitions": list(sighting.unreachable_since_ms),
+        "partitions_since": sighting.unreachable_since_ms,
+        "partition_handling": {
+            "mode": sighting.mode,
+            "reason": sighting.mode_reason,
+            "cut_off": sighting.is_cut_off,
+            "decision": sighting.decision,
+            "decided_at": sighting.decided_at_ms,
+        },
+    }
+
+
 async def _describe_nodes(call: Call) -> list[Json]:
-    vitals = await gather_vitals(call.broker)
     cluster, alarms = call.broker.services.cluster, call.broker.flow.alarms
+    vitals, sightings = await _with_vitals(call, cluster.lookout.sightings)
     return [
         {
             "name": name,
             "type": "disc",
             "running": name in cluster.reachable(),
             "zone": node.zone or None,
+            "role": node.role,
+            "being_drained": node.is_draining,
+            "paused": False,
+            "partitions": [],
+            **(_sighting_json(sightings[name]) if name in sightings else {}),
             "mem_alarm": MEMORY in alarms.get(name, ()),
             "disk_free_alarm": DISK in alarms.get(name, ()),
             **(_vitals_json(vitals[name]) if name in vitals else {}),
