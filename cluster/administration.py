@@ -73,9 +73,13 @@ class Administration:
     # Looking
 
     async def replicas(self, groups: list[int]) -> list[ReplicaStatus]:
-        """Of every node that answers in time."""
+        """Of every node that answers in time. One that is asked in vain is not online."""
+        asked = list(self._messenger.peers)
         answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
-        return [status for node in sorted(answers) for status in answers[node]]
+        statuses = [status for node in sorted(answers) for status in answers[node]]
+        for status in statuses:
+            status.online = [n for n in status.online if n in answers or n not in asked]
+        return statuses
 
     async def leaders(self, groups: list[int]) -> dict[int, ReplicaStatus]:
         """A group is missing if it has no leader even after the time that an election takes."""
