@@ -129,6 +129,7 @@ class Node:
             settings.silence_timeout_s,
             settings.promote_after,
             settings.partition_handling,
+            settings.copy_rate,
         )
         cluster = Cluster(
             holdings, membership, Catalog, env.network, env.clock, env.random, nursery, env.log

@@ -18,6 +18,7 @@ from broker.textfiles import read_text
 from cluster.network import Address
 from cluster.partitions import AUTO, MODES
 from cluster.registry import NON_VOTER, VOTER
+from raft.pacing import COPY_BYTES_PER_S
 
 MIB = 1024 * 1024
 VARIABLE_PREFIX = "LEVERET_"
@@ -100,6 +101,12 @@ def _seconds_or_off(value: object) -> float:
     return _seconds(value)
 
 
+def _rate(value: object) -> int:
+    if (size_bytes := _size_bytes(value)) < MIB:
+        raise ValueError("it must be at least 1MiB")
+    return size_bytes
+
+
 def _address(value: object) -> Address:
     return Address.parse(_text(value).strip())
 
@@ -173,6 +180,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     promote_after: Annotated[
         float, Option(_seconds_or_off, "SECONDS|off", "When an absent voter loses its vote.")
     ] = 30.0
+    copy_rate: Annotated[
+        int, Option(_rate, "SIZE", "How much this node sends to new replicas each second.")
+    ] = COPY_BYTES_PER_S
     cluster_secret: Annotated[
         str, Option(_filled, "SECRET", "Shared by all nodes, to trust each other.", secret=True)
     ] = ""

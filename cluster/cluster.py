@@ -60,6 +60,7 @@ class Membership:
     silence_s: float
     promote_after_s: float
     partition_handling: str
+    copy_bytes_per_s: int
 
 
 class _MetadataLabel(Label, frozen=True):
@@ -121,6 +122,7 @@ class Cluster(Generic[CatalogT]):
         messenger.serve(AWAIT_APPLIED, self._promise_applied)
         self._client = self.host.switchboard.client(METADATA_GROUP, metadata.CODEC)
         self._client.on_news = lambda news: self.on_revoked()
+        self.host.outbox.pacer.bytes_per_s = membership.copy_bytes_per_s
         self._assemble(clock)
 
     def _assemble(self, clock: WallClock) -> None:
@@ -340,6 +342,7 @@ class Cluster(Generic[CatalogT]):
 
     def _on_metadata_applied(self, group: Group, machine: MetadataMachine[CatalogT]) -> None:
         self.metadata, self.applied_index = machine, group.state.index
+        self.host.switchboard.version = machine.registry.state.version
         label = msgpack.decode(group.log.label, type=_MetadataLabel)
         if label.applied_index < self.applied_index and len(machine.registry.nodes) > 1:
             label = _MetadataLabel(label.kind, label.founders, self.applied_index)

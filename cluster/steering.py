@@ -9,8 +9,8 @@ from cluster import metadata
 from cluster.membership import Member, Situation, next_configuration
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
 from raft.group import Group
-from raft.host import TICK_S, Host
-from raft.leadership import Leadership
+from raft.host import Host
+from raft.leadership import TICK_S, Leadership
 
 STEP_S = 0.05  # Groups are looked at this long after they moved, and not at every entry.
 GROUPS_PER_TURN = 256
