@@ -1,0 +1,47 @@
+"""Shorthand for stories about queues."""
+
+from broker.amqp.fields import canonical
+from broker.catalog.changes import DeletePolicy, PutPolicy
+from broker.catalog.records import PolicyRecord
+from chaos.client import ConnectionLost
+from chaos.sim.errands import Consumer
+
+
+def to(queue):
+    return {"dead_letter_exchange": "", "dead_letter_routing_key": queue}
+
+
+async def change(node, what):
+    await node.broker.services.catalog.change(what)
+
+
+async def set_policy(node, pattern, **definition):
+    """With no keys, it deletes the policy."""
+    table = canonical({key.replace("_", "-"): value for key, value in definition.items()})
+    put = PutPolicy(PolicyRecord("/", "policy", pattern, table))
+    await change(node, put if definition else DeletePolicy("/", "policy", False))
+
+
+async def declare_exchange(client, name, kind, bound=(), key="key", **arguments):
+    table = {key.replace("_", "-"): value for key, value in arguments.items()}
+    await client.call(client.channel.exchange_declare, name, kind, durable=True, arguments=table)
+    for queue in bound:
+        await client.call(client.channel.queue_bind, queue, name, key)
+
+
+async def fetch(client, queue):
+    """One unacknowledged delivery, or None."""
+    consumer = Consumer(client)
+    await client.get(queue, consumer.on_message)
+    return consumer.deliveries[0] if consumer.deliveries else None
+
+
+async def refusal(connecting, act):
+    """The reply code and text with which the broker ends what `act` does with a client."""
+    try:
+        async with connecting as client:
+            await act(client)
+            await client.pause(1)
+    except ConnectionLost as loss:
+        return str(loss)
+    return None

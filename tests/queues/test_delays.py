@@ -1,0 +1,133 @@
+"""The delayed exchange, and delayed retry."""
+
+import pytest
+import trio
+
+from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.story import story
+from tests.queues.support import declare_exchange, refusal, to
+
+DELAYED = "x-delayed-message"
+
+
+async def declare_later(node, queue="jobs"):
+    await node.declare(queue)
+    async with node.client() as client:
+        await declare_exchange(client, "later", DELAYED, [queue], x_delayed_type="direct")
+    return node.broker.services.catalog.now.vhosts["/"].exchanges["later"].record.group
+
+
+async def postpone(node, delay, *bodies, key="key", **headers):
+    await node.publish(key, *bodies, exchange="later", headers={"x-delay": delay, **headers})
+
+
+@story()
+async def test_delayed_messages_come_when_due_and_outlive_their_leader(cluster):
+    n1, *_ = await cluster.start(3)
+    room = await declare_later(n1)
+    await postpone(n1, 40_000, b"last")
+    await postpone(n1, "20000", b"second")
+    await postpone(n1, -5, b"at once")
+    assert await n1.drain("jobs") == [b"at once"]
+
+    leader = await cluster.leader(room)
+    leader.crash()
+    survivor = await cluster.leader(room, but=leader)
+    await trio.sleep(15)
+    assert await survivor.drain("jobs") == []
+    async with survivor.client() as client:
+        consumer = await Consumer.on(client, "jobs")
+        await consumer.received(2)
+    found = [(each.body, each.properties.headers) for each in consumer.deliveries]
+    assert found == [(b"second", {"x-delay": -20_000}), (b"last", {"x-delay": -40_000})]
+
+
+@story()
+async def test_a_delayed_message_survives_a_restart_and_follows_the_bindings_of_its_day(cluster):
+    (node,) = await cluster.start(1)
+    await declare_later(node)
+    await postpone(node, 9000, b"hidden", key="nowhere", BCC=["new"])
+    await postpone(node, 9000, b"unroutable", key="nowhere")
+    node.restart()
+    await cluster.ready()
+    async with node.client() as client:
+        await client.call(client.channel.queue_bind, "jobs", "later", "new")
+        consumer = await Consumer.on(client, "jobs")
+        await client.pause(12)
+    [delivery] = consumer.deliveries
+    assert (delivery.body, delivery.properties.headers) == (b"hidden", {"x-delay": -9000})
+
+
+@story()
+async def test_a_large_batch_keeps_its_order_and_leaves_nothing_behind(cluster):
+    (node,) = await cluster.start(1)
+    room = await declare_later(node)
+    bodies = [b"%0200d" % number for number in range(1500)]
+    await postpone(node, 500, *bodies)
+    async with node.client() as client:
+        consumer = await Consumer.on(client, "jobs")
+        await consumer.received(len(bodies))
+        await client.pause(1)
+    assert consumer.bodies == bodies
+    assert not node.groups[room].machine.snapshot()[1]
+
+
+@story()
+async def test_deleting_the_exchange_deletes_what_waits_in_it(cluster):
+    (node,) = await cluster.start(1)
+    room = await declare_later(node)
+    await postpone(node, 5000, b"never")
+    async with node.client() as client:
+        await client.call(client.channel.exchange_delete, "later")
+    await declare_later(node)
+    await trio.sleep(10)
+    assert (await node.drain("jobs"), room in node.groups) == ([], False)
+
+
+@story()
+async def test_a_dead_letter_may_be_delayed_by_an_exchange_named_like_its_queue(cluster):
+    (node,) = await cluster.start(1)
+    await declare_later(node)
+    await node.declare("later", message_ttl=1, **to("key") | {"dead_letter_exchange": "later"})
+    await node.publish("later", b"m", headers={"x-delay": 3000})
+    await trio.sleep(2)
+    assert await node.drain("jobs") == []
+    await trio.sleep(2)
+    assert await node.drain("jobs") == [b"m"]
+
+
+@story()
+async def test_a_delayed_exchange_needs_a_type_to_route_by(cluster):
+    (node,) = await cluster.start(1)
+    for arguments in ({}, {"x_delayed_type": DELAYED}, {"x_delayed_type": 7}):
+
+        async def act(client, arguments=arguments):
+            await declare_exchange(client, "later", DELAYED, **arguments)
+
+        assert (await refusal(node.client(), act)).startswith("406 PRECONDITION_FAILED - Invalid")
+    assert len(node.groups) == 1
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+@pytest.mark.parametrize(
+    ("retry_type", "waits_s"),
+    [("all", [2, 2, 4, 5, 5]), ("failed", [0, 2, 4, 5, 0]), ("returned", [2, 0, 0, 0, 5])],
+)
+@story()
+async def test_retries_wait_longer_with_each_failure(cluster, kind, retry_type, waits_s):
+    (node,) = await cluster.start(1)
+    retry = {"delayed_retry_type": retry_type, "delayed_retry_min": 2000, "delayed_retry_max": 5000}
+    await node.declare("jobs", kind, **retry)
+    async with node.client() as client:
+        (await Publisher.on(client)).send("jobs", b"m")
+        consumer, waited_s = await Consumer.on(client, "jobs"), []
+        await consumer.received(1)
+        nack, reject = client.channel.basic_nack, client.channel.basic_reject
+        for tag, give_back in enumerate((nack, reject, reject, reject, nack), 1):
+            started_s = trio.current_time()
+            give_back(tag, requeue=True)
+            await consumer.received(tag + 1)
+            waited_s.append(round(trio.current_time() - started_s))
+    assert waited_s == waits_s
+    counts = {"x-acquired-count": 5, "x-delivery-count": 3} if kind == "quorum" else None
+    assert consumer.deliveries[-1].properties.headers == counts
