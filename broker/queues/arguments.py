@@ -43,6 +43,7 @@ def name(value: Any) -> str | None:
 
 PLACEMENT_CHECKS: dict[str, Check] = {
     "x-queue-leader-locator": one_of(("client-local", "balanced", "random", "least-leaders")),
+    "x-non-voters": integer(0),
 }
 CHECKS: dict[str, Check] = {
     "x-message-ttl": integer(0, MAX_MILLISECONDS),

@@ -257,8 +257,11 @@ class Queue(ABC):
 
     def outage(self) -> str | None:
         """Why there is no point in waiting for this queue, if so."""
-        group = self.services.cluster.metadata.registry.groups.get(self.record.group)
-        if group is None or len(group.nodes) + len(group.leaving) > 1:
+        cluster = self.services.cluster
+        group = cluster.metadata.registry.groups.get(self.record.group)
+        if cluster.lookout.is_cut_off and cluster.leader_of(self.record.group) is None:
+            return f"{self.record} has no quorum on this side of a network partition"
+        if group is None or len(group.holders) > 1:
             return None
         if group.lost:
             return f"{self.record} has lost its only copy; delete it to start over: {group.lost}"

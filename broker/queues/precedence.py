@@ -6,6 +6,7 @@ from typing import Any
 from broker.amqp.fields import Table, decode_table
 from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
+from broker.queues.arguments import MAX_DEDUPLICATION_KEYS
 from broker.queues.rules import Deduplication, Retry, Rules
 from broker.routing import DELAYED_TYPE
 
@@ -85,6 +86,6 @@ def _deduplication(sources: _Sources, arguments: Table) -> Deduplication | None:
         return None
     return Deduplication(
         arguments.get("x-deduplication-header", DEDUPLICATION_HEADER),
-        sources.lower("cache-size", DEDUPLICATION_KEYS),
+        min(sources.lower("cache-size", DEDUPLICATION_KEYS), MAX_DEDUPLICATION_KEYS),
         sources.lower("cache-ttl"),
     )

@@ -27,7 +27,7 @@ class Deduplication(Struct, frozen=True):
     ttl_ms: int | None
 
 
-class Rules(Struct, frozen=True, omit_defaults=True):
+class Rules(Struct, frozen=True):
     is_classic: bool = False  # Returned messages resume their place; transient ones may be lost.
     auto_delete: bool = False
     single_active_consumer: bool = False

@@ -131,7 +131,7 @@ class Connection:
         link, flow = self.link, self._flow
         self._is_holding_back = True
         with trio.move_on_after(BLOCKED_NOTICE_S):
-            while flow.obstacle(link.unconfirmed_bytes) and not flow.alarms:
+            while flow.obstacle(link.unconfirmed_bytes) and not flow.blocking_alarms:
                 await flow.wait_for_change()
         if reason := flow.obstacle(link.unconfirmed_bytes):
             self._set_blocked(True, m.ConnectionBlocked(reason))

@@ -84,10 +84,13 @@ class Publishing:
         link, confirms, count = self._link, self.confirms, len(messages)
         ticket = confirms.issue(count) if confirms else None
         cost_bytes = (size_bytes + MESSAGE_COST_BYTES * count) * len(queues)
+        sent_at = trio.current_time()
 
         def on_done(receipt: Receipt) -> None:
             if confirms and ticket:
                 confirms.resolve(ticket, receipt.accepted)
+                if queues:
+                    self._flow.confirm_latencies.observe(trio.current_time() - sent_at, count)
             self._refused += count - receipt.accepted
             self._in_flight -= 1
             link.unconfirmed_bytes -= cost_bytes

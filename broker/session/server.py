@@ -14,7 +14,6 @@ class AmqpServer:
         self._broker = broker
         self._emptied = trio.lowlevel.ParkingLot()
         self._access_version = -1
-        self._revoked: list[int] = []
         broker.services.cluster.on_metadata_change.append(self._close_revoked)
 
     async def run(self, listener: Listener) -> None:
@@ -38,20 +37,13 @@ class AmqpServer:
                 self._emptied.unpark_all()
 
     def _close_revoked(self) -> None:
-        """Close the connections that have lost their user, their vhost or an exclusive queue."""
-        services = self._broker.services
-        catalog = services.catalog.now
+        """Close the connections that have lost their user, their vhost or their access to it."""
+        catalog = self._broker.services.catalog.now
         if catalog.access_version != self._access_version:
             self._access_version = catalog.access_version
             for connection in self.connections:
                 if connection.link.vhost and (error := connection.link.access.revocation()):
                     connection.fail(error, (0, 0))
-        if (revoked := catalog.revoked.get(services.cluster.name, [])) != self._revoked:
-            self._revoked, owners = list(revoked), set(revoked)
-            detail = "its exclusive queues were deleted while this node was cut off"
-            for connection in self.connections:
-                if connection.link.owner.connection in owners:
-                    connection.fail(AmqpError(Reply.CONNECTION_FORCED, detail), (0, 0))
 
     async def close_all(self, reason: str) -> None:
         for connection in self.connections:

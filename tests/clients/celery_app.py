@@ -18,7 +18,7 @@ def make_app(urls):
         broker_native_delayed_delivery_queue_type="quorum",
     )
 
-    @app.task(name="add")
+    @app.task(name="add", shared=False)
     def add(a, b):
         return a + b
 

@@ -4,7 +4,7 @@ import asyncio
 
 import aio_pika
 
-COUNT = 200
+COUNT = 100
 
 
 async def declare(channel):

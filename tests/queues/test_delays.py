@@ -3,8 +3,10 @@
 import pytest
 import trio
 
+from chaos.history import Delivered
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
+from chaos.workloads.journeys import Embargoed, nothing_comes_early
 from tests.queues.support import declare_exchange, refusal, to
 
 DELAYED = "x-delayed-message"
@@ -131,3 +133,24 @@ async def test_retries_wait_longer_with_each_failure(cluster, kind, retry_type, 
     assert waited_s == waits_s
     counts = {"x-acquired-count": 5, "x-delivery-count": 3} if kind == "quorum" else None
     assert consumer.deliveries[-1].properties.headers == counts
+
+
+@story()
+async def test_delays_keep_running_after_a_clock_that_was_a_day_ahead_is_set_right(cluster):
+    (node,) = await cluster.start(1)
+    await declare_later(node)
+    node.clock_offset_ms = 86_400_000
+    await postpone(node, 5000, b"before")
+    node.clock_offset_ms = 0
+    await trio.sleep(60)
+    await postpone(node, 5000, b"after")
+    await trio.sleep(4)
+    assert await node.drain("jobs") == [b"before"]
+    await trio.sleep(3)
+    assert await node.drain("jobs") == [b"after"]
+
+
+def test_the_simulators_checker_notices_an_early_message():
+    embargo = Embargoed("m", wait_s=2, at_s=10)
+    early, late = (Delivered("m", "q", "consumer", at_s=at_s) for at_s in (11.5, 12))
+    assert [v.what for v in nothing_comes_early([embargo, early, late])] == ["m came 0.500 s early"]

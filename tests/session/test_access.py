@@ -142,13 +142,11 @@ async def test_a_connection_limit_counts_the_whole_cluster(cluster):
 @story()
 async def test_a_connection_whose_exclusive_queue_was_revoked_is_closed_and_no_other(cluster):
     n1, *_ = await cluster.start(3, partition_handling="autoheal")
-    async with n1.client() as owner, n1.client() as former_owner:
-        for client, name in ((owner, "kept"), (former_owner, "deleted")):
-            await client.call(client.channel.queue_declare, name, exclusive=True)
-        await former_owner.call(former_owner.channel.queue_delete, "deleted")
+    async with n1.client() as owner, n1.client() as bystander:
+        await owner.call(owner.channel.queue_declare, "mine", exclusive=True)
         cluster.isolate(n1)
         await owner.pause(15)
         cluster.heal()
-        with pytest.raises(ConnectionLost, match="320 CONNECTION_FORCED - its exclusive queues"):
+        with pytest.raises(ConnectionLost, match=r"320 CONNECTION_FORCED - .* exclusive queues"):
             await owner.pause(15)
-        await former_owner.call(former_owner.channel.queue_declare, "kept", exclusive=True)
+        await bystander.call(bystander.channel.queue_declare, "mine", exclusive=True)

@@ -85,7 +85,7 @@ async def test_only_what_is_kept_too_long_times_out(cluster):
         steady = await Consumer.on(client, "jobs", prefetch=1)
         for _ in range(5):
             await client.pause(3)
-            await steady.ack_all()
+            client.channel.basic_ack(steady.deliveries[-1].tag)
     assert sorted(steady.bodies) == [*TEN[:4], b"forgotten"]
 
 

@@ -1,6 +1,6 @@
 """What real clients do without thinking twice."""
 
-import pika
+import pika.data
 
 from chaos.sim.errands import Consumer
 from chaos.sim.story import story
@@ -43,7 +43,7 @@ async def test_a_client_may_choose_a_tag_that_looks_like_the_brokers(cluster):
 async def test_a_redeclare_may_differ_in_form_but_not_in_meaning(cluster):
     (node,) = await cluster.start(1)
     await node.declare("jobs", max_length=5, message_ttl=9, dead_letter_exchange="")
-    wide = pika.compat.long
+    wide = pika.data.LongLong
     await node.declare("jobs", dead_letter_exchange="", message_ttl=wide(9), max_length=wide(5))
 
     async def redeclare(client):
