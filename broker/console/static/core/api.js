@@ -1,0 +1,92 @@
+// The management API. The login travels in a header that only this page can add, never in a
+// cookie, so another site's requests carry no authority.
+
+import { parse } from "./json.js";
+
+const TIMEOUT_MS = 30_000;
+const LOGIN_KEY = "leveret.login";
+
+export class ApiError extends Error {
+  constructor(status, reason) {
+    super(reason);
+    this.status = status;
+  }
+
+  /** A missing permission is a 401 too. */
+  get isLoginFailure() {
+    return this.status === 401 && this.message.startsWith("Login failed");
+  }
+}
+
+export const login = {
+  exists: () => sessionStorage.getItem(LOGIN_KEY) !== null,
+  forget: () => sessionStorage.removeItem(LOGIN_KEY),
+  remember(name, password) {
+    const bytes = new TextEncoder().encode(`${name}:${password}`);
+    sessionStorage.setItem(LOGIN_KEY, btoa(String.fromCharCode(...bytes)));
+  },
+};
+
+/** A template tag that escapes each name: path`queues/${vhost}/${name}`. */
+export function path(fixed, ...names) {
+  // A browser resolves these even when escaped, and the request would reach another object.
+  const dots = names.find((name) => name === "." || name === "..");
+  if (dots) throw new Error(`A browser cannot address the name "${dots}". Use leveret ctl.`);
+  return String.raw(fixed, ...names.map(encodeURIComponent));
+}
+
+async function send(method, target, body) {
+  try {
+    const response = await fetch(`api/${target}`, {
+      method,
+      body,
+      headers: {
+        Authorization: `Basic ${sessionStorage.getItem(LOGIN_KEY)}`,
+        "Content-Type": "application/json",
+      },
+      cache: "no-store",
+      // Over plain HTTP the node cannot tell a script's request from the user's, and "omit" keeps
+      // its 401 from opening the browser's prompt. Over TLS a client certificate may be needed.
+      credentials: isSecureContext ? "same-origin" : "omit",
+      signal: AbortSignal.timeout(TIMEOUT_MS),
+    });
+    return [response, await response.text()];
+  } catch {
+    const doubt = method === "GET" ? "" : " The request may still have taken effect.";
+    throw new ApiError(0, `This node does not answer.${doubt}`);
+  }
+}
+
+/** Sends `body` as it is, and returns the answer's text. */
+export async function request(method, target, body) {
+  const [response, answer] = await send(method, target, body);
+  if (response.ok) return answer;
+  const isJson = response.headers.get("Content-Type")?.includes("json");
+  const reason = isJson && parse(answer).reason;
+  throw new ApiError(response.status, reason || `The node answered ${response.status}.`);
+}
+
+async function call(method, target, body) {
+  const answer = await request(method, target, body && JSON.stringify(body));
+  return answer ? parse(answer) : null;
+}
+
+export const get = (target, query) =>
+  call("GET", query ? `${target}?${new URLSearchParams(query)}` : target);
+export const put = (target, body) => call("PUT", target, body);
+export const post = (target, body) => call("POST", target, body);
+export const remove = (target, body) => call("DELETE", target, body);
+
+/** A bare PUT would replace what already has the name. */
+export async function create(target, body) {
+  try {
+    await get(target, { columns: "name" });
+  } catch (error) {
+    if (error.status === 404) return put(target, body);
+    throw error;
+  }
+  throw new Error("That name is taken.");
+}
+
+/** A list of one virtual host, or of all if `vhost` is empty. */
+export const within = (list, vhost) => (vhost ? `${list}/${path`${vhost}`}` : list);

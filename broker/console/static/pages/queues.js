@@ -1,0 +1,84 @@
+// The list of queues and streams, and the form that adds one.
+
+import { create, path } from "../core/api.js";
+import { bytes } from "../core/format.js";
+import { go } from "../core/route.js";
+import { choice, entries, number, text } from "../widgets/fields.js";
+import { ask } from "../widgets/form.js";
+import { Listing } from "../widgets/listing.js";
+import { heading, primaryButton, queueLink, tag } from "../widgets/parts.js";
+import { queueState, replicaChips } from "../widgets/replicas.js";
+import { numberColumn, rateColumn, textColumn } from "../widgets/table.js";
+
+const ARGUMENTS = [
+  "x-dead-letter-exchange",
+  "x-dead-letter-routing-key",
+  "x-dead-letter-strategy",
+  "x-delivery-limit",
+  "x-expires",
+  "x-max-age",
+  "x-max-length",
+  "x-max-length-bytes",
+  "x-max-priority",
+  "x-message-deduplication",
+  "x-message-ttl",
+  "x-overflow",
+  "x-single-active-consumer",
+  "x-stream-compaction-key",
+  "x-stream-max-segment-size-bytes",
+];
+const VOTERS_ARGUMENT = { quorum: "x-quorum-initial-group-size", stream: "x-initial-cluster-size" };
+
+export const queueColumns = (withVhost) => [
+  { label: "Name", sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
+  withVhost && textColumn("Virtual host", "vhost"),
+  { label: "Type", sort: "type", cell: (queue) => tag(queue.type) },
+  { label: "State", sort: "state", cell: queueState },
+  { label: "Replicas", sort: "leader", cell: replicaChips },
+  numberColumn("Ready", "messages_ready"),
+  numberColumn("Unacked", "messages_unacknowledged"),
+  numberColumn("Size", "message_bytes", bytes),
+  numberColumn("Consumers", "consumers"),
+  rateColumn("Publish", "publish"),
+  rateColumn("Deliver", "deliver_get"),
+];
+
+export function queuesPage(app) {
+  const listing = new Listing(app, "queues", "queues", { byVhost: true });
+  return {
+    title: "Queues",
+    load: () => listing.load(),
+    view: (page) => [
+      heading(
+        "Queues and streams",
+        null,
+        primaryButton("Add queue", () => askToAdd(app, listing)),
+      ),
+      listing.view(page, queueColumns(listing.vhosts.length > 1)),
+    ],
+  };
+}
+
+function askToAdd(app, { vhosts, vhost: value }) {
+  ask(app, {
+    title: "Add a queue",
+    fields: [
+      text("name", "Name", { required: true }),
+      choice("vhost", "Virtual host", vhosts, { value }),
+      choice("type", "Type", ["quorum", "stream", "classic"]),
+      number("voters", "Voters", { min: 1, placeholder: "3, or every node if fewer" }),
+      number("nonVoters", "Non-voters", { min: 0, placeholder: "0" }),
+      entries("table", "Arguments", { keys: ARGUMENTS }),
+    ],
+    verb: "Add",
+    async submit({ name, vhost, type, voters, nonVoters, table }) {
+      if (voters && type === "classic") throw new Error("A classic queue has one voter.");
+      table["x-queue-type"] = type;
+      if (voters) table[VOTERS_ARGUMENT[type]] = voters;
+      if (nonVoters) table["x-non-voters"] = nonVoters;
+      await create(path`queues/${vhost}/${name}`, { durable: true, arguments: table });
+      go(["queues", vhost, name]);
+      return `Added ${name}.`;
+    },
+  });
+}

@@ -1,0 +1,42 @@
+// What is wrong with the cluster, above every page.
+
+import { h } from "../core/dom.js";
+import { listed } from "../core/format.js";
+
+const banner = (tone, title, text) =>
+  h("p", { class: `banner ${tone}` }, h("strong", {}, title), " ", text);
+const namesOf = (nodes) => listed(nodes.map((node) => node.name));
+
+export function banners(nodes, error, hasData) {
+  const alarms = [
+    ["mem_alarm", "Memory alarm."],
+    ["disk_free_alarm", "Disk alarm."],
+  ];
+  return [
+    error && banner("bad", error.message, hasData && "The figures below are the last known."),
+    partition(nodes),
+    alarms.map(([alarm, title]) => {
+      const raised = nodes.filter((node) => node[alarm]);
+      const text = `Publishers are blocked until it clears on ${namesOf(raised)}.`;
+      return raised.length > 0 && banner("bad", title, text);
+    }),
+  ];
+}
+
+/** From one side, a node that is down and one that is cut off look the same. */
+function partition(nodes) {
+  const silent = nodes.filter((node) => !node.running);
+  const paused = nodes.filter((node) => node.running && node.paused);
+  const isRunning = (name) => nodes.some((node) => node.name === name && node.running);
+  const brokenLinks = nodes
+    .filter((node) => node.running && node.partitions?.some(isRunning))
+    .map((node) => `${node.name} cannot reach ${listed(node.partitions.filter(isRunning))}.`);
+  const facts = [
+    silent.length > 0 && `${namesOf(silent)} cannot be reached from here.`,
+    ...brokenLinks,
+    paused.length > 0 && `Clients are refused on ${namesOf(paused)} until a majority is back.`,
+  ].filter(Boolean);
+  if (facts.length === 0) return null;
+  const title = brokenLinks.length > 0 ? "Network partition." : "Partition or node down.";
+  return banner(paused.length > 0 ? "bad" : "warn", title, facts.join(" "));
+}

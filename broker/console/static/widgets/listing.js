@@ -1,0 +1,101 @@
+// A list that the node filters, sorts and pages, so that its length does not matter.
+
+import { get, within } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { count } from "../core/format.js";
+import { button, muted } from "./parts.js";
+import { table } from "./table.js";
+
+const PAGE_SIZE = 50;
+const TYPING_PAUSE_MS = 200;
+
+export const vhostNames = async () =>
+  (await get("vhosts", { columns: "name" })).map((vhost) => vhost.name);
+
+export class Listing {
+  #app;
+  #query;
+  #typingTimer;
+
+  /** `list` is the API's route. With `byVhost`, the user can narrow it to one virtual host. */
+  constructor(app, list, noun, { byVhost = false } = {}) {
+    Object.assign(this, { list, noun, byVhost });
+    this.#app = app;
+    this.#query = app.route.query;
+  }
+
+  /** The virtual host that a form for a new entry starts with. */
+  get vhost() {
+    return this.#query.vhost || (this.vhosts.includes("/") ? "/" : this.vhosts[0]);
+  }
+
+  async load() {
+    if (this.byVhost) this.vhosts ??= await vhostNames();
+    const { vhost, name = "", sort = "", reverse, page } = this.#query;
+    const query = { name, sort, sort_reverse: Boolean(reverse), page_size: PAGE_SIZE };
+    const fetchPage = (number) => get(within(this.list, vhost), { ...query, page: number });
+    try {
+      return await fetchPage(page || 1);
+    } catch (error) {
+      if (!error.message.startsWith("page_out_of_range")) throw error;
+      return fetchPage(1); // The list has shrunk.
+    }
+  }
+
+  view(page, columns) {
+    const none = page.total_count ? `No ${this.noun} match.` : `There are no ${this.noun}.`;
+    const filters = [this.#search(), this.vhosts?.length > 1 && this.#vhostChoice()];
+    return h(
+      "section",
+      { class: "panel", "aria-label": this.noun },
+      h("header", {}, h("div", { class: "actions" }, filters), this.#pager(page)),
+      table(columns, page.items, { none, head: (column) => this.#head(column) }),
+    );
+  }
+
+  #change(changes) {
+    const isStillHere = this.#app.route.query === this.#query;
+    if (isStillHere) this.#app.setQuery({ page: "", ...changes });
+  }
+
+  #search() {
+    const oninput = ({ target }) => {
+      clearTimeout(this.#typingTimer);
+      this.#typingTimer = setTimeout(() => this.#change({ name: target.value }), TYPING_PAUSE_MS);
+    };
+    const labels = { "aria-label": "Filter by name", placeholder: "Filter by name  ( / )" };
+    const value = this.#query.name;
+    return h("input", { type: "search", value, oninput, "aria-keyshortcuts": "/", ...labels });
+  }
+
+  #vhostChoice() {
+    const option = (name) =>
+      h("option", { value: name, selected: name === this.#query.vhost }, name);
+    const onchange = ({ target }) => this.#change({ vhost: target.value });
+    const all = h("option", { value: "" }, "All virtual hosts");
+    return h("select", { "aria-label": "Virtual host", onchange }, all, this.vhosts.map(option));
+  }
+
+  #pager({ page, page_count: pageCount, item_count: shown, filtered_count: total }) {
+    const before = (page - 1) * PAGE_SIZE;
+    const turn = (label, to, key) =>
+      button(label, () => this.#change({ page: to }), {
+        disabled: to < 1 || to > pageCount,
+        "aria-keyshortcuts": key,
+      });
+    return h(
+      "div",
+      { class: "actions" },
+      muted(shown > 0 && `${count(before + 1)}–${count(before + shown)} of ${count(total)}`),
+      pageCount > 1 && [turn("Previous", page - 1, "["), turn("Next", page + 1, "]")],
+    );
+  }
+
+  #head({ label, kind, sort }) {
+    const isSorted = sort !== undefined && sort === this.#query.sort;
+    const order = isSorted && (this.#query.reverse ? "descending" : "ascending");
+    const reverse = isSorted ? !this.#query.reverse : kind === "number"; // The largest come first.
+    const content = sort ? button(label, () => this.#change({ sort, reverse })) : label;
+    return h("th", { class: kind, scope: "col", "aria-sort": order }, content);
+  }
+}
