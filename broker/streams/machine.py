@@ -180,7 +180,7 @@ class StreamMachine:
             "messages_ready": index.count,
             "messages_unacknowledged": 0,
             "message_bytes": index.size_bytes,
-            "published": index.next_offset,
+            "total_published": index.next_offset,
             "consumers": self.consumer_count,
             "tracked_consumers": len(state.positions),
             "segments": len(index.closed) + bool(index.active),
