@@ -106,10 +106,9 @@ class Nemesis:
         """From now on, `node` may log errors that contain any of these."""
         self._excuses.setdefault(node.name, []).extend(texts)
 
+    def explains(self, node_name: str, error: str) -> bool:
+        return any(text in error for text in self._excuses.get(node_name, ()))
+
     def unexplained_errors(self) -> list[Line]:
-        return [
-            line
-            for line in self.cluster.timeline.lines
-            if line.level in ERROR_LEVELS
-            and not any(text in str(line) for text in self._excuses.get(line.node, ()))
-        ]
+        errors = [line for line in self.cluster.timeline.lines if line.level in ERROR_LEVELS]
+        return [line for line in errors if not self.explains(line.node, str(line))]

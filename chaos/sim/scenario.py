@@ -10,6 +10,7 @@ from typing import Any
 from chaos.sim import scenarios
 from chaos.sim.cluster import SimulatedCluster
 from chaos.workloads.base import Workload
+from cluster.partitions import MODES
 
 Action = Callable[[SimulatedCluster], Awaitable[None]]
 
@@ -18,7 +19,8 @@ def usual_nodes(random: Random) -> list[dict[str, Any]]:
     """Mostly three, since a small cluster finds most bugs at the least cost."""
     (count,) = random.choices((3, 4, 5, 7), (76, 12, 9, 3))
     zones = random.choice(([""], ["a", "b", "c"]))
-    return [{"zone": zones[number % len(zones)]} for number in range(count)]
+    shared = {"partition_handling": random.choice(MODES), "promote_after": random.choice((1, 30))}
+    return [{"zone": zones[number % len(zones)], **shared} for number in range(count)]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from chaos.sim.nemesis import Fault, Nemesis
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
 from chaos.trial import run_trial
+from storage.inspection import inspect
 from storage.limits import KIB, Limits
 
 PATIENCE_S = 60  # For each thing that must happen once the faults have stopped.
@@ -73,6 +74,7 @@ async def _run(cluster: SimulatedCluster, scenario: Scenario, verdict: Verdict) 
             verdict.failures += await _await_healing(cluster)
             if scenario.check and not verdict.failures:
                 await scenario.check(cluster)
+            verdict.failures += _inspect_disks(cluster, nemesis)
     finally:
         verdict.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
     verdict.trace = xxh3_64_hexdigest(
@@ -120,6 +122,20 @@ async def _await_healing(cluster: SimulatedCluster) -> list[str]:
     while any(loose_ends(cluster)) and trio.current_time() < deadline:
         await trio.sleep(0.25)
     return [f"long after the faults, {what}" for what in loose_ends(cluster)]
+
+
+def _inspect_disks(cluster: SimulatedCluster, nemesis: Nemesis) -> list[str]:
+    """After one last power cut, `leveret inspect` finds no damage but what was planted."""
+    nodes = [node for node in cluster.nodes if node.is_ready]
+    for node in nodes:
+        node.discard()
+        node.disk.power_cut()
+    return [
+        f"inspecting {node}: {problem.message}"
+        for node in nodes
+        for problem in inspect(node.disk, node.settings.data_dir).problems
+        if not nemesis.explains(node.name, problem.message)
+    ]
 
 
 def _choose_faults(random: Random, scenario: Scenario) -> dict[str, Fault]:

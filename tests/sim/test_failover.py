@@ -11,8 +11,6 @@ from raft.host import ABANDON_AFTER_S
 from storage.limits import KIB, MIB
 from tests.sim.support import cast, figures, healed, notices, numbered
 
-KEEP_SERVING = {}
-
 
 @story()
 @pytest.mark.parametrize("harm", ["crash", "cut_power", "pause", "wipe"])
@@ -129,7 +127,7 @@ async def test_a_late_ack_from_a_node_that_was_given_up_on_settles_nothing(clust
 
 @story()
 async def test_without_a_majority_nothing_is_confirmed_and_memory_stays_bounded(cluster):
-    node, *others = await cluster.start(3, **KEEP_SERVING)
+    node, *others = await cluster.start(3, partition_handling="autoheal")
     await node.declare("orders")
     await node.declare("local", "classic")
     await node.publish("local", *numbered(3))
@@ -172,7 +170,7 @@ async def test_a_queue_redeclared_while_a_node_was_down_does_not_get_its_old_mes
 
 @story()
 async def test_a_slow_delete_does_not_remove_the_queue_that_came_after(cluster):
-    await cast(cluster, **KEEP_SERVING)
+    await cast(cluster, partition_handling="autoheal")
     quick = await cluster.leader(METADATA_GROUP)
     slow = cluster.others(quick)[0]
     async with slow.client() as client:
@@ -210,7 +208,7 @@ async def test_a_publish_is_confirmed_only_once_every_target_has_it(cluster):
 
 @story()
 async def test_a_node_that_missed_a_binding_catches_up_before_it_calls_anything_unroutable(cluster):
-    await cast(cluster, **KEEP_SERVING)
+    await cast(cluster, partition_handling="autoheal")
     informed = await cluster.leader(METADATA_GROUP)
     stale = cluster.others(informed)[0]
     cluster.isolate(stale)
