@@ -86,6 +86,8 @@ class Checkout:
         if run.death is None:
             totals.delivered += count
             totals.redelivered += count if run.returns else 0
+        else:
+            self._state.count_forwarding(run, 1)
         size_bytes = bytes_before - backlog.body_bytes + count * run.overhead_bytes
         history = run.returns, run.failures
         return op.Delivery(

@@ -191,8 +191,10 @@ class QueueMachine:
             run = holder.let_go(first, count)
             if run is None:
                 continue
-            if settle.outcome is Outcome.DONE:
-                state.totals.acknowledged += count if run.death is None else 0
+            if run.death is not None:
+                state.count_forwarding(run, -1)
+            elif settle.outcome is Outcome.DONE:
+                state.totals.acknowledged += count
             elif settle.outcome is Outcome.REJECT:
                 state.kill(run, Death.REJECTED)
             else:
@@ -324,7 +326,7 @@ class QueueMachine:
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
-            "messages_dlx": dead.count + sum(run.count for run in held) - unacked_count,
+            "messages_dlx": dead.count + self.state.forwarding_count,
             "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,

@@ -56,6 +56,8 @@ class QueueState(Struct):
     retries: Retries = field(default_factory=Retries)
     timetable: Timetable = field(default_factory=Timetable)
     dead: Backlog = field(default_factory=Backlog)  # All that the leader has to forward.
+    forwarding_count: int = 0  # Dead letters that a leader has taken, and not settled yet.
+    forwarding_bytes: int = 0
     totals: Totals = field(default_factory=Totals)
     last_used_ms: int = 0
     is_closed: bool = False
@@ -69,9 +71,14 @@ class QueueState(Struct):
             self.totals.dead_lettered += run.count
             self.dead.bury(run, death)
 
+    def count_forwarding(self, run: Run, step: int) -> None:
+        self.forwarding_count += step * run.count
+        self.forwarding_bytes += step * run.body_bytes
+
     def take_back(self, run: Run, has_failed: bool, now_ms: int) -> None:
         rules = self.rules
         if run.death is not None:  # It may or may not have been forwarded.
+            self.count_forwarding(run, -1)
             if rules.dead_letter_at_least_once:
                 self.dead.give_back(run, to_its_place=False)
             return
@@ -99,8 +106,8 @@ class QueueState(Struct):
     def room_for(self, run: Run) -> int:
         count, size_bytes = self._room()
         if self.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
-            count -= self.dead.count
-            size_bytes -= self.dead.body_bytes
+            count -= self.dead.count + self.forwarding_count
+            size_bytes -= self.dead.body_bytes + self.forwarding_bytes
         return run.count_within(max(0, count), size_bytes)
 
     def _must_shed(self) -> bool:

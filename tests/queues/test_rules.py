@@ -227,3 +227,25 @@ async def test_browsing_shows_the_order_of_delivery_and_takes_nothing(cluster):
     assert peek(0, 2) == peek(0, 9, max_bytes=15) == [(b"a", True), (b"urgent", False)]
     assert peek(3, 9) == [(b"c", False), (b"d", False)]
     assert await node.drain("jobs") == [b"a", b"urgent", b"b", b"c", b"d"]
+
+
+@story()
+async def test_dead_letters_without_a_target_fill_their_queue_and_outlive_its_leader(cluster):
+    n1, *_ = await cluster.start(3)
+    strategy = {"dead_letter_strategy": "at-least-once", "overflow": "reject-publish"}
+    await n1.declare("jobs", message_ttl=1, max_length=2, **strategy, **to("late"))
+    await n1.publish("jobs", b"a", b"b")
+    await trio.sleep(1)
+    (leader := await cluster.leader("jobs")).crash()
+    node = await cluster.leader("jobs", but=leader)
+    await trio.sleep(10)
+    async with node.client() as client:
+        (publisher := await Publisher.on(client)).send("jobs", b"refused")
+        await publisher.answered()
+    assert publisher.nacked == [1]
+
+    await node.declare("late")
+    await trio.sleep(2)
+    await node.publish("jobs", b"c", b"d")
+    await trio.sleep(1)
+    assert await node.drain("late") == [b"a", b"b", b"c", b"d"]
