@@ -1,0 +1,44 @@
+"""`python -m chaos drill`: rehearse one operation or outage on real processes."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from types import MappingProxyType
+
+import click
+
+from chaos.drills import membership, non_voters
+from chaos.drills.drill import Drill
+from chaos.drills.partitions import partition
+from cluster.partitions import MODES
+
+DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
+    {
+        "frozen-non-voters": non_voters.frozen_non_voters,
+        "promotion": non_voters.promotion,
+        "distant-non-voters": non_voters.distant_non_voters,
+        "grow-and-shrink": membership.grow_and_shrink,
+        "zone-loss": membership.zone_loss,
+        "rolling-restart": membership.rolling_restart,
+        **{f"partition-{mode}": partial(partition, mode) for mode in MODES},
+    }
+)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("name", type=click.Choice(list(DRILLS)))
+@click.option(
+    "--rate", type=click.FloatRange(1, 10_000), default=50, help="Messages/s per publisher."
+)
+def drill(name: str, rate: float) -> None:
+    """Rehearse an operation or an outage under load, and hold the cluster to its limits.
+
+    The partition drills need root and nftables.
+    """
+    logging.getLogger("pika").setLevel(logging.CRITICAL)
+    with ExitStack() as stack:
+        DRILLS[name](rehearsal := Drill(stack, rate, click.echo))
+    click.echo("FAILED." if rehearsal.failures else "Passed.")
+    sys.exit(bool(rehearsal.failures))
