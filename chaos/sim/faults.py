@@ -126,10 +126,16 @@ async def jump_clock(nemesis: Nemesis) -> None:
 # Disks
 
 
+def _perhaps_interrupt_recovery(nemesis: Nemesis, node: SimulatedNode) -> None:
+    if nemesis.random.random() < 0.5:
+        node.disk.crash_after(nemesis.random.randrange(nemesis.random.choice((20, 100))))
+
+
 async def wipe(nemesis: Nemesis) -> None:
     if node := nemesis.expendable():
         node.wipe()
         nemesis.rotten_files.clear()
+        _perhaps_interrupt_recovery(nemesis, node)
 
 
 async def flip_bit(nemesis: Nemesis) -> None:
@@ -149,6 +155,7 @@ async def flip_bit(nemesis: Nemesis) -> None:
     if nemesis.random.random() < 0.5:
         await nemesis.linger()
         node.crash()
+        _perhaps_interrupt_recovery(nemesis, node)
 
 
 async def fail_sync(nemesis: Nemesis) -> None:
