@@ -1,11 +1,5 @@
-from click.testing import CliRunner
-
-from broker.cli import main
 from broker.settings import OPTIONS, flag_of, variable_of
-
-
-def leveret(*arguments):
-    return CliRunner().invoke(main, [str(argument) for argument in arguments])
+from tests.cli.support import leveret
 
 
 def test_help_lists_every_setting_and_secrets_only_as_variables():

@@ -120,7 +120,7 @@ def test_a_bad_file_is_refused_with_its_cause(toml, written, cause):
         ({"amqp_port": "15672"}, "--amqp-port and --http-port are both 15672"),
         ({"bind": "localhost:5672"}, "without a port"),
         ({"name": "a b"}, "letters, digits"),
-        ({"max_message_bytes": "1GiB"}, "between 1 byte and 512MiB"),
+        ({"max_message_bytes": "1GiB"}, "between 1 byte and 128MiB"),
         ({"memory_limit_bytes": "0.4"}, "a fraction needs a unit"),
         ({"memory_limit_bytes": "2 gigs"}, "such as 1048576, 500MB or 2GiB"),
         ({"silence_timeout_s": "0"}, "above zero"),

@@ -1,0 +1,160 @@
+"""A client of the management API, on the standard library because that imports fastest."""
+
+import http.client
+import json
+import ssl
+from base64 import b64encode
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
+
+from broker.errors import FatalError
+
+DEFAULT_URL = "http://127.0.0.1:15672"
+CONNECT_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 120
+
+Json = dict[str, Any]
+
+
+class UnreachableError(FatalError):
+    """No answer came."""
+
+
+class RefusalError(FatalError):
+    """The answer was an error. The message is the node's reason."""
+
+    def __init__(self, status: int, reason: str, details: Json | None = None) -> None:
+        super().__init__(reason)
+        self.status, self.details = status, details or {}
+
+
+def path(template: str, *names: str) -> str:
+    """`template` with a name for each {}. An empty one would address another route."""
+    if "" in names:
+        raise FatalError("a name must not be empty")
+    return template.format(*(quote(name, safe="", errors="surrogateescape") for name in names))
+
+
+class Api:
+    def __init__(
+        self, url: str, environment: Mapping[str, str], ca_file: str | None, timeout_s: float | None
+    ) -> None:
+        self._url = _parse(url)
+        self._ca_file, self._timeout_s = ca_file, timeout_s or ANSWER_TIMEOUT_S
+        self._login = _login(self._url, environment)
+        self._prefix = quote(self._url.path, safe="/%").rstrip("/").removesuffix("/api")
+        self.address = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
+
+    def get(self, route: str, **query: str) -> Any:
+        return self.call("GET", route, query=query)
+
+    def call(
+        self,
+        method: str,
+        route: str,
+        body: object = None,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        """The decoded answer, or None if it is empty. Raises FatalError."""
+        target = f"{self._prefix}/api/{route}" + (f"?{urlencode(query)}" if query else "")
+        status, data = self._exchange(method, target, body, headers or {})
+        try:
+            answer = json.loads(data) if data or method == "GET" else None
+        except (ValueError, RecursionError):
+            raise FatalError(
+                f"{self.address} answered {status} without JSON; is that the management API?"
+            ) from None
+        if status >= 300:
+            details = answer if isinstance(answer, dict) else {}
+            raise RefusalError(status, self._explain(status, route, details), details)
+        return answer
+
+    def _exchange(
+        self, method: str, target: str, body: object, extra: Mapping[str, str]
+    ) -> tuple[int, bytes]:
+        login = b64encode(":".join(self._login).encode(errors="surrogateescape")).decode()
+        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json", **extra}
+        unknown = "" if method == "GET" else "; the change may still take effect"
+        with closing(self._connect()) as connection:
+            try:
+                content = None if body is None else json.dumps(body).encode()
+                connection.request(method, target, content, headers)
+                response = connection.getresponse()
+                data = response.read()
+            except TimeoutError:
+                cause = f"did not answer within {self._timeout_s:g} s"
+            except (OSError, http.client.HTTPException):
+                cause = "gave no HTTP answer (is that the management port, and is TLS on?)"
+            else:
+                return response.status, data
+        raise UnreachableError(f"{self.address} {cause}{unknown}")
+
+    def _connect(self) -> http.client.HTTPConnection:
+        url, timeout_s = self._url, min(CONNECT_TIMEOUT_S, self._timeout_s)
+        host = url.hostname or ""
+        try:
+            if url.scheme == "http":
+                connection = http.client.HTTPConnection(host, url.port or 80, timeout_s)
+            else:
+                connection = http.client.HTTPSConnection(
+                    host, url.port or 443, timeout=timeout_s, context=self._trust()
+                )
+            connection.connect()
+        except ssl.SSLCertVerificationError as error:
+            raise FatalError(
+                f"{self.address} is not trusted: {error.verify_message}; name its CA with --cacert"
+            ) from None
+        except (OSError, UnicodeError, http.client.InvalidURL) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UnreachableError(
+                f"cannot reach {self.address}: {cause}; --url or LEVERET_URL picks the node"
+            ) from None
+        connection.sock.settimeout(self._timeout_s)
+        return connection
+
+    def _trust(self) -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=self._ca_file)
+        except OSError as error:
+            raise FatalError(f"cannot use {self._ca_file} as a CA: {error.strerror}") from None
+
+    def _explain(self, status: int, route: str, details: Json) -> str:
+        reason = str(details.get("reason") or "")
+        if status == 401 and reason.startswith("Login failed"):
+            return (
+                f"{self.address} refused the login of '{self._login[0]}'; "
+                "set LEVERET_USER and LEVERET_PASSWORD"
+            )
+        if status == 404 and reason in ("", "Not Found"):
+            return f"{self.address} has no /api/{route}"
+        return reason or f"{self.address} answered {status}"
+
+
+def _parse(url: str) -> SplitResult:
+    """Errors do not quote it, since it may hold a password."""
+    has_scheme = "://" in url
+    try:
+        parts = urlsplit(url.strip() if has_scheme else f"http://{url.strip()}")
+        if parts.port is None and not has_scheme:
+            parts = parts._replace(netloc=f"{parts.netloc}:{urlsplit(DEFAULT_URL).port}")
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in "".join(parts[2:]):
+        raise FatalError(
+            f"the URL should read like {DEFAULT_URL} or https://USER:PASSWORD@HOST:PORT, "
+            "with any / ? # in the password percent-encoded"
+        )
+    return parts
+
+
+def _login(url: SplitResult, environment: Mapping[str, str]) -> tuple[str, str]:
+    """The last resort is what a node in this environment would found its cluster with."""
+    user = unquote(url.username or "") or environment.get("LEVERET_USER")
+    password = unquote(url.password or "") or environment.get("LEVERET_PASSWORD")
+    founder = environment.get("LEVERET_DEFAULT_USER") or "guest"
+    if not password and user in (None, "", founder):
+        password = environment.get("LEVERET_DEFAULT_PASS") or "guest"
+    return user or founder, password or ""

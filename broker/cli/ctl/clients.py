@@ -1,0 +1,105 @@
+"""Verbs about connections, channels and consumers."""
+
+import click
+
+from broker.cli.api import RefusalError, path
+from broker.cli.ctl.verbs import Columns, Subject
+from broker.cli.output import count
+from broker.cli.remote import Remote
+
+subject = Subject("Clients")
+
+subject.listing(
+    "list_connections",
+    "List connections, on all nodes.",
+    "connections",
+    Columns(
+        "user peer_host peer_port state",
+        "name node vhost channels ssl protocol timeout frame_max client_properties connected_at",
+        {"pid": "name"},
+    ),
+)
+subject.listing(
+    "list_channels",
+    "List channels, on all nodes.",
+    "channels",
+    Columns(
+        "name user consumer_count messages_unacknowledged",
+        "connection number node vhost confirm transactional prefetch_count messages_uncommitted",
+        {"pid": "name", "connection": "connection_details.name"},
+    ),
+)
+subject.listing(
+    "list_consumers",
+    "List a vhost's consumers.",
+    "consumers/{}",
+    Columns(
+        "queue_name channel consumer_tag ack_required prefetch_count active arguments",
+        "exclusive activity_status",
+        {
+            "queue_name": "queue.name",
+            "channel": "channel_details.name",
+            "channel_pid": "channel_details.name",
+        },
+    ),
+)
+subject.listing(
+    "list_stream_consumers",
+    "List a vhost's stream consumers, with their positions.",
+    "stream/consumers/{}",
+    Columns(
+        "stream consumer_tag messages_consumed offset offset_lag active",
+        "node tracked messages_unacknowledged prefetch_count",
+        {"stream": "queue.name", "messages_consumed": "consumed"},
+    ),
+)
+
+
+def _close(remote: Remote, name: str, explanation: str) -> None:
+    reason = ascii(explanation)[1:-1]  # A header holds only ASCII, on one line.
+    remote.api.call("DELETE", path("connections/{}", name), headers={"X-Reason": reason})
+
+
+def _close_each(remote: Remote, names: list[str], explanation: str) -> None:
+    with remote.out.progress("Closing connections", len(names)) as show:
+        for done, name in enumerate(names, 1):
+            try:
+                _close(remote, name, explanation)
+            except RefusalError as error:
+                if error.status != 404:  # Which means that it has left by itself.
+                    raise
+            show(done)
+    remote.out.done(f"Closed {count(len(names), 'connection')}.")
+
+
+@subject.verb()
+@click.argument("name")
+@click.argument("explanation")
+def close_connection(remote: Remote, name: str, explanation: str) -> None:
+    """Close the connection that `list_connections name` calls NAME."""
+    _close(remote, name, explanation)
+    remote.out.done(f"Closed connection '{name}'.")
+
+
+@subject.verb()
+@click.argument("explanation")
+@click.option("--global", "everywhere", is_flag=True, help="Whatever their vhost.")
+@click.option("--limit", type=click.IntRange(0), default=0, help="At most so many. 0: all.")
+def close_all_connections(remote: Remote, explanation: str, everywhere: bool, limit: int) -> None:
+    """Close a node's connections to a vhost."""
+    node = remote.node()
+    names = [
+        each["name"]
+        for each in remote.api.get("connections", columns="name,node,vhost")
+        if each["node"] == node and (everywhere or each["vhost"] == remote.vhost)
+    ]
+    _close_each(remote, names[: limit or None], explanation)
+
+
+@subject.verb()
+@click.argument("user")
+@click.argument("explanation")
+def close_all_user_connections(remote: Remote, user: str, explanation: str) -> None:
+    """Close a user's connections, on all nodes."""
+    connections = remote.api.get("connections", columns="name,user")
+    _close_each(remote, [each["name"] for each in connections if each["user"] == user], explanation)

@@ -1,0 +1,58 @@
+"""Verbs that export and import definitions."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from broker.cli.api import path
+from broker.cli.ctl.verbs import Subject
+from broker.cli.remote import Remote
+from broker.errors import FatalError
+
+subject = Subject("Definitions")
+
+
+@subject.verb()
+@click.argument("file", metavar="FILE|-")
+def export_definitions(remote: Remote, file: str) -> None:
+    """Save users, vhosts, policies and topology; with --vhost, one vhost's."""
+    vhost = remote.named_vhost
+    definitions = remote.api.get("definitions" if vhost is None else path("definitions/{}", vhost))
+    if file == "-":
+        remote.out.json(definitions)
+        return
+    try:
+        _save_privately(Path(file), json.dumps(definitions, indent=2) + "\n")
+    except OSError as error:
+        raise FatalError(f"cannot write {file}: {error.strerror}") from error
+    remote.out.done(f"Exported the definitions to {file}.")
+
+
+def _save_privately(target: Path, text: str) -> None:
+    """Only its owner may read the password hashes, and a failure leaves the last export whole."""
+    import tempfile  # Slow to import, and no other verb needs it.
+
+    if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
+        target.write_text(text)
+        return
+    target = target.resolve()
+    descriptor, partial = tempfile.mkstemp(dir=target.parent, prefix=".definitions-")
+    try:
+        with open(descriptor, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, target)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+@subject.verb()
+@click.argument("file", metavar="[FILE]", default="-")
+def import_definitions(remote: Remote, file: str) -> None:
+    """Declare what FILE or standard input holds, as `leveret apply` does."""
+    from broker.cli.apply import declare
+
+    declare(remote, [file], dry_run=False)

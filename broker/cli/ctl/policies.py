@@ -1,0 +1,73 @@
+"""Verbs about policies and parameters."""
+
+import click
+
+from broker.cli.api import path
+from broker.cli.ctl.verbs import Columns, Subject, parse_json, parse_object
+from broker.cli.remote import Remote
+
+subject = Subject("Policies and parameters")
+
+
+def _declare_verbs(noun: str, plural: str, route: str) -> None:
+    @subject.verb(f"set_{noun}".replace(" ", "_"), f"Create or replace the {noun} NAME.")
+    @click.argument("name")
+    @click.argument("pattern")
+    @click.argument("definition")
+    @click.option("--priority", type=int, default=0, help="Of those that match, the highest wins.")
+    @click.option(
+        "--apply-to",
+        metavar="KIND",
+        help="all, exchanges, queues, classic_queues, quorum_queues or streams.",
+    )
+    def set_policy(
+        remote: Remote,
+        name: str,
+        pattern: str,
+        definition: str,
+        priority: int,
+        apply_to: str | None,
+    ) -> None:
+        keys = parse_object(definition, "the definition")
+        policy = {"pattern": pattern, "definition": keys, "priority": priority}
+        if apply_to is not None:
+            policy["apply-to"] = apply_to
+        remote.api.call("PUT", path(route + "/{}/{}", remote.vhost, name), policy)
+        remote.out.done(f"Set {noun} '{name}' in vhost '{remote.vhost}'.")
+
+    @subject.verb(f"clear_{noun}".replace(" ", "_"), f"Delete the {noun} NAME.")
+    @click.argument("name")
+    def clear_policy(remote: Remote, name: str) -> None:
+        remote.api.call("DELETE", path(route + "/{}/{}", remote.vhost, name))
+        remote.out.done(f"Cleared {noun} '{name}' in vhost '{remote.vhost}'.")
+
+    columns = Columns("vhost name pattern apply-to definition priority")
+    name = f"list_{plural}".replace(" ", "_")
+    subject.listing(name, f"List a vhost's {plural}.", route + "/{}", columns)
+
+
+_declare_verbs("policy", "policies", "policies")
+_declare_verbs("operator policy", "operator policies", "operator-policies")
+
+
+@subject.verb()
+@click.argument("name")
+@click.argument("value")
+def set_global_parameter(remote: Remote, name: str, value: str) -> None:
+    """Store a JSON value for the whole cluster."""
+    body = {"value": parse_json(value, "the value")}
+    remote.api.call("PUT", path("global-parameters/{}", name), body)
+    remote.out.done(f"Set global parameter '{name}'.")
+
+
+@subject.verb()
+@click.argument("name")
+def clear_global_parameter(remote: Remote, name: str) -> None:
+    """Delete such a value."""
+    remote.api.call("DELETE", path("global-parameters/{}", name))
+    remote.out.done(f"Cleared global parameter '{name}'.")
+
+
+subject.listing(
+    "list_global_parameters", "List such values.", "global-parameters", Columns("name value")
+)

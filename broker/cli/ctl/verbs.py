@@ -1,0 +1,99 @@
+"""How verbs are declared."""
+
+import json
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import click
+
+from broker.cli.api import Json, path
+from broker.cli.remote import Remote, RemoteCommand, common_options
+from broker.errors import FatalError
+
+_EPILOG = "The options that all verbs share are in `leveret ctl --help`."
+
+
+class Subject:
+    """The verbs under one heading of the help."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.verbs: dict[str, click.Command] = {}
+
+    def verb(
+        self, name: str | None = None, help: str | None = None, epilog: str = _EPILOG
+    ) -> Callable[[Callable[..., None]], click.Command]:
+        """Makes a verb of a function whose first argument is a Remote."""
+
+        def declare(function: Callable[..., None]) -> click.Command:
+            verb, options = name or function.__name__, common_options(hidden=True)
+            make = click.command(verb, RemoteCommand, params=options, help=help, epilog=epilog)
+            self.verbs[verb] = make(function)
+            return self.verbs[verb]
+
+        return declare
+
+    def listing(self, name: str, help: str, route: str, columns: "Columns") -> None:
+        """A verb that shows a list, with the vhost in place of any {} in its route."""
+
+        @self.verb(name, help, epilog=columns.describe())
+        @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
+        def show(remote: Remote, chosen: tuple[str, ...]) -> None:
+            columns.show(remote, remote.api.get(path(route, remote.vhost)), chosen)
+
+
+class Columns:
+    """What a list can show. Any other field of the API works too, with dots for nested ones."""
+
+    def __init__(
+        self, default: str, more: str = "", fields: Mapping[str, str] | None = None
+    ) -> None:
+        """`fields` has the API's name for each column that rabbitmqctl calls otherwise."""
+        self._default, self._more, self._fields = default.split(), more.split(), fields or {}
+
+    def describe(self) -> str:
+        more = f" Others: {', '.join(self._more)}." if self._more else ""
+        return f"Columns by default: {', '.join(self._default)}.{more}\n\n{_EPILOG}"
+
+    def fields(self, chosen: tuple[str, ...]) -> dict[str, str]:
+        names = [name for word in chosen for name in word.replace(",", " ").split()]
+        return {name: self._fields.get(name, name) for name in names or self._default}
+
+    def show(self, remote: Remote, items: list[Json], chosen: tuple[str, ...] = ()) -> None:
+        fields, known = self.fields(chosen), self._default + self._more
+        for name, field in fields.items():
+            if name not in known and items and all(_lookup(item, field) is ... for item in items):
+                close = get_close_matches(name, known, n=1)
+                advice = f"did you mean {close[0]}?" if close else f"try {', '.join(known)}"
+                raise FatalError(f"there is no column '{name}'; {advice}")
+        rows = [
+            {
+                name: value
+                for name, field in fields.items()
+                if (value := _lookup(item, field)) is not ...
+            }
+            for item in items
+        ]
+        remote.out.table(rows, list(fields))
+
+
+def _lookup(item: Any, field: str) -> Any:
+    """Ellipsis if it has no such field."""
+    for key in field.split("."):
+        item = item.get(key, ...) if isinstance(item, dict) else ...
+    return item
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "" if '"' in text else "; did the shell take its double quotes?"
+        raise FatalError(f"{what} is not valid JSON: {error}{hint}") from None
+
+
+def parse_object(text: str, what: str) -> Json:
+    if not isinstance(value := parse_json(text, what), dict):
+        raise FatalError(f'{what} must be a JSON object, as in {{"key": 1}}')
+    return value

@@ -1,0 +1,90 @@
+"""Verbs about virtual hosts."""
+
+from collections.abc import Callable
+
+import click
+
+from broker.cli.api import path
+from broker.cli.ctl.verbs import Columns, Subject, parse_object
+from broker.cli.remote import Remote
+
+subject = Subject("Virtual hosts")
+
+subject.listing(
+    "list_vhosts",
+    "List vhosts.",
+    "vhosts",
+    Columns("name", "description tags default_queue_type messages cluster_state tracing"),
+)
+
+
+def _with_metadata(function: Callable[..., None]) -> Callable[..., None]:
+    for decorate in (
+        click.option("--default-queue-type", metavar="classic|quorum|stream"),
+        click.option("--tags", metavar="TAG,..."),
+        click.option("--description", metavar="TEXT"),
+        click.argument("name", metavar="VHOST"),
+    ):
+        function = decorate(function)
+    return function
+
+
+def _put(remote: Remote, name: str, metadata: dict[str, str | None]) -> None:
+    given = {key: value for key, value in metadata.items() if value is not None}
+    remote.api.call("PUT", path("vhosts/{}", name), given)
+
+
+@subject.verb()
+@_with_metadata
+def add_vhost(remote: Remote, name: str, **metadata: str | None) -> None:
+    """Create a vhost, in which you get every permission."""
+    _put(remote, name, metadata)
+    remote.out.done(f"Added vhost '{name}'.")
+
+
+@subject.verb()
+@_with_metadata
+def update_vhost_metadata(remote: Remote, name: str, **metadata: str | None) -> None:
+    """Change a vhost's description, tags or default queue type."""
+    remote.api.get(path("vhosts/{}", name))  # A PUT alone would create a misspelt one.
+    _put(remote, name, metadata)
+    remote.out.done(f"Updated vhost '{name}'.")
+
+
+@subject.verb()
+@click.argument("name", metavar="VHOST")
+def delete_vhost(remote: Remote, name: str) -> None:
+    """Delete a vhost and everything in it."""
+    remote.api.call("DELETE", path("vhosts/{}", name))
+    remote.out.done(f"Deleted vhost '{name}'.")
+
+
+def _replace_limits(remote: Remote, limits: dict[str, object]) -> None:
+    for limit, value in limits.items():
+        remote.api.call("PUT", path("vhost-limits/{}/{}", remote.vhost, limit), {"value": value})
+    for entry in remote.api.get(path("vhost-limits/{}", remote.vhost)):
+        for limit in entry["value"].keys() - limits.keys():
+            remote.api.call("DELETE", path("vhost-limits/{}/{}", remote.vhost, limit))
+
+
+@subject.verb()
+@click.argument("definition")
+def set_vhost_limits(remote: Remote, definition: str) -> None:
+    """Replace a vhost's max-connections and max-queues, given as JSON."""
+    _replace_limits(remote, parse_object(definition, "the definition"))
+    remote.out.done(f"Set the limits of vhost '{remote.vhost}'.")
+
+
+@subject.verb()
+def clear_vhost_limits(remote: Remote) -> None:
+    """Lift a vhost's limits."""
+    _replace_limits(remote, {})
+    remote.out.done(f"Cleared the limits of vhost '{remote.vhost}'.")
+
+
+@subject.verb()
+@click.option("--global", "everywhere", is_flag=True, help="Those of every vhost.")
+def list_vhost_limits(remote: Remote, everywhere: bool) -> None:
+    """List a vhost's limits."""
+    route = "vhost-limits" if everywhere else path("vhost-limits/{}", remote.vhost)
+    Columns("vhost limits", fields={"limits": "value"}).show(remote, remote.api.get(route))

@@ -1,0 +1,132 @@
+"""Reads JSON and YAML files as people save them, and refuses what would be a guess."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from broker.errors import FatalError
+from broker.textfiles import MAX_FILE_BYTES, decode_text, read_text
+
+MAX_VALUES = 1_000_000  # In one YAML document, with its aliases written out.
+SUFFIXES = (".json", ".yaml", ".yml")
+_TAG = "tag:yaml.org,2002:"
+_JSON_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null")}
+
+
+class Document(NamedTuple):
+    source: str
+    line: int | None  # Where it begins, in a format that can hold several.
+    content: Any
+
+    @property
+    def place(self) -> str:
+        return self.source if self.line is None else f"{self.source}, line {self.line}"
+
+
+def read_documents(name: str) -> list[Document]:
+    """Those in a file, in a directory's files or, for "-", on standard input. Never none."""
+    if name == "-":
+        name = "standard input"
+        if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+            raise FatalError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        documents = parse(decode_text(data, name), name)
+    else:
+        documents = [each for file in _files(name) for each in parse(read_text(file), str(file))]
+    if not documents:
+        raise FatalError(f"{name} holds no definitions or manifests")
+    return documents
+
+
+def _files(name: str) -> list[Path]:
+    if not name:
+        raise FatalError("the file's name is empty")
+    try:
+        entries = sorted(Path(name).iterdir())
+    except NotADirectoryError:
+        return [Path(name)]
+    except OSError as error:
+        raise FatalError(f"cannot read {name}: {error.strerror}") from error
+    return [f for f in entries if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
+
+
+def parse(text: str, source: str) -> list[Document]:
+    try:
+        if text.lstrip().startswith(("{", "[")) and not source.lower().endswith(SUFFIXES[1:]):
+            return [Document(source, None, json.loads(text, object_pairs_hook=_without_repeats))]
+        return list(_yaml_documents(text, source))
+    except json.JSONDecodeError as error:
+        place = f"{source}, line {error.lineno}, column {error.colno}"
+        raise FatalError(f"{place}: not valid JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise FatalError(f"{source}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, KeyError) as error:
+        raise FatalError(f"{source}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise FatalError(f"{source} is nested too deeply") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key!r:.80} appears twice in one object")
+        table[key] = value
+    return table
+
+
+def _yaml_documents(text: str, source: str) -> Iterator[Document]:
+    # Joining files leaves their byte order marks at the starts of lines.
+    loader = yaml.SafeLoader(text.replace("\n\ufeff", "\n"))
+    while loader.check_node():
+        node = loader.get_node()
+        assert node is not None
+        if _prepare(node, {}) > MAX_VALUES:
+            raise _problem(node, f"its aliases stand for more than {MAX_VALUES:,} values")
+        if (content := loader.construct_document(node)) is not None:
+            yield Document(source, node.start_mark.line + 1, content)
+
+
+def _prepare(node: yaml.Node, sizes: dict[int, float]) -> float:
+    """Make it mean what it does to Kubernetes, and return how many values it stands for."""
+    if id(node) in sizes:
+        return sizes[id(node)]
+    sizes[id(node)] = math.inf  # If it holds itself.
+    children: list[yaml.Node] = []
+    if isinstance(node, yaml.MappingNode):
+        _prepare_keys([key for key, _ in node.value])
+        children = [value for _, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = node.value
+    elif node.tag in (_TAG + "timestamp", _TAG + "value") or _is_base_60(node):
+        node.tag = _TAG + "str"
+    if node.tag not in _JSON_TAGS:
+        raise _problem(node, f"the tag {node.tag} has no meaning here")
+    sizes[id(node)] = 1 + sum(_prepare(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
+def _is_base_60(node: yaml.Node) -> bool:
+    """PyYAML would read 12:30 as 750."""
+    return node.tag in (_TAG + "int", _TAG + "float") and ":" in node.value
+
+
+def _prepare_keys(keys: list[yaml.Node]) -> None:
+    seen = set()
+    for key in keys:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _problem(key, "a key must be text; is this a template that was not filled in?")
+        if key.value in seen:
+            raise _problem(key, f"{key.value!r:.80} appears twice; is a --- missing above it?")
+        if key.tag != _TAG + "merge":
+            key.tag = _TAG + "str"
+            seen.add(key.value)
+
+
+def _problem(node: yaml.Node, text: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=node.start_mark)

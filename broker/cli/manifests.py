@@ -1,0 +1,159 @@
+"""Turns the manifests of RabbitMQ's topology operator into entries of a definitions file.
+
+Only their form is checked here. Whether they make sense is for the cluster to say.
+"""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from broker.cli.api import Json
+from broker.errors import FatalError
+
+API_VERSION = "rabbitmq.com/v1beta1"
+
+# These tell the operator where and how to act, and say nothing of what to declare.
+_OPERATOR_FIELDS = ("rabbitmqClusterReference", "deletionPolicy", "deleteIfEmpty", "deleteIfUnused")
+
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class Entry(NamedTuple):
+    section: str
+    origin: str
+    content: Any
+
+
+class Spec(Struct, rename="camel", kw_only=True):
+    section: ClassVar[str]
+
+    def entry(self) -> Json:
+        return msgspec.structs.asdict(self)
+
+
+class Vhost(Spec, kw_only=True):
+    section = "vhosts"
+    name: Name
+    tags: list[str] | None = None
+    default_queue_type: str | None = None
+    tracing: bool = False
+    limits: dict[str, int | None] = {}
+
+    def entry(self) -> Json:
+        if self.tracing:
+            raise msgspec.ValidationError("tracing is not supported")
+        return super().entry() | {"limits": {f"max-{key}": n for key, n in self.limits.items()}}
+
+
+class InVhost(Spec, kw_only=True):
+    vhost: str = ""
+
+
+class Exchange(InVhost, kw_only=True):
+    section = "exchanges"
+    name: Name
+    type: str = "direct"
+    durable: bool = False
+    auto_delete: bool = False
+    arguments: Json = {}
+
+
+class Queue(InVhost, kw_only=True):
+    section = "queues"
+    name: Name
+    type: str = ""
+    durable: bool | None = None
+    auto_delete: bool = False
+    arguments: Json = {}
+
+    def entry(self) -> Json:
+        kind = self.arguments.get("x-queue-type", self.type)
+        if self.type not in ("", kind):
+            raise msgspec.ValidationError("type and the argument x-queue-type differ")
+        durable = kind in ("quorum", "stream") if self.durable is None else self.durable
+        return super().entry() | {"durable": durable}
+
+
+class Binding(InVhost, kw_only=True):
+    section = "bindings"
+    source: Name
+    destination: Name
+    destination_type: str
+    routing_key: str = ""
+    arguments: Json = {}
+
+
+class Policy(InVhost, kw_only=True):
+    section = "policies"
+    name: Name
+    pattern: str
+    definition: Json
+    apply_to: str | None = None
+    priority: int = 0
+
+    def entry(self) -> Json:
+        return {key.replace("_", "-"): value for key, value in super().entry().items()}
+
+
+class OperatorPolicy(Policy):
+    section = "parameters"
+
+    def entry(self) -> Json:
+        place = {"vhost": self.vhost, "component": "operator_policy", "name": self.name}
+        return place | {"value": super().entry()}
+
+
+KINDS: dict[str, type[Spec]] = {
+    kind.__name__: kind for kind in (Vhost, Exchange, Queue, Binding, Policy, OperatorPolicy)
+}
+
+
+def entries(manifest: object, place: str, default_vhost: str) -> Iterator[Entry]:
+    """Of one manifest, or of a List of them as `kubectl get` prints it."""
+    if not isinstance(manifest, dict):
+        raise FatalError(f"{place}: expected a manifest, with apiVersion, kind and spec")
+    if isinstance(items := manifest.get("items"), list):
+        for index, item in enumerate(items):
+            yield from entries(item, f"{place}, items[{index}]", default_vhost)
+        return
+    origin = f"{place} ({_title(manifest)})"
+    try:
+        spec = _spec(manifest)
+        if isinstance(spec, InVhost):
+            spec.vhost = spec.vhost or default_vhost
+        yield Entry(spec.section, origin, spec.entry())
+    except msgspec.ValidationError as error:
+        message = str(error).replace("`$", "`spec")
+        advice = "; put it in quotes" if message.startswith("Expected `str") else ""
+        raise FatalError(f"{origin}: {message}{advice}") from None
+
+
+def _title(manifest: Json) -> str:
+    parts = (manifest.get("metadata"), manifest.get("spec"))
+    names = [part["name"] for part in parts if isinstance(part, dict) and "name" in part]
+    return f"{manifest.get('kind', 'manifest')!s:.80}" + (f" {names[0]!r:.80}" if names else "")
+
+
+def _spec(manifest: Json) -> Spec:
+    kind = KINDS.get(str(manifest.get("kind")))
+    if kind is None:
+        raise msgspec.ValidationError(f"kind must be one of {', '.join(KINDS)}")
+    if manifest.get("apiVersion") != API_VERSION:
+        raise msgspec.ValidationError(f"apiVersion must be {API_VERSION}")
+    if not isinstance(spec := manifest.get("spec"), dict):
+        raise msgspec.ValidationError("spec is missing, or its fields are not indented below it")
+    fields = [*kind.__struct_encode_fields__, *_OPERATOR_FIELDS]
+    _refuse_strangers(spec, fields, "spec")
+    _refuse_strangers(manifest, ["apiVersion", "kind", "metadata", "spec", "status"], "a manifest")
+    return msgspec.convert({key: value for key, value in spec.items() if value is not None}, kind)
+
+
+def _refuse_strangers(table: Json, fields: list[str], what: str) -> None:
+    for key in table:
+        if key not in fields:
+            close = get_close_matches(key, fields, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"it has {', '.join(fields)}"
+            raise msgspec.ValidationError(f"{what} has no field {key!r:.80}; {advice}")

@@ -1,0 +1,99 @@
+"""What the commands that talk to a node share: their options, and the means to act."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import click
+
+from broker.cli.api import DEFAULT_URL, Api
+from broker.cli.output import FORMATTERS, Output
+from broker.errors import FatalError
+
+_FIRST_POLL_S = 0.05
+_SLOWEST_POLL_S = 1.0
+
+
+def common_options(hidden: bool = False) -> list[click.Parameter]:
+    """They may stand before or after a verb, so they gather in the context."""
+
+    def option(*names: str, **details: Any) -> click.Option:
+        return click.Option(names, expose_value=False, callback=_keep, hidden=hidden, **details)
+
+    seconds = click.FloatRange(0, 1e6, min_open=True)
+    return [
+        option("--url", metavar="URL", help=f"Any node. Default: LEVERET_URL, or {DEFAULT_URL}."),
+        option("--cacert", metavar="FILE", help="The CA to trust for an https URL."),
+        option("-p", "--vhost", metavar="VHOST", help="The virtual host. Default: /."),
+        option("-n", "--node", metavar="NAME", help="The node meant. Default: the one asked."),
+        option("-t", "--timeout", type=seconds, metavar="SECONDS", help="How long to wait."),
+        option("--formatter", type=click.Choice(FORMATTERS), help="Default: table."),
+        option("--json", is_flag=True, help="Short for --formatter json."),
+        option("-q", "--quiet", is_flag=True, help="Print only results."),
+        option("--no-table-headers", is_flag=True, help="Leave out the names of columns."),
+        option("-s", "--silent", is_flag=True, help="Both of the last two."),
+    ]
+
+
+def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
+    if ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE:
+        ctx.meta.setdefault(__name__, {})[option.name] = value
+
+
+class Remote:
+    """One run of a command against a cluster."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
+        self._timeout_s: float | None = given.get("timeout")
+        self._started = time.monotonic()
+        self.api = Api(url, os.environ, given.get("cacert"), self._timeout_s)
+        self.out = Output(
+            "json" if "json" in given else given.get("formatter", "table"),
+            is_quiet="quiet" in given or "silent" in given,
+            has_headers="no_table_headers" not in given and "silent" not in given,
+        )
+        self.named_vhost: str | None = given.get("vhost")
+        self.vhost: str = given.get("vhost", "/")
+        self.named_node: str | None = given.get("node")
+        if self.named_node is not None:
+            self.find_node(self.named_node)  # Whoever names a stranger means another cluster.
+
+    def node(self) -> str:
+        """The name of the node that the command is about."""
+        return self.named_node or str(self.api.get("overview")["node"])
+
+    def find_node(self, name: str) -> dict[str, Any]:
+        nodes: dict[str, dict[str, Any]] = {node["name"]: node for node in self.api.get("nodes")}
+        if name not in nodes:
+            raise FatalError(
+                f"'{name}' is not a node of the cluster at {self.api.address} ({', '.join(nodes)})"
+            )
+        return nodes[name]
+
+    def polls(self, what: str) -> Iterator[None]:
+        """Yields at once and then ever more slowly. Raises FatalError after --timeout."""
+        for number in count(1):
+            yield
+            if self._timeout_s and time.monotonic() - self._started > self._timeout_s:
+                raise FatalError(f"waited {self._timeout_s:g} s for {what}")
+            time.sleep(min(_SLOWEST_POLL_S, _FIRST_POLL_S * number))
+
+    def wait(self, label: str, total: int, remaining: Callable[[], int]) -> None:
+        """Show progress until nothing remains. The cluster carries on if the waiting ends."""
+        with self.out.progress(label, total) as show:
+            for _ in self.polls(f"this, which carries on: {label}"):
+                left = remaining()
+                show(max(0, total - left))
+                if not left:
+                    return
+
+
+class RemoteCommand(click.Command):
+    """Its function gets a Remote as the first argument."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        assert self.callback is not None
+        return ctx.invoke(self.callback, Remote(ctx.meta.get(__name__, {})), **ctx.params)
