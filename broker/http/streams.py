@@ -5,7 +5,7 @@ from typing import Any
 from starlette.responses import Response
 
 from broker.catalog.records import QueueRecord
-from broker.http.calls import Call, Handler, bad_request, json_response
+from broker.http.calls import Call, Role, Routes, bad_request, json_response
 from broker.streams.census import Extent, Reading, list_segments, take_census
 from broker.streams.handle import StreamType
 
@@ -35,12 +35,9 @@ async def _find(call: Call) -> QueueRecord:
 
 
 async def _records(call: Call) -> list[QueueRecord]:
-    catalog, named = call.broker.services.catalog.now, call.request.path_params
-    if "queue" in named:
+    if call.has("queue"):
         return [await _find(call)]
-    if "vhost" in named:
-        return list(catalog.vhost(call.name("vhost")).queues.values())
-    return list(catalog.queues.values())
+    return [record for vhost in call.vhosts() for record in vhost.queues.values()]
 
 
 async def list_consumers(call: Call) -> Response:
@@ -58,9 +55,9 @@ async def get_segments(call: Call) -> Response:
     return json_response(await list_segments(call.broker.services.cluster, record.group))
 
 
-ROUTES: list[tuple[str, str, Handler]] = [
-    ("GET", "stream/consumers", list_consumers),
-    ("GET", "stream/consumers/{vhost}", list_consumers),
-    ("GET", "stream/consumers/{vhost}/{queue}", list_consumers),
-    ("GET", "stream/segments/{vhost}/{queue}", get_segments),
+ROUTES: Routes = [
+    ("GET", "stream/consumers", list_consumers, Role.MANAGEMENT),
+    ("GET", "stream/consumers/{vhost}", list_consumers, Role.MANAGEMENT),
+    ("GET", "stream/consumers/{vhost}/{queue}", list_consumers, Role.MANAGEMENT),
+    ("GET", "stream/segments/{vhost}/{queue}", get_segments, Role.MANAGEMENT),
 ]
