@@ -1,0 +1,131 @@
+"""Importing and exporting definitions."""
+
+import copy
+import hashlib
+import json
+from base64 import b64encode
+from pathlib import Path
+
+from chaos.sim.story import story
+from tests.api.support import Api, start
+
+SAMPLE = json.loads((Path(__file__).parents[1] / "samples" / "definitions.json").read_text())
+SALT = b"salt"
+
+FROM_RABBITMQ_3 = {
+    "rabbit_version": "3.5.7",
+    "users": [
+        {
+            "name": "old",
+            "password_hash": b64encode(SALT + hashlib.md5(SALT + b"secret").digest()).decode(),
+            "tags": "monitoring, policymaker",
+        },
+        {"name": "by-certificate", "password_hash": "", "tags": "management"},
+    ],
+    "vhosts": [{"name": "shop", "limits": [], "metadata": {"default_queue_type": "undefined"}}],
+    "parameters": [
+        {"vhost": "shop", "component": "vhost-limits", "name": "limits", "value": {"max-queues": 5}}
+    ],
+    "policies": [
+        {
+            "vhost": "shop",
+            "name": "ha",
+            "pattern": r"^(?!amq\.).*",
+            "definition": {"ha-mode": "all", "ha-sync-mode": "automatic"},
+        }
+    ],
+    "exchanges": [{"name": "amq.rabbitmq.trace", "vhost": "shop", "type": "topic"}],
+    "queues": [{"name": "jobs", "vhost": "shop", "durable": True, "arguments": []}],
+}
+
+
+def spoiled(section, index, **fields):
+    document = copy.deepcopy(SAMPLE)
+    document[section][index] |= fields
+    return document
+
+
+@story()
+async def test_a_bad_entry_is_named_and_nothing_changes(cluster):
+    [api] = await start(cluster)
+    before = await api.get("definitions")
+    twice = SAMPLE | {
+        "queues": [*SAMPLE["queues"], {"name": "parked", "vhost": "bookshop", "durable": False}]
+    }
+    for document, *fragments in [
+        (spoiled("bindings", 8, destination="typo"), "bindings[8]", "no queue 'typo'"),
+        (spoiled("queues", 2, durable=False), "queues[2] (name 'parked'", "non-durable"),
+        (spoiled("queues", 0, arguments={"x-max-length": "9"}), "'strays'", "x-max-length"),
+        (spoiled("exchanges", 1, type="ring"), "'orders'", "ring"),
+        (spoiled("policies", 2, definition={"max-aeg": "7D"}), "keep-a-week", "mean 'max-age'"),
+        (spoiled("permissions", 0, user="ghost"), "permissions[0]", "user 'ghost' not found"),
+        (spoiled("permissions", 0, read="("), "permissions[0]", "invalid pattern"),
+        (spoiled("users", 0, password_hash="AAAA"), "'checkout'", "wrong length"),
+        (spoiled("parameters", 0, component="shovel"), "parameters[0]", "'shovel'"),
+        (twice, "queues[8]", "inequivalent arg 'durable'"),
+        (SAMPLE | {"bindings": [7]}, "bindings[0]"),
+        (SAMPLE | {"queus": []}, "did you mean 'queues'"),
+        ({"kind": "Queue"}, "not definitions"),
+    ]:
+        answer = await api("POST", "definitions", document)
+        assert answer.status == 400
+        assert all(fragment in answer.reason for fragment in fragments), answer.reason
+        assert await api.get("definitions") == before
+
+
+@story()
+async def test_a_dry_run_says_what_is_new_and_changes_nothing(cluster):
+    [api] = await start(cluster)
+    await api.ok("PUT", "vhosts/bookshop")
+    before = await api.get("definitions")
+    plan = await api.ok("POST", "definitions", SAMPLE, dry_run="true")
+    assert [step["new"] for step in plan if step["section"] == "vhosts"] == [False, True]
+    assert await api.get("definitions") == before
+
+
+@story()
+async def test_an_export_survives_a_restart_and_imports_as_itself(cluster):
+    [api], [node] = await start(cluster), cluster.nodes
+    await api.ok(
+        "POST", "definitions", json.dumps(SAMPLE, indent=1).replace("\n", "\r\n").encode("utf-16")
+    )
+    await api.ok("PUT", "user-limits/checkout/max-connections", {"value": 3})
+    await api.ok("POST", "definitions/bookshop", {"queues": [{"name": "untyped"}]})
+    exported = await api.get("definitions")
+    await node.stop()
+    node.start()
+    await cluster.ready()
+    assert await Api(node).get("definitions") == exported
+    node.wipe()
+    node.start()
+    await cluster.ready()
+    api = Api(node)
+    await api.ok("POST", "definitions", exported)
+    assert await api.get("definitions") == exported
+
+
+@story()
+async def test_an_old_export_keeps_its_passwords_and_its_mirrors_become_replicas(cluster):
+    api, *_ = await start(cluster, 3)
+    await api.ok("POST", "definitions", FROM_RABBITMQ_3)
+    assert (await api.get("whoami", auth=("old", "secret")))["tags"] == [
+        "monitoring",
+        "policymaker",
+    ]
+    assert (await api("GET", "whoami", auth=("by-certificate", ""))).status == 401
+    assert await api.get("vhost-limits/shop") == [{"vhost": "shop", "value": {"max-queues": 5}}]
+    group = cluster.nodes[0].broker.services.catalog.now.vhost("shop").queue("jobs").group
+    await cluster.until(lambda: len(cluster.replicas(group)) == 3)
+
+
+@story()
+async def test_a_large_import_takes_few_log_entries_and_lists_whole(cluster):
+    [api], [node] = await start(cluster), cluster.nodes
+    names = [f"q{number:04}" for number in range(600)]
+    before = node.broker.services.cluster.applied_index
+    await api.ok("POST", "definitions/%2F", {"queues": [{"name": name} for name in names]})
+    assert node.broker.services.cluster.applied_index - before < 20
+    listed = await api.get("queues", columns="name,state,message_stats.publish")
+    assert listed == [
+        {"name": name, "state": "running", "message_stats": {"publish": 0}} for name in names
+    ]
