@@ -44,7 +44,6 @@ class _Stored(Struct):
     parameters: dict[str, bytes]
     policy_version: int
     access_version: int
-    revoked: dict[str, list[int]]
 
 
 def _put(records: dict[K, V], key: K, record: V) -> bool:
@@ -70,7 +69,6 @@ class Catalog:
         self.vhosts: dict[str, VHost] = {}
         self.queues: dict[int, QueueRecord] = {}  # By group.
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
-        self.revoked: dict[str, list[int]] = {}  # By node: connections whose queues were taken.
         self.parameters: dict[str, bytes] = {}  # As JSON.
         self.policy_version = 0  # Grows whenever any policy may have changed.
         self.access_version = 0  # The same for whatever a user may do.
@@ -249,11 +247,8 @@ class Catalog:
         return dict.fromkeys(self._homes.values())
 
     def abandon(self, registry: Registry, node: str) -> None:
-        queues = [self.queues[group] for group, home in self._homes.items() if home == node]
-        if owners := [queue.owner.connection for queue in queues if queue.owner]:
-            self.revoked[node] = owners
-        for queue in queues:
-            self._delete_queue(registry, queue.group)
+        for group in [group for group, home in self._homes.items() if home == node]:
+            self._delete_queue(registry, group)
         self._sweep_delayed_exchanges(registry)
 
     def snapshot(self) -> bytes:
@@ -273,7 +268,6 @@ class Catalog:
                 self.parameters,
                 self.policy_version,
                 self.access_version,
-                self.revoked,
             )
         )
 
@@ -297,5 +291,5 @@ class Catalog:
             self._change_access(changes.PutTopicPermission(topic))
         for policy in stored.policies:
             self.vhosts[policy.vhost].policies[policy.is_operator, policy.name] = policy
-        self.parameters, self.revoked = stored.parameters, stored.revoked
+        self.parameters = stored.parameters
         self.policy_version, self.access_version = stored.policy_version, stored.access_version

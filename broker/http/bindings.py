@@ -49,7 +49,10 @@ async def _between(call: Call) -> list[Binding]:
 
 async def _find(call: Call) -> Binding:
     """Some tools give the bare routing key for a binding that has no arguments."""
-    wanted, bindings = unquote(call.request.path_params["properties_key"]), await _between(call)
+    wanted, bindings = (
+        unquote(call.request.path_params.get("properties_key", "~")),
+        await _between(call),
+    )
     found = [binding for binding in bindings if properties_key(binding) == wanted]
     found += [binding for binding in bindings if binding.key == wanted and not binding.arguments]
     if not found:
@@ -116,6 +119,7 @@ def _routes_between(path: str) -> Routes:
     return [
         ("GET", path, list_between, Role.MANAGEMENT),
         ("POST", path, post_binding, Role.MANAGEMENT),
+        ("DELETE", path, delete_binding, Role.MANAGEMENT),  # AMQPStorm, for an empty routing key.
         ("GET", path + "/{properties_key}", get_binding, Role.MANAGEMENT),
         ("DELETE", path + "/{properties_key}", delete_binding, Role.MANAGEMENT),
     ]

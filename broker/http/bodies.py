@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from broker.amqp.fields import canonical, decode_table, from_json, to_json
+from broker.amqp.fields import Table, canonical, decode_table, from_json, to_json
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.policy_keys import APPLY_TO, QUEUE_TYPES, check_definition
@@ -38,6 +38,14 @@ Integer = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
 def _tags(tags: Tags) -> tuple[str, ...]:
     listed = tags.split(",") if isinstance(tags, str) else tags or ()
     return tuple(checked_name("tag", tag.strip()) for tag in listed if tag.strip())
+
+
+def _settings(given: object) -> Table:
+    """Some tools write every number with a point, as in 5.0."""
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in from_json(given).items()
+    }
 
 
 def table_json(table: bytes) -> Json:
@@ -164,7 +172,7 @@ class PolicyBody(Struct):
         allowed = [kind for kind in APPLY_TO if not is_operator or kind != "exchanges"]
         if apply_to not in allowed:
             raise bad_request(f"apply-to must be one of {', '.join(allowed)}, not {apply_to!r:.80}")
-        definition = from_json(self.definition)
+        definition = _settings(self.definition)
         check_definition(definition, is_operator)
         pattern, priority = Pattern(self.pattern).text, self.priority or 0
         return PolicyRecord(
@@ -216,7 +224,7 @@ class QueueBody(Struct):
     type: str | None = None
 
     def declaration(self, vhost: str, name: str) -> QueueDeclaration:
-        arguments = from_json(self.arguments)
+        arguments = _settings(self.arguments)
         if arguments.get("x-queue-type") in UNSET:
             arguments.pop("x-queue-type", None)
             if self.type not in UNSET:

@@ -73,7 +73,7 @@ async def exposition(broker: Broker, with_names: bool) -> bytes:
 
 
 def _labels(record: QueueRecord) -> Labels:
-    return {"vhost": record.vhost, "queue": record.name}
+    return {"vhost": record.vhost, "queue": record.name, "type": record.type}
 
 
 def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator[Family]:

@@ -129,3 +129,22 @@ async def test_a_large_import_takes_few_log_entries_and_lists_whole(cluster):
     assert listed == [
         {"name": name, "state": "running", "message_stats": {"publish": 0}} for name in names
     ]
+
+
+@story()
+async def test_whole_numbers_written_with_a_point_are_integers(cluster):
+    [api] = await start(cluster)
+    document = json.loads(json.dumps(SAMPLE), parse_int=float)
+    await api.ok("POST", "definitions", document)
+    await api.ok("POST", "definitions", SAMPLE)
+    assert b'"x-max-length":10000,' in (await api("GET", "queues/bookshop/strays")).body
+
+
+@story()
+async def test_a_binding_with_an_empty_key_is_deleted_without_naming_the_key(cluster):
+    [api] = await start(cluster)
+    path = "bindings/%2F/e/amq.direct/e/amq.topic"
+    for key in ("", "kept"):
+        await api.ok("POST", path, {"routing_key": key})
+    await api.ok("DELETE", f"{path}/")
+    assert [binding["routing_key"] for binding in await api.get(path)] == ["kept"]

@@ -95,7 +95,7 @@ async def test_checks_and_metrics_notice_a_lost_node_and_an_alarm(cluster):
     assert (await api.get("nodes/n1"))["partitions"] == ["n3"]
     metrics = await scrape(api)
     assert (metrics["groups_at_risk",], metrics["peer_reachable", "n3"]) == (2, 0)
-    assert metrics["queue_replica_lag_entries", "jobs", "n3", "/"] > 0
+    assert metrics["queue_replica_lag_entries", "jobs", "n3", "quorum", "/"] > 0
     assert metrics["confirm_latency_seconds_count",] == 2
     assert metrics["fsync_latency_seconds_count",] > 0
 
@@ -106,7 +106,7 @@ async def test_names_stay_text_in_metrics_and_strangers_get_only_totals(cluster)
     name = 'a"} 9\\b'
     await node.declare(name)
     await node.publish(name, b"", b"")
-    assert (await scrape(api))["queue_messages", name, "/"] == 2
+    assert (await scrape(api))["queue_messages", name, "quorum", "/"] == 2
     for auth in (None, await api.add_user("ann", "management")):
         metrics = await scrape(api, auth=auth)
         assert metrics["queue_messages",] == 2
