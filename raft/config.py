@@ -15,6 +15,7 @@ class Configuration(Struct, frozen=True):
 
     voters: dict[str, int] = {}
     non_voters: tuple[str, ...] = ()
+    revision: int = 0  # Of the wishes that it follows. It means nothing to Raft.
 
     @property
     def members(self) -> tuple[str, ...]:
