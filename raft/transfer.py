@@ -1,8 +1,10 @@
 """Sending a snapshot, with the live entries that it names, to a follower that is too far behind."""
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
+import trio
 from msgspec import DecodeError, Struct, msgpack
 
 from raft.group import Group
@@ -12,6 +14,7 @@ from storage.entry import Entry, Snapshot
 from storage.ranges import IndexRanges
 
 CHUNK_BYTES = 1 << 20
+STALL_S = 300
 
 
 class Offer(Struct, tag=True):
@@ -44,9 +47,24 @@ _decoder = msgpack.Decoder(Offer | Accepted | Entries | Piece | Finished)
 _Step = TypeVar("_Step")
 
 
+@contextmanager
+def _unless_stalled() -> Iterator[None]:
+    """A transfer holds a slot and pins entries, so it must not hang on a link that is healthy."""
+    with trio.move_on_after(STALL_S):
+        yield
+        return
+    raise ConnectionError("the snapshot transfer has stalled")
+
+
+async def _say(stream: BulkStream, step: bytes) -> None:
+    with _unless_stalled():
+        await stream.send(step)
+
+
 async def _expect(stream: BulkStream, *expected: type[_Step]) -> _Step:
     try:
-        step = _decoder.decode(await stream.receive())
+        with _unless_stalled():
+            step = _decoder.decode(await stream.receive())
     except DecodeError as error:
         raise ConnectionError(f"malformed snapshot transfer: {error}") from error
     if not isinstance(step, expected):
@@ -80,19 +98,19 @@ async def send_snapshot(
     try:
         with group.log.pin(snapshot.live):
             offer = Offer(group.id, leader_term, snapshot.index, snapshot.term)
-            await stream.send(msgpack.encode(offer))
+            await _say(stream, msgpack.encode(offer))
             answer = await _expect(stream, Accepted, Finished)
             if not isinstance(answer, Accepted):
                 return snapshot.index
             check()
             for chunk in _chunks(group, snapshot.live.above(answer.held_through)):
-                await stream.send(payload := msgpack.encode(Entries(chunk)))
+                await _say(stream, payload := msgpack.encode(Entries(chunk)))
                 await rest(len(payload))
                 check()
         encoded = msgpack.encode(snapshot)
         for start in range(0, len(encoded), CHUNK_BYTES):
             end = start + CHUNK_BYTES
-            await stream.send(msgpack.encode(Piece(encoded[start:end], end >= len(encoded))))
+            await _say(stream, msgpack.encode(Piece(encoded[start:end], end >= len(encoded))))
         await _expect(stream, Finished)
     finally:
         del group.compactor.sending[node]
@@ -114,7 +132,7 @@ async def receive_snapshot(
         install = group.log.begin_install(group.state.index)
         installed = False
         try:
-            await stream.send(msgpack.encode(Accepted(install.held_through)))
+            await _say(stream, msgpack.encode(Accepted(install.held_through)))
             pieces: list[Piece] = []
             while not (pieces and pieces[-1].is_last):
                 step = await _expect(stream, Entries, Piece)
@@ -131,4 +149,4 @@ async def receive_snapshot(
         finally:
             if not installed:
                 install.abort()
-    await stream.send(msgpack.encode(Finished()))
+    await _say(stream, msgpack.encode(Finished()))
