@@ -38,10 +38,11 @@ def open_holdings(
         raise StorageError(f"`leveret recover` was interrupted in {directory.path}; run it again")
     try:
         store = directory.open_store(log, limits)
-        if identity.founding and METADATA_GROUP not in store.logs:
+        is_rebuilding = identity.loss and store.logs
+        if (identity.founding or is_rebuilding) and METADATA_GROUP not in store.logs:
             raise DamageError(directory.path, 0, "its log is missing")
     except DamageError as damage:
-        if identity.founding is None or not identity.others:
+        if not identity.others:  # `founding` is no guide: an interrupted rebuild has cleared it.
             raise
         # The new id comes first: the old one must never be seen with an empty store.
         renewed = replace(identity, node_id=new_id(random), founding=None, loss=str(damage))
