@@ -67,17 +67,19 @@ def thin(batch: Batch, kept: Sequence[int]) -> Batch:
 def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list[Message]:
     """Add the offset as the first header, with no decoding.
 
-    Neighbours tend to agree up to the size of their headers, so that part is rebuilt only when
-    it changes.
+    Messages have few distinct beginnings up to the size of their headers, and none is a prefix
+    of another, so each is rebuilt once.
     """
     stamped = []
-    start, head, at = b"", b"", 0
+    heads: dict[bytes, bytes] = {}
+    at = 0
     for (address, properties, body), offset in zip(messages, offsets, strict=True):
         if 0x0F in properties and _OFFSET_NAME in properties:  # The first test is far cheaper.
             properties = _without_offset(properties)
-        if not (at and properties.startswith(start)):
+        head = heads.get(properties[:at])
+        if head is None:
             start, head = _open_headers(properties)
-            at = len(start)
+            heads[start], at = head, len(start)
         stamped.append((address, head + _pack_offset(base + offset) + properties[at:], body))
     return stamped
 
