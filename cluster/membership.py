@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cluster.registry import GroupRecord
 from raft.config import Configuration
 
@@ -55,11 +57,20 @@ def next_configuration(now: Situation) -> Configuration | None:
 
     A step that takes the leader's own vote means that it should hand over first.
     """
+    revision = now.wanted.revision
+    if revision < now.config.revision:  # It could bring back replicas that are being deleted.
+        return None
     for step in (_unseat_replaced, _admit, _promote, _dismiss, _demote, _stand_in, _respread):
         changed = step(now)
         if changed and _has_working_quorum(changed, now.members):
-            return changed
-    return None
+            return replace(changed, revision=revision)
+    return replace(now.config, revision=revision) if revision > now.config.revision else None
+
+
+def released(now: Situation) -> list[str]:
+    """The nodes that may delete their replica, given that `now.config` is committed."""
+    is_current = now.config.revision == now.wanted.revision
+    return [node for node in now.wanted.leaving if is_current and node not in now.members]
 
 
 def _has_working_quorum(config: Configuration, members: Mapping[str, Member]) -> bool:

@@ -6,7 +6,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
-from cluster.membership import Member, Situation, next_configuration
+from cluster.membership import Member, Situation, next_configuration, released
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
 from raft.group import Group
 from raft.host import Host
@@ -94,9 +94,8 @@ class Steering:
         now = Situation(core.config, record, members, core.node, reclaims_votes)
         config = next_configuration(now)
         if config is None:
-            for node in record.leaving:
-                if node not in members:
-                    self._retire(record, node)
+            for node in released(now):
+                self._retire(record, node)
             if not self._is_in_service(core.node):
                 self._step_aside(group, now, may_settle=False)
         elif core.node not in config.voters:

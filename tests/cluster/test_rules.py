@@ -6,7 +6,7 @@ from broker.amqp.fields import canonical
 from broker.catalog.records import QueueRecord
 from broker.replication import goal_of
 from cluster import partitions, roster
-from cluster.membership import Member, Situation, next_configuration
+from cluster.membership import Member, Situation, next_configuration, released
 from cluster.partitions import AUTOHEAL, PAUSE_MINORITY, Stance
 from cluster.placement import Candidate, Goal, Layout, balance, place, plan
 from cluster.registry import METADATA_GOAL, GroupRecord, NodeRecord, RefusedError, Registry
@@ -96,6 +96,18 @@ def test_where_three_votes_end_up(voters, standbys, traits, outcome):
     assert step is None
     assert sorted(config.voters) == outcome.split()
     assert sorted(config.members) == sorted(wanted.nodes)
+
+
+def test_a_leader_with_an_old_registry_cannot_bring_back_a_released_replica():
+    def situation(config, nodes, leaving, revision):
+        wanted = GroupRecord(2, "queue", nodes, 1, {}, Goal(1), leaving=leaving, revision=revision)
+        return Situation(config, wanted, {"a1": Member(1, "a")}, "a1")
+
+    config = Configuration({"a1": 1})
+    assert released(situation(config, ["a1"], ["b1"], 2)) == []
+    config = next_configuration(situation(config, ["a1"], ["b1"], 2))
+    assert released(situation(config, ["a1"], ["b1"], 2)) == ["b1"]
+    assert next_configuration(situation(config, ["a1", "b1"], [], 1)) is None
 
 
 @pytest.mark.parametrize(
