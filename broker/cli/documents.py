@@ -56,8 +56,14 @@ def _files(name: str) -> list[Path]:
 
 def parse(text: str, source: str) -> list[Document]:
     try:
-        if text.lstrip().startswith(("{", "[")) and not source.lower().endswith(SUFFIXES[1:]):
-            return [Document(source, None, json.loads(text, object_pairs_hook=_without_repeats))]
+        if _is_json(text, Path(source).suffix.lower()):
+            content = json.loads(
+                text,
+                object_pairs_hook=_without_repeats,
+                parse_float=_finite,
+                parse_constant=_finite,
+            )
+            return [Document(source, None, content)]
         return list(_yaml_documents(text, source))
     except json.JSONDecodeError as error:
         place = f"{source}, line {error.lineno}, column {error.colno}"
@@ -69,6 +75,16 @@ def parse(text: str, source: str) -> list[Document]:
         raise FatalError(f"{source}: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise FatalError(f"{source} is nested too deeply") from None
+
+
+def _is_json(text: str, suffix: str) -> bool:
+    return suffix == ".json" if suffix in SUFFIXES else text.lstrip().startswith(("{", "["))
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.80} is not a number that JSON can hold")
+    return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -105,6 +121,8 @@ def _prepare(node: yaml.Node, sizes: dict[int, float]) -> float:
         children = node.value
     elif node.tag in (_TAG + "timestamp", _TAG + "value") or _is_base_60(node):
         node.tag = _TAG + "str"
+    elif node.tag == _TAG + "float" and node.value.lower().endswith((".inf", ".nan")):
+        raise _problem(node, f"{node.value} is not a number that JSON can hold")
     if node.tag not in _JSON_TAGS:
         raise _problem(node, f"the tag {node.tag} has no meaning here")
     sizes[id(node)] = 1 + sum(_prepare(child, sizes) for child in children)

@@ -41,6 +41,8 @@ def test_dates_times_and_keys_stay_text_and_anchors_work():
         ("kind: Queue\nkind: Exchange", "f, line 2: .*'kind' appears twice; is a --- missing"),
         ('{"queues": [], "queues": []}', "'queues' appears twice"),
         ('{"queues": [\n{},]}', "f, line 2, column .: not valid JSON"),
+        ('{"max-length": NaN}', "f: NaN is not a number"),
+        ("max-length: .inf", "f, line 1: .* is not a number"),
         ("spec:\n\tname: q", "f, line 2: not valid YAML"),
         ("name: {{ .Values.name }}", "a template"),
         ("name: !!binary aGk=", "has no meaning here"),
@@ -49,7 +51,7 @@ def test_dates_times_and_keys_stay_text_and_anchors_work():
         (LAUGHS, "more than 1,000,000 values"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_cannot_be_read_for_certain_is_refused(text, expected):
     with pytest.raises(FatalError, match=expected):

@@ -1,20 +1,26 @@
 """What commands say when the node, the address or the command line is wrong."""
 
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from ipaddress import ip_address
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from chaos.clusters.processes import CHECKOUT
 from tests.cli.support import SAMPLES, leveret, one_line_error
 
 
 @contextmanager
-def stranger(body):
+def stranger(body, tls=None):
     """A web server that answers every GET with `body`, and yields its URL and its requests."""
     requests = []
 
@@ -28,9 +34,11 @@ def stranger(body):
             requests.append(f"{self.command} {self.path}")
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
 
@@ -67,6 +75,27 @@ def test_the_login_and_the_port_come_from_where_people_put_them(node):
 def test_another_web_server_is_told_from_a_node():
     with stranger(b"<html>\x1b[2J") as (url, _):
         assert "without JSON" in one_line_error(leveret("ctl", "--url", url, "list_queues"))
+
+
+def self_signed(path):
+    key, name = Ed25519PrivateKey.generate(), x509.Name.from_rfc4514_string("CN=node")
+    valid = datetime(2020, 1, 1), datetime(2120, 1, 1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *valid)
+    certificate = builder.add_extension(address, False).sign(key, None).public_bytes(Encoding.PEM)
+    path.write_bytes(
+        certificate + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+def test_the_login_goes_over_https_only_to_a_trusted_node(tmp_path):
+    with stranger(b'{"name": "guest"}', self_signed(ca := tmp_path / "ca.pem")) as (url, requests):
+        assert "--cacert" in one_line_error(leveret("ctl", "--url", url, "ping"))
+        assert requests == []
+        assert leveret("ctl", "--url", url, "--cacert", ca, "ping").exit_code == 0
 
 
 def test_a_dry_run_is_not_sent_to_a_broker_that_would_carry_it_out():
