@@ -38,5 +38,6 @@ function partition(nodes) {
   ].filter(Boolean);
   if (facts.length === 0) return null;
   const title = brokenLinks.length > 0 ? "Network partition." : "Partition or node down.";
-  return banner(paused.length > 0 ? "bad" : "warn", title, facts.join(" "));
+  const caveat = "Totals leave out queues that have no leader in reach.";
+  return banner(paused.length > 0 ? "bad" : "warn", title, [...facts, caveat].join(" "));
 }

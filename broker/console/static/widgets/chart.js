@@ -6,7 +6,7 @@ import { KEPT_MS } from "./history.js";
 import { columns, muted, panel } from "./parts.js";
 
 const SPANS_MS = [60_000, 120_000, KEPT_MS];
-const GAP_MS = 30_000; // A longer silence is drawn as a gap.
+const GAP_MS = 20_000; // A longer silence is drawn as a gap.
 
 const DEPTHS = { ready: "Ready", unacked: "Unacked" };
 const RATES = { publish: "Publish", deliver: "Deliver", ack: "Ack" };

@@ -18,9 +18,9 @@ export function header(app) {
     { class: "top" },
     h(
       "a",
-      { class: "brand", href: "#/" },
+      { class: "brand", href: "#/", "aria-label": "Leveret" },
       h("img", { src: "console/icon.svg", alt: "" }),
-      "Leveret",
+      h("span", {}, "Leveret"),
     ),
     h(
       "nav",

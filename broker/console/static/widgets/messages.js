@@ -9,6 +9,7 @@ const PAGE_SIZE = 20;
 const BODY_BYTES = 50_000;
 const PREVIEW_CHARACTERS = 200;
 const HEX_ROW_BYTES = 16;
+const CONTROL_CHARACTER = /[\0-\x08\x0e-\x1f]/; // Protobuf and the like may be valid UTF-8.
 
 export class MessageBrowser {
   #app;
@@ -80,7 +81,7 @@ export class MessageBrowser {
 
 function message(found) {
   const { headers, ...properties } = found.properties;
-  const isText = found.payload_encoding === "string";
+  const isText = found.payload_encoding === "string" && !CONTROL_CHARACTER.test(found.payload);
   const summary = h(
     "summary",
     {},
@@ -90,7 +91,7 @@ function message(found) {
     h("span", { class: "muted number" }, bytes(found.payload_bytes)),
   );
   const body = [
-    h("pre", { tabindex: 0 }, isText ? found.payload : hexDump(found.payload)),
+    h("pre", { tabindex: 0 }, isText ? found.payload : hexDump(bodyOf(found))),
     found.payload_bytes > BODY_BYTES &&
       muted(`Only the first ${count(BODY_BYTES)} bytes are shown.`),
   ];
@@ -105,9 +106,15 @@ function message(found) {
   return h("details", { class: "message" }, summary, details);
 }
 
-function hexDump(base64) {
+/** One character a byte. */
+function bodyOf({ payload, payload_encoding: encoding }) {
+  if (encoding === "base64") return atob(payload);
+  return Array.from(new TextEncoder().encode(payload), (byte) => String.fromCharCode(byte)).join("");
+}
+
+function hexDump(body) {
   const hex = (number, digits) => number.toString(16).padStart(digits, "0");
-  const rows = atob(base64).match(new RegExp(`.{1,${HEX_ROW_BYTES}}`, "gs")) ?? [];
+  const rows = body.match(new RegExp(`.{1,${HEX_ROW_BYTES}}`, "gs")) ?? [];
   const line = (row, index) => {
     const codes = [...row].map((byte) => hex(byte.charCodeAt(0), 2)).join(" ");
     const text = row.replace(/[^ -~]/g, ".");

@@ -27,7 +27,7 @@ export function streamPanels(stream, segments, consumers) {
     strip(segments, readers.slice(0, MAX_MARKERS), percent),
   );
   return [
-    panel("Segments", segments.length > 0 ? drawing : empty("The stream is empty."), summary),
+    panel("Segments", segments.length > 0 ? drawing : empty("There are none to show."), summary),
     panel(
       "Positions",
       positions(readers.sort((a, b) => a.consumer_tag.localeCompare(b.consumer_tag))),

@@ -1,0 +1,56 @@
+"""The console as a user sees it: by labels and roles."""
+
+from urllib.parse import quote
+
+
+class Console:
+    def __init__(self, page, url):
+        self.page, self.url = page, url
+        self.dialog = page.get_by_role("dialog")
+        self.banners = page.locator(".banners")
+        self.notice = page.get_by_role("status")
+
+    def open(self, *segments):
+        self.page.goto(f"{self.url}/#/{'/'.join(quote(each, safe='') for each in segments)}")
+
+    def sign_in(self, user, password):
+        self.page.get_by_label("User name").fill(user)
+        self.page.get_by_label("Password").fill(password)
+        self.page.keyboard.press("Enter")
+
+    def button(self, label, within=None):
+        return (within or self.page).get_by_role("button", name=label, exact=True)
+
+    def panel(self, title):
+        return self.page.get_by_role("region", name=title, exact=True)
+
+    def row(self, text, within=None):
+        return (within or self.page).get_by_role("row").filter(has_text=text)
+
+    def tile(self, label):
+        term = self.page.get_by_text(label, exact=True)
+        return self.page.locator(".tiles > div").filter(has=term).locator("dd")
+
+    def fill(self, **values):
+        """Fills the open form. An underscore in a label stands for a space."""
+        for label, value in values.items():
+            role = "textbox" if isinstance(value, str) else "spinbutton"
+            field = self.dialog.get_by_role(role, name=label.replace("_", " "), exact=True)
+            field.last.fill(str(value))
+
+    def choose(self, label, value):
+        self.dialog.get_by_role("combobox", name=label).select_option(value)
+
+    def enter(self, key, value):
+        """Fills the last row of the form's table."""
+        self.dialog.get_by_label("Key", exact=True).last.fill(key)
+        self.fill(Value=value)
+
+    def submit(self, verb):
+        """Returns once the form is accepted."""
+        self.button(verb, self.dialog).click()
+        self.dialog.wait_for(state="detached")
+
+    def refusal(self, verb):
+        self.button(verb, self.dialog).click()
+        return self.dialog.get_by_role("alert")
