@@ -207,3 +207,18 @@ async def test_a_channel_s_shared_prefetch_paces_a_reader(cluster):
             await client.pause(1)
             assert offsets(consumer) == list(range(expected))
             await consumer.ack_all()
+
+
+@story()
+async def test_a_non_voter_serves_readers_from_its_own_replica(cluster):
+    await cluster.start(each=[{"zone": zone} for zone in "aab"])
+    await cluster["n1"].declare("log", "stream", initial_cluster_size=1, non_voters=2)
+    await cluster["n1"].publish("log", *bodies(range(3)))
+    await trio.sleep(5)
+    leader = await cluster.leader("log")
+    non_voters = cluster.others(leader)
+    config = cluster.replicas("log")[leader].core.config
+    assert sorted(config.non_voters) == [node.name for node in non_voters]
+    leader.crash()
+    await trio.sleep(1)
+    assert await read(non_voters[0], 3) == [0, 1, 2]
