@@ -26,7 +26,8 @@ _SIZE_KEYS = ("target-group-size", "initial-cluster-size")
 def name_of(catalog: Catalog, group: int) -> str:
     if group == METADATA_GROUP:
         return "the cluster's metadata"
-    return str(catalog.queues.get(group) or catalog.delayed_exchanges.get(group, f"group {group}"))
+    record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
+    return str(record or f"group {group}")
 
 
 def goal_of(record: QueueRecord, definition: Mapping[str, Any]) -> Goal:
