@@ -50,7 +50,8 @@ async def test_only_administrators_and_policymakers_change_more_than_amqp_could(
     await api.ok("PUT", "queues/%2F/other")
     await api.ok("PUT", "exchanges/%2F/thing")
     for kind in "qe":
-        await api.ok("POST", f"bindings/%2F/e/thing/{kind}/thing", {"routing_key": "thing"})
+        for key in ("thing", ""):
+            await api.ok("POST", f"bindings/%2F/e/thing/{kind}/thing", {"routing_key": key})
     before = await api.get("definitions/%2F")
     watcher = await api.add_user("bob", "monitoring", configure="", write="", read="")
     body = {

@@ -127,8 +127,9 @@ async def test_a_late_ack_from_a_node_that_was_given_up_on_settles_nothing(clust
 
 @story()
 async def test_without_a_majority_nothing_is_confirmed_and_memory_stays_bounded(cluster):
-    node, *others = await cluster.start(3, partition_handling="autoheal")
-    await node.declare("orders")
+    await cast(cluster, count=5)  # The metadata keeps its majority, so no node is cut off.
+    await healed(cluster)
+    node, *others = cluster.replicas("orders")
     await node.declare("local", "classic")
     await node.publish("local", *numbered(3))
     for other in others:
