@@ -47,14 +47,6 @@ def has_majority(voters: Collection[str], running: Collection[str]) -> bool:
     return 2 * sum(node in running for node in voters) > len(voters)
 
 
-def survives_removal(leader: ReplicaStatus | None, node: str) -> bool:
-    """A sole voter passes its vote on before it goes."""
-    if leader is None:
-        return False
-    others = [voter for voter in leader.voters if voter != node]
-    return not others or has_majority(others, leader.online)
-
-
 class Administration:
     """Raises RefusedError. Callers set a deadline, after which a change may yet apply."""
 
@@ -121,19 +113,28 @@ class Administration:
     async def add_replica(self, group: int, node: str, votes: bool) -> None:
         """It starts without a vote in any case, and gets one when it has caught up."""
         leader = (await self.leaders([group])).get(group)
-        if leader is None or not (votes or survives_removal(leader, node)):
+        if leader is None or not (votes or self._survives_removal(leader, node)):
             raise QuorumError([group])
         await self._change(metadata.AddReplica(group, node, votes, self._votes(leader, node)))
 
     async def delete_replica(self, group: int, node: str) -> None:
         leader = (await self.leaders([group])).get(group)
-        if leader is None or not survives_removal(leader, node):
+        if leader is None or not self._survives_removal(leader, node):
             raise QuorumError([group])
         await self._change(metadata.DeleteReplica(group, node, self._votes(leader, node)))
 
     async def move(self, group: int, nodes: list[str], voters: int) -> None:
         """Old replicas go only once the new ones can do without them."""
         await self._change(metadata.MoveGroup(group, nodes, voters))
+
+    def _survives_removal(self, leader: ReplicaStatus | None, node: str) -> bool:
+        """A sole voter passes its vote on before it goes. Dead ones that are leaving go first."""
+        if leader is None:
+            return False
+        record = self._registry().groups.get(leader.group)
+        counted = [*leader.online, *(record.nodes if record else leader.voters)]
+        others = [voter for voter in leader.voters if voter != node and voter in counted]
+        return not others or has_majority(others, leader.online)
 
     def _votes(self, leader: ReplicaStatus, node: str) -> bool:
         """Whether it has a vote, or is still copying and will then get one."""
@@ -156,7 +157,7 @@ class Administration:
     async def forget(self, node: str, force: bool = False) -> None:
         groups = self._shared_by(node)
         leaders = await self.leaders(groups)
-        stuck = [group for group in groups if not survives_removal(leaders.get(group), node)]
+        stuck = [g for g in groups if not self._survives_removal(leaders.get(g), node)]
         if stuck and (not force or METADATA_GROUP in stuck):
             raise QuorumError(stuck)
         # One that only this node cannot reach is not dead, and its only copies need not be lost.
