@@ -25,6 +25,7 @@ class Progress:
         self.probe_due = True
         self.backlog_index = 0  # Up to here, it is copying what it missed.
         self.rest_s = 0.0  # Until it may be sent more of that.
+        self.failed_transfers = 0  # Of snapshots, in a row.
         self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
         self._window_bytes = 0
 

@@ -17,6 +17,7 @@ from storage.errors import ShortageError, StorageError
 
 TRANSFERS_PER_PEER = 4
 RETRY_S = 0.5
+MOST_DOUBLINGS = 7  # Of the wait between attempts, to about a minute.
 
 
 class Replicas(Protocol):
@@ -56,9 +57,11 @@ class Shipping:
         try:
             async with self._slots[node], self._transport.open_bulk(node) as stream:
                 index = await transfer.send_snapshot(stream, group, node, check, rest)
+            if progress := leadership.followers.get(node):
+                progress.failed_transfers = 0
         except (OSError, ShortageError) as error:
             self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
-            await trio.sleep(RETRY_S)
+            await _back_off(group, leadership, node)
             index = group.log.last_index
         except (StorageError, MachineError) as error:
             self._host.fail(group, error)
@@ -92,3 +95,17 @@ class Shipping:
         finally:
             self.receiving.discard(group.id)
             self._host.touch(group)
+
+
+async def _back_off(group: Group, leadership: Leadership, node: str) -> None:
+    """A snapshot that does not fit fills the follower's disk each time, so try ever less often."""
+    progress = leadership.followers.get(node)
+    if progress is None:
+        return
+    progress.failed_transfers += 1
+    for _ in range(1 << min(progress.failed_transfers - 1, MOST_DOUBLINGS)):
+        await trio.sleep(RETRY_S)
+        is_same = group.core.leadership is leadership and leadership.followers.get(node) is progress
+        if not (is_same and leadership.is_responsive(node)):
+            progress.failed_transfers = 0
+            return

@@ -45,3 +45,20 @@ async def test_a_follower_does_not_fill_its_disk_with_what_it_has_missed(cluster
     await leader.declare(QUEUE)
     await leader.publish(QUEUE, b"unblocked")
     await caught_up(cluster, small)
+
+
+@story()
+async def test_a_snapshot_that_never_fits_is_sent_ever_less_often(cluster):
+    leader, _, small = await start_with_queue(cluster, disk_free_limit_bytes=100 * KIB)
+    small.crash()
+    await publish_and_compact(cluster, leader, orders(0, 160))
+    small.disk.capacity_bytes = small.disk.used_bytes + 400 * KIB
+    small.start()
+
+    await trio.sleep(300)
+    times_s = [line.at_s for line in cluster.timeline.find("a snapshot does not fit")]
+    assert times_s[-1] - times_s[-2] > 60
+
+    small.disk.capacity_bytes = small.disk.CAPACITY_BYTES
+    await trio.sleep(30)
+    await caught_up(cluster, small)
