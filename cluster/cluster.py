@@ -11,6 +11,7 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata, partitions
 from cluster.administration import Administration
+from cluster.bridges import Bridges
 from cluster.founding import Founder
 from cluster.holdings import Holdings
 from cluster.identity import Founding, new_id
@@ -128,9 +129,9 @@ class Cluster(Generic[CatalogT]):
     def _assemble(self, clock: WallClock) -> None:
         holdings, membership, messenger = self.holdings, self.membership, self.messenger
         registry, log = lambda: self.metadata.registry, self._log
-        self.reconciler = Reconciler(self.host, holdings.store, holdings.spool, self._random, log)
-        self._steering = Steering(self.host, registry, membership.promote_after_s, log)
-        messenger.on_peer_change.append(self._steering.on_peer_change)
+        self.reconciler = Reconciler(messenger, holdings.store, holdings.spool, self._random, log)
+        bridges = Bridges(messenger)
+        self._steering = Steering(self.host, registry, bridges, membership.promote_after_s, log)
         self.administration = Administration(messenger, self._steering, registry, self.change)
         setting = membership.partition_handling
         self.lookout = Lookout(messenger, registry, self.catch_up, setting, clock, log)
@@ -194,6 +195,7 @@ class Cluster(Generic[CatalogT]):
             nursery.start_soon(store.run)
         nursery.start_soon(self.messenger.links.run, listener)
         nursery.start_soon(self._steering.run)
+        nursery.start_soon(self.reconciler.run)
         nursery.start_soon(self._keep_in_touch)
         founding = holdings.identity.founding or await self._enter()
         for log in list(holdings.store.logs.values()):
@@ -369,7 +371,7 @@ class Cluster(Generic[CatalogT]):
 
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
         self._log.error("replica stopped", group=log.group, cause=str(error))
-        self.reconciler.failures[log.group] = error
+        self.reconciler.note_failure(log.group, error)
         if log.group == METADATA_GROUP:
             if not isinstance(error, DamageError) or not self.holdings.identity.others:
                 raise StorageError(f"the cluster's metadata cannot be used: {error}") from error

@@ -184,8 +184,11 @@ class Messenger:
     def on_message(self, name: str, payload: Payload) -> None:
         packet = decode_packet(payload)
         if isinstance(packet, Batch):
-            for message in packet.messages:
-                self.host.receive(name, message)
+            try:
+                for message in packet.messages:
+                    self.host.receive(name, message)
+            except _UNDECODABLE as error:  # A notice or a configuration inside it.
+                raise MalformedMessage(str(error)) from error
         elif isinstance(packet, _Call):
             self._on_call(name, packet)
         elif isinstance(packet, _Told):

@@ -6,28 +6,65 @@ Every step is idempotent and follows from stored state alone, so any crash resum
 from collections.abc import Iterable
 from random import Random
 
+import trio
 from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
+from cluster.bulletin import Bulletin
 from cluster.identity import new_id
+from cluster.messenger import Messenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
 from raft.config import Configuration
 from raft.group import Label
-from raft.host import Host
-from storage.errors import DamageError
+from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
 from storage.store import Store
+
+RETRY_S = 1.0
+
+HALTED = Signal("halted", dict[int, str])
 
 
 class Reconciler:
     def __init__(
-        self, host: Host, store: Store, spool: Store, random: Random, log: FilteringBoundLogger
+        self,
+        messenger: Messenger,
+        store: Store,
+        spool: Store,
+        random: Random,
+        log: FilteringBoundLogger,
     ) -> None:
         self.failures: dict[int, Exception] = {}  # Of the replicas that have been stopped.
-        self._host, self._store, self._spool = host, store, spool
+        self._halted = Bulletin(messenger, HALTED)
+        self._postponed: dict[int, str] = {}  # The kind of each rebuild that waits for room.
+        self._host, self._store, self._spool = messenger.host, store, spool
         self._random, self._log = random, log
-        self._metadata = host.switchboard.client(METADATA_GROUP, metadata.CODEC)
+        self._metadata = self._host.switchboard.client(METADATA_GROUP, metadata.CODEC)
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(RETRY_S)
+            for group_id, kind in list(self._postponed.items()):
+                self.rebuild(group_id, kind)
+
+    def note_failure(self, group_id: int, error: Exception) -> None:
+        self.failures[group_id] = error
+        self._post_halted()
+
+    def _post_halted(self) -> None:
+        """Damage ends in a rebuild or a loss. Any other failure lasts until the node restarts."""
+        failures = self.failures.items()
+        self._halted.post({g: str(e) for g, e in failures if not isinstance(e, DamageError)})
+
+    def halted_replicas(self, group_id: int) -> dict[str, str]:
+        """Why each has stopped, by node."""
+        reports = self._halted.by_node.items()
+        return {node: halted[group_id] for node, halted in reports if group_id in halted}
+
+    @property
+    def knows_of_halts(self) -> bool:
+        return any(self._halted.by_node.values())
 
     def known_groups(self, registry: Registry) -> Iterable[int]:
         clients = self._host.switchboard.clients
@@ -65,7 +102,9 @@ class Reconciler:
 
     def _delete(self, group_id: int) -> None:
         self._host.stop(group_id)
-        self.failures.pop(group_id, None)
+        self._postponed.pop(group_id, None)
+        if self.failures.pop(group_id, None):
+            self._post_halted()
         for store in (self._store, self._spool):
             if group_id in store.logs:
                 store.delete(group_id)
@@ -79,7 +118,14 @@ class Reconciler:
 
     def rebuild(self, group_id: int, kind: str) -> None:
         """Keep a damaged replica's files aside, and copy the group anew from its other members."""
+        try:
+            self._store.set_aside(group_id)
+        except ShortageError as error:
+            if group_id not in self._postponed:
+                self._log.warning("a rebuild is waiting", group=group_id, cause=str(error))
+            self._postponed[group_id] = kind
+            return
         self._log.warning("rebuilding a damaged replica from its peers", group=group_id)
+        self._postponed.pop(group_id, None)
         del self.failures[group_id]
-        self._store.set_aside(group_id)
         self._host.start(self._create_newcomer(group_id, kind))

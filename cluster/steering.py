@@ -6,6 +6,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
+from cluster.bridges import Bridges
 from cluster.membership import Member, Situation, next_configuration, released
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
 from raft.group import Group
@@ -23,16 +24,17 @@ class Steering:
         self,
         host: Host,
         registry: Callable[[], Registry],
+        bridges: Bridges,
         promote_after_s: float,
         log: FilteringBoundLogger,
     ) -> None:
         self._host, self._registry, self._log = host, registry, log
-        self._promote_after_s = promote_after_s
+        self._bridges, self._promote_after_s = bridges, promote_after_s
         self._metadata = host.switchboard.client(METADATA_GROUP, metadata.CODEC)
         self._due: dict[int, None] = {}
         self._sleeper = trio.lowlevel.ParkingLot()
         self._retiring: set[tuple[int, str]] = set()
-        self._up_since: dict[str, float] = {}
+        self._better_linked: list[str] = []
         self._outlook: list[tuple[str, bool, bool, bool]] = []
         self._reclaim_until = 0.0
 
@@ -41,17 +43,16 @@ class Steering:
             self._due[group.id] = None
             self._sleeper.unpark()
 
-    def on_peer_change(self, node: str) -> None:
-        self._up_since[node] = trio.current_time()
-
     def review_nodes(self) -> None:
         """An idle group has no timer, so wake all when a node's standing has changed."""
         outlook = [
             (name, self._is_overdue(name), self._is_steady(name), node.is_in_service)
             for name, node in self._registry().nodes.items()
         ]
-        if outlook != self._outlook:
-            self._outlook = outlook
+        self._bridges.announce()
+        better_linked = self._bridges.find()
+        if (outlook, better_linked) != (self._outlook, self._better_linked):
+            self._outlook, self._better_linked = outlook, better_linked
             self._wake_all()
 
     def reclaim_votes(self) -> None:
@@ -67,7 +68,7 @@ class Steering:
         return self._host.absent_s(node) >= self._promote_after_s
 
     def _is_steady(self, node: str) -> bool:
-        return trio.current_time() - self._up_since.get(node, 0) >= STEADY_S
+        return self._bridges.steady_s(node) >= STEADY_S
 
     async def run(self) -> None:
         while True:
@@ -97,9 +98,11 @@ class Steering:
             for node in released(now):
                 self._retire(record, node)
             if not self._is_in_service(core.node):
-                self._step_aside(group, now, may_settle=False)
+                self._step_aside(group, now, now.voters, may_settle=False)
+            elif self._better_linked:
+                self._step_aside(group, now, self._better_linked, may_settle=False)
         elif core.node not in config.voters:
-            self._step_aside(group, now, may_settle=True)
+            self._step_aside(group, now, now.voters, may_settle=True)
         else:
             core.reconfigure(config)
             self._host.touch(group)
@@ -134,9 +137,10 @@ class Steering:
         node = self._registry().nodes.get(name)
         return node is not None and node.is_in_service
 
-    def _step_aside(self, group: Group, now: Situation, may_settle: bool) -> None:
+    def _step_aside(self, group: Group, now: Situation, among: list[str], may_settle: bool) -> None:
         """A drained node still stands for election, since it may have the only complete log."""
-        able = [n for n in now.voters if n != now.leader and now.members[n].is_caught_up]
+        others = [node for node in now.voters if node != now.leader and node in among]
+        able = [node for node in others if now.members[node].is_caught_up]
         heirs = [node for node in able if self._is_in_service(node)] or (able if may_settle else [])
         if heirs:
             self.hand_over(group.id, heirs[group.id % len(heirs)])

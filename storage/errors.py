@@ -17,7 +17,7 @@ class DamageError(StorageError):
 
 
 class ShortageError(StorageError):
-    """A read failed for lack of file descriptors. It may succeed later."""
+    """Something failed for lack of file descriptors or space. It may succeed later."""
 
 
 class SyncError(StorageError):

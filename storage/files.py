@@ -48,7 +48,8 @@ def explained(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
-        raise StorageError(f"Cannot {action}: {error.strerror}{where}") from error
+        kind = ShortageError if is_shortage(error) else StorageError
+        raise kind(f"Cannot {action}: {error.strerror}{where}") from error
 
 
 def read_at(disk: Disk, path: Path, offset: int, size: int | None = None) -> bytes:

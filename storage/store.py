@@ -106,10 +106,14 @@ class Store:
         with files.explained(f"keep the damaged files of group {group}"):
             target = files.next_numbered_directory(disk, directory.parent / DAMAGED)
             files.make_directories(disk, target)
-            for path in paths:
-                with suppress(FileNotFoundError):  # That may be the very damage.
-                    disk.link(path, target / path.name)
-            files.sync_directory(disk, target)
+            try:
+                for path in paths:
+                    with suppress(FileNotFoundError):  # That may be the very damage.
+                        disk.link(path, target / path.name)
+                files.sync_directory(disk, target)
+            except OSError:
+                disk.remove(target)  # Or each new attempt would leave another.
+                raise
         return target
 
     async def run(self) -> None:

@@ -261,7 +261,13 @@ class Queue(ABC):
         group = cluster.metadata.registry.groups.get(self.record.group)
         if cluster.lookout.is_cut_off and cluster.leader_of(self.record.group) is None:
             return f"{self.record} has no quorum on this side of a network partition"
-        if group is None or len(group.holders) > 1:
+        if group is None:
+            return None
+        halted = cluster.reconciler.halted_replicas(group.id)
+        if 2 * len(halted) >= group.voters and cluster.leader_of(group.id) is None:
+            node, cause = next(iter(halted.items()))
+            return f"{self.record} has been stopped by a fault on node '{node}': {cause}"
+        if len(group.holders) > 1:
             return None
         if group.lost:
             return f"{self.record} has lost its only copy; delete it to start over: {group.lost}"

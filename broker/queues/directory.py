@@ -17,7 +17,7 @@ class Queues:
         self._open: dict[int, Queue] = {}
         services.cluster.messenger.on_peer_change.append(self._on_peer_change)
         services.cluster.on_group_deleted.append(self._on_group_deleted)
-        services.cluster.on_watch.append(self._give_up_if_cut_off)
+        services.cluster.on_watch.append(self._give_up_if_in_trouble)
 
     def add_type(self, queue_type: QueueType) -> None:
         self._types[queue_type.name] = queue_type
@@ -44,8 +44,9 @@ class Queues:
     def _on_group_deleted(self, group: int) -> None:
         self._open.pop(group, None)
 
-    def _give_up_if_cut_off(self) -> None:
-        if self._services.cluster.lookout.is_cut_off:
+    def _give_up_if_in_trouble(self) -> None:
+        cluster = self._services.cluster
+        if cluster.lookout.is_cut_off or cluster.reconciler.knows_of_halts:
             for queue in list(self._open.values()):
                 queue.give_up_if_down()
 

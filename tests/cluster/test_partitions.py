@@ -6,6 +6,7 @@ import trio
 from chaos.client import ConnectionLost
 from chaos.sim.errands import Publisher
 from chaos.sim.story import story
+from cluster.partitions import MODES
 from cluster.registry import METADATA_GROUP
 from tests.cluster.support import THREE_AND_FOUR, inside, join
 
@@ -89,12 +90,15 @@ def deaf_leader(cluster):
         cluster.cut(node, leader)
 
 
-def bridge(cluster):
-    leader = cluster.leader_of(METADATA_GROUP)
-    cluster.partition([leader], cluster.others(leader)[:1])
+def no_node_reaches_all(cluster):
+    n1, n2, n3, n4 = cluster.nodes
+    cluster.partition([n1], [n2])
+    cluster.partition([n3], [n4])
 
 
-@pytest.mark.parametrize(("cut", "paused"), [(even_split, 2), (deaf_leader, 1), (bridge, 1)])
+@pytest.mark.parametrize(
+    ("cut", "paused"), [(even_split, 2), (deaf_leader, 1), (no_node_reaches_all, 1)]
+)
 @story()
 async def test_exactly_one_side_goes_on(cluster, cut, paused):
     nodes = await cluster.start(4)
@@ -106,6 +110,43 @@ async def test_exactly_one_side_goes_on(cluster, cut, paused):
 
     cluster.heal()
     await cluster.until(lambda: all(node.is_ready for node in nodes), within_s=5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("stranded", [0, 1])
+@story()
+async def test_in_a_bridged_cut_the_bridge_leads_and_every_node_serves(cluster, mode, stranded):
+    nodes = await cluster.start(3, partition_handling=mode)
+    for node in nodes:
+        await node.declare(f"of {node}")
+    await trio.sleep(3)
+    ends = [nodes[stranded], nodes[2]]
+
+    cluster.partition(ends[:1], ends[1:])
+    with trio.fail_after(2.2):
+        for node, other in (ends, ends[::-1]):
+            await node.publish(f"of {other}", b"across")
+
+    await trio.sleep(5)
+    elections = cluster.timeline.find("elected leader")
+    await trio.sleep(20)
+    assert cluster.timeline.find("elected leader") == elections
+    assert [inside(node).lookout.pauses for node in nodes] == [0, 0, 0]
+
+
+@story()
+async def test_a_node_that_dies_and_returns_moves_no_other_leader(cluster):
+    n1, _, n3 = await cluster.start(3)
+    await n1.declare("q")
+    await cluster.leader("q")
+    elections = cluster.timeline.find("elected leader")
+    for end in (n3.crash, n3.cut_power):
+        await trio.sleep(5)
+        end()
+        await trio.sleep(5)
+        n3.start()
+    await trio.sleep(5)
+    assert cluster.timeline.find("elected leader") == elections
 
 
 @story()

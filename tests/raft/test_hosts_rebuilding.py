@@ -1,8 +1,16 @@
 """A replica that is replaced while its links stay up."""
 
+import errno
+
+import pytest
+import trio
+
 from chaos.sim.errands import Consumer
 from chaos.sim.story import story
+from cluster.registry import METADATA_GROUP
+from storage.errors import DamageError
 from tests.raft.hosts import QUEUE, caught_up, orders, segment_files, start_with_queue
+from tests.sim.support import STORE, healed, kept_aside
 
 
 @story(errors=["replica stopped", "a replica is damaged"])
@@ -27,3 +35,27 @@ async def test_a_damaged_follower_of_an_idle_queue_is_rebuilt_without_any_traffi
     await caught_up(cluster, damaged)
     leader.crash()
     assert await damaged.drain(QUEUE) == orders(4, 2)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@story(errors=["replica stopped"])
+@pytest.mark.parametrize("call", ["make_directory", "link"])
+@pytest.mark.parametrize("group", [QUEUE, METADATA_GROUP])
+async def test_a_rebuild_waits_for_room_to_keep_the_damaged_files(cluster, group, call):
+    leader, _, damaged = await start_with_queue(cluster)
+    await leader.publish(QUEUE, b"kept")
+    setattr(damaged.disk, call, no_space)
+
+    damage = DamageError(STORE, 0, "planted")
+    damaged.broker.services.cluster.host.fail(cluster.replicas(group)[damaged], damage)
+    await trio.sleep(10)
+    assert damaged.is_ready and damaged not in cluster.replicas(group)
+
+    delattr(damaged.disk, call)
+    await healed(cluster)
+    assert kept_aside(damaged)
+    assert damaged.disk.names(STORE.parent / "damaged") == ["1"]
+    assert await damaged.drain(QUEUE) == [b"kept"]
