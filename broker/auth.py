@@ -52,6 +52,18 @@ class Logins:
         self._suspects.pop(key, None)
         return user
 
+    def check_certified(self, name: str | None, client_host: str) -> UserRecord:
+        """For SASL EXTERNAL, with the name in a verified certificate. Nothing here is guessable."""
+        try:
+            if name is None:
+                raise LoginError("the client showed no certificate that names a user")
+            if (user := self._catalog().users.get(name)) is None:
+                raise LoginError("the certificate names no existing user")
+            return _from_allowed_host(user, client_host)
+        except LoginError:
+            self.failures += 1
+            raise
+
     async def _take_turn(self, key: tuple[str, str]) -> None:
         suspect, now = self._suspects.get(key), trio.current_time()
         if suspect is None:
@@ -79,7 +91,11 @@ def authenticate(catalog: Catalog, name: str, password: bytes, client_host: str)
     user = catalog.users.get(name)
     if user is None or not is_password_of(user, password):
         raise LoginError("invalid credentials")
-    if name == LOOPBACK_USER and not is_loopback(client_host):
+    return _from_allowed_host(user, client_host)
+
+
+def _from_allowed_host(user: UserRecord, client_host: str) -> UserRecord:
+    if user.name == LOOPBACK_USER and not is_loopback(client_host):
         raise LoginError(f"{LOOPBACK_USER} may connect only from this machine")
     return user
 

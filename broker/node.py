@@ -26,6 +26,8 @@ from broker.settings import Settings, flag_of
 from broker.status import StatusBoard
 from broker.streams.assembly import install as install_streams
 from broker.timers import Timers
+from broker.tls.certificates import Certificates
+from broker.tls.sockets import TlsListener
 from broker.topology import Topology
 from cluster.cluster import Cluster, Membership
 from cluster.holdings import Holdings, open_holdings
@@ -52,6 +54,7 @@ class Environment:
     memory_limit_bytes: int
     log: FilteringBoundLogger
     storage_limits: Limits = field(default_factory=Limits)
+    certificates: Certificates | None = None  # For clients, if they are served TLS.
 
 
 class Node:
@@ -61,6 +64,7 @@ class Node:
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
         self.settings = settings
+        self.certificates = environment.certificates
         self._is_serving = False
         self._expulsion = ""
         self._environment = environment
@@ -85,7 +89,7 @@ class Node:
             directory = DataDirectory.open(environment.disk, settings.data_dir)
             stack.enter_context(closing(directory))
             peers = stack.enter_context(closing(await self._listen("cluster_port")))
-            clients = stack.enter_context(closing(await self._listen("amqp_port")))
+            clients = await self._listen_for_clients(stack, "amqp_port", "amqps_port")
             limits, random, log = environment.storage_limits, environment.random, environment.log
             holdings = open_holdings(directory, settings.name, limits, random, log)
             async with trio.open_nursery() as nursery:
@@ -110,8 +114,16 @@ class Node:
             self._expulsion = reason
         self.stop()
 
+    async def _listen_for_clients(self, stack: ExitStack, plain: str, tls: str) -> list[Listener]:
+        """One protocol's listeners, by the names of its two port settings."""
+        listeners = [stack.enter_context(closing(await self._listen(plain)))]
+        if self.certificates:
+            listener = stack.enter_context(closing(await self._listen(tls)))
+            listeners.append(TlsListener(listener, self.certificates, self._environment.log))
+        return listeners
+
     async def _listen(self, setting: str) -> Listener:
-        address = Address(self.settings.bind, getattr(self.settings, setting))
+        address = self.settings.listeners[setting]
         try:
             return await self._environment.network.listen(address)
         except OSError as error:
@@ -155,7 +167,7 @@ class Node:
         secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
         return Credentials.from_secret(secret, settings.name)
 
-    async def _start(self, nursery: trio.Nursery, peers: Listener, clients: Listener) -> None:
+    async def _start(self, nursery: trio.Nursery, peers: Listener, clients: list[Listener]) -> None:
         settings, services = self.settings, self.broker.services
         nursery.start_soon(services.timers.run)
         nursery.start_soon(self.broker.flow.run)
@@ -165,13 +177,15 @@ class Node:
         )
         await services.cluster.join(peers, wrap(Bootstrap(administrator)))
         self._is_serving = not self._stop_wanted.is_set()
-        services.log.info("ready", node=settings.name, amqp=str(clients.local_address))
-        await self.amqp.run(self.gate.guard(clients))  # Until now, clients have had to wait.
+        services.log.info("ready", node=settings.name, amqp=str(clients[0].local_address))
+        for listener in clients:  # Until now, clients have had to wait.
+            nursery.start_soon(self.amqp.run, self.gate.guard(listener))
 
-    async def _wind_down(self, clients: Listener) -> None:
+    async def _wind_down(self, clients: list[Listener]) -> None:
         cluster = self.broker.services.cluster
         self._is_serving = False
-        clients.close()
+        for listener in clients:
+            listener.close()
         with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
             await self.amqp.close_all("broker forced connection closure with reason 'shutdown'")
         await cluster.leave()

@@ -16,6 +16,7 @@ from broker.errors import FatalError
 from broker.http import server
 from broker.node import Environment, Node
 from broker.settings import Settings
+from broker.tls.certificates import Certificates
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
 from storage.disk import LocalDisk
@@ -51,12 +52,14 @@ async def _run(settings: Settings) -> None:
 
             await nursery.start(run_node)
             nursery.start_soon(server.serve, node)
+            if node.certificates:
+                nursery.start_soon(node.certificates.watch)
             async for _ in signals:
                 node.stop()
 
 
 def _environment(settings: Settings) -> Environment:
-    process = psutil.Process()
+    process, log = psutil.Process(), structlog.get_logger().bind()
     return Environment(
         network=LocalNetwork(settings.bind),
         disk=LocalDisk(),
@@ -64,7 +67,8 @@ def _environment(settings: Settings) -> Environment:
         random=SystemRandom(),
         memory_used_bytes=lambda: process.memory_info().rss,
         memory_limit_bytes=settings.memory_limit_bytes or int(_memory_bytes() * MEMORY_SHARE),
-        log=structlog.get_logger().bind(),
+        log=log,
+        certificates=Certificates(settings, log) if settings.tls_cert else None,
     )
 
 

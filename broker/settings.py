@@ -26,6 +26,12 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 ROLES = (VOTER, NON_VOTER)
 WILDCARDS = ("0.0.0.0", "::")
 DIALECTS = ("rabbitmq", "lavinmq")
+CLIENT_CERTS = ("optional", REQUIRED := "required")
+LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
+# Each port's setting, and the API's name for what is spoken there.
+PLAIN_PORTS = {"amqp_port": "amqp", "http_port": "http"}
+TLS_PORTS = {"amqps_port": "amqp/ssl", "https_port": "https"}
+PORTS = PLAIN_PORTS | TLS_PORTS | {"cluster_port": "clustering"}
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -196,6 +202,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Path | None, Option(_path, "FILE", "This node's certificate from that CA.")
     ] = None
     cluster_key: Annotated[Path | None, Option(_path, "FILE", "That certificate's key.")] = None
+    tls_cert: Annotated[
+        Path | None, Option(_path, "FILE", "Serve clients TLS with this certificate chain, as PEM.")
+    ] = None
+    tls_key: Annotated[Path | None, Option(_path, "FILE", "That certificate's key.")] = None
+    tls_ca: Annotated[
+        Path | None, Option(_path, "FILE", "Accept client certificates from these CAs.")
+    ] = None
+    tls_client_certs: Annotated[
+        str, Option(_one_of(CLIENT_CERTS), "|".join(CLIENT_CERTS), "Whether clients need one.")
+    ] = "optional"
+    tls_login_from: Annotated[
+        str,
+        Option(_one_of(LOGIN_SOURCES), "|".join(LOGIN_SOURCES), "What in one names the user."),
+    ] = "distinguished-name"
+    amqps_port: Annotated[int, Option(_port, "PORT", "For AMQP clients, with TLS.")] = 5671
+    https_port: Annotated[int, Option(_port, "PORT", "For the management API, with TLS.")] = 15671
+    plain_bind: Annotated[
+        str, Option(_host, "ADDRESS", "The address of the ports without TLS. Default: as bound.")
+    ] = ""
     default_user: Annotated[str, Option(_filled, "USER", "A new cluster's administrator.")] = (
         "guest"
     )
@@ -237,6 +262,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         listed = self.peers[self.name]
         return Address(self.advertise or listed.host, listed.port)
 
+    @property
+    def listeners(self) -> dict[str, Address]:
+        """Where this node listens, by the port's setting."""
+        hosts = dict.fromkeys(PLAIN_PORTS, self.plain_bind)
+        return {
+            key: Address(hosts.get(key) or self.bind, getattr(self, key))
+            for key in PORTS
+            if self.tls_cert or key not in TLS_PORTS
+        }
+
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         return [(key, getattr(self, key)) for key, option in OPTIONS.items() if not option.secret]
 
@@ -274,6 +309,7 @@ def load(
     settings = Settings(**values)
     _check_addresses(settings)
     _check_trust(settings)
+    _check_tls(settings)
     return settings
 
 
@@ -354,8 +390,7 @@ def _check_addresses(settings: Settings) -> None:
     if settings.advertise in WILDCARDS:
         raise FatalError(f"other nodes cannot dial {settings.advertise}; change --advertise")
     listeners: dict[int, str] = {}
-    for key in ("amqp_port", "http_port", "cluster_port"):
-        port = getattr(settings, key)
+    for key, (_, port) in settings.listeners.items():
         if (other := listeners.setdefault(port, key)) != key:
             raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
     bound, own = _ip_address(settings.bind), _ip_address(settings.address.host)
@@ -365,6 +400,14 @@ def _check_addresses(settings: Settings) -> None:
             f"but it listens only on {bound}; "
             "set --bind to an address that the others can reach"
         )
+
+
+def _check_tls(settings: Settings) -> None:
+    missing = [flag_of(key) for key in ("tls_cert", "tls_key") if not getattr(settings, key)]
+    if missing and (settings.tls_cert or settings.tls_key or settings.tls_ca):
+        raise FatalError(f"TLS for clients also needs {' and '.join(missing)}")
+    if settings.tls_client_certs == REQUIRED and not settings.tls_ca:
+        raise FatalError("to require client certificates, name their CA with --tls-ca")
 
 
 def _check_trust(settings: Settings) -> None:

@@ -167,6 +167,8 @@ class LocalCluster:
             "bind": self._bind,
             "amqp_port": str(defaults.amqp_port + offset),
             "http_port": str(defaults.http_port + offset),
+            "amqps_port": str(defaults.amqps_port - offset),  # Upwards are the plain ones.
+            "https_port": str(defaults.https_port - offset),
             "cluster_port": str(defaults.cluster_port + offset),
             "peers": ",".join(peers),
             "secret_file": str(secret_file),

@@ -1,19 +1,29 @@
 """Health checks: 200 if all is well, or else 503 with the reason."""
 
+import re
+
 from starlette.responses import Response
 
 from broker import errands
 from broker.amqp.message import address
 from broker.catalog.records import Owner
-from broker.http.calls import Call, Json, Role, Routes, json_response, not_found
-from broker.monitoring.vitals import gather_vitals, own_vitals
+from broker.http.calls import Call, Json, Role, Routes, bad_request, json_response, not_found
+from broker.monitoring.vitals import gather_vitals
 from broker.node import Node
 from broker.replication import name_of
+from broker.settings import PORTS
 from broker.topology import QueueDeclaration
 
 ALIVENESS_QUEUE = "aliveness-test"
 NO_PROPERTIES = b"\0\0"
-PROTOCOL_ALIASES = {"amqp091": "amqp", "amqp0.9.1": "amqp", "prometheus": "http"}
+UNIT_DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
+PROTOCOL_ALIASES = {
+    "amqps": "amqp/ssl",
+    "streams": "stream/ssl",
+    "amqp091": "amqp",
+    "amqp0.9.1": "amqp",
+    "prometheus": "http",
+}
 
 
 def _verdict(problem: str | None, **details: object) -> Response:
@@ -51,16 +61,28 @@ async def metadata_store(call: Call) -> Response:
 
 
 async def port_listener(call: Call) -> Response:
-    ports, wanted = list((await own_vitals(call.broker)).ports.values()), call.name("port")
+    ports, wanted = [port for _, port in call.node.settings.listeners.values()], call.name("port")
     problem = None if wanted in map(str, ports) else "No active listener"
     return _verdict(problem, missing=wanted, ports=ports)
 
 
 async def protocol_listener(call: Call) -> Response:
-    protocols = list((await own_vitals(call.broker)).ports)
+    protocols = [PORTS[key] for key in call.node.settings.listeners]
     wanted = call.name("protocols").lower().split(",")
     missing = [name for name in wanted if PROTOCOL_ALIASES.get(name, name) not in protocols]
     return _verdict("No active listener" if missing else None, missing=missing, protocols=protocols)
+
+
+async def certificate_expiration(call: Call) -> Response:
+    within, unit = call.name("within"), call.name("unit").lower()
+    if not (re.fullmatch("[0-9]{1,6}", within) and unit in UNIT_DAYS):
+        raise bad_request(f"expected a whole number and one of {', '.join(UNIT_DAYS)}")
+    if call.node.certificates is None:
+        return _verdict(None)
+    expires_at = call.node.certificates.current.expires_at
+    left_days = (expires_at.timestamp() - call.broker.services.clock() / 1000) / 86_400
+    is_due = left_days < int(within) * UNIT_DAYS[unit]
+    return _verdict(f"the TLS certificate is valid until {expires_at}" if is_due else None)
 
 
 async def quorum_critical(call: Call) -> Response:
@@ -120,6 +142,12 @@ ROUTES: Routes = [
     ("GET", "health/checks/metadata-store/initialized", metadata_store, Role.MANAGEMENT),
     ("GET", "health/checks/port-listener/{port}", port_listener, Role.MANAGEMENT),
     ("GET", "health/checks/protocol-listener/{protocols}", protocol_listener, Role.MANAGEMENT),
+    (
+        "GET",
+        "health/checks/certificate-expiration/{within}/{unit}",
+        certificate_expiration,
+        Role.MANAGEMENT,
+    ),
     ("GET", "health/checks/node-is-quorum-critical", quorum_critical, Role.MANAGEMENT),
     ("GET", "healthchecks/node", node_health, Role.MONITORING),
     ("GET", "healthchecks/node/{node}", node_health, Role.MONITORING),

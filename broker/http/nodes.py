@@ -83,9 +83,9 @@ async def overview(call: Call) -> Response:
 
 def _listeners_json(vitals: dict[str, Vitals]) -> list[Json]:
     return [
-        {"node": name, "protocol": protocol, "ip_address": node.host, "port": port}
+        {"node": name, "protocol": protocol, "ip_address": host, "port": port}
         for name, node in sorted(vitals.items())
-        for protocol, port in node.ports.items()
+        for protocol, (host, port) in node.listeners.items()
     ]
 
 

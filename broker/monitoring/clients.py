@@ -15,6 +15,7 @@ from broker.session.channel import Channel
 from broker.session.connection import Connection
 from broker.session.consuming import Consumer
 from broker.session.server import AmqpServer
+from broker.tls.sockets import describe_security
 from cluster.messenger import Procedure
 
 TIMEOUT_S = 0.4
@@ -145,7 +146,7 @@ def _connection_json(connection: Connection) -> Json:
         **_ends(connection),
         "type": "network",
         "protocol": "AMQP 0-9-1",
-        "ssl": False,
+        **describe_security(link.socket),
         "auth_mechanism": link.mechanism,
         "connected_at": link.connected_at_ms,
         "channels": len(connection.channels),

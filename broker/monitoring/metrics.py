@@ -147,6 +147,11 @@ def _node_families(broker: Broker, vitals: Vitals) -> Iterator[Family]:
             if peer != cluster.name
         ],
     )
+    yield Family(
+        "tls_certificate_expiry_timestamp_seconds",
+        "When the certificate that clients are shown runs out.",
+        [({}, expiry)] if (expiry := vitals.certificate_expires_at_s) else [],
+    )
     for name, help_text, value in (
         ("unreachable_nodes", "Nodes that this one cannot reach.", len(lookout.unreachable())),
         ("partitioned", "1 while on the minority side of a partition.", lookout.is_cut_off),

@@ -5,7 +5,9 @@ from msgspec import Struct
 
 from broker.broker import Broker
 from broker.node import Node
+from broker.settings import PORTS
 from cluster.messenger import Procedure
+from cluster.network import Address
 
 TIMEOUT_S = 0.5
 
@@ -20,8 +22,8 @@ class Vitals(Struct):
     leaders: int
     connections: dict[str, int]  # These two are by vhost.
     channels: dict[str, int]
-    host: str
-    ports: dict[str, int]  # By protocol.
+    listeners: dict[str, Address]  # By protocol.
+    certificate_expires_at_s: float | None
 
 
 VITALS = Procedure("vitals", bool, Vitals)
@@ -60,10 +62,6 @@ class VitalsReporter:
             sum(group.office is not None for group in cluster.host.groups.values()),
             connections,
             channels,
-            settings.bind,
-            {
-                "amqp": settings.amqp_port,
-                "http": settings.http_port,
-                "clustering": settings.cluster_port,
-            },
+            {PORTS[key]: address for key, address in settings.listeners.items()},
+            node.certificates.current.expires_at.timestamp() if node.certificates else None,
         )

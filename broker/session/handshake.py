@@ -14,6 +14,7 @@ from broker.auth import LoginError
 from broker.broker import PRODUCT, VERSION
 from broker.catalog.access import Access
 from broker.session.link import ClientLink
+from broker.tls.sockets import certified_user
 from cluster.network import Socket
 
 FRAME_MAX = 131_072
@@ -90,15 +91,20 @@ class Handshake:
             "platform": "Python",
             "capabilities": dict.fromkeys(CAPABILITIES, True),
         }
-        self._link.send(0, m.ConnectionStart(0, 9, properties, "PLAIN AMQPLAIN"))
+        mechanisms = "PLAIN AMQPLAIN" + (" EXTERNAL" if certified_user(self._socket) else "")
+        self._link.send(0, m.ConnectionStart(0, 9, properties, mechanisms))
 
     async def _log_in(self, start_ok: m.ConnectionStartOk) -> None:
         link = self._link
         link.client_properties, link.mechanism = start_ok.client_properties, start_ok.mechanism
-        name, password = _credentials(start_ok)
+        logins, host = link.broker.services.catalog.logins, self._socket.remote_address.host
         try:
-            logins = link.broker.services.catalog.logins
-            link.user = (await logins.check(name, password, self._socket.remote_address.host)).name
+            if start_ok.mechanism == "EXTERNAL":
+                name = certified_user(self._socket)
+                link.user = logins.check_certified(name, host).name
+            else:
+                name, password = _credentials(start_ok)
+                link.user = (await logins.check(name, password, host)).name
         except LoginError as error:
             link.broker.services.log.warning(
                 "login refused", connection=link.name, user=name, cause=str(error)

@@ -17,7 +17,7 @@ class ClientLink:
     access: Access  # From connection.open on.
 
     def __init__(self, broker: Broker, socket: Socket) -> None:
-        self.broker = broker
+        self.broker, self.socket = broker, socket
         self.name = f"{socket.remote_address} -> {socket.local_address}"
         self.owner = Owner(broker.services.cluster.name, broker.services.random.getrandbits(63))
         self.writer = SocketWriter(socket)

@@ -51,17 +51,20 @@ class Credentials:
     @classmethod
     def from_files(cls, ca: str | Path, certificate: str | Path, key: str | Path) -> Self:
         """Use an operator's PEM files. The certificate must serve for client and server alike."""
-
-        def refuse_passphrase() -> NoReturn:  # OpenSSL would prompt on the terminal.
-            raise CredentialsError(f"the key {key} is encrypted; supply it without a passphrase")
-
         contexts = _new_contexts()
         for context in contexts:
-            with _loading(f"the CA certificate {ca}"):
+            with loading(f"the CA certificate {ca}"):
                 context.load_verify_locations(cafile=ca)
-            with _loading(f"the certificate {certificate} with the key {key}"):
-                context.load_cert_chain(certificate, key, refuse_passphrase)
+            load_identity(context, certificate, key)
         return cls(*contexts)
+
+
+def load_identity(context: ssl.SSLContext, certificate: str | Path, key: str | Path) -> None:
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would prompt on the terminal.
+        raise CredentialsError(f"the key {key} is encrypted; supply it without a passphrase")
+
+    with loading(f"the certificate {certificate} with the key {key}"):
+        context.load_cert_chain(certificate, key, refuse_passphrase)
 
 
 def _new_contexts() -> tuple[ssl.SSLContext, ssl.SSLContext]:
@@ -77,7 +80,7 @@ def _new_contexts() -> tuple[ssl.SSLContext, ssl.SSLContext]:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def loading(what: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

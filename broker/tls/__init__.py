@@ -1,0 +1,1 @@
+"""TLS for clients: the certificates, and sockets that any protocol can use."""
