@@ -1,97 +1,83 @@
 """`python -m chaos bench`: run scenarios on each broker and compare the results."""
 
-import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 
 import click
 
-from chaos.bench.amqpload import compile_amqpload
-from chaos.bench.rig import Metrics, Rig
-from chaos.bench.scenarios import SCENARIOS
+from chaos.bench import comparison, footprint, traffic
+from chaos.bench.rig import Metrics, Rig, Scenario
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
 from chaos.clusters.processes import ProcessNode, process_cluster
 
-Results = dict[str, dict[str, Any]]  # By scenario, then by metric. A failure has only "error".
+SCENARIOS = {each.name: each for each in (*traffic.SCENARIOS, *footprint.SCENARIOS)}
 
-_CLUSTERS: Mapping[str, Callable[[int], AbstractContextManager[Cluster[ProcessNode]]]] = {
+_CLUSTERS: Mapping[str, Callable[[], AbstractContextManager[Cluster[ProcessNode]]]] = {
     "leveret": process_cluster,
     "rabbitmq": rabbitmq.rabbitmq_cluster,
 }
-_SCENARIO_HELP = "\b\n" + "\n".join(f"{name:13}{run.__doc__}" for name, run in SCENARIOS.items())
+_HELP = "\b\n" + "\n".join(f"{name:17}{each.run.__doc__}" for name, each in SCENARIOS.items())
 
 
-@click.command(epilog=_SCENARIO_HELP, context_settings={"show_default": True})
-@click.argument(
-    "names", metavar="SCENARIO...", nargs=-1, required=True, type=click.Choice([*SCENARIOS, "all"])
-)
+@click.command(epilog=_HELP, context_settings={"show_default": True})
+@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
 @click.option("--broker", type=click.Choice([*_CLUSTERS, "both"]), default="both")
-@click.option("--seconds", type=click.FloatRange(0.1, 3600), default=5, help="Per measurement.")
-@click.option("--backlog", type=click.IntRange(1), default=1_000_000, help="Messages in a backlog.")
+@click.option("--seconds", type=click.FloatRange(0.1, 2400), default=5, help="Per measurement.")
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.001, 10),
+    default=1,
+    help="Multiplies backlogs, idle queues and connections.",
+)
 @click.option("--repeat", type=click.IntRange(1, 25), default=1, help="Report the median of these.")
-@click.option("--json", "as_json", is_flag=True)
+@click.option(
+    "--chart", type=click.Path(dir_okay=False, path_type=Path), default="reports/bench.svg"
+)
 def bench(
-    names: tuple[str, ...], broker: str, seconds: float, backlog: int, repeat: int, as_json: bool
+    names: tuple[str, ...], broker: str, seconds: float, scale: float, repeat: int, chart: Path
 ) -> None:
     """Put the same loads on three-node clusters of Leveret and RabbitMQ.
 
-    Each measurement gets a new cluster. A ratio above 1 always favours Leveret.
+    Without names it runs every scenario but soak. A ratio above 1 always favours Leveret.
     """
-    columns: dict[str, Results] = {kind: {} for kind in _CLUSTERS if broker in (kind, "both")}
-    compile_amqpload()
-    if "rabbitmq" in columns:
+    chosen = [SCENARIOS[name] for name in dict.fromkeys(names)]
+    chosen = chosen or [each for each in SCENARIOS.values() if not each.is_by_name_only]
+    brokers = [kind for kind in _CLUSTERS if broker in (kind, "both")]
+    if "rabbitmq" in brokers:
         rabbitmq.install()  # Beforehand, or it would count as boot time.
-    for name in SCENARIOS if "all" in names else names:
-        for kind, results in columns.items():
-            try:
-                runs = [_measure(kind, name, seconds, backlog) for _ in range(repeat)]
-                results[name] = medians(runs)
-            except (ClusterError, OSError) as error:
-                results[name] = {"error": str(error)}
-            click.echo(f"{kind} {name}: {results[name]}", err=True)
-    failed = any("error" in row for results in columns.values() for row in results.values())
+    rounds: list[comparison.Round] = [
+        {kind: _measure(kind, chosen, seconds, scale) for kind in brokers} for _ in range(repeat)
+    ]
+    rows = comparison.compare(rounds)
+    click.echo(comparison.table(rows))
     if broker == "both":
-        columns["ratio"] = ratios(columns["leveret"], columns["rabbitmq"])
-    click.echo(json.dumps(columns) if as_json else table(columns))
-    sys.exit(failed)
+        chart.parent.mkdir(parents=True, exist_ok=True)
+        chart.write_text(comparison.chart(rows))
+        click.echo(f"The chart is in {chart}")
+    if any(len(results) < len(chosen) for each in rounds for results in each.values()):
+        sys.exit("Some scenarios failed: the lines above the table say why.")
 
 
-def _measure(kind: str, scenario: str, seconds: float, backlog: int) -> Metrics:
-    started_at_s = time.monotonic()
-    with _CLUSTERS[kind](3) as cluster:
-        boot_s = time.monotonic() - started_at_s
-        return SCENARIOS[scenario](Rig(cluster.nodes, seconds, backlog, boot_s))
-
-
-def medians(runs: list[Metrics]) -> Metrics:
-    return {key: round(statistics.median(run[key] for run in runs), 3) for key in runs[0]}
-
-
-def ratios(leveret: Results, reference: Results) -> Results:
-    """How many times better Leveret is, per metric; None where that would divide by zero."""
-    result: Results = {}
-    for name, metrics in leveret.items():
-        for key, ours in metrics.items():
-            if key != "error" and (theirs := reference.get(name, {}).get(key)) is not None:
-                top, bottom = (ours, theirs) if key.endswith("_per_s") else (theirs, ours)
-                result.setdefault(name, {})[key] = round(top / bottom, 3) if bottom else None
-    return result
-
-
-def table(columns: dict[str, Results]) -> str:
-    def cell(value: float | str | None) -> str:
-        if isinstance(value, int | float):
-            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return "-" if value is None else "FAILED"
-
-    lines = [f"{'scenario':14}{'metric':24}" + "".join(f"{title:>12}" for title in columns)]
-    for name in next(iter(columns.values())):
-        row = [results.get(name, {}) for results in columns.values()]
-        for key in dict.fromkeys(key for metrics in row for key in metrics):
-            lines.append(f"{name:14}{key:24}" + "".join(f"{cell(m.get(key)):>12}" for m in row))
-    return "\n".join(lines)
+def _measure(kind: str, chosen: list[Scenario], seconds: float, scale: float) -> dict[str, Metrics]:
+    """Scenarios share a cluster until one fails, or needs its own."""
+    results, rig = {}, None
+    with ExitStack() as stack:
+        for scenario in chosen:
+            try:
+                if rig is None or scenario.needs_own_cluster:
+                    stack.close()
+                    started_at_s = time.monotonic()
+                    nodes = stack.enter_context(_CLUSTERS[kind]()).nodes
+                    rig = Rig(nodes, seconds, scale, time.monotonic() - started_at_s)
+                results[scenario.name] = metrics = scenario.run(rig)
+                outcome = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())
+            except (ClusterError, OSError) as error:
+                outcome = f"FAILED: {error}"
+            click.echo(f"{kind} {scenario.name}: {outcome}", err=True)
+            if scenario.needs_own_cluster or scenario.name not in results:
+                rig = None
+    return results

@@ -2,50 +2,72 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from chaos.bench.amqpload import amqpload
+from chaos.bench.programs import Result, amqpload, attempt
 from chaos.clusters.base import wait_for
 from chaos.clusters.processes import ProcessNode
 
-Metrics = dict[str, float]
+Metrics = dict[str, float]  # Those that end in _per_s are better high, and all others low.
+Options = dict[str, Any]
 
 MIB = 1 << 20
+WARM_UP_S = 2
 SETTLE_S = 3
-LONG_TIMEOUT_S = 600
+LONG_TIMEOUT_S = 3000
 
 
 @dataclass
 class Rig:
     nodes: Sequence[ProcessNode]
     seconds: float
-    backlog: int
+    scale: float  # Of backlogs, and of the numbers of queues and connections.
     boot_seconds: float
 
-    def declare(self, name: str, kind: str) -> tuple[str, str]:
-        """Declare a replicated queue; return the hosts of its leader and of a follower."""
-        first = self.nodes[0]
-        amqpload(mode="declare", host=first.host, queue=name, declare=kind)
-        by_name = {node.name: node for node in self.nodes}
-        leader = wait_for(
-            lambda: by_name.get(first.api("GET", f"queues/%2F/{name}").get("leader")),
-            f"{name} to have a leader",
-        )
-        return leader.host, next(node.host for node in self.nodes if node is not leader)
+    def scaled(self, count: int) -> int:
+        return max(2, round(count * self.scale))
 
-    def delete(self, *names: str) -> None:
-        for name in names:
-            self.nodes[0].api("DELETE", f"queues/%2F/{name}", timeout_s=60)
+    def hosts(self, first: int = 0) -> str:
+        return ",".join(node.host for node in [*self.nodes[first:], *self.nodes[:first]])
+
+    def api(self, method: str, path: str, body: object = None) -> Any:
+        return self.nodes[0].api(method, path, body, timeout_s=LONG_TIMEOUT_S)
+
+    def declare(self, name: str, kind: str = "quorum", arguments: Options | None = None) -> Options:
+        """A new queue, as options of amqpload: publisher on its leader, consumer on a follower."""
+        path, by_name = f"queues/%2F/{name}", {node.name: node for node in self.nodes}
+        arguments = {"x-queue-type": kind, **(arguments or {})}
+        self.api("PUT", path, {"durable": True, "arguments": arguments})
+        leader = wait_for(lambda: by_name.get(self.api("GET", path).get("leader")), "a leader")
+        follower = next(node for node in self.nodes if node is not leader)
+        return {"queue": name, "host": leader.host, "consumer_host": follower.host}
 
     @contextlib.contextmanager
-    def queue(self, name: str, kind: str = "quorum") -> Iterator[dict[str, str]]:
-        """amqpload options for a new queue: publisher on its leader, consumer on a follower."""
-        leader, follower = self.declare(name, kind)
-        yield {"queue": name, "host": leader, "consumer_host": follower}
-        self.delete(name)
+    def queue(
+        self, name: str, kind: str = "quorum", arguments: Options | None = None
+    ) -> Iterator[Options]:
+        yield self.declare(name, kind, arguments)
+        self.api("DELETE", f"queues/%2F/{name}")
+
+    @contextlib.contextmanager
+    def queues(self, name: str, count: int) -> Iterator[Options]:
+        """Quorum queues over all nodes. Each one's publisher is where it was declared."""
+        options = {"queue": name, "queues": count, "host": self.hosts()}
+        amqpload(**options, mode="declare", declare="quorum")
+        yield {**options, "consumer_host": self.hosts(first=1)}
+        for number in range(count):
+            self.api("DELETE", f"queues/%2F/{name}-{number}")
+
+    def restart(self, **environment: str) -> None:
+        """Kill all nodes at once, and start them again without waiting."""
+        for node in self.nodes:
+            node.kill()
+        for node in self.nodes:
+            node.environment |= environment
+            node.start()
 
     def cpu_seconds(self) -> float:
         return sum(node.cpu_seconds() for node in self.nodes)
@@ -54,12 +76,19 @@ class Rig:
         """The resident memory of the largest node."""
         return max(node.rss_bytes() for node in self.nodes) / MIB
 
-    def load(self, **options: Any) -> dict[str, Any]:
+    def load(self, **options: Any) -> Result:
         """amqpload's result, plus the CPU that all nodes together spent per message."""
         before = self.cpu_seconds()
         result = amqpload(**options)
         messages = max(result["confirmed"], result["delivered"], 1)
         return {**result, "cpu_us_per_msg": (self.cpu_seconds() - before) * 1e6 / messages}
+
+    def throughput(self, options: Options, **more: Any) -> Metrics:
+        """Of messages that all differ, after a warm-up."""
+        options = {"vary": True, **options, **more}
+        amqpload(**options, seconds=min(WARM_UP_S, self.seconds))
+        result = self.load(**options, seconds=self.seconds)
+        return {key: result[key] for key in ("delivered_per_s", "cpu_us_per_msg")}
 
     def idle(self) -> Metrics:
         """CPU of all nodes together, in percent of one core, and memory."""
@@ -69,25 +98,31 @@ class Rig:
         percent = 100 * (self.cpu_seconds() - before) / (time.monotonic() - start)
         return {"idle_cpu_percent": percent, "idle_rss_mib": self.rss_mib()}
 
-    def fill(self, name: str, host: str) -> Metrics:
-        """Publish the backlog with no consumer, watching memory."""
-        options = {"mode": "publish", "host": host, "queue": name, "count": self.backlog}
-        peak = self.rss_mib()
+    def watch(self, sample: Callable[[], float], options: Options) -> tuple[Result, list[float]]:
+        """amqpload's result, and four samples for each second that it ran."""
         with ThreadPoolExecutor(1) as pool:
-            job = pool.submit(
-                amqpload, **options, size=256, vary=True, coalesce=True, timeout=LONG_TIMEOUT_S
-            )
+            job = pool.submit(amqpload, **options, timeout=LONG_TIMEOUT_S)
+            samples = [sample()]
             while wait([job], timeout=0.25).not_done:
-                peak = max(peak, self.rss_mib())
-        rate = job.result()["confirmed_per_s"]
-        time.sleep(SETTLE_S)
-        settled = self.rss_mib()
-        return {"fill_per_s": rate, "peak_rss_mib": max(peak, settled), "settled_rss_mib": settled}
+                samples.append(sample())
+        return job.result(), samples
 
     def expect_depth(self, name: str, kind: str, at_least: int) -> None:
         options = {"mode": "declare", "host": self.nodes[0].host, "queue": name, "declare": kind}
         wait_for(
-            lambda: amqpload(**options, timeout=10, check=False)["queued_at_declare"] >= at_least,
+            lambda: (
+                attempt("amqpload", {**options, "timeout": 10})["queued_at_declare"] >= at_least
+            ),
             f"{name} to hold {at_least} messages",
             timeout_s=60,
         )
+
+
+class Scenario(NamedTuple):
+    run: Callable[[Rig], Metrics]
+    needs_own_cluster: bool = False
+    is_by_name_only: bool = False  # Left out of `all`.
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__.replace("_", "-")

@@ -1,0 +1,46 @@
+"""Builds and runs the C programs beside this file."""
+
+import hashlib
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from chaos.clusters.base import ClusterError
+from chaos.clusters.tools import cache_directory, run
+
+Result = dict[str, Any]
+
+
+def compiled(name: str, *flags: str) -> Path:
+    """Compile `name`.c into the user's cache, once for each version of the source."""
+    source = Path(__file__).with_name(f"{name}.c")
+    program = cache_directory() / f"{name}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
+    if not program.exists():
+        partial = program.with_suffix(f".{os.getpid()}")
+        run(os.environ.get("CC", "cc"), "-O2", *flags, "-o", partial, source)
+        partial.replace(program)
+    return program
+
+
+def amqpload(**options: Any) -> Result:
+    """Run amqpload, which checks every delivery and limits its own time."""
+    result = attempt("amqpload", options)
+    if result["error"]:
+        raise ClusterError(f"amqpload: {result['error']}")
+    return result
+
+
+def attempt(name: str, options: Mapping[str, Any]) -> Result:
+    """A generator's result, perhaps with an "error". `ack_every=5` means `--ack-every=5`."""
+    command = [str(compiled(name))]
+    for key, value in options.items():
+        if value is not False:
+            command.append(f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not done.stdout:
+        raise ClusterError(f"{name} exited with {done.returncode}: {done.stderr.strip()}")
+    result: Result = json.loads(done.stdout)
+    return result
