@@ -1,5 +1,6 @@
 # Needs only Python 3.11 or later. Choose one with `make PYTHON=python3.13 ...`.
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -9,7 +10,7 @@ run: $(INSTALLED)
 	$(BIN)/leveret dev
 
 test: $(INSTALLED)
-	$(BIN)/pytest -ra $(TESTS)
+	$(BIN)/pytest -ra --numprocesses $(WORKERS) --dist loadgroup $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

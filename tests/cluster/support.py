@@ -4,11 +4,14 @@ import json
 from base64 import b64encode
 from typing import Any, NamedTuple
 
+import trio
+
 from broker.amqp.fields import canonical
 from broker.catalog.changes import DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.http.app import create_app
 from chaos.sim.cluster import CLUSTER_PORT, LOGIN
+from chaos.sim.errands import Publisher
 from chaos.sim.health import missing_copies
 from cluster.network import Address
 
@@ -93,3 +96,12 @@ async def join(cluster, through, **settings):
     node.start()
     await cluster.ready(node)
     return node
+
+
+async def confirm_time_s(node, queue="q"):
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        began_at_s = trio.current_time()
+        publisher.send(queue, b"timed")
+        await publisher.confirmed()
+        return trio.current_time() - began_at_s

@@ -5,13 +5,14 @@ from collections import Counter
 import pytest
 import trio
 
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.errands import Consumer
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
 from tests.cluster.support import (
     THREE_AND_FOUR,
     ZONES,
     api,
+    confirm_time_s,
     done,
     refused,
     seats,
@@ -21,15 +22,6 @@ from tests.cluster.support import (
 )
 
 REPLICAS = "queues/quorum/%2F/q/replicas"
-
-
-async def confirm_time_s(node):
-    async with node.client() as client:
-        publisher = await Publisher.on(client)
-        began_at_s = trio.current_time()
-        publisher.send("q", b"timed")
-        await publisher.confirmed()
-        return trio.current_time() - began_at_s
 
 
 @story()
