@@ -65,14 +65,12 @@ async def test_a_cut_off_node_replays_what_it_has_but_guesses_no_start(cluster):
     await trio.sleep(5)
     await n1.publish("log", *bodies(range(3, 6)))
     assert await read(n3, 3) == [0, 1, 2]
-    async with trio.open_nursery() as nursery:
+    with pytest.raises(ConnectionLost, match="no quorum on this side"):
+        await read(n3, 1, {"x-stream-offset": 5})
 
-        async def heal_later():
-            await trio.sleep(3)
-            cluster.heal()
-
-        nursery.start_soon(heal_later)
-        assert await read(n3, 1, {"x-stream-offset": 5}) == [5]
+    cluster.heal()
+    await cluster.until(lambda: n3.broker.services.cluster.leader_of(cluster.group_id("log")))
+    assert await read(n3, 1, {"x-stream-offset": 5}) == [5]
 
 
 @story()
