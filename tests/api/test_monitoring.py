@@ -10,7 +10,8 @@ from broker.http.app import ROUTES
 from chaos.sim.story import story
 from tests.api.support import start
 
-REFERENCE = (Path(__file__).parents[2] / "docs" / "http-api.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = (DOCS / "http-api.md").read_text() + (DOCS / "monitoring.md").read_text()
 
 
 async def scrape(api, **options):

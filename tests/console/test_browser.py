@@ -241,6 +241,7 @@ def test_a_new_user_sees_what_the_tags_allow_until_deleted(console, node, name):
     console.fill(Name=name)
     expect(console.refusal("Add")).to_contain_text(f"refused for user '{name}'")
     node.api("DELETE", f"users/{name}")
+    console.page.get_by_label("User name").wait_for()
     expect(console.page.get_by_role("alert")).to_have_text("Your login is no longer valid.")
 
 
