@@ -6,23 +6,24 @@ from starlette.responses import Response
 
 from broker.catalog.records import QueueRecord
 from broker.http.calls import Call, Role, Routes, bad_request, json_response
-from broker.streams.census import Extent, Reading, list_segments, take_census
+from broker.streams.census import Extent, list_segments, take_census
 from broker.streams.handle import StreamType
+from broker.streams.subscriber import Reading
 
 
 def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> dict[str, Any]:
-    next_offset = max(reading.next_offset, extent.first_offset)  # It will skip what is gone.
     return {
         "queue": {"name": record.name, "vhost": record.vhost},
         "consumer_tag": reading.tag,
         "node": reading.node,
         "active": reading.node is not None,
         "tracked": reading.is_tracked,
-        "offset": max(0, extent.base + reading.next_offset - 1),
-        "offset_lag": max(0, extent.next_offset - next_offset),
+        "offset": max(0, extent.base + (reading.next_offset or 0) - 1),
+        "offset_lag": extent.lag_of(reading),
         "consumed": reading.delivered,
         "messages_unacknowledged": reading.unsettled,
         "prefetch_count": reading.prefetch,
+        **reading.details,
     }
 
 

@@ -112,9 +112,8 @@ async def _consumer_lag(broker: Broker) -> Family:
     streams = {g: record for g, record in cluster.catalog.queues.items() if record.type == "stream"}
     lags: dict[tuple[int, str], int] = {}  # Consumers on different channels may share a tag.
     for reading, extent in await take_census(cluster, list(streams)) if streams else ():
-        lag = extent.next_offset - max(reading.next_offset, extent.first_offset)
         key = reading.group, reading.tag
-        lags[key] = max(lags.get(key, 0), lag)
+        lags[key] = max(lags.get(key, 0), extent.lag_of(reading))
     return Family(
         "stream_consumer_lag_messages",
         "Messages that a stream's consumer has yet to read.",

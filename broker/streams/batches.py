@@ -1,9 +1,11 @@
-"""AMQP 0-9-1 messages into batches, and out of them with their offsets."""
+"""Messages into batches, and out of them as AMQP 0-9-1 has them, with their offsets."""
 
 import struct
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import blake2b
+from typing import TypeVar
 
 from msgspec import msgpack
 
@@ -13,13 +15,18 @@ from broker.amqp.message import Message
 from broker.amqp.primitives import short_string
 from broker.amqp.properties import edit_headers, read_headers
 from broker.queues.operations import AMQP_0_9_1
-from broker.streams.operations import Batch, pack_sizes
+from broker.streams import entries
+from broker.streams.crossing import FromAmqp10
+from broker.streams.operations import STREAM_ENTRIES, Batch, pack_sizes
 from broker.streams.scan import Chunk
 
 OFFSET_HEADER = "x-stream-offset"
 MESSAGE_OVERHEAD_BYTES = 12  # The framing of its three parts, and its size.
+CROSSING_MESSAGES = 1024  # So many are converted to the other protocol in one turn.
 KEY_BYTES = 16
 KEY_OVERHEAD_BYTES = KEY_BYTES + 2
+
+T = TypeVar("T")
 
 _OFFSET_NAME = short_string(OFFSET_HEADER)
 _OFFSET_FIELD = _OFFSET_NAME + b"l"
@@ -28,13 +35,25 @@ _decode = msgpack.Decoder(list[Message]).decode
 
 
 def batch_of(messages: list[Message], key_header: str | None) -> Batch:
-    keys = [] if key_header is None else [_key(each[1], key_header) for each in messages]
+    keys = [] if key_header is None else [key_of(each[1], key_header) for each in messages]
     overhead_bytes = MESSAGE_OVERHEAD_BYTES + (KEY_OVERHEAD_BYTES if keys else 0)
     sizes = [len(a) + len(p) + len(b) + overhead_bytes for a, p, b in messages]
     return Batch(AMQP_0_9_1, memoryview(msgpack.encode(messages)), pack_sizes(sizes), keys)
 
 
-def _key(properties: bytes, header: str) -> bytes:
+def entry_batch(
+    parts: Sequence[bytes | memoryview],
+    sizes: Sequence[int],
+    keys: list[bytes],
+    filter_values: list[bytes],
+) -> Batch:
+    """Of the stream protocol's entries. The other arguments have an item for each message."""
+    payload = memoryview(b"".join(parts))
+    extras = len(parts), zlib.crc32(payload), filter_values
+    return Batch(STREAM_ENTRIES, payload, pack_sizes(sizes), keys, *extras)
+
+
+def key_of(properties: bytes, header: str) -> bytes:
     value = headers_of(properties).get(header)
     if value is None:
         return b""
@@ -49,19 +68,43 @@ def headers_of(properties: bytes) -> Table:
         return {}
 
 
-def messages_of(chunk: Chunk) -> list[Message]:
-    return _decode(chunk.batch.payload)[chunk.start : chunk.stop]
+def messages_of(chunk: Chunk, stream: str = "") -> list[Message]:
+    """A message from the stream protocol has the stream's name for its routing key."""
+    batch, start, stop = chunk.batch, chunk.start, chunk.stop
+    if batch.wire_format == AMQP_0_9_1:
+        return _decode(batch.payload)[start:stop]
+    encoded = [
+        message
+        for position, _, entry in entries.walk(batch.payload, start, stop)
+        for message in entries.unpack(entry)[max(0, start - position) : stop - position]
+    ]
+    filter_values = batch.filter_values[start:stop] or [b""] * len(encoded)
+    return list(map(FromAmqp10(stream), encoded, filter_values))
+
+
+def in_pieces(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
+    """Cuts those in another format, so that converting one does not hold the node up."""
+    return [
+        piece
+        for chunk in chunks
+        for piece in (
+            [chunk] if chunk.batch.wire_format == wire_format else chunk.pieces(CROSSING_MESSAGES)
+        )
+    ]
 
 
 def thin(batch: Batch, kept: Sequence[int]) -> Batch:
-    """A batch of only the messages at those positions."""
-    messages, sizes = _decode(batch.payload), batch.unpack_sizes()
-    return Batch(
-        batch.wire_format,
-        memoryview(msgpack.encode([messages[at] for at in kept])),
-        pack_sizes([sizes[at] for at in kept]),
-        [batch.keys[at] for at in kept],
-    )
+    """A batch of only the messages at those positions. A compacted stream has no sub-batches."""
+
+    def pick(items: Sequence[T]) -> list[T]:
+        return [items[at] for at in kept] if items else []
+
+    sizes, keys = pick(batch.unpack_sizes()), pick(batch.keys)
+    if batch.wire_format == STREAM_ENTRIES:
+        parts = [entry for _, _, entry in entries.walk(batch.payload, 0, batch.count)]
+        return entry_batch(pick(parts), sizes, keys, pick(batch.filter_values))
+    payload = memoryview(msgpack.encode(pick(_decode(batch.payload))))
+    return Batch(AMQP_0_9_1, payload, pack_sizes(sizes), keys)
 
 
 def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list[Message]:

@@ -1,34 +1,19 @@
 """What operators see of streams, gathered from every node: readers, their lag, and segments."""
 
-from collections.abc import Iterator
-
 from msgspec import Struct
 
-from broker.amqp.primitives import to_bytes
 from broker.catalog.catalog import Catalog
 from broker.queues.directory import Queues
 from broker.streams.handle import Stream
 from broker.streams.index import Segment
 from broker.streams.replicas import Replicas
 from broker.streams.rules import offset_base
+from broker.streams.subscriber import Reading
 from cluster.cluster import Cluster
 from cluster.messenger import Procedure
 
 TIMEOUT_S = 0.5
 MAX_SEGMENTS_SHOWN = 1000
-
-
-class Reading(Struct):
-    """One consumer. Its node is None if it is tracked and offline."""
-
-    group: int
-    tag: str
-    node: str | None
-    next_offset: int
-    is_tracked: bool
-    delivered: int = 0
-    unsettled: int = 0
-    prefetch: int = 0
 
 
 class Extent(Struct):
@@ -40,6 +25,12 @@ class Extent(Struct):
     first_offset: int
     next_offset: int
     positions: dict[str, int]
+
+    def lag_of(self, reading: Reading) -> int:
+        """A consumer will skip what is gone. One that waits for its turn has no lag."""
+        if reading.next_offset is None:
+            return 0
+        return max(0, self.next_offset - max(reading.next_offset, self.first_offset))
 
 
 class Report(Struct):
@@ -97,16 +88,11 @@ class Census:
         readings = [reading for group in groups for reading in self._readings(group)]
         return Report(readings, [extent for extent in map(self._extent, groups) if extent])
 
-    def _readings(self, group: int) -> Iterator[Reading]:
-        services = self._replicas.services
-        record = services.catalog.now.queues.get(group)
+    def _readings(self, group: int) -> list[Reading]:
+        record = self._replicas.services.catalog.now.queues.get(group)
         stream = self._queues.open(record) if record else None
-        for each in stream.subscriptions.values() if isinstance(stream, Stream) else ():
-            if (offset := each.next_offset) is not None:
-                tag = to_bytes(each.options.tag).decode(errors="replace")
-                counts = each.delivered, each.unsettled, each.options.prefetch
-                is_tracked = each.wishes.tracked_as is not None
-                yield Reading(group, tag, services.cluster.name, offset, is_tracked, *counts)
+        subscribers = stream.subscriptions.values() if isinstance(stream, Stream) else ()
+        return [each.reading() for each in subscribers]
 
     def _extent(self, group: int) -> Extent | None:
         replica = self._replicas.find(group)

@@ -84,10 +84,11 @@ class Compaction:
         """Each is looked up afresh, since retention goes on between them."""
         while True:
             self._require_office()
-            block = self._replica.machine.state.index.block_from(offset)
+            index = self._replica.machine.state.index
+            block = index.block_from(offset)
             if block is None or block.first_offset >= end_offset:
                 return
-            yield block, chunks_of(block, self._replica.entry)
+            yield block, chunks_of(index, block, self._replica.entry)
             offset = block.end_offset
 
     async def _commit(self, operation: op.Rewrite | op.Compacted) -> None:

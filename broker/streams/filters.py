@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from broker.amqp.fields import Table
 from broker.amqp.primitives import to_bytes
 from broker.streams.batches import headers_of
+from broker.streams.crossing import FILTER_HEADER
 from broker.streams.geo import SHAPES, number_within
 
-VALUE_HEADER = "x-stream-filter-value"
 LATITUDE_HEADER, LONGITUDE_HEADER = "x-geo-lat", "x-geo-lon"
 MAX_CRITERIA = 1000
+_HEADER_NAME = FILTER_HEADER.encode()
 
 Combiner = Callable[[Iterable[bool]], bool]
 
@@ -39,7 +40,7 @@ class Filter:
         if not self._match_unfiltered and not any(map(properties.__contains__, self._needles)):
             return False  # Far cheaper than decoding the headers.
         headers = headers_of(properties)
-        if self._match_unfiltered and headers.get(VALUE_HEADER) is None:
+        if self._match_unfiltered and headers.get(FILTER_HEADER) is None:
             return True
         return self._outer(
             self._inner(criterion.holds(headers) for criterion in group) for group in self._groups
@@ -57,13 +58,19 @@ def _criteria(item: object) -> list[_Criterion]:
     raise ValueError(f"expected text, a table or a list of them, not {item!r}")
 
 
+def filter_values(properties: bytes) -> list[str]:
+    """A message's header as a whole, and each value in it."""
+    text = headers_of(properties).get(FILTER_HEADER) if _HEADER_NAME in properties else None
+    return [text, *_values(text)] if isinstance(text, str) and text else []
+
+
 def _values(text: object) -> list[str]:
     parts = text.split(",") if isinstance(text, str) else []
     return [value for part in parts if (value := part.strip())]
 
 
 def _by_value(value: str) -> _Criterion:
-    return _Criterion(lambda headers: value in _values(headers.get(VALUE_HEADER)), to_bytes(value))
+    return _Criterion(lambda headers: value in _values(headers.get(FILTER_HEADER)), to_bytes(value))
 
 
 def _by_header(name: str, value: object) -> _Criterion:

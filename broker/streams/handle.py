@@ -22,11 +22,13 @@ from broker.queues.base import (
     Queue,
     QueueClosedError,
 )
+from broker.queues.operations import AMQP_0_9_1
 from broker.streams import operations as op
 from broker.streams import rules
-from broker.streams.batches import batch_of, messages_of
+from broker.streams.batches import batch_of, in_pieces, messages_of
 from broker.streams.reader import read_until
 from broker.streams.replicas import Replicas
+from broker.streams.subscriber import Subscriber
 from broker.streams.subscription import StreamSubscription
 from broker.streams.wishes import wishes_of
 from raft.client import GONE, OnResult
@@ -43,12 +45,17 @@ class Stream(Queue):
     def __init__(self, record: QueueRecord, replicas: Replicas) -> None:
         super().__init__(record, replicas.services)
         self.replicas = replicas
-        self.subscriptions: dict[int, StreamSubscription] = {}
+        self.subscriptions: dict[int, Subscriber] = {}
+        self.on_turn: dict[int, Callable[[bool], None]] = {}  # For members of groups, by number.
         self.consumer_numbers = count(1)
-        self._key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
+        self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
         self._dialect: rules.Dialect | None = None
 
     def on_news(self, news: Any) -> None:
+        if isinstance(news, op.Turn):
+            if listener := self.on_turn.get(news.consumer):
+                listener(news.is_active)
+            return
         for subscription in list(self.subscriptions.values()):
             if news is GONE:
                 subscription.end()
@@ -56,8 +63,12 @@ class Stream(Queue):
                 subscription.renew()
 
     def enqueue_operation(self, messages: list[Message], traits: Traits) -> tuple[Any, int]:
-        batch = batch_of(messages, self._key_header)
+        batch = batch_of(messages, self.key_header)
         return op.Append(batch), len(batch.payload)
+
+    def append(self, operation: op.Append | op.AppendOnce, on_result: OnResult) -> None:
+        """For a batch that is sealed already."""
+        self._client.submit(operation, on_result, len(operation.batch.payload))
 
     async def depth(self) -> Depth:
         description: op.Description = await self.call(op.Describe())
@@ -95,8 +106,9 @@ class Stream(Queue):
             while chunks := await read_until(
                 self.replicas, self.record.group, op.Position(offset, 0, stream.index), end
             ):
-                for chunk in chunks:
-                    for at, message in zip(chunk.offsets, messages_of(chunk), strict=True):
+                for chunk in in_pieces(chunks, AMQP_0_9_1):
+                    messages = messages_of(chunk, self.record.name)
+                    for at, message in zip(chunk.offsets, messages, strict=True):
                         if len(found) >= count or max_bytes <= 0:
                             return found
                         found.append((base + at, message))
@@ -134,7 +146,7 @@ class Stream(Queue):
         replica, start = self.replicas.find(self.record.group), subscribe.start
         if replica is None or self.services.cluster.leader_of(self.record.group):
             return None
-        if subscribe.exclusive or subscribe.tracked_as is not None:
+        if subscribe.exclusive or subscribe.membership or subscribe.tracked_as is not None:
             return None
         is_held = start.origin is op.Origin.OFFSET and replica.has_from(start.number - 1)
         if is_held or start.origin is op.Origin.FIRST:

@@ -2,13 +2,13 @@
 
 Messages stay in the entries that brought them. A segment is a range of offsets and the unit of
 retention. A block is the unit of seeking and of compaction: its messages are found by scanning
-its entries, in which every append took effect.
+its entries, in which every append took effect but for the repeats that are noted here.
 """
 
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 from operator import attrgetter
 
 from msgspec import Struct, field, msgpack
@@ -79,6 +79,8 @@ class Index(Struct):
     entry: int = 0  # The entry being applied, or else the last that was.
     entry_offset: int = 0  # What `next_offset` was before it.
     is_block_open: bool = False  # Whether the last block may take in more entries.
+    # By entry, for each AppendOnce in it: how many of its first messages were not stored.
+    repeats: dict[int, list[int]] = {}
 
     @property
     def first_offset(self) -> int:
@@ -124,6 +126,18 @@ class Index(Struct):
             )
         self.entry, self.entry_offset = entry, self.next_offset
 
+    def note_repeats(self, count: int) -> None:
+        self.repeats.setdefault(self.entry, []).append(count)
+
+    def leave(self) -> None:
+        """End an entry. Its repeats are kept only if a scan would meet them."""
+        counts = self.repeats.get(self.entry)
+        if counts and not any(counts):
+            del self.repeats[self.entry]
+        elif counts and self.next_offset == self.entry_offset:
+            del self.repeats[self.entry]
+            self.is_block_open = False
+
     def append(self, sizes: Sequence[int], time_ms: int, segment_bytes: int) -> None:
         """A message that does not fit the active segment opens the next."""
         self.last_batch_offset = self.next_offset
@@ -164,6 +178,10 @@ class Index(Struct):
         segment = self.closed.pop(0)
         self.count -= segment.count
         self.size_bytes -= segment.size_bytes
+        if self.repeats:
+            scanned = [b.last_entry for b in segment.blocks if b.entry_offset is not None]
+            for entry in list(takewhile(max(scanned, default=0).__gt__, self.repeats)):
+                del self.repeats[entry]
 
     def rewrite(self, rewrite: Rewrite) -> None:
         """Point a block at the present entry, unless it has gone or changed meanwhile."""

@@ -1,18 +1,29 @@
-"""A stream's replicated state: offsets, segments, retention and consumers' positions."""
+"""A stream's replicated state: offsets, segments, retention, and its producers and consumers."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any, assert_never
+from typing import Any, TypeVar, assert_never
 
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from broker.streams import operations as op
+from broker.streams.groups import ConsumerGroup, Member
 from broker.streams.index import Index, Segment
 from broker.streams.rules import Rules, offset_base
 from raft.machine import Context, EntryReader
 from storage.ranges import IndexRanges
 
-MAX_POSITIONS = 10_000  # Beyond these, the one that has been unused for longest is forgotten.
+# Positions, stored offsets and producers, each. Beyond these, the longest unused is forgotten.
+MAX_NAMES = 10_000
+ID_BYTES = 8
+
+T = TypeVar("T")
+
+
+class Producer(Struct, array_like=True, gc=False):
+    claim: int
+    sequence: int | None = None  # The highest id that was stored.
 
 
 class State(Struct):
@@ -23,6 +34,17 @@ class State(Struct):
     positions: dict[str, int] = {}
     consumers: dict[str, dict[int, bool]] = {}  # By node and number: whether it is exclusive.
     is_closed: bool = False
+    producers: dict[str, Producer] = {}
+    claims: int = 0
+    offsets: dict[str, int] = {}
+    groups: dict[str, ConsumerGroup] = {}
+
+
+def _remember(names: dict[str, T], name: str, value: T) -> None:
+    names.pop(name, None)
+    names[name] = value
+    if len(names) > MAX_NAMES:
+        del names[next(iter(names))]
 
 
 class StreamMachine:
@@ -37,12 +59,29 @@ class StreamMachine:
         match operation:
             case op.Append(batch):
                 state.index.append(batch.unpack_sizes(), context.time_ms, state.rules.segment_bytes)
+            case op.AppendOnce():
+                return self._append_once(context, operation)
+            case op.Claim(name):
+                state.claims += 1
+                _remember(state.producers, name, Producer(state.claims, self._sequence_of(name)))
+                return op.Number(state.claims)
+            case op.RecallSequence(name):
+                return op.Number(self._sequence_of(name))
+            case op.StoreOffset(name, offset):
+                _remember(state.offsets, name, offset)
+            case op.RecallOffset(name):
+                return op.Number(state.offsets.get(name))
+            case op.Resolve(start):
+                return self.resolve(start, context.time_ms)
+            case op.Yield(consumer, name):
+                if group := state.groups.get(name):
+                    group.on_yielded(context, (context.node, consumer))
             case op.Subscribe():
                 return self._subscribe(context, operation)
-            case op.Unsubscribe(consumer):
-                self._unsubscribe(context.node, consumer)
+            case op.Unsubscribe():
+                self._unsubscribe(context, operation)
             case op.StorePosition(name, offset):
-                self._store_position(name, offset)
+                _remember(state.positions, name, offset)
             case op.Rewrite():
                 state.index.rewrite(operation)
             case op.Compacted(end_offset):
@@ -68,9 +107,8 @@ class StreamMachine:
 
     def _describe(self) -> op.Description:
         index, dialect = self.state.index, self.state.rules.dialect
-        return op.Description(
-            index.count, self.consumer_count, dialect, index.next_offset, index.entry
-        )
+        ends = index.next_offset, index.entry, index.first_offset, index.last_batch_offset
+        return op.Description(index.count, self.consumer_count, dialect, *ends)
 
     def _close(self, operation: op.Close) -> op.Notice:
         if operation.if_unused and self.state.consumers:
@@ -80,10 +118,36 @@ class StreamMachine:
         self.state.is_closed = True
         return self._describe()
 
+    # Named producers
+
+    def _sequence_of(self, name: str) -> int | None:
+        producer = self.state.producers.get(name)
+        return producer.sequence if producer else None
+
+    def _append_once(self, context: Context, operation: op.AppendOnce) -> op.Denied | None:
+        state, batch = self.state, operation.batch
+        producer = state.producers.get(operation.producer) or Producer(operation.claim)
+        if operation.claim < producer.claim:
+            state.index.note_repeats(batch.count)
+            return op.Denied("has a newer producer of this name")
+
+        def id_at(position: int) -> int:
+            return int.from_bytes(operation.ids[ID_BYTES * position : ID_BYTES * (position + 1)])
+
+        sequence = -1 if producer.sequence is None else producer.sequence
+        repeats = bisect_right(range(batch.count), sequence, key=id_at)
+        state.index.note_repeats(repeats)
+        if sizes := batch.unpack_sizes()[repeats:]:
+            state.index.append(sizes, context.time_ms, state.rules.segment_bytes)
+            newest = Producer(operation.claim, id_at(batch.count - 1))
+            _remember(state.producers, operation.producer, newest)
+        return None
+
     # Retention
 
     def conclude(self, context: Context) -> None:
         index = self.state.index
+        index.leave()
         while index.closed and self._can_spare(index.closed[0], context.time_ms):
             index.drop_oldest()
 
@@ -126,7 +190,11 @@ class StreamMachine:
             start = op.Start(op.Origin.OFFSET, self.state.positions[name])
         position = self.resolve(start, context.time_ms)
         if name is not None and not position.not_before_ms:
-            self._store_position(name, position.offset)
+            _remember(self.state.positions, name, position.offset)
+        if membership := operation.membership:
+            fresh = ConsumerGroup(membership.partition)
+            group = self.state.groups.setdefault(membership.group, fresh)
+            group.join(context, (context.node, operation.consumer))
         return position
 
     def resolve(self, start: op.Start, now_ms: int) -> op.Position:
@@ -147,18 +215,19 @@ class StreamMachine:
         }[start.origin]
         return op.Position(max(index.first_offset, min(offset, index.next_offset)), 0, index.entry)
 
-    def _unsubscribe(self, node: str, consumer: int) -> None:
-        of_node = self.state.consumers.get(node, {})
-        of_node.pop(consumer, None)
+    def _unsubscribe(self, context: Context, operation: op.Unsubscribe) -> None:
+        of_node = self.state.consumers.get(context.node, {})
+        of_node.pop(operation.consumer, None)
         if not of_node:
-            self.state.consumers.pop(node, None)
+            self.state.consumers.pop(context.node, None)
+        if operation.group in self.state.groups:
+            self._leave(context, operation.group, [(context.node, operation.consumer)])
 
-    def _store_position(self, name: str, offset: int) -> None:
-        positions = self.state.positions
-        positions.pop(name, None)
-        positions[name] = offset
-        if len(positions) > MAX_POSITIONS:
-            del positions[next(iter(positions))]
+    def _leave(self, context: Context, name: str, leavers: list[Member]) -> None:
+        group = self.state.groups[name]
+        group.leave(context, leavers)
+        if not group.members:
+            del self.state.groups[name]
 
     def dependents(self) -> Iterable[str]:
         return self.state.consumers
@@ -166,6 +235,8 @@ class StreamMachine:
     def abandon(self, context: Context, node: str) -> None:
         if self.state.consumers.pop(node, None):
             context.tell(node, op.Revoked())
+        for name, group in list(self.state.groups.items()):
+            self._leave(context, name, [member for member in group.members if member[0] == node])
 
     # For the group
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from broker.streams.rules import Dialect, Rules
 from raft.machine import Codec
 
+STREAM_ENTRIES = 2  # A wire format, beside AMQP_0_9_1.
 BATCH_OVERHEAD_BYTES = 100  # A log entry's frame and request, which count towards a segment.
 
 
@@ -22,6 +23,10 @@ class Batch(_Packed):
     payload: memoryview
     sizes: bytes  # What each message takes on disk, as little-endian u32.
     keys: list[bytes] = []  # In a compacted stream, a digest for each message; empty for no key.
+    # Only for STREAM_ENTRIES:
+    entries: int = 0  # Fewer than the messages, if there are sub-batches.
+    checksum: int = 0  # The payload's CRC-32.
+    filter_values: list[bytes] = []  # One for each message, if any has one; empty for none.
 
     @property
     def count(self) -> int:
@@ -60,15 +65,24 @@ class Append(_Packed, tag=1):
     batch: Batch
 
 
+class Membership(_Packed):
+    """Of a group in which one consumer is active at a time."""
+
+    group: str
+    partition: int
+
+
 class Subscribe(_Packed, tag=2):
     consumer: int  # A number that the sending node chose, and never uses again.
     start: Start
     exclusive: bool = False
     tracked_as: str | None = None  # A position stored under this name wins over `start`.
+    membership: Membership | None = None
 
 
 class Unsubscribe(_Packed, tag=3):
     consumer: int
+    group: str | None = None
 
 
 class StorePosition(_Packed, tag=4):
@@ -115,6 +129,47 @@ class Tick(_Packed, tag=10):
     """Carries nothing but its entry's time."""
 
 
+class Claim(_Packed, tag=11):
+    """Takes a producer's name over. What its earlier holders still have under way is denied."""
+
+    producer: str
+
+
+class AppendOnce(_Packed, tag=12):
+    """Stores only the messages whose ids are above the producer's sequence."""
+
+    batch: Batch
+    producer: str
+    claim: int
+    ids: bytes  # For each message, as big-endian u64. They never fall.
+
+
+class RecallSequence(_Packed, tag=13):
+    producer: str
+
+
+class StoreOffset(_Packed, tag=14):
+    """Unlike a position, this means what the client wants it to mean."""
+
+    name: str
+    offset: int
+
+
+class RecallOffset(_Packed, tag=15):
+    name: str
+
+
+class Resolve(_Packed, tag=16):
+    start: Start
+
+
+class Yield(_Packed, tag=17):
+    """The active member of a group has stopped, as it was asked to."""
+
+    consumer: int
+    group: str
+
+
 Operation = (
     Append
     | Subscribe
@@ -126,6 +181,13 @@ Operation = (
     | Describe
     | Close
     | Tick
+    | Claim
+    | AppendOnce
+    | RecallSequence
+    | StoreOffset
+    | RecallOffset
+    | Resolve
+    | Yield
 )
 
 
@@ -146,6 +208,8 @@ class Description(_Packed, tag=2):
     dialect: Dialect
     next_offset: int
     index: int
+    first_offset: int = 0
+    last_batch_offset: int = 0
 
 
 class Denied(_Packed, tag=3):
@@ -160,6 +224,19 @@ class Closed(_Packed, tag=5):
     """The stream is being deleted."""
 
 
-Notice = Position | Description | Denied | Revoked | Closed
+class Number(_Packed, tag=6):
+    """A claim, a sequence or an offset."""
+
+    value: int | None
+
+
+class Turn(_Packed, tag=7):
+    """A member of a group may start, or must yield."""
+
+    consumer: int
+    is_active: bool
+
+
+Notice = Position | Description | Denied | Revoked | Closed | Number | Turn
 
 CODEC = Codec(Operation, Notice)

@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.streams import operations as op
-from broker.streams.index import Block
+from broker.streams.index import Block, Index
 from broker.streams.machine import State
 from storage.entry import Entry
 
@@ -32,7 +33,7 @@ class Chunk(Struct, array_like=True, gc=False):
     time_ms: int
     start: int
     stop: int
-    first_offset: int  # Of the whole batch.
+    first_offset: int  # Of the whole batch, as if any repeats at its start had been stored.
     sparse_offsets: list[int] | None = None  # Of the whole batch, if compaction has thinned it.
 
     @property
@@ -40,6 +41,11 @@ class Chunk(Struct, array_like=True, gc=False):
         if self.sparse_offsets is None:
             return range(self.first_offset + self.start, self.first_offset + self.stop)
         return self.sparse_offsets[self.start : self.stop]
+
+    def pieces(self, count: int) -> list["Chunk"]:
+        """Of at most so many messages each."""
+        starts = range(self.start, self.stop, count)
+        return [replace(self, start=at, stop=min(at + count, self.stop)) for at in starts]
 
 
 class Page(Struct, array_like=True, gc=False):
@@ -53,7 +59,7 @@ def read_page(state: State, read: EntrySource, cursor: Cursor) -> Page:
     while budget_bytes > 0 and (block := index.block_from(cursor.offset)):
         # Without compaction nothing is missing after a block, so its last entry is taken whole.
         end_offset = block.end_offset if state.rules.is_compacted else index.next_offset
-        for found, after, size_bytes in _scan(block, read, cursor, end_offset):
+        for found, after, size_bytes in _scan(index, block, read, cursor, end_offset):
             chunks += [chunk for chunk in found if chunk.time_ms >= cursor.not_before_ms]
             cursor = after
             budget_bytes -= size_bytes + ENTRY_COST_BYTES
@@ -62,13 +68,13 @@ def read_page(state: State, read: EntrySource, cursor: Cursor) -> Page:
     return Page(chunks, cursor)
 
 
-def chunks_of(block: Block, read: EntrySource) -> list[Chunk]:
-    scan = _scan(block, read, Cursor(0), block.end_offset)
+def chunks_of(index: Index, block: Block, read: EntrySource) -> list[Chunk]:
+    scan = _scan(index, block, read, Cursor(0), block.end_offset)
     return [chunk for chunks, _, _ in scan for chunk in chunks]
 
 
 def _scan(
-    block: Block, read: EntrySource, cursor: Cursor, end_offset: int
+    index: Index, block: Block, read: EntrySource, cursor: Cursor, end_offset: int
 ) -> Iterator[tuple[list[Chunk], Cursor, int]]:
     """For each entry: its chunks from the cursor to `end_offset`, the cursor after, its size."""
     wanted, not_before_ms = max(cursor.offset, block.first_offset), cursor.not_before_ms
@@ -80,11 +86,13 @@ def _scan(
     if first_entry < cursor.entry <= block.last_entry and cursor.entry_offset <= wanted:
         first_entry, offset = cursor.entry, cursor.entry_offset
     for number in range(first_entry, block.last_entry + 1):
-        entry, chunks = read(number), []
+        entry, chunks, repeats = read(number), [], iter(index.repeats.get(number, ()))
         for operation in op.CODEC.request(entry.data).operations:
-            if isinstance(operation, op.Append):
+            if isinstance(operation, op.Append | op.AppendOnce):
                 batch = operation.batch
-                start, stop = max(0, wanted - offset), min(batch.count, end_offset - offset)
+                first = next(repeats, 0) if isinstance(operation, op.AppendOnce) else 0
+                offset -= first
+                start, stop = max(first, wanted - offset), min(batch.count, end_offset - offset)
                 if start < stop:
                     chunks.append(Chunk(batch, entry.time_ms, start, stop, offset))
                 offset += batch.count

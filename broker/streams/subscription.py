@@ -1,15 +1,19 @@
 """An AMQP consumer of a stream, on the node that its channel is on."""
 
+from collections import deque
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.message import Message
+from broker.amqp.primitives import to_bytes
 from broker.queues.base import ConsumerOptions, Outlet
-from broker.queues.operations import Outcome
+from broker.queues.operations import AMQP_0_9_1, Outcome
 from broker.streams import operations as op
-from broker.streams.batches import messages_of, with_offsets
+from broker.streams.batches import in_pieces, messages_of, with_offsets
 from broker.streams.reader import Reader
+from broker.streams.scan import PAGE_BYTES, Chunk
+from broker.streams.subscriber import Reading
 from broker.streams.tracking import Tracker
 from broker.streams.wishes import Wishes
 from raft.client import OnResult
@@ -36,7 +40,8 @@ class StreamSubscription:
         self._reader: Reader | None = None
         self._tracker: Tracker | None = None
         self._is_open = True
-        self._messages: list[Message] = []  # The page in hand, of which `_taken` are dealt with.
+        self._chunks: deque[Chunk] = deque()  # The page in hand, but for these messages from it,
+        self._messages: list[Message] = []  # of which `_taken` are dealt with.
         self._offsets: list[int] = []
         self._taken = 0
         stream.subscriptions[self._number] = self
@@ -46,7 +51,16 @@ class StreamSubscription:
         """The first that it has neither delivered nor passed over; None until it has begun."""
         if self._taken < len(self._offsets):
             return self._offsets[self._taken]
+        if self._chunks:
+            return self._chunks[0].offsets[0]
         return self._reader.cursor.offset if self._reader else None
+
+    def reading(self) -> Reading:
+        stream, is_tracked = self._stream, self.wishes.tracked_as is not None
+        tag = to_bytes(self.options.tag).decode(errors="replace")
+        counts = self.delivered, self.unsettled, self.options.prefetch
+        node = stream.services.cluster.name
+        return Reading(stream.record.group, tag, node, self.next_offset, is_tracked, *counts)
 
     # Starting and stopping
 
@@ -98,6 +112,7 @@ class StreamSubscription:
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_open = False
         self._messages, self._offsets = [], []
+        self._chunks.clear()
         self._stream.subscriptions.pop(self._number, None)
         if self._tracker:
             self._tracker.flush()
@@ -138,8 +153,14 @@ class StreamSubscription:
 
     def _turn_page(self, reader: Reader) -> bool:
         self._messages, self._offsets, self._taken = [], [], 0
-        for chunk in reader.read():
-            self._messages += messages_of(chunk)
+        if not self._chunks:
+            self._chunks += in_pieces(reader.read(), AMQP_0_9_1)
+        size_bytes = 0  # Compressed messages may grow a lot.
+        while self._chunks and len(self._offsets) < MESSAGES_PER_TURN and size_bytes < PAGE_BYTES:
+            chunk = self._chunks.popleft()
+            self._messages += (messages := messages_of(chunk, self._stream.record.name))
+            if chunk.batch.wire_format != AMQP_0_9_1:
+                size_bytes += sum([len(body) for _, _, body in messages])
             self._offsets += chunk.offsets
         return bool(self._offsets)
 

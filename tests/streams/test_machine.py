@@ -84,7 +84,7 @@ class Bench:
         newest = {digest: at for at, digest in digests.items() if digest}
         for block in [block for segment in self.state.index.closed for block in segment.blocks]:
             if self.state.index.block_from(block.first_offset) == block:
-                chunks = chunks_of(block, self.entries.__getitem__)
+                chunks = chunks_of(self.state.index, block, self.entries.__getitem__)
                 if rewrite := rewrite_of(block, chunks, newest):
                     self.decree(rewrite)
                     self.decree(rewrite)  # A stale one changes nothing.
@@ -174,7 +174,7 @@ def test_the_dialect_stays_and_old_rules_do_not_return():
 
 
 def test_the_position_unused_for_longest_makes_room(monkeypatch):
-    monkeypatch.setattr(machine, "MAX_POSITIONS", 2)
+    monkeypatch.setattr(machine, "MAX_NAMES", 2)
     bench = Bench(Rules())
     bench.request(*(op.StorePosition(name, 0) for name in "abac"))
     assert list(bench.state.positions) == ["a", "c"]
