@@ -87,6 +87,12 @@ class Logins:
             del self._suspects[next(iter(self._suspects))]
 
 
+def plain_credentials(response: bytes) -> tuple[str, bytes]:
+    """The name and the password in a response of SASL PLAIN."""
+    name, _, password = response.partition(b"\0")[2].partition(b"\0")
+    return name.decode(errors="replace"), password
+
+
 def authenticate(catalog: Catalog, name: str, password: bytes, client_host: str) -> UserRecord:
     user = catalog.users.get(name)
     if user is None or not is_password_of(user, password):

@@ -2,7 +2,7 @@
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.queues.base import Services
-from broker.session.server import AmqpServer
+from broker.session.server import ClientServer
 from cluster.network import Address, Listener, Socket
 
 PAUSED = "this node is paused: it cannot reach a majority of the cluster"
@@ -11,8 +11,8 @@ REVOKED = "this node was unreachable for too long, and its exclusive queues were
 
 
 class Gate:
-    def __init__(self, services: Services, amqp: AmqpServer) -> None:
-        self._cluster, self._amqp = services.cluster, amqp
+    def __init__(self, services: Services, clients: ClientServer) -> None:
+        self._cluster, self._clients = services.cluster, clients
         self._cluster.on_watch.append(self._review)
         self._cluster.on_metadata_change.append(self._review)
         self._cluster.on_revoked = self._drop_owners
@@ -29,13 +29,13 @@ class Gate:
 
     def _review(self) -> None:
         if reason := self.refusal:
-            for connection in self._amqp.connections:
-                connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason), (0, 0))
+            for connection in self._clients.connections:
+                connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason))
 
     def _drop_owners(self) -> None:
-        for connection in self._amqp.connections:
+        for connection in self._clients.connections:
             if connection.link.has_exclusive_queues:
-                connection.fail(AmqpError(Reply.CONNECTION_FORCED, REVOKED), (0, 0))
+                connection.fail(AmqpError(Reply.CONNECTION_FORCED, REVOKED))
 
 
 class _Guarded:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 
 import trio
@@ -21,9 +22,12 @@ from broker.queues.base import Services
 from broker.queues.directory import Queues
 from broker.replication import Replication
 from broker.router import Router
-from broker.session.server import AmqpServer
+from broker.session.connection import Connection
+from broker.session.server import ClientServer, Connector
 from broker.settings import Settings, flag_of
 from broker.status import StatusBoard
+from broker.stream_protocol.atlas import Atlas
+from broker.stream_protocol.connection import StreamConnection
 from broker.streams.assembly import install as install_streams
 from broker.timers import Timers
 from broker.tls.certificates import Certificates
@@ -40,6 +44,8 @@ from storage.limits import Limits
 
 CLOSE_CLIENTS_TIMEOUT_S = 2
 CLOSE_STORE_TIMEOUT_S = 5
+
+_Doors = dict[Listener, Connector]
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Environment:
 
 class Node:
     broker: Broker  # These exist once `run` has reported that it started.
-    amqp: AmqpServer
+    clients: ClientServer
     gate: Gate
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
@@ -89,18 +95,22 @@ class Node:
             directory = DataDirectory.open(environment.disk, settings.data_dir)
             stack.enter_context(closing(directory))
             peers = stack.enter_context(closing(await self._listen("cluster_port")))
-            clients = await self._listen_for_clients(stack, "amqp_port", "amqps_port")
+            amqp = await self._listen_for_clients(stack, "amqp_port", "amqps_port")
+            stream = await self._listen_for_clients(stack, "stream_port", "stream_tls_port")
             limits, random, log = environment.storage_limits, environment.random, environment.log
             holdings = open_holdings(directory, settings.name, limits, random, log)
             async with trio.open_nursery() as nursery:
                 self.broker = self._build(holdings, nursery)
-                self.amqp = AmqpServer(self.broker)
-                self.gate = Gate(self.broker.services, self.amqp)
+                self.clients = ClientServer(self.broker)
+                self.gate = Gate(self.broker.services, self.clients)
                 self.broker.services.cluster.on_expelled = self._on_expelled
-                nursery.start_soon(self._start, nursery, peers, clients)
+                speak_stream = partial(StreamConnection, Atlas(self.broker.services))
+                doors: _Doors = dict.fromkeys(amqp, Connection)
+                doors |= dict.fromkeys(stream, speak_stream)
+                nursery.start_soon(self._start, nursery, peers, doors)
                 task_status.started()
                 await self._stop_wanted.wait()
-                await self._wind_down(clients)
+                await self._wind_down(doors)
                 nursery.cancel_scope.cancel()
         if self._expulsion:
             raise FatalError(self._expulsion)
@@ -167,7 +177,7 @@ class Node:
         secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
         return Credentials.from_secret(secret, settings.name)
 
-    async def _start(self, nursery: trio.Nursery, peers: Listener, clients: list[Listener]) -> None:
+    async def _start(self, nursery: trio.Nursery, peers: Listener, doors: _Doors) -> None:
         settings, services = self.settings, self.broker.services
         nursery.start_soon(services.timers.run)
         nursery.start_soon(self.broker.flow.run)
@@ -177,17 +187,17 @@ class Node:
         )
         await services.cluster.join(peers, wrap(Bootstrap(administrator)))
         self._is_serving = not self._stop_wanted.is_set()
-        services.log.info("ready", node=settings.name, amqp=str(clients[0].local_address))
-        for listener in clients:  # Until now, clients have had to wait.
-            nursery.start_soon(self.amqp.run, self.gate.guard(listener))
+        services.log.info("ready", node=settings.name, amqp=str(settings.listeners["amqp_port"]))
+        for listener, connect in doors.items():  # Until now, clients have had to wait.
+            nursery.start_soon(self.clients.run, self.gate.guard(listener), connect)
 
-    async def _wind_down(self, clients: list[Listener]) -> None:
+    async def _wind_down(self, doors: _Doors) -> None:
         cluster = self.broker.services.cluster
         self._is_serving = False
-        for listener in clients:
+        for listener in doors:
             listener.close()
         with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
-            await self.amqp.close_all("broker forced connection closure with reason 'shutdown'")
+            await self.clients.close_all("broker forced connection closure with reason 'shutdown'")
         await cluster.leave()
         with trio.move_on_after(CLOSE_STORE_TIMEOUT_S):
             await cluster.holdings.store.close()

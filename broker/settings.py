@@ -29,8 +29,8 @@ DIALECTS = ("rabbitmq", "lavinmq")
 CLIENT_CERTS = ("optional", REQUIRED := "required")
 LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
 # Each port's setting, and the API's name for what is spoken there.
-PLAIN_PORTS = {"amqp_port": "amqp", "http_port": "http"}
-TLS_PORTS = {"amqps_port": "amqp/ssl", "https_port": "https"}
+PLAIN_PORTS = {"amqp_port": "amqp", "stream_port": "stream", "http_port": "http"}
+TLS_PORTS = {"amqps_port": "amqp/ssl", "stream_tls_port": "stream/ssl", "https_port": "https"}
 PORTS = PLAIN_PORTS | TLS_PORTS | {"cluster_port": "clustering"}
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -79,7 +79,7 @@ def _port(value: object) -> int:
     return int(text)
 
 
-def _size_bytes(value: object) -> int:
+def parse_size(value: object) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", str(value).strip().lower())
     if match is None or match[2] not in _UNIT_BYTES:
         raise ValueError("expected a size such as 1048576, 500MB or 2GiB")
@@ -89,7 +89,7 @@ def _size_bytes(value: object) -> int:
 
 
 def _message_bytes(value: object) -> int:
-    if not 0 < (size_bytes := _size_bytes(value)) <= 128 * MIB:
+    if not 0 < (size_bytes := parse_size(value)) <= 128 * MIB:
         raise ValueError("it must be between 1 byte and 128MiB")
     return size_bytes
 
@@ -108,7 +108,7 @@ def _seconds_or_off(value: object) -> float:
 
 
 def _rate(value: object) -> int:
-    if (size_bytes := _size_bytes(value)) < MIB:
+    if (size_bytes := parse_size(value)) < MIB:
         raise ValueError("it must be at least 1MiB")
     return size_bytes
 
@@ -164,6 +164,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = Path("leveret-data")
     bind: Annotated[str, Option(_host, "ADDRESS", "The address of every listener.")] = "127.0.0.1"
     amqp_port: Annotated[int, Option(_port, "PORT", "For AMQP clients.")] = 5672
+    stream_port: Annotated[int, Option(_port, "PORT", "For stream clients.")] = 5552
     http_port: Annotated[int, Option(_port, "PORT", "For the management API.")] = 15672
     cluster_port: Annotated[int, Option(_port, "PORT", "For the other nodes.")] = 25672
     peers: Annotated[
@@ -217,6 +218,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Option(_one_of(LOGIN_SOURCES), "|".join(LOGIN_SOURCES), "What in one names the user."),
     ] = "distinguished-name"
     amqps_port: Annotated[int, Option(_port, "PORT", "For AMQP clients, with TLS.")] = 5671
+    stream_tls_port: Annotated[int, Option(_port, "PORT", "For stream clients, with TLS.")] = 5551
     https_port: Annotated[int, Option(_port, "PORT", "For the management API, with TLS.")] = 15671
     plain_bind: Annotated[
         str, Option(_host, "ADDRESS", "The address of the ports without TLS. Default: as bound.")
@@ -234,15 +236,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         float, Option(_seconds, "SECONDS", "How long a silent node counts as running.")
     ] = 1.0
     disk_free_limit_bytes: Annotated[
-        int, Option(_size_bytes, "SIZE", "Block publishers when less disk than this is free.")
+        int, Option(parse_size, "SIZE", "Block publishers when less disk than this is free.")
     ] = 256 * MIB
     memory_limit_bytes: Annotated[
         int,
-        Option(_size_bytes, "SIZE", "Block publishers above this. 0: 60% of machine or cgroup."),
+        Option(parse_size, "SIZE", "Block publishers above this. 0: 60% of machine or cgroup."),
     ] = 0
     consumer_timeout_s: Annotated[
         float, Option(_seconds, "SECONDS", "How long a consumer may keep a delivery unsettled.")
     ] = 1800.0
+    stream_advertised_host: Annotated[
+        str, Option(_host, "HOST", "Where stream clients reach this node. Default: as peers do.")
+    ] = ""
+    stream_advertised_port: Annotated[
+        int, Option(_port, "PORT", "And at which port. Default: the one that it listens on.")
+    ] = 0
+    stream_advertised_tls_port: Annotated[
+        int, Option(_port, "PORT", "The same, for stream clients with TLS.")
+    ] = 0
     stream_dialect: Annotated[
         str, Option(_one_of(DIALECTS), "|".join(DIALECTS), "Whose habits new streams follow.")
     ] = "rabbitmq"
@@ -271,6 +282,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             for key in PORTS
             if self.tls_cert or key not in TLS_PORTS
         }
+
+    def stream_address(self, is_secure: bool) -> Address | None:
+        """Where stream clients are sent to find this node."""
+        if is_secure and not self.tls_cert:
+            return None
+        bound = "" if is_secure or self.plain_bind in WILDCARDS else self.plain_bind
+        host = self.stream_advertised_host or bound or self.address.host
+        if is_secure:
+            return Address(host, self.stream_advertised_tls_port or self.stream_tls_port)
+        return Address(host, self.stream_advertised_port or self.stream_port)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         return [(key, getattr(self, key)) for key, option in OPTIONS.items() if not option.secret]

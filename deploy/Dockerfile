@@ -24,6 +24,6 @@ ENV PATH=/opt/leveret/bin:$PATH \
 USER 10001:10001
 WORKDIR /var/lib/leveret
 VOLUME /var/lib/leveret
-EXPOSE 5672 15672 25672
+EXPOSE 5552 5672 15672 25672
 ENTRYPOINT ["leveret"]
 CMD ["serve"]

@@ -63,9 +63,9 @@ class VHost:
     def bindings_to(self, destination: Destination) -> list[Binding]:
         return list(self._bindings_to.get(destination, ()))
 
-    def require_room_for(self, queue: str) -> None:
+    def require_room_for(self, queue: str, count: int = 1) -> None:
         limit = self.record.limits.get("max-queues")
-        if limit is not None and len(self.queues) >= limit:
+        if limit is not None and len(self.queues) + count > limit:
             raise AmqpError(
                 Reply.PRECONDITION_FAILED,
                 f'cannot declare queue "{queue}": '

@@ -74,6 +74,7 @@ class LocalNode:
         return (
             f"  {self.name}  amqp://{login}@{Address(node.bind, node.amqp_port)}/%2F"
             f"  http://{Address(node.bind, node.http_port)}  pid {self.process.pid}"
+            f"  stream port {node.stream_port}"
         )
 
     def reap(self) -> str | None:
@@ -166,8 +167,10 @@ class LocalCluster:
             "data_dir": str(self._directory / name),
             "bind": self._bind,
             "amqp_port": str(defaults.amqp_port + offset),
+            "stream_port": str(defaults.stream_port + offset),
             "http_port": str(defaults.http_port + offset),
             "amqps_port": str(defaults.amqps_port - offset),  # Upwards are the plain ones.
+            "stream_tls_port": str(defaults.stream_tls_port - offset),
             "https_port": str(defaults.https_port - offset),
             "cluster_port": str(defaults.cluster_port + offset),
             "peers": ",".join(peers),

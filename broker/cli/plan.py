@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker.settings import OPTIONS
+from broker.settings import parse_size
 
 if TYPE_CHECKING:
     from broker.streams.sizing import Plan
@@ -15,7 +15,7 @@ _MAX_COUNT = 10**18
 
 def _size(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
     try:
-        return None if text is None else int(OPTIONS["disk_free_limit_bytes"].parse(text))
+        return None if text is None else parse_size(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 

@@ -96,7 +96,7 @@ def create_app(node: Node) -> ASGIApp:
 
 def _start_reporting(node: Node) -> None:
     broker = node.broker
-    ClientReporter(broker, node.amqp)
+    ClientReporter(broker, node.clients)
     PeekReporter(broker)
     VitalsReporter(node)
     broker.services.nursery.start_soon(broker.status.sample_forever)

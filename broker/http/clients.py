@@ -5,7 +5,14 @@ from starlette.responses import Response
 from broker.http.calls import Call, Role, Routes, no_content, not_authorized, not_found
 from broker.http.listing import listing, single
 from broker.monitoring import clients
-from broker.monitoring.clients import CHANNELS, CONNECTIONS, Scope, list_clients
+from broker.monitoring.clients import (
+    CHANNELS,
+    CONNECTIONS,
+    PUBLISHERS,
+    STREAM_PROTOCOL,
+    Scope,
+    list_clients,
+)
 
 DEFAULT_REASON = "Closed via management plugin"
 
@@ -23,6 +30,17 @@ def _scope(call: Call, for_others: Role = Role.MONITORING) -> Scope:
 
 async def list_connections(call: Call) -> Response:
     return await listing(call, await list_clients(call.broker, CONNECTIONS, _scope(call)))
+
+
+async def list_stream_connections(call: Call) -> Response:
+    found = await list_clients(call.broker, CONNECTIONS, _scope(call))
+    return await listing(call, [each for each in found if each["protocol"] == STREAM_PROTOCOL])
+
+
+async def list_stream_publishers(call: Call) -> Response:
+    scope = _scope(call)
+    scope.queue = call.name("queue") if call.has("queue") else None
+    return await listing(call, await list_clients(call.broker, PUBLISHERS, scope))
 
 
 async def get_connection(call: Call) -> Response:
@@ -68,6 +86,13 @@ ROUTES: Routes = [
     ("DELETE", "connections/username/{user}", close_connections, Role.MANAGEMENT),
     ("GET", "connections/{connection}", get_connection, Role.MANAGEMENT),
     ("DELETE", "connections/{connection}", close_connections, Role.MANAGEMENT),
+    ("GET", "stream/connections", list_stream_connections, Role.MANAGEMENT),
+    ("GET", "stream/connections/{vhost}", list_stream_connections, Role.MANAGEMENT),
+    ("GET", "stream/connections/{vhost}/{connection}", get_connection, Role.MANAGEMENT),
+    ("DELETE", "stream/connections/{vhost}/{connection}", close_connections, Role.MANAGEMENT),
+    ("GET", "stream/publishers", list_stream_publishers, Role.MANAGEMENT),
+    ("GET", "stream/publishers/{vhost}", list_stream_publishers, Role.MANAGEMENT),
+    ("GET", "stream/publishers/{vhost}/{queue}", list_stream_publishers, Role.MANAGEMENT),
     ("GET", "channels", list_channels, Role.MANAGEMENT),
     ("GET", "vhosts/{vhost}/channels", list_channels, Role.MANAGEMENT),
     ("GET", "connections/{connection}/channels", list_channels, Role.MANAGEMENT),

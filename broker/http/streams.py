@@ -1,14 +1,27 @@
 """Routes about streams."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from broker.amqp.fields import from_json
 from broker.catalog.records import QueueRecord
-from broker.http.calls import Call, Role, Routes, bad_request, json_response
+from broker.http.calls import (
+    ApiError,
+    Call,
+    Role,
+    Routes,
+    bad_request,
+    json_response,
+    no_content,
+    not_found,
+)
+from broker.streams import super_streams
 from broker.streams.census import Extent, list_segments, take_census
 from broker.streams.handle import StreamType
 from broker.streams.subscriber import Reading
+from broker.streams.super_streams import MAX_PARTITIONS, Partition
 
 
 def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> dict[str, Any]:
@@ -56,7 +69,37 @@ async def get_segments(call: Call) -> Response:
     return json_response(await list_segments(call.broker.services.cluster, record.group))
 
 
+class _SuperStreamBody(Struct, rename="kebab"):
+    partitions: Annotated[int, Meta(ge=1, le=MAX_PARTITIONS)] | None = None
+    binding_keys: str | list[str] | None = None  # As text, with commas between them.
+    arguments: Any = None
+
+    def all_keys(self) -> list[str]:
+        if (self.partitions is None) == (self.binding_keys is None):
+            raise bad_request("give either partitions or binding-keys")
+        if isinstance(self.binding_keys, str):
+            return [key.strip() for key in self.binding_keys.split(",") if key.strip()]
+        return self.binding_keys or [str(number) for number in range(self.partitions or 0)]
+
+
+async def put_super_stream(call: Call) -> Response:
+    name, body = call.name("name"), await call.body(_SuperStreamBody)
+    partitions = [Partition(f"{name}-{key}", key) for key in body.all_keys()]
+    arguments = from_json(body.arguments)
+    if not await super_streams.create(call.broker, call.access, name, partitions, arguments):
+        raise ApiError(409, "conflict", f"super stream '{name}' or one of its partitions exists")
+    return no_content()
+
+
+async def delete_super_stream(call: Call) -> Response:
+    if not await super_streams.delete(call.broker, call.access, call.name("name")):
+        raise not_found()
+    return no_content()
+
+
 ROUTES: Routes = [
+    ("PUT", "stream/super-streams/{vhost}/{name}", put_super_stream, Role.MANAGEMENT),
+    ("DELETE", "stream/super-streams/{vhost}/{name}", delete_super_stream, Role.MANAGEMENT),
     ("GET", "stream/consumers", list_consumers, Role.MANAGEMENT),
     ("GET", "stream/consumers/{vhost}", list_consumers, Role.MANAGEMENT),
     ("GET", "stream/consumers/{vhost}/{queue}", list_consumers, Role.MANAGEMENT),

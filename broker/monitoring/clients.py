@@ -1,6 +1,7 @@
 """The connections, channels and consumers of the whole cluster, in the API's shapes."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -11,14 +12,17 @@ from broker.broker import Broker
 from broker.pacing import paced
 from broker.queues.handle import FifoQueue
 from broker.queues.machine import QueueMachine
+from broker.session.base import ClientConnection
 from broker.session.channel import Channel
 from broker.session.connection import Connection
 from broker.session.consuming import Consumer
-from broker.session.server import AmqpServer
+from broker.session.server import ClientServer
+from broker.stream_protocol.connection import StreamConnection
 from broker.tls.sockets import describe_security
 from cluster.messenger import Procedure
 
 TIMEOUT_S = 0.4
+STREAM_PROTOCOL = "stream"
 
 Json = dict[str, Any]
 
@@ -31,7 +35,7 @@ class Scope(Struct):
     connection: str | None = None
     queue: str | None = None
 
-    def includes(self, connection: Connection) -> bool:
+    def includes(self, connection: ClientConnection) -> bool:
         link = connection.link
         return (
             bool(link.vhost)
@@ -49,6 +53,7 @@ class _Closing(Struct):
 CONNECTIONS = Procedure("list-connections", Scope, list[Json])
 CHANNELS = Procedure("list-channels", Scope, list[Json])
 CONSUMERS = Procedure("list-consumers", Scope, list[Json])
+PUBLISHERS = Procedure("list-stream-publishers", Scope, list[Json])
 ACTIVE_HOLDERS = Procedure("active-holders", list[int], list[tuple[int, str, int]])
 CLOSE = Procedure("close-connections", _Closing, int)
 
@@ -85,17 +90,21 @@ async def close_connections(broker: Broker, scope: Scope, reason: str) -> int:
 class ClientReporter:
     """Answers for this node's clients."""
 
-    def __init__(self, broker: Broker, server: AmqpServer) -> None:
+    def __init__(self, broker: Broker, server: ClientServer) -> None:
         self._server, self._cluster = server, broker.services.cluster
         serve = self._cluster.messenger.serve
         serve(CONNECTIONS, lambda scope: self._list(scope, lambda c: iter([_connection_json(c)])))
         serve(CHANNELS, lambda scope: self._list(scope, _channels_json))
         serve(CONSUMERS, lambda scope: self._list(scope, lambda c: _consumers_json(c, scope.queue)))
+        serve(
+            PUBLISHERS,
+            lambda scope: self._list(scope, partial(_publishers_json, queue=scope.queue)),
+        )
         serve(ACTIVE_HOLDERS, self._active_holders)
         serve(CLOSE, self._close)
 
     async def _list(
-        self, scope: Scope, describe: Callable[[Connection], Iterator[Json]]
+        self, scope: Scope, describe: Callable[[ClientConnection], Iterator[Json]]
     ) -> list[Json]:
         connections = [each for each in self._server.connections if scope.includes(each)]
         items = (item for connection in connections for item in describe(connection))
@@ -113,11 +122,11 @@ class ClientReporter:
     async def _close(self, closing: _Closing) -> int:
         connections = [each for each in self._server.connections if closing.scope.includes(each)]
         for connection in connections:
-            connection.fail(AmqpError(Reply.CONNECTION_FORCED, closing.reason), (0, 0))
+            connection.fail(AmqpError(Reply.CONNECTION_FORCED, closing.reason))
         return len(connections)
 
 
-def _ends(connection: Connection) -> Json:
+def _ends(connection: ClientConnection) -> Json:
     """From its name, which is "client:port -> server:port"."""
     client, server = (end.rpartition(":") for end in connection.link.name.split(" -> "))
     return {
@@ -128,7 +137,7 @@ def _ends(connection: Connection) -> Json:
     }
 
 
-def _identity(connection: Connection) -> Json:
+def _identity(connection: ClientConnection) -> Json:
     link = connection.link
     return {
         "node": link.owner.node,
@@ -138,21 +147,19 @@ def _identity(connection: Connection) -> Json:
     }
 
 
-def _connection_json(connection: Connection) -> Json:
+def _connection_json(connection: ClientConnection) -> Json:
     link = connection.link
     return {
         "name": link.name,
         **_identity(connection),
         **_ends(connection),
         "type": "network",
-        "protocol": "AMQP 0-9-1",
+        **_protocol_json(connection),
         **describe_security(link.socket),
         "auth_mechanism": link.mechanism,
         "connected_at": link.connected_at_ms,
-        "channels": len(connection.channels),
-        "channel_max": connection.tuning.channel_max,
         "frame_max": link.frame_max,
-        "timeout": connection.tuning.heartbeat_s,
+        "timeout": connection.heartbeat_s,
         "recv_oct": link.received_bytes,
         "send_oct": link.sent_bytes,
         "send_pend": link.writer.backlog_bytes,
@@ -161,12 +168,23 @@ def _connection_json(connection: Connection) -> Json:
     }
 
 
-def _channel_name(connection: Connection, channel: Channel) -> str:
+def _protocol_json(connection: ClientConnection) -> Json:
+    if not isinstance(connection, Connection):
+        return {"protocol": STREAM_PROTOCOL, "channels": 0, "channel_max": 0}
+    counts = {"channels": len(connection.channels), "channel_max": connection.tuning.channel_max}
+    return {"protocol": "AMQP 0-9-1", **counts}
+
+
+def _channel_name(connection: ClientConnection, channel: Channel) -> str:
     return f"{connection.link.name} ({channel.number})"
 
 
-def _channels_json(connection: Connection) -> Iterator[Json]:
-    for channel in list(connection.channels.values()):
+def channels_of(connection: ClientConnection) -> list[Channel]:
+    return list(connection.channels.values()) if isinstance(connection, Connection) else []
+
+
+def _channels_json(connection: ClientConnection) -> Iterator[Json]:
+    for channel in channels_of(connection):
         publishing, consuming = channel.publishing, channel.consuming
         yield {
             "name": _channel_name(connection, channel),
@@ -183,8 +201,50 @@ def _channels_json(connection: Connection) -> Iterator[Json]:
         }
 
 
-def _consumers_json(connection: Connection, queue: str | None) -> Iterator[Json]:
-    for channel in list(connection.channels.values()):
+def _publishers_json(connection: ClientConnection, queue: str | None) -> Iterator[Json]:
+    if not isinstance(connection, StreamConnection):
+        return
+    for publisher in list(connection.publishing.publishers.values()):
+        record = publisher.stream.record
+        if queue in (None, record.name):
+            yield {
+                "queue": {"name": record.name, "vhost": record.vhost},
+                "publisher_id": publisher.id,
+                "reference": publisher.name,
+                "published": publisher.published,
+                "confirmed": publisher.confirmed,
+                "connection_details": _details(connection),
+            }
+
+
+def _details(connection: ClientConnection) -> Json:
+    return {"name": connection.link.name, **_identity(connection), **_ends(connection)}
+
+
+def _feeds_json(connection: StreamConnection, queue: str | None) -> Iterator[Json]:
+    """The connection stands in for a channel."""
+    channel = {**_details(connection), "number": 0, "connection_name": connection.link.name}
+    for feed in list(connection.consuming.feeds.values()):
+        record = feed.stream.record
+        if queue in (None, record.name):
+            yield {
+                "consumer_tag": feed.tag,
+                "queue": {"name": record.name, "vhost": record.vhost},
+                "channel_details": channel,
+                "ack_required": False,
+                "exclusive": False,
+                "prefetch_count": 0,
+                "arguments": feed.properties,
+                "active": feed.is_active,
+                "activity_status": feed.activity_status,
+                "holder": None,
+            }
+
+
+def _consumers_json(connection: ClientConnection, queue: str | None) -> Iterator[Json]:
+    if isinstance(connection, StreamConnection):
+        yield from _feeds_json(connection, queue)
+    for channel in channels_of(connection):
         for consumer in list(channel.consuming.consumers.values()):
             record, options = consumer.queue.record, consumer.options
             if queue not in (None, record.name):

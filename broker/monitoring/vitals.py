@@ -4,6 +4,7 @@ import trio
 from msgspec import Struct
 
 from broker.broker import Broker
+from broker.monitoring.clients import channels_of
 from broker.node import Node
 from broker.settings import PORTS
 from cluster.messenger import Procedure
@@ -48,10 +49,10 @@ class VitalsReporter:
         cluster = node.broker.services.cluster
         connections: dict[str, int] = {}
         channels: dict[str, int] = {}
-        for connection in node.amqp.connections:
+        for connection in node.clients.connections:
             if vhost := connection.link.vhost:
                 connections[vhost] = connections.get(vhost, 0) + 1
-                channels[vhost] = channels.get(vhost, 0) + len(connection.channels)
+                channels[vhost] = channels.get(vhost, 0) + len(channels_of(connection))
         return Vitals(
             trio.current_time() - self._started_at,
             flow.memory_used_bytes(),

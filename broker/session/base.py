@@ -25,6 +25,7 @@ class ClientConnection(ABC):
     def __init__(self, broker: Broker, socket: Socket) -> None:
         self.link = ClientLink(broker, socket)
         self.is_blocked = False
+        self.heartbeat_s = 0
         self._socket, self._flow, self._log = socket, broker.flow, broker.services.log
         self._serving = trio.CancelScope()
         self._has_heard = False
@@ -100,10 +101,15 @@ class ClientConnection(ABC):
     def _set_blocked(self, reason: str | None) -> None:
         self.is_blocked = reason is not None
 
-    async def _beat(self, heartbeat_s: int) -> None:
+    def _start_heartbeats(self, heartbeat_s: int) -> None:
+        self.heartbeat_s = heartbeat_s
+        if heartbeat_s:
+            self.nursery.start_soon(self._beat)
+
+    async def _beat(self) -> None:
         link, silent_periods, unsent_bytes = self.link, 0, 0
         while silent_periods < SILENT_PERIODS:
-            await trio.sleep(heartbeat_s / 2)
+            await trio.sleep(self.heartbeat_s / 2)
             if not link.has_sent:
                 link.write(self.heartbeat_frame)
                 link.flush()

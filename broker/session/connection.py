@@ -50,8 +50,7 @@ class Connection(ClientConnection):
             self._log.debug("connection not opened", connection=self.link.name, cause=cause)
             return
         self._scanner.message_max_bytes = self.link.broker.settings.max_message_bytes
-        if self.tuning.heartbeat_s:
-            self.nursery.start_soon(self._beat, self.tuning.heartbeat_s)
+        self._start_heartbeats(self.tuning.heartbeat_s)
         await self._read(handshake.early_events)
         self._is_holding_back = True
         with trio.move_on_after(FINISH_TIMEOUT_S):

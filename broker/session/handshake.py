@@ -10,9 +10,8 @@ from broker.amqp.events import Command, Event, Fault
 from broker.amqp.fields import decode_table
 from broker.amqp.frames import PROTOCOL_HEADER
 from broker.amqp.scanner import Scanner
-from broker.auth import LoginError
+from broker.auth import LoginError, plain_credentials
 from broker.broker import PRODUCT, VERSION
-from broker.catalog.access import Access
 from broker.session.link import ClientLink
 from broker.tls.sockets import certified_user
 from cluster.network import Socket
@@ -54,7 +53,8 @@ class Handshake:
         await self._log_in(await self._expect(m.ConnectionStartOk))
         self._link.send(0, m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
         tuning = self._tune(await self._expect(m.ConnectionTuneOk))
-        await self._open((await self._expect(m.ConnectionOpen)).virtual_host, channels)
+        await self._link.open((await self._expect(m.ConnectionOpen)).virtual_host, channels)
+        self._link.send(0, m.ConnectionOpenOk())
         return tuning
 
     async def _receive(self) -> bytes:
@@ -128,25 +128,10 @@ class Handshake:
         self._link.frame_max = self._scanner.frame_max = frame_max
         return Tuning(channel_max, tune_ok.heartbeat)
 
-    async def _open(self, vhost: str, channels: Sized) -> None:
-        link, catalog = self._link, self._link.broker.services.catalog
-        try:
-            await catalog.find(lambda now: now.vhost(vhost))
-        except AmqpError as error:
-            raise AmqpError(Reply.NOT_ALLOWED, f"vhost {vhost} not found") from error
-        link.access = Access(catalog, link.user, vhost)
-        link.access.require_vhost()
-        await catalog.quotas.admit(link.owner, vhost, link.user, channels)
-        link.access.require_vhost()  # It may have been revoked while others were counted.
-        link.vhost = vhost
-        link.send(0, m.ConnectionOpenOk())
-
 
 def _credentials(start_ok: m.ConnectionStartOk) -> tuple[str, bytes]:
     if start_ok.mechanism == "PLAIN":
-        _, _, rest = start_ok.response.partition(b"\0")
-        name, _, password = rest.partition(b"\0")
-        return name.decode(errors="replace"), password
+        return plain_credentials(start_ok.response)
     if start_ok.mechanism == "AMQPLAIN":
         table = decode_table(start_ok.response)
         secret = str(table.get("PASSWORD", "")).encode(errors="surrogateescape")

@@ -1,8 +1,9 @@
 """What a connection's channels share: its identity, its socket's output and its limits."""
 
 from base64 import urlsafe_b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
+from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.fields import Table
 from broker.amqp.methods import Method, method_frame
 from broker.broker import Broker
@@ -34,7 +35,20 @@ class ClientLink:
         self.turn = broker.services.cluster.host.turn
         self.on_decongested: dict[Callable[[], None], None] = {}
         self.writer.on_drained = self._on_drained
-        self._output: list[bytes] = []
+        self._output: list[bytes | memoryview] = []
+
+    async def open(self, vhost: str, channels: Sized) -> None:
+        """Enter a virtual host as the user who has logged in. Raises AmqpError."""
+        catalog = self.broker.services.catalog
+        try:
+            await catalog.find(lambda now: now.vhost(vhost))
+        except AmqpError as error:
+            raise AmqpError(Reply.NOT_ALLOWED, f"vhost {vhost} not found") from error
+        self.access = Access(catalog, self.user, vhost)
+        self.access.require_vhost()
+        await catalog.quotas.admit(self.owner, vhost, self.user, channels)
+        self.access.require_vhost()  # It may have been revoked while others were counted.
+        self.vhost = vhost
 
     def supports(self, capability: str) -> bool:
         capabilities = self.client_properties.get("capabilities")
@@ -55,7 +69,7 @@ class ClientLink:
     def send(self, channel: int, method: Method) -> None:
         self.write(method_frame(channel, method))
 
-    def write(self, frames: bytes) -> None:
+    def write(self, frames: bytes | memoryview) -> None:
         """Everything written in one turn leaves in one system call."""
         if not self._output:
             self.turn.last(self.flush)

@@ -1,22 +1,26 @@
-"""Accepts AMQP clients."""
+"""Accepts clients, of any protocol."""
+
+from collections.abc import Callable
 
 import trio
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.broker import Broker
-from broker.session.connection import Connection
-from cluster.network import Listener
+from broker.session.base import ClientConnection
+from cluster.network import Listener, Socket
+
+Connector = Callable[[Broker, Socket], ClientConnection]
 
 
-class AmqpServer:
+class ClientServer:
     def __init__(self, broker: Broker) -> None:
-        self.connections: dict[Connection, None] = {}
+        self.connections: dict[ClientConnection, None] = {}
         self._broker = broker
         self._emptied = trio.lowlevel.ParkingLot()
         self._access_version = -1
         broker.services.cluster.on_metadata_change.append(self._close_revoked)
 
-    async def run(self, listener: Listener) -> None:
+    async def run(self, listener: Listener, connect: Connector) -> None:
         """Returns once the listener is closed and its connections have ended."""
         async with trio.open_nursery() as nursery:
             while True:
@@ -24,11 +28,11 @@ class AmqpServer:
                     socket = await listener.accept()
                 except trio.ClosedResourceError:
                     return
-                connection = Connection(self._broker, socket)
+                connection = connect(self._broker, socket)
                 self.connections[connection] = None
                 nursery.start_soon(self._serve, connection)
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, connection: ClientConnection) -> None:
         try:
             await connection.run()
         finally:
@@ -43,10 +47,10 @@ class AmqpServer:
             self._access_version = catalog.access_version
             for connection in self.connections:
                 if connection.link.vhost and (error := connection.link.access.revocation()):
-                    connection.fail(error, (0, 0))
+                    connection.fail(error)
 
     async def close_all(self, reason: str) -> None:
         for connection in self.connections:
-            connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason), (0, 0))
+            connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason))
         if self.connections:
             await self._emptied.park()

@@ -66,9 +66,11 @@ class Stream(Queue):
         batch = batch_of(messages, self.key_header)
         return op.Append(batch), len(batch.payload)
 
-    def append(self, operation: op.Append | op.AppendOnce, on_result: OnResult) -> None:
+    def append(
+        self, operation: op.Append | op.AppendOnce, on_result: OnResult, size_bytes: int
+    ) -> None:
         """For a batch that is sealed already."""
-        self._client.submit(operation, on_result, len(operation.batch.payload))
+        self._client.submit(operation, on_result, size_bytes)
 
     async def depth(self) -> Depth:
         description: op.Description = await self.call(op.Describe())

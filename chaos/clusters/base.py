@@ -13,7 +13,7 @@ import requests
 from chaos.client import Login
 from cluster.network import Address
 
-AMQP_PORT, HTTP_PORT, CLUSTER_PORT = 5672, 15672, 25672
+AMQP_PORT, STREAM_PORT, HTTP_PORT, CLUSTER_PORT = 5672, 5552, 15672, 25672
 T = TypeVar("T")
 
 
@@ -29,6 +29,7 @@ class Node(ABC):
         self.host = host
         self.login = login
         self.amqp_address = Address(host, AMQP_PORT)
+        self.stream_address = Address(host, STREAM_PORT)
         self.amqp_url = f"amqp://{login.user}:{login.password}@{self.amqp_address}/%2F"
         self.http_url = f"http://{host}:{HTTP_PORT}"
 

@@ -10,12 +10,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from chaos.clusters.base import AMQP_PORT, HTTP_PORT, Cluster, ClusterError
+from chaos.clusters.base import AMQP_PORT, HTTP_PORT, STREAM_PORT, Cluster, ClusterError
 from chaos.clusters.processes import ProcessNode, loopback_hosts, scratch_directory
 from chaos.clusters.tools import cache_directory, run
 
 VERSION = "4.2.5"
-_STREAM_PORT = 5552
 _PLUGINS = (
     "rabbitmq_management",
     "rabbitmq_stream",
@@ -64,7 +63,7 @@ def _configuration(host: str, names: list[str], statistics_ms: int) -> str:
         "listeners.tcp.1": f"{host}:{AMQP_PORT}",
         "management.tcp.ip": host,
         "management.tcp.port": HTTP_PORT,
-        "stream.listeners.tcp.1": f"{host}:{_STREAM_PORT}",
+        "stream.listeners.tcp.1": f"{host}:{STREAM_PORT}",
         "stream.advertised_host": host,
         "distribution.listener.interface": "127.0.0.1",
         "collect_statistics_interval": statistics_ms,

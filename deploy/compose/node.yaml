@@ -8,6 +8,8 @@ services:
       # `guest` may log in only over loopback, and so not from outside the container.
       LEVERET_DEFAULT_USER: ${LEVERET_DEFAULT_USER:-admin}
       LEVERET_DEFAULT_PASS: ${LEVERET_DEFAULT_PASS:?put the administrator's password in .env}
+      # Stream clients go where the nodes tell them to. This suits clients on the host.
+      LEVERET_STREAM_ADVERTISED_HOST: 127.0.0.1
     healthcheck:
       test: [CMD, leveret, ctl, check_running, --timeout, "4"]
       interval: 5s

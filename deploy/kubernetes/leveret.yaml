@@ -18,6 +18,7 @@ spec:
   selector: {app.kubernetes.io/name: leveret}
   ports:
     - {name: amqp, port: 5672, targetPort: amqp}
+    - {name: stream, port: 5552, targetPort: stream}
     - {name: http, port: 15672, targetPort: http}
 ---
 apiVersion: policy/v1
@@ -91,6 +92,7 @@ spec:
                 secretKeyRef: {name: leveret, key: password}
           ports:
             - {name: amqp, containerPort: 5672}
+            - {name: stream, containerPort: 5552}
             - {name: http, containerPort: 15672}
             - {name: cluster, containerPort: 25672}
           # A restart cures neither a partition nor a long recovery, so only readiness asks those.

@@ -63,7 +63,7 @@ async def test_the_connection_limit_counts_every_node(cluster, holder):
             await clients.enter_async_context(node.client())
         with pytest.raises(AmqpError, match=r"connection limit \(2\) is reached"):
             await quotas.admit(newcomer, "/", "admin", [])
-    await cluster.until(lambda: not any(node.process.amqp.connections for node in cluster.nodes))
+    await cluster.until(lambda: not any(node.process.clients.connections for node in cluster.nodes))
     await quotas.admit(newcomer, "/", "admin", [])
 
 

@@ -53,6 +53,27 @@ subject.listing(
         {"stream": "queue.name", "messages_consumed": "consumed"},
     ),
 )
+subject.listing(
+    "list_stream_connections",
+    "List a vhost's connections in the stream protocol.",
+    "stream/connections/{}",
+    Columns("name user state", "node ssl timeout frame_max client_properties connected_at"),
+)
+subject.listing(
+    "list_stream_publishers",
+    "List a vhost's publishers in the stream protocol.",
+    "stream/publishers/{}",
+    Columns(
+        "stream publisher_id reference messages_published messages_confirmed",
+        "connection",
+        {
+            "stream": "queue.name",
+            "messages_published": "published",
+            "messages_confirmed": "confirmed",
+            "connection": "connection_details.name",
+        },
+    ),
+)
 
 
 def _close(remote: Remote, name: str, explanation: str) -> None:

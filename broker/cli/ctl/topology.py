@@ -1,12 +1,20 @@
 """Verbs about queues, exchanges and bindings."""
 
+import re
+from typing import Any
+
 import click
 
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, Subject
 from broker.cli.remote import Remote
+from broker.errors import FatalError
+from broker.settings import flag_of, parse_size
 
 subject = Subject("Queues and exchanges")
+
+DEFAULT_PARTITIONS = 3
+_ISO_DURATION = re.compile(r"P(?=.*\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)S)?)?")
 
 _QUEUE_COLUMNS = Columns(
     "name messages",
@@ -84,3 +92,45 @@ def delete_queue(remote: Remote, queue: str, if_empty: bool, if_unused: bool) ->
     query = {name: "true" for name, is_set in conditions.items() if is_set}
     remote.api.call("DELETE", path("queues/{}/{}", remote.vhost, queue), query=query)
     remote.out.done(f"Deleted queue '{queue}' in vhost '{remote.vhost}'.")
+
+
+@subject.verb()
+@click.argument("name")
+@click.option("--partitions", type=int, help="How many. Default: 3.")
+@click.option("--binding-keys", "--routing-keys", metavar="KEY,...", help="One partition for each.")
+@click.option("--max-length-bytes", metavar="SIZE", help="For each partition, as in 20GB.")
+@click.option("--max-age", metavar="AGE", help="As in 7D, or in ISO 8601: P7D, PT10M.")
+@click.option("--stream-max-segment-size-bytes", metavar="SIZE")
+@click.option("--leader-locator", metavar="client-local|balanced")
+@click.option("--initial-cluster-size", type=int, help="Voters of each partition.")
+def add_super_stream(
+    remote: Remote, name: str, partitions: int | None, binding_keys: str | None, **given: Any
+) -> None:
+    """Create a partitioned stream: an exchange, and a stream for each key."""
+    arguments = dict(_stream_argument(*each) for each in given.items() if each[1] is not None)
+    if partitions is None and binding_keys is None:
+        partitions = DEFAULT_PARTITIONS
+    body = {"partitions": partitions, "binding-keys": binding_keys, "arguments": arguments}
+    remote.api.call("PUT", path("stream/super-streams/{}/{}", remote.vhost, name), body)
+    remote.out.done(f"Created super stream '{name}' in vhost '{remote.vhost}'.")
+
+
+def _stream_argument(option: str, value: Any) -> tuple[str, Any]:
+    if option.endswith("_bytes"):
+        try:
+            value = parse_size(value)
+        except ValueError as error:
+            raise FatalError(f"{flag_of(option)} {value!r} is not valid: {error}") from None
+    elif option == "max_age" and (duration := _ISO_DURATION.fullmatch(value)):
+        parts = zip(duration.groups("0"), (86_400, 3600, 60, 1), strict=True)
+        value = f"{sum(int(count) * unit_s for count, unit_s in parts)}s"
+    name = "queue_leader_locator" if option == "leader_locator" else option
+    return "x-" + name.replace("_", "-"), value
+
+
+@subject.verb()
+@click.argument("name")
+def delete_super_stream(remote: Remote, name: str) -> None:
+    """Delete a super stream, with its partitions and their messages."""
+    remote.api.call("DELETE", path("stream/super-streams/{}/{}", remote.vhost, name))
+    remote.out.done(f"Deleted super stream '{name}' in vhost '{remote.vhost}'.")

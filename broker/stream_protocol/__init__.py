@@ -1,0 +1,1 @@
+"""RabbitMQ's stream protocol, on the replicated logs of `broker.streams`."""

@@ -1,0 +1,106 @@
+"""Super streams: a direct exchange whose bindings name its partitions in order, as in RabbitMQ."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from broker.amqp.errors import AmqpError, Reply
+from broker.amqp.fields import Table, canonical
+from broker.amqp.primitives import short_string
+from broker.broker import Broker
+from broker.catalog import changes
+from broker.catalog.access import Access
+from broker.catalog.records import Binding, Destination, ExchangeRecord
+from broker.catalog.vhost import Exchange
+from broker.catalog.view import CatalogView
+from broker.streams.handle import StreamType
+from broker.topology import RESERVED_PREFIX, TYPE_ARGUMENT, QueueDeclaration
+
+MAX_PARTITIONS = 1000
+ORDER_ARGUMENT = "x-stream-partition-order"
+
+
+class Partition(NamedTuple):
+    stream: str
+    binding_key: str
+
+
+def stream_declaration(vhost: str, name: str, arguments: Table) -> QueueDeclaration:
+    _check_name(name)
+    table = {**arguments, TYPE_ARGUMENT: StreamType.name}
+    return QueueDeclaration(vhost, name, True, False, None, table)
+
+
+def _check_name(name: str) -> None:
+    short_string(name)
+    if not name or name.startswith(RESERVED_PREFIX) or "\n" in name or "\r" in name:
+        raise _invalid(f"{name!r} is empty, has a line break or starts with '{RESERVED_PREFIX}'")
+
+
+def _invalid(detail: str) -> AmqpError:
+    return AmqpError(Reply.PRECONDITION_FAILED, detail)
+
+
+def partitions_of(exchange: Exchange) -> list[str]:
+    """Bindings that have no order come last."""
+
+    def place(binding: Binding) -> tuple[int, str]:
+        order = binding.table.get(ORDER_ARGUMENT)
+        if isinstance(order, str) and order.isdecimal() and len(order) < 10:
+            order = int(order)
+        return order if isinstance(order, int) else 2**63, binding.destination.name
+
+    bindings = sorted([each for each in exchange.bindings if each.destination.is_queue], key=place)
+    return list(dict.fromkeys(binding.destination.name for binding in bindings))
+
+
+async def find(catalog: CatalogView, vhost: str, name: str) -> Exchange | None:
+    if name not in catalog.now.vhost(vhost).exchanges:
+        await catalog.require_current()
+    return catalog.now.vhost(vhost).exchanges.get(name) if name else None
+
+
+async def create(
+    broker: Broker, access: Access, name: str, partitions: Sequence[Partition], arguments: Table
+) -> bool:
+    """All in one change. False if its name or a partition's is taken. Raises AmqpError."""
+    _check_name(name)
+    streams = {partition.stream for partition in partitions}
+    if not 0 < len(partitions) == len(streams) <= MAX_PARTITIONS:
+        raise _invalid(f"a super stream needs 1 to {MAX_PARTITIONS} partitions, all different")
+    access.require("configure", "exchange", name)
+    for stream, key in partitions:
+        short_string(key)
+        access.require("configure", "queue", stream)
+        access.require_binding(name, "queue", stream, key)
+    catalog, topology = broker.services.catalog, broker.topology
+    await catalog.require_current()
+    vhost = catalog.now.vhost(access.vhost)
+    if name in vhost.exchanges or not streams.isdisjoint(vhost.queues):
+        return False
+    vhost.require_room_for(name, len(partitions))
+    exchange = ExchangeRecord(
+        vhost.name, name, "direct", arguments=canonical({"x-super-stream": True})
+    )
+    steps: list[changes.Single] = [topology.plan_exchange(exchange)]
+    for order, (stream, key) in enumerate(partitions):
+        declaration = stream_declaration(vhost.name, stream, arguments)
+        destination, table = Destination(True, stream), canonical({ORDER_ARGUMENT: order})
+        steps.append(topology.plan_queue(declaration, StreamType.name))
+        steps.append(changes.Bind(Binding(vhost.name, name, destination, key, table)))
+    return await catalog.change(changes.Batch(steps))
+
+
+async def delete(broker: Broker, access: Access, name: str) -> bool:
+    """With its partitions, but no other kind of queue that is bound. False if there is none."""
+    _check_name(name)
+    access.require("configure", "exchange", name)
+    catalog = broker.services.catalog
+    if (exchange := await find(catalog, access.vhost, name)) is None:
+        return False
+    steps: list[changes.Single] = [changes.DeleteExchange(access.vhost, name, if_unused=False)]
+    for stream in partitions_of(exchange):
+        record = catalog.now.vhost(access.vhost).queue(stream)
+        if record.type == StreamType.name:
+            access.require("configure", "queue", stream)
+            steps.append(changes.DeleteQueue(record.group))
+    return await catalog.change(changes.Batch(steps))
