@@ -184,11 +184,7 @@ class Messenger:
     def on_message(self, name: str, payload: Payload) -> None:
         packet = decode_packet(payload)
         if isinstance(packet, Batch):
-            try:
-                for message in packet.messages:
-                    self.host.receive(name, message)
-            except _UNDECODABLE as error:  # A notice or a configuration inside it.
-                raise MalformedMessage(str(error)) from error
+            self.host.turn.directly_after(self._on_batch, name, packet)
         elif isinstance(packet, _Call):
             self._on_call(name, packet)
         elif isinstance(packet, _Told):
@@ -197,6 +193,13 @@ class Messenger:
         elif pending := self._pending[name].get(packet.number):
             pending.answer = packet.answer
             pending.done.set()
+
+    def _on_batch(self, sender: str, batch: Batch) -> None:
+        try:
+            for message in batch.messages:
+                self.host.receive(sender, message)
+        except _UNDECODABLE as error:  # A notice or a configuration inside it.
+            raise MalformedMessage(str(error)) from error
 
     async def serve_bulk(self, name: str, stream: BulkStream) -> None:
         with suppress(OSError):  # The sender tries again.

@@ -96,14 +96,15 @@ class Core:
         match message:
             case Append():
                 self._on_append(sender, message)
+            case Appended():
+                if self._is_current(message.term) and self.leadership:
+                    self.leadership.on_appended(sender, message)
             case VoteRequest():
                 self._on_vote_request(sender, message)
             case Vote():
                 self._on_vote(sender, message)
             case _ if not self._is_current(message.term):
                 pass
-            case Appended() if self.leadership:
-                self.leadership.on_appended(sender, message)
             case Mismatch() if self.leadership:
                 self.leadership.on_mismatch(sender, message)
             case TakeOver() if self._could_win():
@@ -146,7 +147,8 @@ class Core:
         if self._campaign:
             self._count_votes(self._campaign)
         if self.leadership:
-            self.commit_index = max(self.commit_index, self.leadership.committable_index())
+            if self.commit_index < log.last_index:
+                self.commit_index = max(self.commit_index, self.leadership.committable_index())
         elif self.leader is not None:
             self._report(self.leader)
 

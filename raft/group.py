@@ -97,6 +97,13 @@ class Group:
             client.nudge()
         return True
 
+    def may_wait_for_sync(self, append: Append) -> bool:
+        """Whether all that `append` calls for can be done after the sync that is on its way."""
+        if append.probe or self.office or self.log.synced_index == self.log.last_index:
+            return False
+        is_awaited = self._kind.read_locally or self.id in self._switchboard.clients
+        return not is_awaited or self.state.index >= self.core.commit_index
+
     # Proposals
 
     def accept(self, forward: Forward) -> None:
@@ -128,7 +135,8 @@ class Group:
             if core.leadership:
                 on_elected(self)
                 self._take_office(core.leadership)
-        self._apply()
+        if self.state.index < core.commit_index:
+            self._apply()
         leadership = core.leadership
         if leadership:
             self._propose(leadership)
@@ -141,8 +149,6 @@ class Group:
 
     def _apply(self) -> None:
         state, commit_index = self.state, self.core.commit_index
-        if state.index >= commit_index:
-            return
         budget_bytes = APPLY_BYTES_PER_TURN
         while state.index < commit_index and budget_bytes > 0:
             entry = self.log.entry(state.index + 1)

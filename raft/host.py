@@ -15,7 +15,7 @@ from raft.leadership import TICK_S
 from raft.machine import Kind, MachineError
 from raft.outbox import Outbox, Transport
 from raft.shipping import Shipping
-from raft.switchboard import Leader, Switchboard
+from raft.switchboard import Switchboard
 from raft.turn import Turn
 from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
@@ -77,7 +77,7 @@ class Host:
     # Replicas
 
     def attend(self, store: Store) -> None:
-        store.on_synced = self._on_synced
+        store.on_synced = lambda logs: self.turn.directly_after(self._on_synced, logs)
         store.on_snapshots_wanted = self._on_snapshots_wanted
         store.on_damage = self._on_damage
 
@@ -199,28 +199,25 @@ class Host:
             self.touch(group)
 
     def receive(self, sender: str, message: m.Message) -> None:
-        if isinstance(message, m.Pushed | m.Handled | m.ReadIndex):
-            self.switchboard.on_answer(message)
-            return
-        if isinstance(message, m.Leading):
-            self.switchboard.on_leading(message.group, Leader(sender, message.term))
-            return
-        if isinstance(message, m.Resigned):
-            self.switchboard.on_resigned(message.group, Leader(sender, message.term))
+        if isinstance(message, m.ClientMessage):
+            self.switchboard.receive(sender, message)
+            if not isinstance(message, m.Resigned):
+                return
         group = self.groups.get(message.group)
-        if group is None or (isinstance(message, m.Append) and group.declines(message)):
+        if group is None or (type(message) is m.Append and group.declines(message)):
             self._receive_without_replica(sender, message)
             return
         try:
             self._receive_for(group, sender, message)
         except GROUP_FAULTS as error:
             self.fail(group, error)
-        self.touch(group)
+        if not (type(message) is m.Append and group.may_wait_for_sync(message)):
+            self.touch(group)
 
     @staticmethod
     def _receive_for(group: Group, sender: str, message: m.Message) -> None:
         core = group.core
-        if isinstance(message, m.CoreMessage):
+        if isinstance(message, m.ReplicaMessage):
             core.receive(sender, message)
         elif isinstance(message, m.Forward):
             group.accept(message)

@@ -120,7 +120,11 @@ class Leadership:
         # If only a demoted voter had its demotion, it would neither stand nor vote for the others.
         marked = self._log.marked_indexes
         served = self._config.voters if marked and marked[-1] > commit_index else self.followers
+        last_index = self._log.last_index
         for node, progress in self.followers.items():
+            is_sent_all = progress.next_index > last_index
+            if is_sent_all and not progress.probe_due and node not in awaiting_commit:
+                continue
             if not self._peers.is_reachable(node):
                 continue
             if progress.next_index <= self._log.base_index:
@@ -134,7 +138,8 @@ class Leadership:
             owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
             if progress.probe_due or owes_commit:
                 self._send(node, progress, progress.next_index - 1, commit_index, False)
-        self._invite_successor()
+        if self.successor is not None and not self._invited:
+            self._invite(self.successor)
 
     def _may_stream(self, node: str, progress: Progress) -> bool:
         return (
@@ -226,12 +231,10 @@ class Leadership:
         }
         return max(candidates, key=candidates.__getitem__, default=None)
 
-    def _invite_successor(self) -> None:
+    def _invite(self, successor: str) -> None:
         log = self._log
-        if self.successor is None or self._invited:
-            return
-        if self.followers[self.successor].synced_index == log.last_index:
-            self._peers.post(self.successor, TakeOver(log.group, log.incarnation, log.term))
+        if self.followers[successor].synced_index == log.last_index:
+            self._peers.post(successor, TakeOver(log.group, log.incarnation, log.term))
             self._invited = True
 
     # Linearizable reads

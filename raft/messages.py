@@ -16,6 +16,10 @@ class ReplicaMessage(GroupMessage):
     term: int
 
 
+class ClientMessage(GroupMessage):
+    """From a leader to a node that uses the group, whether or not it has a replica."""
+
+
 class VoteRequest(ReplicaMessage, tag=1):
     last_index: int
     last_term: int
@@ -57,13 +61,13 @@ class Absent(GroupMessage, tag=7):
     """The sender has no working replica of the group."""
 
 
-class Leading(GroupMessage, tag=8):
+class Leading(ClientMessage, tag=8):
     """To every node. It holds until `Resigned`, or until the link goes down."""
 
     term: int
 
 
-class Resigned(GroupMessage, tag=9):
+class Resigned(ClientMessage, tag=9):
     term: int
 
 
@@ -74,7 +78,7 @@ class Forward(GroupMessage, tag=10):
     request: bytes
 
 
-class Pushed(GroupMessage, tag=11):
+class Pushed(ClientMessage, tag=11):
     """A notice for a client whose node cannot take it from a replica of its own."""
 
     boot_id: int
@@ -82,7 +86,7 @@ class Pushed(GroupMessage, tag=11):
     notice: bytes
 
 
-class Handled(GroupMessage, tag=12):
+class Handled(ClientMessage, tag=12):
     """The client's requests up to `sequence` are applied, and their notices have been pushed."""
 
     boot_id: int
@@ -93,7 +97,7 @@ class ReadRequest(GroupMessage, tag=13):
     token: int
 
 
-class ReadIndex(GroupMessage, tag=14):
+class ReadIndex(ClientMessage, tag=14):
     token: int
     index: int
 

@@ -8,7 +8,17 @@ import trio
 
 from raft.client import GroupClient
 from raft.machine import FIRST_VERSION, Codec
-from raft.messages import Forward, Handled, Message, Pushed, ReadIndex, ReadRequest
+from raft.messages import (
+    ClientMessage,
+    Forward,
+    Handled,
+    Leading,
+    Message,
+    Pushed,
+    ReadIndex,
+    ReadRequest,
+    Resigned,
+)
 from raft.outbox import Outbox
 from raft.turn import Turn
 
@@ -97,15 +107,17 @@ class Switchboard:
         for group in [group for group, leader in self.leaders.items() if leader.node == node]:
             del self.leaders[group]
 
-    # Answers from leaders
-
-    def on_answer(self, answer: Pushed | Handled | ReadIndex) -> None:
-        if isinstance(answer, ReadIndex):
-            if read := self._reads.get(answer.token):
-                read.index = answer.index
+    def receive(self, sender: str, message: ClientMessage) -> None:
+        client = self.clients.get(message.group)
+        match message:
+            case Pushed(boot_id=self.boot_id) if client:
+                client.receive(message.number, client.codec.notice(message.notice))
+            case Handled(boot_id=self.boot_id) if client:
+                client.handled(message.sequence)
+            case ReadIndex() if read := self._reads.get(message.token):
+                read.index = message.index
                 read.answered.set()
-        elif answer.boot_id == self.boot_id and (client := self.clients.get(answer.group)):
-            if isinstance(answer, Pushed):
-                client.receive(answer.number, client.codec.notice(answer.notice))
-            else:
-                client.handled(answer.sequence)
+            case Leading():
+                self.on_leading(message.group, Leader(sender, message.term))
+            case Resigned():
+                self.on_resigned(message.group, Leader(sender, message.term))

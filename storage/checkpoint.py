@@ -8,7 +8,7 @@ from storage import files
 from storage.compaction import Rewrite, Usage, measure, plan_rewrites
 from storage.entry import Snapshot
 from storage.errors import DamageError
-from storage.limits import KIB
+from storage.limits import KIB, MIB
 from storage.log import ReplicaLog
 from storage.records import Segment, SnapshotFile
 from storage.segments import Frame, fill_segments
@@ -17,6 +17,7 @@ from storage.state import snapshot_size
 from storage.wal_format import split_position
 
 _READ_GAP_BYTES = 16 * KIB  # Reading across a gap this small is cheaper than another call.
+_READ_BYTES = MIB
 
 
 class ReplicaCheckpoint:
@@ -116,10 +117,7 @@ class ReplicaCheckpoint:
         for run in self._wal_slots():
             for slot in run:
                 position = positions[slot]
-                if nearby and (
-                    position - stop > _READ_GAP_BYTES
-                    or stop - start >= self._shared.limits.segment_bytes
-                ):
+                if nearby and (position - stop > _READ_GAP_BYTES or stop - start >= _READ_BYTES):
                     yield from self._read_wal(nearby, start, stop)
                     nearby = []
                 if not nearby:
@@ -136,6 +134,9 @@ class ReplicaCheckpoint:
             data = files.read_at(self._shared.files.disk, path, offset, stop - start)
         except DamageError as error:  # The frames come out empty, and so stay damaged.
             self.damage, data = error, b""
+        # A view would keep the gaps between the frames alive too.
+        is_dense = 4 * sum([self._sizes[slot] for slot in slots]) >= 3 * len(data)
+        source = memoryview(data) if is_dense else data
         for slot in slots:
             first = self._positions[slot] - start
-            yield self._wal_first + slot, data[first : first + self._sizes[slot]]
+            yield self._wal_first + slot, source[first : first + self._sizes[slot]]

@@ -14,6 +14,7 @@ WAL = ".wal"
 SEGMENT = ".segment"
 SNAPSHOT = ".snapshot"
 
+_PARTS_PER_WRITE = 1024  # The most that one system call takes.
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _DAMAGE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
 
@@ -61,12 +62,14 @@ def read_at(disk: Disk, path: Path, offset: int, size: int | None = None) -> byt
         raise read_error(path, offset, error) from error
 
 
-def write_all(file: File, offset: int, data: Buffer) -> None:
+def write_all(file: File, offset: int, parts: Sequence[Buffer]) -> None:
     """Go on after a short write, until all is written or the disk says why not."""
-    rest = memoryview(data)
-    while rest:
-        written = file.write(offset, [rest])
-        offset, rest = offset + written, rest[written:]
+    for start in range(0, len(parts), _PARTS_PER_WRITE):
+        some = parts[start : start + _PARTS_PER_WRITE]
+        while size := sum(map(len, some)):
+            written = file.write(offset, some)
+            offset += written
+            some = [memoryview(b"".join(some))[written:]] if written < size else []
 
 
 def sync_file(file: File, path: Path) -> None:
@@ -89,7 +92,7 @@ def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
     """Create and sync a file, but not its name. One that does not fit is removed again."""
     try:
         with closing(disk.create(path)) as file:
-            write_all(file, 0, b"".join(parts))
+            write_all(file, 0, parts)
             sync_file(file, path)
     except OSError:
         disk.remove(path)

@@ -77,7 +77,7 @@ class Recovery:
         if self._last_batch:
             path, offset, batch = self._last_batch
             with closing(self._disk.open(path, writable=True)) as file:
-                files.write_all(file, offset, batch)
+                files.write_all(file, offset, [batch])
                 files.sync_file(file, path)
         with closing(self._disk.open(self.newest_wal, writable=True)) as file:
             file.truncate(self.end.offset)

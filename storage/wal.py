@@ -92,7 +92,7 @@ class WalFile:
             buffers.append(self._padding)
         written = self._file.write(batch.offset, buffers)
         if written < batch.size:
-            files.write_all(self._file, batch.offset + written, (header + body)[written:])
+            files.write_all(self._file, batch.offset + written, [(header + body)[written:]])
         self._size = max(self._size, batch.offset + written, batch.offset + batch.size)
         files.sync_file(self._file, self._path)
 

@@ -1,7 +1,7 @@
 """The messages that wait in a queue, in the order in which they will leave."""
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from heapq import merge
 from itertools import chain
 from typing import Protocol
@@ -45,7 +45,9 @@ class Backlog(Struct, array_like=True):
             if lane.priority == run.priority and lane.death == run.death:
                 lane.push(run)
                 return
-        insort(self.lanes, Lane(run.priority, run.death, run), key=lambda lane: -lane.priority)
+        self.lanes.append(Lane(run.priority, run.death, run))
+        if len(self.lanes) > 1:
+            self.lanes.sort(key=lambda lane: -lane.priority)
 
     def give_back(self, run: Run, to_its_place: bool) -> None:
         self._add(run)
@@ -74,9 +76,8 @@ class Backlog(Struct, array_like=True):
             return self.returned
         return self.lanes[-1]
 
-    def heads(self) -> Iterator[tuple[Source, Run]]:
-        sources: list[Source] = [self.returned, *self.lanes]
-        return ((source, source.head) for source in sources if source.head)
+    def sources(self) -> Sequence[Source]:
+        return [self.returned, *self.lanes] if self.returned.runs else self.lanes
 
     def take(self, source: Source, count: int) -> Run:
         run = source.take(count)

@@ -62,6 +62,7 @@ class QueueMachine:
             state.release_due(context.time_ms)
         if state.ready.count:
             self._checkout.dispatch(context)
+        if state.ready.count:
             state.shed_excess()
 
     def _lapse_ms(self) -> int | None:

@@ -26,6 +26,10 @@ def pack_sizes(sizes: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(sizes)}I", *sizes)
 
 
+def _unpack_sizes(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // _SIZE_BYTES}I", packed)
+
+
 def pack_delays(delays_ms: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(delays_ms)}Q", *delays_ms)
 
@@ -52,17 +56,14 @@ class Run(Struct, array_like=True, gc=False):
 
     @property
     def body_bytes(self) -> int:
-        return sum(self._sizes(self.count))
+        return sum(self.each_size())
 
     def each_size(self) -> tuple[int, ...]:
-        return self._sizes(self.count)
-
-    def _sizes(self, count: int) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{count}I", self.sizes)
+        return _unpack_sizes(self.sizes)
 
     def count_within(self, max_count: int, max_bytes: int, overhead_bytes: int = 0) -> int:
         """How many of its first messages fit both limits."""
-        sizes = self._sizes(min(max_count, self.count))
+        sizes = _unpack_sizes(self.sizes[: max_count * _SIZE_BYTES])
         if sum(sizes) + overhead_bytes * len(sizes) <= max_bytes:
             return len(sizes)
         return bisect_right([*accumulate(size + overhead_bytes for size in sizes)], max_bytes)

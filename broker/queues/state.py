@@ -129,8 +129,12 @@ class QueueState(Struct):
 
     def _first_to_expire(self) -> tuple[int, Source] | None:
         first: tuple[int, Source] | None = None
-        for source, head in self.ready.heads():
-            deadline_ms = head.deadline_ms(self.rules.message_ttl_ms)
+        queue_ttl_ms = self.rules.message_ttl_ms
+        for source in self.ready.sources():
+            head = source.head
+            if head is None or (head.ttl_ms is None and queue_ttl_ms is None):
+                continue
+            deadline_ms = head.deadline_ms(queue_ttl_ms)
             if deadline_ms is not None and (first is None or deadline_ms < first[0]):
                 first = deadline_ms, source
         return first

@@ -59,7 +59,7 @@ class Reassembler:
         self._partial_payload = bytearray()
         self._missing_bytes = 0
 
-    def feed(self, chunk: bytes, messages: deque[Payload]) -> None:
+    def feed(self, chunk: Payload, messages: deque[Payload]) -> None:
         """Append the messages that `chunk` completes. Their memory is never reused."""
         if self._partial_length:
             chunk, self._partial_length = self._partial_length + chunk, b""
@@ -78,7 +78,7 @@ class Reassembler:
                 return
             messages.append(view[offset : offset + size_bytes])
             offset += size_bytes
-        self._partial_length = chunk[offset:]
+        self._partial_length = bytes(view[offset:])
 
     def _continue_payload(self, view: memoryview, messages: deque[Payload]) -> int:
         piece = view[: self._missing_bytes]

@@ -65,16 +65,15 @@ class Http2Stream:
         header = _HEADER.pack(len(data) << 8 | _DATA, _END_STREAM if is_last else 0, _STREAM_ID)
         return output + header + data
 
-    def unwrap(self, plaintext: bytes) -> list[bytes]:
+    def unwrap(self, plaintext: bytes) -> list[memoryview]:
         """The stream's data in `plaintext`, which may be cut anywhere. Raises PeerError."""
         if self._missing_preface_bytes:
             plaintext = self._read_preface(plaintext)
         plaintext = self._partial_frame + plaintext
-        chunks = []
-        offset = 0
+        chunks, view, offset = [], memoryview(plaintext), 0
         while offset < len(plaintext):
             if self._missing_data_bytes:
-                chunks.append(plaintext[offset : offset + self._missing_data_bytes])
+                chunks.append(view[offset : offset + self._missing_data_bytes])
                 used_bytes = len(chunks[-1])
                 self._missing_data_bytes -= used_bytes
                 self._owed_credit_bytes += used_bytes

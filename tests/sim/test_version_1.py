@@ -97,5 +97,5 @@ async def test_what_version_1_wrote_is_still_served(cluster):
         target = DATA_DIR / source.relative_to(VERSION_1)
         files.make_directories(node.disk, target.parent)
         with closing(node.disk.create(target)) as file:
-            files.write_all(file, 0, source.read_bytes())
+            files.write_all(file, 0, [source.read_bytes()])
     await serves_everything(cluster, node)
