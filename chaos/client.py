@@ -3,9 +3,10 @@
 pika's base connection class does no I/O. Nothing here uses threads, real time or randomness.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import pika
 import pika.connection
@@ -34,7 +35,47 @@ class ConnectionLost(Exception):
         self.reply_code = reply_code
 
 
-class Client:
+class BaseClient(ABC):
+    """How a client waits, in any protocol."""
+
+    def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
+        self._stall_s = stall_s
+        self._loss: ConnectionLost | None = None
+        self._waiters = trio.lowlevel.ParkingLot()
+        nursery.start_soon(self._read, socket)
+
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
+    async def _read(self, socket: Socket) -> None: ...
+
+    @abstractmethod
+    def _flush(self) -> None: ...
+
+    async def until(self, condition: Callable[[], object], what: str) -> None:
+        """Wait for something that the broker owes, and give up on the connection if it stalls."""
+        await self.pause(self._stall_s, condition)
+        if not condition():
+            raise ConnectionLost(f"waited {self._stall_s:g} s for {what}")
+
+    async def pause(self, seconds: float, unless: Callable[[], object] = lambda: False) -> None:
+        self._flush()
+        with trio.move_on_after(seconds):
+            await trio.lowlevel.checkpoint()
+            while self._loss is None and not unless():
+                await self._waiters.park()
+        self._raise_if_lost()
+
+    def _raise_if_lost(self) -> None:
+        if self._loss is not None:
+            raise self._loss
+
+
+C = TypeVar("C", bound=BaseClient)
+
+
+class Client(BaseClient):
     """One connection with one channel. Use `channel` as in pika, then wait with these methods.
 
     Output gathers until the next wait. Each wait raises ConnectionLost once the channel is gone.
@@ -43,12 +84,9 @@ class Client:
     channel: Channel
 
     def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
-        self._stall_s = stall_s
-        self._loss: ConnectionLost | None = None
+        super().__init__(socket, login, stall_s, nursery)
         self._was_empty: bool | None = None
-        self._waiters = trio.lowlevel.ParkingLot()
         self._connection = _Connection(socket, login, nursery, self._on_closed)
-        nursery.start_soon(self._read, socket)
 
     async def call(self, method: Callable[..., object], *arguments: Any, **keywords: Any) -> Any:
         """Run a synchronous method, as in `call(channel.queue_purge, "q")`. Returns its reply."""
@@ -71,20 +109,6 @@ class Client:
         await self.until(lambda: self._was_empty is not None, "basic_get")
         return not self._was_empty
 
-    async def until(self, condition: Callable[[], object], what: str) -> None:
-        """Wait for something that the broker owes, and give up on the connection if it stalls."""
-        await self.pause(self._stall_s, condition)
-        if not condition():
-            raise ConnectionLost(f"waited {self._stall_s:g} s for {what}")
-
-    async def pause(self, seconds: float, unless: Callable[[], object] = lambda: False) -> None:
-        self._connection.flush()
-        with trio.move_on_after(seconds):
-            await trio.lowlevel.checkpoint()
-            while self._loss is None and not unless():
-                await self._waiters.park()
-        self._raise_if_lost()
-
     async def close(self) -> None:
         """Say goodbye. Leaving `connect` without this just hangs up, like a crashed client."""
         self._raise_if_lost()
@@ -105,6 +129,9 @@ class Client:
             self._waiters.unpark_all()
         self._connection.on_hang_up()
 
+    def _flush(self) -> None:
+        self._connection.flush()
+
     def _on_get_empty(self, _frame: object) -> None:
         self._was_empty = True
 
@@ -119,15 +146,17 @@ class Client:
             self._loss = self._loss or ConnectionLost(reason, code)
         self._waiters.unpark_all()
 
-    def _raise_if_lost(self) -> None:
-        if self._loss is not None:
-            raise self._loss
+
+def connect(
+    network: Network, address: Address, login: Login = GUEST, stall_s: float = 10
+) -> AbstractAsyncContextManager[Client]:
+    return connect_as(Client, network, address, login, stall_s)
 
 
 @asynccontextmanager
-async def connect(
-    network: Network, address: Address, login: Login = GUEST, stall_s: float = 10
-) -> AsyncIterator[Client]:
+async def connect_as(
+    kind: type[C], network: Network, address: Address, login: Login, stall_s: float
+) -> AsyncIterator[C]:
     """An open client. Any exit hangs up. ConnectionLost comes out bare, not in a group."""
     try:
         with trio.fail_after(stall_s):
@@ -138,7 +167,7 @@ async def connect(
     try:
         async with trio.open_nursery() as nursery:
             try:
-                client = Client(socket, login, stall_s, nursery)
+                client = kind(socket, login, stall_s, nursery)
                 await client._open()
                 yield client
             except ConnectionLost as error:

@@ -13,12 +13,13 @@ from broker.broker import Broker
 from broker.errors import FatalError
 from broker.node import Environment, Node
 from broker.settings import Settings
-from chaos.client import Client, Login, connect
+from chaos.client import Client, Login, connect, connect_as
 from chaos.sim import errands
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.runtime import Freezer
 from chaos.sim.timeline import Timeline
+from chaos.stream_client import StreamClient
 from cluster.links import Credentials
 from cluster.network import Address
 from raft.group import Group
@@ -227,6 +228,16 @@ class SimulatedNode:
         """A connection to this node, from a machine that partitions leave alone."""
         login = Login(self.settings.default_user, self.settings.default_pass)
         return connect(self._world.network.host(CLIENTS_IP), self.amqp_address, login, stall_s)
+
+    def stream_client(
+        self, stall_s: float = 30, login: Login | None = None
+    ) -> AbstractAsyncContextManager[StreamClient]:
+        login = login or Login(self.settings.default_user, self.settings.default_pass)
+        network, address = (
+            self._world.network.host(CLIENTS_IP),
+            Address(self.ip, self.settings.stream_port),
+        )
+        return connect_as(StreamClient, network, address, login, stall_s)
 
     async def declare(self, queue: str, kind: str = "quorum", **arguments: object) -> None:
         """A durable queue. `max_length=5` stands for the argument `x-max-length`."""

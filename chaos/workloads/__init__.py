@@ -8,11 +8,13 @@ from types import MappingProxyType
 
 from chaos.workloads.base import Workload
 from chaos.workloads.churn import Churn
+from chaos.workloads.ledger import Ledger
 from chaos.workloads.traffic import Traffic
 
 _ALL: tuple[Workload, ...] = (
     Traffic("quorum", queue_type="quorum"),
     Traffic("classic", queue_type="classic", publishers=1),
     Churn("churn"),
+    Ledger("ledger"),
 )
 WORKLOADS: Mapping[str, Workload] = MappingProxyType({each.name: each for each in _ALL})

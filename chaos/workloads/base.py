@@ -8,7 +8,7 @@ from typing import Protocol
 import trio
 
 from chaos.checkers import Checker
-from chaos.client import GUEST, Client, ConnectionLost, Login, connect
+from chaos.client import GUEST, C, Client, ConnectionLost, Login, connect_as
 from chaos.history import Acked, Confirmed, Disconnected, Event, Published
 from cluster.network import Address, Network
 
@@ -53,11 +53,20 @@ class Stage:
 
     async def persist(self, name: str, job: Callable[[Client], Awaitable[object]]) -> None:
         """Run `job` on a connection to a random node, and again on another until it returns."""
-        target = self.target
+        await self.persist_as(Client, self.target.addresses, name, job)
+
+    async def persist_as(
+        self,
+        kind: type[C],
+        addresses: Sequence[Address],
+        name: str,
+        job: Callable[[C], Awaitable[object]],
+    ) -> None:
+        network, login, stall_s = self.target.network, self.target.login, self.target.stall_s
         while True:
-            address = self.random.choice(target.addresses)
+            address = self.random.choice(addresses)
             try:
-                async with connect(target.network, address, target.login, target.stall_s) as client:
+                async with connect_as(kind, network, address, login, stall_s) as client:
                     await job(client)
                     return
             except ConnectionLost as loss:
