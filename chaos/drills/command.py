@@ -11,6 +11,7 @@ import click
 
 from chaos.drills import membership, non_voters
 from chaos.drills.drill import Drill
+from chaos.drills.long_stream import long_stream
 from chaos.drills.partitions import partition
 from cluster.partitions import MODES
 
@@ -22,6 +23,7 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
         "grow-and-shrink": membership.grow_and_shrink,
         "zone-loss": membership.zone_loss,
         "rolling-restart": membership.rolling_restart,
+        "long-stream": long_stream,
         **{f"partition-{mode}": partial(partition, mode) for mode in MODES},
     }
 )
@@ -35,7 +37,7 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
 def drill(name: str, rate: float) -> None:
     """Rehearse an operation or an outage under load, and hold the cluster to its limits.
 
-    The partition drills need root and nftables.
+    The partition drills need root and nftables, and long-stream a C compiler and 6 GiB of disk.
     """
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
