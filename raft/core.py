@@ -199,6 +199,11 @@ class Core:
             self._timer.back_off()
             self._canvass(Campaign(self.log.term + 1, pre=True), invited=False)
 
+    def open_first_term(self) -> None:
+        """A new group has no term to disturb, so its first voter need not ask."""
+        if self._could_win():
+            self._stand(invited=False)
+
     def _stand(self, invited: bool) -> None:
         self._enter_term(self.log.term + 1, self.log.incarnation)
         self._timer.await_outcome()

@@ -91,7 +91,7 @@ class Host:
             return
         group.core.abstains = abstains
         if next(iter(group.core.config.voters), None) == self.node:
-            group.core.campaign()
+            (group.core.campaign if log.term else group.core.open_first_term)()
         if early := self._early_requests.pop(group.id, None):
             self.receive(*early)
         self.touch(group)
@@ -231,7 +231,7 @@ class Host:
     def _receive_without_replica(self, sender: str, message: m.Message) -> None:
         if isinstance(message, m.Append):
             self.outbox.post(sender, m.Absent(message.group))
-        elif isinstance(message, m.VoteRequest) and message.pre:
+        elif isinstance(message, m.VoteRequest):
             # A new group's first candidate often asks just before we hear of the group.
             self._early_requests[message.group] = sender, message
             if len(self._early_requests) > MAX_EARLY_REQUESTS:

@@ -23,6 +23,7 @@ from storage.space import Ballast
 from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
+_MOST_UNJOINED_PARTS = 256  # Copying a few large parts costs more than handling each.
 _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
 
 
@@ -62,10 +63,10 @@ class WalFile:
         self._size = end.offset
         self._padding = bytes(padding_bytes)
 
-    def write(self, batch: Batch, header: bytes, body: bytes) -> None:
+    def write(self, batch: Batch, parts: list[bytes]) -> None:
         """May be called again after a shortage, since that always comes before the sync."""
         if batch.kind is not BatchKind.SEAL:
-            self._write_and_sync(batch, header, body)
+            self._write_and_sync(batch, parts)
             return
         # The next file comes first, so a sealed file without a successor means one was lost.
         path = files.numbered(self._directory, batch.number + 1, files.WAL)
@@ -73,7 +74,7 @@ class WalFile:
         files.replace_file(self._disk, path, file_header)
         successor = self._disk.open(path, writable=True)
         try:
-            self._write_and_sync(batch, header, body)
+            self._write_and_sync(batch, parts)
             self._file, successor = successor, self._file
             self._path, self._size = path, FIRST_BATCH_OFFSET
         finally:
@@ -82,17 +83,17 @@ class WalFile:
     def close(self) -> None:
         self._file.close()
 
-    def _write_and_sync(self, batch: Batch, header: bytes, body: bytes) -> None:
-        buffers = [header, body]
+    def _write_and_sync(self, batch: Batch, parts: list[bytes]) -> None:
+        buffers = parts
         if (
             batch.offset + batch.size > self._size
             and batch.size * _SMALL_BATCHES_PER_PADDING <= len(self._padding)
             and batch.kind is BatchKind.PLAIN
         ):
-            buffers.append(self._padding)
+            buffers = [*parts, self._padding]
         written = self._file.write(batch.offset, buffers)
         if written < batch.size:
-            files.write_all(self._file, batch.offset + written, [(header + body)[written:]])
+            files.write_all(self._file, batch.offset + written, [b"".join(parts)[written:]])
         self._size = max(self._size, batch.offset + written, batch.offset + batch.size)
         files.sync_file(self._file, self._path)
 
@@ -259,7 +260,8 @@ class Wal:
         batch = self._queue[0]
         if batch is self._open:
             self._open = None
-        body = b"".join(batch.parts)
+        is_bulky = batch.size > _BRIEF_BYTES and len(batch.parts) <= _MOST_UNJOINED_PARTS
+        body = batch.parts if is_bulky else [b"".join(batch.parts)]
         header = wal_format.encode_batch_header(
             batch.number, batch.offset, batch.kind, batch.sequence, body
         )
@@ -267,7 +269,7 @@ class Wal:
         is_brief = batch.size <= _BRIEF_BYTES and not self._is_throttled
         self._is_writing, started = True, trio.current_time()
         try:
-            await self._worker.run(partial(self._file.write, batch, header, body), is_brief)
+            await self._worker.run(partial(self._file.write, batch, [header, *body]), is_brief)
         except SyncError as error:
             self.fail(error)
         except OSError as error:

@@ -5,6 +5,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as checksum
 
 from storage import formats
@@ -59,8 +60,15 @@ def decode_file_header(data: bytes, number: int, path: Path) -> int:
     return int(_FILE_HEADER.unpack(payload)[1])
 
 
-def encode_batch_header(number: int, offset: int, kind: int, sequence: int, body: bytes) -> bytes:
-    fields = _BATCH_FIELDS.pack(_BATCH_MAGIC, kind, sequence, len(body), checksum(body))
+def encode_batch_header(
+    number: int, offset: int, kind: int, sequence: int, body: list[bytes]
+) -> bytes:
+    hashed = xxh3_64()
+    for part in body:
+        hashed.update(part)
+    fields = _BATCH_FIELDS.pack(
+        _BATCH_MAGIC, kind, sequence, sum(map(len, body)), hashed.intdigest()
+    )
     return fields + checksum(fields, _seed(number, offset)).to_bytes(8, "little")
 
 

@@ -88,7 +88,7 @@ def _altered(mode: int, data: bytes) -> dict[Path, bytes]:
         contents[DATA / STORE / files.MANIFEST] = formats.wrap(formats.MANIFEST_MAGIC, data)
     elif mode == _WAL_BATCH:
         (number, first), offset = _first_batch(), wal_format.FIRST_BATCH_OFFSET
-        header = wal_format.encode_batch_header(number, offset, 0, first.sequence, data)
+        header = wal_format.encode_batch_header(number, offset, 0, first.sequence, [data])
         contents[_newest_wal()] = contents[_newest_wal()][:offset] + header + data
     else:
         for file, offset, value, cut in _EDIT.iter_unpack(
