@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.message import split_address
+from broker.catalog.records import alternate_of
 from broker.catalog.vhost import Exchange, VHost
 from broker.queues import replies
 from broker.queues.base import Services, Target
@@ -78,7 +79,7 @@ class Router:
         if matched := exchange.matcher.match(keys, properties):
             queues = [destination.name for destination in matched if destination.is_queue]
             return queues, [destination.name for destination in matched if not destination.is_queue]
-        alternate = exchange.arguments.get("alternate-exchange")
+        alternate = alternate_of(exchange.arguments)
         if alternate is None:
             alternate = self._catalog.definition_for(exchange.record).get("alternate-exchange")
         return [], [alternate] if isinstance(alternate, str) else []

@@ -8,7 +8,14 @@ import trio
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.fields import Table, canonical, decode_table
 from broker.catalog import changes
-from broker.catalog.records import Binding, ExchangeRecord, Owner, QueueRecord, describe
+from broker.catalog.records import (
+    ALTERNATE_ARGUMENTS,
+    Binding,
+    ExchangeRecord,
+    Owner,
+    QueueRecord,
+    describe,
+)
 from broker.catalog.view import CatalogView
 from broker.queues import arguments
 from broker.queues.base import Depth, Queue, QueueClosedError
@@ -77,7 +84,7 @@ class Topology:
         _refuse_default_exchange(wanted.name)
         table = decode_table(wanted.arguments)
         matcher_for(wanted.type, table)
-        arguments.check_arguments(table, {"alternate-exchange": arguments.name}, wanted)
+        arguments.check_arguments(table, dict.fromkeys(ALTERNATE_ARGUMENTS, arguments.name), wanted)
         is_delayed = wanted.type == DELAYED_TYPE
         return changes.DeclareExchange(
             wanted, self._queues.site_waiting_room() if is_delayed else None

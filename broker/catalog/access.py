@@ -6,7 +6,7 @@ import regex
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.message import split_address
-from broker.catalog.records import describe
+from broker.catalog.records import alternate_of, describe
 from broker.catalog.view import CatalogView
 
 CACHED_GRANTS = 1000
@@ -92,8 +92,8 @@ class Access:
     def require_declare(self, kind: Kind, name: str, arguments: dict[str, object]) -> None:
         """Dead-lettering and alternate exchanges move messages, so they need those rights too."""
         self.require("configure", kind, name)
-        onward = arguments.get(
-            "x-dead-letter-exchange" if kind == "queue" else "alternate-exchange"
+        onward = (
+            arguments.get("x-dead-letter-exchange") if kind == "queue" else alternate_of(arguments)
         )
         if isinstance(onward, str):
             self.require("read", kind, name)

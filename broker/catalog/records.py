@@ -59,6 +59,13 @@ class Owner(Struct, frozen=True):
     connection: int
 
 
+ALTERNATE_ARGUMENTS = ("alternate-exchange", "x-alternate-exchange")  # The second is LavinMQ's.
+
+
+def alternate_of(arguments: Table) -> object:
+    return next((arguments[key] for key in ALTERNATE_ARGUMENTS if key in arguments), None)
+
+
 class ExchangeRecord(Struct, frozen=True):
     vhost: str
     name: str

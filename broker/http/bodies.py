@@ -24,6 +24,7 @@ from broker.catalog.records import (
 )
 from broker.http.calls import Json, bad_request, checked_name
 from broker.passwords import HASHING, SALT_BYTES, new_user
+from broker.routing import DELAYED_TYPE
 from broker.topology import QueueDeclaration
 
 HASHING_PREFIX = "rabbit_password_hashing_"
@@ -202,7 +203,8 @@ class ExchangeBody(Struct):
 
     def record(self, vhost: str, name: str) -> ExchangeRecord:
         flags = self.durable, self.auto_delete, self.internal
-        return ExchangeRecord(vhost, name, self.type, *flags, canonical(from_json(self.arguments)))
+        kind = DELAYED_TYPE if self.type == "x-delayed-exchange" else self.type  # From LavinMQ.
+        return ExchangeRecord(vhost, name, kind, *flags, canonical(from_json(self.arguments)))
 
 
 def exchange_json(record: ExchangeRecord) -> Json:

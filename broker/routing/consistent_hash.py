@@ -38,7 +38,8 @@ class ConsistentHashMatcher(Matcher[D]):
 
     @classmethod
     def for_exchange(cls, arguments: Table) -> Self:
-        header, property_name = arguments.get("hash-header"), arguments.get("hash-property")
+        header = arguments.get("hash-header", arguments.get("x-hash-on"))  # Or as LavinMQ says it.
+        property_name = arguments.get("hash-property")
         if header is not None and property_name is not None:
             raise _invalid("hash-header and hash-property are mutually exclusive")
         if property_name is not None and property_name not in _HASHABLE_PROPERTIES:

@@ -148,3 +148,31 @@ async def test_a_binding_with_an_empty_key_is_deleted_without_naming_the_key(clu
         await api.ok("POST", path, {"routing_key": key})
     await api.ok("DELETE", f"{path}/")
     assert [binding["routing_key"] for binding in await api.get(path)] == ["kept"]
+
+
+@story()
+async def test_exchanges_from_lavinmq_route_as_they_did_there(cluster):
+    [api] = await start(cluster)
+    exchanges = [
+        {"name": "main", "arguments": {"x-alternate-exchange": "spread"}},
+        {"name": "spread", "type": "x-consistent-hash", "arguments": {"x-hash-on": "shop"}},
+        {"name": "later", "type": "x-delayed-exchange", "arguments": {"x-delayed-type": "topic"}},
+    ]
+    bound = {"source": "spread", "destination_type": "queue", "routing_key": "1"}
+    export = {
+        "lavinmq_version": "2.9.0",
+        "exchanges": exchanges,
+        "queues": [{"name": name} for name in "ab"],
+        "bindings": [bound | {"destination": name} for name in "ab"],
+    }
+    await api.ok("POST", "definitions/%2F", export)
+    for shop in range(20):
+        message = {"routing_key": "", "payload": "", "payload_encoding": "string"}
+        message["properties"] = {"headers": {"shop": str(shop)}}
+        await api.ok("POST", "exchanges/%2F/main/publish", message)
+    depths = [queue["messages"] for queue in await api.get("queues")]
+    assert sum(depths) == 20 and all(depths)
+    assert (await api.get("exchanges/%2F/later"))["type"] == "x-delayed-message"
+
+    ann = await api.add_user("ann", "management", write="^mine$")
+    assert (await api("PUT", "exchanges/%2F/mine", exchanges[0], auth=ann)).status == 401

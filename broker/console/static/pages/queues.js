@@ -29,6 +29,8 @@ const ARGUMENTS = [
 ];
 const VOTERS_ARGUMENT = { quorum: "x-quorum-initial-group-size", stream: "x-initial-cluster-size" };
 
+const deliveries = rateColumn("Deliver", "deliver_get"); // A stream's are not counted.
+
 export const queueColumns = (withVhost) => [
   { label: "Name", sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
   withVhost && textColumn("Virtual host", "vhost"),
@@ -40,7 +42,7 @@ export const queueColumns = (withVhost) => [
   numberColumn("Size", "message_bytes", bytes),
   numberColumn("Consumers", "consumers"),
   rateColumn("Publish", "publish"),
-  rateColumn("Deliver", "deliver_get"),
+  { ...deliveries, cell: (queue) => deliveries.cell(queue.type === "stream" ? {} : queue) },
 ];
 
 export function queuesPage(app) {
