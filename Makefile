@@ -9,6 +9,8 @@ INSTALLED := .venv/installed
 run: $(INSTALLED)
 	$(BIN)/leveret dev
 
+# The tests start many nodes, and each would otherwise compile the whole source again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: $(INSTALLED)
 	$(BIN)/pytest -ra --numprocesses $(WORKERS) --dist loadgroup $(TESTS)
 
