@@ -32,6 +32,7 @@ def serve(settings: Settings) -> None:
     _raise_file_limit()
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
+    gc.enable()
     try:
         trio.run(_run, settings)
     except* (FatalError, StorageError, CredentialsError) as group:
