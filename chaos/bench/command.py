@@ -8,13 +8,15 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, traffic
+from chaos.bench import comparison, footprint, stream_protocol, traffic
 from chaos.bench.rig import Metrics, Rig, Scenario
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
 from chaos.clusters.processes import ProcessNode, process_cluster
 
-SCENARIOS = {each.name: each for each in (*traffic.SCENARIOS, *footprint.SCENARIOS)}
+SCENARIOS = {
+    each.name: each for module in (traffic, stream_protocol, footprint) for each in module.SCENARIOS
+}
 
 _CLUSTERS: Mapping[str, Callable[[], AbstractContextManager[Cluster[ProcessNode]]]] = {
     "leveret": process_cluster,
