@@ -34,7 +34,12 @@ FRAME_BYTES = FRAME_FIELDS_OFFSET + FRAME_FIELDS.size
 
 
 def wrap(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
-    return _ENVELOPE.pack(magic, version, len(payload), checksum(payload, version)) + payload
+    return envelope(magic, payload, version) + payload
+
+
+def envelope(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
+    """What precedes `payload`, for one that is too large to copy."""
+    return _ENVELOPE.pack(magic, version, len(payload), checksum(payload, version))
 
 
 def unwrap(magic: bytes, data: bytes, path: Path, offset: int = 0) -> bytes:

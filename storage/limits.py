@@ -21,7 +21,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     compaction_bytes: int = 64 * MIB  # The most that one checkpoint copies between segments.
     ballast_bytes: int = 8 * MIB
 
-    entry_cache_bytes: int = 16 * MIB
+    entry_cache_bytes: int = 8 * MIB
     index_cache_bytes: int = 4 * MIB
     open_files: int = 64
 

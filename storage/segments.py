@@ -85,8 +85,9 @@ class SegmentFiles:
 
     def write_snapshot(self, number: int, snapshot: Snapshot) -> SnapshotFile:
         file = SnapshotFile(number, snapshot.index, snapshot.term, snapshot_size(snapshot))
-        data = formats.wrap(formats.SNAPSHOT_MAGIC, records.encode((number, snapshot)))
-        files.write_file(self.disk, self.path(file), [data])
+        payload = records.encode((number, snapshot))
+        parts = [formats.envelope(formats.SNAPSHOT_MAGIC, payload), payload]
+        files.write_file(self.disk, self.path(file), parts)
         return file
 
     def read_snapshot(self, file: SnapshotFile) -> Snapshot:
