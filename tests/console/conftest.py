@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
@@ -59,21 +60,45 @@ def browser():
         yield driver.chromium.launch(executable_path=executable, args=QUIET)
 
 
-@pytest.fixture
-def visitor(browser, node):
-    """A tab that has not signed in. A script's error or a breach of the policy fails the test."""
+@contextmanager
+def new_tab(browser, node):
     with browser.new_context() as context:
         context.set_default_timeout(PATIENCE_MS)
-        page, problems = context.new_page(), []
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("console", lambda line: problems.append(line.text))
-        yield Console(page, node.http_url)
-    assert [text for text in problems if not text.startswith("Failed to load resource")] == []
+        yield Console(context.new_page(), node.http_url)
+
+
+def signed_in(tab):
+    tab.open()
+    tab.sign_in("guest", "guest")
+    tab.button("Sign out").wait_for()
+    return tab
 
 
 @pytest.fixture
-def console(visitor):
-    visitor.open()
-    visitor.sign_in("guest", "guest")
-    visitor.button("Sign out").wait_for()
-    return visitor
+def visitor(browser, node):
+    """A tab that has not signed in."""
+    with new_tab(browser, node) as tab:
+        yield tab
+    assert tab.take_problems() == []
+
+
+@pytest.fixture
+def own_console(visitor):
+    """For a test that leaves its tab unfit for the next."""
+    return signed_in(visitor)
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser, cluster):
+    with new_tab(browser, cluster.nodes[0]) as tab:
+        yield signed_in(tab)
+
+
+@pytest.fixture
+def console(shared_tab):
+    """Opening a tab takes longer than most tests, so they share one."""
+    yield shared_tab
+    shared_tab.page.keyboard.press("Escape")
+    shared_tab.open("no-such-page")
+    shared_tab.page.get_by_text("There is no page at this address.").wait_for()
+    assert shared_tab.take_problems() == []

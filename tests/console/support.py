@@ -9,6 +9,14 @@ class Console:
         self.dialog = page.get_by_role("dialog")
         self.banners = page.locator(".banners")
         self.notice = page.get_by_role("status")
+        self._problems = []
+        page.on("pageerror", lambda error: self._problems.append(error.stack))
+        page.on("console", lambda line: self._problems.append(line.text))
+
+    def take_problems(self):
+        """Scripts' errors and breaches of the content security policy, since the last call."""
+        problems, self._problems = self._problems, []
+        return [text for text in problems if not text.startswith("Failed to load resource")]
 
     def open(self, *segments):
         self.page.goto(f"{self.url}/#/{'/'.join(quote(each, safe='') for each in segments)}")

@@ -149,6 +149,8 @@ def test_a_stream_shows_its_segments_and_where_a_consumer_is(console, node, decl
     segments = node.api("GET", f"stream/segments/%2F/{name}")
     assert len(segments) > 3
 
+    console.open("queues")
+    expect(console.row(name).get_by_role("cell").last).to_have_text("\N{EN DASH}")  # Not "0/s".
     console.open("queues", "/", name)
     expect(console.panel("Segments").locator("rect")).to_have_count(len(segments))
     expect(console.panel("Segments").locator("line")).to_have_attribute("x1", "25%")
@@ -223,7 +225,8 @@ def test_an_exchange_is_added_bound_published_to_and_unbound(console, declare, c
     expect(console.panel("Bindings")).to_contain_text("There are no bindings.")
 
 
-def test_a_new_user_sees_what_the_tags_allow_until_deleted(console, node, name):
+def test_a_new_user_sees_what_the_tags_allow_until_deleted(own_console, node, name):
+    console = own_console
     console.open("users")
     console.button("Add user").click()
     console.fill(Name=name, Password="pässword:1", Tags="management")
@@ -267,7 +270,8 @@ def test_definitions_are_imported_and_exported(console, name):
     expect(console.row(name)).to_have_count(0)
 
 
-def test_the_theme_follows_the_system_until_chosen_and_pages_fit_a_phone(console, declare):
+def test_the_theme_follows_the_system_until_chosen_and_pages_fit_a_phone(own_console, declare):
+    console = own_console
     page, body = console.page, console.page.locator("body")
     page.emulate_media(color_scheme="dark")
     expect(body).to_have_css("background-color", "rgb(20, 22, 24)")
@@ -297,7 +301,8 @@ def other_site():
         server.shutdown()
 
 
-def test_another_site_cannot_act_for_a_user_who_is_signed_in(console, node, other_site, name):
+def test_another_site_cannot_act_for_a_user_who_is_signed_in(own_console, node, other_site, name):
+    console = own_console
     console.page.goto(other_site)
     request = {"method": "POST", "mode": "no-cors", "credentials": "include"}
     request["body"] = json.dumps({"vhosts": [{"name": name}]})
@@ -317,7 +322,8 @@ def test_a_node_is_drained_and_revived(console, cluster):
         expect(row).to_contain_text(state)
 
 
-def test_a_banner_tells_of_a_partition_until_it_heals(console, cluster, declare, name):
+def test_a_banner_tells_of_a_partition_until_it_heals(own_console, cluster, declare, name):
+    console = own_console
     declare(name, "quorum")
     console.open("queues", "/", name)
     expect(console.row("online")).to_have_count(3)
