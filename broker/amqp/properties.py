@@ -74,7 +74,11 @@ def replace_properties(properties: bytes, **changes: object) -> bytes:
 
 
 def read_headers(properties: bytes) -> Table:
-    return decode_table(_split(properties).get("headers", b"")[4:])
+    return decode_table(encoded_headers(properties))
+
+
+def encoded_headers(properties: bytes) -> bytes:
+    return _split(properties).get("headers", b"")[4:]
 
 
 def edit_headers(

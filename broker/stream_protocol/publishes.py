@@ -82,23 +82,23 @@ def _read_any(frame: bytes, publisher: int, count: int, has_filter_values: bool)
     if sum(publish.counts) > MAX_UNPACKED_MESSAGES or publish.weight_bytes > MAX_UNPACKED_BYTES:
         limits = f"{MAX_UNPACKED_MESSAGES} messages or {MAX_UNPACKED_BYTES} bytes"
         raise FrameError(Code.FRAME_TOO_LARGE, f"a publish unpacks to more than {limits}")
+    if publish.weight_bytes == len(frame):
+        publish.counts = []
     return publish
 
 
 def joined(publishes: list[Publish]) -> Publish:
+    """One with sub-batches must be alone."""
     if len(publishes) == 1:
         return publishes[0]
     whole = Publish(publishes[0].publisher, [], [], [], [], 0)
     has_values = any(each.filter_values for each in publishes)
-    has_counts = any(each.counts for each in publishes)
     for each in publishes:
         whole.ids += each.ids
         whole.entries += each.entries
         whole.weight_bytes += each.weight_bytes
         if has_values:
             whole.filter_values += each.filter_values or [b""] * len(each.ids)
-        if has_counts:
-            whole.counts += each.counts or [1] * len(each.ids)
     return whole
 
 

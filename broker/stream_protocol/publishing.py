@@ -98,10 +98,12 @@ class Publishing:
             errors = b"".join([publishing_id + code for publishing_id in publish.ids])
             self._report(Key.PUBLISH_ERROR, publish.publisher, errors, ID_BYTES + len(code))
         elif publish.ids:
-            if publisher.gathered and publisher.gathered_bytes + publish.weight_bytes > BATCH_BYTES:
+            # Some clients read a chunk's sub-batches right only as they had framed them.
+            weight_bytes = BATCH_BYTES if publish.counts else publish.weight_bytes
+            if publisher.gathered and publisher.gathered_bytes + weight_bytes > BATCH_BYTES:
                 self._append(publisher)
             publisher.gathered.append(publish)
-            publisher.gathered_bytes += publish.weight_bytes
+            publisher.gathered_bytes += weight_bytes
             self._gathering[publisher] = None
 
     def seal(self) -> None:

@@ -8,14 +8,17 @@ from typing import Any
 from urllib.parse import quote, unquote
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from broker.amqp.errors import SHORT_STRING_MAX_BYTES, AmqpError
-from broker.amqp.fields import Table, Timestamp
+from broker.amqp.fields import Table, Timestamp, table_entries
 from broker.amqp.message import Message, address, split_address
 from broker.amqp.primitives import to_bytes, to_text
 from broker.amqp.properties import (
     Properties,
     decode_properties,
     encode_properties,
+    encoded_headers,
     replace_properties,
 )
 from broker.streams.amqp10 import Encoded, Symbol, described, described_values, read
@@ -35,6 +38,11 @@ _SECTION_NAMES = {
     "amqp:amqp-sequence:list": SEQUENCE,
     "amqp:amqp-value:*": VALUE,
     "amqp:footer:map": FOOTER,
+}
+# From the letters of field tables to AMQP 1.0's constructors, for the same bytes.
+_NUMBER_CODES = {
+    letter.encode(): code.to_bytes()
+    for letter, code in zip("bBsuIif", (0x51, 0x50, 0x61, 0x60, 0x71, 0x70, 0x72), strict=True)
 }
 _QUEUE_PREFIX, _UUID_PREFIX = "/queues/", "urn:uuid:"
 _EXCHANGE, _KEY, _TYPE = "x-exchange", "x-routing-key", "x-basic-type"
@@ -57,10 +65,14 @@ class ToAmqp10:
 
 
 def _readable(properties: bytes) -> Properties:
-    try:
-        return decode_properties(properties)
-    except AmqpError:  # Only the inside of the headers was not checked on the way in.
-        return decode_properties(replace_properties(properties, headers=None))
+    """Numbers in headers keep their width: typed clients insist, and some know only a few."""
+    headers: Table = {}
+    with suppress(AmqpError):  # Only the inside of the headers was not checked on the way in.
+        for name, value, raw in table_entries(encoded_headers(properties)):
+            field = raw[1 + raw[0] :]
+            code = _NUMBER_CODES.get(field[:1])
+            headers.setdefault(name, Encoded(code + field[1:]) if code else value)
+    return replace(decode_properties(replace_properties(properties, headers=None)), headers=headers)
 
 
 def _is_body(data: bytes) -> bool:

@@ -13,7 +13,7 @@ RETENTION = {"x-max-length-bytes": 1_000_000_000, "x-stream-max-segment-size-byt
 
 def stream_write(rig: Rig) -> Metrics:
     """Stream protocol: confirmed writes on the leader, with 10,000 unconfirmed."""
-    metrics = {}
+    metrics: Metrics = {}
     for label, size in SIZES.items():
         with rig.queue(f"write-{label}", "stream", RETENTION) as stream:
             options = {"queue": stream["queue"], "host": stream["host"], "size": size}
@@ -24,7 +24,7 @@ def stream_write(rig: Rig) -> Metrics:
 
 def stream_replay(rig: Rig) -> Metrics:
     """Stream protocol: replays of 300 MB from the start, on a follower."""
-    metrics = {}
+    metrics: Metrics = {}
     for label, size in SIZES.items():
         with rig.queue(f"replay-{label}", "stream") as stream:
             options = {"queue": stream["queue"], "count": rig.scaled(BACKLOG_BYTES // size)}

@@ -70,8 +70,9 @@ def check(data: bytes) -> None:
                 elif isinstance(command, Create):
                     queue_arguments(command.arguments)
             assert framer.buffered_bytes < 4 + FRAME_MAX
-    if publishes:
-        _store_and_read(with_rising_ids(joined(publishes)))
+    plain = [each for each in publishes if not each.counts]
+    for publish in [each for each in publishes if each.counts] + ([joined(plain)] if plain else []):
+        _store_and_read(with_rising_ids(publish))
 
 
 def _store_and_read(publish: Publish) -> None:

@@ -198,3 +198,18 @@ def test_status_and_checks(operator):
     for verb in ("check_running", "check_alarms", "check_local_alarms", "enable_feature_flag all"):
         assert operator.json(verb)["result"] == "ok"
     assert "waited 0.1 s for 2 running nodes" in operator.error("ctl await_online_nodes 2 -t 0.1")
+
+
+def test_a_super_stream_is_added_and_deleted(operator):
+    operator.ctl("add_super_stream bills --max-length-bytes 20gb --max-age PT10M30S")
+    operator.ctl("add_super_stream sales --binding-keys eu,us --max-age 7D")
+    queues = {
+        each["name"]: each["arguments"] for each in operator.json("list_queues name arguments")
+    }
+    assert list(queues) == ["bills-0", "bills-1", "bills-2", "sales-eu", "sales-us"]
+    limits = {"x-max-length-bytes": 20 * 10**9, "x-max-age": "630s"}
+    assert queues["bills-2"] == {"x-queue-type": "stream", **limits}
+    assert "exists" in operator.error("ctl add_super_stream bills")
+    assert "x-max-age" in operator.error("ctl add_super_stream other --max-age soon")
+    operator.ctl("delete_super_stream bills")
+    assert operator.ctl("-s list_queues name") == "sales-eu\nsales-us\n"

@@ -51,6 +51,11 @@ def test_a_stream_client_reads_what_amqp_published():
     }
 
 
+def test_a_number_keeps_its_width():
+    properties = b"\x20\x00" + b"\0\0\0\7" + b"\1nI\0\0\0\5"
+    assert b"\xa1\1n\x71\0\0\0\5" in ToAmqp10()((b"\0\0", properties, b""))
+
+
 def test_amqp_reads_what_a_stream_client_published():
     sent = rstream.AMQPMessage(
         body=b"body",

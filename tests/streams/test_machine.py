@@ -24,6 +24,7 @@ class Bench:
         self.replica = ReplicatedState(StreamMachine(), op.CODEC)
         self.entries, self.sent, self.times = {}, [], []
         self.sequence = self.now_ms = 0
+        self.sequence_of_till = -1
         self.decree(op.Configure(rules, 1))
 
     @property
@@ -52,6 +53,18 @@ class Bench:
             self.sent.append((b"\0\0", properties, str(len(self.sent)).ljust(size).encode()))
             self.times.append(self.now_ms)
         return op.Append(batch_of(self.sent[first:], "key"))
+
+    def appending_once(self, keys, size, repeats):
+        """From a named producer, whose ids are the offsets. Some earlier messages come again."""
+        start = max(0, self.sequence_of_till + 1 - repeats)
+        ids = [*range(start, self.sequence_of_till + 1)]
+        ids += range(len(self.sent), len(self.sent) + len(keys))
+        self.appending(keys, size)
+        if not ids:
+            return op.Tick()
+        self.sequence_of_till = max(self.sequence_of_till, ids[-1])
+        batch = batch_of([self.sent[at] for at in ids], "key")
+        return op.AppendOnce(batch, "till", 1, b"".join(at.to_bytes(8) for at in ids))
 
     def restart(self):
         snapshot = self.replica.snapshot(1, Configuration())
@@ -108,11 +121,14 @@ def test_readers_get_exactly_what_is_kept(seed, monkeypatch):
     bench, superseded, cursor, last = Bench(rules), set(), Cursor(0), None
     for _ in range(120):
         bench.now_ms += random.choice((0, 1, 10))
-        match random.choice("aaaarmtsc"):
+        match random.choice("aaannnrmtsc"):
             case "a":
                 keys = [random.choices((None, 1, 2, "1"), k=random.randint(1, 9)) for _ in "ab"]
                 size = random.choice((5, 300))
                 last = bench.request(*(bench.appending(k, size) for k in keys[: seed % 3 + 1]))
+            case "n":
+                counts = [random.choices((0, 0, 1, 7), k=2) for _ in range(random.randint(1, 3))]
+                bench.request(*(bench.appending_once([1] * new, 5, old) for new, old in counts))
             case "r" if last:  # A request that was sent again is in the log twice.
                 bench.commit(last)
             case "m":
@@ -164,6 +180,16 @@ def test_an_idle_stream_does_not_keep_its_consumers_entries():
     bench.restart()
     assert len(bench.entries) == 2
     assert bench.read(op.Start(op.Origin.FIRST)) == [0, 1]
+
+
+def test_repeats_leave_no_trace_unless_they_share_an_entry_that_is_kept():
+    bench = Bench(Rules(segment_bytes=1, max_length=1))
+    bench.request(bench.appending_once([None], 5, repeats=0))
+    bench.request(bench.appending_once([], 5, repeats=1))
+    assert not bench.state.index.repeats
+    for _ in range(20):
+        bench.request(bench.appending_once([None], 5, repeats=1))
+    assert 1 <= len(bench.state.index.repeats) <= 2
 
 
 def test_the_dialect_stays_and_old_rules_do_not_return():

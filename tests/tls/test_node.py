@@ -1,5 +1,6 @@
 """A real node that serves TLS to other machines, and plain text only at another address."""
 
+import asyncio
 import socket
 import ssl
 from contextlib import suppress
@@ -11,6 +12,7 @@ import h2.events
 import pika
 import pytest
 import requests
+import rstream
 
 from broker.cli.api import Api
 from chaos.clusters.base import wait_for
@@ -31,6 +33,7 @@ def node(authority):
     node.command += [f"--tls-cert={authority.cert_file}", f"--tls-key={authority.key_file}"]
     node.command += [f"--tls-ca={authority.ca_file}", "--tls-login-from=common-name"]
     node.command += [f"--bind={node.public}", f"--plain-bind={node.host}"]
+    node.command += [f"--stream-advertised-host={node.public}"]
     node.start()
     try:
         node.wait_ready()
@@ -89,6 +92,23 @@ def test_a_certificate_logs_its_user_in_and_nobody_else(node, authority, api):
         connect(node, authority.client(), **external)
     with pytest.raises(pika.exceptions.ProbableAuthenticationError):
         connect(node, authority.client(), credentials=pika.PlainCredentials("ann", ""))
+
+
+def test_a_stream_client_logs_in_by_certificate_and_is_sent_to_the_tls_port(node, authority, api):
+    api.call("PUT", "users/cat", {"password_hash": "", "tags": ""})
+    api.call("PUT", "permissions/%2F/cat", dict.fromkeys(("configure", "write", "read"), ".*"))
+
+    async def publish():
+        login = {"username": "", "password": "", "ssl_context": authority.client("cat")}
+        login["sasl_configuration_mechanism"] = rstream.SlasMechanism.MechanismExternal
+        async with rstream.Producer(node.public, 5551, **login) as producer:
+            await producer.create_stream("secrets")
+            await producer.send_wait("secrets", rstream.AMQPMessage(body=b"psst"))
+            return api.get("stream/connections")
+
+    shown = {(c["user"], c["ssl"], c["auth_mechanism"], c["port"]) for c in asyncio.run(publish())}
+    assert shown == {("cat", True, "EXTERNAL", 5551)}
+    assert api.get("queues/%2F/secrets")["messages"] == 1
 
 
 def test_only_tls_is_public(node, api):
