@@ -5,13 +5,16 @@ from pathlib import Path
 
 import trio
 
+from broker.streams.entries import entry_of
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
+from chaos.stream_client import publish_frame, sub_batch
 from storage import files
 from storage.limits import Limits
 from tests.cluster.support import api
 from tests.sim.support import checkpoint
+from tests.stream_protocol.support import GROUP, next_turn, read, send
 
 VERSION_1 = Path(__file__).parent / "version_1"
 LIMITS = Limits(wal_padding_bytes=0, ballast_bytes=0, reclaim_bytes=1 << 30)
@@ -47,6 +50,21 @@ async def fill(node, age):
         publisher.send("", b"delayed", exchange=age, headers={"x-delay": 1000 * DELAY_S})
         await publisher.confirmed()
         await client.close()
+    await fill_by_stream_protocol(node, f"{age}.stream")
+
+
+async def fill_by_stream_protocol(node, stream):
+    tracked = {"x-stream-offset": 1, "x-stream-automatic-offset-tracking": True}
+    async with node.client() as client:
+        options = {"consumer_tag": "tracked", "arguments": tracked}
+        await (await Consumer.on(client, stream, 9, **options)).received(1)
+    async with node.stream_client() as client:
+        await client.declare_publisher(0, stream, "till")
+        await send(client, publish_frame(0, [(1, entry_of(b"two"))], ["red"]), 1)
+        repeat_and_new = [(1, entry_of(b"two")), (2, sub_batch([b"three", b"four"], codec=1))]
+        await send(client, publish_frame(0, repeat_and_new), 2)
+        client.store_offset("audit", stream, 3)
+        await client.subscribe(0, stream, properties=GROUP)
 
 
 async def check(node, age):
@@ -57,11 +75,18 @@ async def check(node, age):
     async with node.client() as client:
         consumer = await Consumer.on(client, f"{age}.quorum")
         await consumer.received(3)
-        reader = await Consumer.on(client, f"{age}.stream", 9, arguments={"x-stream-offset": 1})
+        stream, tracked = f"{age}.stream", {"x-stream-automatic-offset-tracking": True}
+        reader = await Consumer.on(client, stream, 9, consumer_tag="tracked", arguments=tracked)
         await client.pause(1)
     seen = [(delivery.body, delivery.redelivered) for delivery in consumer.deliveries]
     assert seen == [(b"high", True), (b"low", False), (b"late", False)]
-    assert reader.bodies == [b"one"]
+    assert reader.bodies == [b"one", b"two", b"three", b"four"]
+    assert await read(node, properties={"filter.0": "red"}, stream=stream) == {2: b"two"}
+    async with node.stream_client() as client:
+        assert await client.query_sequence("till", stream) == 2
+        assert await client.query_offset("audit", stream) == 3
+        await client.subscribe(0, stream, properties=GROUP)
+        assert (await next_turn(client)).is_active
     assert await node.drain(f"{age}.dead") == [b"expires"]
 
 
