@@ -1,12 +1,8 @@
 """A node's settings, each declared once: its flag, variable and TOML key follow from `Settings`."""
 
 import difflib
-import ipaddress
-import math
-import re
 import socket
 import tomllib
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -14,13 +10,29 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from broker.errors import FatalError
+from broker.setting_values import (
+    ip_address,
+    one_of,
+    parse_address,
+    parse_filled,
+    parse_host,
+    parse_message_bytes,
+    parse_name,
+    parse_path,
+    parse_peers,
+    parse_port,
+    parse_rate,
+    parse_seconds,
+    parse_seconds_or_off,
+    parse_zone,
+)
+from broker.sizes import MIB, parse_size
 from broker.textfiles import read_text
 from cluster.network import Address
 from cluster.partitions import AUTO, MODES
 from cluster.registry import NON_VOTER, VOTER
 from raft.pacing import COPY_BYTES_PER_S
 
-MIB = 1024 * 1024
 VARIABLE_PREFIX = "LEVERET_"
 LOG_LEVELS = ("debug", "info", "warning", "error")
 ROLES = (VOTER, NON_VOTER)
@@ -32,116 +44,6 @@ LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
 PLAIN_PORTS = {"amqp_port": "amqp", "stream_port": "stream", "http_port": "http"}
 TLS_PORTS = {"amqps_port": "amqp/ssl", "stream_tls_port": "stream/ssl", "https_port": "https"}
 PORTS = PLAIN_PORTS | TLS_PORTS | {"cluster_port": "clustering"}
-_UNIT_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
-}
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError("expected text in quotes")
-    return value
-
-
-def _filled(value: object) -> str:
-    if not (text := _text(value)).strip():
-        raise ValueError("it must not be empty")
-    return text
-
-
-def _name(value: object) -> str:
-    text = unicodedata.normalize("NFC", _text(value).strip())
-    if not re.fullmatch(r"\w[\w.@-]{0,254}", text):
-        raise ValueError("a name has 1 to 255 letters, digits and the characters . _ - @")
-    return text
-
-
-def _zone(value: object) -> str:
-    return _name(value) if value != "" else ""
-
-
-def _host(value: object) -> str:
-    host = _text(value).strip().removeprefix("[").removesuffix("]")
-    if _ip_address(host) is None and not re.fullmatch(r"[\w.-]+", host):
-        raise ValueError("expected an address or a host name, without a port")
-    return host
-
-
-def _path(value: object) -> Path:
-    return Path(_filled(value)).expanduser()
-
-
-def _port(value: object) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text := str(value).strip()) or not 0 < int(text) < 65536:
-        raise ValueError("a port is a number from 1 to 65535")
-    return int(text)
-
-
-def parse_size(value: object) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", str(value).strip().lower())
-    if match is None or match[2] not in _UNIT_BYTES:
-        raise ValueError("expected a size such as 1048576, 500MB or 2GiB")
-    if "." in match[1] and _UNIT_BYTES[match[2]] == 1:
-        raise ValueError("a fraction needs a unit, as in 0.5GiB")
-    return round(float(match[1]) * _UNIT_BYTES[match[2]])
-
-
-def _message_bytes(value: object) -> int:
-    if not 0 < (size_bytes := parse_size(value)) <= 128 * MIB:
-        raise ValueError("it must be between 1 byte and 128MiB")
-    return size_bytes
-
-
-def _seconds(value: object) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(ms|s|)", str(value).strip().lower())
-    if match is None or not 0 < float(match[1]) < math.inf:
-        raise ValueError("expected a time above zero, such as 1.5 (seconds) or 800ms")
-    return float(match[1]) / (1000 if match[2] == "ms" else 1)
-
-
-def _seconds_or_off(value: object) -> float:
-    if value is False or str(value).strip().lower() == "off":
-        return math.inf
-    return _seconds(value)
-
-
-def _rate(value: object) -> int:
-    if (size_bytes := parse_size(value)) < MIB:
-        raise ValueError("it must be at least 1MiB")
-    return size_bytes
-
-
-def _address(value: object) -> Address:
-    return Address.parse(_text(value).strip())
-
-
-def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if (choice := _text(value).strip().lower().replace("_", "-")) not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
-        return choice
-
-    return parse
-
-
-def _peers(value: object) -> dict[str, Address]:
-    """From "n1=HOST:PORT,...", or in TOML also from a list of such entries or a table."""
-    if isinstance(value, dict):
-        value = [f"{name}={address}" for name, address in value.items()]
-    entries = value if isinstance(value, list) else _text(value).split(",")
-    peers: dict[str, Address] = {}
-    for entry in filter(None, (_text(entry).strip() for entry in entries)):
-        name, equals, place = (part.strip() for part in entry.partition("="))
-        if not equals:
-            raise ValueError(f"{entry!r} should read NAME=HOST:PORT")
-        if (name := _name(name)) in peers:
-            raise ValueError(f"{name} is listed twice")
-        if (address := Address.parse(place)) in peers.values():
-            raise ValueError(f"two nodes have the address {place}")
-        peers[name] = address
-    return peers
 
 
 class Option(NamedTuple):
@@ -156,84 +58,96 @@ class Option(NamedTuple):
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """What a node is started with. `peers` is never empty: by default it holds the node itself."""
 
-    name: Annotated[str, Option(_name, "NAME", "This node's name. Default: the host's name.")] = (
-        msgspec.field(default_factory=socket.gethostname)
-    )
+    name: Annotated[
+        str, Option(parse_name, "NAME", "This node's name. Default: the host's name.")
+    ] = msgspec.field(default_factory=socket.gethostname)
     data_dir: Annotated[
-        Path, Option(_path, "DIR", "Where the node keeps its data; created if missing.")
+        Path, Option(parse_path, "DIR", "Where the node keeps its data; created if missing.")
     ] = Path("leveret-data")
-    bind: Annotated[str, Option(_host, "ADDRESS", "The address of every listener.")] = "127.0.0.1"
-    amqp_port: Annotated[int, Option(_port, "PORT", "For AMQP clients.")] = 5672
-    stream_port: Annotated[int, Option(_port, "PORT", "For stream clients.")] = 5552
-    http_port: Annotated[int, Option(_port, "PORT", "For the management API.")] = 15672
-    cluster_port: Annotated[int, Option(_port, "PORT", "For the other nodes.")] = 25672
+    bind: Annotated[str, Option(parse_host, "ADDRESS", "The address of every listener.")] = (
+        "127.0.0.1"
+    )
+    amqp_port: Annotated[int, Option(parse_port, "PORT", "For AMQP clients.")] = 5672
+    stream_port: Annotated[int, Option(parse_port, "PORT", "For stream clients.")] = 5552
+    http_port: Annotated[int, Option(parse_port, "PORT", "For the management API.")] = 15672
+    cluster_port: Annotated[int, Option(parse_port, "PORT", "For the other nodes.")] = 25672
     peers: Annotated[
         dict[str, Address],
-        Option(_peers, "NAME=HOST:PORT,...", "The founding nodes, this one included."),
+        Option(parse_peers, "NAME=HOST:PORT,...", "The founding nodes, this one included."),
     ] = {}
-    zone: Annotated[str, Option(_zone, "ZONE", "This node's availability zone.")] = ""
+    zone: Annotated[str, Option(parse_zone, "ZONE", "This node's availability zone.")] = ""
     join: Annotated[
-        Address | None, Option(_address, "HOST:PORT", "Enter a running cluster through this node.")
+        Address | None,
+        Option(parse_address, "HOST:PORT", "Enter a running cluster through this node."),
     ] = None
     advertise: Annotated[
-        str, Option(_host, "HOST", "Where other nodes reach this one. Default: as bound.")
+        str, Option(parse_host, "HOST", "Where other nodes reach this one. Default: as bound.")
     ] = ""
     role: Annotated[
-        str, Option(_one_of(ROLES), "|".join(ROLES), "A non-voter votes only to replace a voter.")
+        str, Option(one_of(ROLES), "|".join(ROLES), "A non-voter votes only to replace a voter.")
     ] = VOTER
     partition_handling: Annotated[
-        str, Option(_one_of(MODES), "|".join(MODES), "What a node does without a majority.")
+        str, Option(one_of(MODES), "|".join(MODES), "What a node does without a majority.")
     ] = AUTO
     promote_after: Annotated[
-        float, Option(_seconds_or_off, "SECONDS|off", "When an absent voter loses its vote.")
+        float, Option(parse_seconds_or_off, "SECONDS|off", "When an absent voter loses its vote.")
     ] = 30.0
     copy_rate: Annotated[
-        int, Option(_rate, "SIZE", "How much this node sends to new replicas each second.")
+        int, Option(parse_rate, "SIZE", "How much this node sends to new replicas each second.")
     ] = COPY_BYTES_PER_S
     cluster_secret: Annotated[
-        str, Option(_filled, "SECRET", "Shared by all nodes, to trust each other.", secret=True)
+        str,
+        Option(parse_filled, "SECRET", "Shared by all nodes, to trust each other.", secret=True),
     ] = ""
     secret_file: Annotated[
-        Path | None, Option(_path, "FILE", "Read LEVERET_CLUSTER_SECRET from this file.")
+        Path | None, Option(parse_path, "FILE", "Read LEVERET_CLUSTER_SECRET from this file.")
     ] = None
     cluster_ca: Annotated[
-        Path | None, Option(_path, "FILE", "Instead of a secret: the nodes' CA, as PEM.")
+        Path | None, Option(parse_path, "FILE", "Instead of a secret: the nodes' CA, as PEM.")
     ] = None
     cluster_cert: Annotated[
-        Path | None, Option(_path, "FILE", "This node's certificate from that CA.")
+        Path | None, Option(parse_path, "FILE", "This node's certificate from that CA.")
     ] = None
-    cluster_key: Annotated[Path | None, Option(_path, "FILE", "That certificate's key.")] = None
+    cluster_key: Annotated[Path | None, Option(parse_path, "FILE", "That certificate's key.")] = (
+        None
+    )
     tls_cert: Annotated[
-        Path | None, Option(_path, "FILE", "Serve clients TLS with this certificate chain, as PEM.")
+        Path | None,
+        Option(parse_path, "FILE", "Serve clients TLS with this certificate chain, as PEM."),
     ] = None
-    tls_key: Annotated[Path | None, Option(_path, "FILE", "That certificate's key.")] = None
+    tls_key: Annotated[Path | None, Option(parse_path, "FILE", "That certificate's key.")] = None
     tls_ca: Annotated[
-        Path | None, Option(_path, "FILE", "Accept client certificates from these CAs.")
+        Path | None, Option(parse_path, "FILE", "Accept client certificates from these CAs.")
     ] = None
     tls_client_certs: Annotated[
-        str, Option(_one_of(CLIENT_CERTS), "|".join(CLIENT_CERTS), "Whether clients need one.")
+        str, Option(one_of(CLIENT_CERTS), "|".join(CLIENT_CERTS), "Whether clients need one.")
     ] = "optional"
     tls_login_from: Annotated[
         str,
-        Option(_one_of(LOGIN_SOURCES), "|".join(LOGIN_SOURCES), "What in one names the user."),
+        Option(one_of(LOGIN_SOURCES), "|".join(LOGIN_SOURCES), "What in one names the user."),
     ] = "distinguished-name"
-    amqps_port: Annotated[int, Option(_port, "PORT", "For AMQP clients, with TLS.")] = 5671
-    stream_tls_port: Annotated[int, Option(_port, "PORT", "For stream clients, with TLS.")] = 5551
-    https_port: Annotated[int, Option(_port, "PORT", "For the management API, with TLS.")] = 15671
+    amqps_port: Annotated[int, Option(parse_port, "PORT", "For AMQP clients, with TLS.")] = 5671
+    stream_tls_port: Annotated[int, Option(parse_port, "PORT", "For stream clients, with TLS.")] = (
+        5551
+    )
+    https_port: Annotated[int, Option(parse_port, "PORT", "For the management API, with TLS.")] = (
+        15671
+    )
     plain_bind: Annotated[
-        str, Option(_host, "ADDRESS", "The address of the ports without TLS. Default: as bound.")
+        str,
+        Option(parse_host, "ADDRESS", "The address of the ports without TLS. Default: as bound."),
     ] = ""
-    default_user: Annotated[str, Option(_filled, "USER", "A new cluster's administrator.")] = (
+    default_user: Annotated[str, Option(parse_filled, "USER", "A new cluster's administrator.")] = (
         "guest"
     )
     default_pass: Annotated[
-        str, Option(_filled, "PASSWORD", "That administrator's password.", secret=True)
+        str, Option(parse_filled, "PASSWORD", "That administrator's password.", secret=True)
     ] = "guest"
     max_message_bytes: Annotated[
-        int, Option(_message_bytes, "SIZE", "The largest message body that is accepted.")
+        int, Option(parse_message_bytes, "SIZE", "The largest message body that is accepted.")
     ] = 128 * MIB
     silence_timeout_s: Annotated[
-        float, Option(_seconds, "SECONDS", "How long a silent node counts as running.")
+        float, Option(parse_seconds, "SECONDS", "How long a silent node counts as running.")
     ] = 1.0
     disk_free_limit_bytes: Annotated[
         int, Option(parse_size, "SIZE", "Block publishers when less disk than this is free.")
@@ -243,22 +157,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Option(parse_size, "SIZE", "Block publishers above this. 0: 60% of machine or cgroup."),
     ] = 0
     consumer_timeout_s: Annotated[
-        float, Option(_seconds, "SECONDS", "How long a consumer may keep a delivery unsettled.")
+        float,
+        Option(parse_seconds, "SECONDS", "How long a consumer may keep a delivery unsettled."),
     ] = 1800.0
     stream_advertised_host: Annotated[
-        str, Option(_host, "HOST", "Where stream clients reach this node. Default: as peers do.")
+        str,
+        Option(parse_host, "HOST", "Where stream clients reach this node. Default: as peers do."),
     ] = ""
     stream_advertised_port: Annotated[
-        int, Option(_port, "PORT", "And at which port. Default: the one that it listens on.")
+        int, Option(parse_port, "PORT", "And at which port. Default: the one that it listens on.")
     ] = 0
     stream_advertised_tls_port: Annotated[
-        int, Option(_port, "PORT", "The same, for stream clients with TLS.")
+        int, Option(parse_port, "PORT", "The same, for stream clients with TLS.")
     ] = 0
     stream_dialect: Annotated[
-        str, Option(_one_of(DIALECTS), "|".join(DIALECTS), "Whose habits new streams follow.")
+        str, Option(one_of(DIALECTS), "|".join(DIALECTS), "Whose habits new streams follow.")
     ] = "rabbitmq"
     log_level: Annotated[
-        str, Option(_one_of(LOG_LEVELS), "|".join(LOG_LEVELS), "The least that is logged.")
+        str, Option(one_of(LOG_LEVELS), "|".join(LOG_LEVELS), "The least that is logged.")
     ] = "info"
 
     def __post_init__(self) -> None:
@@ -393,13 +309,6 @@ def _read_secret(path: Path) -> str:
     return secret
 
 
-def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
 def _check_addresses(settings: Settings) -> None:
     if settings.name not in settings.peers:
         raise FatalError(
@@ -414,7 +323,7 @@ def _check_addresses(settings: Settings) -> None:
     for key, (_, port) in settings.listeners.items():
         if (other := listeners.setdefault(port, key)) != key:
             raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
-    bound, own = _ip_address(settings.bind), _ip_address(settings.address.host)
+    bound, own = ip_address(settings.bind), ip_address(settings.address.host)
     if bound and own and bound.is_loopback and not own.is_loopback:
         raise FatalError(
             f"{'--advertise' if settings.advertise else '--peers'} puts this node at {own}, "

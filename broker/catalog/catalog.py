@@ -202,12 +202,12 @@ class Catalog:
             return {name: value for name, value in merged.items() if value is not None}
 
         if change.holder == "user":
-            user = self.user(change.name)
-            self.users[user.name] = replace(user, limits=changed(user.limits))
+            former = (user := self.user(change.name)).limits
+            self.users[user.name] = replace(user, limits=changed(former))
         else:
-            vhost = self.vhost(change.name)
-            vhost.record = replace(vhost.record, limits=changed(vhost.record.limits))
-        return True
+            former = (vhost := self.vhost(change.name)).record.limits
+            vhost.record = replace(vhost.record, limits=changed(former))
+        return change.value is not None and change.limit not in former
 
     def _bootstrap(self, administrator: UserRecord) -> bool:
         if self.is_bootstrapped:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker.settings import parse_size
+from broker.sizes import parse_size
 
 if TYPE_CHECKING:
     from broker.streams.sizing import Plan

@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from broker import settings
+from broker.sizes import MIB
 
 
 def _flags() -> list[click.Parameter]:
@@ -27,7 +28,7 @@ def _describe_default(option: settings.Option, default: object) -> str:
     if not default or default is msgspec.NODEFAULT:
         return ""
     if option.metavar == "SIZE" and isinstance(default, int):
-        return f" Default: {default // settings.MIB}MiB."
+        return f" Default: {default // MIB}MiB."
     return f" Default: {default}."
 
 

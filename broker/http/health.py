@@ -62,8 +62,10 @@ async def metadata_store(call: Call) -> Response:
 
 async def port_listener(call: Call) -> Response:
     ports, wanted = [port for _, port in call.node.settings.listeners.values()], call.name("port")
-    problem = None if wanted in map(str, ports) else "No active listener"
-    return _verdict(problem, missing=wanted, ports=ports)
+    if not re.fullmatch("[0-9]{1,5}", wanted):
+        raise bad_request("the port must be a number")
+    problem = None if int(wanted) in ports else "No active listener"
+    return _verdict(problem, missing=int(wanted), ports=ports)
 
 
 async def protocol_listener(call: Call) -> Response:

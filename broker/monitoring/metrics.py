@@ -19,9 +19,10 @@ from storage.latency import BOUNDS_S, Latencies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "leveret_"
-SAMPLES_PER_TURN = 300
+SAMPLES_PER_TURN = 1000
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
-Labels = dict[str, str]
+Labels = str  # Already as text: the library would escape a queue's again for each of its series.
 Sample = tuple[Labels, float]
 
 
@@ -58,7 +59,8 @@ async def exposition(broker: Broker, with_names: bool) -> bytes:
     async with trio.open_nursery() as nursery:  # So that a silent node is waited for once.
         nursery.start_soon(add_lag)
         statuses = await broker.status.gather(groups)
-    queues = [(_labels(record), statuses.get(g)) for g, record in cluster.catalog.queues.items()]
+    records = paced(list(cluster.catalog.queues.values()))
+    queues = [(_labels_of(record), statuses.get(record.group)) async for record in records]
     families += _queue_families(queues)
     families += _group_families([statuses.get(group) for group in groups])
     families += _node_families(broker, await own_vitals(broker))
@@ -72,8 +74,8 @@ async def exposition(broker: Broker, with_names: bool) -> bytes:
     return b"".join([*parts, *map(_text, histograms)])
 
 
-def _labels(record: QueueRecord) -> Labels:
-    return {"vhost": record.vhost, "queue": record.name, "type": record.type}
+def _labels_of(record: QueueRecord) -> Labels:
+    return _labels(queue=record.name, type=record.type, vhost=record.vhost)
 
 
 def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator[Family]:
@@ -87,7 +89,11 @@ def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator
     yield Family(
         "queue_replica_lag_entries",
         "Committed log entries that a follower has yet to sync.",
-        ((labels | {"replica": node}, lag) for labels, s in running for node, lag in s.lag.items()),
+        (
+            (f"{labels},{_labels(replica=node)}", lag)
+            for labels, s in running
+            for node, lag in s.lag.items()
+        ),
         names_things=True,
         combine=lambda values: max(values, default=0),
     )
@@ -117,31 +123,34 @@ async def _consumer_lag(broker: Broker) -> Family:
     return Family(
         "stream_consumer_lag_messages",
         "Messages that a stream's consumer has yet to read.",
-        [(_labels(streams[g]) | {"consumer": tag}, lag) for (g, tag), lag in lags.items()],
+        [
+            (f"{_labels_of(streams[g])},{_labels(consumer=tag)}", lag)
+            for (g, tag), lag in lags.items()
+        ],
         names_things=True,
         combine=lambda values: max(values, default=0),
     )
 
 
 def _single(name: str, help_text: str, value: float) -> Family:
-    return Family(name, help_text, [({}, value)])
+    return Family(name, help_text, [("", value)])
 
 
 def _node_families(broker: Broker, vitals: Vitals) -> Iterator[Family]:
     cluster = broker.services.cluster
     lookout, alarms = cluster.lookout, broker.flow.alarms.get(cluster.name, ())
-    identity = {"node": cluster.name, "zone": broker.settings.zone, "version": VERSION}
+    identity = _labels(node=cluster.name, version=VERSION, zone=broker.settings.zone)
     yield Family("node_info", "The node that answers.", [(identity, 1)])
     yield Family(
         "alarm",
         "1 while a resource is low and publishers are blocked.",
-        [({"resource": resource}, resource in alarms) for resource in (DISK, MEMORY)],
+        [(_labels(resource=resource), resource in alarms) for resource in (DISK, MEMORY)],
     )
     yield Family(
         "peer_reachable",
         "1 if this node has a link to that one.",
         [
-            ({"peer": peer}, peer in cluster.messenger.peers)
+            (_labels(peer=peer), peer in cluster.messenger.peers)
             for peer in cluster.metadata.registry.nodes
             if peer != cluster.name
         ],
@@ -149,7 +158,7 @@ def _node_families(broker: Broker, vitals: Vitals) -> Iterator[Family]:
     yield Family(
         "tls_certificate_expiry_timestamp_seconds",
         "When the certificate that clients are shown runs out.",
-        [({}, expiry)] if (expiry := vitals.certificate_expires_at_s) else [],
+        [("", expiry)] if (expiry := vitals.certificate_expires_at_s) else [],
     )
     for name, help_text, value in (
         ("unreachable_nodes", "Nodes that this one cannot reach.", len(lookout.unreachable())),
@@ -186,20 +195,22 @@ def _text(metric: Metric) -> bytes:
     return generate_latest(_Only(metric))
 
 
+def _labels(**values: str) -> Labels:
+    return ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in values.items())
+
+
 async def _render(family: Family, with_names: bool) -> bytes:
-    """A few samples at a time, with the family's two comment lines kept only for the first."""
-    samples = [sample async for sample in paced(family.samples, per_turn=2000)]
+    name, samples = PREFIX + family.name, family.samples
     if family.names_things and not with_names:
-        samples = [({}, family.combine(value for _, value in samples))]
-    name, parts = PREFIX + family.name, list[bytes]()
+        values = [value async for _, value in paced(samples, SAMPLES_PER_TURN)]
+        samples = [("", family.combine(values))]
+    lines = [
+        f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
+        async for labels, value in paced(samples, SAMPLES_PER_TURN)
+    ]
     kind = "counter" if name.endswith("_total") else "gauge"
-    for start in range(0, max(1, len(samples)), SAMPLES_PER_TURN):
-        metric = Metric(name.removesuffix("_total"), family.help, kind)
-        for labels, value in samples[start : start + SAMPLES_PER_TURN]:
-            metric.add_sample(name, labels, value)
-        parts.append(_text(metric).split(b"\n", 2)[2] if start else _text(metric))
-        await trio.lowlevel.checkpoint()
-    return b"".join(parts)
+    comments = _text(Metric(name.removesuffix("_total"), family.help, kind))
+    return comments + "".join(lines).encode(errors="replace")
 
 
 def _histogram(name: str, help_text: str, latencies: Latencies) -> Metric:

@@ -151,6 +151,16 @@ async def test_a_binding_with_an_empty_key_is_deleted_without_naming_the_key(clu
 
 
 @story()
+async def test_a_limit_that_exists_is_not_reported_as_new(cluster):
+    [api] = await start(cluster)
+    limit = {"component": "vhost-limits", "vhost": "/", "value": {"max-queues": 5}}
+    for is_new in (True, False):
+        [step] = await api.ok("POST", "definitions", {"parameters": [limit]}, dry_run="true")
+        assert step["new"] is is_new
+        await api.ok("POST", "definitions", {"parameters": [limit]})
+
+
+@story()
 async def test_exchanges_from_lavinmq_route_as_they_did_there(cluster):
     [api] = await start(cluster)
     exchanges = [

@@ -85,6 +85,7 @@ async def test_checks_and_metrics_notice_a_lost_node_and_an_alarm(cluster):
     checks = ["health/checks/node-is-quorum-critical", "health/checks/alarms", "aliveness-test/%2F"]
     assert [(await api("GET", check)).status for check in checks] == [200] * 3
     assert (await scrape(api))["groups_at_risk",] == 0
+    assert (await api("GET", "health/checks/port-listener/1")).json["missing"] == 1
     cluster.nodes[2].crash()
     await trio.sleep(3)
     await cluster.nodes[0].publish("jobs", b"two")
@@ -96,7 +97,7 @@ async def test_checks_and_metrics_notice_a_lost_node_and_an_alarm(cluster):
     assert (await api.get("nodes/n1"))["partitions"] == ["n3"]
     metrics = await scrape(api)
     assert (metrics["groups_at_risk",], metrics["peer_reachable", "n3"]) == (2, 0)
-    assert metrics["queue_replica_lag_entries", "jobs", "n3", "quorum", "/"] > 0
+    assert metrics["queue_replica_lag_entries", "jobs", "quorum", "/", "n3"] > 0
     assert metrics["confirm_latency_seconds_count",] == 2
     assert metrics["fsync_latency_seconds_count",] > 0
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from broker.errors import FatalError
-from broker.settings import MIB, OPTIONS, Settings, load
+from broker.settings import OPTIONS, Settings, load
+from broker.sizes import MIB
 from cluster.network import Address
 
 SECRET = {"LEVERET_CLUSTER_SECRET": "correct horse"}

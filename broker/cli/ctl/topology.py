@@ -9,7 +9,7 @@ from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, Subject
 from broker.cli.remote import Remote
 from broker.errors import FatalError
-from broker.settings import flag_of, parse_size
+from broker.sizes import parse_size
 
 subject = Subject("Queues and exchanges")
 
@@ -120,7 +120,9 @@ def _stream_argument(option: str, value: Any) -> tuple[str, Any]:
         try:
             value = parse_size(value)
         except ValueError as error:
-            raise FatalError(f"{flag_of(option)} {value!r} is not valid: {error}") from None
+            raise FatalError(
+                f"--{option.replace('_', '-')} {value!r} is not valid: {error}"
+            ) from None
     elif option == "max_age" and (duration := _ISO_DURATION.fullmatch(value)):
         parts = zip(duration.groups("0"), (86_400, 3600, 60, 1), strict=True)
         value = f"{sum(int(count) * unit_s for count, unit_s in parts)}s"

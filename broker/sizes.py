@@ -1,0 +1,19 @@
+"""Sizes as people write them. It imports little, so that `leveret ctl` stays quick."""
+
+import re
+
+MIB = 1024 * 1024
+_UNIT_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def parse_size(value: object) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", str(value).strip().lower())
+    if match is None or match[2] not in _UNIT_BYTES:
+        raise ValueError("expected a size such as 1048576, 500MB or 2GiB")
+    if "." in match[1] and _UNIT_BYTES[match[2]] == 1:
+        raise ValueError("a fraction needs a unit, as in 0.5GiB")
+    return round(float(match[1]) * _UNIT_BYTES[match[2]])
