@@ -114,6 +114,8 @@ class Publishing:
         publish, stream = joined(publisher.gathered), publisher.stream
         publisher.gathered, publisher.gathered_bytes = [], 0
         del self._gathering[publisher]
+        if self.publishers.get(publisher.id) is not publisher:  # Its last batch has ended it.
+            return
         ids = b"".join(publish.ids)
         operation: op.Append | op.AppendOnce
         if publisher.name:
