@@ -59,6 +59,7 @@ async def test_only_administrators_and_policymakers_change_more_than_amqp_could(
         "payload": "",
         "ackmode": "ack_requeue_false",
         "destination": "other",
+        "partitions": 1,
     }
     for method, path, _, _ in ROUTES:
         if (method != "GET" or path.endswith("/messages")) and not path.startswith("connections"):
