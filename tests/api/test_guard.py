@@ -62,7 +62,8 @@ async def test_only_administrators_and_policymakers_change_more_than_amqp_could(
         "partitions": 1,
     }
     for method, path, _, _ in ROUTES:
-        if (method != "GET" or path.endswith("/messages")) and not path.startswith("connections"):
+        is_own = path.startswith(("connections", "stream/connections"))  # Anyone may close theirs.
+        if (method != "GET" or path.endswith("/messages")) and not is_own:
             answer = await api(method, filled(path, vhost="%2F"), body, auth=watcher)
             assert answer.status == 401, (method, path)
     assert await api.get("definitions/%2F") == before
