@@ -25,6 +25,7 @@ _PREFACE_BYTES = 24
 
 _HEADER = struct.Struct(">IBI")  # Length and type in one word, flags, stream.
 _DATA, _WINDOW_UPDATE = 0x0, 0x8
+_LAST_CORE_KIND = 0x9  # hyperframe parses some extensions for which h2 then has no handler.
 _END_STREAM = 0x1
 _CONNECTION_ID, _STREAM_ID = 0, 1
 _REQUEST = [(":method", "POST"), (":scheme", "https"), (":authority", "leveret"), (":path", "/")]
@@ -107,6 +108,8 @@ class Http2Stream:
                 raise _violation("DATA that is padded or outside the stream")
             self._missing_data_bytes, self._is_last_frame = size_bytes, flags == _END_STREAM
             return _HEADER.size
+        if kind > _LAST_CORE_KIND:
+            raise _violation(f"an extension frame of type {kind}")
         if size_bytes > _MAX_CONTROL_FRAME_BYTES:
             raise _violation(f"a control frame of over {_MAX_CONTROL_FRAME_BYTES} bytes")
         end: int = body_offset + size_bytes

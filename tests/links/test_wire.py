@@ -110,3 +110,9 @@ def test_damaged_input_raises_nothing_but_peer_errors(is_dialler):
                     reassembler.feed(chunk, deque())
             survivors += 1
     assert 0 < survivors < 1000
+
+
+@pytest.mark.parametrize("kind", range(10, 16))
+def test_an_extension_frame_that_h2_may_not_handle_is_refused(kind):
+    with pytest.raises(PeerError, match=f"extension frame of type {kind}"):
+        Http2Stream(is_dialler=True).unwrap(bytes([0, 0, 0, kind, 0, 0, 0, 0, 0]))

@@ -22,8 +22,9 @@ async def change_a_policy(cluster: SimulatedCluster) -> None:
     # Dead letters try a full queue once a second, so a tight limit at the end would never drain.
     limits = (3, 30, 3000) if name == "sources" else (100, 3000)
     definition = {"max-length": random.choice(limits), "overflow": "reject-publish"}
-    if name == "sources":
-        definition["message-ttl"] = SHORTEST_TTL_MS * random.randint(1, 10)
+    if name == "sources":  # Three messages for each long TTL would be too slow to finish in time.
+        longest = 1 if definition["max-length"] == 3 else 10
+        definition["message-ttl"] = SHORTEST_TTL_MS * random.randint(1, longest)
     change: Change = PutPolicy(PolicyRecord("/", name, pattern, canonical(definition), "queues"))
     if random.random() < 0.25:
         change = DeletePolicy("/", name, is_operator=False)
