@@ -1,8 +1,12 @@
 """What a log holds: entries, and the snapshot that stands for the oldest of them."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from storage.ranges import IndexRanges
+
+Natural = Annotated[int, Meta(ge=0, lt=1 << 62)]  # Checked on decoding. Sums of these fit 64 bits.
 
 
 class Entry(Struct, array_like=True, frozen=True, gc=False):
@@ -18,7 +22,7 @@ class Entry(Struct, array_like=True, frozen=True, gc=False):
 class Snapshot(Struct, array_like=True, frozen=True, tag=1):
     """A machine's opaque state at `index`, and the entries up to there that it still needs."""
 
-    index: int
+    index: Natural
     term: int
     state: bytes
     live: IndexRanges

@@ -3,24 +3,24 @@
 import msgspec
 from msgspec import Struct
 
-from storage.entry import Snapshot
+from storage.entry import Natural, Snapshot
 
 
 class Segment(Struct, array_like=True, frozen=True, gc=False):
     """An immutable file that answers for the entries from `first` to `last`, maybe sparsely."""
 
-    number: int
-    first: int
-    last: int  # Truncation lowers this; the file's entries above it no longer count.
-    entry_count: int
-    frame_bytes: int
+    number: Natural
+    first: Natural
+    last: Natural  # Truncation lowers this; the file's entries above it no longer count.
+    entry_count: Natural
+    frame_bytes: Natural
 
 
 class SnapshotFile(Struct, array_like=True, frozen=True, gc=False, tag=2):
-    number: int
-    index: int
+    number: Natural
+    index: Natural
     term: int
-    size_bytes: int
+    size_bytes: Natural
 
 
 class ReplicaRecord(Struct, array_like=True, frozen=True):
@@ -31,8 +31,8 @@ class ReplicaRecord(Struct, array_like=True, frozen=True):
     label: bytes
     term: int
     voted_for: int
-    base_index: int
-    last_index: int
+    base_index: Natural
+    last_index: Natural
     term_starts: list[int]
     terms: list[int]
     marked_indexes: list[int]
@@ -40,12 +40,21 @@ class ReplicaRecord(Struct, array_like=True, frozen=True):
     segments: list[Segment]
     snapshot: Snapshot | SnapshotFile | None
 
+    @property
+    def is_coherent(self) -> bool:
+        snapshot_index = self.snapshot.index if self.snapshot else 0
+        return (
+            len(self.terms) == len(self.term_starts) > 0
+            and self.term_starts == sorted(self.term_starts)
+            and self.term_starts[0] <= self.base_index <= snapshot_index <= self.last_index
+        )
+
 
 class Manifest(Struct, array_like=True, frozen=True):
     """The whole store as it stood when the WAL file `first_wal` began."""
 
-    first_wal: int
-    next_file_number: int
+    first_wal: Natural
+    next_file_number: Natural
     replicas: list[ReplicaRecord]
 
 
@@ -68,17 +77,17 @@ class Voted(Struct, array_like=True, tag=4):
 
 
 class Truncated(Struct, array_like=True, tag=5):
-    first_dropped_index: int
+    first_dropped_index: Natural
 
 
 class Snapshotted(Struct, array_like=True, tag=6):
     snapshot: Snapshot | None  # None moves only the base.
-    base_index: int
+    base_index: Natural
 
 
 class Installed(Struct, array_like=True, tag=7):
     snapshot: Snapshot
-    held_through: int
+    held_through: Natural
     segments: list[Segment]
 
 

@@ -108,9 +108,13 @@ class Recovery:
         path = self._directory / files.MANIFEST
         payload = formats.unwrap(formats.MANIFEST_MAGIC, files.read_at(self._disk, path, 0), path)
         try:
-            return records.decode_manifest(payload)
+            manifest = records.decode_manifest(payload)
         except msgspec.DecodeError as error:
             raise DamageError(path, 0, f"it makes no sense ({error})") from error
+        for record in manifest.replicas:
+            if not record.is_coherent:
+                raise DamageError(path, 0, f"the indexes of group {record.group} make no sense")
+        return manifest
 
     def _replay_wal(self) -> None:
         end = self.end

@@ -5,8 +5,15 @@ from pathlib import Path
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 import chaos.fuzz
+from chaos.sim.disk import SimulatedDisk
+from storage import files
+from storage.errors import DamageError
+from storage.records import Manifest
+from storage.recovery import Recovery, create_store, encode_manifest
+from storage.state import ReplicaState
 
 NAMES = sorted(path.stem for path in Path(chaos.fuzz.__file__).parent.glob("[a-z]*.py"))
 
@@ -21,3 +28,13 @@ def test_mutated_examples_are_refused_cleanly_or_read(name):
         for _ in range(random.randrange(4)):
             data[random.randrange(len(data))] = random.choice([0, 1, 255, random.randrange(256)])
         target.check(bytes(data))  # It raises on a crash, or on a wrong read.
+
+
+@pytest.mark.parametrize("nonsense", [{"term_starts": [9]}, {"terms": []}, {"base_index": -1}])
+def test_a_manifest_that_passes_its_checksum_but_makes_no_sense_is_damage(nonsense):
+    disk, store = SimulatedDisk(Random(0)), Path("/store")
+    create_store(disk, store)
+    record = replace(ReplicaState(2, 1, b"").to_record(), **nonsense)
+    files.replace_file(disk, store / files.MANIFEST, encode_manifest(Manifest(1, 1, [record])))
+    with pytest.raises(DamageError, match="no sense"):
+        Recovery(disk, store)
