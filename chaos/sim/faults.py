@@ -13,6 +13,7 @@ from cluster.registry import METADATA_GROUP
 from storage.directory import STORE
 from storage.limits import KIB
 from storage.store import Store
+from storage.wal_format import position_of
 
 _BATCH_MAGIC = b"LVRB"
 
@@ -152,10 +153,22 @@ async def flip_bit(nemesis: Nemesis) -> None:
     nemesis.cluster.timeline.note(node.name, f"bit flips in {path} at {offset}")
     nemesis.rotten_files.append(path)
     nemesis.excuse(node, f"{path} is damaged")
+    if path.suffix == ".wal":
+        _follow_rotten_entry(nemesis, node, position_of(int(path.stem), offset))
     if nemesis.random.random() < 0.5:
         await nemesis.linger()
         node.crash()
         _perhaps_interrupt_recovery(nemesis, node)
+
+
+def _follow_rotten_entry(nemesis: Nemesis, node: SimulatedNode, position: int) -> None:
+    """A checkpoint copies frames as they are, so the damage may outlive its WAL file."""
+    for log in node.broker.services.cluster.holdings.store.logs.values():
+        places = zip(log.state.positions, log.state.sizes, strict=True)
+        for index, (start, size) in enumerate(places, log.state.wal_first):
+            if start <= position < start + size:
+                nemesis.rotten_entries.append((log.group, log.incarnation, index))
+                nemesis.excuse(node, f"entry {index} of group {log.group} fails its checksum")
 
 
 async def fail_sync(nemesis: Nemesis) -> None:

@@ -26,6 +26,7 @@ class Nemesis:
         self.sync_latency_s = self.random.choice((0.0002, 0.002, 0.01))
         self.loses_disks = False  # If so, no group may be shrunk below three voters.
         self.rotten_files: list[Path] = []  # On the suspect.
+        self.rotten_entries: list[tuple[int, int, int]] = []  # Its group, incarnation and index.
         self._suspect: SimulatedNode | None = None  # Has lost data, or may yet find that it has.
         self._excuses: dict[str, list[str]] = {}
 
@@ -89,7 +90,7 @@ class Nemesis:
     def expendable(self) -> SimulatedNode | None:
         """A node whose data every group can do without. It then counts as lost until refilled."""
         if self._suspect and self._has_recovered(self._suspect):
-            self._suspect, self.rotten_files = None, []
+            self._suspect, self.rotten_files, self.rotten_entries = None, [], []
         node = self._suspect or self.victim()
         records = [record for record in group_records(self.cluster) if record.durable]
         if not records or any(r.voters < 3 and r.is_held_by(node.name) for r in records):
@@ -100,6 +101,14 @@ class Nemesis:
     def _has_recovered(self, node: SimulatedNode) -> bool:
         if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.rotten_files)):
             return False
+        logs = node.broker.services.cluster.holdings.store.logs
+        for group, incarnation, index in self.rotten_entries:
+            if (
+                (log := logs.get(group))
+                and log.incarnation == incarnation
+                and index in log.needed()
+            ):
+                return False
         return not any(missing_copies(self.cluster))
 
     def excuse(self, node: SimulatedNode, *texts: str) -> None:
