@@ -1,5 +1,6 @@
 """Named producers and a group of single active consumers, over the stream protocol."""
 
+from broker.streams.handle import KIND
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
@@ -11,8 +12,14 @@ def workloads(cluster: SimulatedCluster) -> list[Workload]:
 
 
 async def kill_a_leader(cluster: SimulatedCluster) -> None:
-    if leader := cluster.leader_of(cluster.random.choice(Ledger("ledger").partitions)):
-        leader.restart()
+    leaders = [
+        node
+        for node in cluster.nodes
+        for group in node.groups.values()
+        if group.office and group.kind_name == KIND and not node.is_paused
+    ]
+    if leaders:
+        cluster.random.choice(leaders).restart()
 
 
 SCENARIO = Scenario(workloads, actions=[kill_a_leader], weight=2)
