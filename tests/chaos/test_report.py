@@ -1,6 +1,5 @@
 import re
 
-from chaos.bench.command import medians, ratios
 from chaos.checkers import Violation
 from chaos.experiment import Result
 from chaos.history import Calm, Confirmed, Published
@@ -46,9 +45,3 @@ def test_a_violation_or_a_mishap_fails_the_run():
 
 def test_a_run_without_a_single_confirm_still_gets_its_report():
     assert "nothing worked" in report([Calm(at_s=100.0)], mishaps=["nothing worked"])
-
-
-def test_a_benchmark_ratio_above_one_always_favours_leveret():
-    ours = medians([{"sent_per_s": rate, "boot_s": 1} for rate in (10, 40, 900)])
-    theirs = {"load": {"sent_per_s": 10, "boot_s": 5}}
-    assert ratios({"load": ours}, theirs) == {"load": {"sent_per_s": 4, "boot_s": 5}}

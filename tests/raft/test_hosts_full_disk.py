@@ -55,10 +55,9 @@ async def test_a_snapshot_that_never_fits_is_sent_ever_less_often(cluster):
     small.disk.capacity_bytes = small.disk.used_bytes + 400 * KIB
     small.start()
 
-    await trio.sleep(300)
+    await trio.sleep(75)
     times_s = [line.at_s for line in cluster.timeline.find("a snapshot does not fit")]
-    assert times_s[-1] - times_s[-2] > 60
+    assert times_s[-1] - times_s[-2] > 1.5 * (times_s[1] - times_s[0])
 
     small.disk.capacity_bytes = small.disk.CAPACITY_BYTES
-    await trio.sleep(30)
     await caught_up(cluster, small)
