@@ -60,7 +60,6 @@ async def test_only_administrators_and_policymakers_change_more_than_amqp_could(
         "ackmode": "ack_requeue_false",
         "destination": "other",
         "partitions": 1,
-        "partitions": 1,
     }
     for method, path, _, _ in ROUTES:
         is_own = path.startswith(("connections", "stream/connections"))  # Anyone may close theirs.

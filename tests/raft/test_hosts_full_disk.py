@@ -55,7 +55,7 @@ async def test_a_snapshot_that_never_fits_is_sent_ever_less_often(cluster):
     small.disk.capacity_bytes = small.disk.used_bytes + 400 * KIB
     small.start()
 
-    await trio.sleep(75)
+    await trio.sleep(80)
     times_s = [line.at_s for line in cluster.timeline.find("a snapshot does not fit")]
     assert times_s[-1] - times_s[-2] > 1.5 * (times_s[1] - times_s[0])
 
