@@ -75,6 +75,7 @@ class Node:
         self._expulsion = ""
         self._environment = environment
         self._stop_wanted = trio.Event()
+        self._joining = trio.CancelScope()
 
     @property
     def is_ready(self) -> bool:
@@ -185,7 +186,10 @@ class Node:
         administrator = new_user(
             settings.default_user, settings.default_pass, ("administrator",), services.random
         )
-        await services.cluster.join(peers, wrap(Bootstrap(administrator)))
+        with self._joining:
+            await services.cluster.join(peers, wrap(Bootstrap(administrator)))
+        if self._joining.cancel_called:
+            return
         self._is_serving = not self._stop_wanted.is_set()
         services.log.info("ready", node=settings.name, amqp=str(settings.listeners["amqp_port"]))
         for listener, connect in doors.items():  # Until now, clients have had to wait.
@@ -199,6 +203,7 @@ class Node:
         with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
             await self.clients.close_all("broker forced connection closure with reason 'shutdown'")
         await cluster.leave()
+        self._joining.cancel()  # It may be about to write.
         with trio.move_on_after(CLOSE_STORE_TIMEOUT_S):
             await cluster.holdings.store.close()
         self.broker.services.log.info("stopped", node=self.settings.name)

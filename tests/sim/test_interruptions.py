@@ -63,3 +63,18 @@ async def test_a_refill_by_snapshot_that_is_cut_short_starts_over(cluster):
         if not was_interrupted:
             break
     assert await victim.drain("orders") == numbered(3, 30 * KIB)
+
+
+@story()
+async def test_a_stop_during_the_first_start_is_clean(cluster):
+    (node,) = cluster.plan(1)
+    node.disk.sync_latency_s = 0.01
+    for delay_ms in range(0, 30, 3):
+        node.wipe()
+        node.start()
+        await trio.sleep(delay_ms / 1000)
+        await node.stop()
+        assert not node.exits
+
+        node.start()
+        await cluster.ready(node)
