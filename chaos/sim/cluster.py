@@ -137,6 +137,8 @@ class SimulatedCluster:
         return node.broker.services.catalog.now.vhosts["/"].queues[group].group
 
     def replicas(self, group: int | str) -> dict[SimulatedNode, Group]:
+        if self.best_informed() is None:
+            return {}
         group_id = self.group_id(group)
         return {node: node.groups[group_id] for node in self.nodes if group_id in node.groups}
 
