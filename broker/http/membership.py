@@ -143,8 +143,11 @@ async def quorum_status(call: Call) -> Response:
     replicas = await call.broker.services.cluster.administration.replicas([record.group])
     by_node = {replica.node: replica for replica in replicas}
     newest = max(replicas, key=lambda r: (r.term, r.is_leader, r.last_index), default=None)
-    holders = _group(call, record).holders
-    return json_response([_describe(node, by_node.get(node), newest) for node in holders])
+    group = _group(call, record)
+    # A replica that has left the group is listed no more, though it may not be deleted yet.
+    members = newest.voters + newest.non_voters if newest else group.holders
+    listed = [node for node in group.holders if node in group.nodes or node in members]
+    return json_response([_describe(node, by_node.get(node), newest) for node in listed])
 
 
 def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None) -> dict[str, Any]:

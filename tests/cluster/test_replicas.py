@@ -212,3 +212,16 @@ async def test_a_new_replica_copies_at_a_bounded_rate_while_the_queue_works(clus
     assert seats(cluster, "q") == (["n1"], ["n2"])
     assert await confirm_time_s(n2) < 0.05
     await settled(cluster, "q", 2)
+
+
+@story()
+async def test_a_replica_leaves_the_status_when_it_leaves_the_members(cluster):
+    n1, _, _ = await cluster.start(3)
+    await n1.declare("q")
+    await cluster.leader("q")
+    await api(n1, "DELETE", "queues/quorum/%2F/q/replicas/delete", node="n3")
+    with trio.fail_after(10):
+        while "n3" in (await api(n1, "GET", "queues/%2F/q")).body["members"]:
+            await trio.sleep(0.001)
+    _, rows = await api(n1, "GET", "queues/quorum/%2F/q/status")
+    assert sorted(row["node"] for row in rows) == ["n1", "n2"]
