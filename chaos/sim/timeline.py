@@ -33,9 +33,8 @@ class Timeline:
     def find(self, text: str, node: str | None = None) -> list[Line]:
         return [line for line in self.lines if text in str(line) and node in (None, line.node)]
 
-    def tail(self, count: int, until_s: float = float("inf")) -> str:
-        lines = [line for line in self.lines if line.at_s <= until_s]
-        return "\n".join(map(str, lines[-count:]))
+    def tail(self, count: int) -> str:
+        return "\n".join(map(str, self.lines[-count:]))
 
     def logger(self, node: str, is_alive: Callable[[], bool]) -> FilteringBoundLogger:
         """What a process logs while it is being torn down is no part of the story."""

@@ -12,6 +12,7 @@ from chaos.history import Acked, Confirmed, Delivered, Misbehaved, Nacked, Publi
 from chaos.workloads.base import Stage
 
 _WINDOW = 100
+_LARGEST_BURST = 15
 _BACK_OFF_S = 0.3
 # Mostly small; a few span several frames.
 _SIZES_BYTES, _SIZE_WEIGHTS = (0, 200, 4000, 300_000), (100, 800, 99, 1)
@@ -66,6 +67,18 @@ class Outbox:
         while self:
             await self.send(client)
             await client.until(lambda: not self._unconfirmed, "the last confirms")
+
+    async def send_until_calm(self, client: Client) -> None:
+        """Bursts at the target's rate, then one last message. Returns once all are confirmed."""
+        stage = self._stage
+        await self.attach(client)
+        while not stage.calm.is_set():
+            burst = stage.random.randint(1, _LARGEST_BURST)
+            self.add(burst if len(self) < 1000 else 0)
+            await self.send(client)
+            await client.pause(burst / stage.target.messages_per_s)
+        self.add(1)
+        await self.flush(client)
 
     def _publish(self, client: Client, number: int) -> None:
         random = self._stage.random

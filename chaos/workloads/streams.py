@@ -16,7 +16,6 @@ from chaos.workloads.base import Stage
 from chaos.workloads.messages import Outbox, digest_of
 from chaos.workloads.offsets import Keeping, Read, Replayed, key_of
 
-_LARGEST_BURST = 15
 _FIRST = {"x-stream-offset": "first"}
 
 
@@ -74,18 +73,7 @@ class StreamTraffic:
     async def _publish(self, stage: Stage, name: str) -> None:
         outbox = Outbox(stage, name, self.name)
         outbox.headers_for = lambda digest: {"key": key_of(digest)}
-
-        async def publish(client: Client) -> None:
-            await outbox.attach(client)
-            while not stage.calm.is_set():
-                burst = stage.random.randint(1, _LARGEST_BURST)
-                outbox.add(burst if len(outbox) < 1000 else 0)
-                await outbox.send(client)
-                await client.pause(burst / stage.target.messages_per_s)
-            outbox.add(1)
-            await outbox.flush(client)
-
-        await stage.persist(name, publish)
+        await stage.persist(name, outbox.send_until_calm)
 
 
 class _Reader:

@@ -11,7 +11,6 @@ from chaos.client import Client
 from chaos.workloads.base import Stage, declare
 from chaos.workloads.messages import Inbox, Outbox
 
-_LARGEST_BURST = 15
 _LINGER_S = 1  # Consumers stay this long after the last message, for any that should not come.
 
 
@@ -36,7 +35,7 @@ class Traffic:
             async with trio.open_nursery() as publishers:
                 for number in range(1, self.publishers + 1):
                     name = f"publisher{number}"
-                    job = partial(_publish, stage, Outbox(stage, name, self.name))
+                    job = Outbox(stage, name, self.name).send_until_calm
                     publishers.start_soon(stage.persist, name, job)
             while not stage.is_drained():
                 await trio.sleep(0.1)
@@ -77,17 +76,6 @@ class Traffic:
         if stage.calm.is_set():
             inbox.ack_all()
             await client.pause(0)
-
-
-async def _publish(stage: Stage, outbox: Outbox, client: Client) -> None:
-    await outbox.attach(client)
-    while not stage.calm.is_set():
-        burst = stage.random.randint(1, _LARGEST_BURST)
-        outbox.add(burst if len(outbox) < 1000 else 0)
-        await outbox.send(client)
-        await client.pause(burst / stage.target.messages_per_s)
-    outbox.add(1)
-    await outbox.flush(client)
 
 
 def _settle(stage: Stage, inbox: Inbox) -> None:
