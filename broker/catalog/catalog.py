@@ -85,7 +85,7 @@ class Catalog:
         return self.users[name]
 
     def apply(self, context: Context, registry: Registry, change: bytes) -> bytes:
-        """A change that is refused leaves everything as it was."""
+        """A change that is refused alters no record, but those before it in a batch stand."""
         try:
             result = changes.Result(self.make(context.node, registry, _decode_change(change)))
         except AmqpError as error:

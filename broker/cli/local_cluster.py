@@ -1,6 +1,5 @@
 """The processes behind `leveret dev`: start them, watch them, restart them on request."""
 
-import base64
 import ctypes
 import fcntl
 import http.client
@@ -54,13 +53,10 @@ class LocalNode:
             )
 
     def is_ready(self) -> bool:
-        login = f"{self.settings.default_user}:{self.settings.default_pass}"
-        headers = {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
         probe = http.client.HTTPConnection(self.settings.bind, self.settings.http_port, timeout=1)
         try:
-            probe.request("GET", "/api/health/checks/ready-to-serve-clients", headers=headers)
-            # A refused login means that it is serving, with a password changed since founding.
-            return probe.getresponse().status in (200, 401)
+            probe.request("GET", "/api/health/checks/ready-to-serve-clients")
+            return probe.getresponse().status == 200
         except (OSError, http.client.HTTPException):
             return False
         finally:

@@ -1,4 +1,4 @@
-"""What commands print. All of it passes through here, so no name can steer a terminal."""
+"""What `ctl` and `apply` print. It is escaped here, so no name can steer a terminal."""
 
 import csv
 import io

@@ -33,7 +33,7 @@ def _verdict(problem: str | None, **details: object) -> Response:
 
 
 def readiness(node: Node) -> Response:
-    return _verdict(None if node.is_ready else node.unready_reason)
+    return _verdict(node.unready_reason)
 
 
 def _alarms(call: Call, nodes: list[str]) -> Response:

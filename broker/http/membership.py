@@ -2,14 +2,25 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import trio
 from msgspec import Struct
 from starlette.responses import Response
 
 from broker.catalog.records import QueueRecord
-from broker.http.calls import ApiError, Call, Handler, bad_request, json_response, not_found
+from broker.http.calls import (
+    ApiError,
+    Call,
+    Handler,
+    Json,
+    bad_request,
+    json_response,
+    no_content,
+    not_found,
+    unavailable,
+)
+from broker.http.queues import find_queue
 from broker.replication import name_of
 from cluster.administration import QuorumError, ReplicaStatus
 from cluster.registry import NON_VOTER, GroupRecord, RefusedError
@@ -51,7 +62,7 @@ def _explained(call: Call, action: str) -> Iterator[None]:
         with trio.fail_after(TIMEOUT_S):
             yield
     except QuorumError as error:
-        names = [name_of(call.broker.services.catalog.now, group) for group in error.groups]
+        names = [name_of(call.catalog.now, group) for group in error.groups]
         more = f" and {len(names) - GROUPS_NAMED} more" if len(names) > GROUPS_NAMED else ""
         listed = ", ".join(names[:GROUPS_NAMED]) + more
         raise bad_request(f"cannot {action}: there would be no quorum for {listed}") from None
@@ -59,7 +70,7 @@ def _explained(call: Call, action: str) -> Iterator[None]:
         raise bad_request(f"cannot {action}: {error}") from None
     except trio.TooSlowError:
         reason = f"no majority answered the request to {action}, which may still take effect"
-        raise ApiError(503, "service_unavailable", reason) from None
+        raise unavailable(reason) from None
 
 
 def _node(call: Call, name: str) -> str:
@@ -74,22 +85,16 @@ def _group(call: Call, record: QueueRecord) -> GroupRecord:
     raise not_found(f"{record} has been deleted")
 
 
-async def _queue(call: Call) -> QueueRecord:
-    vhost, name = call.name("vhost"), call.name("queue")
-    return await call.broker.services.catalog.find(lambda now: now.vhost(vhost).queue(name))
-
-
 async def _replicated_queue(call: Call) -> QueueRecord:
-    if (record := await _queue(call)).type not in _TYPES:
+    if (record := await find_queue(call)).type not in _TYPES:
         raise bad_request(f"{record} is classic: only an ha-mode policy changes its replicas")
     return record
 
 
 async def _matching(call: Call, vhost_pattern: str, queue_pattern: str) -> list[QueueRecord]:
-    catalog = call.broker.services.catalog
-    vhosts, queues = catalog.pattern(vhost_pattern), catalog.pattern(queue_pattern)
+    vhosts, queues = call.catalog.pattern(vhost_pattern), call.catalog.pattern(queue_pattern)
     matching = []
-    for record in list(catalog.now.queues.values()):
+    for record in list(call.catalog.now.queues.values()):
         await trio.lowlevel.checkpoint()
         for pattern, name in ((vhosts, record.vhost), (queues, record.name)):
             if (is_match := pattern.search(name)) is None:
@@ -120,12 +125,12 @@ async def _delete(call: Call, record: QueueRecord, node: str) -> None:
 async def add_replica(call: Call) -> Response:
     record, body = await _replicated_queue(call), await call.body(NodeBody)
     await _add(call, record, body.node, body.membership)
-    return Response(status_code=204)
+    return no_content()
 
 
 async def delete_replica(call: Call) -> Response:
     await _delete(call, await _replicated_queue(call), (await call.body(NodeBody)).node)
-    return Response(status_code=204)
+    return no_content()
 
 
 async def move_replicas(call: Call) -> Response:
@@ -135,11 +140,11 @@ async def move_replicas(call: Call) -> Response:
     voters = body.voters or _group(call, record).voters
     with _explained(call, f"move {record}"):
         await call.broker.services.cluster.administration.move(record.group, body.nodes, voters)
-    return Response(status_code=204)
+    return no_content()
 
 
 async def quorum_status(call: Call) -> Response:
-    record = await _queue(call)
+    record = await find_queue(call)
     replicas = await call.broker.services.cluster.administration.replicas([record.group])
     by_node = {replica.node: replica for replica in replicas}
     newest = max(replicas, key=lambda r: (r.term, r.is_leader, r.last_index), default=None)
@@ -150,7 +155,7 @@ async def quorum_status(call: Call) -> Response:
     return json_response([_describe(node, by_node.get(node), newest) for node in listed])
 
 
-def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None) -> dict[str, Any]:
+def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None) -> Json:
     part = None if newest is None else "voter" if node in newest.voters else "non_voter"
     if own is None or newest is None:
         return {"node": node, "state": "unreachable", "membership": part}
@@ -192,7 +197,7 @@ async def _for_each(
         reasons = "; ".join(error.reason for error in refusals[:GROUPS_NAMED])
         reason = f"{len(refusals)} of {len(records)} queues were left as they are: {reasons}"
         raise ApiError(refusals[0].status, refusals[0].error, reason)
-    return Response(status_code=204)
+    return no_content()
 
 
 def _of_type(call: Call, records: list[QueueRecord]) -> list[tuple[QueueRecord, list[str]]]:
@@ -215,7 +220,7 @@ async def grow(call: Call) -> Response:
 
 async def shrink(call: Call) -> Response:
     node = _node(call, call.name("node"))
-    queues = _of_type(call, list(call.broker.services.catalog.now.queues.values()))
+    queues = _of_type(call, list(call.catalog.now.queues.values()))
     records = [record for record, nodes in queues if node in nodes]
     return await _for_each(records, lambda record: _delete(call, record, node))
 
@@ -233,7 +238,7 @@ async def rebalance(call: Call) -> Response:
     ]
     with _explained(call, "rebalance"):
         await cluster.administration.rebalance(movable)
-    return Response(status_code=204)
+    return no_content()
 
 
 # Nodes
@@ -243,21 +248,21 @@ async def drain(call: Call) -> Response:
     node = _node(call, call.name("node"))
     with _explained(call, f"drain '{node}'"):
         await call.broker.services.cluster.administration.drain(node, call.flag("force"))
-    return Response(status_code=204)
+    return no_content()
 
 
 async def revive(call: Call) -> Response:
     node = _node(call, call.name("node"))
     with _explained(call, f"revive '{node}'"):
         await call.broker.services.cluster.administration.revive(node)
-    return Response(status_code=204)
+    return no_content()
 
 
 async def forget(call: Call) -> Response:
     node = _node(call, call.name("node"))
     with _explained(call, f"forget '{node}'"):
         await call.broker.services.cluster.administration.forget(node, call.flag("force"))
-    return Response(status_code=204)
+    return no_content()
 
 
 _BY_TYPE: list[tuple[str, str, Handler]] = [

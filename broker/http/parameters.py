@@ -40,7 +40,7 @@ class ClusterNameBody(msgspec.Struct):
 
 
 def cluster_name(call: Call) -> str:
-    """Until it is given one, the name of its first founder."""
+    """Until it is given one, the name of the first of its present nodes."""
     if named := call.catalog.now.parameters.get(CLUSTER_NAME):
         return msgspec.json.decode(named, type=str)
     return next(iter(call.broker.services.cluster.metadata.registry.nodes))

@@ -10,6 +10,7 @@ from broker.catalog.records import QueueRecord
 from broker.http.calls import (
     ApiError,
     Call,
+    Json,
     Role,
     Routes,
     bad_request,
@@ -17,6 +18,7 @@ from broker.http.calls import (
     no_content,
     not_found,
 )
+from broker.http.queues import find_queue
 from broker.streams import super_streams
 from broker.streams.census import Extent, list_segments, take_census
 from broker.streams.handle import StreamType
@@ -24,7 +26,7 @@ from broker.streams.subscriber import Reading
 from broker.streams.super_streams import MAX_PARTITIONS, Partition
 
 
-def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> dict[str, Any]:
+def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> Json:
     return {
         "queue": {"name": record.name, "vhost": record.vhost},
         "consumer_tag": reading.tag,
@@ -41,8 +43,7 @@ def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> dict[str
 
 
 async def _find(call: Call) -> QueueRecord:
-    vhost, name = call.name("vhost"), call.name("queue")
-    record = await call.broker.services.catalog.find(lambda now: now.vhost(vhost).queue(name))
+    record = await find_queue(call)
     if record.type != StreamType.name:
         raise bad_request(f"{record} is not a stream")
     return record
