@@ -14,7 +14,7 @@ from storage.errors import DamageError
 _FILE_HEADER = struct.Struct("<QQ")  # File number, sequence of its first batch.
 FIRST_BATCH_OFFSET = formats.ENVELOPE_BYTES + _FILE_HEADER.size
 
-_BATCH_MAGIC = b"LVRB"
+BATCH_MAGIC = b"LVRB"
 _BATCH_FIELDS = struct.Struct("<4sBQQQ")  # Magic, kind, sequence, body size, body checksum.
 _BATCH_HEADER = struct.Struct(_BATCH_FIELDS.format + "Q")  # And a checksum of those.
 BATCH_HEADER_BYTES = _BATCH_HEADER.size
@@ -67,7 +67,7 @@ def encode_batch_header(
     for part in body:
         hashed.update(part)
     fields = _BATCH_FIELDS.pack(
-        _BATCH_MAGIC, kind, sequence, sum(map(len, body)), hashed.intdigest()
+        BATCH_MAGIC, kind, sequence, sum(map(len, body)), hashed.intdigest()
     )
     return fields + checksum(fields, _seed(number, offset)).to_bytes(8, "little")
 
@@ -84,7 +84,7 @@ def decode_batch_header(data: bytes, number: int, offset: int) -> BatchHeader | 
 
 def has_later_batch(data: bytes, number: int, offset: int, sequence: int) -> bool:
     """Whether a batch after `sequence` was begun, which proves that `sequence` was synced."""
-    while (offset := data.find(_BATCH_MAGIC, offset + 1)) >= 0:
+    while (offset := data.find(BATCH_MAGIC, offset + 1)) >= 0:
         header = decode_batch_header(data, number, offset)
         if header and header.sequence > sequence:
             return True

@@ -45,7 +45,8 @@ class Vhost(Spec, kw_only=True):
     def entry(self) -> Json:
         if self.tracing:
             raise msgspec.ValidationError("tracing is not supported")
-        return super().entry() | {"limits": {f"max-{key}": n for key, n in self.limits.items()}}
+        limits = {f"max-{key}": n for key, n in self.limits.items() if n is not None}
+        return super().entry() | {"limits": limits}
 
 
 class InVhost(Spec, kw_only=True):

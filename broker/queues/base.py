@@ -28,6 +28,7 @@ from raft.host import ABANDON_AFTER_S
 from raft.machine import Codec
 
 CALL_TIMEOUT_S = 15
+GENERATED_TAG_PREFIX = "amq.ctag-"
 MESSAGE_OVERHEAD_BYTES = 64
 
 

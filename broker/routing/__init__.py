@@ -10,7 +10,7 @@ from broker.routing.headers import HeadersMatcher
 from broker.routing.matcher import Matcher
 from broker.routing.topic import TopicMatcher
 
-__all__ = ["DELAYED_TYPE", "EXCHANGE_TYPES", "Matcher", "matcher_for", "validate_binding"]
+__all__ = ["DELAYED_TYPE", "EXCHANGE_TYPES", "Matcher", "matcher_for"]
 
 _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
     "direct": DirectMatcher,
@@ -31,15 +31,6 @@ def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[A
         if not isinstance(exchange_type, str) or exchange_type not in _MATCHERS:
             detail = f"Invalid argument, 'x-delayed-type' must be one of {', '.join(_MATCHERS)}"
             raise AmqpError(Reply.PRECONDITION_FAILED, detail)
-    return _matcher_class(exchange_type).for_exchange(arguments)
-
-
-def validate_binding(exchange_type: str, key: str, arguments: Table) -> None:
-    """Raise AmqpError unless an exchange of this type can have such a binding."""
-    _matcher_class(exchange_type).validate_binding(key, arguments)
-
-
-def _matcher_class(exchange_type: str) -> type[Matcher[Any]]:
     if exchange_type not in _MATCHERS:
         raise AmqpError(Reply.PRECONDITION_FAILED, f"unknown exchange type '{exchange_type}'")
-    return _MATCHERS[exchange_type]
+    return _MATCHERS[exchange_type].for_exchange(arguments)

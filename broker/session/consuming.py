@@ -9,7 +9,7 @@ from broker.amqp import methods as m
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.frames import deliver_frames, get_ok_frames
 from broker.amqp.message import Message
-from broker.queues.base import ConsumerOptions, Holding, Queue, Subscription
+from broker.queues.base import GENERATED_TAG_PREFIX, ConsumerOptions, Holding, Queue, Subscription
 from broker.queues.operations import Outcome
 from broker.session.link import ClientLink
 from broker.session.parcels import Sorter
@@ -142,7 +142,7 @@ class Consuming:
     # Taking messages
 
     def _new_tag(self, request: m.BasicConsume) -> str:
-        tag = request.consumer_tag or self.link.generate_name("amq.ctag-")
+        tag = request.consumer_tag or self.link.generate_name(GENERATED_TAG_PREFIX)
         if tag in self.consumers or (self._caller and tag == self._caller.tag):
             raise AmqpError(Reply.NOT_ALLOWED, f"attempt to reuse consumer tag '{tag}'")
         return tag

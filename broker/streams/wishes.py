@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 from broker.amqp.fields import Table, Timestamp
 from broker.queues.arguments import boolean, check_arguments, invalid, name, one_of
-from broker.queues.base import ConsumerOptions
+from broker.queues.base import GENERATED_TAG_PREFIX, ConsumerOptions
 from broker.streams.filters import Filter
 from broker.streams.operations import Origin, Start
 from broker.streams.rules import Dialect, interval_ms, offset_base
 
 OFFSET, FILTER, MATCH_TYPE = "x-stream-offset", "x-stream-filter", "x-filter-match-type"
 TRACKING = "x-stream-automatic-offset-tracking"
-GENERATED_TAG_PREFIX = "amq.ctag-"
 MAX_TIME_MS = (1 << 63) - 1
 
 _CHECKS = {

@@ -13,9 +13,7 @@ from cluster.registry import METADATA_GROUP
 from storage.directory import STORE
 from storage.limits import KIB
 from storage.store import Store
-from storage.wal_format import position_of
-
-_BATCH_MAGIC = b"LVRB"
+from storage.wal_format import BATCH_MAGIC, position_of
 
 # The network
 
@@ -147,7 +145,7 @@ async def flip_bit(nemesis: Nemesis) -> None:
     sizes = node.disk.files(DATA_DIR / STORE)
     for path in sizes:
         if path.suffix == ".wal":
-            sizes[path] = node.disk.synced_bytes(path).rfind(_BATCH_MAGIC)
+            sizes[path] = node.disk.synced_bytes(path).rfind(BATCH_MAGIC)
     path = nemesis.random.choice([path for path, size in sizes.items() if size > 0])
     offset = node.disk.flip_bit(path, nemesis.random.randrange(sizes[path]))
     nemesis.cluster.timeline.note(node.name, f"bit flips in {path} at {offset}")

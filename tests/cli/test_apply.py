@@ -70,7 +70,8 @@ def test_a_directory_is_applied_as_one_in_any_order(operator, tmp_path):
     cap = "name: cap, vhost: shop, pattern: ., definition: {max-length: 5}"
     (tmp_path / "a.yaml").write_text(manifest("Queue", "name: jobs, vhost: shop, durable: true"))
     (tmp_path / "b.yml").write_text(manifest("OperatorPolicy", cap))
-    vhost = manifest("Vhost", "name: shop, defaultQueueType: quorum, limits: {queues: 9}")
+    limits = "limits: {queues: 9, connections: null}"
+    vhost = manifest("Vhost", f"name: shop, defaultQueueType: quorum, {limits}")
     (tmp_path / "c.yaml").write_text(vhost)
     (tmp_path / "README.md").write_text("Not a manifest.")
     assert operator.run("apply -f", tmp_path).exit_code == 0

@@ -4,7 +4,7 @@ import pytest
 
 from broker.amqp.errors import AmqpError
 from broker.amqp.properties import Properties, encode_properties
-from broker.routing import matcher_for, validate_binding
+from broker.routing import matcher_for
 
 KIND = "x-consistent-hash"
 
@@ -12,7 +12,7 @@ KIND = "x-consistent-hash"
 def bound(*bindings, arguments=None):
     matcher = matcher_for(KIND, arguments)
     for queue, weight in bindings:
-        validate_binding(KIND, str(weight), {})
+        matcher_for(KIND).validate_binding(str(weight), {})
         matcher.add(str(weight), {}, queue)
     return matcher
 
@@ -68,7 +68,7 @@ def test_a_header_or_property_may_stand_in_for_the_key(arguments, properties):
 @pytest.mark.parametrize("key", ["", "0", "-1", "1.5", " 1", "1_0", "²"])
 def test_a_weight_is_a_positive_integer(key):
     with pytest.raises(AmqpError, match="PRECONDITION_FAILED - The binding key must be"):
-        validate_binding(KIND, key, {})
+        matcher_for(KIND).validate_binding(key, {})
 
 
 @pytest.mark.parametrize(

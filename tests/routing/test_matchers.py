@@ -8,7 +8,7 @@ import pytest
 from broker.amqp.errors import AmqpError
 from broker.amqp.fields import canonical
 from broker.amqp.properties import Properties, encode_properties
-from broker.routing import matcher_for, validate_binding
+from broker.routing import matcher_for
 
 
 def words(key):
@@ -73,7 +73,7 @@ def test_a_matcher_agrees_with_its_model(kind):
         else:
             key, arguments, destination = binding = random_binding(rng)
             if bindings.setdefault((key, canonical(arguments), destination), binding) is binding:
-                validate_binding(kind, key, arguments)
+                matcher_for(kind).validate_binding(key, arguments)
                 matcher.add(*binding)
         keys, headers = [random_key(rng) for _ in range(rng.randint(1, 2))], random_headers(rng)
         expected = {d for k, a, d in bindings.values() if MODELS[kind](k, a, keys, headers)}
@@ -126,7 +126,7 @@ def test_malformed_headers_count_as_none():
 @pytest.mark.parametrize(("mode", "fault"), [("most", "value"), (1, "type"), (None, "type")])
 def test_an_unknown_x_match_is_refused(mode, fault):
     with pytest.raises(AmqpError, match=f"PRECONDITION_FAILED - Invalid x-match field {fault}"):
-        validate_binding("headers", "", {"x-match": mode})
+        matcher_for("headers").validate_binding("", {"x-match": mode})
 
 
 def test_an_unknown_exchange_type_is_refused():
