@@ -28,6 +28,9 @@ class File(Protocol):
 
     def size(self) -> int: ...
 
+    def link_count(self) -> int:
+        """How many names it has."""
+
     def truncate(self, size: int) -> None: ...
 
     def allocate(self, size: int) -> None:
@@ -99,6 +102,9 @@ class LocalFile:
 
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
+
+    def link_count(self) -> int:
+        return os.fstat(self.descriptor).st_nlink
 
     def truncate(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
@@ -229,6 +235,7 @@ class UnsyncedFile:
     def __init__(self, file: File) -> None:
         self.read, self.write, self.size = file.read, file.write, file.size
         self.truncate, self.allocate, self.close = file.truncate, file.allocate, file.close
+        self.link_count = file.link_count
 
     def sync(self) -> None:
         """Nothing here has to survive a restart."""

@@ -15,6 +15,7 @@ SEGMENT = ".segment"
 SNAPSHOT = ".snapshot"
 
 _PARTS_PER_WRITE = 1024  # The most that one system call takes.
+_SYNC_BYTES = 1 << 20
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _DAMAGE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
 
@@ -92,11 +93,25 @@ def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
     """Create and sync a file, but not its name. One that does not fit is removed again."""
     try:
         with closing(disk.create(path)) as file:
-            write_all(file, 0, parts)
-            sync_file(file, path)
+            offset = 0
+            for piece in _in_pieces(parts):
+                write_all(file, offset, piece)
+                sync_file(file, path)
+                offset += sum(map(len, piece))
     except OSError:
         disk.remove(path)
         raise
+
+
+def _in_pieces(parts: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
+    """At least one. A sync of the WAL waits for whatever the disk was given before it."""
+    start = size = 0
+    for stop, part in enumerate(parts[:-1], 1):
+        size += len(part)
+        if size >= _SYNC_BYTES:
+            yield parts[start:stop]
+            start, size = stop, 0
+    yield parts[start:]
 
 
 def rename_into_place(disk: Disk, path: Path, data: bytes) -> None:

@@ -18,6 +18,7 @@ from storage.shared import Shared
 
 # Entries are applied some time after they are written, so a quiet log is looked at a few times.
 _REVIEWS_PER_CHANGE = 3
+_ROOMY_WAL_FILES = 4
 
 
 class Maintenance:
@@ -40,6 +41,8 @@ class Maintenance:
         self._usages: dict[int, dict[int, Usage]] = {}
         self._recent = deque([dict(shared.changed)], maxlen=_REVIEWS_PER_CHANGE)
         self._lacks_room = False
+        self._reuses_wal = False
+        self._written_bytes = 0  # By the WAL, before this round.
         self._turn = trio.Lock()
         self._asleep = trio.lowlevel.ParkingLot()
         self._between_rounds = trio.lowlevel.ParkingLot()
@@ -80,10 +83,24 @@ class Maintenance:
     async def _do_round(self) -> None:
         recent = {group: None for groups in self._recent for group in groups}
         self._recent.append({})
+        await self._decide_on_reuse()
         if self._shared.wal.should_roll or self._lacks_room or await self._would_reclaim(recent):
             await self.checkpoint()
         if self._shared.ballast.is_missing and not (self._lacks_room or self._shared.wal.is_full):
             self._shared.ballast.restore()
+
+    async def _decide_on_reuse(self) -> None:
+        """Old WAL files are kept for overwriting only while there is much traffic and room."""
+        shared, wal = self._shared, self._shared.wal
+        is_busy = wal.written_bytes - self._written_bytes >= shared.limits.reclaim_bytes
+        self._written_bytes = wal.written_bytes
+        room_bytes = _ROOMY_WAL_FILES * shared.limits.wal_file_bytes
+        self._reuses_wal = is_busy and not self._lacks_room and shared.free_bytes() >= room_bytes
+        if not self._reuses_wal:
+            if wal.spare:
+                shared.reaper.remove_soon([wal.spare])
+                wal.spare = None
+            await wal.drop_leftovers()
 
     async def _would_reclaim(self, recent: dict[int, None]) -> bool:
         shared = self._shared
@@ -208,10 +225,14 @@ class Maintenance:
         for part in parts:
             part.log.adopt(part.captured, part.stored)
             shared.reaper.remove_soon(map(shared.files.path, part.rewritten))
-        shared.reaper.remove_soon(
+        drained = [
             files.numbered(shared.files.directory, number, files.WAL)
             for number in range(self._first_wal, first_wal)
-        )
+        ]
+        if drained and self._reuses_wal:
+            shared.wal.spare = drained.pop()
+            shared.reader.forget(shared.wal.spare)
+        shared.reaper.remove_soon(drained)
         self._first_wal, shared.wal.older_bytes = first_wal, 0
         self._usages = {group: each for group, each in self._usages.items() if group in self._logs}
         self._damaged = {group: log for group, log in self._damaged.items() if not log.is_inert}

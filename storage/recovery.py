@@ -19,7 +19,15 @@ from storage.records import Created, Deleted, Installed, Manifest, SnapshotFile
 from storage.segments import SegmentFiles
 from storage.state import ReplicaState, files_of
 from storage.wal import WalEnd
-from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
+from storage.wal_format import (
+    BATCH_HEADER_BYTES,
+    END_MARK,
+    FIRST_BATCH_OFFSET,
+    RECORD_HEADER,
+    BatchKind,
+)
+
+_UNUSED = (b"", END_MARK)  # What follows the header of a WAL file without batches.
 
 
 def create_store(disk: Disk, directory: Path) -> None:
@@ -194,18 +202,20 @@ class Recovery:
         ):
             problem = "a batch fails its checksum and later ones exist, so it is no torn write"
             raise DamageError(self.newest_wal, end.offset, problem)
-        self.torn_bytes = len(data[end.offset :].rstrip(b"\0"))
+        if not data.startswith(END_MARK, end.offset):
+            self.torn_bytes = len(data[end.offset :].rstrip(b"\0"))
         self.stopped_cleanly &= not self.torn_bytes
 
     def _later_file_was_used(self) -> bool:
-        """An interrupted roll leaves the next file with only its header. More is a sign of use."""
+        """An interrupted roll leaves the next file empty. Anything else is a sign of use."""
         for name in self._names:
             number = files.number_of(name, files.WAL)
             if number is None or number <= self.end.number:
                 continue
             if number > self.end.number + 1:
                 return True
-            if files.read_at(self._disk, self._directory / name, FIRST_BATCH_OFFSET, 1):
+            path = self._directory / name
+            if files.read_at(self._disk, path, FIRST_BATCH_OFFSET, len(END_MARK)) not in _UNUSED:
                 return True
         return False
 

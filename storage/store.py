@@ -21,7 +21,8 @@ from storage.segments import SegmentFiles
 from storage.shared import Shared
 from storage.space import Ballast, Reaper
 from storage.state import ReplicaState, files_of
-from storage.wal import Batch, Wal
+from storage.wal import Wal
+from storage.wal_file import Batch
 from storage.wal_format import split_position
 
 DAMAGED = "damaged"  # Beside the store's own directory.

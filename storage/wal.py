@@ -20,11 +20,11 @@ from storage.formats import FRAME_BYTES, FRAME_FIELDS, frame_prefix
 from storage.latency import Latencies
 from storage.limits import Limits
 from storage.space import Ballast
-from storage.wal_format import BATCH_HEADER_BYTES, FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
+from storage.wal_file import Batch, WalFile
+from storage.wal_format import FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
 _MOST_UNJOINED_PARTS = 256  # Copying a few large parts costs more than handling each.
-_SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
 
 
 class WalEnd(Struct):
@@ -38,66 +38,6 @@ class WalEnd(Struct):
     needs_successor: bool = False
 
 
-class Batch:
-    __slots__ = ("entries", "groups", "kind", "number", "offset", "parts", "sequence", "size")
-
-    def __init__(self, number: int, offset: int, sequence: int) -> None:
-        self.number = number
-        self.offset = offset
-        self.sequence = sequence
-        self.kind = BatchKind.PLAIN
-        self.size = BATCH_HEADER_BYTES
-        self.parts: list[bytes] = []
-        self.entries: dict[int, Entry] = {}  # By position, until the file can serve them.
-        self.groups: dict[int, None] = {}
-
-
-class WalFile:
-    """The blocking half, which runs on the worker."""
-
-    def __init__(self, disk: Disk, directory: Path, end: WalEnd, padding_bytes: int) -> None:
-        self._disk = disk
-        self._directory = directory
-        self._path = files.numbered(directory, end.number, files.WAL)
-        self._file = disk.open(self._path, writable=True)
-        self._size = end.offset
-        self._padding = bytes(padding_bytes)
-
-    def write(self, batch: Batch, parts: list[bytes]) -> None:
-        """May be called again after a shortage, since that always comes before the sync."""
-        if batch.kind is not BatchKind.SEAL:
-            self._write_and_sync(batch, parts)
-            return
-        # The next file comes first, so a sealed file without a successor means one was lost.
-        path = files.numbered(self._directory, batch.number + 1, files.WAL)
-        file_header = wal_format.encode_file_header(batch.number + 1, batch.sequence + 1)
-        files.replace_file(self._disk, path, file_header)
-        successor = self._disk.open(path, writable=True)
-        try:
-            self._write_and_sync(batch, parts)
-            self._file, successor = successor, self._file
-            self._path, self._size = path, FIRST_BATCH_OFFSET
-        finally:
-            successor.close()
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _write_and_sync(self, batch: Batch, parts: list[bytes]) -> None:
-        buffers = parts
-        if (
-            batch.offset + batch.size > self._size
-            and batch.size * _SMALL_BATCHES_PER_PADDING <= len(self._padding)
-            and batch.kind is BatchKind.PLAIN
-        ):
-            buffers = [*parts, self._padding]
-        written = self._file.write(batch.offset, buffers)
-        if written < batch.size:
-            files.write_all(self._file, batch.offset + written, [b"".join(parts)[written:]])
-        self._size = max(self._size, batch.offset + written, batch.offset + batch.size)
-        files.sync_file(self._file, self._path)
-
-
 class Wal:
     def __init__(
         self,
@@ -109,12 +49,14 @@ class Wal:
         log: FilteringBoundLogger,
         on_synced: Callable[[Batch], None],
     ) -> None:
+        self._disk = disk
         self._directory = directory
         self._ballast = ballast
         self._limits = limits
         self._log = log
         self._on_synced = on_synced
-        self._file = WalFile(disk, directory, end, limits.wal_padding_bytes)
+        path = files.numbered(directory, end.number, files.WAL)
+        self._file = WalFile(disk, path, end.offset, limits.wal_padding_bytes)
         self._worker = disk.worker()
 
         self.number = end.number  # These three describe the end of all that is queued.
@@ -122,6 +64,8 @@ class Wal:
         self._record_count = end.record_count
         self.older_bytes = end.older_bytes
         self.last_ticket = self.synced_ticket = end.last_sequence
+        self.written_bytes = 0
+        self.spare: Path | None = None  # A file that nothing needs, for the next roll to reuse.
         self.is_full = False
         self.sync_latencies = Latencies()
         self.failure: StorageError | None = None
@@ -174,7 +118,8 @@ class Wal:
     def roll(self) -> None:
         """End the file here, unless it is empty. It is done once `last_ticket` is synced."""
         if self._record_count:
-            (self._open or self._begin_batch()).kind = BatchKind.SEAL
+            seal = self._open or self._begin_batch()
+            seal.kind, seal.spare, self.spare = BatchKind.SEAL, self.spare, None
             self._open = None
             self.older_bytes += self._offset
             self.number, self._offset, self._record_count = self.number + 1, FIRST_BATCH_OFFSET, 0
@@ -220,8 +165,23 @@ class Wal:
         if self.failure:
             raise self.failure
 
+    async def drop_leftovers(self) -> None:
+        """Give back what a reused file has beyond its last batch."""
+        while self._file.has_leftovers and not self.failure:
+            if self._is_writing:
+                await self._awaiting_progress.park()
+                continue
+            self._is_writing = True
+            try:
+                await self._worker.run(self._file.drop_leftovers)
+            finally:
+                self._is_writing = False
+                self._awaiting_progress.unpark_all()
+
     async def close(self) -> None:
         try:
+            if self.spare and not self.failure:
+                self._disk.remove(self.spare)
             if not self.failure:
                 self._begin_batch().kind = BatchKind.STOP
                 await self.flush(wait_for_room=False)
@@ -299,6 +259,7 @@ class Wal:
     def _finish(self, batch: Batch) -> None:
         self._queue.popleft()
         self.synced_ticket = batch.sequence
+        self.written_bytes += batch.size
         self._needs_successor = bool(batch.parts)
         if self.is_full:
             self._log.info("writes have resumed")

@@ -1,4 +1,4 @@
-"""The layout of a WAL file: a header, then batches of records, then perhaps zeros."""
+"""The layout of a WAL file: a header, then batches of records, then perhaps zeros or leftovers."""
 
 import struct
 from enum import IntEnum
@@ -18,6 +18,8 @@ BATCH_MAGIC = b"LVRB"
 _BATCH_FIELDS = struct.Struct("<4sBQQQ")  # Magic, kind, sequence, body size, body checksum.
 _BATCH_HEADER = struct.Struct(_BATCH_FIELDS.format + "Q")  # And a checksum of those.
 BATCH_HEADER_BYTES = _BATCH_HEADER.size
+
+END_MARK = b"LVRT.END"  # In a reused file: what follows is left over from its earlier life.
 
 RECORD_HEADER = struct.Struct("<BQI")  # Kind, group, size of what follows.
 ENTRY_RECORD = 0

@@ -286,6 +286,9 @@ class _SimulatedFile(_Handle):
         self._check_alive()
         return self._inode.size
 
+    def link_count(self) -> int:
+        return sum(inode is self._inode for _, inode in self._disk._walk(Path("/")))
+
     def truncate(self, size: int) -> None:
         self._check_writable()
         self._disk._operate()

@@ -1,0 +1,106 @@
+"""The blocking half of the WAL, which runs on its worker: batches into files.
+
+Overwriting an old file takes half the CPU of growing a new one, and its syncs change no metadata.
+"""
+
+from contextlib import closing
+from pathlib import Path
+
+from storage import files, wal_format
+from storage.disk import Disk
+from storage.entry import Entry
+from storage.wal_format import BATCH_HEADER_BYTES, END_MARK, FIRST_BATCH_OFFSET, BatchKind
+
+_SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
+
+
+class Batch:
+    def __init__(self, number: int, offset: int, sequence: int) -> None:
+        self.number = number
+        self.offset = offset
+        self.sequence = sequence
+        self.kind = BatchKind.PLAIN
+        self.size = BATCH_HEADER_BYTES
+        self.parts: list[bytes] = []
+        self.entries: dict[int, Entry] = {}  # By position, until the file can serve them.
+        self.groups: dict[int, None] = {}
+        self.spare: Path | None = None  # Of a seal: an old file that may become the next one.
+
+
+class WalFile:
+    def __init__(self, disk: Disk, path: Path, size_bytes: int, padding_bytes: int) -> None:
+        self._disk = disk
+        self._path = path
+        self._file = disk.open(path, writable=True)
+        self._end = self._size = size_bytes  # Of the last batch, and of the file.
+        self._leftovers_end = 0  # Up to here, a reused file held batches of its earlier life.
+        self._padding = bytes(padding_bytes)
+
+    @property
+    def has_leftovers(self) -> bool:
+        return self._end < self._leftovers_end
+
+    def write(self, batch: Batch, parts: list[bytes]) -> None:
+        """May be called again after a shortage, since that always comes before the sync."""
+        if batch.kind is BatchKind.SEAL:
+            self._seal(batch, parts)
+            return
+        if batch.kind is BatchKind.STOP:
+            self.drop_leftovers()
+        self._write_and_sync(batch, parts)
+
+    def drop_leftovers(self) -> None:
+        if self.has_leftovers:
+            self._file.truncate(self._end)
+            self._size, self._leftovers_end = self._end, 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _seal(self, batch: Batch, parts: list[bytes]) -> None:
+        """The next file comes first, so a sealed file without a successor means one was lost."""
+        path = files.numbered(self._path.parent, batch.number + 1, files.WAL)
+        header = wal_format.encode_file_header(batch.number + 1, batch.sequence + 1)
+        spare, batch.spare = batch.spare, None
+        if not (spare and self._reuse(spare, path, header)):
+            files.replace_file(self._disk, path, header)
+        successor = self._disk.open(path, writable=True)
+        try:
+            size_bytes = successor.size()
+            self._write_and_sync(batch, parts)
+            self._file, successor = successor, self._file
+            self._path, self._end = path, FIRST_BATCH_OFFSET
+            self._size = self._leftovers_end = size_bytes
+        finally:
+            successor.close()
+
+    def _reuse(self, spare: Path, path: Path, header: bytes) -> bool:
+        """Whatever happens, the name `spare` is gone afterwards."""
+        try:
+            with closing(self._disk.open(spare, writable=True)) as file:
+                if file.link_count() > 1:  # It was set aside as evidence, or is in a backup.
+                    return False
+                files.write_all(file, 0, [header, END_MARK])
+                files.sync_file(file, spare)
+            self._disk.rename(spare, path)
+        finally:
+            self._disk.remove(spare)
+        files.sync_directory(self._disk, path.parent)
+        return True
+
+    def _write_and_sync(self, batch: Batch, parts: list[bytes]) -> None:
+        buffers, end = parts, batch.offset + batch.size
+        if end < self._leftovers_end:
+            buffers = [*parts, END_MARK]
+        elif (
+            end > self._size
+            and batch.size * _SMALL_BATCHES_PER_PADDING <= len(self._padding)
+            and batch.kind is BatchKind.PLAIN
+        ):
+            buffers = [*parts, self._padding]
+        written = self._file.write(batch.offset, buffers)
+        if written < batch.size:
+            files.write_all(self._file, batch.offset + written, [b"".join(parts)[written:]])
+        self._size = max(self._size, batch.offset + written, end)
+        files.sync_file(self._file, self._path)
+        self._end = end
