@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 WINDOW_MESSAGES = 4000
 WINDOW_BYTES = 4 << 20
+# With only a few messages to a window, a consumer would fall behind its publishers.
+LARGE_WINDOW_MESSAGES = 16
+LARGE_WINDOW_BYTES = 16 << 20
 
 
 def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Message]:
@@ -63,10 +66,16 @@ class _Tenure(Hold):
         super().__init__(queue, next(queue.holder_numbers))
         self.unsettled = 0
         self.credit = 0
-        self.spent_bytes = WINDOW_BYTES
+        self.window_bytes = self.spent_bytes = WINDOW_BYTES
         self.is_borrowing = False
         self.may_have_messages = True
         self._subscription = queue.subscriptions[self.number] = subscription
+
+    def widen_for(self, message_bytes: int) -> None:
+        wanted_bytes = min(LARGE_WINDOW_MESSAGES * message_bytes, LARGE_WINDOW_BYTES)
+        if wanted_bytes > self.window_bytes:
+            self.spent_bytes += wanted_bytes - self.window_bytes  # The next credit grants it.
+            self.window_bytes = wanted_bytes
 
     def settle(self, outcome: op.Outcome, ranges: list[tuple[int, int]]) -> None:
         super().settle(outcome, ranges)
@@ -135,6 +144,7 @@ class FifoSubscription:
         tenure.credit -= delivery.count
         tenure.spent_bytes += delivery.size_bytes
         tenure.unsettled += delivery.count
+        tenure.widen_for(delivery.size_bytes // delivery.count)
         messages = with_delivery_count(self._queue.record, delivery)
         self._outlet.deliver(tenure, delivery.first, delivery.returns > 0, messages)
         if self._options.no_ack:
