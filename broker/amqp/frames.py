@@ -4,7 +4,8 @@
 cannot be cut, so it goes out whole, as it does from RabbitMQ.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from struct import Struct
 from typing import Final
 
@@ -14,11 +15,14 @@ from broker.amqp.methods import BasicAck, BasicDeliver, BasicGetOk, BasicNack, B
 from broker.amqp.primitives import (
     BASIC_CLASS,
     BODY_FRAME,
+    BODY_SEAM,
+    CLASS_AND_WEIGHT,
     CONTENT_HEADER,
     FRAME_END,
     FRAME_OVERHEAD_BYTES,
     FRAME_START,
     HEADER_FRAME,
+    HEADER_SEAM,
     HEARTBEAT,
     METHOD_FRAME,
     frame,
@@ -32,10 +36,8 @@ _pack_confirm: Final = Struct(">BHIHHQ?B").pack
 _pack_get_ok: Final = Struct(">HHQ?").pack
 _pack_return: Final = Struct(">HHH").pack
 _pack_method_start: Final = Struct(">BHIHH").pack
-_pack_tag: Final = Struct(">Q").pack
-# Each of these two begins with the end of the frame before it.
-_pack_header_start: Final = Struct(">BBHIHxxQ").pack
-_pack_body_start: Final = Struct(">BBHI").pack
+_pack_seam: Final = Struct(">II").pack  # With the size of the frame that it begins.
+_HEADER_BYTES: Final = CONTENT_HEADER.size
 
 
 def content_frames(channel: int, properties: bytes, body: bytes, frame_max: int) -> bytes:
@@ -58,50 +60,36 @@ def deliver_frames(
     messages: Sequence[Message],
     frame_max: int,
 ) -> bytes:
-    """Deliver `messages` under consecutive tags.
-
-    Neighbours tend to differ only in tag and body, so what surrounds those is built again only
-    when it changes.
-    """
+    """Deliver `messages` under consecutive tags, in as few calls and pieces as can be."""
     consumer = short_string(consumer_tag)
-    fixed_bytes = 4 + len(consumer) + 8 + 1  # Ids, consumer tag, delivery tag, redelivered.
     flag = b"\x01" if redelivered else b"\x00"
+    header_seam, body_seam = HEADER_SEAM | channel, BODY_SEAM | channel
     chunk_bytes = frame_max - FRAME_OVERHEAD_BYTES
     parts: list[bytes | memoryview] = []
-    last_address = before_tag = after_tag = header_start = body_start = b""
-    last_properties_bytes = last_body_bytes = -1
+    last_address = None
     for tag, (address, properties, body) in enumerate(messages, first_delivery_tag):
         if address != last_address:
-            if len(address) != len(last_address):
-                size = fixed_bytes + len(address)
-                start = _pack_method_start(
-                    METHOD_FRAME, channel, size, BASIC_CLASS, BasicDeliver.METHOD_ID
-                )
-                before_tag = start + consumer
             last_address, after_tag = address, flag + address
-        body_bytes = len(body)
-        if body_bytes != last_body_bytes or len(properties) != last_properties_bytes:
-            if not 0 < body_bytes <= chunk_bytes:
-                parts += (before_tag, _pack_tag(tag), after_tag, b"\xce")
-                parts += _content_parts(channel, properties, body, frame_max)
-                continue
-            last_body_bytes, last_properties_bytes = body_bytes, len(properties)
-            size = CONTENT_HEADER.size + last_properties_bytes
-            header_start = _pack_header_start(
-                FRAME_END, HEADER_FRAME, channel, size, BASIC_CLASS, body_bytes
-            )
-            body_start = _pack_body_start(FRAME_END, BODY_FRAME, channel, body_bytes)
-        parts += (
-            before_tag,
-            _pack_tag(tag),
-            after_tag,
-            header_start,
-            properties,
-            body_start,
-            body,
-            b"\xce",
+            before_tag, pack_opening = _deliver_opening(channel, consumer, len(address))
+        size, body_bytes = len(properties) + _HEADER_BYTES, len(body)
+        opening = pack_opening(
+            before_tag, tag, after_tag, header_seam, size, CLASS_AND_WEIGHT, body_bytes
         )
+        if 0 < body_bytes <= chunk_bytes:
+            parts += (opening, properties, _pack_seam(body_seam, body_bytes), body, b"\xce")
+        else:
+            parts += (opening, properties, b"\xce", *_body_parts(channel, body, frame_max))
     return b"".join(parts)
+
+
+@lru_cache(maxsize=1024)
+def _deliver_opening(
+    channel: int, consumer: bytes, address_bytes: int
+) -> tuple[bytes, Callable[..., bytes]]:
+    """What precedes a delivery's tag, and a packer of all that precedes its properties."""
+    size = 4 + len(consumer) + 8 + 1 + address_bytes  # With ids, delivery tag and redelivered.
+    start = _pack_method_start(METHOD_FRAME, channel, size, BASIC_CLASS, BasicDeliver.METHOD_ID)
+    return start + consumer, Struct(f">{len(start + consumer)}sQ{1 + address_bytes}sIIIQ").pack
 
 
 def get_ok_frames(
@@ -134,7 +122,11 @@ def _content_parts(
 ) -> list[bytes | memoryview]:
     """Pieces for one join, so that a large body is copied once."""
     header = CONTENT_HEADER.pack(BASIC_CLASS, 0, len(body)) + properties
-    parts: list[bytes | memoryview] = [frame(HEADER_FRAME, channel, header)]
+    return [frame(HEADER_FRAME, channel, header), *_body_parts(channel, body, frame_max)]
+
+
+def _body_parts(channel: int, body: bytes, frame_max: int) -> list[bytes | memoryview]:
+    parts: list[bytes | memoryview] = []
     chunk_bytes = frame_max - FRAME_OVERHEAD_BYTES
     view = memoryview(body)
     for start in range(0, len(body), chunk_bytes):

@@ -9,19 +9,15 @@ from typing import Final
 
 from broker.amqp.events import Acks, Publishes
 from broker.amqp.message import Message
-from broker.amqp.primitives import BASIC_CLASS, BODY_FRAME, FRAME_END, HEADER_FRAME
+from broker.amqp.primitives import BODY_SEAM, CLASS_AND_WEIGHT, FRAME_END, HEADER_SEAM
 
 PUBLISH_IDS: Final = b"\x00\x3c\x00\x28"
 ACK_IDS: Final = b"\x00\x3c\x00\x50"
 
 _ACK_FRAME_BYTES: Final = 21
 _unpack_ack: Final = struct.Struct(">11sQH").unpack_from  # Frame start and ids, tag, bits and end.
-# A "seam" is the end of one frame with the type and channel of the next, read as one number.
 _unpack_header_start: Final = struct.Struct(">IIIQ").unpack_from  # Seam, size, class, body size.
 _unpack_body_start: Final = struct.Struct(">II").unpack_from  # Seam, size.
-_HEADER_SEAM: Final = FRAME_END << 24 | HEADER_FRAME << 16
-_BODY_SEAM: Final = FRAME_END << 24 | BODY_FRAME << 16
-_CLASS_AND_WEIGHT: Final = BASIC_CLASS << 16
 
 
 def scan_acks(data: bytes, at: int, channel: int) -> tuple[Acks, int] | None:
@@ -48,7 +44,7 @@ def scan_publishes(
     if not _is_plain_address(address):
         return None
     method_bytes = method_end - at
-    header_seam, body_seam = _HEADER_SEAM | channel, _BODY_SEAM | channel
+    header_seam, body_seam = HEADER_SEAM | channel, BODY_SEAM | channel
     body_max_bytes = frame_max if frame_max < message_max_bytes else message_max_bytes
     messages: list[Message] = []
     size_bytes = 0
@@ -58,7 +54,7 @@ def scan_publishes(
             seam, header_bytes, class_and_weight, body_bytes = _unpack_header_start(data, header_at)
             if (
                 seam != header_seam
-                or class_and_weight != _CLASS_AND_WEIGHT
+                or class_and_weight != CLASS_AND_WEIGHT
                 or not 12 <= header_bytes <= frame_max
                 or body_bytes > body_max_bytes
             ):

@@ -113,12 +113,12 @@ def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list
     Messages have few distinct beginnings up to the size of their headers, and none is a prefix
     of another, so each is rebuilt once.
     """
+    if _OFFSET_NAME in b"".join([properties for _, properties, _ in messages]):
+        messages = [(to, _without_offset(properties), body) for to, properties, body in messages]
     stamped = []
     heads: dict[bytes, bytes] = {}
     at = 0
     for (address, properties, body), offset in zip(messages, offsets, strict=True):
-        if 0x0F in properties and _OFFSET_NAME in properties:  # The first test is far cheaper.
-            properties = _without_offset(properties)
         head = heads.get(properties[:at])
         if head is None:
             start, head = _open_headers(properties)
@@ -129,8 +129,9 @@ def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list
 
 def _without_offset(properties: bytes) -> bytes:
     """A message from another stream brings its offset there."""
-    with suppress(AmqpError):  # Headers that cannot be read go out as they came in.
-        return edit_headers(properties, remove=[OFFSET_HEADER])
+    if _OFFSET_NAME in properties:
+        with suppress(AmqpError):  # Headers that cannot be read go out as they came in.
+            return edit_headers(properties, remove=[OFFSET_HEADER])
     return properties
 
 
