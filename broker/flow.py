@@ -10,7 +10,6 @@ from cluster.messenger import Signal
 from cluster.registry import NON_VOTER
 from storage.latency import Latencies
 
-CHECK_S = 0.25
 CONNECTION_UNCONFIRMED_BYTES = 8 << 20
 NODE_UNCONFIRMED_BYTES = 256 << 20
 MAX_UNSYNCED_BYTES = 256 << 20  # A disk that is this far behind counts as low on memory.
@@ -36,19 +35,17 @@ class Flow:
         self._waiting = trio.lowlevel.ParkingLot()
         self._cluster.messenger.listen(ALARMS, self._set_alarms)
         self._cluster.messenger.on_peer_change.append(self._on_peer_change)
+        self._cluster.on_watch.append(self.check)
 
-    async def run(self) -> None:
-        name = self._cluster.name
-        while True:
-            alarms = self._measure()
-            if alarms != self.alarms.get(name, []):
-                if alarms:
-                    self._log.warning("publishers are blocked", low_on=alarms)
-                else:
-                    self._log.info("resource alarms cleared")
-                self._set_alarms(name, alarms)
-                self._cluster.messenger.tell_all(ALARMS, alarms)
-            await trio.sleep(CHECK_S)
+    def check(self) -> None:
+        name, alarms = self._cluster.name, self._measure()
+        if alarms != self.alarms.get(name, []):
+            if alarms:
+                self._log.warning("publishers are blocked", low_on=alarms)
+            else:
+                self._log.info("resource alarms cleared")
+            self._set_alarms(name, alarms)
+            self._cluster.messenger.tell_all(ALARMS, alarms)
 
     def _measure(self) -> list[str]:
         store, spool = self._cluster.holdings.store, self._cluster.holdings.spool

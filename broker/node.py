@@ -181,7 +181,6 @@ class Node:
     async def _start(self, nursery: trio.Nursery, peers: Listener, doors: _Doors) -> None:
         settings, services = self.settings, self.broker.services
         nursery.start_soon(services.timers.run)
-        nursery.start_soon(self.broker.flow.run)
         nursery.start_soon(Replication(services).run)
         administrator = new_user(
             settings.default_user, settings.default_pass, ("administrator",), services.random
@@ -190,6 +189,7 @@ class Node:
             await services.cluster.join(peers, wrap(Bootstrap(administrator)))
         if self._joining.cancel_called:
             return
+        self.broker.flow.check()  # Before the first publisher.
         self._is_serving = not self._stop_wanted.is_set()
         services.log.info("ready", node=settings.name, amqp=str(settings.listeners["amqp_port"]))
         for listener, connect in doors.items():  # Until now, clients have had to wait.

@@ -38,12 +38,15 @@ class Reconciler:
         self.failures: dict[int, Exception] = {}  # Of the replicas that have been stopped.
         self._halted = Bulletin(messenger, HALTED)
         self._postponed: dict[int, str] = {}  # The kind of each rebuild that waits for room.
+        self._retrier = trio.lowlevel.ParkingLot()
         self._host, self._store, self._spool = messenger.host, store, spool
         self._random, self._log = random, log
         self._metadata = self._host.switchboard.client(METADATA_GROUP, metadata.CODEC)
 
     async def run(self) -> None:
         while True:
+            if not self._postponed:
+                await self._retrier.park()
             await trio.sleep(RETRY_S)
             for group_id, kind in list(self._postponed.items()):
                 self.rebuild(group_id, kind)
@@ -124,6 +127,7 @@ class Reconciler:
             if group_id not in self._postponed:
                 self._log.warning("a rebuild is waiting", group=group_id, cause=str(error))
             self._postponed[group_id] = kind
+            self._retrier.unpark()
             return
         self._log.warning("rebuilding a damaged replica from its peers", group=group_id)
         self._postponed.pop(group_id, None)

@@ -63,6 +63,7 @@ class Host:
         self._to_review: dict[int, Group] = {}
         self._held_up: dict[int, Group] = {}  # By something that passes without telling them.
         self._ticker = trio.lowlevel.ParkingLot()
+        self._reviewer = trio.lowlevel.ParkingLot()
         self._early_requests: dict[int, tuple[str, m.VoteRequest]] = {}
         self._started_at = trio.current_time()
         self._down_since: dict[str, float] = {}
@@ -127,6 +128,8 @@ class Host:
 
     def _advance(self) -> None:
         touched, self._touched = self._touched, {}
+        if self._reviewer:
+            self._reviewer.unpark()
         for group in touched.values():
             if self.groups.get(group.id) is group:
                 try:
@@ -158,6 +161,7 @@ class Host:
                 self.touch(group)
 
     def _on_snapshots_wanted(self, logs: Iterable[ReplicaLog]) -> None:
+        self._reviewer.unpark()
         for log in list(logs):
             if group := self.groups.get(log.group):
                 self._compact(group)
@@ -259,6 +263,8 @@ class Host:
     async def _review_forever(self) -> None:
         """Slow chores, for groups that have been active."""
         while True:
+            if not (self._to_review or self._held_up):
+                await self._reviewer.park()
             await trio.sleep(REVIEW_S)
             self._retry_held_up()
             to_review, self._to_review = self._to_review, {}

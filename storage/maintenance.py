@@ -105,6 +105,8 @@ class Maintenance:
     async def _would_reclaim(self, recent: dict[int, None]) -> bool:
         shared = self._shared
         wal_matters = shared.wal.size_bytes >= shared.limits.reclaim_bytes
+        if not (wal_matters or any(log.state.segments for log in self._logs.values())):
+            return False
         groups = {log.group: None for log in self._logs_of(recent) if log.state.segments}
         self._ask_for_snapshots(groups | shared.changed if wal_matters else groups)
         async with self._turn:
