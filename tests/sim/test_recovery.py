@@ -266,6 +266,7 @@ async def test_acks_go_on_from_the_reserve_when_something_else_fills_the_disk(cl
     for body in numbered(20, 20 * KIB):
         await node.publish("orders", body)
     await checkpoint(node)
+    await trio.sleep(5)  # Until the WAL has given back the space that it could overwrite.
 
     node.disk.capacity_bytes = node.disk.used_bytes
     assert await node.drain("orders") == numbered(20, 20 * KIB)
