@@ -103,15 +103,18 @@ def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
         raise
 
 
-def _in_pieces(parts: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
+def _in_pieces(parts: Sequence[Buffer]) -> Iterator[list[Buffer]]:
     """At least one. A sync of the WAL waits for whatever the disk was given before it."""
-    start = size = 0
-    for stop, part in enumerate(parts[:-1], 1):
-        size += len(part)
-        if size >= _SYNC_BYTES:
-            yield parts[start:stop]
-            start, size = stop, 0
-    yield parts[start:]
+    piece: list[Buffer] = []
+    room = _SYNC_BYTES
+    for part in parts:
+        while len(part) > room:
+            view = memoryview(part)
+            yield [*piece, view[:room]]
+            part, piece, room = view[room:], [], _SYNC_BYTES
+        piece.append(part)
+        room -= len(part)
+    yield piece
 
 
 def rename_into_place(disk: Disk, path: Path, data: bytes) -> None:

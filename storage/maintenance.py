@@ -83,13 +83,13 @@ class Maintenance:
     async def _do_round(self) -> None:
         recent = {group: None for groups in self._recent for group in groups}
         self._recent.append({})
-        await self._decide_on_reuse()
+        self._decide_on_reuse()
         if self._shared.wal.should_roll or self._lacks_room or await self._would_reclaim(recent):
             await self.checkpoint()
         if self._shared.ballast.is_missing and not (self._lacks_room or self._shared.wal.is_full):
             self._shared.ballast.restore()
 
-    async def _decide_on_reuse(self) -> None:
+    def _decide_on_reuse(self) -> None:
         """Old WAL files are kept for overwriting only while there is much traffic and room."""
         shared, wal = self._shared, self._shared.wal
         is_busy = wal.written_bytes - self._written_bytes >= shared.limits.reclaim_bytes
@@ -100,7 +100,7 @@ class Maintenance:
             if wal.spare:
                 shared.reaper.remove_soon([wal.spare])
                 wal.spare = None
-            await wal.drop_leftovers()
+            wal.drop_leftovers()
 
     async def _would_reclaim(self, recent: dict[int, None]) -> bool:
         shared = self._shared

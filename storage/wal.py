@@ -124,6 +124,11 @@ class Wal:
             self.older_bytes += self._offset
             self.number, self._offset, self._record_count = self.number + 1, FIRST_BATCH_OFFSET, 0
 
+    def drop_leftovers(self) -> None:
+        """With the next batch, give back what a reused file has beyond its end."""
+        if self._file.has_leftovers:
+            (self._open or self._begin_batch()).drops_leftovers = True
+
     def throttle(self, is_throttled: bool) -> None:
         """While throttled, writes wait rather than let the file outgrow twice its usual size."""
         self._is_throttled = is_throttled
@@ -165,24 +170,11 @@ class Wal:
         if self.failure:
             raise self.failure
 
-    async def drop_leftovers(self) -> None:
-        """Give back what a reused file has beyond its last batch."""
-        while self._file.has_leftovers and not self.failure:
-            if self._is_writing:
-                await self._awaiting_progress.park()
-                continue
-            self._is_writing = True
-            try:
-                await self._worker.run(self._file.drop_leftovers)
-            finally:
-                self._is_writing = False
-                self._awaiting_progress.unpark_all()
-
     async def close(self) -> None:
         try:
-            if self.spare and not self.failure:
-                self._disk.remove(self.spare)
             if not self.failure:
+                if self.spare:
+                    self._disk.remove(self.spare)
                 self._begin_batch().kind = BatchKind.STOP
                 await self.flush(wait_for_room=False)
         finally:
@@ -248,6 +240,8 @@ class Wal:
         if not files.is_shortage(error):
             self.fail(SyncError(files.numbered(self._directory, batch.number, files.WAL), error))
             return True
+        if self._remove_spares():
+            return True
         if self._ballast.release():
             self._log.warning("the disk is full: using its reserve", cause=error.strerror)
             return True
@@ -255,6 +249,16 @@ class Wal:
             self._log.error("writes are waiting for disk space", cause=error.strerror)
             self.is_full = True
         return False
+
+    def _remove_spares(self) -> bool:
+        """Returns whether that made room."""
+        holders: list[Wal | Batch] = [self, *self._queue]
+        spares = [holder.spare for holder in holders if holder.spare]
+        for holder in holders:
+            holder.spare = None
+        for spare in spares:
+            self._disk.remove(spare)
+        return bool(spares)
 
     def _finish(self, batch: Batch) -> None:
         self._queue.popleft()

@@ -24,6 +24,7 @@ class Batch:
         self.parts: list[bytes] = []
         self.entries: dict[int, Entry] = {}  # By position, until the file can serve them.
         self.groups: dict[int, None] = {}
+        self.drops_leftovers = False
         self.spare: Path | None = None  # Of a seal: an old file that may become the next one.
 
 
@@ -42,20 +43,24 @@ class WalFile:
 
     def write(self, batch: Batch, parts: list[bytes]) -> None:
         """May be called again after a shortage, since that always comes before the sync."""
+        if (batch.drops_leftovers or batch.kind is BatchKind.STOP) and self.has_leftovers:
+            self._drop_leftovers()
         if batch.kind is BatchKind.SEAL:
             self._seal(batch, parts)
-            return
-        if batch.kind is BatchKind.STOP:
-            self.drop_leftovers()
-        self._write_and_sync(batch, parts)
-
-    def drop_leftovers(self) -> None:
-        if self.has_leftovers:
-            self._file.truncate(self._end)
-            self._size, self._leftovers_end = self._end, 0
+        else:
+            self._write_and_sync(batch, parts)
 
     def close(self) -> None:
         self._file.close()
+
+    def _drop_leftovers(self) -> None:
+        try:
+            self._file.truncate(self._end)
+        except OSError as error:
+            if not files.is_shortage(error):  # Some file systems need room even for this.
+                raise
+        else:
+            self._size, self._leftovers_end = self._end, 0
 
     def _seal(self, batch: Batch, parts: list[bytes]) -> None:
         """The next file comes first, so a sealed file without a successor means one was lost."""

@@ -1,12 +1,14 @@
 """A busy WAL overwrites its old files, and nothing of their earlier life comes back."""
 
+import errno
 from contextlib import suppress
+from random import Random
 
 import pytest
 import trio
 from msgspec.structs import replace
 
-from chaos.sim.disk import SimulatedCrash
+from chaos.sim.disk import SimulatedCrash, _SimulatedFile
 from storage import files
 from storage.errors import DamageError
 from storage.inspection import inspect
@@ -80,6 +82,43 @@ async def test_the_space_comes_back(autojump_clock, ending):
     assert node.disk.files(STORE)[wal] < 6 * SIZE
 
 
+async def test_the_space_comes_back_while_a_trickle_keeps_a_slow_disk_busy(autojump_clock):
+    node = busy_node()
+    async with node.running():
+        wal = await write_into_a_reused_file(node)
+        node.disk.sync_latency_s, log = 0.5, node.store.logs[1]
+        for _ in range(35):
+            log.append([entry(log.last_index + 1, size=10)])
+            await trio.sleep(0.2)
+        assert node.store.pending_bytes
+        assert END_MARK not in node.read(wal)
+
+
+async def test_writes_go_on_if_there_is_no_room_to_truncate(autojump_clock, monkeypatch):
+    def refuse(file, size):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    node = busy_node()
+    async with node.running():
+        wal = await write_into_a_reused_file(node)
+        monkeypatch.setattr(_SimulatedFile, "truncate", refuse)
+        await trio.sleep(7)
+        await write(node, 1)
+    assert END_MARK in node.read(wal)
+    assert node.store.logs[1].synced_index == node.store.logs[1].last_index
+
+
+async def test_a_full_disk_takes_the_spare_file_before_the_reserve(autojump_clock):
+    node = busy_node()
+    async with node.running():
+        await write_into_a_reused_file(node)
+        node.disk.capacity_bytes, log = node.disk.used_bytes, node.store.logs[1]
+        log.append([entry(log.last_index + 1, size=10_000)])
+        await trio.sleep(0.01)
+        assert log.synced_index == log.last_index
+        assert "the disk is full: using its reserve" not in node.events()
+
+
 async def test_no_file_is_kept_for_reuse_on_a_tight_disk(autojump_clock):
     node = busy_node()
     async with node.running():
@@ -120,8 +159,9 @@ async def test_dying_at_every_step_of_reuse_loses_nothing(autojump_clock, fault)
     assert int(node.paths(".wal")[-1].stem) >= int(wal.stem) + 2
 
 
-def test_a_large_file_is_synced_in_pieces(node):
-    parts = [bytes([number]) * (300 << 10) for number in range(9)]
+@pytest.mark.parametrize("kib", [[300] * 9, [1, 2700], [1024, 1024, 1024]])
+def test_a_large_file_is_synced_in_pieces(node, kib):
+    parts = [Random(number).randbytes(size << 10) for number, size in enumerate(kib)]
     node.disk.make_directory(DATA.parent)
     files.write_file(node.disk, DATA, parts)
     assert node.disk.synced_bytes(DATA) == b"".join(parts)
