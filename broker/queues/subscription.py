@@ -71,11 +71,17 @@ class _Tenure(Hold):
         self.may_have_messages = True
         self._subscription = queue.subscriptions[self.number] = subscription
 
-    def widen_for(self, message_bytes: int) -> None:
-        wanted_bytes = min(LARGE_WINDOW_MESSAGES * message_bytes, LARGE_WINDOW_BYTES)
-        if wanted_bytes > self.window_bytes:
-            self.spent_bytes += wanted_bytes - self.window_bytes  # The next credit grants it.
-            self.window_bytes = wanted_bytes
+    def fit_window(self, message_bytes: int) -> None:
+        """It widens with the next credit, and narrows as credit is spent and not renewed."""
+        wanted_bytes = LARGE_WINDOW_MESSAGES * message_bytes
+        wanted_bytes = min(max(WINDOW_BYTES, wanted_bytes), LARGE_WINDOW_BYTES)
+        self.spent_bytes += wanted_bytes - self.window_bytes
+        self.window_bytes = wanted_bytes
+
+    def renew_bytes(self) -> int:
+        renewed_bytes = max(0, self.spent_bytes)
+        self.spent_bytes -= renewed_bytes
+        return renewed_bytes
 
     def settle(self, outcome: op.Outcome, ranges: list[tuple[int, int]]) -> None:
         super().settle(outcome, ranges)
@@ -144,7 +150,7 @@ class FifoSubscription:
         tenure.credit -= delivery.count
         tenure.spent_bytes += delivery.size_bytes
         tenure.unsettled += delivery.count
-        tenure.widen_for(delivery.size_bytes // delivery.count)
+        tenure.fit_window(delivery.size_bytes // delivery.count)
         messages = with_delivery_count(self._queue.record, delivery)
         self._outlet.deliver(tenure, delivery.first, delivery.returns > 0, messages)
         if self._options.no_ack:
@@ -171,8 +177,8 @@ class FifoSubscription:
             tenure.credit < min(room, WINDOW_MESSAGES // 2)
             or tenure.spent_bytes >= WINDOW_BYTES // 2
         ):
-            self._queue.submit(op.Credit(tenure.number, room - tenure.credit, tenure.spent_bytes))
-            tenure.credit, tenure.spent_bytes, tenure.may_have_messages = room, 0, True
+            self._queue.submit(op.Credit(tenure.number, room - tenure.credit, tenure.renew_bytes()))
+            tenure.credit, tenure.may_have_messages = room, True
 
     def _borrow(self, tenure: _Tenure, room: int) -> None:
         """Shared prefetch is lent for one entry at a time, so an empty queue never sits on it."""
@@ -186,6 +192,6 @@ class FifoSubscription:
             tenure.is_borrowing, tenure.credit = False, 0
             self._outlet.unreserve(borrowed)
 
-        credit = op.Credit(tenure.number, borrowed, tenure.spent_bytes, at_once=True)
-        tenure.is_borrowing, tenure.may_have_messages, tenure.spent_bytes = True, False, 0
+        credit = op.Credit(tenure.number, borrowed, tenure.renew_bytes(), at_once=True)
+        tenure.is_borrowing, tenure.may_have_messages = True, False
         self._queue.submit(credit, give_back)
