@@ -80,7 +80,7 @@ def connections(rig: Rig) -> Metrics:
 
 
 def soak(rig: Rig) -> Metrics:
-    """Leveret only. As quorum, for --seconds: peaks in the first and the last quarter."""
+    """Leveret only. One queue for --seconds: peaks in the first and the last quarter."""
     queue, disk_mib = rig.declare("soak"), []
 
     def sample() -> float:
@@ -89,7 +89,9 @@ def soak(rig: Rig) -> Metrics:
 
     amqpload(**queue, count=1)
     elections = _elections(rig)
-    result, rss_mib = rig.watch(sample, {**queue, "vary": True, "seconds": rig.seconds})
+    # With no more prefetch than the publisher's window, a backlog would grow and hide a leak.
+    load = {**queue, "vary": True, "prefetch": 4000, "seconds": rig.seconds}
+    result, rss_mib = rig.watch(sample, load)
     quarter = max(1, len(rss_mib) // 4)
     return {
         "delivered_per_s": result["delivered_per_s"],
