@@ -95,7 +95,10 @@ class Store:
             log.make_inert()
 
     def relabel(self, group: int, label: bytes) -> None:
-        self.logs[group].write(Relabelled(label))
+        """Durable with the next write of any kind, or once the WAL has been idle a moment."""
+        self.logs[group].state.apply(change := Relabelled(label))
+        self._wal.add_rider(group, change)
+        self._shared.changed[group] = None
 
     def set_aside(self, group: int) -> Path:
         """Keep a replica's files under `damaged/`, so that they outlive its replacement."""

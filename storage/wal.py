@@ -72,6 +72,7 @@ class Wal:
 
         self._queue: deque[Batch] = deque()  # Unsynced, oldest first.
         self._open: Batch | None = None  # The last of the queue, while it takes records.
+        self._riders: dict[int, records.Record] = {}  # By group. They open the next batch.
         self._is_writing = False
         self._is_throttled = False
         self._needs_successor = end.needs_successor
@@ -108,6 +109,14 @@ class Wal:
         payload = records.encode(record)
         header = RECORD_HEADER.pack(wal_format.CHANGE_RECORD, group, len(payload))
         self._add(group, (header, payload), len(payload))
+
+    def add_rider(self, group: int, record: records.Record) -> None:
+        """A record that is not worth a sync of its own. A group's later one replaces it."""
+        if self._open:
+            self.add_record(group, record)
+        else:
+            self._riders[group] = record
+            self._awaiting_progress.unpark_all()
 
     def unsynced_entry(self, position: int) -> Entry | None:
         for batch in self._queue:
@@ -150,15 +159,18 @@ class Wal:
     async def follow_last_batch(self) -> None:
         """Once idle, write an empty batch: then damage to the last one cannot pass for a tear."""
         while True:
-            if not self._needs_successor:
+            if not (self._needs_successor or self._riders):
                 await self._awaiting_progress.park()
             ticket = self.last_ticket
             await trio.sleep(self._limits.idle_batch_after_s)
-            if self._needs_successor and self.synced_ticket == self.last_ticket == ticket:
+            is_idle = self.synced_ticket == self.last_ticket == ticket
+            if is_idle and (self._needs_successor or self._riders):
                 self._begin_batch()
 
     async def flush(self, *, wait_for_room: bool = True) -> None:
         """Return once all that is queued now is synced, writing it if nobody else is."""
+        if self._riders:
+            self._begin_batch()
         ticket = self.last_ticket
         while self.synced_ticket < ticket and not self.failure:
             if self._is_writing or self._must_wait_for_checkpoint():
@@ -200,6 +212,8 @@ class Wal:
         batch = self._open = Batch(self.number, self._offset, self.last_ticket)
         self._offset += batch.size
         self._queue.append(batch)
+        while self._riders:
+            self.add_record(*self._riders.popitem())
         if self._awaiting_work:
             self._awaiting_work.unpark()
         return batch

@@ -201,3 +201,25 @@ async def test_a_running_checkpoint_does_not_revive_what_is_dropped(node, autoju
     for each in (log, node.cut_power_and_start().logs[1]):
         assert [each.entry(index) for index in range(1, 31)] == entries(1, 30, term=2)
         assert (each.last_index, each.stored_bytes) == (30, 30 * 133)
+
+
+@pytest.mark.parametrize("then", ["a write", "a flush", "idleness", "a stop"])
+async def test_a_new_label_costs_no_sync_until_something_else_does(node, autojump_clock, then):
+    store = node.start()
+    log = store.create(1, 1, b"old")
+    async with node.running():
+        await trio.sleep(10)
+        syncs = node.disk.sync_count
+        store.relabel(1, b"new")
+        await trio.sleep(0.05)
+        assert (log.label, node.disk.sync_count) == (b"new", syncs)
+        if then == "a write":
+            log.append([entry(1)])
+            await trio.sleep(0.01)
+        elif then == "a flush":
+            await store.flush()
+        elif then == "idleness":
+            await trio.sleep(0.1)
+    if then == "a stop":
+        await node.stop()
+    assert node.cut_power_and_start().logs[1].label == b"new"
