@@ -1,6 +1,6 @@
 """The blocking work of a checkpoint: moving what one replica still needs out of the WAL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from storage.errors import DamageError
 from storage.limits import KIB, MIB
 from storage.log import ReplicaLog
 from storage.records import Segment, SnapshotFile
-from storage.segments import Frame, fill_segments
+from storage.segments import Frame, Sizes, fill_segments, sizes_of
 from storage.shared import Shared
 from storage.state import snapshot_size
 from storage.wal_format import split_position
@@ -74,7 +74,10 @@ class ReplicaCheckpoint:
                 segments[merged.number] = merged
                 self.rewritten += rewrite.segments
         ordered = sorted(segments.values(), key=lambda segment: segment.first)
-        ordered += map(self._write_segment, fill_segments(self._drain(), self._shared.limits))
+        slots = (slot for run in self._wal_slots() for slot in run)
+        drained = {self._wal_first + slot: self._sizes[slot] for slot in slots}
+        for sizes in fill_segments(drained, self._shared.limits):
+            ordered.append(self._write_segment(sizes, self._drain(sizes)))
         self.stored = replace(self.captured, segments=ordered)
         if snapshot := self._large_snapshot():
             file = self._shared.files.write_snapshot(next(self._shared.file_numbers), snapshot)
@@ -96,11 +99,11 @@ class ReplicaCheckpoint:
         except DamageError as error:
             self.damage = error
             return None
-        return self._write_segment(frames) if frames else None
+        return self._write_segment(sizes_of(frames), frames) if frames else None
 
-    def _write_segment(self, frames: list[Frame]) -> Segment:
+    def _write_segment(self, sizes: Sizes, frames: Iterable[Frame]) -> Segment:
         number = next(self._shared.file_numbers)
-        segment = self._shared.files.write_segment(number, self._group, frames)
+        segment = self._shared.files.write_segment(number, self._group, sizes, frames)
         self.written.append(segment)
         return segment
 
@@ -109,21 +112,21 @@ class ReplicaCheckpoint:
         for run in self._needed.between(first, self.captured.last_index).runs():
             yield range(run.start - first, run.stop - first)
 
-    def _drain(self) -> Iterator[Frame]:
+    def _drain(self, indexes: Iterable[int]) -> Iterator[Frame]:
         """Frames are copied with their checksums, so any damage is found when they are read."""
         positions, sizes = self._positions, self._sizes
         nearby: list[int] = []
         start = stop = 0
-        for run in self._wal_slots():
-            for slot in run:
-                position = positions[slot]
-                if nearby and (position - stop > _READ_GAP_BYTES or stop - start >= _READ_BYTES):
-                    yield from self._read_wal(nearby, start, stop)
-                    nearby = []
-                if not nearby:
-                    start = position
-                nearby.append(slot)
-                stop = position + sizes[slot]
+        for index in indexes:
+            slot = index - self._wal_first
+            position = positions[slot]
+            if nearby and (position - stop > _READ_GAP_BYTES or stop - start >= _READ_BYTES):
+                yield from self._read_wal(nearby, start, stop)
+                nearby = []
+            if not nearby:
+                start = position
+            nearby.append(slot)
+            stop = position + sizes[slot]
         if nearby:
             yield from self._read_wal(nearby, start, stop)
 
@@ -132,8 +135,9 @@ class ReplicaCheckpoint:
         path = files.numbered(self._shared.files.directory, number, files.WAL)
         try:
             data = files.read_at(self._shared.files.disk, path, offset, stop - start)
-        except DamageError as error:  # The frames come out empty, and so stay damaged.
+        except DamageError as error:
             self.damage, data = error, b""
+        data = data.ljust(stop - start, b"\0")  # Frames that are lost fail their checksums.
         # A view would keep the gaps between the frames alive too.
         is_dense = 4 * sum([self._sizes[slot] for slot in slots]) >= 3 * len(data)
         source = memoryview(data) if is_dense else data

@@ -1,7 +1,7 @@
 """Whole-file operations on the disk seam, and what each kind of `OSError` means."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,7 +15,7 @@ SEGMENT = ".segment"
 SNAPSHOT = ".snapshot"
 
 _PARTS_PER_WRITE = 1024  # The most that one system call takes.
-_SYNC_BYTES = 1 << 20
+_SYNC_BYTES = 512 << 10
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _DAMAGE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
 
@@ -89,7 +89,7 @@ def sync_directory(disk: Disk, path: Path) -> None:
         raise SyncError(path, error) from error
 
 
-def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
+def write_file(disk: Disk, path: Path, parts: Iterable[Buffer]) -> None:
     """Create and sync a file, but not its name. One that does not fit is removed again."""
     try:
         with closing(disk.create(path)) as file:
@@ -98,12 +98,12 @@ def write_file(disk: Disk, path: Path, parts: Sequence[Buffer]) -> None:
                 write_all(file, offset, piece)
                 sync_file(file, path)
                 offset += sum(map(len, piece))
-    except OSError:
+    except (OSError, ShortageError):
         disk.remove(path)
         raise
 
 
-def _in_pieces(parts: Sequence[Buffer]) -> Iterator[list[Buffer]]:
+def _in_pieces(parts: Iterable[Buffer]) -> Iterator[list[Buffer]]:
     """At least one. A sync of the WAL waits for whatever the disk was given before it."""
     piece: list[Buffer] = []
     room = _SYNC_BYTES

@@ -11,7 +11,7 @@ from storage.entry import Entry, Snapshot
 from storage.errors import SyncError
 from storage.ranges import IndexRanges
 from storage.records import Installed, Segment
-from storage.segments import Frame
+from storage.segments import Frame, sizes_of
 from storage.shared import Shared
 
 
@@ -84,7 +84,8 @@ class Install:
 
     def _write(self, frames: list[Frame]) -> None:
         number = next(self._shared.file_numbers)
-        self._staged.append(self._shared.files.write_segment(number, self._group, frames))
+        segment = self._shared.files.write_segment(number, self._group, sizes_of(frames), frames)
+        self._staged.append(segment)
         indexes = IndexRanges.from_sorted(index for index, _ in frames)
         self._staged_indexes = self._staged_indexes.union(indexes)
 

@@ -4,7 +4,7 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,6 +22,7 @@ _HEADER = struct.Struct("<QQQQ")  # File number, group, entry count, bytes of fr
 FRAMES_OFFSET = formats.ENVELOPE_BYTES + _HEADER.size
 
 Frame = tuple[int, Buffer]  # An entry's index, and its bytes on disk.
+Sizes = dict[int, int]  # Of frames, by index and in order.
 
 
 class SegmentIndex(Struct):
@@ -46,14 +47,17 @@ class SegmentFiles:
         suffix = files.SEGMENT if isinstance(file, Segment) else files.SNAPSHOT
         return files.numbered(self.directory, file.number, suffix)
 
-    def write_segment(self, number: int, group: int, frames: list[Frame]) -> Segment:
-        indexes = array("Q", [index for index, _ in frames])
-        parts = [frame for _, frame in frames]
-        offsets = array("Q", accumulate(map(len, parts), initial=FRAMES_OFFSET))
-        segment = Segment(number, indexes[0], indexes[-1], len(frames), offsets[-1] - FRAMES_OFFSET)
+    def write_segment(
+        self, number: int, group: int, sizes: Sizes, frames: Iterable[Frame]
+    ) -> Segment:
+        """Takes each frame only when it is about to be written, so that few are in memory."""
+        indexes = array("Q", sizes)
+        offsets = array("Q", accumulate(sizes.values(), initial=FRAMES_OFFSET))
+        segment = Segment(number, indexes[0], indexes[-1], len(sizes), offsets[-1] - FRAMES_OFFSET)
         header = formats.wrap(formats.SEGMENT_MAGIC, _header_of(segment, group))
         footer = formats.wrap(formats.INDEX_MAGIC, formats.pack_numbers(indexes + offsets))
-        files.write_file(self.disk, self.path(segment), [header, *parts, footer])
+        parts = chain([header], (frame for _, frame in frames), [footer])
+        files.write_file(self.disk, self.path(segment), parts)
         return segment
 
     def read_index(self, group: int, segment: Segment) -> SegmentIndex:
@@ -99,16 +103,20 @@ class SegmentFiles:
         return snapshot
 
 
-def fill_segments(frames: Iterable[Frame], limits: Limits) -> Iterator[list[Frame]]:
-    """Split frames into one list per segment. Only the last list may be short of full."""
-    filling: list[Frame] = []
-    size = 0
-    for frame in frames:
-        filling.append(frame)
-        size += len(frame[1])
-        if size >= limits.segment_bytes or len(filling) >= limits.segment_entries:
+def sizes_of(frames: list[Frame]) -> Sizes:
+    return {index: len(frame) for index, frame in frames}
+
+
+def fill_segments(sizes: Sizes, limits: Limits) -> Iterator[Sizes]:
+    """Divide frames among segments. Only the last may be short of full."""
+    filling: Sizes = {}
+    total = 0
+    for index, size in sizes.items():
+        filling[index] = size
+        total += size
+        if total >= limits.segment_bytes or len(filling) >= limits.segment_entries:
             yield filling
-            filling, size = [], 0
+            filling, total = {}, 0
     if filling:
         yield filling
 

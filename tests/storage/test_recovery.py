@@ -3,9 +3,11 @@
 import pytest
 import trio
 
+from storage.checkpoint import ReplicaCheckpoint
 from storage.entry import Entry
 from storage.errors import DamageError, SyncError
 from storage.inspection import inspect
+from storage.ranges import IndexRanges
 from tests.storage.support import DATA, STORE, Node, entries, entry, read_all, snapshot
 
 
@@ -232,6 +234,17 @@ async def test_an_entry_that_rots_in_the_wal_stays_damaged_in_its_segment(node, 
     await node.store.checkpoint()
     with pytest.raises(DamageError, match="entry 1 of group 1"):
         node.cut_power_and_start().logs[1].entry(1)
+
+
+async def test_entries_cut_off_the_wal_stay_damaged_in_a_whole_segment(node, autojump_clock):
+    wal = await write_one_batch_each(node, 3)
+    node.disk.open(wal, writable=True).truncate(node.read(wal).index(b"<3/1>"))
+    part = ReplicaCheckpoint(node.store.logs[1], node.store._shared, {})
+    part.write()
+    [segment], segment_files = part.stored.segments, node.store._shared.files
+    assert len(segment_files.read_frames(1, segment, IndexRanges.span(1, 2))) == 2
+    with pytest.raises(DamageError, match="entry 3 of group 1"):
+        segment_files.read_frames(1, segment, IndexRanges.span(3, 3))
 
 
 async def test_inspection_notices_a_flipped_bit_in_any_byte_of_any_file(node, autojump_clock):

@@ -159,7 +159,7 @@ async def test_dying_at_every_step_of_reuse_loses_nothing(autojump_clock, fault)
     assert int(node.paths(".wal")[-1].stem) >= int(wal.stem) + 2
 
 
-@pytest.mark.parametrize("kib", [[300] * 9, [1, 2700], [1024, 1024, 1024]])
+@pytest.mark.parametrize("kib", [[150] * 9, [1, 1350], [512, 512, 512]])
 def test_a_large_file_is_synced_in_pieces(node, kib):
     parts = [Random(number).randbytes(size << 10) for number, size in enumerate(kib)]
     node.disk.make_directory(DATA.parent)
