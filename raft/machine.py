@@ -11,7 +11,7 @@ from storage.errors import StorageError
 from storage.ranges import IndexRanges
 
 FIRST_VERSION = 1
-MACHINE_VERSION = 1  # The newest that this release can apply.
+MACHINE_VERSION = 2  # The newest that this release can apply.
 LEADER = ""  # In place of a node's name, in requests that the leader makes in that capacity.
 
 T = TypeVar("T")

@@ -7,6 +7,7 @@ from tests.sim.support import cast, healed
 
 @story(errors=["upgrade it"])
 async def test_new_rules_hold_from_one_entry_on_once_every_node_knows_them(cluster, monkeypatch):
+    monkeypatch.setattr("cluster.cluster.MACHINE_VERSION", 1)
     nodes = await cast(cluster)
     rules, conclude = {}, QueueMachine.conclude  # The versions under which each entry was applied.
 
@@ -20,7 +21,6 @@ async def test_new_rules_hold_from_one_entry_on_once_every_node_knows_them(clust
         await cluster.until(lambda: node.is_ready or node.exits)
 
     monkeypatch.setattr(QueueMachine, "conclude", note_version)
-    monkeypatch.setattr("raft.sessions.MACHINE_VERSION", 2)
     for node in nodes:
         await nodes[0].publish("orders", b"old rules")
         assert set().union(*rules.values()) == {1}
