@@ -153,6 +153,7 @@ class Node:
             settings.promote_after,
             settings.partition_handling,
             settings.copy_rate,
+            settings.hold_upgrade,
         )
         cluster = Cluster(
             holdings, membership, Catalog, env.network, env.clock, env.random, nursery, env.log

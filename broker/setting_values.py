@@ -10,6 +10,8 @@ from pathlib import Path
 from broker.sizes import MIB, parse_size
 from cluster.network import Address
 
+_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
 
 def parse_text(value: object) -> str:
     if not isinstance(value, str):
@@ -68,6 +70,10 @@ def parse_seconds_or_off(value: object) -> float:
     if value is False or str(value).strip().lower() == "off":
         return math.inf
     return parse_seconds(value)
+
+
+def parse_switch(value: object) -> bool:
+    return one_of((*_ON, *_OFF))(str(value)) in _ON
 
 
 def parse_rate(value: object) -> int:

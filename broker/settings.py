@@ -24,6 +24,7 @@ from broker.setting_values import (
     parse_rate,
     parse_seconds,
     parse_seconds_or_off,
+    parse_switch,
     parse_zone,
 )
 from broker.sizes import MIB, parse_size
@@ -50,7 +51,7 @@ class Option(NamedTuple):
     """How one setting is read and explained."""
 
     parse: Callable[[object], Any]
-    metavar: str
+    metavar: str  # Empty for a switch, whose flag takes no value.
     help: str
     secret: bool = False  # Never shown, and never a flag: any user can list a process's flags.
 
@@ -95,6 +96,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     copy_rate: Annotated[
         int, Option(parse_rate, "SIZE", "How much this node sends to new replicas each second.")
     ] = COPY_BYTES_PER_S
+    hold_upgrade: Annotated[
+        bool,
+        Option(parse_switch, "", "Keep the old formats until `leveret ctl finalize_upgrade`."),
+    ] = False
     cluster_secret: Annotated[
         str,
         Option(parse_filled, "SECRET", "Shared by all nodes, to trust each other.", secret=True),

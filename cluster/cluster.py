@@ -31,9 +31,10 @@ from cluster.registry import (
     found_metadata_group,
 )
 from cluster.steering import Steering
+from cluster.upgrades import UpgradeHold
 from raft.group import Group, Label, WallClock
 from raft.host import Host
-from raft.machine import MACHINE_VERSION, Kind
+from raft.machine import Kind
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
@@ -62,6 +63,7 @@ class Membership:
     promote_after_s: float
     partition_handling: str
     copy_bytes_per_s: int
+    holds_upgrade: bool
 
 
 class _MetadataLabel(Label, frozen=True):
@@ -130,6 +132,8 @@ class Cluster(Generic[CatalogT]):
         holdings, membership, messenger = self.holdings, self.membership, self.messenger
         registry, log = lambda: self.metadata.registry, self._log
         self.reconciler = Reconciler(messenger, holdings.store, holdings.spool, self._random, log)
+        is_holding = membership.holds_upgrade
+        self.upgrade = UpgradeHold(messenger, registry, self._register_again, is_holding)
         bridges = Bridges(messenger)
         self._steering = Steering(self.host, registry, bridges, membership.promote_after_s, log)
         self.administration = Administration(messenger, self._steering, registry, self.change)
@@ -165,12 +169,14 @@ class Cluster(Generic[CatalogT]):
 
     def _own_record(self) -> NodeRecord:
         membership, node_id = self.membership, self.holdings.identity.node_id
-        traits = membership.zone, membership.role, MACHINE_VERSION, self.holdings.store.free_bytes()
+        version, free_bytes = self.upgrade.offered_version, self.holdings.store.free_bytes()
+        traits = membership.zone, membership.role, version, free_bytes
         host, port = membership.address
         return NodeRecord(self.name, node_id, host, port, *traits)
 
     def _application(self) -> metadata.NodeStarted:
-        return metadata.NodeStarted(self._own_record(), self.holdings.identity.loss)
+        loss = self.holdings.identity.loss
+        return metadata.NodeStarted(self._own_record(), loss, self.upgrade.supported_version)
 
     def _current_registry(self) -> Registry | None:
         return self.metadata.registry if self._has_caught_up and self.lookout.has_leader else None
@@ -242,6 +248,11 @@ class Cluster(Generic[CatalogT]):
             self._begin_serving()
         done.set()
         await self._report_disk()
+
+    async def _register_again(self) -> None:
+        application = self._application()
+        application.node.is_draining = bool(self.own and self.own.is_draining)
+        await self.change(application)
 
     def _begin_serving(self) -> None:
         self.has_joined = True

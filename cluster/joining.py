@@ -62,7 +62,7 @@ class Reception:
         registry = self._current_registry()
         if registry is None or founding is None:
             return NotNow()
-        roster.check_admissible(registry, node)
+        roster.check_admissible(registry, node, application.supported_version)
         known, linked = registry.nodes.get(node.name), self._messenger.peers.get(node.name)
         if known and linked and known.node_id == linked.node_id != node.node_id:
             raise RefusedError(f"a running node is already named {node.name}; change --name")

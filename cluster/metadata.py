@@ -32,6 +32,7 @@ class Found(Struct, tag=True):
 class NodeStarted(Struct, tag=True):
     node: NodeRecord
     loss: str
+    supported_version: int = 0  # Above `node.version` while the node holds an upgrade back.
 
 
 class ReportDisk(Struct, tag=True):
@@ -142,8 +143,8 @@ class MetadataMachine(Generic[CatalogT]):
         match operation:
             case Found(nodes):
                 roster.found(registry, nodes)
-            case NodeStarted(node, loss):
-                roster.register(registry, node, loss)
+            case NodeStarted(node, loss, supported_version):
+                roster.register(registry, node, loss, supported_version)
             case ReportDisk(name, free_bytes):
                 registry.node(name).free_bytes = free_bytes
             case DrainNode(name, is_draining):

@@ -25,7 +25,7 @@ class NodeRecord(Struct):
     port: int
     zone: str
     role: str = VOTER
-    version: int = 1  # The newest machine version that it can apply.
+    version: int = 1  # The newest machine version that it agrees to.
     free_bytes: int = 0  # Roughly.
     is_draining: bool = False
     is_departing: bool = False  # It will be forgotten once its replicas have moved.

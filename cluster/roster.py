@@ -21,21 +21,21 @@ def found(registry: Registry, nodes: Sequence[NodeRecord]) -> None:
         _choose_partition_handling(registry)
 
 
-def check_admissible(registry: Registry, node: NodeRecord) -> None:
+def check_admissible(registry: Registry, node: NodeRecord, supported_version: int) -> None:
     if node.node_id in registry.state.forgotten:
         raise RefusedError(
             f"the cluster has forgotten {node.name}; to join again, empty its data directory"
         )
-    if node.version < registry.state.version:
+    if (newest := max(node.version, supported_version)) < registry.state.version:
         raise RefusedError(
             f"the cluster uses machine version {registry.state.version}, and the release on "
-            f"{node.name} knows only {node.version}; upgrade it"
+            f"{node.name} knows only {newest}; upgrade it"
         )
 
 
-def register(registry: Registry, node: NodeRecord, loss: str) -> None:
+def register(registry: Registry, node: NodeRecord, loss: str, supported_version: int = 0) -> None:
     """A node has started or asks to join. That ends a drain, as it does in RabbitMQ."""
-    check_admissible(registry, node)
+    check_admissible(registry, node, supported_version)
     known = registry.nodes.get(node.name)
     registry.nodes[node.name] = node
     if known and known.node_id != node.node_id:

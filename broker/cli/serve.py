@@ -17,6 +17,8 @@ def _flags() -> list[click.Parameter]:
         click.Option(
             [settings.flag_of(key)],
             metavar=option.metavar,
+            is_flag=not option.metavar,
+            default=None,  # So that a flag which is left out does not override the other sources.
             help=option.help + _describe_default(option, defaults[key]),
         )
         for key, option in settings.OPTIONS.items()

@@ -265,6 +265,12 @@ async def forget(call: Call) -> Response:
     return no_content()
 
 
+async def finalize_upgrade(call: Call) -> Response:
+    with _explained(call, "finalize the upgrade"):
+        await call.broker.services.cluster.upgrade.finalize()
+    return no_content()
+
+
 _BY_TYPE: list[tuple[str, str, Handler]] = [
     ("POST", "replicas/on/{node}/grow", grow),
     ("DELETE", "replicas/on/{node}/shrink", shrink),
@@ -277,6 +283,7 @@ _BY_TYPE: list[tuple[str, str, Handler]] = [
 ROUTES: list[tuple[str, str, Handler]] = [
     *((verb, f"queues/{kind}/{path}", work) for kind in _TYPES for verb, path, work in _BY_TYPE),
     ("POST", "rebalance/queues", rebalance),
+    ("POST", "upgrade/finalize", finalize_upgrade),
     ("POST", "nodes/{node}/drain", drain),
     ("POST", "nodes/{node}/revive", revive),
     ("DELETE", "nodes/{node}", forget),

@@ -99,6 +99,7 @@ def _vitals_json(vitals: Vitals) -> Json:
         "sockets_used": sum(vitals.connections.values()),
         "replicas": vitals.replicas,
         "leaders": vitals.leaders,
+        "supported_machine_version": vitals.supported_machine_version,
     }
 
 
@@ -127,6 +128,7 @@ async def _describe_nodes(call: Call) -> list[Json]:
             "running": name in cluster.reachable(),
             "zone": node.zone or None,
             "role": node.role,
+            "machine_version": cluster.metadata.registry.state.version,
             "being_drained": node.is_draining,
             "paused": False,
             "partitions": [],

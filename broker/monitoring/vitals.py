@@ -9,6 +9,7 @@ from broker.node import Node
 from broker.settings import PORTS
 from cluster.messenger import Procedure
 from cluster.network import Address
+from raft.machine import FIRST_VERSION
 
 TIMEOUT_S = 0.5
 
@@ -25,6 +26,7 @@ class Vitals(Struct):
     channels: dict[str, int]
     listeners: dict[str, Address]  # By protocol.
     certificate_expires_at_s: float | None
+    supported_machine_version: int = FIRST_VERSION  # The first release does not send it.
 
 
 VITALS = Procedure("vitals", bool, Vitals)
@@ -65,4 +67,5 @@ class VitalsReporter:
             channels,
             {PORTS[key]: address for key, address in settings.listeners.items()},
             node.certificates.current.expires_at.timestamp() if node.certificates else None,
+            cluster.upgrade.supported_version,
         )

@@ -128,6 +128,13 @@ def forget_cluster_node(remote: Remote, name: str, force: bool, no_wait: bool) -
         remote.out.done(f"Forgot '{name}'.")
 
 
+@subject.verb()
+def finalize_upgrade(remote: Remote) -> None:
+    """End --hold-upgrade. After this, no node can return to the old release."""
+    remote.api.call("POST", "upgrade/finalize")
+    remote.out.done("The upgrade is final.")
+
+
 subject.listing(
     "list_feature_flags",
     "List RabbitMQ's feature flags, which are all on.",
