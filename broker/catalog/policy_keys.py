@@ -47,7 +47,7 @@ _NAME = Values("text of at most 255 bytes", _is_name)
 _BOOLEAN = Values("true or false", lambda value: isinstance(value, bool))
 _AGE = Values(
     "a number and one of the units Y, M, D, h, m and s, such as 7D",
-    lambda value: isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,8}[YMDhms]", value),
+    lambda value: isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,19}[YMDhms]", value),
 )
 _NODES = Values(
     "a list of node names",

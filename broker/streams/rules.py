@@ -15,6 +15,9 @@ Dialect = Literal["rabbitmq", "lavinmq"]
 DEFAULT_SEGMENT_BYTES = 8 << 20
 COMPACTION_KEY = "x-stream-compaction-key"
 
+# Longer intervals count as this one, so that a time plus an interval still fits in 64 bits.
+LONGEST_INTERVAL_MS = 1 << 62
+
 _DAY_S = 86_400
 _UNIT_S = {"Y": 365 * _DAY_S, "M": 30 * _DAY_S, "D": _DAY_S, "h": 3600, "m": 60, "s": 1}
 
@@ -35,8 +38,8 @@ def offset_base(dialect: Dialect) -> int:
 
 def interval_ms(text: object) -> int | None:
     """The length of an interval such as `7D`, if it is one."""
-    match = re.fullmatch(r"([0-9]{1,8})([YMDhms])", text) if isinstance(text, str) else None
-    return int(match[1]) * _UNIT_S[match[2]] * 1000 if match else None
+    match = re.fullmatch(r"([0-9]{1,20})([YMDhms])", text) if isinstance(text, str) else None
+    return min(int(match[1]) * _UNIT_S[match[2]] * 1000, LONGEST_INTERVAL_MS) if match else None
 
 
 def _age(value: Any) -> str | None:
