@@ -14,7 +14,7 @@ from broker.stream_protocol.lookup import find_stream, holds, record_of
 from broker.stream_protocol.wire import Code, RefusalError
 from broker.streams import super_streams
 from broker.streams.handle import Stream
-from broker.streams.super_streams import Partition, partitions_of, stream_declaration
+from broker.streams.super_streams import Partition, is_stream, stream_declaration, streams_of
 
 LEADER_WAIT_S = 3  # An election takes less, and clients give up on a stream without a leader.
 LEADER_CHECK_S = 0.02
@@ -45,6 +45,8 @@ def _is_number(text: str) -> bool:
 
 
 class Managing:
+    """Answers one connection's requests to create, locate and delete streams and super streams."""
+
     def __init__(self, link: ClientLink, atlas: Atlas, is_secure: bool) -> None:
         self._link, self._atlas, self._is_secure = link, atlas, is_secure
         self._catalog, self._topology = link.broker.services.catalog, link.broker.topology
@@ -121,10 +123,12 @@ class Managing:
     async def route(self, request: c.Route) -> bytes:
         exchange = await self._find_exchange(request.super_stream)
         destinations = exchange.matcher.match([request.routing_key], b"\0\0")
-        return wire.texts([each.name for each in destinations if each.is_queue])
+        vhost = self._catalog.now.vhost(self._link.vhost)
+        return wire.texts([each.name for each in destinations if is_stream(vhost, each)])
 
     async def partitions(self, request: c.Partitions) -> bytes:
-        return wire.texts(partitions_of(await self._find_exchange(request.super_stream)))
+        exchange = await self._find_exchange(request.super_stream)
+        return wire.texts(streams_of(self._catalog.now.vhost(self._link.vhost), exchange))
 
     async def _find_exchange(self, name: str) -> Exchange:
         if not holds(self._link, name, "read", "write", "configure", kind="exchange"):

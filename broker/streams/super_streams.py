@@ -10,12 +10,13 @@ from broker.broker import Broker
 from broker.catalog import changes
 from broker.catalog.access import Access
 from broker.catalog.records import Binding, Destination, ExchangeRecord
-from broker.catalog.vhost import Exchange
+from broker.catalog.vhost import Exchange, VHost
 from broker.catalog.view import CatalogView
 from broker.streams.handle import StreamType
 from broker.topology import RESERVED_PREFIX, TYPE_ARGUMENT, QueueDeclaration
 
 MAX_PARTITIONS = 1000
+MARKER_ARGUMENT = "x-super-stream"
 ORDER_ARGUMENT = "x-stream-partition-order"
 
 
@@ -40,6 +41,18 @@ def _invalid(detail: str) -> AmqpError:
     return AmqpError(Reply.PRECONDITION_FAILED, detail)
 
 
+def is_stream(vhost: VHost, destination: Destination) -> bool:
+    return destination.is_queue and vhost.queue(destination.name).type == StreamType.name
+
+
+def _stream_bindings(vhost: VHost, exchange: Exchange) -> list[Binding]:
+    return [binding for binding in exchange.bindings if is_stream(vhost, binding.destination)]
+
+
+def streams_of(vhost: VHost, exchange: Exchange) -> list[str]:
+    return [name for name in partitions_of(exchange) if is_stream(vhost, Destination(True, name))]
+
+
 def partitions_of(exchange: Exchange) -> list[str]:
     """Bindings that have no order come last."""
 
@@ -51,6 +64,15 @@ def partitions_of(exchange: Exchange) -> list[str]:
 
     bindings = sorted([each for each in exchange.bindings if each.destination.is_queue], key=place)
     return list(dict.fromkeys(binding.destination.name for binding in bindings))
+
+
+def _is_super_stream(vhost: VHost, exchange: Exchange) -> bool:
+    """Some clients that declare one over AMQP leave out the marker, but number its partitions."""
+    if exchange.arguments.get(MARKER_ARGUMENT) in (True, "true"):
+        return True
+    bindings = _stream_bindings(vhost, exchange)
+    is_numbered = bool(bindings) and all(ORDER_ARGUMENT in each.table for each in bindings)
+    return exchange.record.type == "direct" and is_numbered
 
 
 async def find(catalog: CatalogView, vhost: str, name: str) -> Exchange | None:
@@ -79,7 +101,7 @@ async def create(
         return False
     vhost.require_room_for(name, len(partitions))
     exchange = ExchangeRecord(
-        vhost.name, name, "direct", arguments=canonical({"x-super-stream": True})
+        vhost.name, name, "direct", arguments=canonical({MARKER_ARGUMENT: True})
     )
     steps: list[changes.Single] = [topology.plan_exchange(exchange)]
     for order, (stream, key) in enumerate(partitions):
@@ -91,16 +113,24 @@ async def create(
 
 
 async def delete(broker: Broker, access: Access, name: str) -> bool:
-    """With its partitions, but no other kind of queue that is bound. False if there is none."""
+    """With its partitions, but no other kind of queue that is bound. False if there is none.
+
+    Raises AmqpError, also if the name belongs to an ordinary exchange.
+    """
     _check_name(name)
     access.require("configure", "exchange", name)
     catalog = broker.services.catalog
-    if (exchange := await find(catalog, access.vhost, name)) is None:
+    await catalog.require_current()  # An old view may list a stream that has since been unbound.
+    vhost = catalog.now.vhost(access.vhost)
+    if (exchange := vhost.exchanges.get(name)) is None:
         return False
-    steps: list[changes.Single] = [changes.DeleteExchange(access.vhost, name, if_unused=False)]
-    for stream in partitions_of(exchange):
-        record = catalog.now.vhost(access.vhost).queue(stream)
-        if record.type == StreamType.name:
-            access.require("configure", "queue", stream)
-            steps.append(changes.DeleteQueue(record.group))
+    if not _is_super_stream(vhost, exchange):
+        raise _invalid(
+            f"{exchange.record} is not a super stream, so nothing was deleted; "
+            "delete it as an exchange, and its streams one by one"
+        )
+    steps: list[changes.Single] = [changes.DeleteExchange(vhost.name, name, if_unused=False)]
+    for stream in streams_of(vhost, exchange):
+        access.require("configure", "queue", stream)
+        steps.append(changes.DeleteQueue(vhost.queue(stream).group))
     return await catalog.change(changes.Batch(steps))
