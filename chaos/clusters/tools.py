@@ -1,5 +1,6 @@
 """Run the system's programs, with errors that say which one failed and why."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -36,3 +37,14 @@ def cache_directory() -> Path:
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def compile_c(source: Path, *flags: str) -> Path:
+    """Compile a C file into the user's cache, once for each version of the source."""
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
+    output = cache_directory() / f"{source.stem}-{digest}"
+    if not output.exists():
+        partial = output.with_suffix(f".{os.getpid()}")
+        run(os.environ.get("CC", "cc"), "-O2", "-o", partial, source, *flags)
+        partial.replace(output)
+    return output

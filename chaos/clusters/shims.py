@@ -1,0 +1,46 @@
+"""Faults inside one process, made by preloading a library that wraps calls to the C library.
+
+They need Linux and a C compiler. They need no root, and no help from the broker.
+"""
+
+import os
+import struct
+from pathlib import Path
+
+from chaos.clusters.processes import ProcessNode
+from chaos.clusters.tools import compile_c
+
+_INTEGER = struct.Struct("q")
+
+
+class _SharedIntegers:
+    """A file of 64-bit integers, which a preloaded library maps into the node's memory."""
+
+    def __init__(self, path: Path, count: int) -> None:
+        self.path = path
+        path.write_bytes(bytes(count * _INTEGER.size))
+
+    def __getitem__(self, index: int) -> int:
+        return int(_INTEGER.unpack_from(self.path.read_bytes(), index * _INTEGER.size)[0])
+
+    def __setitem__(self, index: int, value: int) -> None:
+        with self.path.open("r+b") as file:  # Truncating a mapped file would crash the node.
+            os.pwrite(file.fileno(), _INTEGER.pack(value), index * _INTEGER.size)
+
+
+def _preload(node: ProcessNode, name: str) -> None:
+    library = compile_c(Path(__file__).with_name(f"{name}.c"), "-shared", "-fPIC", "-ldl")
+    node.environment["LD_PRELOAD"] = f"{node.environment.get('LD_PRELOAD', '')} {library}".strip()
+
+
+class ShiftedClock:
+    """Controls the wall clock of one node, from the node's next start on."""
+
+    def __init__(self, node: ProcessNode) -> None:
+        self._shared = _SharedIntegers(node.directory / "clock-shim", 1)
+        node.environment["CHAOS_CLOCK_FILE"] = str(self._shared.path)
+        _preload(node, "shifted_clock")
+
+    def set_ahead(self, seconds: int) -> None:
+        """With 0 the clock is right again."""
+        self._shared[0] = seconds
