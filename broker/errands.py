@@ -132,14 +132,12 @@ async def _hand_over(broker: Broker, handful: Handful, destination: Queue) -> st
     for traits, alike in groupby(messages, key=lambda message: inspect_properties(message[1])):
         run = list(alike)
         try:
-            # A queue that is being deleted confirms what it drops, but then cannot be counted.
             accepted = await _store(broker, [destination], run, traits._replace(persistent=True))
-            await destination.depth()
         except AmqpError as error:
             return error.detail
         handful.settle(Outcome.DONE, accepted)
         if accepted < len(run):
-            return f"{destination.record} refused a message: it is full or down"
+            return f"{destination.record} refused a message: it is full, down or deleted"
     return None
 
 

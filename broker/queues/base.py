@@ -82,6 +82,19 @@ class Holding(Protocol):
         """Give back everything unsettled, and deliver no more."""
 
 
+class Transactional(ABC):
+    """What a transaction needs of a `Holding`: to know whether settling took effect."""
+
+    @property
+    @abstractmethod
+    def is_taken_back(self) -> bool:
+        """Whether its deliveries are known to be requeued, so that settling them does nothing."""
+
+    @abstractmethod
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        """Report whether all that was settled so far took effect, once the queue has said so."""
+
+
 class Outlet(Protocol):
     """A consumer's end of its channel."""
 
@@ -186,12 +199,6 @@ class Queue(ABC):
         """How long a consumer with these arguments may keep a delivery unsettled."""
         return inf
 
-    def is_superseded(self) -> bool:
-        """Whether its name now belongs to another."""
-        vhost = self.services.catalog.now.vhosts.get(self.record.vhost)
-        successor = vhost.queues.get(self.record.name) if vhost else None
-        return successor is not None and successor.group != self.record.group
-
     @abstractmethod
     async def depth(self) -> Depth: ...
 
@@ -241,18 +248,15 @@ class Queue(ABC):
 
         def on_result(result: Any) -> None:
             self._unconfirmed.pop(gathering, None)
-            if result is GONE or isinstance(result, self.closed_result):
-                self.services.nursery.start_soon(self._resolve_orphans, gathering, count)
-            else:
-                gathering.resolve(self.accepted_count(result, count))
+            gathering.resolve(self._stored_count(result, count))
 
         self._client.submit(operation, on_result, size_bytes + MESSAGE_OVERHEAD_BYTES * count)
 
-    async def _resolve_orphans(self, gathering: _Gathering, count: int) -> None:
-        """Messages go with their deleted queue, unless they may have been for its successor."""
-        is_current = await self.services.catalog.catch_up()
-        is_moot = is_current and not self.is_superseded() and not self.outage()
-        gathering.resolve(count if is_moot else 0)
+    def _stored_count(self, result: Any, count: int) -> int:
+        """Only a commit confirms. A queue that was deleted, closed or lost made none."""
+        if result is GONE or isinstance(result, self.closed_result):
+            return 0
+        return self.accepted_count(result, count)
 
     # Availability
 
@@ -260,6 +264,8 @@ class Queue(ABC):
         """Why there is no point in waiting for this queue, if so."""
         cluster = self.services.cluster
         group = cluster.metadata.registry.groups.get(self.record.group)
+        if group and group.lost:
+            return f"{self.record} has lost its only copy; delete it to start over: {group.lost}"
         if cluster.lookout.is_cut_off and cluster.leader_of(self.record.group) is None:
             return f"{self.record} has no quorum on this side of a network partition"
         if group is None:
@@ -270,8 +276,6 @@ class Queue(ABC):
             return f"{self.record} has been stopped by a fault on node '{node}': {cause}"
         if len(group.holders) > 1:
             return None
-        if group.lost:
-            return f"{self.record} has lost its only copy; delete it to start over: {group.lost}"
         if self._host.absent_s(group.nodes[0]) >= ABANDON_AFTER_S:
             return f"home node '{group.nodes[0]}' of {self.record} is down or inaccessible"
         return None

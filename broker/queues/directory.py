@@ -11,12 +11,15 @@ from raft.host import ABANDON_AFTER_S
 
 
 class Queues:
+    """Opens each queue once, and has it nack what is waiting when it becomes unavailable."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._types: dict[str, QueueType] = {}
         self._open: dict[int, Queue] = {}
         services.cluster.messenger.on_peer_change.append(self._on_peer_change)
         services.cluster.on_group_deleted.append(self._on_group_deleted)
+        services.cluster.on_group_changed.append(self._on_group_changed)
         services.cluster.on_watch.append(self._give_up_if_in_trouble)
 
     def add_type(self, queue_type: QueueType) -> None:
@@ -43,6 +46,10 @@ class Queues:
 
     def _on_group_deleted(self, group: int) -> None:
         self._open.pop(group, None)
+
+    def _on_group_changed(self, group: int) -> None:
+        if queue := self._open.get(group):  # It may have been reported as lost.
+            queue.give_up_if_down()
 
     def _give_up_if_in_trouble(self) -> None:
         cluster = self._services.cluster

@@ -22,6 +22,8 @@ from raft.client import GONE
 
 
 class FifoQueue(Queue):
+    """Sends this node's operations to a queue machine, and passes its news to consumers."""
+
     codec = op.CODEC
     closed_result = op.Closed
 
@@ -29,6 +31,7 @@ class FifoQueue(Queue):
         super().__init__(record, services)
         self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
         self.holder_numbers = count(1)
+        self.revocations = 0  # How often the queue has taken back all that this node held.
         self._known_rules: tuple[int, Rules] | None = None  # With the version of the policies.
 
     @property
@@ -51,6 +54,7 @@ class FifoQueue(Queue):
             if subscription := self.subscriptions.get(news.holder):
                 subscription.on_available()
         else:
+            self.revocations += isinstance(news, op.Revoked)
             for subscription in list(self.subscriptions.values()):
                 if news is GONE:
                     subscription.end()
@@ -94,7 +98,7 @@ class FifoQueue(Queue):
         while True:
             hold = Hold(self, next(self.holder_numbers))
             try:
-                delivery: op.Delivery | None = await self.call(op.Get(hold.number))
+                delivery: op.Delivery | None = await self.call(op.Get(hold.number), hold.on_granted)
             except BaseException:
                 hold.withdraw()
                 raise

@@ -4,6 +4,7 @@ The machine spends only credit that is granted here. That one mechanism bounds p
 prefetch, consumers that do not acknowledge, and sockets that are slow.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from broker.amqp.properties import edit_headers
 from broker.catalog.records import QueueRecord
 from broker.queues import operations as op
 from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
-from broker.queues.base import ConsumerOptions, Outlet
+from broker.queues.base import ConsumerOptions, Outlet, Transactional
 from raft.client import OnResult
 
 if TYPE_CHECKING:
@@ -40,21 +41,52 @@ def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Messa
     return counted
 
 
-class Hold:
+class Hold(Transactional):
     """The messages that one of the machine's holders has. Once revoked, it is ignored there."""
 
     def __init__(self, queue: "FifoQueue", number: int) -> None:
         self.queue, self.number = queue, number
+        self._revocations = queue.revocations
+        self._is_released = False
+
+    def on_granted(self, _: object = None) -> None:
+        """The machine has just created the holder, so earlier revocations do not concern it."""
+        self._revocations = self.queue.revocations
+
+    @property
+    def _is_revoked(self) -> bool:
+        return self._revocations != self.queue.revocations
+
+    @property
+    def is_taken_back(self) -> bool:
+        return self._is_released or self._is_revoked
 
     def settle(self, outcome: op.Outcome, ranges: list[tuple[int, int]]) -> None:
         self.queue.submit(op.Settle(self.number, outcome, ranges))
 
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        """`Settle` has no result, so a `Count` follows it.
+
+        Results and news arrive in the order of the log. If no revocation comes before the counts,
+        the holder still existed when its messages were settled.
+        """
+        if self.is_taken_back or self.queue.outage():
+            on_done(False)
+            return
+
+        def on_result(result: object) -> None:
+            on_done(isinstance(result, op.Counts) and not self._is_revoked)
+
+        self.queue.submit(op.Count(), on_result)
+
     def release(self, on_done: OnResult | None = None) -> None:
+        self._is_released = True
         self.queue.subscriptions.pop(self.number, None)
         self.queue.submit(op.Release(self.number), on_done)
 
     def withdraw(self) -> None:
         """Release it without counting its deliveries as failed."""
+        self._is_released = True
         self.queue.subscriptions.pop(self.number, None)
         self.queue.submit(op.Release(self.number, has_failed=False))
 
@@ -90,6 +122,8 @@ class _Tenure(Hold):
 
 
 class FifoSubscription:
+    """Grants one consumer's credit, and passes its deliveries to its channel."""
+
     def __init__(self, queue: "FifoQueue", options: ConsumerOptions, outlet: Outlet) -> None:
         check_arguments(options.arguments, CONSUMER_CHECKS, "a consumer")
         self._queue, self._options, self._outlet = queue, options, outlet
@@ -111,6 +145,7 @@ class FifoSubscription:
             raise
 
     def _on_subscribed(self, result: Any) -> None:
+        self._tenure.on_granted()
         if result is not None:
             self.end()
         elif self._is_open:

@@ -56,6 +56,8 @@ def due_letter(message: Message) -> DeadLetter:
 
 
 class WaitingRoom(FifoQueue):
+    """One node's use of the group in which a delayed exchange stores its messages."""
+
     gathering_bytes = ENTRY_BYTES
 
     def publish(
@@ -73,11 +75,6 @@ class WaitingRoom(FifoQueue):
             part = messages[start : start + step]
             part_receipt = Receipt(len(part), 1, partial(on_done, start))
             publish(part, size_bytes * len(part) // count, traits, part_receipt)
-
-    def is_superseded(self) -> bool:
-        vhost = self.services.catalog.now.vhosts.get(self.record.vhost)
-        successor = vhost.exchanges.get(self.record.name) if vhost else None
-        return successor is not None and successor.record.group != self.record.group
 
     def enqueue_operation(self, messages: list[Message], traits: Traits) -> tuple[Any, int]:
         enqueue, size_bytes = super().enqueue_operation(messages, traits)

@@ -50,6 +50,8 @@ def _cost_bytes(event: Event) -> int:
 
 
 class Channel:
+    """Carries out one channel's methods in order, and closes the channel on an error."""
+
     def __init__(self, number: int, link: ClientLink, parent: Parent) -> None:
         self.number = number
         self.publishing = Publishing(link, number)
@@ -76,7 +78,8 @@ class Channel:
                 try:
                     await work
                 except AmqpError as error:
-                    self._fail(error, _cause(event))
+                    if not self._is_closing:  # A consumer timeout may have closed it meanwhile.
+                        self._fail(error, _cause(event))
                 work = None
             else:
                 event, cost_bytes = self._backlog.popleft()
@@ -172,9 +175,7 @@ class Channel:
                 await self.consuming.cancel(method.consumer_tag)
                 self._reply(method, m.BasicCancelOk(method.consumer_tag))
             case m.TxCommit():
-                await self.publishing.commit()
-                self.consuming.commit()
-                self._reply(method, m.TxCommitOk())
+                await self._commit(method)
             case m.ChannelClose():
                 self._is_closing = True
                 await self._wind_down()
@@ -184,6 +185,14 @@ class Channel:
                 raise AmqpError(Reply.CHANNEL_ERROR, "second 'channel.open' seen")
             case _:
                 raise AmqpError(Reply.COMMAND_INVALID, f"unexpected method {method.NAME}")
+
+    async def _commit(self, request: m.TxCommit) -> None:
+        """Publishes go first, so that a message is never acknowledged if its result is refused."""
+        self.consuming.require_committable()
+        await self.publishing.commit()
+        await self.consuming.commit()
+        if not self._is_closing:  # Closing meanwhile has rolled the acknowledgements back.
+            self._reply(request, m.TxCommitOk())
 
     def _reply(self, request: m.Method, reply: m.Method) -> None:
         if not getattr(request, "no_wait", False):

@@ -14,6 +14,7 @@ from broker.queues.operations import Outcome
 from broker.session.link import ClientLink
 from broker.session.parcels import Sorter
 from broker.session.timeouts import Watchdog
+from broker.session.transactions import Settlement, require_held, wait_committed
 from broker.session.unacked import Span, Taker, Unacked
 
 MAX_UNSENT_REPLY_BYTES = 16 << 20  # Direct replies to a client this far behind are dropped.
@@ -97,6 +98,8 @@ class Consumer:
 
 
 class Consuming:
+    """Keeps a channel's consumers and unsettled deliveries, and settles them with the queues."""
+
     def __init__(
         self,
         link: ClientLink,
@@ -110,7 +113,7 @@ class Consuming:
         self.prefetch = 0  # For each consumer that starts from now on.
         self.shared_prefetch = 0
         self.prefetched = 0  # Delivered to consumers and not settled, or reserved for that.
-        self.transaction: list[tuple[Outcome, list[Span]]] | None = None
+        self.transaction: list[Settlement] | None = None
         self._next_tag = 1
         self._sorter, self._close_channel = sorter, close_channel
         self._caller: _Caller | None = None
@@ -250,11 +253,17 @@ class Consuming:
         for holding, ranges in by_holding.items():
             holding.settle(outcome, ranges)
 
-    def commit(self) -> None:
+    def require_committable(self) -> None:
+        """Fail a transaction that is known to be in vain, before any of it takes effect."""
+        require_held(self.transaction or [])
+
+    async def commit(self) -> None:
+        """Return once the queues have committed the transaction's settlements."""
         if self.transaction:
-            for outcome, spans in self.transaction:
+            settlements, self.transaction = self.transaction, []
+            for outcome, spans in settlements:
                 self._settle_now(outcome, spans)
-            self.transaction.clear()
+            await wait_committed(settlements)
 
     def rollback(self) -> None:
         if self.transaction:

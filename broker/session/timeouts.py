@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import trio
 
+from broker.queues.base import Transactional
 from broker.queues.operations import Outcome
 from broker.queues.subscription import Hold
 from broker.session.unacked import Taker, Unacked
@@ -13,11 +14,16 @@ from raft.client import OnResult
 CHECK_S = 1.0  # Only while the channel has unsettled deliveries.
 
 
-class _Lapsed:
-    """Holds the deliveries that were taken back, so that a late ack is no error."""
+class _Lapsed(Transactional):
+    """Holds the deliveries that were taken back, so that a late ack names a known tag."""
+
+    is_taken_back = True
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
         """They are no longer the client's to settle."""
+
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        on_done(False)
 
     def release(self, on_done: OnResult | None = None) -> None:
         if on_done:

@@ -21,6 +21,7 @@ from broker.queues.base import (
     Outlet,
     Queue,
     QueueClosedError,
+    Transactional,
 )
 from broker.queues.operations import AMQP_0_9_1
 from broker.streams import operations as op
@@ -38,7 +39,24 @@ DEFAULT_VOTERS = 3
 CANCEL_TIMEOUT_S = 2
 
 
+class _TransactionalSubscription(StreamSubscription, Transactional):
+    """Lets a transaction wait until a tracked consumer's acknowledgements are committed."""
+
+    is_taken_back = False  # A stream requeues nothing.
+
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        if self._tracker is None or self.wishes.tracks_deliveries:
+            on_done(True)  # Its acknowledgements only pace the reader.
+        elif self._stream.outage():
+            on_done(False)
+        else:
+            self._tracker.flush()
+            self._stream.submit(op.Describe(), lambda got: on_done(isinstance(got, op.Description)))
+
+
 class Stream(Queue):
+    """Sends this node's operations to a stream, and passes its news to consumers."""
+
     codec = op.CODEC
     closed_result = op.Closed
 
@@ -129,7 +147,7 @@ class Stream(Queue):
             detail = f"consumer prefetch count is not set for stream {self.record}: use basic.qos"
             raise AmqpError(Reply.PRECONDITION_FAILED, detail)
         wishes = wishes_of(options, await self.dialect(), self.record)
-        subscription = StreamSubscription(self, options, wishes, outlet)
+        subscription = _TransactionalSubscription(self, options, wishes, outlet)
         await subscription.start()
         return subscription
 

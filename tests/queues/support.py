@@ -1,5 +1,7 @@
 """Shorthand for stories about queues."""
 
+import trio
+
 from broker.amqp.fields import canonical
 from broker.catalog.changes import DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
@@ -45,3 +47,15 @@ async def refusal(connecting, act):
     except ConnectionLost as loss:
         return str(loss)
     return None
+
+
+async def without_majority(cluster, queue, kind="quorum"):
+    """Five nodes, of which n1 to n3 still run. The queue was on n3 to n5, and stores nothing."""
+    n1, n2, n3, n4, n5 = await cluster.start(5)
+    await n1.declare(queue, kind)
+    cluster.move(queue, [n3, n4, n5], 3)
+    await trio.sleep(10)
+    n4.crash()
+    n5.crash()
+    await trio.sleep(10)
+    return n1, n2, n3
