@@ -31,6 +31,12 @@ class Nacked(Event, frozen=True):
     digest: str
 
 
+class Returned(Event, frozen=True):
+    """A mandatory message found no queue. Its confirm follows, and promises nothing."""
+
+    digest: str
+
+
 class Delivered(Event, frozen=True):
     digest: str
     queue: str

@@ -1,11 +1,13 @@
 """Whole production nodes on simulated machines, with the switch that joins them."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
 import trio
+from msgspec import structs
 
 from broker.settings import Settings
 from chaos.client import Login
@@ -28,7 +30,10 @@ _POLL_S = 0.02
 
 
 class SimulatedCluster:
-    """Wherever a group is asked for, give its id or the name of its queue in the vhost `/`."""
+    """Holds the machines, their network and their timeline, and finds groups among them.
+
+    Wherever a group is asked for, give its id or the name of its queue in the vhost `/`.
+    """
 
     def __init__(self, random: Random, nursery: trio.Nursery) -> None:
         self.random = random
@@ -36,9 +41,11 @@ class SimulatedCluster:
         self.network = SimulatedNetwork(Random(random.getrandbits(64)))
         self.timeline = Timeline()
         self.nodes: list[SimulatedNode] = []
+        self.outsiders: list[SimulatedNode] = []  # Clones, and machines that were replaced.
         self.limits = Limits(wal_padding_bytes=4 * KIB, ballast_bytes=64 * KIB)  # For new nodes.
         self.on_boot: list[Callable[[SimulatedNode], None]] = []
         self._world = World(random, self.network, self.timeline, nursery, self.on_boot)
+        self._client_addresses: list[Address] = []
 
     def __getitem__(self, name: str) -> SimulatedNode:
         return {node.name: node for node in self.nodes}[name]
@@ -65,7 +72,7 @@ class SimulatedCluster:
 
     def add(self, **settings: Any) -> SimulatedNode:
         """One more machine, still off. Its settings say how it finds the others."""
-        number = len(self.nodes) + 1
+        number = self._next_number()
         usual: dict[str, Any] = {
             "name": f"n{number}",
             "bind": _ip(number),
@@ -77,13 +84,43 @@ class SimulatedCluster:
         self.nodes.append(SimulatedNode(self._world, Settings(**usual | settings), self.limits))
         return self.nodes[-1]
 
+    def replace(self, old: SimulatedNode, join: SimulatedNode) -> SimulatedNode:
+        """A new machine, still off, takes the name and the place of `old`, at another address."""
+        new = self._namesake(old, self._world, {}, join=Address(join.ip, CLUSTER_PORT))
+        self.nodes[self.nodes.index(old)] = new
+        self.outsiders.append(old)
+        old.label, old.stays_off = f"{old.name}-old", True
+        return new
+
+    def clone(self, original: SimulatedNode) -> SimulatedNode:
+        """Another machine, still off, with a copy of the disk. `on_boot` does not hear of it."""
+        copy = self._namesake(original, replace(self._world, on_boot=[]), original.settings.peers)
+        copy.disk.restore(original.disk.image())
+        copy.label = f"{original.name}-clone"
+        self.outsiders.append(copy)
+        return copy
+
+    def _namesake(
+        self, model: SimulatedNode, world: World, peers: Mapping[str, Address], **changes: Any
+    ) -> SimulatedNode:
+        """A machine with the settings of `model` at a new address, which clients will try too."""
+        ip = _ip(self._next_number())
+        peers = {**peers, model.name: Address(ip, CLUSTER_PORT)}
+        settings = structs.replace(model.settings, bind=ip, peers=peers, **changes)
+        node = SimulatedNode(world, settings, model.limits)
+        self._client_addresses.append(node.amqp_address)
+        return node
+
+    def _next_number(self) -> int:
+        return len(self.nodes) + len(self.outsiders) + 1
+
     def others(self, *nodes: SimulatedNode) -> list[SimulatedNode]:
         return [node for node in self.nodes if node not in nodes]
 
     def target(self, messages_per_s: float) -> Target:
         """The cluster as workloads see it."""
-        addresses = [node.amqp_address for node in self.nodes]
-        return Target(self.network.host(CLIENTS_IP), addresses, LOGIN, messages_per_s)
+        self._client_addresses = [node.amqp_address for node in self.nodes]
+        return Target(self.network.host(CLIENTS_IP), self._client_addresses, LOGIN, messages_per_s)
 
     # The network
 
@@ -172,7 +209,7 @@ def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0)
             try:
                 return await main(cluster)
             finally:
-                for node in cluster.nodes:
+                for node in [*cluster.nodes, *cluster.outsiders]:
                     node.discard()
                 nursery.cancel_scope.cancel()
 

@@ -7,6 +7,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from random import Random
 from typing import TypeVar
@@ -18,6 +19,8 @@ from chaos.sim.runtime import sleep_shielded
 from storage.disk import Buffer, File, Lock, Worker
 
 T = TypeVar("T")
+
+_HUNG_POLL_S = 0.1
 
 
 class SimulatedCrash(BaseException):
@@ -46,6 +49,9 @@ class SimulatedDisk:
         self._operations_left: int | None = None
         self._syncs_before_failure: int | None = None
         self.is_down = False
+        self.is_hung = False  # While it is set, no worker's job takes effect or returns.
+        self.hung_jobs = 0  # How many have waited for that.
+        self.on_call: Callable[[], None] | None = None  # Hears of every call, reads included.
 
     # Faults.
 
@@ -82,6 +88,18 @@ class SimulatedDisk:
         """Crash, and come back with a new disk."""
         self.crash()
         self._root, self._unsynced_names = Directory(), []
+
+    def image(self) -> "SimulatedDisk":
+        """A copy as a snapshot of the volume takes it, which is what a power cut would leave."""
+        copy = SimulatedDisk(Random(self._random.getrandbits(64)), self._sector_bytes)
+        copy._root, copy._unsynced_names = deepcopy((self._root, self._unsynced_names))
+        copy.power_cut()
+        return copy
+
+    def restore(self, image: "SimulatedDisk") -> None:
+        """Crash, and come back with the files of `image`."""
+        self.wipe()
+        self._root = deepcopy(image._root)
 
     def flip_bit(self, path: Path, offset: int | None = None) -> int:
         """Flip a bit in the cache and on the medium. Returns the offset of its byte."""
@@ -218,6 +236,8 @@ class SimulatedDisk:
     def _find(self, path: Path) -> Inode | Directory:
         if self.is_down:
             raise SimulatedCrash
+        if self.on_call:
+            self.on_call()
         node: Inode | Directory = self._root
         for name in path.parts[1:] if path.is_absolute() else path.parts:
             if not isinstance(node, Directory):
@@ -258,6 +278,8 @@ class _Handle:
 
 
 class _SimulatedFile(_Handle):
+    """Reads and writes one file's page cache, and syncs it to the medium."""
+
     def __init__(self, disk: SimulatedDisk, inode: Inode, writable: bool) -> None:
         super().__init__(disk, inode)
         self._inode = inode
@@ -311,6 +333,8 @@ class _SimulatedFile(_Handle):
     def _check_alive(self) -> None:
         if self._disk.is_down or self not in self._disk._handles:
             raise SimulatedCrash
+        if self._disk.on_call:
+            self._disk.on_call()
 
     def _check_writable(self) -> None:
         self._check_alive()
@@ -342,6 +366,9 @@ class _SimulatedWorker:
     async def _spend(self, syncs: float) -> None:
         if not self.is_dead:
             await sleep_shielded(self._disk._latency_s(syncs))
+        self._disk.hung_jobs += self._disk.is_hung and not self.is_dead
+        while self._disk.is_hung and not self.is_dead:
+            await sleep_shielded(_HUNG_POLL_S)
         if self.is_dead:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise SimulatedCrash

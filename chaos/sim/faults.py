@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 import trio
 
+from chaos.sim import outages
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.health import group_records
 from chaos.sim.nemesis import Fault, Nemesis
@@ -59,6 +60,29 @@ async def delay(nemesis: Nemesis) -> None:
     network.set_delay(source, destination, delay_s / 2, jitter_s=delay_s)
     await nemesis.linger()
     network.set_delay(source, destination, nemesis.delay_s, nemesis.delay_s)
+
+
+async def lose_request(nemesis: Nemesis) -> None:
+    """One forwarded request vanishes while later ones arrive, until the node's links are reset."""
+    cluster, node = nemesis.cluster, nemesis.victim()
+    if not node.is_ready:
+        return
+    switchboard = node.broker.services.cluster.host.switchboard
+    forward = switchboard.forward
+
+    def lose_one(group: int, request: bytes) -> None:
+        leader = switchboard.leaders.get(group)
+        if leader is None or leader.node == node.name:
+            forward(group, request)
+        else:
+            cluster.timeline.note(node.name, f"a request for group {group} is lost")
+            del vars(switchboard)["forward"]
+
+    vars(switchboard).setdefault("forward", lose_one)
+    await trio.sleep(nemesis.random.uniform(0.3, 1.5))
+    vars(switchboard).pop("forward", None)
+    for other in cluster.others(node):
+        cluster.network.reset_connections(node.ip, other.ip)
 
 
 # Processes and machines
@@ -226,11 +250,16 @@ async def move(nemesis: Nemesis) -> None:
         cluster.move(random.choice(records).id, members, random.randint(fewest, len(members)))
 
 
-DISK_LOSSES = ("wipe", "flip_bit")  # Scenarios with unreplicated queues leave these out.
+# Scenarios with unreplicated queues leave these out.
+DISK_LOSSES = ("wipe", "flip_bit")
+_LONG: tuple[Fault, ...] = (outages.freeze,)
+LONG_FAULTS = tuple(fault.__name__ for fault in _LONG)  # A seed has each of these at most once.
 _ALL: tuple[Fault, ...] = (
-    *(partition, reset, delay),
+    *(partition, reset, delay, lose_request),
     *(crash, crash_in_disk_call, ambush, blackout, stop, pause, jump_clock),
     *(wipe, flip_bit, fail_sync, fill_disk, slow_disk),
     *(snapshot, move),
+    outages.skew_clocks,
+    *_LONG,
 )
 FAULTS: Mapping[str, Fault] = MappingProxyType({fault.__name__: fault for fault in _ALL})

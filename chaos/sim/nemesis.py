@@ -1,6 +1,7 @@
 """Strikes a simulated cluster with overlapping faults, and knows which errors they explain."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import trio
@@ -15,11 +16,14 @@ from chaos.sim.timeline import ERROR_LEVELS, Line
 _DURATIONS_S = (0.005, 0.1, 0.5, 1.5, 2.5, 4.5)
 _GAPS_S = (0.01, 0.2, 0.8, 2.0)
 _SUPERVISE_S = 0.1
+_RECOVERY_S = 20
 
 Fault = Callable[["Nemesis"], Awaitable[None]]
 
 
 class Nemesis:
+    """Schedules faults, restarts nodes, and keeps the loss of data within what is survivable."""
+
     def __init__(self, cluster: SimulatedCluster, auditor: Auditor) -> None:
         self.cluster, self.auditor, self.random = cluster, auditor, cluster.random
         self.delay_s = self.random.choice((0.0002, 0.002, 0.01))  # These two hold between faults.
@@ -27,27 +31,80 @@ class Nemesis:
         self.loses_disks = False  # If so, no group may be shrunk below three voters.
         self.rotten_files: list[Path] = []  # On the suspect.
         self.rotten_entries: list[tuple[int, int, int]] = []  # Its group, incarnation and index.
+        self.violations: list[str] = []  # What faults that check the cluster's response found.
         self._suspect: SimulatedNode | None = None  # Has lost data, or may yet find that it has.
+        self._is_reserved = False  # No fault may lose data, except the one that set this.
         self._excuses: dict[str, list[str]] = {}
+        self._in_force = 0  # Faults that have begun, and neither ended nor asked to be alone.
+        self._exclusive = trio.StrictFIFOLock()
 
-    async def run(self, faults: Mapping[str, Fault], count: int, at_once: bool = False) -> None:
+    async def run(
+        self,
+        faults: Mapping[str, Fault],
+        count: int,
+        at_once: bool = False,
+        only_once: Collection[str] = (),
+    ) -> None:
         """Returns once all are over. Nodes may still be down."""
+        names = self.random.choices(list(faults), k=count if faults else 0)
+        names = [n for at, n in enumerate(names) if n not in only_once or n not in names[:at]]
         self.cluster.network.default_delay = self.delay_s, self.delay_s
         for node in self.cluster.nodes:
             node.disk.sync_latency_s = self.sync_latency_s
         async with trio.open_nursery() as supervision:
             supervision.start_soon(self.supervise)
             async with trio.open_nursery() as strikes:
-                for name in self.random.choices(list(faults), k=count if faults else 0):
+                for name in names:
                     if not at_once:
                         await self._bide_time()
-                    strikes.start_soon(faults[name], self, name=name)
+                    while self._exclusive.locked():
+                        await trio.sleep(_SUPERVISE_S)
+                    self._in_force += 1
+                    strikes.start_soon(self._strike, faults[name], name=name)
             await self.linger()
             supervision.cancel_scope.cancel()
+        self._disarm()
+
+    async def _strike(self, fault: Fault) -> None:
+        await fault(self)
+        self._in_force -= 1
+
+    def _disarm(self) -> None:
         self.cluster.heal()
         for node in self.cluster.nodes:
             node.disk.crash_after(None)
             node.disk.fail_sync_after(None)
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[bool]:
+        """Wait for the other faults to end, and start no more until the block is left.
+
+        Yields whether the cluster became whole again. Only then can a fault demand progress.
+        """
+        self._in_force -= 1
+        async with self._exclusive:
+            while self._in_force:
+                await trio.sleep(_SUPERVISE_S)
+            self._disarm()
+            with trio.move_on_after(_RECOVERY_S):
+                while not self._is_serving():
+                    await trio.sleep(0.25)
+            try:
+                yield self._is_serving() and not self._has_suspect()
+            finally:
+                self._in_force += 1
+
+    def _is_serving(self) -> bool:
+        nodes = [node for node in self.cluster.nodes if not node.stays_off]
+        return all(
+            node.is_ready and not node.disk.is_down and self._is_linked(node, len(nodes) - 1)
+            for node in nodes
+        ) and not any(missing_copies(self.cluster))
+
+    @staticmethod
+    def _is_linked(node: SimulatedNode, peers: int) -> bool:
+        member = node.broker.services.cluster
+        return len(member.messenger.peers) >= peers and not member.lookout.is_cut_off
 
     async def _bide_time(self) -> None:
         """Traffic is thin, so a fault at any old moment would seldom find an entry in flight."""
@@ -89,14 +146,30 @@ class Nemesis:
 
     def expendable(self) -> SimulatedNode | None:
         """A node whose data every group can do without. It then counts as lost until refilled."""
-        if self._suspect and self._has_recovered(self._suspect):
-            self._suspect, self.rotten_files, self.rotten_entries = None, [], []
-        node = self._suspect or self.victim()
+        if self._is_reserved:
+            return None
+        node = self._suspect if self._suspect and self._has_suspect() else self.victim()
         records = [record for record in group_records(self.cluster) if record.durable]
         if not records or any(r.voters < 3 and r.is_held_by(node.name) for r in records):
             return None
         self._suspect = node
         return node
+
+    def reserve(self, node: SimulatedNode) -> None:
+        """No other fault may lose data until `end_reservation`, nor until `node` is refilled."""
+        self._suspect, self._is_reserved = node, True
+
+    def end_reservation(self) -> None:
+        self._is_reserved = False
+
+    def _has_suspect(self) -> bool:
+        if self._suspect and not self._is_reserved and self._has_recovered(self._suspect):
+            self._suspect, self.rotten_files, self.rotten_entries = None, [], []
+        return self._suspect is not None
+
+    def expendable_if_none_is_lost(self) -> SimulatedNode | None:
+        """As `expendable`, but never a node that has lost data already."""
+        return None if self._has_suspect() else self.expendable()
 
     def _has_recovered(self, node: SimulatedNode) -> bool:
         if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.rotten_files)):
@@ -113,7 +186,7 @@ class Nemesis:
 
     def excuse(self, node: SimulatedNode, *texts: str) -> None:
         """From now on, `node` may log errors that contain any of these."""
-        self._excuses.setdefault(node.name, []).extend(texts)
+        self._excuses.setdefault(node.label, []).extend(texts)
 
     def explains(self, node_name: str, error: str) -> bool:
         return any(text in error for text in self._excuses.get(node_name, ()))

@@ -81,12 +81,16 @@ class _Started(trio.TaskStatus[None]):
 
 
 class SimulatedNode:
-    """`settings` and `limits` may be replaced between boots, and the other knobs at any time."""
+    """Starts, stops and harms one machine, and acts as its client.
+
+    `settings` and `limits` may be replaced between boots, and the other knobs at any time.
+    """
 
     process: Node  # Of the latest boot.
 
     def __init__(self, world: World, settings: Settings, limits: Limits) -> None:
         self.name, self.ip = settings.name, settings.bind
+        self.label = self.name  # In the timeline. It differs if another machine has the name too.
         self.settings, self.limits = settings, limits
         self.disk = SimulatedDisk(Random(world.random.getrandbits(64)))
         self.clock_offset_ms = 0
@@ -96,9 +100,10 @@ class SimulatedNode:
         self._world = world
         self._boot: _Boot | None = None
         self._freezer: Freezer | None = None
+        self._is_stuck_in_disk_call = False
 
     def __repr__(self) -> str:
-        return self.name
+        return self.label
 
     # Looking inside
 
@@ -132,11 +137,11 @@ class SimulatedNode:
     # Life and death
 
     def start(self) -> None:
-        """Boot, unless it is running. `await cluster.ready(node)` waits until it serves."""
-        if self._boot is None:
+        """Boot, unless it runs or its disk hangs. `cluster.ready(node)` waits until it serves."""
+        if self._boot is None and not self.disk.is_hung:
             self._boot = boot = _Boot(self.disk)
             self.process = _Node(self.settings, self._environment(boot))
-            self._world.timeline.note(self.name, "start")
+            self._world.timeline.note(self.label, "start")
             self._world.nursery.start_soon(self._run, boot, self.process, name=self.name)
 
     def crash(self) -> None:
@@ -154,13 +159,18 @@ class SimulatedNode:
         self._end("wipe", reset=True)
         self.disk.wipe()
 
+    def restore(self, image: SimulatedDisk) -> None:
+        """Lose power, and go back to what `disk.image()` gave earlier."""
+        self._end("restore from an image", reset=False)
+        self.disk.restore(image)
+
     def restart(self) -> None:
         self.crash()
         self.start()
 
     async def stop(self) -> None:
         """SIGTERM, and wait for the exit."""
-        self._world.timeline.note(self.name, "stop")
+        self._world.timeline.note(self.label, "stop")
         self.resume()
         self.process.stop()
         boot = self._boot
@@ -170,14 +180,34 @@ class SimulatedNode:
     def pause(self) -> None:
         """SIGSTOP: its sockets stay open and its clock runs on."""
         if self._boot and self._boot.task and not self._freezer:
-            self._world.timeline.note(self.name, "pause")
+            self._world.timeline.note(self.label, "pause")
             self._freezer = Freezer(self._boot.task)
 
     def resume(self) -> None:
-        if self._freezer:
-            self._world.timeline.note(self.name, "resume")
+        if self._freezer and not self._is_stuck_in_disk_call:
+            self._world.timeline.note(self.label, "resume")
             self._freezer.thaw()
             self._freezer = None
+
+    def hang_disk(self, every_call: bool = False) -> None:
+        """Jobs on the disk's threads stop returning.
+
+        With `every_call`, the next file call on the event loop freezes the whole process too.
+        """
+        self._world.timeline.note(self.label, "disk hangs", every_call=every_call)
+        self.disk.is_hung = True
+        self.disk.on_call = self._get_stuck if every_call else None
+
+    def release_disk(self) -> None:
+        self._world.timeline.note(self.label, "disk answers again")
+        self.disk.is_hung, self.disk.on_call = False, None
+        if self._is_stuck_in_disk_call:
+            self._is_stuck_in_disk_call = False
+            self.resume()
+
+    def _get_stuck(self) -> None:
+        self.pause()
+        self._is_stuck_in_disk_call = self.is_paused
 
     def discard(self) -> None:
         """End the process without a word to its disk, its peers or the timeline."""
@@ -187,9 +217,10 @@ class SimulatedNode:
             self._boot.is_alive = False
             self._boot.scope.cancel()
         self._boot = self._freezer = None
+        self._is_stuck_in_disk_call = False
 
     def _end(self, how: str, reset: bool) -> None:
-        self._world.timeline.note(self.name, how)
+        self._world.timeline.note(self.label, how)
         self._world.network.crash(self.ip, reset)
         self.discard()
 
@@ -202,7 +233,7 @@ class SimulatedNode:
             random=Random(world.random.getrandbits(64)),
             memory_used_bytes=lambda: self.memory_used_bytes,
             memory_limit_bytes=MEMORY_LIMIT_BYTES,
-            log=world.timeline.logger(self.name, lambda: boot.is_alive),
+            log=world.timeline.logger(self.label, lambda: boot.is_alive),
             storage_limits=self.limits,
         )
 
@@ -217,7 +248,7 @@ class SimulatedNode:
         except* (FatalError, StorageError) as errors:
             if boot.is_alive:
                 self.exits.append(error := next(_leaves(errors)))
-                self._world.timeline.note(self.name, "fatal", level="error", cause=str(error))
+                self._world.timeline.note(self.label, "fatal", level="error", cause=str(error))
         if boot.is_alive:
             self._end("exit", reset=True)
             self.disk.crash()

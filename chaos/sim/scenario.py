@@ -9,6 +9,7 @@ from typing import Any
 
 from chaos.sim import scenarios
 from chaos.sim.cluster import SimulatedCluster
+from chaos.sim.nemesis import Fault
 from chaos.workloads.base import Workload
 from cluster.partitions import MODES
 
@@ -25,7 +26,10 @@ def usual_nodes(random: Random) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Scenario:
-    """Everything random must come from `cluster.random`, or from a workload's stage."""
+    """Names the workloads, the nodes and the faults of one kind of seed.
+
+    Everything random must come from `cluster.random`, or from a workload's stage.
+    """
 
     # Called once the cluster has been founded.
     workloads: Callable[[SimulatedCluster], Sequence[Workload]]
@@ -35,6 +39,8 @@ class Scenario:
     nodes: Callable[[Random], Sequence[dict[str, Any]]] = usual_nodes
     # The names of usual faults to leave out.
     without: Sequence[str] = ()
+    # Faults that every seed of this scenario may draw, whichever of the usual ones it has.
+    faults: Sequence[Fault] = ()
     # Runs last, on the healed cluster, and fails the seed by raising AssertionError.
     check: Action | None = None
     messages_per_s: float = 10

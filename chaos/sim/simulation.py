@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 from chaos.history import Confirmed, select
 from chaos.sim.auditor import Auditor, InvariantError
 from chaos.sim.cluster import SimulatedCluster, run_cluster
-from chaos.sim.faults import DISK_LOSSES, FAULTS
+from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS
 from chaos.sim.health import loose_ends
 from chaos.sim.nemesis import Fault, Nemesis
 from chaos.sim.scenario import Action, Scenario, discover
@@ -76,6 +76,7 @@ async def _run(cluster: SimulatedCluster, scenario: Scenario, verdict: Verdict) 
                 await scenario.check(cluster)
             verdict.failures += _inspect_disks(cluster, nemesis)
     finally:
+        verdict.failures += nemesis.violations
         verdict.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
     verdict.trace = xxh3_64_hexdigest(
         repr((cluster.timeline.lines, auditor.ledgers, seen)).encode()
@@ -89,7 +90,8 @@ async def _found(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis
     for node in cluster.plan(len(each), each, disk_free_limit_bytes=8 * KIB):
         node.start()
     if cluster.random.random() < 0.2:
-        names = [name for name in FAULTS if name not in (*scenario.without, *DISK_LOSSES)]
+        left_out = (*scenario.without, *DISK_LOSSES, *LONG_FAULTS)
+        names = [name for name in FAULTS if name not in left_out]
         for name in cluster.random.sample(names, min(2, len(names))):
             await trio.sleep(cluster.random.uniform(0, 0.02))
             await nemesis.run({name: FAULTS[name]}, 1, at_once=True)
@@ -107,7 +109,7 @@ async def _put_through_trial(
     nemesis.loses_disks = any(name in faults for name in DISK_LOSSES)
 
     async def do_harm() -> None:
-        await nemesis.run(faults, cluster.random.randint(4, 14))
+        await nemesis.run(faults, cluster.random.randint(4, 14), only_once=LONG_FAULTS)
         cluster.nursery.start_soon(nemesis.supervise, True)
 
     workloads, target = scenario.workloads(cluster), cluster.target(scenario.messages_per_s)
@@ -134,7 +136,7 @@ def _inspect_disks(cluster: SimulatedCluster, nemesis: Nemesis) -> list[str]:
         f"inspecting {node}: {problem.message}"
         for node in nodes
         for problem in inspect(node.disk, node.settings.data_dir).problems
-        if not nemesis.explains(node.name, problem.message)
+        if not nemesis.explains(node.label, problem.message)
     ]
 
 
@@ -143,6 +145,7 @@ def _choose_faults(random: Random, scenario: Scenario) -> dict[str, Fault]:
     names = [name for name in FAULTS if name not in scenario.without]
     chosen = random.sample(names, min(len(names), random.choice((3, 5, 8, len(names)))))
     faults = {name: FAULTS[name] for name in chosen}
+    faults |= {fault.__name__: fault for fault in scenario.faults}
     for number, action in enumerate(scenario.actions):
         faults[f"action {number}"] = _as_fault(action)
     return faults

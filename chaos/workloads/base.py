@@ -1,9 +1,9 @@
 """What every workload is given, and what it must offer."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
 
@@ -51,6 +51,24 @@ class Stage:
         """Whether every confirmed message has been received and acknowledged."""
         return not self._owed
 
+    async def idle(self, seconds: float) -> bool:
+        """Wait this long, or until the faults are over. Returns whether they still go on."""
+        with trio.move_on_after(seconds):
+            await self.calm.wait()
+        return not self.calm.is_set()
+
+    async def request(self, name: str, job: Callable[[Client], Awaitable[object]]) -> bool:
+        """As `persist`. Returns False if an attempt got no answer, and so may take effect later."""
+        attempts = 0
+
+        async def attempt(client: Client) -> None:
+            nonlocal attempts
+            attempts += 1
+            await job(client)
+
+        await self.persist(name, attempt)
+        return attempts == 1
+
     async def persist(self, name: str, job: Callable[[Client], Awaitable[object]]) -> None:
         """Run `job` on a connection to a random node, and again on another until it returns."""
         await self.persist_as(Client, self.target.addresses, name, job)
@@ -85,6 +103,19 @@ class Workload(Protocol):
 
     async def run(self, stage: Stage) -> None:
         """Set `stage.ready`, work until `stage.calm`, then finish up. May be cancelled."""
+
+
+class Backstage(Protocol):
+    """What some workloads need besides the client protocols. Only the simulator offers it."""
+
+    def new_name(self, kind: str) -> str:
+        """A name for a client, which no other workload has."""
+
+    async def set_policy(self, name: str, apply_to: str, definition: Mapping[str, Any]) -> None:
+        """Give one queue or exchange a policy in place of its last. Returns once it is answered."""
+
+    def queues_that_committed(self, label: str) -> list[str]:
+        """The names of the queues that have stored the message with this body, deleted or not."""
 
 
 async def declare(client: Client, queue: str, queue_type: str) -> None:

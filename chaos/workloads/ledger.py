@@ -68,6 +68,8 @@ def the_group_skips_nothing(history: History) -> Iterator[Violation]:
 
 @dataclass(frozen=True)
 class Ledger:
+    """Runs the producers and the consumer group, and reads every partition at the end."""
+
     name: str  # Also the name of the super stream.
     segment_bytes: int = 20_000
 
@@ -85,7 +87,7 @@ class Ledger:
         return [f"{self.name}-0", f"{self.name}-1"]
 
     async def run(self, stage: Stage) -> None:
-        await _persist(stage, "creator", self._create)
+        await persist_streaming(stage, "creator", self._create)
         stage.ready.set()
         reached = dict.fromkeys(self.partitions, 0)
         async with trio.open_nursery() as members:
@@ -95,11 +97,11 @@ class Ledger:
                 for stream in self.partitions:
                     for name in ("north", "south"):
                         producer = _Producer(stage, stream, name)
-                        producers.start_soon(_persist, stage, name, producer.produce)
+                        producers.start_soon(persist_streaming, stage, name, producer.produce)
             for stream in self.partitions:
-                await _persist(stage, "auditor", partial(_audit, stage, stream))
-            for audit in list(select(stage.history, Audited)):
-                while reached[audit.stream] < len(audit.digests):
+                await persist_streaming(stage, "auditor", partial(read_all, stage, stream))
+            for found in list(select(stage.history, Audited)):
+                while reached[found.stream] < len(found.digests):
                     await trio.sleep(0.1)
             members.cancel_scope.cancel()
 
@@ -111,7 +113,9 @@ class Ledger:
             raise ConnectionLost(f"not created: {code.name}")
 
 
-async def _persist(stage: Stage, name: str, job: Callable[[StreamClient], Awaitable[None]]) -> None:
+async def persist_streaming(
+    stage: Stage, name: str, job: Callable[[StreamClient], Awaitable[None]]
+) -> None:
     addresses = [Address(each.host, STREAM_PORT) for each in stage.target.addresses]
     await stage.persist_as(StreamClient, addresses, name, job)
 
@@ -121,7 +125,7 @@ def _require_stream(client: StreamClient) -> None:
         raise ConnectionLost(f"a metadata update for {client.dropped[0]}")
 
 
-async def _audit(stage: Stage, stream: str, client: StreamClient) -> None:
+async def read_all(stage: Stage, stream: str, client: StreamClient) -> None:
     size = (await client.stats(stream))["committed_offset"] + 1
     await client.subscribe(0, stream)
     while (held := len(client.inbox)) < size:
@@ -188,7 +192,7 @@ class _Member:
 
     async def work_for_ever(self) -> None:
         while True:
-            await _persist(self._stage, self._name, self._work_a_while)
+            await persist_streaming(self._stage, self._name, self._work_a_while)
 
     async def _work_a_while(self, client: StreamClient) -> None:
         ledger, self._next_offsets = self._ledger, {}

@@ -21,9 +21,12 @@ _FIRST = {"x-stream-offset": "first"}
 
 @dataclass(frozen=True)
 class StreamTraffic:
+    """Runs publishers and readers of one stream over AMQP, and replays it at the end."""
+
     name: str  # Also the name of the stream.
     keeping: Keeping = field(default_factory=Keeping)
     segment_bytes: int = 20_000
+    max_age: str | None = None  # Longer than the run, so it allows nothing to be dropped.
 
     @property
     def checkers(self) -> Sequence[checkers.Checker]:
@@ -64,6 +67,8 @@ class StreamTraffic:
         }
         if self.keeping.max_length is not None:
             arguments["x-max-length"] = self.keeping.max_length
+        if self.max_age is not None:
+            arguments["x-max-age"] = self.max_age
         if self.keeping.is_compacted:
             arguments["x-stream-compaction-key"] = "key"
         await client.call(

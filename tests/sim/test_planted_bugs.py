@@ -1,19 +1,27 @@
 """The checks bite: each bug is planted alone, and an early seed must fail for the right reason."""
 
 import re
+from copy import deepcopy
 
 import pytest
 import trio
 from msgspec.structs import replace
 
+from broker.queues.base import Receipt
 from broker.queues.machine import QueueMachine
-from broker.queues.operations import Enqueue
+from broker.queues.operations import Enqueue, Outcome, Settle
 from broker.queues.state import QueueState
 from broker.queues.subscription import FifoSubscription
+from broker.streams.machine import StreamMachine
+from chaos.sim.backstage import SimulatedBackstage
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
 from chaos.sim.simulation import run_scenario
+from chaos.workloads.backlog import Backlog
+from chaos.workloads.fencing import Fencing
+from chaos.workloads.routing import FanOut
 from chaos.workloads.traffic import Traffic
+from chaos.workloads.transactions import Transactions
 from raft.client import GroupClient
 from raft.config import Configuration
 from raft.core import NOBODY, Core
@@ -24,10 +32,14 @@ from storage import files
 SEEDS = range(1, 41)
 
 
-def assert_caught(symptom, *faults):
+def traffic(cluster):
+    return Traffic("quorum", "quorum")
+
+
+def assert_caught(symptom, *faults, workload=traffic):
     """Only the faults that can expose the bug are drawn, which keeps the search short."""
     scenario = Scenario(
-        lambda cluster: [Traffic("quorum", "quorum")],
+        lambda cluster: [workload(cluster)],
         nodes=lambda random: [{}] * 3,
         without=[name for name in FAULTS if name not in faults],
     )
@@ -157,3 +169,82 @@ def test_dropping_what_a_consumer_held_when_it_hangs_up(monkeypatch):
 def test_never_taking_back_what_a_dead_node_held(monkeypatch):
     monkeypatch.setattr(QueueMachine, "abandon", lambda *_: None)
     assert_caught("for a client of n. that has gone", "crash")
+
+
+def test_ignoring_the_ack_of_a_redelivery(monkeypatch):
+    apply = QueueMachine.apply
+
+    def keep_what_was_redelivered(machine, context, operation):
+        is_ack = isinstance(operation, Settle) and operation.outcome is Outcome.DONE
+        if is_ack and (holder := machine.holders.by_key.get((context.node, operation.holder))):
+            again = {
+                run.first + n for run in holder.runs() if run.returns for n in range(run.count)
+            }
+            ids = [first + n for first, count in operation.ranges for n in range(count)]
+            operation = replace(operation, ranges=[(each, 1) for each in ids if each not in again])
+        return apply(machine, context, operation)
+
+    monkeypatch.setattr(QueueMachine, "apply", keep_what_was_redelivered)
+    assert_caught(
+        "came again after its ack was committed", "snapshot", workload=lambda _: Transactions("q")
+    )
+
+
+def test_a_snapshot_that_forgets_the_lower_priorities(monkeypatch):
+    snapshot = QueueMachine.snapshot
+
+    def keep_the_highest_priority(machine):
+        whole = machine.state.ready
+        machine.state.ready = ready = deepcopy(whole)
+        while len(ready.lanes) > 1:
+            ready.take(ready.lanes[-1], 1)
+        try:
+            return snapshot(machine)
+        finally:
+            machine.state.ready = whole
+
+    monkeypatch.setattr(QueueMachine, "snapshot", keep_the_highest_priority)
+    assert_caught(
+        r"of publisher[14]\S* to q was confirmed but never delivered",
+        "snapshot",
+        "blackout",
+        workload=lambda _: Backlog("q", priorities=(1, 4, 9)),
+    )
+
+
+def test_confirming_after_the_first_of_several_queues(monkeypatch):
+    start = Receipt.__init__
+    monkeypatch.setattr(
+        Receipt,
+        "__init__",
+        lambda receipt, count, queues, on_done: start(receipt, count, min(queues, 1), on_done),
+    )
+    assert_caught(
+        "was confirmed before fan-steady. had committed it",
+        "crash",
+        "partition",
+        workload=lambda cluster: FanOut("fan", SimulatedBackstage(cluster)),
+    )
+
+
+def test_accepting_a_fenced_producer(monkeypatch):
+    append = StreamMachine._append_once
+
+    def honour_any_claim(machine, context, operation):
+        return append(machine, context, replace(operation, claim=machine.state.claims))
+
+    monkeypatch.setattr(StreamMachine, "_append_once", honour_any_claim)
+    assert_caught("of a fenced producer was accepted", "crash", workload=lambda _: Fencing("s"))
+
+
+def test_a_session_that_accepts_a_gap(monkeypatch):
+    admit = ReplicatedState._admit
+
+    def skip_ahead(state, request):
+        session = state.sessions.get(request.node)
+        if session and session.boot_id == request.boot_id:
+            session.sequence = max(session.sequence, request.sequence - 1)
+        return admit(state, request)
+
+    monkeypatch.setattr(ReplicatedState, "_admit", skip_ahead)
+    assert_caught("was confirmed but never delivered", "lose_request")

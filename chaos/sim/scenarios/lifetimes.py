@@ -52,7 +52,7 @@ async def every_replica_follows_the_policies(cluster: SimulatedCluster) -> None:
 SCENARIO = Scenario(
     workloads,
     actions=[change_a_policy] * 4,
-    without=["jump_clock"],
+    without=["jump_clock", "skew_clocks"],
     check=every_replica_follows_the_policies,
     weight=2,
 )

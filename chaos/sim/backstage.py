@@ -1,0 +1,104 @@
+"""What workloads need of a simulated cluster besides its client protocols."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import trio
+from msgspec import msgpack
+
+from broker.amqp.errors import AmqpError
+from broker.amqp.fields import canonical
+from broker.catalog.changes import PutPolicy
+from broker.catalog.records import PolicyRecord
+from broker.queues.machine import QueueMachine
+from broker.queues.operations import Enqueue
+from chaos.sim.cluster import SimulatedCluster
+from chaos.sim.node import SimulatedNode
+from raft.machine import Context
+
+_CHANGE_TIMEOUT_S = 10
+
+
+class SimulatedBackstage:
+    """Sets policies as the HTTP API would, and notes which queues commit which messages.
+
+    It must be made before the queues that it is asked about.
+    """
+
+    def __init__(self, cluster: SimulatedCluster) -> None:
+        self._cluster = cluster
+        self._numbers = count(1)
+        self._queue_names: dict[int, str] = {}  # By group.
+        self._groups: dict[bytes, dict[int, None]] = {}  # Those that stored each body.
+        cluster.on_boot.append(self._watch_node)
+        for node in cluster.nodes:
+            if node.groups:
+                self._watch_node(node)
+
+    def new_name(self, kind: str) -> str:
+        return f"{kind}{next(self._numbers)}"
+
+    # Policies
+
+    async def set_policy(self, name: str, apply_to: str, definition: Mapping[str, Any]) -> None:
+        """Each is a new policy above the last, so one that lands late changes nothing."""
+        cluster, number, pattern = self._cluster, next(self._numbers), f"^{re.escape(name)}$"
+        table = canonical(dict(definition))
+        policy = PolicyRecord("/", f"policy{number}", pattern, table, apply_to, priority=number)
+        answered = trio.Event()
+
+        async def put(node: SimulatedNode) -> None:
+            with suppress(AmqpError):
+                await node.broker.services.catalog.change(PutPolicy(policy))
+                answered.set()
+
+        while not answered.is_set():
+            node = cluster.random.choice(cluster.nodes)
+            if not node.is_ready or node.is_paused:
+                await trio.sleep(0.2)
+                continue
+            cluster.timeline.note(node.name, f"ask for a policy on {name}: {definition}")
+            node.broker.services.nursery.start_soon(put, node)
+            with trio.move_on_after(_CHANGE_TIMEOUT_S):
+                await answered.wait()
+
+    # Commits
+
+    def queues_that_committed(self, label: str) -> list[str]:
+        groups = self._groups.get(label.encode(), ())
+        return [self._queue_names[group] for group in groups if group in self._queue_names]
+
+    def _watch_node(self, node: SimulatedNode) -> None:
+        services = node.broker.services
+        host = services.cluster.host
+        start = host.start
+
+        def start_and_watch(log: Any, *arguments: Any, **keywords: Any) -> None:
+            start(log, *arguments, **keywords)
+            if (group := host.groups.get(log.group)) and isinstance(group.machine, QueueMachine):
+                self._watch_machine(group.id, group.machine)
+
+        def learn_names() -> None:
+            for group, record in services.catalog.now.queues.items():
+                self._queue_names[group] = record.name
+
+        vars(host)["start"] = start_and_watch
+        services.cluster.on_metadata_change.append(learn_names)
+        services.cluster.on_group_changed.append(lambda _: learn_names())
+
+    def _watch_machine(self, group: int, machine: QueueMachine) -> None:
+        apply = machine.apply
+
+        def apply_and_note(context: Context, operation: Any) -> Any:
+            stored_before = machine.state.totals.published
+            result = apply(context, operation)
+            if isinstance(operation, Enqueue):
+                stored = machine.state.totals.published - stored_before
+                for _, _, body, *_ in msgpack.decode(operation.messages)[:stored]:
+                    self._groups.setdefault(body, {})[group] = None
+            return result
+
+        vars(machine)["apply"] = apply_and_note

@@ -1,0 +1,96 @@
+"""The stream protocol: a producer goes on publishing after another has declared its name."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from broker.stream_protocol import wire
+from broker.stream_protocol.wire import Code, Key
+from broker.streams.entries import entry_of
+from chaos import checkers
+from chaos.checkers import Checker, Violation
+from chaos.client import ConnectionLost
+from chaos.history import Confirmed, Event, History, Published, select
+from chaos.stream_client import StreamClient, publish_frame
+from chaos.workloads.base import Stage
+from chaos.workloads.ledger import Audited, persist_streaming, read_all
+
+_PRODUCER = "the-writer"
+
+
+class Fenced(Event, frozen=True):
+    """The message was sent after a newer producer's declaration of the name had been answered."""
+
+    digest: str
+
+
+def a_fenced_producer_stores_nothing(history: History) -> Iterator[Violation]:
+    accepted = {event.digest for event in select(history, Confirmed)}
+    accepted.update(digest for each in select(history, Audited) for digest in each.digests)
+    for fenced in select(history, Fenced):
+        if fenced.digest in accepted:
+            yield Violation(fenced.at_s, f"{fenced.digest} of a fenced producer was accepted")
+
+
+def each_confirmed_message_is_stored_once(history: History) -> Iterator[Violation]:
+    for each in select(history, Audited):
+        copies = Counter(each.digests)
+        for confirm in select(history, Confirmed):
+            if copies[confirm.digest] != 1:
+                what = f"{each.stream} holds {confirm.digest} {copies[confirm.digest]} times"
+                yield Violation(confirm.at_s, what)
+
+
+@dataclass(frozen=True)
+class Fencing:
+    """Producers take one name from each other. Ids only rise, so none passes for a repeat."""
+
+    name: str  # Also the name of the stream.
+    checkers: Sequence[Checker] = (
+        a_fenced_producer_stores_nothing,
+        each_confirmed_message_is_stored_once,
+        checkers.the_broker_keeps_to_the_protocol,
+        checkers.work_resumes_after_the_faults,
+    )
+
+    async def run(self, stage: Stage) -> None:
+        await persist_streaming(stage, "creator", self._create)
+        stage.ready.set()
+        ids, is_last = count(1), False
+        while not is_last:
+            is_last = stage.calm.is_set()
+            await persist_streaming(stage, "older", partial(self._be_displaced, stage, ids))
+        await persist_streaming(stage, "auditor", partial(read_all, stage, self.name))
+
+    async def _create(self, client: StreamClient) -> None:
+        code = await client.code_of(Key.CREATE, wire.text(self.name), wire.table({}))
+        if code not in (Code.OK, Code.STREAM_ALREADY_EXISTS):
+            raise ConnectionLost(f"not created: {code.name}")
+
+    async def _be_displaced(self, stage: Stage, ids: Iterator[int], client: StreamClient) -> None:
+        await self._produce(stage, ids, client)
+        await persist_streaming(stage, "newer", partial(self._produce, stage, ids))
+        await client.pause(stage.random.choice((0, 0.5)))
+        number = next(ids)
+        stage.record(Fenced(str(number)))
+        await self._publish(stage, number, client)
+
+    async def _produce(self, stage: Stage, ids: Iterator[int], client: StreamClient) -> None:
+        await client.declare_publisher(0, self.name, _PRODUCER)
+        for _ in range(stage.random.randint(1, 4)):
+            if not await self._publish(stage, next(ids), client):
+                raise ConnectionLost("the producer was dropped")
+            await client.pause(1 / stage.target.messages_per_s)
+
+    async def _publish(self, stage: Stage, number: int, client: StreamClient) -> bool:
+        """Whether it was confirmed."""
+        stage.record(Published(str(number), self.name, _PRODUCER, number))
+        client.send(publish_frame(0, [(number, entry_of(b"%d" % number))]))
+        await client.until(
+            lambda: number in client.confirmed or client.dropped or client.errors, "an answer"
+        )
+        if number in client.confirmed:
+            stage.record(Confirmed(str(number)))
+        return number in client.confirmed
