@@ -46,13 +46,17 @@ class Flow:
                 self._log.info("resource alarms cleared")
             self._set_alarms(name, alarms)
             self._cluster.messenger.tell_all(ALARMS, alarms)
+        if self.alarms and not self.blocking_alarms:  # The node with the alarm may have failed.
+            self._waiting.unpark_all()
 
     def _measure(self) -> list[str]:
         store, spool = self._cluster.holdings.store, self._cluster.holdings.spool
+        # A hung disk's backlog no longer grows, and waiting for it would be waiting for ever.
+        unsynced_bytes = 0 if self._cluster.disk_monitor.is_hung else store.pending_bytes
         is_low = {
             DISK: store.is_full or store.free_bytes() < self._disk_free_limit_bytes,
             MEMORY: self.memory_used_bytes() > self.memory_limit_bytes
-            or store.pending_bytes + spool.pending_bytes > MAX_UNSYNCED_BYTES,
+            or unsynced_bytes + spool.pending_bytes > MAX_UNSYNCED_BYTES,
         }
         return [resource for resource, low in is_low.items() if low]
 
@@ -69,12 +73,13 @@ class Flow:
 
     @property
     def blocking_alarms(self) -> list[str]:
-        """A non-voter that is short of something falls behind, and stops only its own clients."""
+        """No confirm waits for a non-voter or a failed node, so those stop only their clients."""
         nodes, own = self._cluster.metadata.registry.nodes, self._cluster.name
+        working = self._cluster.working_nodes()
         return [
             resource
             for name, low in self.alarms.items()
-            if name == own or (name in nodes and nodes[name].role != NON_VOTER)
+            if name == own or (name in nodes and nodes[name].role != NON_VOTER and name in working)
             for resource in low
         ]
 

@@ -1,4 +1,4 @@
-"""Turns clients away while this node is paused or drained, so that they move to another."""
+"""Turns clients away while this node is paused, drained or failed, so that they move on."""
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.queues.base import Services
@@ -7,6 +7,7 @@ from cluster.network import Address, Listener, Socket
 
 PAUSED = "this node is paused: it cannot reach a majority of the cluster"
 DRAINING = "this node is being drained for maintenance"
+DISK_HUNG = "this node has failed: its disk does not answer"
 REVOKED = "this node was unreachable for too long, and its exclusive queues were deleted"
 
 
@@ -22,13 +23,17 @@ class Gate:
         own = self._cluster.own
         if own and not own.is_in_service:
             return DRAINING
-        return PAUSED if self._cluster.lookout.is_paused else None
+        if self._cluster.lookout.is_paused:
+            return PAUSED
+        return DISK_HUNG if self._cluster.disk_monitor.is_hung else None
 
     def guard(self, listener: Listener) -> Listener:
         return _Guarded(listener, self)
 
     def _review(self) -> None:
-        if reason := self.refusal:
+        reason = self.refusal
+        # Other nodes' replicas can serve the clients here, as long as the metadata is current.
+        if reason and not (reason == DISK_HUNG and self._cluster.lease.is_held):
             for connection in self._clients.connections:
                 connection.fail(AmqpError(Reply.CONNECTION_FORCED, reason))
 

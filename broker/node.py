@@ -35,8 +35,11 @@ from broker.tls.sockets import TlsListener
 from broker.topology import Topology
 from cluster.cluster import Cluster, Membership
 from cluster.holdings import Holdings, open_holdings
+from cluster.identity import Identity
 from cluster.links import Credentials
 from cluster.network import Address, Listener, Network
+from cluster.startup_check import StartupCheck, Verdict
+from cluster.sync_marks import StoredMarks
 from raft.group import WallClock
 from storage.directory import DataDirectory
 from storage.disk import Disk
@@ -75,7 +78,7 @@ class Node:
         self._expulsion = ""
         self._environment = environment
         self._stop_wanted = trio.Event()
-        self._joining = trio.CancelScope()
+        self._opening, self._joining = trio.CancelScope(), trio.CancelScope()
 
     @property
     def is_ready(self) -> bool:
@@ -88,6 +91,7 @@ class Node:
     def stop(self) -> None:
         """Make `run` hand over, close its clients and files, and return."""
         self._stop_wanted.set()
+        self._opening.cancel()  # It may be waiting for its peers.
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Cancelling it is like a crash. Raises FatalError or StorageError, perhaps in a group."""
@@ -98,10 +102,13 @@ class Node:
             peers = stack.enter_context(closing(await self._listen("cluster_port")))
             amqp = await self._listen_for_clients(stack, "amqp_port", "amqps_port")
             stream = await self._listen_for_clients(stack, "stream_port", "stream_tls_port")
-            limits, random, log = environment.storage_limits, environment.random, environment.log
-            holdings = open_holdings(directory, settings.name, limits, random, log)
+            self._started_at, credentials = trio.current_time(), self._credentials()
+            with self._opening:
+                holdings = await self._open(directory, peers, credentials)
+            if self._opening.cancelled_caught:
+                return
             async with trio.open_nursery() as nursery:
-                self.broker = self._build(holdings, nursery)
+                self.broker = self._build(holdings, credentials, nursery)
                 self.clients = ClientServer(self.broker)
                 self.gate = Gate(self.broker.services, self.clients)
                 self.broker.services.cluster.on_expelled = self._on_expelled
@@ -115,6 +122,21 @@ class Node:
                 nursery.cancel_scope.cancel()
         if self._expulsion:
             raise FatalError(self._expulsion)
+
+    async def _open(
+        self, directory: DataDirectory, peers: Listener, credentials: Credentials
+    ) -> Holdings:
+        settings, env = self.settings, self._environment
+
+        async def ask_peers(identity: Identity, marks: StoredMarks) -> Verdict:
+            addresses = {**identity.others, **settings.peers, identity.name: settings.join}
+            silence_s = settings.silence_timeout_s
+            check = StartupCheck(identity, marks, env.network, credentials, silence_s, env.log)
+            return await check.run(peers, list(filter(None, addresses.values())))
+
+        return await open_holdings(
+            directory, settings.name, ask_peers, env.storage_limits, env.random, env.log
+        )
 
     def _on_expelled(self, reason: str) -> None:
         """For a node that was asked to leave, being forgotten is the expected end."""
@@ -140,7 +162,7 @@ class Node:
         except OSError as error:
             raise cannot_listen(address, setting, error) from error
 
-    def _build(self, holdings: Holdings, nursery: trio.Nursery) -> Broker:
+    def _build(self, holdings: Holdings, credentials: Credentials, nursery: trio.Nursery) -> Broker:
         settings, env = self.settings, self._environment
         membership = Membership(
             settings.address,
@@ -148,7 +170,7 @@ class Node:
             settings.role,
             settings.peers,
             settings.join,
-            self._credentials(),
+            credentials,
             settings.silence_timeout_s,
             settings.promote_after,
             settings.partition_handling,
@@ -160,7 +182,7 @@ class Node:
         )
         catalog = CatalogView(cluster)
         services = Services(
-            settings, cluster, catalog, Timers(), nursery, env.clock, env.random, env.log
+            settings, cluster, catalog, Timers(), nursery, cluster.clock.now_ms, env.random, env.log
         )
         queues = Queues(services)
         router = Router(services, queues)
@@ -187,7 +209,7 @@ class Node:
             settings.default_user, settings.default_pass, ("administrator",), services.random
         )
         with self._joining:
-            await services.cluster.join(peers, wrap(Bootstrap(administrator)))
+            await services.cluster.join(peers, wrap(Bootstrap(administrator)), self._started_at)
         if self._joining.cancel_called:
             return
         self.broker.flow.check()  # Before the first publisher.

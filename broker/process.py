@@ -12,6 +12,7 @@ import psutil
 import structlog
 import trio
 
+from broker import watchdog
 from broker.errors import FatalError
 from broker.http import server
 from broker.node import Environment, Node
@@ -27,6 +28,21 @@ CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory
 GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections find nothing.
 
 
+class _SuspendAwareClock(trio.abc.Clock):
+    """Trio's clock. It goes on while the machine is suspended, so a lease runs out then too."""
+
+    _ID = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # On macOS, the latter does so.
+
+    def start_clock(self) -> None:
+        """It is always running."""
+
+    def current_time(self) -> float:
+        return time.clock_gettime(self._ID)
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        return deadline - self.current_time()
+
+
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
     _raise_file_limit()
@@ -34,7 +50,7 @@ def serve(settings: Settings) -> None:
     gc.set_threshold(GC_THRESHOLD)
     gc.enable()
     try:
-        trio.run(_run, settings)
+        trio.run(_run, settings, clock=_SuspendAwareClock())
     except* (FatalError, StorageError, CredentialsError) as group:
         cause: BaseException = group
         while isinstance(cause, BaseExceptionGroup):
@@ -50,13 +66,19 @@ async def _run(settings: Settings) -> None:
             async def run_node(task_status: trio.TaskStatus[None]) -> None:
                 await node.run(task_status)
                 nursery.cancel_scope.cancel()
+                await trio.sleep_forever()  # It may have been stopped before it had started.
 
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                watchdog.limit_shutdown()
+                node.stop()
+
+            nursery.start_soon(stop_on_signal)
             await nursery.start(run_node)
+            watchdog.watch_event_loop()
             nursery.start_soon(server.serve, node)
             if node.certificates:
                 nursery.start_soon(node.certificates.watch)
-            async for _ in signals:
-                node.stop()
 
 
 def _environment(settings: Settings) -> Environment:

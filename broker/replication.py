@@ -102,4 +102,4 @@ class Replication:
         if record and group and group.durable:
             goal = goal_of(record, self._catalog.definition_for(record))
             if goal != group.goal:
-                self._cluster.submit(AimGroup(group_id, goal, self._cluster.reachable()))
+                self._cluster.submit(AimGroup(group_id, goal, self._cluster.working_nodes()))

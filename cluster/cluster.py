@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Generic, Protocol
+from typing import Generic, NamedTuple, Protocol
 
 import trio
 from msgspec import msgpack
@@ -11,16 +11,23 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata, partitions
 from cluster.administration import Administration
+from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.bridges import Bridges
+from cluster.clock import AgreedClock
+from cluster.disk_monitor import DiskMonitor
 from cluster.founding import Founder
 from cluster.holdings import Holdings
-from cluster.identity import Founding, new_id
+from cluster.identity import Founding
 from cluster.joining import AddressBook, Reception
+from cluster.leases import AWAIT_APPLIED, ChangeBarrier, RoutingLease
 from cluster.links import Credentials, Hello, Links
 from cluster.lookout import Lookout
-from cluster.messenger import Messenger, Procedure
+from cluster.losses import LossDetector
+from cluster.mark_exchange import MarkExchange
+from cluster.messenger import Messenger
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.network import Address, Listener, Network
+from cluster.partial_cuts import UnreachableLeaders
 from cluster.reconciler import Reconciler
 from cluster.registry import (
     METADATA_GROUP,
@@ -30,6 +37,7 @@ from cluster.registry import (
     Registry,
     found_metadata_group,
 )
+from cluster.startup_check import START_ALONE_AFTER_S
 from cluster.steering import Steering
 from cluster.upgrades import UpgradeHold
 from raft.group import Group, Label, WallClock
@@ -38,15 +46,12 @@ from raft.machine import Kind
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
-SPREAD_TIMEOUT_S = 2.0  # How long a change waits for a node that is reachable but behind.
 HANDOVER_TIMEOUT_S = 3.0
-START_ALONE_AFTER_S = 5.0
+LINK_UP_S = 0.5  # The least that a starting node waits for its links and an election.
 WATCH_S = 0.25
 VISIT_EVERY_S = 2.0
 DISK_REPORT_S = 30.0
 DISK_REPORT_RATIO = 1.25
-
-AWAIT_APPLIED = Procedure("await-applied", int, bool)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,15 @@ class _MetadataLabel(Label, frozen=True):
     applied_index: int = 0  # So that a node which starts without a majority knows what exists.
 
 
+class _CatalogChange(NamedTuple):
+    """The last change of the catalog that this node has applied."""
+
+    machine: object
+    number: int
+    log_index: int
+    applied_at: float
+
+
 class Keeper(Protocol):
     """Does for one kind of group what its machine cannot: whatever needs a clock or a client."""
 
@@ -86,14 +100,14 @@ class Cluster(Generic[CatalogT]):
         membership: Membership,
         new_catalog: Callable[[], CatalogT],
         network: Network,
-        clock: WallClock,
+        wall_clock: WallClock,
         random: Random,
         nursery: trio.Nursery,
         log: FilteringBoundLogger,
     ) -> None:
         self.holdings, self.membership = holdings, membership
         self.name = holdings.identity.name
-        self.boot_id = new_id(random)
+        self.boot_id = holdings.boot_id
         self.metadata = MetadataMachine(new_catalog())  # This view never goes back in time.
         self.applied_index = 0
         self.elections_won = 0
@@ -106,6 +120,7 @@ class Cluster(Generic[CatalogT]):
         self.on_expelled: Callable[[str], None] = lambda reason: None
         self._has_caught_up = False  # Since this boot.
         self._owed_index = 0
+        self._catalog_change = _CatalogChange(None, 0, 0, trio.current_time())
         self._random, self._nursery, self._log = random, nursery, log
         self._keepers: dict[str, Keeper] = {}
         self._kinds = {
@@ -115,8 +130,10 @@ class Cluster(Generic[CatalogT]):
         self._reconciled_registry = self.metadata.registry
 
         self.messenger = messenger = Messenger(nursery)
+        self.alarms = FaultAlarms(messenger)
+        self.clock = AgreedClock(wall_clock, messenger, holdings, self.alarms, log)
         self.host = messenger.host = Host(
-            self.name, self.boot_id, self._kinds, messenger, self, clock, random, log
+            self.name, self.boot_id, self._kinds, messenger, self, self.clock.now_ms, random, log
         )
         messenger.links = Links(
             network, membership.credentials, self._hello, messenger, log, membership.silence_s
@@ -126,19 +143,30 @@ class Cluster(Generic[CatalogT]):
         self._client = self.host.switchboard.client(METADATA_GROUP, metadata.CODEC)
         self._client.on_news = lambda news: self.on_revoked()
         self.host.outbox.pacer.bytes_per_s = membership.copy_bytes_per_s
-        self._assemble(clock)
+        self._assemble()
 
-    def _assemble(self, clock: WallClock) -> None:
+    def _assemble(self) -> None:
         holdings, membership, messenger = self.holdings, self.membership, self.messenger
         registry, log = lambda: self.metadata.registry, self._log
-        self.reconciler = Reconciler(messenger, holdings.store, holdings.spool, self._random, log)
+        self.reconciler = Reconciler(
+            messenger, holdings.store, holdings.spool, self.alarms, self._random, log
+        )
         is_holding = membership.holds_upgrade
         self.upgrade = UpgradeHold(messenger, registry, self._register_again, is_holding)
         bridges = Bridges(messenger)
-        self._steering = Steering(self.host, registry, bridges, membership.promote_after_s, log)
+        self._steering = Steering(
+            self.host, registry, bridges, self.alarms, membership.promote_after_s, log
+        )
         self.administration = Administration(messenger, self._steering, registry, self.change)
         setting = membership.partition_handling
-        self.lookout = Lookout(messenger, registry, self.catch_up, setting, clock, log)
+        self.lookout = Lookout(messenger, registry, self.catch_up, setting, self.clock.now_ms, log)
+        self.lease = RoutingLease(self.catch_up)
+        self._barrier = ChangeBarrier(messenger, registry, self._wait_applied, self.working_nodes)
+        self.disk_monitor = DiskMonitor(self.host, holdings.store, self.alarms, log)
+        self.unreachable_leaders = UnreachableLeaders(messenger, self.lookout.unreachable)
+        self._losses = LossDetector(messenger, registry, self.catch_up)
+        self._marks = MarkExchange(messenger, holdings, registry, lambda why: self.on_expelled(why))
+        messenger.links.on_greeted = self._marks.compare
         Reception(messenger, holdings, self._current_registry, self.change)
         self._book = AddressBook(messenger, holdings, membership.peers, membership.seed, log)
         founders = [] if membership.seed or holdings.identity.others else list(membership.peers)
@@ -155,6 +183,10 @@ class Cluster(Generic[CatalogT]):
     def reachable(self) -> list[str]:
         return [self.name, *self.messenger.peers]
 
+    def working_nodes(self) -> list[str]:
+        """The reachable nodes whose disk answers."""
+        return [node for node in self.reachable() if DISK_HUNG not in self.alarms.of(node)]
+
     def leader_of(self, group: int) -> str | None:
         leader = self.host.switchboard.leaders.get(group)
         return leader.node if leader else None
@@ -162,10 +194,11 @@ class Cluster(Generic[CatalogT]):
     def _hello(self) -> Hello:
         identity = self.holdings.identity
         cluster_id = identity.founding.cluster_id if identity.founding else 0
-        return Hello(self.name, identity.node_id, self.boot_id, cluster_id)
+        return Hello(self.name, identity.node_id, self.boot_id, cluster_id, self._marks.report())
 
     def _is_welcome(self, hello: Hello) -> bool:
-        return hello.node_id not in self.metadata.registry.state.forgotten
+        is_forgotten = hello.node_id in self.metadata.registry.state.forgotten
+        return not is_forgotten and self._marks.may_link(hello)
 
     def _own_record(self) -> NodeRecord:
         membership, node_id = self.membership, self.holdings.identity.node_id
@@ -175,8 +208,9 @@ class Cluster(Generic[CatalogT]):
         return NodeRecord(self.name, node_id, host, port, *traits)
 
     def _application(self) -> metadata.NodeStarted:
-        loss = self.holdings.identity.loss
-        return metadata.NodeStarted(self._own_record(), loss, self.upgrade.supported_version)
+        identity, version = self.holdings.identity, self.upgrade.supported_version
+        record, was_member = self._own_record(), not identity.is_new
+        return metadata.NodeStarted(record, identity.loss, version, was_member, self.boot_id)
 
     def _current_registry(self) -> Registry | None:
         return self.metadata.registry if self._has_caught_up and self.lookout.has_leader else None
@@ -189,7 +223,9 @@ class Cluster(Generic[CatalogT]):
 
     # Starting and stopping
 
-    async def join(self, listener: Listener, bootstrap: metadata.ChangeCatalog) -> None:
+    async def join(
+        self, listener: Listener, bootstrap: metadata.ChangeCatalog, started_at: float
+    ) -> None:
         """Start the node's tasks. Returns once it has caught up, or knows that it is cut off.
 
         `bootstrap` fills a new cluster's catalog, and must leave any other as it is.
@@ -203,6 +239,9 @@ class Cluster(Generic[CatalogT]):
         nursery.start_soon(self._steering.run)
         nursery.start_soon(self.reconciler.run)
         nursery.start_soon(self._keep_in_touch)
+        nursery.start_soon(self._marks.run)
+        nursery.start_soon(self.clock.read_forever)
+        nursery.start_soon(self.clock.save_forever)
         founding = holdings.identity.founding or await self._enter()
         for log in list(holdings.store.logs.values()):
             self.host.start(log, abstains=log.group != METADATA_GROUP)
@@ -214,13 +253,16 @@ class Cluster(Generic[CatalogT]):
         self._client.submit(bootstrap)
         registered = trio.Event()
         nursery.start_soon(self._register, registered)
+        start_alone_at = started_at + START_ALONE_AFTER_S
         while not self.has_joined:
-            with trio.move_on_after(START_ALONE_AFTER_S):
+            with trio.move_on_at(max(start_alone_at, trio.current_time() + LINK_UP_S)):
                 await registered.wait()
             if not self.has_joined and self.own and not self.lookout.has_leader:
                 self.lookout.adopt(partitions.CUT_OFF)
                 self._begin_serving()
         nursery.start_soon(self._watch)
+        nursery.start_soon(self.unreachable_leaders.run)
+        nursery.start_soon(self._losses.run)
 
     async def _enter(self) -> Founding:
         holdings = self.holdings
@@ -238,6 +280,7 @@ class Cluster(Generic[CatalogT]):
         if outcome.refusal:
             self.on_expelled(outcome.refusal)
             return
+        self.holdings.amend_identity(is_new=False)
         await self._wait_applied(outcome.index)
         while self.applied_index < self._owed_index:
             await self._wait_applied(self._owed_index)
@@ -246,6 +289,7 @@ class Cluster(Generic[CatalogT]):
         self._follow_registry(everything=True)
         if not self.has_joined:
             self._begin_serving()
+        self._nursery.start_soon(self.lease.run)
         done.set()
         await self._report_disk()
 
@@ -278,6 +322,8 @@ class Cluster(Generic[CatalogT]):
         while True:
             await trio.sleep(WATCH_S)
             await self.lookout.look(WATCH_S)
+            self.disk_monitor.check(WATCH_S)
+            self.clock.review()
             self._steering.review_nodes()
             for listener in self.on_watch:
                 listener()
@@ -292,6 +338,8 @@ class Cluster(Generic[CatalogT]):
 
     async def leave(self) -> None:
         """Pass on every leadership that another node can take, and let last requests land."""
+        if not self.disk_monitor.is_hung:
+            await self._marks.store()
         clients = self.host.switchboard.clients
         with trio.move_on_after(HANDOVER_TIMEOUT_S):
             while True:
@@ -322,14 +370,21 @@ class Cluster(Generic[CatalogT]):
     async def change(self, operation: metadata.Operation) -> bytes:
         """Return once every reachable node has applied it. Cancelling does not withdraw it.
 
+        A change of the catalog also waits for the routing leases of the other nodes to run out.
         Raises RefusedError if the registry refuses it.
         """
         outcome: metadata.Outcome = await self._client.call(operation)
         if outcome.refusal:
             raise RefusedError(outcome.refusal)
-        await self.messenger.call_all(AWAIT_APPLIED, outcome.index, SPREAD_TIMEOUT_S)
-        await self._wait_applied(outcome.index)
+        if isinstance(operation, metadata.ChangeCatalog):
+            await self._barrier.wait(outcome.index, trio.current_time())
+        else:
+            await self._barrier.reach_nodes(outcome.index)
         return outcome.result
+
+    async def wait_for_catalog_changes(self) -> None:
+        """Wait as the callers of `change` do, for the changes that this node has applied."""
+        await self._barrier.wait(self._catalog_change.log_index, self._catalog_change.applied_at)
 
     def submit(self, operation: metadata.Operation) -> None:
         """Make a change without waiting for it."""
@@ -355,6 +410,11 @@ class Cluster(Generic[CatalogT]):
 
     def _on_metadata_applied(self, group: Group, machine: MetadataMachine[CatalogT]) -> None:
         self.metadata, self.applied_index = machine, group.state.index
+        if self._catalog_change[:2] != (machine, machine.catalog_changes):
+            now = trio.current_time()
+            self._catalog_change = _CatalogChange(
+                machine, machine.catalog_changes, self.applied_index, now
+            )
         self.host.switchboard.version = machine.registry.state.version
         label = msgpack.decode(group.log.label, type=_MetadataLabel)
         if label.applied_index < self.applied_index and len(machine.registry.nodes) > 1:
@@ -383,6 +443,8 @@ class Cluster(Generic[CatalogT]):
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
         self._log.error("replica stopped", group=log.group, cause=str(error))
         self.reconciler.note_failure(log.group, error)
+        if isinstance(error, DamageError):
+            self._losses.note_damage(log.group, str(error))
         if log.group == METADATA_GROUP:
             if not isinstance(error, DamageError) or not self.holdings.identity.others:
                 raise StorageError(f"the cluster's metadata cannot be used: {error}") from error

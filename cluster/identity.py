@@ -26,6 +26,8 @@ class Identity(Struct, frozen=True):
     loss: str = ""  # What became of the data that it held under the id before.
     others: dict[str, Address] = {}  # The other members, to be dialled before the log is read.
     is_recovering: bool = False  # `leveret recover` has begun and not finished.
+    is_new: bool = False  # The cluster has not registered this id yet.
+    is_copy: bool = False  # It was started beside its original, and may never run again.
 
 
 def new_id(random: Random) -> int:
@@ -41,7 +43,7 @@ def load_identity(directory: DataDirectory, name: str, random: Random) -> Identi
     """A new node's id is stored before anyone can hear of it."""
     record = directory.read_record(RECORD_NAME)
     if record is None:
-        return save_identity(directory, Identity(name, new_id(random)))
+        return save_identity(directory, Identity(name, new_id(random), is_new=True))
     identity = msgpack.decode(record, type=Identity)
     if identity.name != name:
         raise StorageError(

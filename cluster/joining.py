@@ -11,6 +11,7 @@ from structlog.typing import FilteringBoundLogger
 from cluster import metadata, roster
 from cluster.holdings import Holdings
 from cluster.identity import Founding
+from cluster.leases import AWAIT_APPLIED
 from cluster.links import MalformedMessage
 from cluster.messenger import Messenger, decode
 from cluster.network import Address
@@ -62,13 +63,28 @@ class Reception:
         registry = self._current_registry()
         if registry is None or founding is None:
             return NotNow()
-        roster.check_admissible(registry, node, application.supported_version)
+        roster.check_admissible(
+            registry, node, application.supported_version, application.was_member
+        )
         known, linked = registry.nodes.get(node.name), self._messenger.peers.get(node.name)
-        if known and linked and known.node_id == linked.node_id != node.node_id:
-            raise RefusedError(f"a running node is already named {node.name}; change --name")
+        if known and linked and known.node_id == linked.node_id:
+            # The first release sends no boot id.
+            is_other = linked.node_id != node.node_id or application.boot_id not in (
+                0,
+                linked.boot_id,
+            )
+            if is_other and await self._is_running(node.name):
+                raise RefusedError(f"a running node is already named {node.name}; change --name")
         if known is None or _whereabouts(known) != _whereabouts(node):
             await self._change(application)
         return Admitted(founding, list(registry.nodes.values()))
+
+    async def _is_running(self, node: str) -> bool:
+        """A link alone proves nothing: it outlives a machine that lost power by a second."""
+        try:
+            return await self._messenger.call(node, AWAIT_APPLIED, 0)
+        except ConnectionError:
+            return False
 
 
 def _whereabouts(node: NodeRecord) -> tuple[int, str, int]:

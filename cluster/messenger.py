@@ -1,6 +1,6 @@
 """What travels over the links: Raft's batches, and calls and signals between nodes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -133,9 +133,13 @@ class Messenger:
         return msgpack.decode(pending.answer, type=procedure.answer_type)
 
     async def call_all(
-        self, procedure: Procedure[In, Out], request: In, timeout_s: float
+        self,
+        procedure: Procedure[In, Out],
+        request: In,
+        timeout_s: float,
+        nodes: Iterable[str] | None = None,
     ) -> dict[str, Out]:
-        """The answers, by node, of all that give one in time."""
+        """The answers, by node, that come in time. By default it asks all, this node included."""
         answers: dict[str, Out] = {}
 
         async def ask(node: str) -> None:
@@ -144,7 +148,7 @@ class Messenger:
 
         with trio.move_on_after(timeout_s):
             async with trio.open_nursery() as nursery:
-                for node in (*self.peers, self.host.node):
+                for node in (*self.peers, self.host.node) if nodes is None else nodes:
                     nursery.start_soon(ask, node)
         return answers
 

@@ -33,6 +33,8 @@ class NodeStarted(Struct, tag=True):
     node: NodeRecord
     loss: str
     supported_version: int = 0  # Above `node.version` while the node holds an upgrade back.
+    was_member: bool = False  # Under this node id.
+    boot_id: int = 0
 
 
 class ReportDisk(Struct, tag=True):
@@ -124,9 +126,11 @@ class MetadataMachine(Generic[CatalogT]):
     def __init__(self, catalog: CatalogT) -> None:
         self.registry = Registry()
         self.catalog = catalog
+        self.catalog_changes = 0  # Counted on this node only.
 
     def apply(self, context: Context, operation: Operation) -> Outcome:
         if isinstance(operation, ChangeCatalog):
+            self.catalog_changes += 1
             result = self.catalog.apply(context, self.registry, operation.change)
             return Outcome(context.index, result)
         try:
@@ -143,8 +147,8 @@ class MetadataMachine(Generic[CatalogT]):
         match operation:
             case Found(nodes):
                 roster.found(registry, nodes)
-            case NodeStarted(node, loss, supported_version):
-                roster.register(registry, node, loss, supported_version)
+            case NodeStarted(node, loss, supported_version, was_member):
+                roster.register(registry, node, loss, supported_version, was_member)
             case ReportDisk(name, free_bytes):
                 registry.node(name).free_bytes = free_bytes
             case DrainNode(name, is_draining):
@@ -200,3 +204,4 @@ class MetadataMachine(Generic[CatalogT]):
         restored = msgpack.decode(state, type=_State)
         self.registry = Registry(restored.registry)
         self.catalog.restore(restored.catalog)
+        self.catalog_changes += 1

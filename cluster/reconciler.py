@@ -4,6 +4,7 @@ Every step is idempotent and follows from stored state alone, so any crash resum
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from random import Random
 
 import trio
@@ -11,11 +12,13 @@ from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
+from cluster.alarms import LOG_CONFLICT, FaultAlarms
 from cluster.bulletin import Bulletin
 from cluster.identity import new_id
 from cluster.messenger import Messenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
 from raft.config import Configuration
+from raft.core import ConflictError
 from raft.group import Label
 from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
@@ -32,6 +35,7 @@ class Reconciler:
         messenger: Messenger,
         store: Store,
         spool: Store,
+        alarms: FaultAlarms,
         random: Random,
         log: FilteringBoundLogger,
     ) -> None:
@@ -40,7 +44,7 @@ class Reconciler:
         self._postponed: dict[int, str] = {}  # The kind of each rebuild that waits for room.
         self._retrier = trio.lowlevel.ParkingLot()
         self._host, self._store, self._spool = messenger.host, store, spool
-        self._random, self._log = random, log
+        self._alarms, self._random, self._log = alarms, random, log
         self._metadata = self._host.switchboard.client(METADATA_GROUP, metadata.CODEC)
 
     async def run(self) -> None:
@@ -54,11 +58,17 @@ class Reconciler:
     def note_failure(self, group_id: int, error: Exception) -> None:
         self.failures[group_id] = error
         self._post_halted()
+        if isinstance(error, ConflictError):
+            # After a restart the replica follows the leader, and drops the entries that differ.
+            with suppress(ShortageError):
+                kept_in = str(self._store.set_aside(group_id))
+                self._log.warning("kept a replica's files", group=group_id, kept_in=kept_in)
 
     def _post_halted(self) -> None:
         """Damage ends in a rebuild or a loss. Any other failure lasts until the node restarts."""
         failures = self.failures.items()
         self._halted.post({g: str(e) for g, e in failures if not isinstance(e, DamageError)})
+        self._alarms.set(LOG_CONFLICT, any(isinstance(e, ConflictError) for _, e in failures))
 
     def halted_replicas(self, group_id: int) -> dict[str, str]:
         """Why each has stopped, by node."""

@@ -10,6 +10,7 @@ from cluster import metadata
 from cluster.identity import RECORD_NAME, Founding, Identity, new_id, save_identity
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.registry import METADATA_GROUP, GroupRecord
+from cluster.sync_marks import StoredMarks, save_marks
 from raft.config import Configuration
 from raft.machine import LEADER, Request
 from raft.sessions import ReplicatedState, VersionError
@@ -65,8 +66,9 @@ class Recovery(Generic[CatalogT]):
         registry, name = self.metadata.registry, self.identity.name
         survivor = replace(registry.nodes[name], node_id=self.identity.node_id, is_departing=False)
         founding = Founding(new_id(random), [survivor])
-        identity = replace(self.identity, founding=founding, others={})
+        identity = replace(self.identity, founding=founding, others={}, is_copy=False)
         save_identity(self._directory, replace(identity, is_recovering=True))
+        save_marks(self._directory, StoredMarks())  # This disk is now the measure for all others.
         held = [prospect.group.id for prospect in self.prospects() if prospect.is_held]
         for group in held:
             log = self._store.logs[group]

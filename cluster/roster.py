@@ -21,8 +21,19 @@ def found(registry: Registry, nodes: Sequence[NodeRecord]) -> None:
         _choose_partition_handling(registry)
 
 
-def check_admissible(registry: Registry, node: NodeRecord, supported_version: int) -> None:
-    if node.node_id in registry.state.forgotten:
+def check_admissible(
+    registry: Registry, node: NodeRecord, supported_version: int, was_member: bool
+) -> None:
+    is_forgotten = node.node_id in registry.state.forgotten
+    holder = registry.nodes.get(node.name)
+    # A node that was replaced under machine version 1 is not listed as forgotten.
+    is_former = is_forgotten or (was_member and _refuses_replaced(registry))
+    if is_former and holder and holder.node_id != node.node_id:
+        raise RefusedError(
+            f"{node.name} has been replaced by another machine or disk, so the cluster has "
+            "forgotten this one; to join again, empty its data directory and give it a new name"
+        )
+    if is_forgotten:
         raise RefusedError(
             f"the cluster has forgotten {node.name}; to join again, empty its data directory"
         )
@@ -33,13 +44,21 @@ def check_admissible(registry: Registry, node: NodeRecord, supported_version: in
         )
 
 
-def register(registry: Registry, node: NodeRecord, loss: str, supported_version: int = 0) -> None:
+def register(
+    registry: Registry,
+    node: NodeRecord,
+    loss: str,
+    supported_version: int = 0,
+    was_member: bool = False,
+) -> None:
     """A node has started or asks to join. That ends a drain, as it does in RabbitMQ."""
-    check_admissible(registry, node, supported_version)
+    check_admissible(registry, node, supported_version, was_member)
     known = registry.nodes.get(node.name)
     registry.nodes[node.name] = node
     if known and known.node_id != node.node_id:
         _lose_only_copies(registry, node.name, loss or f"{node.name} came back with an empty disk")
+        if _refuses_replaced(registry):
+            registry.state.forgotten.append(known.node_id)
     if known:
         node.is_departing = known.is_departing
     if known is None or (known.zone, known.role) != (node.zone, node.role):
@@ -87,6 +106,10 @@ def recover(registry: Registry, survivor: NodeRecord, held: Collection[int]) -> 
         if group.id not in held and not group.lost:
             registry.lose(group.id, f"the cluster was recovered from {name}, which had no copy")
     _choose_partition_handling(registry)
+
+
+def _refuses_replaced(registry: Registry) -> bool:
+    return registry.state.version >= 2
 
 
 def _check_not_last(registry: Registry, name: str) -> None:

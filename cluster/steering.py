@@ -6,6 +6,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
+from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.bridges import Bridges
 from cluster.membership import Member, Situation, next_configuration, released
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
@@ -25,11 +26,12 @@ class Steering:
         host: Host,
         registry: Callable[[], Registry],
         bridges: Bridges,
+        alarms: FaultAlarms,
         promote_after_s: float,
         log: FilteringBoundLogger,
     ) -> None:
         self._host, self._registry, self._log = host, registry, log
-        self._bridges, self._promote_after_s = bridges, promote_after_s
+        self._bridges, self._alarms, self._promote_after_s = bridges, alarms, promote_after_s
         self._metadata = host.switchboard.client(METADATA_GROUP, metadata.CODEC)
         self._due: dict[int, None] = {}
         self._sleeper = trio.lowlevel.ParkingLot()
@@ -65,7 +67,8 @@ class Steering:
                 self.on_advanced(group)
 
     def _is_overdue(self, node: str) -> bool:
-        return self._host.absent_s(node) >= self._promote_after_s
+        failed_s = max(self._host.absent_s(node), self._alarms.raised_s(node, DISK_HUNG))
+        return failed_s >= self._promote_after_s
 
     def _is_steady(self, node: str) -> bool:
         return self._bridges.steady_s(node) >= STEADY_S
@@ -120,7 +123,7 @@ class Steering:
 
         members = {office.node: member(office.node, group.log.incarnation)}
         for name, progress in office.followers.items():
-            is_responsive = office.is_responsive(name)
+            is_responsive = office.is_responsive(name) and DISK_HUNG not in self._alarms.of(name)
             is_current = progress.synced_index >= office.first_index
             is_mute = not is_responsive and progress.silent_ticks * TICK_S >= self._promote_after_s
             members[name] = member(name, progress.incarnation)._replace(

@@ -23,6 +23,10 @@ class SafetyError(Exception):
     """A peer asked for something that Raft rules out. The replica must stop."""
 
 
+class ConflictError(SafetyError):
+    """The leader's log contradicts an entry that this replica knows to be committed."""
+
+
 class Core:
     def __init__(
         self, node: str, log: Log, snapshot_config: Configuration, peers: Peers, random: Random
@@ -32,6 +36,7 @@ class Core:
         self.leader: str | None = None
         self.leadership: Leadership | None = None
         self.abstains = False  # From standing for election, as on a node that is stopping.
+        self.is_suspended = False  # Its disk does not answer, so it must not lead.
         self._peers = peers
         self._timer = ElectionTimer(random)
         self._campaign: Campaign | None = None
@@ -124,6 +129,13 @@ class Core:
         if self.leader == node and term >= self.log.term:
             self._lose_leader()
 
+    def suspend(self, is_suspended: bool) -> None:
+        self.is_suspended = is_suspended
+        if is_suspended:
+            self._campaign = None
+            if self.leadership:
+                self._lose_leader()
+
     @property
     def needs_ticks(self) -> bool:
         if self.leadership:
@@ -187,7 +199,7 @@ class Core:
         return [n for n in self.config.voters if n == self.node or self._peers.is_reachable(n)]
 
     def _could_win(self) -> bool:
-        may_stand = self.is_voter and not self.abstains
+        may_stand = self.is_voter and not (self.abstains or self.is_suspended)
         return may_stand and len(self._reachable_voters()) >= self.config.quorum
 
     def _stagger(self) -> None:
@@ -270,11 +282,21 @@ class Core:
         return True
 
     def holds(self, index: int, term: int) -> bool:
-        """Whether our log agrees with the leader's up to this entry. Committed ones always do."""
+        """Whether our log agrees with the leader's up to this entry.
+
+        Raises ConflictError if a committed entry differs, which means that voters have lost data.
+        """
         log = self.log
-        return index <= self.commit_index or (
-            index <= log.last_index and log.term_at(index) == term
-        )
+        if index < log.base_index:  # Terms never fall, so a higher one cannot be ours.
+            agrees = term <= log.term_at(log.base_index)
+        else:
+            agrees = index <= log.last_index and log.term_at(index) == term
+        if not agrees and index <= self.commit_index:
+            raise ConflictError(
+                f"the leader's entry {index} differs from the one that was committed here, so "
+                "other replicas have lost data"
+            )
+        return agrees
 
     def _on_append(self, sender: str, append: Append) -> None:
         previous, log = append.previous_index, self.log

@@ -61,6 +61,9 @@ class Group:
         self._kind, self._clock = kind, clock
         self._switchboard, self._outbox = switchboard, outbox
         self._office_term = 0
+        self._elected_at = 0.0
+        self._read_at: dict[str, float] = {}
+        self._keeps_following = False
         self._sits_out_until: float | None = None
         self._known_time = 0, trio.current_time()
         self._held_requests: list[bytes] = []
@@ -83,9 +86,23 @@ class Group:
             self._known_time = now_ms, now_s
         return now_ms
 
+    def suspend(self, is_suspended: bool, keeps_following: bool) -> None:
+        """A suspended replica does not lead. Unless it keeps following, it takes no entries."""
+        self.core.suspend(is_suspended)
+        self._keeps_following = keeps_following
+        if client := self._switchboard.clients.get(self.id):
+            client.nudge()
+
+    @property
+    def is_falling_behind(self) -> bool:
+        """Whether it refuses entries, because its disk is hung or full."""
+        if self.core.is_suspended and not self._keeps_following:
+            return True
+        return self._sits_out_until is not None and trio.current_time() < self._sits_out_until
+
     def declines(self, append: Append) -> bool:
         """A backlog that does not fit would block the WAL, and with it whatever frees space."""
-        if self._sits_out_until is not None and trio.current_time() < self._sits_out_until:
+        if self.is_falling_behind:
             return True
         if not append.entries or append.entries[0].index > append.commit_index:
             return False
@@ -103,6 +120,17 @@ class Group:
             return False
         is_awaited = self._kind.read_locally or self.id in self._switchboard.clients
         return not is_awaited or self.state.index >= self.core.commit_index
+
+    # Reads
+
+    def begin_read(self, node: str, token: int) -> None:
+        if self.core.leadership:
+            self._read_at[node] = trio.current_time()
+            self.core.leadership.begin_read(node, token, self.core.commit_index)
+
+    def last_read_at(self, node: str) -> float:
+        """When `node` last asked for a read index, at the latest, of this or an earlier leader."""
+        return max(self._elected_at, self._read_at.get(node, self._elected_at))
 
     # Proposals
 
@@ -168,6 +196,7 @@ class Group:
 
     def _take_office(self, leadership: Leadership) -> None:
         self.office, self._office_term = leadership, self.log.term
+        self._elected_at = trio.current_time()
         for node in self.state.sessions:
             self.relay.start_over(node)
         self._outbox.broadcast(Leading(self.id, self._office_term))

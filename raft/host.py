@@ -227,8 +227,8 @@ class Host:
             group.accept(message)
         elif isinstance(message, m.Resigned):
             core.on_resigned(sender, message.term)
-        elif core.leadership and isinstance(message, m.ReadRequest):
-            core.leadership.begin_read(sender, message.token, core.commit_index)
+        elif isinstance(message, m.ReadRequest):
+            group.begin_read(sender, message.token)
         elif core.leadership and isinstance(message, m.Absent):
             core.leadership.on_absent(sender)
 

@@ -7,6 +7,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from raft import transfer
+from raft.core import SafetyError
 from raft.group import Group
 from raft.leadership import Leadership
 from raft.machine import MachineError
@@ -90,7 +91,7 @@ class Shipping:
         try:
             await transfer.receive_snapshot(stream, group, offer, is_needed)
             self._log.debug("snapshot received", group=group.id, index=offer.index, sender=sender)
-        except MachineError as error:
+        except (MachineError, SafetyError) as error:
             self._host.fail(group, error)
         finally:
             self.receiving.discard(group.id)

@@ -1,6 +1,7 @@
 """A node's data directory: its lock, its format version, and what lives inside."""
 
 import errno
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,7 @@ from storage.cache import EntryCache
 from storage.disk import Disk, Lock, UnsyncedDisk
 from storage.errors import StorageError, SyncError
 from storage.limits import Limits
+from storage.recovery import Recovery
 from storage.space import Ballast
 from storage.store import DAMAGED, Store
 
@@ -26,7 +28,7 @@ _SPOOL_WAL_SHARE = 4  # A spool's checkpoints run on the Trio thread, so they ar
 
 
 class DataDirectory:
-    """All methods block, and raise only `StorageError`."""
+    """Opens the stores and records of one node. Its methods raise only `StorageError`."""
 
     def __init__(self, disk: Disk, path: Path, lock: Lock) -> None:
         self.path = path
@@ -34,6 +36,8 @@ class DataDirectory:
         self._lock = lock
         self._cache: EntryCache | None = None
         self._ballast: Ballast | None = None
+        self._already_read: Recovery | None = None
+        self._worker = disk.worker()
 
     @classmethod
     def open(cls, disk: Disk, path: Path) -> Self:
@@ -60,6 +64,18 @@ class DataDirectory:
         path = self.path / (name + RECORD)
         with files.explained(f"write {path}"):
             files.replace_file(self._disk, path, formats.wrap(formats.RECORD_MAGIC, data))
+
+    async def save_record(self, name: str, data: bytes) -> None:
+        """Like `write_record`, but off the event loop."""
+        await self._worker.run(partial(self.write_record, name, data))
+
+    def read_last_ticket(self) -> int:
+        """How far the WAL got. It changes no file, and `open_store` reuses what it has read."""
+        with files.explained(f"open {self.path / STORE}"):
+            if not self._disk.exists(self.path / STORE):
+                return 0
+            self._already_read = Recovery(self._disk, self.path / STORE)
+        return self._already_read.end.last_sequence
 
     def open_store(
         self,
@@ -92,6 +108,7 @@ class DataDirectory:
 
     def set_aside_store(self) -> Path:
         """Move the store, which must not be open, under `damaged/`. Returns its new place."""
+        self._already_read = None
         with files.explained(f"move {self.path / STORE} aside"):
             target = files.next_numbered_directory(self._disk, self.path / DAMAGED)
             self._disk.rename(self.path / STORE, target)
@@ -101,6 +118,7 @@ class DataDirectory:
 
     def close(self) -> None:
         """Release the lock. Close the stores first."""
+        self._worker.close()
         self._lock.close()
 
     def _open(
@@ -113,8 +131,10 @@ class DataDirectory:
         ballast: Ballast,
     ) -> Store:
         self._cache = cache or self._cache or EntryCache(limits.entry_cache_bytes)
+        already_read = self._already_read if name == STORE else None
+        self._already_read = None
         try:
-            return Store(disk, self.path / name, log, limits, self._cache, ballast)
+            return Store(disk, self.path / name, log, limits, self._cache, ballast, already_read)
         except OSError as error:
             # A node must start on a full disk, or its consumers could never empty it.
             if not (files.is_shortage(error) and self._ballast and self._ballast.release()):

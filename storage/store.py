@@ -39,6 +39,7 @@ class Store:
         limits: Limits,
         cache: EntryCache,
         ballast: Ballast,
+        already_read: Recovery | None = None,
     ) -> None:
         # After each batch, with the logs that had a write in it.
         self.on_synced: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
@@ -47,7 +48,7 @@ class Store:
         # Once per replica, when the start or a checkpoint finds one of its files damaged.
         self.on_damage: Callable[[ReplicaLog, DamageError], None] = lambda log, error: None
 
-        recovery = _recover(disk, directory, log)
+        recovery = _recover(disk, directory, already_read, log)
         self._shared = self._assemble(
             SegmentFiles(disk, directory), recovery, log, limits, cache, ballast
         )
@@ -75,6 +76,18 @@ class Store:
     def is_full(self) -> bool:
         """Whether writes are waiting for space."""
         return self._wal.is_full
+
+    @property
+    def last_written_ticket(self) -> int:
+        """Of the last batch that changed anything and is synced, or 0 if none has in this boot."""
+        return self._wal.last_written_ticket
+
+    @property
+    def awaited_ticket(self) -> int | None:
+        """Of the batch that the disk owes. None if it owes none, or has said that it is full."""
+        wal = self._wal
+        is_owing = wal.synced_ticket < wal.last_ticket and not wal.is_full
+        return wal.synced_ticket + 1 if is_owing else None
 
     def free_bytes(self) -> int:
         """Free space, not counting the reserve for acks and votes."""
@@ -213,11 +226,13 @@ class Store:
         self._maintenance.note_activity({group: None})
 
 
-def _recover(disk: Disk, directory: Path, log: FilteringBoundLogger) -> Recovery:
+def _recover(
+    disk: Disk, directory: Path, already_read: Recovery | None, log: FilteringBoundLogger
+) -> Recovery:
     if not disk.exists(directory):
         create_store(disk, directory)
     files.sync_directory(disk, directory.parent)
-    recovery = Recovery(disk, directory)
+    recovery = already_read or Recovery(disk, directory)
     if recovery.torn_bytes:
         log.warning(
             "dropped the torn end of the WAL",

@@ -64,6 +64,7 @@ class Wal:
         self._record_count = end.record_count
         self.older_bytes = end.older_bytes
         self.last_ticket = self.synced_ticket = end.last_sequence
+        self.last_written_ticket = 0  # Of the last synced batch that had records, in this boot.
         self.written_bytes = 0
         self.spare: Path | None = None  # A file that nothing needs, for the next roll to reuse.
         self.is_full = False
@@ -279,6 +280,8 @@ class Wal:
         self.synced_ticket = batch.sequence
         self.written_bytes += batch.size
         self._needs_successor = bool(batch.parts)
+        if batch.parts:
+            self.last_written_ticket = batch.sequence
         if self.is_full:
             self._log.info("writes have resumed")
             self.is_full = False

@@ -37,13 +37,17 @@ def readiness(node: Node) -> Response:
 
 
 def _alarms(call: Call, nodes: list[str]) -> Response:
-    alarms = call.broker.flow.alarms
-    raised = [{"node": node, "resource": low} for node in nodes for low in alarms.get(node, ())]
+    low, faults = call.broker.flow.alarms, call.broker.services.cluster.alarms
+    raised = [
+        {"node": node, "resource": kind}
+        for node in nodes
+        for kind in (*low.get(node, ()), *faults.of(node))
+    ]
     return _verdict("resource alarms are in effect" if raised else None, alarms=raised)
 
 
 async def cluster_alarms(call: Call) -> Response:
-    return _alarms(call, list(call.broker.flow.alarms))
+    return _alarms(call, call.broker.services.cluster.reachable())
 
 
 async def local_alarms(call: Call) -> Response:
@@ -114,6 +118,8 @@ async def node_health(call: Call) -> Response:
         return json_response({"status": "failed", "reason": "the node does not answer"})
     if alarms := call.broker.flow.alarms.get(name):
         return json_response({"status": "failed", "reason": f"low on {' and '.join(alarms)}"})
+    if faults := cluster.alarms.of(name):
+        return json_response({"status": "failed", "reason": f"alarms: {', '.join(faults)}"})
     return json_response({"status": "ok"})
 
 

@@ -15,6 +15,7 @@ from broker.http.parameters import cluster_name
 from broker.monitoring.vitals import Vitals, gather_vitals
 from broker.routing import EXCHANGE_TYPES
 from broker.status import Traffic
+from cluster.alarms import FAULT_KINDS
 from cluster.lookout import Sighting
 
 T = TypeVar("T")
@@ -99,6 +100,7 @@ def _vitals_json(vitals: Vitals) -> Json:
         "sockets_used": sum(vitals.connections.values()),
         "replicas": vitals.replicas,
         "leaders": vitals.leaders,
+        "clock_skew_ms": vitals.clock_skew_ms,
         "supported_machine_version": vitals.supported_machine_version,
     }
 
@@ -135,6 +137,7 @@ async def _describe_nodes(call: Call) -> list[Json]:
             **(_sighting_json(sightings[name]) if name in sightings else {}),
             "mem_alarm": MEMORY in alarms.get(name, ()),
             "disk_free_alarm": DISK in alarms.get(name, ()),
+            **{f"{kind}_alarm": kind in cluster.alarms.of(name) for kind in FAULT_KINDS},
             **(_vitals_json(vitals[name]) if name in vitals else {}),
         }
         for name, node in cluster.metadata.registry.nodes.items()

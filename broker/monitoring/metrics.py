@@ -15,6 +15,7 @@ from broker.monitoring.vitals import Vitals, own_vitals
 from broker.pacing import paced
 from broker.status import GroupStatus
 from broker.streams.census import take_census
+from cluster.alarms import FAULT_KINDS
 from storage.latency import BOUNDS_S, Latencies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -147,6 +148,11 @@ def _node_families(broker: Broker, vitals: Vitals) -> Iterator[Family]:
         [(_labels(resource=resource), resource in alarms) for resource in (DISK, MEMORY)],
     )
     yield Family(
+        "fault_alarm",
+        "1 while the disk is hung, the clock is wrong, or a replica contradicts its leader.",
+        [(_labels(fault=kind), kind in cluster.alarms.of(cluster.name)) for kind in FAULT_KINDS],
+    )
+    yield Family(
         "peer_reachable",
         "1 if this node has a link to that one.",
         [
@@ -176,6 +182,7 @@ def _node_families(broker: Broker, vitals: Vitals) -> Iterator[Family]:
         ("memory_limit_bytes", "Where the memory alarm starts.", vitals.memory_limit_bytes),
         ("disk_free_bytes", "Free space for the data directory.", vitals.disk_free_bytes),
         ("disk_free_limit_bytes", "Where the disk alarm starts.", vitals.disk_free_limit_bytes),
+        ("clock_skew_seconds", "This clock minus the majority's.", cluster.clock.skew_ms / 1000),
         ("uptime_seconds", "Time since this node started.", vitals.uptime_s),
     ):
         yield _single(name, help_text, value)

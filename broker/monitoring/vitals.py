@@ -26,7 +26,9 @@ class Vitals(Struct):
     channels: dict[str, int]
     listeners: dict[str, Address]  # By protocol.
     certificate_expires_at_s: float | None
-    supported_machine_version: int = FIRST_VERSION  # The first release does not send it.
+    # The first release does not send these.
+    supported_machine_version: int = FIRST_VERSION
+    clock_skew_ms: int | None = None
 
 
 VITALS = Procedure("vitals", bool, Vitals)
@@ -68,4 +70,5 @@ class VitalsReporter:
             {PORTS[key]: address for key, address in settings.listeners.items()},
             node.certificates.current.expires_at.timestamp() if node.certificates else None,
             cluster.upgrade.supported_version,
+            cluster.clock.skew_ms,
         )

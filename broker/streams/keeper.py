@@ -95,9 +95,7 @@ class StreamKeeper:
             self._compact(Replica(group, machine), term)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and group.state.index >= term.tick_index:
-            delay_s = min(
-                max((deadline_ms - self._now_ms(group)) / 1000, TICK_GAP_S), LONGEST_TIMER_S
-            )
+            delay_s = min(max((deadline_ms - group.now_ms()) / 1000, TICK_GAP_S), LONGEST_TIMER_S)
             key = self, group.id
             self._services.timers.ring_within(key, delay_s, lambda: self._ring(group.id))
 
@@ -108,15 +106,12 @@ class StreamKeeper:
             term.compaction.is_running = True
             self._services.nursery.start_soon(term.compaction.run)
 
-    def _now_ms(self, group: Group) -> int:
-        return max(self._services.clock(), group.state.time_ms)
-
     def _ring(self, group_id: int) -> None:
         replica = self._replicas.find(group_id)
         if replica is None or not replica.group.office:
             return
         group, deadline_ms = replica.group, replica.machine.next_deadline_ms()
-        if deadline_ms is not None and deadline_ms <= self._now_ms(group):
+        if deadline_ms is not None and deadline_ms <= group.now_ms():
             self._terms[group_id].tick_index = group.log.last_index + 1
             group.decree([op.Tick()])
         self._services.cluster.host.touch(group)

@@ -55,9 +55,9 @@ class Replicas:
         services.cluster.messenger.serve(PULL, self._serve_pull)
 
     def find(self, group_id: int) -> Replica | None:
-        """Not to be kept across an await."""
+        """None if readers must use another node's. Not to be kept across an await."""
         group = self._host.groups.get(group_id)
-        if group and isinstance(group.machine, StreamMachine):
+        if group and isinstance(group.machine, StreamMachine) and not group.is_falling_behind:
             return Replica(group, group.machine)
         return None
 

@@ -23,6 +23,7 @@ class Hello(msgspec.Struct, frozen=True):
     node_id: int
     boot_id: int
     cluster_id: int  # 0 until the node belongs to a cluster.
+    disk_report: bytes = b""  # For the layer above, which compares disks before it links.
 
 
 class Greeting(msgspec.Struct, frozen=True):

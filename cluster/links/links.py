@@ -36,6 +36,7 @@ class Links:
         log: FilteringBoundLogger,
         silence_s: float = 1.0,
     ) -> None:
+        self.on_greeted: Callable[[Hello], None] = lambda hello: None  # On visits too.
         self.is_welcome: Callable[[Hello], bool] = lambda hello: True
         self.answer_visit: Callable[[bytes], Awaitable[bytes]] | None = None
         self._doorway = Doorway(network, credentials, hello, log, silence_s)
@@ -118,7 +119,7 @@ class Links:
                 socket.close()
                 raise ConnectionError("this node is stopping")
             with self._doorway.wrap(socket, nursery, is_dialler=True) as connection:
-                await self._doorway.greet(connection, None, is_bulk=False)
+                self.on_greeted((await self._doorway.greet(connection, None, is_bulk=False)).hello)
                 connection.send(request)
                 return await _next_message(connection)
         raise ConnectionError(f"{address} does not answer")
@@ -160,6 +161,9 @@ class Links:
                 greeting = await self._doorway.greet(connection, name, is_bulk=False)
             except ConnectionError:
                 return False
+            self.on_greeted(greeting.hello)
+            if not self.is_welcome(greeting.hello):
+                return False
             await self._hold_link(connection, greeting, serial)
             return True
 
@@ -169,10 +173,12 @@ class Links:
                 greeting = await self._doorway.answer(connection)
             except ConnectionError:
                 return
+            self.on_greeted(greeting.hello)
             if greeting.expected_name is None:
                 await self._receive_visit(connection)
             elif not greeting.is_bulk:
-                await self._hold_link(connection, greeting, serial)
+                if self.is_welcome(greeting.hello):
+                    await self._hold_link(connection, greeting, serial)
             elif (session := self._sessions.get(greeting.hello.name)) is not None:
                 with (
                     suppress(ConnectionError),
@@ -191,13 +197,15 @@ class Links:
 
     async def _hold_link(self, connection: Connection, greeting: Greeting, serial: int) -> None:
         name = greeting.hello.name
-        if not self.is_welcome(greeting.hello):
+        old = self._sessions.get(name)
+        # The running holder of a name keeps it. If that one is dead, its link soon falls silent.
+        if old and old.hello.boot_id != greeting.hello.boot_id and not old.connection.close_reason:
             return
         # A peer dials one connection at a time, so it has abandoned all before its newest.
         if serial < self._newest_serials.get(name, serial):
             return
         self._newest_serials[name] = serial
-        if (old := self._sessions.get(name)) is not None:
+        if old is not None:
             old.close("the peer made a new link")
             self._report_down(old)
         session = self._sessions[name] = Session(connection, greeting)

@@ -44,6 +44,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} is low on {{ $labels.resource }}, and blocks publishers."
+      - alert: LeveretNodeFault
+        expr: leveret_fault_alarm == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has raised the alarm {{ $labels.fault }}."
       - alert: LeveretDiskFillingUp
         expr: >-
           predict_linear(leveret_disk_free_bytes[1h], 4 * 3600) < leveret_disk_free_limit_bytes

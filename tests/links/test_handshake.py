@@ -91,13 +91,27 @@ async def test_a_new_link_replaces_the_old_one(world, clock):
     old = await world.secure_connection("ann", "bob")
     await greet(old, greeting_from_ann, 1)
     new = await world.secure_connection("ann", "bob")
-    await greet(new, lambda: greeting_from_ann(boot_id=2), 1)
+    await greet(new, greeting_from_ann, 1)
     await trio.sleep(0.1)
     old.send(b"old")
     new.send(b"new")
     await trio.sleep(0.1)
     assert bob.events == ["up ann", "down ann", "up ann"]
-    assert (bob.messages, bob.peers["ann"].boot_id) == ([b"new"], 2)
+    assert bob.messages == [b"new"]
+
+
+async def test_another_boot_gets_the_link_only_once_the_running_one_is_silent(world, clock):
+    bob = await world.start("bob")
+    old = await world.secure_connection("ann", "bob")
+    await greet(old, greeting_from_ann, 1)
+    await world.start("ann", "bob", boot_id=2)
+    for _ in range(10):
+        old.send(b"alive")
+        await trio.sleep(0.3)
+    assert (bob.events, bob.peers["ann"].boot_id) == (["up ann"], 1)
+
+    await trio.sleep(1.5)
+    assert (bob.events, bob.peers["ann"].boot_id) == (["up ann", "down ann", "up ann"], 2)
 
 
 async def test_a_stale_connection_does_not_displace_a_live_one(world, clock):

@@ -1,6 +1,7 @@
 import trio
 
 from chaos.sim.cluster import DATA_DIR
+from chaos.sim.errands import Consumer
 from chaos.sim.health import loose_ends
 from storage.limits import KIB, Limits
 
@@ -64,3 +65,16 @@ def notices(client):
     connection.add_on_connection_blocked_callback(lambda _, got: heard.append(got.method.reason))
     connection.add_on_connection_unblocked_callback(lambda *_: heard.append(None))
     return heard
+
+
+def record_of(cluster, queue):
+    """What the registry says of the queue's group."""
+    registry = cluster.best_informed().broker.services.cluster.metadata.registry
+    return registry.groups[cluster.group_id(queue)]
+
+
+async def read_stream(node, stream, offset="first"):
+    async with node.client() as client:
+        consumer = await Consumer.on(client, stream, 100, arguments={"x-stream-offset": offset})
+        await client.pause(3)
+        return consumer.bodies

@@ -42,8 +42,8 @@ def _declare_check(name: str, check: str, verdict: str) -> None:
 
 
 _declare_check("check_running", _READY, "the node serves clients")
-_declare_check("check_alarms", "alarms", "no node is low on memory or disk")
-_declare_check("check_local_alarms", "local-alarms", "this node has memory and disk enough")
+_declare_check("check_alarms", "alarms", "no node has an alarm")
+_declare_check("check_local_alarms", "local-alarms", "this node has no alarm")
 _declare_check("check_if_node_is_quorum_critical", _QUORUM_CRITICAL, "no quorum needs this node")
 
 

@@ -11,7 +11,13 @@ from broker.cli.remote import Remote
 subject = Subject("Cluster")
 
 _NODE_COLUMNS = ("name", "state", "zone", "role", "leaders", "replicas", "alarms", "cannot_reach")
-_ALARMS = {"mem_alarm": "memory", "disk_free_alarm": "disk"}
+_ALARMS = {
+    "mem_alarm": "memory",
+    "disk_free_alarm": "disk",
+    "disk_hung_alarm": "disk_hung",
+    "clock_skew_alarm": "clock_skew",
+    "log_conflict_alarm": "log_conflict",
+}
 
 
 def _summary(node: Json) -> Json:
@@ -22,7 +28,7 @@ def _summary(node: Json) -> Json:
     }
     return node | {
         "state": next((state for state, is_set in flags.items() if is_set), "running"),
-        "alarms": [resource for field, resource in _ALARMS.items() if node[field]] or None,
+        "alarms": [name for field, name in _ALARMS.items() if node.get(field)] or None,
         "cannot_reach": node["partitions"] or None,
     }
 

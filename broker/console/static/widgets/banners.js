@@ -8,17 +8,20 @@ const banner = (tone, title, text) =>
 const namesOf = (nodes) => listed(nodes.map((node) => node.name));
 
 export function banners(nodes, error, hasData) {
+  const blocked = (names) => `Publishers are blocked until it clears on ${names}.`;
   const alarms = [
-    ["mem_alarm", "Memory alarm."],
-    ["disk_free_alarm", "Disk alarm."],
+    ["mem_alarm", "Memory alarm.", blocked],
+    ["disk_free_alarm", "Disk alarm.", blocked],
+    ["disk_hung_alarm", "Hung disk.", (names) => `Other nodes do the work of ${names}.`],
+    ["clock_skew_alarm", "Wrong clock.", (names) => `The time on ${names} is ignored.`],
+    ["log_conflict_alarm", "Log conflict.", (names) => `A replica has stopped on ${names}.`],
   ];
   return [
     error && banner("bad", error.message, hasData && "The figures below are the last known."),
     partition(nodes),
-    alarms.map(([alarm, title]) => {
+    alarms.map(([alarm, title, explain]) => {
       const raised = nodes.filter((node) => node[alarm]);
-      const text = `Publishers are blocked until it clears on ${namesOf(raised)}.`;
-      return raised.length > 0 && banner("bad", title, text);
+      return raised.length > 0 && banner("bad", title, explain(namesOf(raised)));
     }),
   ];
 }

@@ -9,6 +9,9 @@ export function nodeState(node) {
   if (node.paused) return state("bad", "paused");
   if (node.mem_alarm) return state("bad", "memory alarm");
   if (node.disk_free_alarm) return state("bad", "disk alarm");
+  if (node.disk_hung_alarm) return state("bad", "hung disk");
+  if (node.log_conflict_alarm) return state("bad", "log conflict");
+  if (node.clock_skew_alarm) return state("warn", "wrong clock");
   if (node.being_drained) return state("warn", "drained");
   return state("good", "running");
 }

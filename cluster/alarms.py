@@ -1,0 +1,36 @@
+"""Faults of a node that an operator must know of, and that do not block publishers."""
+
+import trio
+
+from cluster.bulletin import Bulletin
+from cluster.messenger import Messenger, Signal
+
+DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT = "disk_hung", "clock_skew", "log_conflict"
+FAULT_KINDS = (DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT)
+
+FAULT_ALARMS = Signal("fault-alarms", list[str])
+
+
+class FaultAlarms:
+    """Tells the peers which fault alarms this node has raised, and keeps track of theirs."""
+
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger = messenger
+        self._bulletin = Bulletin(messenger, FAULT_ALARMS)
+        self._first_seen_at: dict[tuple[str, str], float] = {}
+
+    def of(self, node: str) -> list[str]:
+        return self._bulletin.by_node.get(node, [])
+
+    def set(self, kind: str, is_raised: bool) -> None:
+        own = self.of(self._messenger.host.node)
+        if is_raised != (kind in own):
+            self._bulletin.post([*own, kind] if is_raised else [k for k in own if k != kind])
+
+    def raised_s(self, node: str, kind: str) -> float:
+        """For how long the alarm has been on, counted from the first call that found it on."""
+        if kind not in self.of(node):
+            self._first_seen_at.pop((node, kind), None)
+            return 0.0
+        now = trio.current_time()
+        return now - self._first_seen_at.setdefault((node, kind), now)

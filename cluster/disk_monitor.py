@@ -1,0 +1,44 @@
+"""Treats a disk that has stopped answering as a failure of its node."""
+
+from structlog.typing import FilteringBoundLogger
+
+from cluster.alarms import DISK_HUNG, FaultAlarms
+from cluster.registry import METADATA_GROUP
+from raft.host import Host
+from storage.store import Store
+
+HUNG_AFTER_S = 10.0
+
+
+class DiskMonitor:
+    """Suspends this node's durable replicas while the WAL makes no progress, then resumes them."""
+
+    def __init__(
+        self, host: Host, store: Store, alarms: FaultAlarms, log: FilteringBoundLogger
+    ) -> None:
+        self.is_hung = False
+        self._host, self._store, self._alarms, self._log = host, store, alarms, log
+        self._awaited_ticket: int | None = None
+        self._waited_s = 0.0
+
+    def check(self, elapsed_s: float) -> None:
+        """The caller counts a freeze of the whole process as one tick, so that is no hang."""
+        ticket = self._store.awaited_ticket
+        is_stalled = ticket is not None and ticket == self._awaited_ticket
+        self._awaited_ticket = ticket
+        self._waited_s = self._waited_s + elapsed_s if is_stalled else 0.0
+        was_hung, self.is_hung = self.is_hung, self._waited_s >= HUNG_AFTER_S
+        if self.is_hung and not was_hung:
+            self._log.warning("the disk does not answer, so this node has failed")
+        elif was_hung and not self.is_hung:
+            self._log.info("the disk answers again")
+        if self.is_hung or was_hung:  # At each tick, for the replicas that were started since.
+            self._alarms.set(DISK_HUNG, self.is_hung)
+            self._update_replicas()
+
+    def _update_replicas(self) -> None:
+        for group in self._host.groups.values():
+            if group.id in self._store.logs and group.core.is_suspended != self.is_hung:
+                # The clients here are served by other replicas, but still need the metadata.
+                group.suspend(self.is_hung, keeps_following=group.id == METADATA_GROUP)
+                self._host.touch(group)

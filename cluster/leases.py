@@ -1,0 +1,117 @@
+"""Routing leases: a node's proof that its metadata has every change that a client was told of.
+
+A node asks the metadata leader for a read index every second. Once it has applied that index, it
+holds a lease for LEASE_S from the moment when it asked. A change is answered only when each node
+has applied it or can no longer hold a lease that lacks it. So a publish costs no round trip.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from math import inf
+
+import trio
+from msgspec import Struct
+
+from cluster.messenger import Messenger, Procedure
+from cluster.registry import METADATA_GROUP, Registry
+
+RENEW_S = 1.0
+LEASE_S = 3.0  # What is left before a renewal outlasts the replacement of a frozen leader.
+HOLD_S = 0.98 * LEASE_S  # The holder's clock may run slower than the others'.
+SPREAD_TIMEOUT_S = 2.0  # How long a change waits for a node that is reachable but behind.
+
+
+class Unconfirmed(Struct):
+    """The nodes that are not known to have applied the entry at `index`."""
+
+    index: int
+    nodes: list[str]
+
+
+AWAIT_APPLIED = Procedure("await-applied", int, bool)
+AWAIT_LEASES = Procedure("await-leases", Unconfirmed, bool)
+
+
+class RoutingLease:
+    """Renews this node's lease, and says whether it holds one."""
+
+    def __init__(self, catch_up: Callable[[], Awaitable[None]]) -> None:
+        self.on_renewed: list[Callable[[], None]] = []
+        self._catch_up = catch_up
+        self._expires_at = -inf
+
+    @property
+    def is_held(self) -> bool:
+        return trio.current_time() < self._expires_at
+
+    async def run(self) -> None:
+        while True:
+            asked_at = trio.current_time()
+            await self._catch_up()
+            self._expires_at = asked_at + HOLD_S
+            for listener in self.on_renewed:
+                listener()
+            await trio.sleep_until(asked_at + RENEW_S)
+
+
+class ChangeBarrier:
+    """Holds back the answer to a change until no node can confirm a message without it."""
+
+    def __init__(
+        self,
+        messenger: Messenger,
+        registry: Callable[[], Registry],
+        wait_applied: Callable[[int], Awaitable[object]],
+        working_nodes: Callable[[], list[str]],
+    ) -> None:
+        self._messenger, self._registry = messenger, registry
+        self._wait_applied, self._working_nodes = wait_applied, working_nodes
+        self._passed_index = 0
+        messenger.serve(AWAIT_LEASES, self._outwait_leases)
+
+    async def reach_nodes(self, index: int) -> list[str]:
+        """Wait for the reachable nodes to apply `index`. Returns the members that have not."""
+        nodes = self._working_nodes()
+        applied = await self._messenger.call_all(AWAIT_APPLIED, index, SPREAD_TIMEOUT_S, nodes)
+        await self._wait_applied(index)
+        own = self._messenger.host.node
+        return [node for node in self._registry().nodes if node != own and node not in applied]
+
+    async def wait(self, index: int, committed_by: float) -> None:
+        """`committed_by` is a time at which the entry at `index` was already committed.
+
+        Any lease that lacks the entry was asked for before then, which bounds the wait.
+        """
+        if index <= self._passed_index or trio.current_time() >= committed_by + LEASE_S:
+            await self._wait_applied(index)
+            return
+        if missing := await self.reach_nodes(index):
+            with trio.move_on_at(committed_by + LEASE_S):
+                while not await self._ask_leader(Unconfirmed(index, missing)):
+                    await trio.sleep(RENEW_S / 4)
+        self._passed_index = max(self._passed_index, index)
+
+    async def _ask_leader(self, unconfirmed: Unconfirmed) -> bool:
+        with suppress(ConnectionError):
+            if leader := self._messenger.host.switchboard.leaders.get(METADATA_GROUP):
+                return await self._messenger.call(leader.node, AWAIT_LEASES, unconfirmed)
+        return False
+
+    async def _outwait_leases(self, unconfirmed: Unconfirmed) -> bool:
+        """Only the leader knows when each node last asked, so a node long dead delays nothing."""
+        await self._wait_applied(unconfirmed.index)
+        group = self._messenger.host.groups.get(METADATA_GROUP)
+        if group is None or group.office is None:
+            return False
+
+        async def outwait(node: str, expires_at: float) -> None:
+            with trio.move_on_at(expires_at):
+                try:
+                    await self._messenger.call(node, AWAIT_APPLIED, unconfirmed.index)
+                except ConnectionError:
+                    await trio.sleep_forever()
+
+        async with trio.open_nursery() as nursery:
+            for node in unconfirmed.nodes:
+                nursery.start_soon(outwait, node, group.last_read_at(node) + LEASE_S)
+        return True

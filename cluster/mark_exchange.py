@@ -1,0 +1,106 @@
+"""Keeps the sync marks current while a node runs."""
+
+from collections.abc import Callable
+
+import trio
+from msgspec import msgpack
+
+from cluster import sync_marks
+from cluster.holdings import Holdings
+from cluster.links import Hello
+from cluster.messenger import Messenger, Signal
+from cluster.registry import METADATA_GROUP, Registry
+from cluster.sync_marks import DiskReport, SyncMark, report_in
+from storage.errors import ShortageError
+
+EXCHANGE_S = 0.5  # A write is marked on the peers' disks within two of these.
+
+SYNC_MARK = Signal("sync-mark", SyncMark)
+
+
+class MarkExchange:
+    """Sends this node's sync mark to its peers, stores theirs, and compares at each handshake."""
+
+    def __init__(
+        self,
+        messenger: Messenger,
+        holdings: Holdings,
+        registry: Callable[[], Registry],
+        on_behind: Callable[[str], None],
+    ) -> None:
+        self._messenger, self._holdings, self._registry = messenger, holdings, registry
+        self._stored, self._on_behind = holdings.marks, on_behind
+        self._is_behind = False
+        self._has_changed = True
+        self._is_boot_stored = False
+        self._sent: dict[str, SyncMark] = {}
+        messenger.listen(SYNC_MARK, self._on_mark)
+        messenger.on_peer_change.append(self._on_peer_change)
+
+    def report(self) -> bytes:
+        forgotten = self._registry().state.forgotten  # Such a node is refused, not rebuilt.
+        report = DiskReport(
+            self._stored.history,
+            [mark for mark in self._stored.marks.values() if mark.node_id not in forgotten],
+            has_leader=METADATA_GROUP in self._messenger.host.switchboard.leaders,
+            linked_ids=[hello.node_id for hello in self._messenger.peers.values()],
+        )
+        return msgpack.encode(report)
+
+    def compare(self, hello: Hello) -> None:
+        """Stop this node if the peer has a mark that its disk does not reach.
+
+        That peer was out of reach when this node started, or the start would have shown it.
+        """
+        report = report_in(hello)
+        mark = report and report.mark_ahead_of(self._stored.history)
+        if mark and not self._is_behind:
+            self._is_behind = True
+            self._stored.remember(mark)  # The next start may not reach that peer.
+            self._has_changed = True
+            self._on_behind(
+                f"{hello.name} remembers writes by this node that are missing from "
+                f"{self._holdings.directory.path}, so that is an older copy. Start this node "
+                "again to rebuild it from its peers. If most nodes were restored, use "
+                "`leveret recover` instead."
+            )
+
+    def may_link(self, hello: Hello) -> bool:
+        report = report_in(hello)
+        return not self._is_behind and not (report and report.is_starting)
+
+    async def run(self) -> None:
+        while True:
+            await self.store()
+            # A mark that names a boot which this disk could forget would make it look restored.
+            if self._is_boot_stored:
+                self._send_own_mark()
+            await trio.sleep(EXCHANGE_S)
+
+    async def store(self) -> None:
+        if not self._has_changed:
+            return
+        record, self._has_changed = msgpack.encode(self._stored), False
+        try:
+            await self._holdings.directory.save_record(sync_marks.RECORD_NAME, record)
+        except ShortageError:
+            self._has_changed = True  # The next round tries again.
+        else:
+            self._is_boot_stored = True
+
+    def _send_own_mark(self) -> None:
+        history = self._stored.history
+        boot, ticket = history.boots[-1], self._holdings.store.last_written_ticket
+        mark = SyncMark(history.node_id, boot.id, max(ticket, boot.first_ticket))
+        for node in self._messenger.peers:
+            if self._sent.get(node) != mark:
+                self._sent[node] = mark
+                self._messenger.tell(node, SYNC_MARK, mark)
+
+    def _on_mark(self, sender: str, mark: SyncMark) -> None:
+        if self._stored.marks.get(mark.node_id) != mark:
+            self._stored.remember(mark)
+            self._has_changed = True
+
+    def _on_peer_change(self, node: str) -> None:
+        self._sent.pop(node, None)

@@ -1,0 +1,58 @@
+"""Finds the groups whose leader works but is out of this node's reach.
+
+In a partial cut a leader hands over to a voter that reaches more nodes. Where there is none,
+the clients of the stranded nodes must be told, or they would wait until the cut heals.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+import trio
+
+from cluster.messenger import Messenger, Procedure
+
+ASK_EVERY_S = 1.0
+PATIENCE_ROUNDS = 5  # Long enough for a handover.
+
+KNOWN_LEADERS = Procedure("known-leaders", list[int], dict[int, str])
+
+
+class UnreachableLeaders:
+    """Asks the peers who leads the groups for which this node knows no leader."""
+
+    def __init__(self, messenger: Messenger, unreachable: Callable[[], list[str]]) -> None:
+        self._messenger, self._unreachable = messenger, unreachable
+        self._switchboard = messenger.host.switchboard
+        self._leaders: dict[int, str] = {}
+        self._rounds: Counter[int] = Counter()
+        messenger.serve(KNOWN_LEADERS, self._answer)
+
+    def leader_of(self, group: int) -> str | None:
+        """The group's leader, if it has been out of reach for too long to wait for it."""
+        if self._rounds[group] < PATIENCE_ROUNDS or group in self._switchboard.leaders:
+            return None
+        return self._leaders[group]
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(ASK_EVERY_S)
+            self._leaders = await self._ask() if self._unreachable() else {}
+            self._rounds = Counter({group: self._rounds[group] + 1 for group in self._leaders})
+
+    async def _ask(self) -> dict[int, str]:
+        known = self._switchboard.leaders
+        groups = [group for group in self._switchboard.clients if group not in known]
+        if not groups:
+            return {}
+        answers = await self._messenger.call_all(KNOWN_LEADERS, groups, ASK_EVERY_S)
+        unreachable = self._unreachable()
+        return {
+            group: leader
+            for answer in answers.values()
+            for group, leader in answer.items()
+            if leader in unreachable
+        }
+
+    async def _answer(self, groups: list[int]) -> dict[int, str]:
+        leaders = self._switchboard.leaders
+        return {group: leaders[group].node for group in groups if group in leaders}
