@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import trio
 
+from broker.amqp.bcc import split_bcc
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.events import Publishes
 from broker.amqp.message import Message
@@ -76,10 +77,10 @@ class Handful:
     def __exit__(self, *_: object) -> None:
         self.settle(Outcome.RETURN, len(self.fetched))
 
-    async def take(self, count: int) -> None:
-        size_bytes = 0
+    async def take(self, count: int, to_move: bool = False) -> None:
+        size_bytes, get = 0, self._queue.get_to_move if to_move else self._queue.get
         while len(self.fetched) < count and size_bytes < MAX_HELD_BYTES:
-            if (fetched := await self._queue.get()) is None:
+            if (fetched := await get()) is None:
                 return
             self.fetched.append(fetched)
             size_bytes += _size_bytes(fetched.message)
@@ -104,7 +105,7 @@ async def move(broker: Broker, source: Queue, destination: Queue, count: int) ->
     moved, batch, refusal = 0, 1, None
     while moved < count and not refusal:
         with Handful(source) as handful:
-            await handful.take(min(batch, count - moved))
+            await handful.take(min(batch, count - moved), to_move=True)
             if not (taken := len(handful.fetched)):
                 break
             refusal = await _hand_over(broker, handful, destination)
@@ -129,10 +130,10 @@ def _require_movable(source: Queue, destination: Queue) -> None:
 async def _hand_over(broker: Broker, handful: Handful, destination: Queue) -> str | None:
     """Why not all were taken, if so."""
     messages = [_as_new(fetched.message) for fetched in handful.fetched]
-    for traits, alike in groupby(messages, key=lambda message: inspect_properties(message[1])):
-        run = list(alike)
+    for traits, alike in groupby(messages, key=lambda each: each[1]):
+        run = [message for message, _ in alike]
         try:
-            accepted = await _store(broker, [destination], run, traits._replace(persistent=True))
+            accepted = await _store(broker, [destination], run, traits)
         except AmqpError as error:
             return error.detail
         handful.settle(Outcome.DONE, accepted)
@@ -141,8 +142,9 @@ async def _hand_over(broker: Broker, handful: Handful, destination: Queue) -> st
     return None
 
 
-def _as_new(message: Message) -> Message:
-    address, properties, body = message
+def _as_new(message: Message) -> tuple[Message, Traits]:
+    (address, properties, body), bcc = message, b""
     with suppress(AmqpError):  # Headers that cannot be read move as they are.
-        properties = edit_headers(properties, remove=["x-delivery-count"])
-    return address, properties, body
+        properties, bcc = split_bcc(edit_headers(properties, remove=["x-delivery-count"]))
+    traits = inspect_properties(properties)._replace(persistent=True, bcc=bcc)
+    return (address, properties, body), traits

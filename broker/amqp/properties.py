@@ -131,6 +131,7 @@ class Traits(NamedTuple):
     user_id: bytes | None = None
     wants_direct_reply: bool = False
     may_have_cc: bool = False  # True whenever there is a CC or BCC header, and rarely otherwise.
+    bcc: bytes = b""  # The packed keys of a BCC header that routing has removed.
 
 
 TRANSIENT: Final = Traits(persistent=False)

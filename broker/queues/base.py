@@ -212,6 +212,10 @@ class Queue(ABC):
     @abstractmethod
     async def get(self) -> Fetched | None: ...
 
+    async def get_to_move(self) -> Fetched | None:
+        """As `get`, but the message has its BCC header, so it is not for a consumer."""
+        return await self.get()
+
     @abstractmethod
     async def subscribe(self, options: ConsumerOptions, outlet: Outlet) -> Subscription:
         """Calls `outlet.on_subscribed` before its first delivery."""

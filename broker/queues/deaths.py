@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from broker.amqp.bcc import BCC, keys_in, pack_bcc
 from broker.amqp.errors import AmqpError
 from broker.amqp.fields import Table, Timestamp
 from broker.amqp.message import Message, address, split_address
@@ -10,9 +11,12 @@ from broker.queues.operations import Death
 
 
 class DeadLetter(NamedTuple):
+    """A message as it is forwarded, with what decides where it goes."""
+
     message: Message
     keys: list[str]
     barred_queues: list[str]  # Going there would close a cycle in which nobody rejected it.
+    bcc: bytes  # The keys that stay hidden beside it, in case it dies again.
 
 
 def dead_letter(
@@ -24,12 +28,7 @@ def dead_letter(
         headers = read_headers(properties)
     except AmqpError:  # It cannot carry a history, and without one a cycle could not be cut.
         headers, properties = {}, replace_properties(properties, headers=None)
-    copies = headers.get("CC")
-    old_keys = (
-        [old_key, *(k for k in copies if isinstance(k, str))]
-        if isinstance(copies, list)
-        else [old_key]
-    )
+    old_keys, blind_keys = [old_key, *keys_in(headers, "CC")], keys_in(headers, BCC)
     event: Table = {
         "count": 1,
         "reason": death.name.lower(),
@@ -47,9 +46,10 @@ def dead_letter(
         changes[f"x-last-death-{part}"] = event[part]
         if f"x-first-death-{part}" not in headers:
             changes[f"x-first-death-{part}"] = event[part]
-    keys = old_keys if key is None else [key]
-    letter = address(exchange, keys[0]), edit_headers(properties, changes), body
-    return DeadLetter(letter, keys, _barred_queues(history))
+    if key is not None:  # It replaces all of the message's own.
+        old_keys, blind_keys = [key], []
+    letter = address(exchange, old_keys[0]), edit_headers(properties, changes, remove=[BCC]), body
+    return DeadLetter(letter, old_keys + blind_keys, _barred_queues(history), pack_bcc(blind_keys))
 
 
 def _with_event(history: Any, event: Table) -> list[Table]:

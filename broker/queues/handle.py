@@ -4,6 +4,7 @@ from itertools import count
 from typing import Any
 
 from msgspec import msgpack
+from msgspec.structs import astuple
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.fields import Table
@@ -42,6 +43,11 @@ class FifoQueue(Queue):
             self._known_rules = catalog.now.policy_version, rules_now(catalog, self.record)
         return self._known_rules[1]
 
+    @property
+    def cluster_version(self) -> int:
+        """The machine version that every node can apply."""
+        return self._host.switchboard.version
+
     def consumer_timeout_s(self, arguments: Table) -> float:
         timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
         return timeout_ms / 1000 if timeout_ms else self.services.settings.consumer_timeout_s
@@ -75,6 +81,10 @@ class FifoQueue(Queue):
         )
         if rule := self.rules.deduplication:
             enqueue.keys = b"".join([key_of(message[1], rule.header) for message in messages])
+        if traits.bcc and self.cluster_version >= op.BCC_VERSION:
+            with_bcc = op.EnqueueWithBcc(*astuple(enqueue))
+            with_bcc.bcc = traits.bcc
+            return with_bcc, len(encoded) + len(traits.bcc)
         return enqueue, len(encoded)
 
     def accepted_count(self, result: Any, count: int) -> int:
@@ -95,13 +105,22 @@ class FifoQueue(Queue):
         return result.messages
 
     async def get(self) -> Fetched | None:
+        return await self._fetch(op.Get)
+
+    async def get_to_move(self) -> Fetched | None:
+        return await self._fetch(
+            op.GetWithBcc if self.cluster_version >= op.BCC_VERSION else op.Get
+        )
+
+    async def _fetch(self, get: type[op.Get]) -> Fetched | None:
         while True:
             hold = Hold(self, next(self.holder_numbers))
             try:
-                delivery: op.Delivery | None = await self.call(op.Get(hold.number), hold.on_granted)
+                result = await self.call(get(hold.number), hold.on_granted)
             except BaseException:
                 hold.withdraw()
                 raise
+            delivery = result.delivery if isinstance(result, op.DeliveryWithBcc) else result
             if delivery is None:
                 return None
             if delivery.messages:  # Or else it was taken back while this node was cut off.

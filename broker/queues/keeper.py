@@ -29,6 +29,8 @@ class _Term:
 
 
 class QueueKeeper:
+    """Proposes rules, ticks and deletion for the queues that this node leads."""
+
     def __init__(self, services: Services, dead_letters: DeadLetterOffice) -> None:
         bodies = BodyCache()
         self.kind = Kind(lambda: QueueMachine(bodies), op.CODEC)
@@ -99,8 +101,8 @@ class QueueKeeper:
                 term.has_asked_for_deletion = True
                 self._services.catalog.submit(DeleteQueue(group.id))
             return
-        if machine.state.dead.count:
-            self._dead_letters.collect(group.id, machine)
+        if machine.state.dead.count or machine.parking.count:
+            self._dead_letters.attend(group, machine)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and group.state.index >= term.tick_index:
             delay_s = (deadline_ms - group.now_ms()) / 1000

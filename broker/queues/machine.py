@@ -14,6 +14,7 @@ from broker.queues.checkout import Checkout
 from broker.queues.duplicates import SeenKeys, split_keys
 from broker.queues.holders import Holder, Holders, HoldersState
 from broker.queues.operations import Death, Outcome
+from broker.queues.parking import Parked, Parking
 from broker.queues.rules import Deduplication
 from broker.queues.runs import POSITION_BITS, Run, unpack_delays
 from broker.queues.state import QueueState, Retries
@@ -21,13 +22,18 @@ from raft.machine import Context, EntryReader
 from storage.ranges import IndexRanges
 
 
-class _Stored(Struct):
+class _Stored(Struct, omit_defaults=True):
+    """A snapshot's content. Without parked letters it is what machine version 1 writes."""
+
     state: QueueState
     holders: HoldersState
     seen_keys: bytes
+    parking: Parking | None = None
 
 
 class QueueMachine:
+    """Applies a classic or quorum queue's operations, and reads the messages that it refers to."""
+
     def __init__(self, bodies: BodyCache) -> None:
         self._bodies, self._cache_key = bodies, object()
         self._position = 0  # Of the next message in the entry being applied.
@@ -36,6 +42,7 @@ class QueueMachine:
     def _adopt(self, stored: _Stored) -> None:
         self.state = stored.state
         self.holders = Holders(stored.holders)
+        self.parking = stored.parking or Parking()
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 
@@ -111,7 +118,7 @@ class QueueMachine:
             state.totals.published += count
             return count
         self._checkout.dispatch(context)
-        while run.count and (fitting := state.room_for(run)):
+        while run.count and (fitting := state.room_for(run, self.parking)):
             state.ready.push(run.split_off(fitting))
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
@@ -150,8 +157,26 @@ class QueueMachine:
         self._catch_up(context)
         return self._checkout.get(context, get.holder)
 
+    def _get_with_bcc(self, context: Context, get: op.GetWithBcc) -> op.DeliveryWithBcc | None:
+        delivery = self._get(context, get)
+        return op.DeliveryWithBcc(delivery) if delivery else None
+
     def _take_dead_letters(self, context: Context, take: op.TakeDeadLetters) -> op.DeadLetters:
         return self._checkout.take_dead_letters(context, take.holder)
+
+    def _park(self, context: Context, park: op.Park) -> None:
+        holder = self.holders.by_key.get((context.node, park.holder))
+        if holder is None:  # It was given up on, and its letters were taken back.
+            return
+        for message_id, lines, served in park.letters:
+            if run := holder.let_go(message_id, 1):
+                assert run.death is not None
+                self.state.count_forwarding(run, -1)
+                self.parking.park(Parked(message_id, run.body_bytes, run.death, served), lines)
+        self.holders.drop_if_spent(holder)
+
+    def _unpark(self, context: Context, unpark: op.Unpark) -> None:
+        self.parking.unpark(unpark.line, unpark.start, dict(unpark.letters))
 
     # Consumers
 
@@ -247,7 +272,7 @@ class QueueMachine:
         state = self.state
         counts.messages += state.retries.count
         state.ready, state.retries, state.dead = Backlog(), Retries(), Backlog()
-        self._seen = SeenKeys()
+        self._seen, self.parking = SeenKeys(), Parking()
         return counts
 
     def _close(self, context: Context, close: op.Close) -> op.Counts | op.Denied:
@@ -285,15 +310,26 @@ class QueueMachine:
         if isinstance(body, op.Delivery):
             return self._with_messages(body, read, node)
         if isinstance(body, op.DeadLetters):
-            return op.DeadLetters([self._with_messages(d, read, node) for d in body.deliveries])
+            return op.DeadLetters(
+                [self._with_messages(each, read, node, show_bcc=True) for each in body.deliveries]
+            )
+        if isinstance(body, op.DeliveryWithBcc):
+            return op.DeliveryWithBcc(self._with_messages(body.delivery, read, node, show_bcc=True))
         return body
 
-    def _with_messages(self, delivery: op.Delivery, read: EntryReader, node: str) -> op.Delivery:
+    def _with_messages(
+        self, delivery: op.Delivery, read: EntryReader, node: str, show_bcc: bool = False
+    ) -> op.Delivery:
         """A delivery that has been taken back meanwhile goes out empty."""
         if (node, delivery.holder) not in self.holders.by_key:
             return delivery
-        messages = self._bodies.messages(self._cache_key, read, delivery.first, delivery.count)
+        first, count = delivery.first, delivery.count
+        messages = self._bodies.messages(self._cache_key, read, first, count, show_bcc)
         return replace(delivery, messages=messages)
+
+    def read_letter(self, message_id: int, read: EntryReader) -> Message:
+        """A dead letter that is parked or checked out, with its BCC header."""
+        return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
 
     def peek(
         self, skip: int, count: int, max_bytes: int, read: EntryReader
@@ -327,7 +363,7 @@ class QueueMachine:
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
-            "messages_dlx": dead.count + self.state.forwarding_count,
+            "messages_dlx": dead.count + self.state.forwarding_count + self.parking.count,
             "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,
@@ -336,10 +372,11 @@ class QueueMachine:
         }
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
-        entries = self.state.entries()
+        entries = [*self.state.entries(), *self.parking.entries()]
         for holder in self.holders.by_key.values():
             entries += holder.held
-        stored = _Stored(self.state, self.holders.state(), self._seen.pack())
+        parking = self.parking if self.parking.count else None
+        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), parking)
         return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
 
     def restore(self, state: bytes) -> None:
@@ -361,4 +398,8 @@ _HANDLERS: dict[type, Callable[[QueueMachine, Context, Any], op.Notice | None]] 
     op.Configure: QueueMachine._configure,
     op.DropTransient: QueueMachine._drop_transient,
     op.Tick: QueueMachine._tick,
+    op.EnqueueWithBcc: QueueMachine._enqueue,
+    op.GetWithBcc: QueueMachine._get_with_bcc,
+    op.Park: QueueMachine._park,
+    op.Unpark: QueueMachine._unpark,
 }

@@ -10,6 +10,10 @@ from raft.machine import Codec
 
 AMQP_0_9_1 = 1
 
+# The machine versions that the cluster must have before the operations named are sent.
+BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
+PARKING_VERSION = 2  # `Park` and `Unpark`.
+
 
 class Outcome(IntEnum):
     DONE = 1
@@ -115,6 +119,31 @@ class Tick(_Packed, tag=14):
     """Carries nothing but its entry's time."""
 
 
+class EnqueueWithBcc(Enqueue, tag=15):
+    """Messages that were published with the same BCC header, which their properties now lack."""
+
+    bcc: bytes = b""
+
+
+class GetWithBcc(Get, tag=16):
+    """For a move to another queue, where the message is to keep its BCC keys."""
+
+
+class Park(_Packed, tag=17):
+    """Put dead letters that a holder has into the lines of the targets that lack them."""
+
+    holder: int
+    letters: list[tuple[int, list[int], tuple[int, ...]]]  # Id, lines, and the groups that have it.
+
+
+class Unpark(_Packed, tag=18):
+    """Take letters out of a line, and put each into any others."""
+
+    line: int
+    start: int  # The position from which to look for them.
+    letters: list[tuple[int, list[int]]]  # Id and new lines.
+
+
 Operation = (
     Enqueue
     | Subscribe
@@ -130,6 +159,10 @@ Operation = (
     | Configure
     | DropTransient
     | Tick
+    | EnqueueWithBcc
+    | GetWithBcc
+    | Park
+    | Unpark
 )
 
 
@@ -177,6 +210,22 @@ class DeadLetters(_Packed, tag=8):
     deliveries: list[Delivery]
 
 
-Notice = Delivery | Available | Revoked | Counts | Overflowed | Denied | Closed | DeadLetters
+class DeliveryWithBcc(_Packed, tag=9):
+    """The result of `GetWithBcc`. Its message has that header back."""
+
+    delivery: Delivery
+
+
+Notice = (
+    Delivery
+    | Available
+    | Revoked
+    | Counts
+    | Overflowed
+    | Denied
+    | Closed
+    | DeadLetters
+    | DeliveryWithBcc
+)
 
 CODEC = Codec(Operation, Notice)

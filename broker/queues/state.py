@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from broker.queues.backlog import Backlog, Source
 from broker.queues.operations import Death
+from broker.queues.parking import Parking
 from broker.queues.rules import Rules
 from broker.queues.runs import Run, entry_of
 from broker.queues.timetable import Timetable
@@ -50,6 +51,8 @@ class Retries(Struct, array_like=True):
 
 
 class QueueState(Struct):
+    """Keeps a queue's rules and waiting messages, and applies limits and time to them."""
+
     rules: Rules = Rules()
     rules_index: int = 0
     ready: Backlog = field(default_factory=Backlog)
@@ -103,11 +106,11 @@ class QueueState(Struct):
             max_bytes - ready.body_bytes - retries.body_bytes,
         )
 
-    def room_for(self, run: Run) -> int:
+    def room_for(self, run: Run, parking: Parking) -> int:
         count, size_bytes = self._room()
         if self.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
-            count -= self.dead.count + self.forwarding_count
-            size_bytes -= self.dead.body_bytes + self.forwarding_bytes
+            count -= self.dead.count + self.forwarding_count + parking.count
+            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + parking.size_bytes
         return run.count_within(max(0, count), size_bytes)
 
     def _must_shed(self) -> bool:

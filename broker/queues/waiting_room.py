@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from broker.amqp.bcc import BCC, keys_in, pack_bcc, with_bcc
 from broker.amqp.errors import AmqpError
 from broker.amqp.message import Message, split_address
 from broker.amqp.properties import Traits, edit_headers, read_headers
@@ -48,11 +49,11 @@ def delay_ms_of(properties: bytes) -> int:
 def due_letter(message: Message) -> DeadLetter:
     """Its x-delay turns negative, as with RabbitMQ's plugin, so that it does not wait again."""
     address, properties, body = message
-    headers, keys = read_headers(properties), [split_address(address)[1]]
-    for copies in (headers.get("CC"), headers.get("BCC")):
-        keys += [key for key in copies if isinstance(key, str)] if isinstance(copies, list) else []
-    properties = edit_headers(properties, {"x-delay": -delay_ms_of(properties)}, remove=["BCC"])
-    return DeadLetter((address, properties, body), keys, [])
+    headers = read_headers(properties)
+    blind_keys = keys_in(headers, BCC)
+    keys = [split_address(address)[1], *keys_in(headers, "CC"), *blind_keys]
+    properties = edit_headers(properties, {"x-delay": -delay_ms_of(properties)}, remove=[BCC])
+    return DeadLetter((address, properties, body), keys, [], pack_bcc(blind_keys))
 
 
 class WaitingRoom(FifoQueue):
@@ -64,6 +65,9 @@ class WaitingRoom(FifoQueue):
         self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
     ) -> None:
         count, publish = len(messages), super().publish
+        if traits.bcc:  # No consumer reads from here, so the header is stored in its place.
+            messages = [(to, with_bcc(stored, traits.bcc), body) for to, stored, body in messages]
+            traits = traits._replace(bcc=b"")
         step = max(1, ENTRY_BYTES // (size_bytes // count + MESSAGE_OVERHEAD_BYTES))
         starts = range(0, count, step)
         whole = Receipt(count, len(starts), lambda whole: receipt.resolve(whole.accepted))

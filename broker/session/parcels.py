@@ -3,12 +3,12 @@
 from itertools import groupby
 from typing import NamedTuple
 
+from broker.amqp.bcc import split_bcc
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.events import Publishes
 from broker.amqp.message import Message, split_address
 from broker.amqp.properties import (
     Traits,
-    edit_headers,
     inspect_properties,
     read_headers,
     replace_properties,
@@ -16,7 +16,6 @@ from broker.amqp.properties import (
 from broker.broker import Broker
 from broker.catalog.access import Access
 from broker.queues.base import Target
-from broker.queues.waiting_room import WaitingRoom
 
 
 class Parcel(NamedTuple):
@@ -64,6 +63,7 @@ class Sorter:
         for (traits, queues), alike in groupby(routed, key=lambda each: each[:2]):
             messages = [message for _, _, message in alike]
             size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+            size_bytes += len(traits.bcc) * len(messages)
             parcels.append(Parcel(messages, size_bytes, traits, queues, run.mandatory))
         return parcels
 
@@ -77,9 +77,9 @@ class Sorter:
             properties = replace_properties(properties, reply_to=self.reply_name)
         copy_keys = self._copy_keys(address, properties) if traits.may_have_cc else []
         route = self._router.route_publish(self._access.vhost, address, properties, copy_keys)
-        is_routed_later = all(isinstance(target, WaitingRoom) for target in route.queues)
-        if traits.may_have_cc and not (route.queues and is_routed_later):
-            properties = edit_headers(properties, remove=["BCC"])
+        if traits.may_have_cc:
+            properties, bcc = split_bcc(properties)
+            traits = traits._replace(bcc=bcc)
         return traits, route.queues, properties
 
     def _copy_keys(self, address: bytes, properties: bytes) -> list[str]:

@@ -59,6 +59,7 @@ def test_inspection_finds_the_traits_among_any_other_properties():
             b"u" if "user_id" in fields else None,
             "reply_to" in fields,
             "headers" in fields,
+            b"",
         )
 
 

@@ -7,7 +7,7 @@ from chaos.history import Delivered
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from chaos.workloads.journeys import Embargoed, nothing_comes_early
-from tests.queues.support import declare_exchange, refusal, to
+from tests.queues.support import declare_exchange, refusal, to, without_majority
 
 DELAYED = "x-delayed-message"
 
@@ -72,6 +72,63 @@ async def test_a_large_batch_keeps_its_order_and_leaves_nothing_behind(cluster):
         await client.pause(1)
     assert consumer.bodies == bodies
     assert not node.groups[room].machine.snapshot()[1]
+
+
+@story()
+async def test_a_healthy_queue_gets_its_delayed_message(cluster):
+    (node,) = await cluster.start(1)
+    await declare_later(node, "healthy")
+    await node.declare("full", max_length=1, overflow="reject-publish")
+    async with node.client() as client:
+        await client.call(client.channel.queue_bind, "full", "later", "full")
+    bodies = [b"%d" % number for number in range(2600)]
+    await postpone(node, 100, *bodies, key="full")
+    await trio.sleep(2)
+    await postpone(node, 100, b"due")
+    await trio.sleep(1)
+    assert await node.drain("healthy") == [b"due"]
+
+    async with node.client() as client:
+        consumer = await Consumer.on(client, "full")
+        await consumer.received(len(bodies))
+        await client.pause(3)
+    assert consumer.bodies == bodies
+
+
+@story()
+async def test_a_due_message_outlives_a_target_that_is_deleted_without_storing_it(cluster):
+    n1, n2, n3 = await without_majority(cluster, "jobs")
+    async with n1.client() as client:
+        await declare_exchange(client, "later", DELAYED, ["jobs"], x_delayed_type="direct")
+    await postpone(n1, 100, b"a", b"b")
+    await trio.sleep(10)
+    await n2.delete("jobs")
+    await trio.sleep(10)
+    await declare_later(n3)
+    await trio.sleep(5)
+    assert await n1.drain("jobs") == [b"a", b"b"]
+
+
+@story()
+async def test_a_due_message_is_not_dropped_as_unroutable_without_the_metadata_leader(cluster):
+    async def unreachable():
+        await trio.sleep_forever()
+
+    (node,) = await cluster.start(1)
+    room, inside = await declare_later(node), node.broker.services.cluster
+    await postpone(node, 1000, b"bound late", key="late")
+    await postpone(node, 1000, b"never bound", key="never")
+    await postpone(node, 2000, b"routed")
+    inside.catch_up = unreachable
+    await trio.sleep(10)
+    assert node.groups[room].machine.figures()["messages_dlx"] == 2
+    assert await node.drain("jobs") == [b"routed"]
+    async with node.client() as client:
+        await client.call(client.channel.queue_bind, "jobs", "later", "late")
+    del inside.catch_up
+    await trio.sleep(5)
+    assert await node.drain("jobs") == [b"bound late"]
+    assert node.groups[room].machine.figures()["messages_dlx"] == 0
 
 
 @story()

@@ -223,6 +223,31 @@ def test_the_timetable_releases_everything_in_order_of_time_and_costs_24_bytes_a
     assert (released, timetable.count) == (sorted(expected), 0)
 
 
+def test_parked_letters_pin_their_entries_fill_their_queue_and_survive_a_restore():
+    replicas, first = Replicas(), 2 << POSITION_BITS
+    rules = Rules(max_length=4, overflow="reject-publish", dead_letter_exchange="")
+    replicas.apply(op.Configure(replace(rules, dead_letter_at_least_once=True), 0))
+    replicas.apply(enqueue([5] * 3, ttl_ms=0))
+    replicas.time_ms = 1
+    replicas.apply(op.Tick())
+    assert b"parking" not in replicas.machine.snapshot()[0], "version 1 has no such field"
+    parked = [(first, [7, 8], (9,)), (first + 1, [7], ()), (first + 2, [7], ())]
+    replicas.apply(op.TakeDeadLetters(1), op.Park(1, parked), op.Park(1, parked))
+    replicas.restore_twin()
+    assert (replicas.machine.figures()["messages_dlx"], [*replicas.twin.dependents()]) == (4, [])
+    assert replicas.apply(enqueue([1])) == [op.Overflowed(0)]
+
+    replicas.apply(op.Unpark(7, 1, [(first, []), (first + 2, [8])]))  # The first is before `start`.
+    lines = {name: [*line.read(0, 9)] for name, line in replicas.twin.parking.lines.items()}
+    assert {name: [(each.id - first, each.served) for each in lines[name]] for name in lines} == {
+        7: [(0, (9,)), (1, ())],
+        8: [(0, (9,)), (2, ())],
+    }
+    assert set(replicas.machine.snapshot()[1]) == {2}
+    replicas.apply(op.Purge())
+    assert (replicas.machine.figures()["messages_dlx"], [*replicas.twin.snapshot()[1]]) == (0, [])
+
+
 def test_a_burst_of_due_messages_stays_packed_until_the_leader_can_take_it():
     replicas = Replicas()
     replicas.apply(enqueue([1] * 10_000, delays=pack_delays([50] * 10_000)))
