@@ -55,7 +55,8 @@ async def publish(broker: Broker, access: Access, message: Message) -> bool:
         detail = f"message size {len(message[2])} is larger than configured max size {limit}"
         raise AmqpError(Reply.PRECONDITION_FAILED, detail)
     run = Publishes(0, False, False, message[0], [message], _size_bytes(message))
-    [parcel] = Sorter(broker, access).sort(run)
+    is_stale = not await broker.services.catalog.refresh()
+    [parcel] = Sorter(broker, access).sort(run, is_stale)
     if not parcel.queues:
         await broker.services.catalog.require_current()
         [parcel] = Sorter(broker, access).sort(run)

@@ -29,6 +29,7 @@ from broker.status import StatusBoard
 from broker.stream_protocol.atlas import Atlas
 from broker.stream_protocol.connection import StreamConnection
 from broker.streams.assembly import install as install_streams
+from broker.successors import SuccessorMover
 from broker.timers import Timers
 from broker.tls.certificates import Certificates
 from broker.tls.sockets import TlsListener
@@ -188,6 +189,7 @@ class Node:
         router = Router(services, queues)
         install_queues(services, queues, router)
         install_streams(services, queues)
+        cluster.unleased.mover = SuccessorMover(services, queues)
         flow = Flow(services, settings, env.memory_used_bytes, env.memory_limit_bytes)
         topology, status = Topology(catalog, queues), StatusBoard(services)
         return Broker(settings, services, queues, router, topology, flow, status)

@@ -74,8 +74,10 @@ class Topology:
     async def declare_exchange(self, wanted: ExchangeRecord) -> bool:
         """Whether it is new."""
         declare = self.plan_exchange(wanted)
+        await self._catalog.refresh()
         if existing := self._catalog.now.vhost(wanted.vhost).exchanges.get(wanted.name):
             existing.record.require_equivalent(wanted)
+            await self._catalog.wait_for_other_nodes()
             return False
         _refuse_reserved("exchange", wanted.name)
         return await self._catalog.change(declare)
@@ -100,9 +102,11 @@ class Topology:
     # Bindings
 
     async def bind(self, binding: Binding, client: Owner | None) -> bool:
+        await self._catalog.refresh()
         self._check_binding(binding, client)
         source = self._catalog.now.vhost(binding.vhost).exchanges.get(binding.source)
         if source and binding in source.bindings:
+            await self._catalog.wait_for_other_nodes()
             return False
         return await self._catalog.change(changes.Bind(binding))
 
@@ -127,6 +131,7 @@ class Topology:
 
     async def declare_queue(self, declaration: QueueDeclaration) -> Declared:
         vhost, name, is_new = declaration.vhost, declaration.name, False
+        await self._catalog.refresh()
         while True:
             record = self._catalog.now.vhost(vhost).queues.get(name)
             default_type = self._catalog.default_queue_type(vhost, name)
@@ -139,6 +144,8 @@ class Topology:
             except QueueClosedError:  # Finish its deletion, and declare its successor.
                 await self._catalog.change(changes.DeleteQueue(record.group))
                 continue
+            if not is_new:
+                await self._catalog.wait_for_other_nodes()
             return Declared(record, is_new, depth)
 
     def plan_queue(self, declaration: QueueDeclaration, default_type: str) -> changes.CreateQueue:

@@ -39,6 +39,7 @@ from cluster.registry import (
 )
 from cluster.startup_check import START_ALONE_AFTER_S
 from cluster.steering import Steering
+from cluster.unleased_writes import UnleasedWrites
 from cluster.upgrades import UpgradeHold
 from raft.group import Group, Label, WallClock
 from raft.host import Host
@@ -148,8 +149,9 @@ class Cluster(Generic[CatalogT]):
     def _assemble(self) -> None:
         holdings, membership, messenger = self.holdings, self.membership, self.messenger
         registry, log = lambda: self.metadata.registry, self._log
+        self.unleased = UnleasedWrites(holdings, self._kinds, self._nursery, log)
         self.reconciler = Reconciler(
-            messenger, holdings.store, holdings.spool, self.alarms, self._random, log
+            messenger, holdings.store, holdings.spool, self.alarms, self.unleased, self._random, log
         )
         is_holding = membership.holds_upgrade
         self.upgrade = UpgradeHold(messenger, registry, self._register_again, is_holding)
@@ -160,7 +162,7 @@ class Cluster(Generic[CatalogT]):
         self.administration = Administration(messenger, self._steering, registry, self.change)
         setting = membership.partition_handling
         self.lookout = Lookout(messenger, registry, self.catch_up, setting, self.clock.now_ms, log)
-        self.lease = RoutingLease(self.catch_up)
+        self.lease = RoutingLease(self.catch_up, self.unleased.clear)
         self._barrier = ChangeBarrier(messenger, registry, self._wait_applied, self.working_nodes)
         self.disk_monitor = DiskMonitor(self.host, holdings.store, self.alarms, log)
         self.unreachable_leaders = UnreachableLeaders(messenger, self.lookout.unreachable)
@@ -406,6 +408,8 @@ class Cluster(Generic[CatalogT]):
         if group.office and (self._has_caught_up or (is_metadata and group.is_established)):
             self._steering.on_advanced(group)
         if not is_metadata:
+            if self.has_joined and not self.lease.is_held:
+                self.unleased.note(group)
             self._keepers[group.kind_name].on_advanced(group)
 
     def _on_metadata_applied(self, group: Group, machine: MetadataMachine[CatalogT]) -> None:

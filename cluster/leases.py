@@ -35,9 +35,10 @@ AWAIT_LEASES = Procedure("await-leases", Unconfirmed, bool)
 class RoutingLease:
     """Renews this node's lease, and says whether it holds one."""
 
-    def __init__(self, catch_up: Callable[[], Awaitable[None]]) -> None:
-        self.on_renewed: list[Callable[[], None]] = []
-        self._catch_up = catch_up
+    def __init__(
+        self, catch_up: Callable[[], Awaitable[None]], on_held: Callable[[], None]
+    ) -> None:
+        self._catch_up, self._on_held = catch_up, on_held
         self._expires_at = -inf
 
     @property
@@ -49,8 +50,8 @@ class RoutingLease:
             asked_at = trio.current_time()
             await self._catch_up()
             self._expires_at = asked_at + HOLD_S
-            for listener in self.on_renewed:
-                listener()
+            if self.is_held:  # The answer may have taken longer than the lease lasts.
+                self._on_held()
             await trio.sleep_until(asked_at + RENEW_S)
 
 

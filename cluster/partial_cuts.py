@@ -27,6 +27,10 @@ class UnreachableLeaders:
         self._rounds: Counter[int] = Counter()
         messenger.serve(KNOWN_LEADERS, self._answer)
 
+    @property
+    def knows_of_any(self) -> bool:
+        return bool(self._leaders)
+
     def leader_of(self, group: int) -> str | None:
         """The group's leader, if it has been out of reach for too long to wait for it."""
         if self._rounds[group] < PATIENCE_ROUNDS or group in self._switchboard.leaders:

@@ -17,6 +17,7 @@ from cluster.bulletin import Bulletin
 from cluster.identity import new_id
 from cluster.messenger import Messenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
+from cluster.unleased_writes import UnleasedWrites
 from raft.config import Configuration
 from raft.core import ConflictError
 from raft.group import Label
@@ -36,6 +37,7 @@ class Reconciler:
         store: Store,
         spool: Store,
         alarms: FaultAlarms,
+        unleased: UnleasedWrites,
         random: Random,
         log: FilteringBoundLogger,
     ) -> None:
@@ -44,7 +46,7 @@ class Reconciler:
         self._postponed: dict[int, str] = {}  # The kind of each rebuild that waits for room.
         self._retrier = trio.lowlevel.ParkingLot()
         self._host, self._store, self._spool = messenger.host, store, spool
-        self._alarms, self._random, self._log = alarms, random, log
+        self._alarms, self._unleased, self._random, self._log = alarms, unleased, random, log
         self._metadata = self._host.switchboard.client(METADATA_GROUP, metadata.CODEC)
 
     async def run(self) -> None:
@@ -89,7 +91,9 @@ class Reconciler:
         if record is None:
             if registry.is_deleted(group_id):
                 self._host.switchboard.forget(group_id)
-                self._delete(group_id)
+                self._stop(group_id)
+                if not self._unleased.takes_over_deletion(group_id):
+                    self._delete(group_id)
         elif record.lost:
             self._host.switchboard.forget(group_id)
         elif not record.is_held_by(self._host.node) and group_id != METADATA_GROUP:
@@ -113,11 +117,14 @@ class Reconciler:
         label = msgpack.encode(Label(kind, Configuration()))
         return self._store.create(group_id, new_id(self._random), label)
 
-    def _delete(self, group_id: int) -> None:
+    def _stop(self, group_id: int) -> None:
         self._host.stop(group_id)
         self._postponed.pop(group_id, None)
         if self.failures.pop(group_id, None):
             self._post_halted()
+
+    def _delete(self, group_id: int) -> None:
+        self._stop(group_id)
         for store in (self._store, self._spool):
             if group_id in store.logs:
                 store.delete(group_id)

@@ -33,6 +33,8 @@ class CatalogView:
         self.logins = Logins(lambda: cluster.catalog)
         self.quotas = Quotas(cluster)
         self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
+        self._waits: dict[trio.CancelScope, None] = {}  # Those that end when the node is cut off.
+        cluster.on_watch.append(self._end_waits_if_cut_off)
 
     @property
     def now(self) -> Catalog:
@@ -59,6 +61,46 @@ class CatalogView:
             await self._cluster.catch_up()
             return True
         return False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is known to have every change that any client has been told of."""
+        return self._cluster.lease.is_held
+
+    @property
+    def is_cut_off(self) -> bool:
+        lookout = self._cluster.lookout
+        return lookout.is_cut_off and not lookout.has_leader
+
+    @property
+    def may_confirm_by_name(self) -> bool:
+        """Whether a publish that names its queue is confirmed even though the view may be old."""
+        lookout = self._cluster.lookout
+        return lookout.is_cut_off and not lookout.is_paused
+
+    async def catch_up_unless_cut_off(self) -> bool:
+        if self.is_cut_off:
+            return False
+        with trio.CancelScope() as wait:
+            self._waits[wait] = None
+            try:
+                return await self.catch_up()
+            finally:
+                del self._waits[wait]
+        return False
+
+    def _end_waits_if_cut_off(self) -> None:
+        for wait in self._waits if self.is_cut_off else ():
+            wait.cancel()
+
+    async def refresh(self) -> bool:
+        """Make the view current, unless the majority is out of reach. Returns whether it is."""
+        return self.is_current or await self.catch_up_unless_cut_off()
+
+    async def wait_for_other_nodes(self) -> None:
+        """Before answering a declare or bind that another client has only just made."""
+        if not self.is_cut_off:
+            await self._cluster.wait_for_catalog_changes()
 
     async def find(self, look: Callable[[Catalog], T]) -> T:
         """What `look` finds. Before its NOT_FOUND is believed, this node catches up."""

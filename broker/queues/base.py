@@ -21,6 +21,7 @@ from broker.catalog.view import CatalogView
 from broker.queues.operations import Outcome
 from broker.settings import Settings
 from broker.timers import Timers
+from cluster.alarms import DISK_HUNG
 from cluster.cluster import Cluster
 from raft.client import GONE, REQUEST_BYTES, OnResult
 from raft.group import WallClock
@@ -274,6 +275,8 @@ class Queue(ABC):
             return f"{self.record} has no quorum on this side of a network partition"
         if group is None:
             return None
+        if leader := cluster.unreachable_leaders.leader_of(group.id):
+            return f"node '{leader}' leads {self.record}, and this node cannot reach it"
         halted = cluster.reconciler.halted_replicas(group.id)
         if 2 * len(halted) >= group.voters and cluster.leader_of(group.id) is None:
             node, cause = next(iter(halted.items()))
@@ -282,6 +285,8 @@ class Queue(ABC):
             return None
         if self._host.absent_s(group.nodes[0]) >= ABANDON_AFTER_S:
             return f"home node '{group.nodes[0]}' of {self.record} is down or inaccessible"
+        if group.durable and DISK_HUNG in cluster.alarms.of(group.nodes[0]):
+            return f"the disk of home node '{group.nodes[0]}' of {self.record} does not answer"
         return None
 
     def give_up_if_down(self) -> None:

@@ -119,6 +119,11 @@ class Courier:
 
     async def _route(self, letters: list[Letter], line: int | None) -> dict[Letter, list[int]]:
         """Find their targets. Returns the line to wait in for each that has no route yet."""
+        # Letters that must arrive are like confirmed publishes: old bindings could skip a queue.
+        while self._is_active and self._rules.dead_letter_at_least_once:
+            if await self._services.catalog.refresh():
+                break
+            await trio.sleep(RETRY_S)
         self._router.route(letters, self._rules)
         unroutable = [letter for letter in letters if letter.is_unroutable]
         if not unroutable:

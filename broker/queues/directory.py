@@ -42,7 +42,7 @@ class Queues:
         return self._open[record.group]
 
     def site_waiting_room(self) -> Siting:
-        return Siting(KIND, DEFAULT_VOTERS, self._services.cluster.reachable(), None)
+        return Siting(KIND, DEFAULT_VOTERS, self._services.cluster.working_nodes(), None)
 
     def _on_group_deleted(self, group: int) -> None:
         self._open.pop(group, None)
@@ -53,7 +53,9 @@ class Queues:
 
     def _give_up_if_in_trouble(self) -> None:
         cluster = self._services.cluster
-        if cluster.lookout.is_cut_off or cluster.reconciler.knows_of_halts:
+        has_hung_disk = len(cluster.working_nodes()) < len(cluster.reachable())
+        has_faults = has_hung_disk or cluster.reconciler.knows_of_halts
+        if has_faults or cluster.lookout.is_cut_off or cluster.unreachable_leaders.knows_of_any:
             for queue in list(self._open.values()):
                 queue.give_up_if_down()
 

@@ -1,6 +1,6 @@
 """The replicated state of one queue. It reads nothing but its own state and each entry."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -16,7 +16,7 @@ from broker.queues.holders import Holder, Holders, HoldersState
 from broker.queues.operations import Death, Outcome
 from broker.queues.parking import Parked, Parking
 from broker.queues.rules import Deduplication
-from broker.queues.runs import POSITION_BITS, Run, unpack_delays
+from broker.queues.runs import POSITION_BITS, Run, entry_of, unpack_delays
 from broker.queues.state import QueueState, Retries
 from raft.machine import Context, EntryReader
 from storage.ranges import IndexRanges
@@ -330,6 +330,22 @@ class QueueMachine:
     def read_letter(self, message_id: int, read: EntryReader) -> Message:
         """A dead letter that is parked or checked out, with its BCC header."""
         return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
+
+    def messages_from(self, index: int, read: EntryReader) -> Iterator[list[Message]]:
+        """All that are unsettled and came with that entry or later, oldest first, with BCC."""
+        state = self.state
+        runs = [
+            *state.ready.in_order(returns_go_first=True),
+            *state.dead.in_order(returns_go_first=True),
+            *(run for _, _, run in state.retries.heap),
+            *(run for holder in self.holders.by_key.values() for run in holder.runs()),
+        ]
+        spans = {(run.first, run.count) for run in runs}
+        for line in self.parking.lines.values():
+            spans.update((letter.id, 1) for letter in line.read(0, line.count))
+        for first, count in sorted(spans):
+            if entry_of(first) >= index:
+                yield self._bodies.messages(self._cache_key, read, first, count, show_bcc=True)
 
     def peek(
         self, skip: int, count: int, max_bytes: int, read: EntryReader

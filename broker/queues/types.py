@@ -23,7 +23,7 @@ class ClassicType:
     def site(self, record: QueueRecord) -> Siting:
         arguments.check_declaration(record)
         cluster = self._services.cluster
-        return Siting(KIND, 1, cluster.reachable(), cluster.name)
+        return Siting(KIND, 1, cluster.working_nodes(), cluster.name)
 
     def open(self, record: QueueRecord) -> Queue:
         return FifoQueue(record, self._services)
@@ -38,4 +38,4 @@ class QuorumType(ClassicType):
         cluster, get = self._services.cluster, decode_table(record.arguments).get
         first = cluster.name if get("x-queue-leader-locator") == "client-local" else None
         voters = get("x-quorum-initial-group-size", DEFAULT_VOTERS)
-        return Siting(KIND, voters, cluster.reachable(), first)
+        return Siting(KIND, voters, cluster.working_nodes(), first)

@@ -112,7 +112,7 @@ class Channel:
     async def _republish(self, run: Publishes) -> None:
         """One look at the metadata leader serves every publish that arrived before it."""
         arrived = len(self._backlog)
-        is_current = await self._link.broker.services.catalog.catch_up()
+        is_current = await self._link.broker.services.catalog.catch_up_unless_cut_off()
         self._view, self._view_holds_for = View.CURRENT if is_current else View.CUT_OFF, arrived
         self.publishing.publish(run, self._view)
 

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from broker.amqp.bcc import split_bcc
+from broker.amqp.bcc import split_bcc, with_bcc
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.events import Publishes
 from broker.amqp.message import Message, split_address
@@ -33,8 +33,27 @@ class Sorter:
         self.reply_name: str | None = None  # While its channel consumes direct replies.
         self._router, self._catalog, self._access = broker.router, broker.services.catalog, access
 
-    def sort(self, run: Publishes) -> list[Parcel]:
-        """Raises AmqpError if the first message is bad. The parcels end before a later bad one."""
+    def sort(self, run: Publishes, is_stale: bool = False) -> list[Parcel]:
+        """Raises AmqpError if the first message is bad. The parcels end before a later bad one.
+
+        If the catalog `is_stale`, a message whose route could have changed gets no queues.
+        """
+        parcels = self._sort(run)
+        return [self._unless_doubtful(parcel) for parcel in parcels] if is_stale else parcels
+
+    def _unless_doubtful(self, parcel: Parcel) -> Parcel:
+        """Only the default exchange has no bindings to miss, and only if each key is a queue."""
+        exchange, key = split_address(parcel.messages[0][0])
+        keys = {key}
+        if parcel.traits.may_have_cc:
+            for address, properties, _ in parcel.messages:
+                keys.update(self._copy_keys(address, with_bcc(properties, parcel.traits.bcc)))
+        is_sure = not exchange and len(parcel.queues) == len(keys)
+        return (
+            parcel if is_sure and self._catalog.may_confirm_by_name else parcel._replace(queues=[])
+        )
+
+    def _sort(self, run: Publishes) -> list[Parcel]:
         messages = run.messages
         self._access.require_publish(run.address)
         route = self._router.route_publish(self._access.vhost, run.address, messages[0][1])

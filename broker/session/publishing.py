@@ -17,7 +17,7 @@ MESSAGE_COST_BYTES = 100  # Charged per message, so that empty ones are bounded 
 
 
 class View(Enum):
-    """How far this node's catalog can be trusted for a publish that it cannot route."""
+    """How far this node's catalog can be trusted where a lease is missing or no proof."""
 
     UNCHECKED = auto()
     CURRENT = auto()  # It caught up after the publish arrived.
@@ -50,8 +50,15 @@ class Publishing:
         """False, with nothing done, if the catalog must be brought up to date first."""
         if run.immediate:
             raise AmqpError(Reply.NOT_IMPLEMENTED, "immediate=true")
+        catalog = self._link.broker.services.catalog
+        is_promised = self.confirms is not None or self.transaction is not None
+        is_stale = is_promised and view is not View.CURRENT and not catalog.is_current
+        if is_stale:
+            if view is View.UNCHECKED and not catalog.is_cut_off:
+                return False
+            view = View.CUT_OFF
         try:
-            parcels = self.sorter.sort(run)
+            parcels = self.sorter.sort(run, is_stale)
         except AmqpError as error:
             if error.reply is not Reply.NOT_FOUND or view is View.CURRENT:
                 raise

@@ -21,7 +21,6 @@ from broker.queues.base import (
     Outlet,
     Queue,
     QueueClosedError,
-    Transactional,
 )
 from broker.queues.operations import AMQP_0_9_1
 from broker.streams import operations as op
@@ -37,21 +36,6 @@ from raft.client import GONE, OnResult
 KIND = "stream"
 DEFAULT_VOTERS = 3
 CANCEL_TIMEOUT_S = 2
-
-
-class _TransactionalSubscription(StreamSubscription, Transactional):
-    """Lets a transaction wait until a tracked consumer's acknowledgements are committed."""
-
-    is_taken_back = False  # A stream requeues nothing.
-
-    def commit(self, on_done: Callable[[bool], None]) -> None:
-        if self._tracker is None or self.wishes.tracks_deliveries:
-            on_done(True)  # Its acknowledgements only pace the reader.
-        elif self._stream.outage():
-            on_done(False)
-        else:
-            self._tracker.flush()
-            self._stream.submit(op.Describe(), lambda got: on_done(isinstance(got, op.Description)))
 
 
 class Stream(Queue):
@@ -147,7 +131,7 @@ class Stream(Queue):
             detail = f"consumer prefetch count is not set for stream {self.record}: use basic.qos"
             raise AmqpError(Reply.PRECONDITION_FAILED, detail)
         wishes = wishes_of(options, await self.dialect(), self.record)
-        subscription = _TransactionalSubscription(self, options, wishes, outlet)
+        subscription = StreamSubscription(self, options, wishes, outlet)
         await subscription.start()
         return subscription
 
@@ -194,7 +178,7 @@ class StreamType:
         rules.check_arguments(table, record)
         first = cluster.name if table.get("x-queue-leader-locator") == "client-local" else None
         voters = table.get("x-initial-cluster-size", DEFAULT_VOTERS)
-        return Siting(KIND, voters, cluster.reachable(), first)
+        return Siting(KIND, voters, cluster.working_nodes(), first)
 
     def open(self, record: QueueRecord) -> Queue:
         return Stream(record, self._replicas)

@@ -1,13 +1,14 @@
 """An AMQP consumer of a stream, on the node that its channel is on."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from broker.amqp.errors import AmqpError, Reply
 from broker.amqp.message import Message
 from broker.amqp.primitives import to_bytes
-from broker.queues.base import ConsumerOptions, Outlet
+from broker.queues.base import ConsumerOptions, Outlet, Transactional
 from broker.queues.operations import AMQP_0_9_1, Outcome
 from broker.streams import operations as op
 from broker.streams.batches import in_pieces, messages_of, with_offsets
@@ -25,8 +26,10 @@ MAX_UNSETTLED = 65_535  # The largest prefetch, for a consumer whose only limit 
 MESSAGES_PER_TURN = 2048
 
 
-class StreamSubscription:
+class StreamSubscription(Transactional):
     """It is its own `Holding`, whose message ids count its deliveries."""
+
+    is_taken_back = False  # A stream requeues nothing.
 
     def __init__(
         self, stream: "Stream", options: ConsumerOptions, wishes: Wishes, outlet: Outlet
@@ -127,6 +130,15 @@ class StreamSubscription:
             if not self._is_open:  # Nothing says when its channel closes.
                 self._tracker.flush()
         self.replenish()
+
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        if self._tracker is None or self.wishes.tracks_deliveries:
+            on_done(True)  # Its acknowledgements only pace the reader.
+        elif self._stream.outage():
+            on_done(False)
+        else:
+            self._tracker.flush()
+            self._stream.submit(op.Describe(), lambda got: on_done(isinstance(got, op.Description)))
 
     def replenish(self) -> None:
         self._turn.soon(self._pump)

@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from chaos.client import ConnectionLost
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
@@ -75,6 +76,35 @@ async def test_a_consumer_on_that_node_goes_on(cluster, kind, role):
             await client.pause(15 if number == 290 else 0)
         await reading.pause(120, lambda: len(consumer.bodies) == 300)
     assert consumer.bodies == numbered(300)
+
+
+@story()
+async def test_publishers_to_a_queue_that_lives_only_there_are_nacked(cluster):
+    hung, n2, _ = await cluster.start(3)
+    await hung.declare("orders", "classic")
+    hung.disk.sync_latency_s = HUNG_S
+    for node in (n2, n2):
+        async with node.client(stall_s=15) as client:
+            publisher = await Publisher.on(client)
+            publisher.send("orders", b"x")
+            await publisher.answered()
+        assert publisher.nacked
+
+
+@story()
+async def test_new_queues_avoid_it_and_its_clients_go_once_its_metadata_is_stale(cluster):
+    hung, n2, *_ = await cluster.start(4)
+    async with hung.client(stall_s=600) as client:
+        hung.disk.sync_latency_s = HUNG_S
+        await n2.declare("starts a sync", "classic")
+        await trio.sleep(11)
+        await n2.declare("orders")
+        assert hung not in cluster.replicas("orders")
+        async with n2.client() as declaring:
+            for number in range(300):  # More than a leader sends without an answer.
+                await declaring.call(declaring.channel.exchange_declare, f"e{number}")
+        with pytest.raises(ConnectionLost, match="its disk does not answer"):
+            await client.pause(10)
 
 
 @story()

@@ -1,0 +1,129 @@
+"""Keeps track of replicas that took entries while their node had no routing lease.
+
+The majority may have deleted such a group without this node knowing. Its replica is then kept
+until the layer above has moved what was confirmed meanwhile.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Protocol
+
+import trio
+from msgspec import msgpack
+from msgspec.structs import replace
+from structlog.typing import FilteringBoundLogger
+
+from cluster.holdings import Holdings
+from raft.group import Group, Label
+from raft.machine import Kind, Machine, MachineError, blaming_machine
+from raft.sessions import ReplicatedState
+from storage.errors import ShortageError, StorageError
+from storage.log import ReplicaLog
+from storage.store import Store
+
+ENTRIES_PER_TURN = 100
+RETRY_S = 1.0
+
+
+class _MarkedLabel(Label, frozen=True, omit_defaults=True):
+    """A replica's label. It is synced with the first entry that has no lease."""
+
+    unleased_from: bytes = b""  # From `Mover.describe`.
+    has_led: bool = False  # Only a leader moves messages, so that followers do not repeat them.
+
+
+class Mover(Protocol):
+    """Moves messages out of a deleted group. It knows what the machines hold."""
+
+    def describe(self, group: Group) -> bytes:
+        """The group's name and present position. Empty if nothing of it is ever moved."""
+
+    async def move(self, description: bytes, log: ReplicaLog, machine: Machine) -> None:
+        """Return once all that arrived after that position is safe elsewhere, or has no place."""
+
+
+class UnleasedWrites:
+    """Marks those replicas, and holds back their deletion until their messages have moved."""
+
+    mover: Mover  # Attached by the layer above.
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        kinds: Mapping[str, Kind],
+        nursery: trio.Nursery,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._stores, self._kinds = (holdings.store, holdings.spool), kinds
+        self._nursery, self._log = nursery, log
+        labels = {group: _label_of(replica) for group, replica in holdings.store.logs.items()}
+        self._marked = {group: label for group, label in labels.items() if label.unleased_from}
+        self._moving: set[int] = set()
+
+    def note(self, group: Group) -> None:
+        """The group has advanced, and this node has no lease."""
+        label, is_leader = self._marked.get(group.id), group.office is not None
+        if label is None and group.log.last_index > group.state.index:
+            if description := self.mover.describe(group):
+                marks = {"unleased_from": description, "has_led": is_leader}
+                self._store_label(group.id, replace(_label_of(group.log), **marks))
+        elif label and is_leader and not label.has_led:
+            self._store_label(group.id, replace(label, has_led=True))
+
+    def clear(self) -> None:
+        """This node has a lease again, so any later deletion comes after those confirms."""
+        for group, label in list(self._marked.items()):
+            if group not in self._moving:
+                self._store_label(group, _MarkedLabel(label.kind, label.founders))
+                del self._marked[group]
+
+    def takes_over_deletion(self, group: int) -> bool:
+        """Whether the stopped replica of a deleted group is needed. If so, it is deleted later."""
+        label, store = self._marked.get(group), self._store_of(group)
+        if not (label and label.has_led and store):
+            return False
+        if group not in self._moving:
+            self._moving.add(group)
+            self._nursery.start_soon(self._move_and_delete, store, store.logs[group], label)
+        return True
+
+    def _store_of(self, group: int) -> Store | None:
+        return next((store for store in self._stores if group in store.logs), None)
+
+    def _store_label(self, group: int, label: _MarkedLabel) -> None:
+        self._marked[group] = label
+        if store := self._store_of(group):
+            store.relabel(group, msgpack.encode(label))
+
+    async def _move_and_delete(self, store: Store, log: ReplicaLog, label: _MarkedLabel) -> None:
+        while True:
+            try:
+                await self.mover.move(label.unleased_from, log, await self._replay(log, label))
+                break
+            except ShortageError:
+                await trio.sleep(RETRY_S)
+            except (StorageError, MachineError) as error:
+                self._log.error("cannot read a deleted queue", group=log.group, cause=str(error))
+                with suppress(StorageError):
+                    store.set_aside(log.group)
+                break
+        store.delete(log.group)
+        self._moving.remove(log.group)
+        del self._marked[log.group]
+
+    async def _replay(self, log: ReplicaLog, label: Label) -> Machine:
+        """The whole log, because after a restart nobody can tell how much of it was committed."""
+        kind = self._kinds[label.kind]
+        state = ReplicatedState(kind.create(), kind.codec)
+        with blaming_machine("replay its log"):
+            if snapshot := log.read_snapshot():
+                state.restore(snapshot)
+            for index in range(state.index + 1, log.last_index + 1):
+                state.apply(log.entry(index))
+                if index % ENTRIES_PER_TURN == 0:
+                    await trio.lowlevel.checkpoint()
+        return state.machine
+
+
+def _label_of(log: ReplicaLog) -> _MarkedLabel:
+    return msgpack.decode(log.label, type=_MarkedLabel)

@@ -1,0 +1,223 @@
+"""A change is answered strictly before a publish begins on a node that has not heard of it."""
+
+import pytest
+import trio
+
+from broker.amqp.fields import canonical
+from broker.catalog.changes import PutPolicy
+from broker.catalog.records import PolicyRecord
+from chaos.client import ConnectionLost
+from chaos.sim.errands import Publisher
+from chaos.sim.story import story
+from cluster.leases import LEASE_S
+from cluster.registry import METADATA_GROUP
+from tests.sim.support import healed, read_stream
+
+TWO_ZONES = [{"zone": zone} for zone in "aab"]  # For which `auto` picks autoheal.
+
+
+async def bind(node, queue):
+    async with node.client() as client:
+        await client.call(client.channel.queue_bind, queue, "amq.fanout", "")
+
+
+async def is_confirmed(node, key, body, **options):
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        publisher.send(key, body, **options)
+        await publisher.answered()
+    return not publisher.nacked
+
+
+@pytest.mark.parametrize("frozen_s", [0, 3])
+@story()
+async def test_a_node_that_was_frozen_routes_by_the_bindings_of_now(cluster, frozen_s):
+    n1, _, n3 = await cluster.start(3)
+    await n1.declare("old")
+    await n1.declare("new")
+    await bind(n1, "old")
+    async with n3.client() as client:
+        publisher = await Publisher.on(client)
+        n3.pause()
+        await trio.sleep(frozen_s)
+        await bind(n1, "new")
+        publisher.send("", b"after the bind", exchange="amq.fanout")
+        await client.pause(0.01)
+        n3.resume()
+        await publisher.confirmed()
+    assert await n1.drain("old") == await n1.drain("new") == [b"after the bind"]
+
+
+@story()
+async def test_a_repeated_bind_waits_like_the_first(cluster):
+    n1, n2, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("old", "classic")
+    await n1.declare("new", "classic")
+    await bind(n1, "old")
+    cluster.isolate(n3)
+    cluster.nursery.start_soon(bind, n1, "new")
+    await trio.sleep(0.2)
+    await bind(n2, "new")  # It finds the binding in place.
+    assert not await is_confirmed(n3, "", b"after the bind", exchange="amq.fanout")
+
+
+@story()
+async def test_a_cut_off_node_confirms_only_what_names_its_queues(cluster):
+    n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("old", "classic")
+    await bind(n1, "old")
+    cluster.isolate(n3)
+    await trio.sleep(30)
+    await n1.declare("new")
+    await bind(n1, "new")
+
+    assert not await is_confirmed(n3, "", b"fanout", exchange="amq.fanout")
+    assert not await is_confirmed(n3, "old", b"copy", headers={"BCC": ["new"]})
+    assert await is_confirmed(n3, "old", b"named", headers={"CC": ["old"]})
+    await bind(n3, "old")  # A consumer can still start.
+    with pytest.raises(ConnectionLost, match="partial tx"):
+        async with n3.client() as client:
+            await client.call(client.channel.tx_select)
+            client.channel.basic_publish("amq.fanout", "", b"in a transaction")
+            await client.call(client.channel.tx_commit)
+    assert await n3.drain("old") == [b"named"]
+
+
+@story()
+async def test_dead_letters_that_must_arrive_wait_for_current_bindings(cluster):
+    n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("old", "classic")
+    await n1.declare("new")
+    await bind(n1, "old")
+    rules = {
+        "message-ttl": 0,
+        "dead-letter-exchange": "amq.fanout",
+        "dead-letter-strategy": "at-least-once",
+    }
+    await n3.declare("source", "classic")
+    n1.broker.services.catalog.submit(PutPolicy(PolicyRecord("/", "p", "source", canonical(rules))))
+    await trio.sleep(1)
+    cluster.isolate(n3)
+    await bind(n1, "new")
+    await n3.publish("source", b"letter")
+    await trio.sleep(10)
+    cluster.heal()
+    await trio.sleep(10)
+    assert await n1.drain("old") == await n1.drain("new") == [b"letter"]
+
+
+@pytest.mark.parametrize("restarts", ["never", "while cut off", "at the heal"])
+@story()
+async def test_messages_move_to_the_successor_of_a_replaced_queue(cluster, restarts):
+    n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("orders", "classic")
+    await n3.publish("orders", b"before the deletion")
+    cluster.isolate(n3)
+    await trio.sleep(30)
+    await n1.delete("orders")  # Its home node is "down", so the application starts over.
+    await n1.declare("orders", "classic", max_length=1, overflow="reject-publish")
+    await n3.publish("orders", b"paid", b"shipped")
+    if restarts != "never":
+        n3.cut_power()
+        n3.start()
+        await trio.sleep(10 if restarts == "while cut off" else 0)
+    cluster.heal()
+    for body in (b"paid", b"shipped"):  # The successor has room for one at a time.
+        await trio.sleep(10)
+        assert await n1.drain("orders") == [body]
+    await healed(cluster)
+    assert await n1.drain("orders") == []
+
+
+@story()
+async def test_a_replicated_stream_moves_its_messages_once(cluster):
+    n1, _, _, n4, n5 = await cluster.start(5, partition_handling="autoheal")
+    await n1.declare("events", "stream")
+    cluster.move("events", [n1, n4, n5], 3)
+    await trio.sleep(10)
+    await n4.publish("events", b"before the deletion")
+    cluster.isolate(n4, n5)
+    await trio.sleep(30)
+    await n1.delete("events")
+    await n1.declare("events", "stream")
+    await n4.publish("events", b"1")
+    await n5.publish("events", b"2")
+    cluster.heal()
+    await healed(cluster)
+    await trio.sleep(10)
+    assert await read_stream(n1, "events") == [b"1", b"2"]
+
+
+@story()
+async def test_without_a_successor_the_count_is_logged(cluster):
+    n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("orders", "classic")
+    cluster.isolate(n3)
+    await trio.sleep(30)
+    await n1.delete("orders")
+    await n3.publish("orders", b"consumed")
+    assert await n3.drain("orders") == [b"consumed"]
+    await n3.publish("orders", b"1", b"2")
+    cluster.heal()
+    await trio.sleep(10)
+    [line] = cluster.timeline.find("was deleted while this node was cut off")
+    assert "moved_to_successor=0 deleted=2" in str(line)
+    assert len(n3.broker.services.cluster.holdings.store.logs) == 1
+
+
+@story()
+async def test_a_partition_that_has_healed_moves_nothing_later(cluster):
+    n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
+    await n3.declare("orders", "classic")
+    cluster.isolate(n3)
+    await trio.sleep(10)
+    await n3.publish("orders", b"stored without a lease")
+    cluster.heal()
+    await trio.sleep(10)
+    await n3.stop()
+    await n1.delete("orders")
+    await n1.declare("orders", "classic")
+    n3.start()
+    await healed(cluster)
+    assert await n1.drain("orders") == []
+
+
+@story()
+async def test_a_lease_outlasts_the_loss_of_the_metadata_leader(cluster):
+    await cluster.start(3)
+    await trio.sleep(0.9)
+    leader = await cluster.leader(METADATA_GROUP)
+    leader.pause()
+    for _ in range(100):
+        await trio.sleep(0.05)
+        assert all(node.broker.services.catalog.is_current for node in cluster.others(leader))
+
+
+@story()
+async def test_a_node_that_is_long_dead_delays_no_change(cluster):
+    n1, _, n3 = await cluster.start(3)
+    n3.cut_power()
+    await trio.sleep(2 * LEASE_S)
+    began = trio.current_time()
+    await n1.declare("orders")
+    assert trio.current_time() - began < LEASE_S / 10
+
+
+@story()
+async def test_a_partial_cut_without_a_bridging_voter_nacks_in_bounded_time(cluster):
+    n1, n2, n3, n4, n5 = await cluster.start(5)
+    await n1.declare("orders")
+    cluster.move("orders", [n1, n2, n3], 3)
+    await trio.sleep(10)
+    cluster.partition([n5], [n1, n2, n3])  # Only n4 reaches all, and it holds no replica.
+    await trio.sleep(10)
+    assert n5.is_ready
+    async with n5.client(stall_s=10) as client:
+        publisher = await Publisher.on(client)
+        publisher.send("orders", b"stranded")
+        await publisher.answered()
+    assert publisher.nacked
+    await n4.publish("orders", b"bridge")
+    cluster.heal()
+    await trio.sleep(2)
+    await n5.publish("orders", b"healed")
