@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 import trio
 
-from chaos.sim import outages
+from chaos.sim import identities, outages
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.health import group_records
 from chaos.sim.nemesis import Fault, Nemesis
@@ -251,8 +251,15 @@ async def move(nemesis: Nemesis) -> None:
 
 
 # Scenarios with unreplicated queues leave these out.
-DISK_LOSSES = ("wipe", "flip_bit")
-_LONG: tuple[Fault, ...] = (outages.freeze,)
+DISK_LOSSES = ("wipe", "flip_bit", "restore_disk", "replace_machine")
+_LONG: tuple[Fault, ...] = (
+    outages.freeze,
+    outages.hang_disk,
+    outages.partial_cut,
+    identities.restore_disk,
+    identities.replace_machine,
+    identities.clone_machine,
+)
 LONG_FAULTS = tuple(fault.__name__ for fault in _LONG)  # A seed has each of these at most once.
 _ALL: tuple[Fault, ...] = (
     *(partition, reset, delay, lose_request),

@@ -1,0 +1,116 @@
+"""Faults in which a machine claims an identity that is no longer, or not only, its own."""
+
+from collections.abc import Callable
+
+import trio
+
+from chaos.sim.nemesis import Nemesis
+from chaos.sim.node import SimulatedNode
+
+# Peers store within about a second how far a node has synced. A younger image goes unnoticed.
+MARKED_AFTER_S = 3
+RESTORED = "rebuilding this node"  # The error that such a node logs.
+_PATIENCE_S = 30
+_POLL_S = 0.1
+
+
+def node_id_of(node: SimulatedNode) -> int:
+    return node.broker.services.cluster.holdings.identity.node_id
+
+
+async def outdate_image(node: SimulatedNode) -> None:
+    """Make a whole cluster's node sync something new, and give its peers time to note that."""
+    await node.declare(f"after-the-image-of.{node}")
+    await trio.sleep(MARKED_AFTER_S)
+
+
+async def restore_disk(nemesis: Nemesis) -> None:
+    """A node goes back to an image of its disk, often while it has the only running copy."""
+    cluster, random = nemesis.cluster, nemesis.random
+    async with nemesis.alone() as is_whole:
+        node = nemesis.expendable_if_none_is_lost() if is_whole else None
+        if node is None:
+            return
+        nemesis.reserve(node)
+        cluster.timeline.note(node.name, "an image is taken")
+        image, old_id = node.disk.image(), node_id_of(node)
+        await outdate_image(node)
+    behind, ahead = random.sample(cluster.others(node), 2)
+    if random.random() < 0.6:  # Then only `ahead` is left with what is committed meanwhile.
+        behind.pause()
+        await trio.sleep(random.uniform(1.5, 3))
+        behind.crash()
+        ahead.crash()
+    else:
+        await nemesis.linger()
+    nemesis.excuse(node, RESTORED)
+    node.restore(image)
+    async with nemesis.alone():
+        if node.is_ready and node_id_of(node) == old_id:
+            nemesis.violations.append(f"{node} serves under its old id from an image of its disk")
+    nemesis.end_reservation()
+
+
+async def replace_machine(nemesis: Nemesis) -> None:
+    """A dead machine's name goes to a new one, and then the dead one boots again, twice."""
+    cluster, random = nemesis.cluster, nemesis.random
+    old = nemesis.expendable_if_none_is_lost()
+    if old is None:
+        return
+    nemesis.reserve(old)
+    old.stays_off = True
+    old.cut_power()
+    await trio.sleep(random.uniform(1, 3))
+    new = cluster.replace(old, join=random.choice(cluster.others(old)))
+    new.disk.sync_latency_s = nemesis.sync_latency_s
+    nemesis.reserve(new)
+    nemesis.excuse(old, "fatal")
+    # A peer that was paused may still count the old machine as running. The new one tries again.
+    nemesis.excuse(new, f"a running node is already named {new}")
+    await _until(lambda: new.is_ready)
+    if new.is_ready:
+        await nemesis.linger()
+        old.start()
+        await nemesis.linger()
+        old.crash()
+    async with nemesis.alone():
+        if new.is_ready:
+            await _require_refusal(nemesis, old, new)
+        else:
+            nemesis.violations.append(f"the machine that replaces {new} does not serve")
+    nemesis.end_reservation()
+
+
+async def clone_machine(nemesis: Nemesis) -> None:
+    """A copy of a running node's disk boots at another address, at once or a little later."""
+    async with nemesis.alone() as is_whole:
+        original = nemesis.victim()
+        if is_whole and original.is_ready:
+            clone = nemesis.cluster.clone(original)
+            nemesis.excuse(clone, "")
+            await trio.sleep(nemesis.random.choice((0, 0.5, MARKED_AFTER_S)))
+            await _require_refusal(nemesis, clone, original)
+
+
+async def _require_refusal(
+    nemesis: Nemesis, intruder: SimulatedNode, holder: SimulatedNode
+) -> None:
+    process, exits = holder.process, len(intruder.exits)
+    intruder.start()
+    await _until(lambda: not intruder.is_running)
+    if len(intruder.exits) == exits:
+        nemesis.violations.append(f"{intruder} was not refused within {_PATIENCE_S} s")
+    intruder.crash()
+    await trio.sleep(1)
+    witness = nemesis.cluster.best_informed()
+    assert witness, "no node is running"
+    record = witness.broker.services.cluster.metadata.registry.nodes[holder.name]
+    is_kept = holder.is_running and holder.process is process
+    if not (is_kept and (record.node_id, record.host) == (node_id_of(holder), holder.ip)):
+        nemesis.violations.append(f"{holder} lost its identity to {intruder}")
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    with trio.move_on_after(_PATIENCE_S):
+        while not condition():
+            await trio.sleep(_POLL_S)
