@@ -116,7 +116,10 @@ class Redeclaration:
 
     name: str
     backstage: Backstage
-    queue_types: Sequence[str] = ("quorum", "classic")
+    queue_types: Sequence[str] = ("quorum", "classic", "classic")
+    # A cut-off `autoheal` node answers the declaration of a queue that it holds, even if the
+    # others have deleted it. A new binding needs the majority, so it shows that the queue exists.
+    verifies_declarations: bool = False
     checkers: Sequence[Checker] = (
         routes.each_routed_queue_gets_its_copy,
         routes.each_routed_queue_commits_before_the_confirm,
@@ -127,7 +130,7 @@ class Redeclaration:
     )
 
     async def run(self, stage: Stage) -> None:
-        types = {f"{self.name}-{n}": stage.random.choice(self.queue_types) for n in range(4)}
+        types = {f"{self.name}-{n}": stage.random.choice(self.queue_types) for n in range(6)}
         queues = list(types)
         for queue in queues:
             await self._declare(stage, queue, types[queue])
@@ -145,7 +148,13 @@ class Redeclaration:
         await _collect(stage, surviving)
 
     async def _declare(self, stage: Stage, queue: str, queue_type: str) -> bool:
-        is_certain = await _declare_queue(stage, queue, queue_type)
+        async def job(client: Client) -> None:
+            await declare(client, queue, queue_type)
+            if self.verifies_declarations:
+                key = self.backstage.new_name("unused")
+                await client.call(client.channel.queue_bind, queue, "amq.direct", key)
+
+        is_certain = await stage.request("declarer", job)
         stage.record(RouteAdded(queue, queue))
         return is_certain
 
@@ -154,8 +163,8 @@ class Redeclaration:
     ) -> None:
         """Only a few times, since each deletion excuses all that the queue had until then."""
         random = stage.random
-        for _ in range(random.randint(1, 2)):
-            if not await stage.idle(random.uniform(0, 12)):
+        for _ in range(random.choice((1, 1, 2))):
+            if not await stage.idle(random.uniform(0, 10)):
                 break
             stage.record(Deleting(queue))
             if not await delete(stage, queue):
