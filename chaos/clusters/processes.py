@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import psutil
 
 from chaos.client import GUEST, Login
 from chaos.clusters import base
-from chaos.clusters.base import Cluster, ClusterError, Node
+from chaos.clusters.base import Cluster, ClusterError, Node, wait_for
 
 CHECKOUT = Path(__file__).parents[2]
 LEVERET = (sys.executable, "-m", "broker")
@@ -35,6 +36,7 @@ class ProcessNode(Node):
     ) -> None:
         super().__init__(name, host, login)
         self.directory = directory
+        self.data_directory = directory / "data"
         self.command = list(command)
         self.environment = dict(environment)
         self._process: subprocess.Popen[bytes] | None = None
@@ -74,6 +76,16 @@ class ProcessNode(Node):
     def thaw(self) -> None:
         self._signal(signal.SIGCONT)
 
+    def copy_data(self, target: Path) -> None:
+        """Copy the running node's files as they are at one instant, like a snapshot of its disk."""
+        self.freeze()
+        try:
+            head, *_ = self._family()
+            wait_for(lambda: head.status() == psutil.STATUS_STOPPED, f"{self.name} to freeze")
+            shutil.copytree(self.data_directory, target)
+        finally:
+            self.thaw()
+
     def is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
@@ -106,7 +118,7 @@ def loopback_hosts(size: int) -> list[str]:
 
 
 def leveret_nodes(root: Path, hosts: Sequence[str], login: Login = GUEST) -> list[ProcessNode]:
-    """The nodes of a new cluster, not yet started. Each has its data in `directory / "data"`."""
+    """The nodes of a new cluster, not yet started. Each has its data in `data_directory`."""
     environment = base.serve_environment(secrets.token_hex(32), login)
     environment["PYTHONPATH"] = str(CHECKOUT)
     return [

@@ -5,6 +5,7 @@ They need Linux and a C compiler. They need no root, and no help from the broker
 
 import os
 import struct
+from enum import IntEnum
 from pathlib import Path
 
 from chaos.clusters.processes import ProcessNode
@@ -44,3 +45,36 @@ class ShiftedClock:
     def set_ahead(self, seconds: int) -> None:
         """With 0 the clock is right again."""
         self._shared[0] = seconds
+
+
+class Hang(IntEnum):
+    """Which calls on the data directory hang. The numbers are those of `hanging_disk.c`."""
+
+    NONE = 0
+    BACKGROUND_SYNCS = 1  # Those on the main thread, which runs the event loop, are only slow.
+    ALL_CALLS = 2
+
+
+class HangingDisk:
+    """Controls whether one node's disk answers, from the node's next start on."""
+
+    def __init__(self, node: ProcessNode) -> None:
+        self._node = node
+        self._shared = _SharedIntegers(node.directory / "disk-shim", 3)
+        node.environment["CHAOS_DISK_FILE"] = str(self._shared.path)
+        node.environment["CHAOS_DISK_DIRECTORY"] = str(node.data_directory.resolve())
+        _preload(node, "hanging_disk")
+
+    def hang(self, what: Hang) -> None:
+        self._shared[0] = what
+
+    def recover(self) -> None:
+        """The hanging calls return. A process that was trying to exit can now do so."""
+        self._shared[0] = Hang.NONE
+        self._node.thaw()
+
+    def holds_event_loop(self) -> bool:
+        return self._shared[1] > 0
+
+    def holds_background_thread(self) -> bool:
+        return self._shared[2] > 0

@@ -9,10 +9,12 @@ from types import MappingProxyType
 
 import click
 
-from chaos.drills import membership, non_voters
+from chaos.drills import identities, membership, non_voters, restored_disks
 from chaos.drills.drill import Drill
+from chaos.drills.hung_disk import hung_disk, hung_event_loop
 from chaos.drills.long_stream import long_stream
 from chaos.drills.partitions import partition
+from chaos.drills.wrong_clock import wrong_clock
 from cluster.partitions import MODES
 
 DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
@@ -24,6 +26,13 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
         "zone-loss": membership.zone_loss,
         "rolling-restart": membership.rolling_restart,
         "long-stream": long_stream,
+        "restored-disk": restored_disks.restored_disk,
+        "restored-majority": restored_disks.restored_majority,
+        "returning-machine": identities.returning_machine,
+        "cloned-disk": identities.cloned_disk,
+        "hung-disk": hung_disk,
+        "hung-event-loop": hung_event_loop,
+        "wrong-clock": wrong_clock,
         **{f"partition-{mode}": partial(partition, mode) for mode in MODES},
     }
 )
@@ -37,7 +46,8 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
 def drill(name: str, rate: float) -> None:
     """Rehearse an operation or an outage under load, and hold the cluster to its limits.
 
-    The partition drills need root and nftables, and long-stream a C compiler and 6 GiB of disk.
+    The partition drills need root and nftables. A C compiler is needed for hung-disk,
+    hung-event-loop, wrong-clock and long-stream, and the last also needs 6 GiB of disk.
     """
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:

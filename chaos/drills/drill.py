@@ -1,6 +1,6 @@
 """What every drill has: a cluster under load, an operator's hands, and a list of results."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from random import Random
@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import trio
 from trio.to_thread import run_sync
 
-from chaos.clusters.base import Cluster, Node, wait_for
+from chaos.client import ConnectionLost
+from chaos.clusters.base import Cluster, ClusterError, Node, wait_for
 from chaos.clusters.processes import ProcessNode, leveret_nodes, loopback_hosts, scratch_directory
 from chaos.drills.probe import Probe, read_all
 from chaos.history import Confirmed, select
@@ -23,6 +24,7 @@ T = TypeVar("T")
 LOADED_QUEUE = "quorum"
 PROBED_QUEUE = "probed"
 PATIENCE_S = 90
+TIMED_PATIENCE_S = 30
 
 
 def planned_nodes(stack: ExitStack, count: int, *flags: str) -> list[ProcessNode]:
@@ -34,13 +36,28 @@ def planned_nodes(stack: ExitStack, count: int, *flags: str) -> list[ProcessNode
     return nodes
 
 
+def describe(witness: Node, queue: str) -> Any:
+    return witness.api("GET", f"queues/%2F/{queue}")
+
+
 def set_flag(node: ProcessNode, flag: str, value: str) -> None:
     node.command[node.command.index(flag) + 1] = value
 
 
 class Drill:
-    def __init__(self, stack: ExitStack, messages_per_s: float, say: Callable[[str], None]) -> None:
-        self.stack, self.say = stack, say
+    """Runs the load around one drill's steps, and collects the expectations that were not met.
+
+    Without `is_timed`, figures are reported but not held to their limits, as suits a busy machine.
+    """
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        messages_per_s: float,
+        say: Callable[[str], None],
+        is_timed: bool = True,
+    ) -> None:
+        self.stack, self.say, self._is_timed = stack, say, is_timed
         self.failures: list[str] = []
         self._messages_per_s = messages_per_s
         self._probes: list[Probe] = []
@@ -51,7 +68,33 @@ class Drill:
             self.failures.append(what)
 
     def within(self, what: str, value: float, limit: float, unit: str = "s") -> None:
-        self.expect(f"{what}: {value:.2f} {unit} (limit {limit:g})", value <= limit)
+        if self._is_timed:
+            self.expect(f"{what}: {value:.2f} {unit} (limit {limit:g})", value <= limit)
+        else:
+            self.say(f"       {what}: {value:.2f} {unit}")
+
+    async def eventually(self, what: str, check: Callable[[], object]) -> bool:
+        """Expect `check` to become true. Unlike after `until`, the drill goes on if it does not."""
+        patience_s = TIMED_PATIENCE_S if self._is_timed else PATIENCE_S
+        try:
+            await run_sync(wait_for, check, what, patience_s, abandon_on_cancel=True)
+        except ClusterError:
+            self.expect(f"{what}, within {patience_s} s", holds=False)
+            return False
+        self.expect(what, holds=True)
+        return True
+
+    async def expect_refusal(self, node: ProcessNode, what: str, *words: str) -> None:
+        """The node, which is starting, must give up with an error that has all of `words`."""
+        if await self.eventually(f"{what} exited", lambda: not node.is_running()):
+            self.expect_error(node, *words)
+        await run_sync(node.kill)
+
+    def expect_error(self, node: ProcessNode, *words: str) -> None:
+        """The node, which has exited, must have failed with an error that has all of `words`."""
+        reason = node.log().splitlines()[-1]
+        is_clear = reason.startswith("Error: ") and all(word in reason for word in words)
+        self.expect(f"it failed, and said why: {reason}", node.wait_exit() != 0 and is_clear)
 
     def start(self, nodes: Sequence[ProcessNode], **policy: int) -> None:
         """Found the cluster, and declare both queues under `policy`."""
@@ -64,6 +107,14 @@ class Drill:
         for queue in (LOADED_QUEUE, PROBED_QUEUE):
             node.api("PUT", f"queues/%2F/{queue}", {"arguments": {"x-queue-type": "quorum"}})
 
+    async def declare(self, node: Node, queue: str, kind: str, **arguments: object) -> None:
+        """Its first leader is on `node`. `max_length=2` means `x-max-length: 2`."""
+        table = {f"x-{key.replace('_', '-')}": value for key, value in arguments.items()}
+        table |= {"x-queue-type": kind, "x-queue-leader-locator": "client-local"}
+        await self.api(node, "PUT", f"queues/%2F/{queue}", {"arguments": table})
+        what = f"{node.name} to lead '{queue}'"
+        await self.until(what, lambda: describe(node, queue)["leader"] == node.name)
+
     async def api(self, node: Node, method: str, path: str, body: object = None) -> Any:
         return await run_sync(node.api, method, path, body, 30)
 
@@ -74,7 +125,7 @@ class Drill:
         """Wait until both queues have so many voters, all online, and so many replicas."""
 
         def is_seated(queue: str) -> bool:
-            found = witness.api("GET", f"queues/%2F/{queue}")
+            found = describe(witness, queue)
             voting = [name for name in found["voters"] if name in found["online"] and name != but]
             counts = len(voting), len(found["voters"]), len(found["members"])
             return counts == (voters, voters, replicas)
@@ -113,6 +164,13 @@ class Drill:
             owed = {
                 c.body for probe in self._probes if probe.queue == queue for c in probe.confirms
             }
-            lost = owed.difference(await read_all(reader, queue))
-            self.expect(f"{len(lost)} of {len(owed):,} confirmed in '{queue}' are lost", not lost)
+            await self.expect_kept(reader, queue, owed)
         self._probes.clear()
+
+    async def expect_kept(self, reader: Node, queue: str, owed: Collection[bytes]) -> None:
+        try:
+            lost = set(owed).difference(await read_all(reader, queue))
+        except ConnectionLost as error:
+            self.expect(f"'{queue}' cannot be read: {error}", holds=False)
+        else:
+            self.expect(f"{len(lost)} of {len(owed):,} confirmed in '{queue}' are lost", not lost)

@@ -1,7 +1,7 @@
 """A client that stays with one node and times one publish after another."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import trio
@@ -13,6 +13,7 @@ from cluster.network import LocalNetwork
 
 PAUSE_S = 0.02
 QUIET_S = 1.5  # A queue that delivers nothing for this long is empty.
+STALL_S = 60
 
 
 class Confirm(NamedTuple):
@@ -22,6 +23,8 @@ class Confirm(NamedTuple):
 
 
 class Probe:
+    """Publishes one message at a time through one node, and records how each publish ended."""
+
     def __init__(self, node: Node, queue: str) -> None:
         self.node, self.queue = node, queue
         self.confirms: list[Confirm] = []
@@ -56,9 +59,22 @@ class Probe:
         return max(b - a for a, b in pairwise([since_s, *times_s, trio.current_time()]))
 
 
+async def publish(node: Node, key: str, *bodies: bytes, **properties: Any) -> int:
+    """Send them one by one, so that each is a batch of its own. Returns how many were confirmed."""
+    async with connect(LocalNetwork(""), node.amqp_address, node.login, STALL_S) as client:
+        publisher = await Publisher.on(client)
+        for body in bodies:
+            publisher.send(key, body, **properties)
+            await publisher.answered()
+        return len(publisher.acked)
+
+
 async def read_all(node: Node, queue: str) -> list[bytes]:
-    async with connect(LocalNetwork(""), node.amqp_address, node.login) as client:
+    """What the queue holds. Nothing is acknowledged, so it all stays there."""
+    async with connect(LocalNetwork(""), node.amqp_address, node.login, STALL_S) as client:
+        declared = await client.call(client.channel.queue_declare, queue, passive=True)
         consumer, seen = await Consumer.on(client, queue), -1
+        await consumer.received(declared.message_count)
         while seen < len(consumer.deliveries):
             seen = len(consumer.deliveries)
             await client.pause(QUIET_S)
