@@ -1,6 +1,6 @@
 """What clients leave in a cluster of the earlier release, and what they must find afterwards.
 
-Each story is a generator in three parts. A checkpoint follows the first, so its state ends up in
+Each story is a generator in three parts. A checkpoint may follow the first, and move its state to
 snapshots and segments. The second stays in the WAL. Then all nodes are killed, and the third part
 runs on today's code, with every clock DOWNTIME_S later.
 """

@@ -35,7 +35,7 @@ def force_checkpoint(cluster):
 
     A node does so once that would free enough space, so this writes messages and deletes them.
     """
-    stores = [node.directory / "data" / "store" for node in cluster.nodes]
+    stores = [node.data_directory / "store" for node in cluster.nodes]
     old_files = [path for store in stores for path in store.glob("*.wal")]
     assert len(old_files) >= len(stores)
     with connection_to(cluster.nodes[0]) as connection:

@@ -64,9 +64,14 @@ class Site:
                 connection.close()
 
 
-@pytest.fixture(scope="module")
-def upgraded(old_release):
-    """The cluster on today's code, with every story paused before its last part."""
+@pytest.fixture(scope="module", params=["checkpoint", "wal-only"])
+def upgraded(request, old_release):
+    """The cluster on today's code, with every story paused before its last part.
+
+    After a checkpoint, today's code restores the old snapshots and reads the old segments.
+    Without one, it applies every old entry.
+    """
+    has_checkpoint = request.param == "checkpoint"
     with contextlib.ExitStack() as stack:
         cluster = planned_cluster(stack)
         nodes, site = cluster.nodes, stack.enter_context(contextlib.closing(Site(cluster.nodes)))
@@ -74,7 +79,8 @@ def upgraded(old_release):
         stories = {story: story(site) for story in ALL_STORIES}
         for story in stories.values():
             next(story)
-        force_checkpoint(cluster)
+        if has_checkpoint:
+            force_checkpoint(cluster)
         for story in stories.values():
             next(story)
         old_definitions = site.get("definitions")
@@ -83,7 +89,7 @@ def upgraded(old_release):
         for node in nodes:
             node.kill()
 
-        reports = [inspect(LocalDisk(), node.directory / "data") for node in nodes]
+        reports = [inspect(LocalDisk(), node.data_directory) for node in nodes]
         suffixes = [{path.suffix for path in node.directory.glob("data/store/*")} for node in nodes]
         for node in nodes:
             ShiftedClock(node).set_ahead(DOWNTIME_S)
@@ -93,6 +99,7 @@ def upgraded(old_release):
         await_all_replicas(nodes[0])
         yield SimpleNamespace(
             nodes=nodes,
+            has_checkpoint=has_checkpoint,
             stories=stories,
             reports=reports,
             suffixes=suffixes,
@@ -101,13 +108,16 @@ def upgraded(old_release):
         )
 
 
-def test_the_old_release_left_data_in_every_kind_of_file(upgraded):
+def test_the_old_release_left_its_data_in_the_intended_files(upgraded):
     for report, suffixes in zip(upgraded.reports, upgraded.suffixes, strict=True):
-        assert report.is_healthy and not report.stopped_cleanly
-        assert suffixes >= {".wal", ".segment", ".snapshot"}
-        in_both = [r.group for r in report.replicas if 0 < r.snapshot_index < r.last_index]
-        assert METADATA_GROUP in in_both and len(in_both) > 10
-        assert sum(bool(r.segment_bytes and r.wal_bytes) for r in report.replicas) > 10
+        assert report.is_healthy and not report.stopped_cleanly and len(report.replicas) > 30
+        snapshotted = [each.group for each in report.replicas if each.snapshot_index]
+        if upgraded.has_checkpoint:
+            assert suffixes >= {".wal", ".segment", ".snapshot"}
+            assert METADATA_GROUP in snapshotted and len(snapshotted) > 20
+            assert sum(bool(each.segment_bytes and each.wal_bytes) for each in report.replicas) > 10
+        else:
+            assert ".segment" not in suffixes and not snapshotted
 
 
 def test_every_node_has_all_the_definitions(upgraded):
