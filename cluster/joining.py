@@ -20,16 +20,16 @@ from cluster.registry import NodeRecord, RefusedError, Registry
 VISITS_PER_WARNING = 10
 
 
-class Admitted(Struct, tag=True):
+class Admitted(Struct, tag="Admitted"):
     founding: Founding
     nodes: list[NodeRecord]
 
 
-class Refused(Struct, tag=True):
+class Refused(Struct, tag="Refused"):
     reason: str
 
 
-class NotNow(Struct, tag=True):
+class NotNow(Struct, tag="NotNow"):
     """The visited node cannot speak for a cluster at present."""
 
 

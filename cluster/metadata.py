@@ -25,11 +25,11 @@ class Catalog(Protocol):
 CatalogT = TypeVar("CatalogT", bound=Catalog)
 
 
-class Found(Struct, tag=True):
+class Found(Struct, tag="Found"):
     nodes: list[NodeRecord]
 
 
-class NodeStarted(Struct, tag=True):
+class NodeStarted(Struct, tag="NodeStarted"):
     node: NodeRecord
     loss: str
     supported_version: int = 0  # Above `node.version` while the node holds an upgrade back.
@@ -37,65 +37,65 @@ class NodeStarted(Struct, tag=True):
     boot_id: int = 0
 
 
-class ReportDisk(Struct, tag=True):
+class ReportDisk(Struct, tag="ReportDisk"):
     node: str
     free_bytes: int
 
 
-class DrainNode(Struct, tag=True):
+class DrainNode(Struct, tag="DrainNode"):
     node: str
     is_draining: bool
 
 
-class ForgetNode(Struct, tag=True):
+class ForgetNode(Struct, tag="ForgetNode"):
     """A node among `reachable` passes its replicas on first."""
 
     node: str
     reachable: list[str]
 
 
-class Recovered(Struct, tag=True):
+class Recovered(Struct, tag="Recovered"):
     survivor: NodeRecord
     held: list[int]
 
 
-class AimGroup(Struct, tag=True):
+class AimGroup(Struct, tag="AimGroup"):
     group: int
     goal: Goal
     reachable: list[str]
 
 
-class MoveGroup(Struct, tag=True):
+class MoveGroup(Struct, tag="MoveGroup"):
     group: int
     nodes: list[str]
     voters: int
 
 
-class AddReplica(Struct, tag=True):
+class AddReplica(Struct, tag="AddReplica"):
     group: int
     node: str
     votes: bool
     voted: bool  # Only the group's own log knows, so whoever asks says.
 
 
-class DeleteReplica(Struct, tag=True):
+class DeleteReplica(Struct, tag="DeleteReplica"):
     group: int
     node: str
     voted: bool
 
 
-class RetireReplica(Struct, tag=True):
+class RetireReplica(Struct, tag="RetireReplica"):
     group: int
     node: str
     revision: int
 
 
-class LoseGroup(Struct, tag=True):
+class LoseGroup(Struct, tag="LoseGroup"):
     group: int
     reason: str
 
 
-class ChangeCatalog(Struct, tag=True):
+class ChangeCatalog(Struct, tag="ChangeCatalog"):
     change: bytes
 
 
@@ -104,13 +104,13 @@ GroupOperation = AimGroup | MoveGroup | AddReplica | DeleteReplica | RetireRepli
 Operation = NodeOperation | GroupOperation | ChangeCatalog
 
 
-class Outcome(Struct, tag=True):
+class Outcome(Struct, tag="Outcome"):
     index: int
     result: bytes = b""
     refusal: str = ""
 
 
-class Revoked(Struct, tag=True):
+class Revoked(Struct, tag="Revoked"):
     """News for a node that was away too long: what would end with it has been deleted."""
 
 

@@ -17,33 +17,34 @@ CHUNK_BYTES = 1 << 20
 STALL_S = 300
 
 
-class Offer(Struct, tag=True):
+class Offer(Struct, tag="Offer"):
     group: int
     leader_term: int
     index: int
     term: int
 
 
-class Accepted(Struct, tag=True):
+class Accepted(Struct, tag="Accepted"):
     held_through: int  # The follower already has the live entries up to here.
 
 
-class Entries(Struct, tag=True):
+class Entries(Struct, tag="Entries"):
     entries: list[Entry]
 
 
-class Piece(Struct, tag=True):
+class Piece(Struct, tag="Piece"):
     """Part of the encoded snapshot."""
 
     data: bytes
     is_last: bool
 
 
-class Finished(Struct, tag=True):
+class Finished(Struct, tag="Finished"):
     """The follower now holds the offered entry, whether or not it needed the snapshot."""
 
 
-_decoder = msgpack.Decoder(Offer | Accepted | Entries | Piece | Finished)
+Step = Offer | Accepted | Entries | Piece | Finished
+_decoder = msgpack.Decoder(Step)
 _Step = TypeVar("_Step")
 
 

@@ -17,13 +17,13 @@ from broker.catalog.records import (
 )
 
 
-class Bootstrap(Struct, tag=True):
+class Bootstrap(Struct, tag="Bootstrap"):
     """Gives a new cluster its first vhost and user. Only the first one counts."""
 
     administrator: UserRecord
 
 
-class DeleteExchange(Struct, tag=True):
+class DeleteExchange(Struct, tag="DeleteExchange"):
     vhost: str
     name: str
     if_unused: bool
@@ -38,96 +38,96 @@ class Siting(Struct):
     first: str | None
 
 
-class DeclareExchange(Struct, tag=True):
+class DeclareExchange(Struct, tag="DeclareExchange"):
     exchange: ExchangeRecord
     siting: Siting | None = None  # Of the group in which a delayed exchange keeps its messages.
 
 
-class CreateQueue(Struct, tag=True):
+class CreateQueue(Struct, tag="CreateQueue"):
     """Does nothing if the name is taken: the declarer then compares the two."""
 
     queue: QueueRecord
     siting: Siting
 
 
-class DeleteQueue(Struct, tag=True):
+class DeleteQueue(Struct, tag="DeleteQueue"):
     """By group, so that a late deletion cannot hit a newer queue of the same name."""
 
     group: int
 
 
-class DeleteOwnedQueues(Struct, tag=True):
+class DeleteOwnedQueues(Struct, tag="DeleteOwnedQueues"):
     owner: Owner
 
 
-class Bind(Struct, tag=True):
+class Bind(Struct, tag="Bind"):
     binding: Binding
 
 
-class Unbind(Struct, tag=True):
+class Unbind(Struct, tag="Unbind"):
     binding: Binding
 
 
-class PutVHost(Struct, tag=True):
+class PutVHost(Struct, tag="PutVHost"):
     """A virtual host that exists keeps its limits and its contents."""
 
     vhost: VHostRecord
 
 
-class DeleteVHost(Struct, tag=True):
+class DeleteVHost(Struct, tag="DeleteVHost"):
     name: str
 
 
-class PutUser(Struct, tag=True):
+class PutUser(Struct, tag="PutUser"):
     """A user who exists keeps their limits and permissions."""
 
     user: UserRecord
 
 
-class DeleteUser(Struct, tag=True):
+class DeleteUser(Struct, tag="DeleteUser"):
     name: str
 
 
 Holder = Literal["vhost", "user"]
 
 
-class SetLimit(Struct, tag=True):
+class SetLimit(Struct, tag="SetLimit"):
     holder: Holder
     name: str
     limit: str
     value: int | None
 
 
-class PutPermission(Struct, tag=True):
+class PutPermission(Struct, tag="PutPermission"):
     permission: Permission
 
 
-class DeletePermission(Struct, tag=True):
+class DeletePermission(Struct, tag="DeletePermission"):
     vhost: str
     user: str
 
 
-class PutTopicPermission(Struct, tag=True):
+class PutTopicPermission(Struct, tag="PutTopicPermission"):
     permission: TopicPermission
 
 
-class DeleteTopicPermissions(Struct, tag=True):
+class DeleteTopicPermissions(Struct, tag="DeleteTopicPermissions"):
     vhost: str
     user: str
     exchange: str | None  # None for all of them.
 
 
-class PutPolicy(Struct, tag=True):
+class PutPolicy(Struct, tag="PutPolicy"):
     policy: PolicyRecord
 
 
-class DeletePolicy(Struct, tag=True):
+class DeletePolicy(Struct, tag="DeletePolicy"):
     vhost: str
     name: str
     is_operator: bool
 
 
-class SetParameter(Struct, tag=True):
+class SetParameter(Struct, tag="SetParameter"):
     """A global parameter, such as the cluster's name."""
 
     name: str
@@ -161,7 +161,7 @@ Single = (
 )
 
 
-class Batch(Struct, tag=True):
+class Batch(Struct, tag="Batch"):
     """Several changes in one entry. One that is refused ends it, and those before it stand."""
 
     changes: list[Single]
