@@ -77,7 +77,7 @@ class Consuming:
         require_name(group := properties.get("name", ""), "a single active consumer's group")
         vhost = self.link.broker.services.catalog.now.vhost(self.link.vhost)
         exchange = vhost.exchanges.get(properties.get("super-stream", ""))
-        partitions = partitions_of(exchange) if exchange else []
+        partitions = partitions_of(vhost, exchange) if exchange else []
         partition = partitions.index(request.stream) if request.stream in partitions else 0
         return op.Membership(group, partition)
 

@@ -14,7 +14,7 @@ from broker.stream_protocol.lookup import find_stream, holds, record_of
 from broker.stream_protocol.wire import Code, RefusalError
 from broker.streams import super_streams
 from broker.streams.handle import Stream
-from broker.streams.super_streams import Partition, is_stream, stream_declaration, streams_of
+from broker.streams.super_streams import Partition, is_stream, partitions_of, stream_declaration
 
 LEADER_WAIT_S = 3  # An election takes less, and clients give up on a stream without a leader.
 LEADER_CHECK_S = 0.02
@@ -128,7 +128,7 @@ class Managing:
 
     async def partitions(self, request: c.Partitions) -> bytes:
         exchange = await self._find_exchange(request.super_stream)
-        return wire.texts(streams_of(self._catalog.now.vhost(self._link.vhost), exchange))
+        return wire.texts(partitions_of(self._catalog.now.vhost(self._link.vhost), exchange))
 
     async def _find_exchange(self, name: str) -> Exchange:
         if not holds(self._link, name, "read", "write", "configure", kind="exchange"):

@@ -49,12 +49,8 @@ def _stream_bindings(vhost: VHost, exchange: Exchange) -> list[Binding]:
     return [binding for binding in exchange.bindings if is_stream(vhost, binding.destination)]
 
 
-def streams_of(vhost: VHost, exchange: Exchange) -> list[str]:
-    return [name for name in partitions_of(exchange) if is_stream(vhost, Destination(True, name))]
-
-
-def partitions_of(exchange: Exchange) -> list[str]:
-    """Bindings that have no order come last."""
+def partitions_of(vhost: VHost, exchange: Exchange) -> list[str]:
+    """The streams that are bound to the exchange. Those whose binding has no order come last."""
 
     def place(binding: Binding) -> tuple[int, str]:
         order = binding.table.get(ORDER_ARGUMENT)
@@ -62,7 +58,7 @@ def partitions_of(exchange: Exchange) -> list[str]:
             order = int(order)
         return order if isinstance(order, int) else 2**63, binding.destination.name
 
-    bindings = sorted([each for each in exchange.bindings if each.destination.is_queue], key=place)
+    bindings = sorted(_stream_bindings(vhost, exchange), key=place)
     return list(dict.fromkeys(binding.destination.name for binding in bindings))
 
 
@@ -130,7 +126,7 @@ async def delete(broker: Broker, access: Access, name: str) -> bool:
             "delete it as an exchange, and its streams one by one"
         )
     steps: list[changes.Single] = [changes.DeleteExchange(vhost.name, name, if_unused=False)]
-    for stream in streams_of(vhost, exchange):
+    for stream in partitions_of(vhost, exchange):
         access.require("configure", "queue", stream)
         steps.append(changes.DeleteQueue(vhost.queue(stream).group))
     return await catalog.change(changes.Batch(steps))

@@ -3,10 +3,10 @@
 import pytest
 
 from broker.stream_protocol import wire
-from broker.stream_protocol.wire import Code, Key
+from broker.stream_protocol.wire import Code, Key, OffsetType
 from chaos.sim.story import story
 from tests.cluster.support import api, refused
-from tests.stream_protocol.support import locate
+from tests.stream_protocol.support import GROUP, locate, next_turn
 
 ORDER = "x-stream-partition-order"
 BIG = wire.text("big")
@@ -105,6 +105,23 @@ async def test_partitions_and_routes_name_only_streams(cluster, kind):
         routes = (await client.request(Key.ROUTE, wire.text("key"), BIG)).texts()
 
     assert (partitions, sorted(routes)) == (["big-1", "big-0"], ["big-0", "big-1"])
+
+
+@story()
+async def test_an_ordinary_queue_does_not_shift_the_partitions_of_a_group(cluster):
+    (node,) = await cluster.start(1)
+    await declare_by_hand(node, "direct", {}, [0, 1])
+    group = {**GROUP, "super-stream": "big"}
+    async with node.stream_client() as first, node.stream_client() as second:
+        for number in (0, 1):
+            await first.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
+            first.answer(await next_turn(first))
+        for number in (0, 1):
+            await second.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
+
+        turn = await next_turn(first)
+
+    assert (turn.subscription, turn.is_active) == (1, False)
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
