@@ -1,28 +1,20 @@
 """Builds and runs the C programs beside this file."""
 
-import hashlib
 import json
-import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from chaos.clusters.base import ClusterError
-from chaos.clusters.tools import cache_directory, run
+from chaos.clusters.tools import compile_c
 
 Result = dict[str, Any]
 
 
 def compiled(name: str, *flags: str) -> Path:
     """Compile `name`.c into the user's cache, once for each version of the source."""
-    source = Path(__file__).with_name(f"{name}.c")
-    program = cache_directory() / f"{name}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
-    if not program.exists():
-        partial = program.with_suffix(f".{os.getpid()}")
-        run(os.environ.get("CC", "cc"), "-O2", *flags, "-o", partial, source)
-        partial.replace(program)
-    return program
+    return compile_c(Path(__file__).with_name(f"{name}.c"), *flags)
 
 
 def amqpload(**options: Any) -> Result:
