@@ -212,20 +212,24 @@ async def test_a_node_that_missed_a_binding_catches_up_before_it_calls_anything_
     await cast(cluster, partition_handling="autoheal")
     informed = await cluster.leader(METADATA_GROUP)
     stale = cluster.others(informed)[0]
-    cluster.isolate(stale)
-    async with informed.client() as client:
-        await client.call(client.channel.queue_bind, "orders", "amq.direct", "new")
+
+    async def bind_unseen(key):
+        cluster.isolate(stale)
+        async with informed.client() as client:
+            await client.call(client.channel.queue_bind, "orders", "amq.direct", key)
 
     async with stale.client() as client:
         publisher = await Publisher.on(client)
-        publisher.send("new", b"cannot know", exchange="amq.direct")
-        await publisher.answered()
+        await bind_unseen("new")
         publisher.send("new", b"routed", exchange="amq.direct")
-        await client.pause(0.5)
+        await client.pause(0.1)
         cluster.heal()
         await publisher.answered()
+        await bind_unseen("newer")
+        publisher.send("newer", b"cannot know", exchange="amq.direct")
+        await publisher.answered()
 
-    assert (publisher.nacked, publisher.acked) == ([1], [2])
+    assert (publisher.acked, publisher.nacked) == ([1], [2])
     assert await informed.drain("orders") == [b"routed"]
 
 
