@@ -28,8 +28,9 @@ class SimulatedCrash(BaseException):
 
 
 class SimulatedDisk:
-    """Set `capacity_bytes` and `sync_latency_s` at any time to fill or slow the disk.
+    """Keeps one machine's files in memory, and injects the faults of its disk.
 
+    Set `capacity_bytes` and `sync_latency_s` at any time to fill or slow the disk.
     After a `SimulatedCrash`, every call raises again until `crash`, `power_cut` or `wipe`.
     """
 

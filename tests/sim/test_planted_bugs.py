@@ -166,9 +166,12 @@ def test_dropping_what_a_consumer_held_when_it_hangs_up(monkeypatch):
     assert_caught("was confirmed but not delivered again", "reset")
 
 
+@pytest.mark.timeout(600)
 def test_never_taking_back_what_a_dead_node_held(monkeypatch):
     monkeypatch.setattr(QueueMachine, "abandon", lambda *_: None)
-    assert_caught("for a client of n. that has gone", "crash")
+    # Few seeds leave a holder behind until the end, and more consumers make that likelier.
+    crowd = Traffic("quorum", "quorum", publishers=1, consumers=6)
+    assert_caught("for a client of n. that has gone", "crash", workload=lambda _: crowd)
 
 
 def test_ignoring_the_ack_of_a_redelivery(monkeypatch):
