@@ -17,7 +17,7 @@ class Timers:
         self._numbers = count()
         self._sleep = trio.CancelScope()
 
-    def ring_within(self, key: Hashable, delay_s: float, callback: Callable[[], None]) -> None:
+    def call_within(self, key: Hashable, delay_s: float, callback: Callable[[], None]) -> None:
         """A key has one timer, and keeps the earlier of two deadlines."""
         deadline = trio.current_time() + delay_s
         if key in self._set and self._set[key][0] <= deadline + 0.001:

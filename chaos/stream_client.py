@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import trio
 
-from broker.stream_protocol import wire
-from broker.stream_protocol.wire import RESPONSE, Code, Fields, Key, OffsetType
-from broker.streams import entries
+from broker.formats import stream_entries
+from broker.protocols.stream import wire
+from broker.protocols.stream.wire import RESPONSE, CommandKey, FieldReader, OffsetType, ResponseCode
 from chaos.client import BaseClient, ConnectionLost, Login
 from cluster.network import MAX_RECEIVE_BYTES, Socket, SocketWriter
 
 HEARTBEAT_S = 10
 
 _CHUNK_HEADER = struct.Struct(">2xHIq8xQII8x")
-_BLAMELESS = (Code.OK, Code.STREAM_NOT_AVAILABLE)
+_BLAMELESS = (ResponseCode.OK, ResponseCode.STREAM_NOT_AVAILABLE)
 
 Start = OffsetType | int  # A plain number is an offset.
 
@@ -36,10 +36,10 @@ class Turn(NamedTuple):
 
 
 def sub_batch(messages: Sequence[bytes], codec: int = 0) -> bytes:
-    plain = b"".join(map(entries.entry_of, messages))
-    packed = bytes(entries.CODECS[codec].compress(plain)) if codec else plain
-    flags = entries.SUB_BATCH_FLAG | codec << 4
-    return entries.SUB_BATCH.pack(flags, len(messages), len(plain), len(packed)) + packed
+    plain = b"".join(map(stream_entries.entry_of, messages))
+    packed = bytes(stream_entries.CODECS[codec].compress(plain)) if codec else plain
+    flags = stream_entries.SUB_BATCH_FLAG | codec << 4
+    return stream_entries.SUB_BATCH.pack(flags, len(messages), len(plain), len(packed)) + packed
 
 
 def publish_frame(
@@ -51,7 +51,7 @@ def publish_frame(
         n.to_bytes(8) + value + entry for (n, entry), value in zip(numbered, values, strict=True)
     ]
     version = 2 if filter_values else 1
-    return wire.frame(Key.PUBLISH, bytes([publisher]), wire.array(items), version=version)
+    return wire.frame(CommandKey.PUBLISH, bytes([publisher]), wire.array(items), version=version)
 
 
 def offset_spec(start: Start) -> bytes:
@@ -74,7 +74,7 @@ class StreamClient(BaseClient):
         self._login, self._writer = login, SocketWriter(socket)
         self._output: list[bytes] = []
         self._correlations = count(1)
-        self._responses: dict[int, Fields] = {}
+        self._responses: dict[int, FieldReader] = {}
         nursery.start_soon(self._writer.run)
 
     @property
@@ -84,7 +84,7 @@ class StreamClient(BaseClient):
     def send(self, frame: bytes) -> None:
         self._output.append(frame)
 
-    async def exchange(self, key: Key, *parts: bytes) -> Fields:
+    async def exchange(self, key: CommandKey, *parts: bytes) -> FieldReader:
         """The response, after its correlation id."""
         correlation = next(self._correlations)
         self.send(wire.frame(key, correlation.to_bytes(4), *parts))
@@ -95,23 +95,25 @@ class StreamClient(BaseClient):
                 raise
         return self._responses.pop(correlation)
 
-    async def code_of(self, key: Key, *parts: bytes) -> Code:
-        return Code((await self.exchange(key, *parts)).u16())
+    async def code_of(self, key: CommandKey, *parts: bytes) -> ResponseCode:
+        return ResponseCode((await self.exchange(key, *parts)).u16())
 
-    async def request(self, key: Key, *parts: bytes) -> Fields:
+    async def request(self, key: CommandKey, *parts: bytes) -> FieldReader:
         """The response, after its code. A refusal raises ConnectionLost."""
         fields = await self.exchange(key, *parts)
-        if (code := Code(fields.u16())) is not Code.OK:
+        if (code := ResponseCode(fields.u16())) is not ResponseCode.OK:
             raise _loss(code, f"{key.name} was refused")
         return fields
 
     async def declare_publisher(self, publisher: int, stream: str, name: str = "") -> None:
         await self.request(
-            Key.DECLARE_PUBLISHER, bytes([publisher]), wire.text(name), wire.text(stream)
+            CommandKey.DECLARE_PUBLISHER, bytes([publisher]), wire.text(name), wire.text(stream)
         )
 
     async def query_sequence(self, name: str, stream: str) -> int:
-        return (await self.request(Key.QUERY_SEQUENCE, wire.text(name), wire.text(stream))).u64()
+        return (
+            await self.request(CommandKey.QUERY_SEQUENCE, wire.text(name), wire.text(stream))
+        ).u64()
 
     async def subscribe(
         self,
@@ -122,84 +124,90 @@ class StreamClient(BaseClient):
         credit: int = 10,
     ) -> None:
         parts = wire.text(stream), offset_spec(start), credit.to_bytes(2), wire.table(properties)
-        await self.request(Key.SUBSCRIBE, bytes([subscription]), *parts)
+        await self.request(CommandKey.SUBSCRIBE, bytes([subscription]), *parts)
 
     def credit(self, subscription: int, chunks: int = 1) -> None:
-        self.send(wire.frame(Key.CREDIT, bytes([subscription]), chunks.to_bytes(2)))
+        self.send(wire.frame(CommandKey.CREDIT, bytes([subscription]), chunks.to_bytes(2)))
 
     def answer(self, turn: Turn, start: Start = OffsetType.NONE) -> None:
-        self.send(wire.response(Key.CONSUMER_UPDATE, turn.correlation, Code.OK, offset_spec(start)))
+        self.send(
+            wire.response(
+                CommandKey.CONSUMER_UPDATE, turn.correlation, ResponseCode.OK, offset_spec(start)
+            )
+        )
 
     def store_offset(self, name: str, stream: str, offset: int) -> None:
         parts = wire.text(name), wire.text(stream), offset.to_bytes(8)
-        self.send(wire.frame(Key.STORE_OFFSET, *parts))
+        self.send(wire.frame(CommandKey.STORE_OFFSET, *parts))
 
     async def query_offset(self, name: str, stream: str) -> int | None:
-        fields = await self.exchange(Key.QUERY_OFFSET, wire.text(name), wire.text(stream))
-        if (code := Code(fields.u16())) not in (Code.OK, Code.NO_OFFSET):
+        fields = await self.exchange(CommandKey.QUERY_OFFSET, wire.text(name), wire.text(stream))
+        if (code := ResponseCode(fields.u16())) not in (ResponseCode.OK, ResponseCode.NO_OFFSET):
             raise _loss(code, "an offset was not told")
-        return fields.u64() if code is Code.OK else None
+        return fields.u64() if code is ResponseCode.OK else None
 
     async def stats(self, stream: str) -> dict[str, int]:
-        fields = await self.request(Key.STREAM_STATS, wire.text(stream))
+        fields = await self.request(CommandKey.STREAM_STATS, wire.text(stream))
         return dict(
             fields.array(lambda: (fields.text(), int.from_bytes(fields.take(8), signed=True)))
         )
 
     async def _open(self) -> None:
         secret = f"\0{self._login.user}\0{self._login.password}".encode()
-        await self.request(Key.PEER_PROPERTIES, wire.table({"product": "chaos"}))
-        await self.request(Key.SASL_AUTHENTICATE, wire.text("PLAIN"), entries.entry_of(secret))
-        self.send(wire.frame(Key.TUNE, wire.FRAME_MAX.to_bytes(4), HEARTBEAT_S.to_bytes(4)))
-        await self.request(Key.OPEN, wire.text("/"))
+        await self.request(CommandKey.PEER_PROPERTIES, wire.table({"product": "chaos"}))
+        await self.request(
+            CommandKey.SASL_AUTHENTICATE, wire.text("PLAIN"), stream_entries.entry_of(secret)
+        )
+        self.send(wire.frame(CommandKey.TUNE, wire.FRAME_MAX.to_bytes(4), HEARTBEAT_S.to_bytes(4)))
+        await self.request(CommandKey.OPEN, wire.text("/"))
 
     def _flush(self) -> None:
         output, self._output = self._output, []
         self._writer.send(b"".join(output))
 
     async def _read(self, socket: Socket) -> None:
-        framer = wire.Framer(1 << 30)
+        framer = wire.FrameSplitter(1 << 30)
         while data := await socket.receive(MAX_RECEIVE_BYTES):
             for frame in framer.feed(data):
-                self._on_frame(int.from_bytes(frame[:2]), Fields(frame, 4))
+                self._on_frame(int.from_bytes(frame[:2]), FieldReader(frame, 4))
             self._flush()
             self._waiters.unpark_all()
         self._loss = self._loss or ConnectionLost("the broker hung up")
         self._waiters.unpark_all()
 
-    def _on_frame(self, key: int, fields: Fields) -> None:
-        if key == Key.PUBLISH_CONFIRM:
+    def _on_frame(self, key: int, fields: FieldReader) -> None:
+        if key == CommandKey.PUBLISH_CONFIRM:
             fields.u8()
             self.confirmed += [fields.u64() for _ in range(fields.u32())]
-        elif key == Key.PUBLISH_ERROR:
+        elif key == CommandKey.PUBLISH_ERROR:
             fields.u8()
             self.errors += [(fields.u64(), fields.u16()) for _ in range(fields.u32())]
-        elif key == Key.DELIVER:
+        elif key == CommandKey.DELIVER:
             self._on_chunk(fields.u8(), fields.take(_CHUNK_HEADER.size), fields.rest())
-        elif key == Key.METADATA_UPDATE:
+        elif key == CommandKey.METADATA_UPDATE:
             fields.u16()
             self.dropped.append(fields.text())
-        elif key == Key.CONSUMER_UPDATE:
+        elif key == CommandKey.CONSUMER_UPDATE:
             self.inbox.append(Turn(fields.u32(), fields.u8(), bool(fields.u8())))
-        elif key == Key.HEARTBEAT:
-            self.send(wire.frame(Key.HEARTBEAT))
-        elif key == Key.CLOSE:
-            self.send(wire.response(Key.CLOSE, fields.u32(), Code.OK))
+        elif key == CommandKey.HEARTBEAT:
+            self.send(wire.frame(CommandKey.HEARTBEAT))
+        elif key == CommandKey.CLOSE:
+            self.send(wire.response(CommandKey.CLOSE, fields.u32(), ResponseCode.OK))
             self.close_code = fields.u16()
-            self._loss = self._loss or _loss(Code(self.close_code), fields.text())
-        elif key & RESPONSE and key != RESPONSE | Key.CREDIT:
+            self._loss = self._loss or _loss(ResponseCode(self.close_code), fields.text())
+        elif key & RESPONSE and key != RESPONSE | CommandKey.CREDIT:
             self._responses[fields.u32()] = fields
 
     def _on_chunk(self, subscription: int, header: bytes, data: bytes) -> None:
         entry_count, messages, _, first_offset, checksum, size = _CHUNK_HEADER.unpack(header)
-        found = [entry for _, _, entry in entries.walk(memoryview(data), 0, messages)]
+        found = [entry for _, _, entry in stream_entries.walk(memoryview(data), 0, messages)]
         claimed = checksum, size, size, entry_count
         assert claimed == (zlib.crc32(data), len(data), sum(map(len, found)), len(found))
-        unpacked = [message for entry in found for message in entries.unpack(entry)]
+        unpacked = [message for entry in found for message in stream_entries.unpack(entry)]
         self.inbox += [Received(subscription, *each) for each in enumerate(unpacked, first_offset)]
         if self.returns_credit:
             self.credit(subscription)
 
 
-def _loss(code: Code, what: str) -> ConnectionLost:
+def _loss(code: ResponseCode, what: str) -> ConnectionLost:
     return ConnectionLost(f"{what}: {code.name}", 0 if code in _BLAMELESS else code)

@@ -6,11 +6,12 @@ import trio
 from msgspec import Struct
 
 from cluster import metadata
-from cluster.messenger import Messenger, Procedure
+from cluster.membership_controller import MembershipController
+from cluster.messenger import PeerMessenger, Procedure
 from cluster.placement import balance
 from cluster.registry import METADATA_GROUP, RefusedError, Registry
-from cluster.steering import Steering
-from raft.group import Group
+from cluster.upgrades import UpgradeHold
+from raft.replica import Replica
 
 ASK_TIMEOUT_S = 2.0
 ELECTION_PATIENCE_S = 1.0
@@ -47,18 +48,19 @@ def has_majority(voters: Collection[str], running: Collection[str]) -> bool:
     return 2 * sum(node in running for node in voters) > len(voters)
 
 
-class Administration:
+class ClusterAdmin:
     """Raises RefusedError. Callers set a deadline, after which a change may yet apply."""
 
     def __init__(
         self,
-        messenger: Messenger,
-        steering: Steering,
+        messenger: PeerMessenger,
+        membership_controller: MembershipController,
+        upgrade: UpgradeHold,
         registry: Callable[[], Registry],
         change: Callable[[metadata.Operation], Awaitable[object]],
     ) -> None:
-        self._messenger, self._steering = messenger, steering
-        self._registry, self._change = registry, change
+        self._messenger, self._membership_controller = messenger, membership_controller
+        self._upgrade, self._registry, self._change = upgrade, registry, change
         messenger.serve(REPLICAS, self._report)
         messenger.serve(REBALANCE, self._hand_over)
 
@@ -86,7 +88,7 @@ class Administration:
         return found
 
     async def _report(self, groups: list[int]) -> list[ReplicaStatus]:
-        held = self._messenger.host.groups
+        held = self._messenger.raft.groups
         return [_status(held[group]) for group in groups if group in held]
 
     def _shared_by(self, node: str) -> list[int]:
@@ -162,8 +164,17 @@ class Administration:
             raise QuorumError(stuck)
         # One that only this node cannot reach is not dead, and its only copies need not be lost.
         seen = [name for leader in leaders.values() for name in leader.online]
-        reachable = dict.fromkeys([self._messenger.host.node, *self._messenger.peers, *seen])
+        reachable = dict.fromkeys([self._messenger.name, *self._messenger.peers, *seen])
         await self._change(metadata.ForgetNode(node, list(reachable)))
+
+    # Upgrades
+
+    @property
+    def supported_machine_version(self) -> int:
+        return self._upgrade.supported_version
+
+    async def finalize_upgrade(self) -> None:
+        await self._upgrade.finalize()
 
     # Leaders
 
@@ -181,14 +192,16 @@ class Administration:
 
     async def _hand_over(self, moves: dict[int, str]) -> bool:
         for group, heir in moves.items():
-            self._steering.hand_over(group, heir)
-        self._steering.reclaim_votes()
+            self._membership_controller.hand_over(group, heir)
+        self._membership_controller.reclaim_votes()
         return True
 
 
-def _status(group: Group) -> ReplicaStatus:
-    core, log, office = group.core, group.log, group.office
-    online = [core.node, *filter(office.is_responsive, office.followers)] if office else []
+def _status(group: Replica) -> ReplicaStatus:
+    core, log, leadership = group.core, group.log, group.leadership
+    online = (
+        [core.node, *filter(leadership.is_responsive, leadership.followers)] if leadership else []
+    )
     return ReplicaStatus(
         group.id,
         core.node,

@@ -2,8 +2,8 @@
 
 import trio
 
-from cluster.bulletin import Bulletin
-from cluster.messenger import Messenger, Signal
+from cluster.broadcast import PeerBroadcast
+from cluster.messenger import PeerMessenger, Signal
 
 DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT = "disk_hung", "clock_skew", "log_conflict"
 FAULT_KINDS = (DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT)
@@ -14,18 +14,22 @@ FAULT_ALARMS = Signal("fault-alarms", list[str])
 class FaultAlarms:
     """Tells the peers which fault alarms this node has raised, and keeps track of theirs."""
 
-    def __init__(self, messenger: Messenger) -> None:
+    def __init__(self, messenger: PeerMessenger) -> None:
         self._messenger = messenger
-        self._bulletin = Bulletin(messenger, FAULT_ALARMS)
+        self._broadcast = PeerBroadcast(messenger, FAULT_ALARMS)
         self._first_seen_at: dict[tuple[str, str], float] = {}
 
     def of(self, node: str) -> list[str]:
-        return self._bulletin.by_node.get(node, [])
+        return self._broadcast.by_node.get(node, [])
+
+    def working_nodes(self) -> list[str]:
+        """The reachable nodes whose disk answers."""
+        return [node for node in self._messenger.reachable() if DISK_HUNG not in self.of(node)]
 
     def set(self, kind: str, is_raised: bool) -> None:
-        own = self.of(self._messenger.host.node)
+        own = self.of(self._messenger.name)
         if is_raised != (kind in own):
-            self._bulletin.post([*own, kind] if is_raised else [k for k in own if k != kind])
+            self._broadcast.post([*own, kind] if is_raised else [k for k in own if k != kind])
 
     def raised_s(self, node: str, kind: str) -> float:
         """For how long the alarm has been on, counted from the first call that found it on."""

@@ -13,9 +13,9 @@ from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
 from cluster.alarms import CLOCK_SKEW, FaultAlarms
-from cluster.holdings import Holdings
-from cluster.messenger import Messenger, Procedure, Signal
-from raft.group import WallClock
+from cluster.messenger import PeerMessenger, Procedure, Signal
+from cluster.node_storage import NodeStorage
+from raft.replica import WallClock
 from storage.errors import DamageError, ShortageError
 
 RECORD_NAME = "clock"
@@ -28,18 +28,18 @@ SETTLE_S = 1.0  # A large step waits this long, in case one of the readings is o
 TRUSTED_DOWNTIME_MS = 5 * 60_000  # The most that a restarted node believes of its own clock alone.
 
 
-class Reading(NamedTuple):
+class ClockReading(NamedTuple):
     """A node's wall clock, and its agreed time if a majority has confirmed that since its start."""
 
     wall_ms: int
     agreed_ms: int | None
 
-    def shifted(self, by_ms: int) -> "Reading":
+    def shifted(self, by_ms: int) -> "ClockReading":
         agreed_ms = None if self.agreed_ms is None else self.agreed_ms + by_ms
-        return Reading(self.wall_ms + by_ms, agreed_ms)
+        return ClockReading(self.wall_ms + by_ms, agreed_ms)
 
 
-READ_CLOCK = Procedure("read-clock", bool, Reading)
+READ_CLOCK = Procedure("read-clock", bool, ClockReading)
 CLOCK_JUMPED = Signal("clock-jumped", bool)
 
 
@@ -63,17 +63,17 @@ class AgreedClock:
     def __init__(
         self,
         wall_clock: WallClock,
-        messenger: Messenger,
-        holdings: Holdings,
+        messenger: PeerMessenger,
+        storage: NodeStorage,
         alarms: FaultAlarms,
         log: FilteringBoundLogger,
     ) -> None:
-        self._wall_clock, self._messenger, self._holdings = wall_clock, messenger, holdings
+        self._wall_clock, self._messenger, self._storage = wall_clock, messenger, storage
         self._alarms, self._log = alarms, log
         self._own_offset_ms = wall_clock() - _monotonic_ms()
         self._offset_ms = self._time_at_start_ms() - _monotonic_ms()
         self._is_confirmed = False
-        self._peers: dict[str, Reading] = {}
+        self._peers: dict[str, ClockReading] = {}
         self._step_due_at: float | None = None
         self._reading_wanted = trio.Event()
         messenger.serve(READ_CLOCK, self._answer)
@@ -81,7 +81,7 @@ class AgreedClock:
         messenger.on_peer_change.append(self._read_again)
 
     def now_ms(self) -> int:
-        if not self._holdings.identity.others:  # A one-node cluster trusts itself.
+        if not self._storage.identity.others:  # A one-node cluster trusts itself.
             return self._wall_clock()
         return self._offset_ms + _monotonic_ms()
 
@@ -93,7 +93,7 @@ class AgreedClock:
     def _time_at_start_ms(self) -> int:
         wall_ms = self._wall_clock()
         with suppress(DamageError):  # The peers will tell the time anyway.
-            if record := self._holdings.directory.read_record(RECORD_NAME):
+            if record := self._storage.directory.read_record(RECORD_NAME):
                 saved_ms = msgpack.decode(record, type=int)
                 return min(max(wall_ms, saved_ms), saved_ms + TRUSTED_DOWNTIME_MS)
         return wall_ms
@@ -107,12 +107,12 @@ class AgreedClock:
             self._messenger.tell_all(CLOCK_JUMPED, True)
         self._follow_majority()
         is_skewed = self._is_confirmed and abs(self.skew_ms) > SKEW_ALARM_MS
-        if is_skewed and CLOCK_SKEW not in self._alarms.of(self._messenger.host.node):
+        if is_skewed and CLOCK_SKEW not in self._alarms.of(self._messenger.name):
             self._log.warning("this node's clock is wrong, and is ignored", skew_ms=self.skew_ms)
         self._alarms.set(CLOCK_SKEW, is_skewed)
 
     def _follow_majority(self) -> None:
-        identity = self._holdings.identity
+        identity = self._storage.identity
         if identity.founding is None:
             return
         peers = [reading for node, reading in self._peers.items() if node in identity.others]
@@ -133,7 +133,7 @@ class AgreedClock:
 
     def _may_step_to(self, target_ms: int) -> bool:
         is_large = abs(target_ms - self._offset_ms) > TOLERANCE_MS
-        if not (is_large and self._is_confirmed and self._holdings.identity.others):
+        if not (is_large and self._is_confirmed and self._storage.identity.others):
             self._step_due_at = None
             return True
         if self._step_due_at is None:
@@ -165,20 +165,20 @@ class AgreedClock:
         self._peers.pop(node, None)
         self._reading_wanted.set()
 
-    async def _answer(self, _: bool) -> Reading:
+    async def _answer(self, _: bool) -> ClockReading:
         """With the offset of the last review, so that every jump which peers see is announced."""
-        offsets = Reading(self._own_offset_ms, self._offset_ms if self._is_confirmed else None)
+        offsets = ClockReading(self._own_offset_ms, self._offset_ms if self._is_confirmed else None)
         return offsets.shifted(_monotonic_ms())
 
     async def save_forever(self) -> None:
         """So that a node which restarts without a majority has a time to start from."""
         while True:
-            if not (self._is_confirmed and self._holdings.identity.others):
+            if not (self._is_confirmed and self._storage.identity.others):
                 await trio.sleep(SETTLE_S)
                 continue
             with suppress(ShortageError):
                 record = msgpack.encode(self.now_ms())
-                await self._holdings.directory.save_record(RECORD_NAME, record)
+                await self._storage.directory.save_record(RECORD_NAME, record)
             await trio.sleep(SAVE_EVERY_S)
 
 

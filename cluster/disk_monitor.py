@@ -4,7 +4,7 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.registry import METADATA_GROUP
-from raft.host import Host
+from raft.multi_raft import MultiRaft
 from storage.store import Store
 
 HUNG_AFTER_S = 10.0
@@ -14,10 +14,10 @@ class DiskMonitor:
     """Suspends this node's durable replicas while the WAL makes no progress, then resumes them."""
 
     def __init__(
-        self, host: Host, store: Store, alarms: FaultAlarms, log: FilteringBoundLogger
+        self, raft: MultiRaft, store: Store, alarms: FaultAlarms, log: FilteringBoundLogger
     ) -> None:
         self.is_hung = False
-        self._host, self._store, self._alarms, self._log = host, store, alarms, log
+        self._raft, self._store, self._alarms, self._log = raft, store, alarms, log
         self._awaited_ticket: int | None = None
         self._waited_s = 0.0
 
@@ -37,8 +37,8 @@ class DiskMonitor:
             self._update_replicas()
 
     def _update_replicas(self) -> None:
-        for group in self._host.groups.values():
+        for group in self._raft.groups.values():
             if group.id in self._store.logs and group.core.is_suspended != self.is_hung:
                 # The clients here are served by other replicas, but still need the metadata.
                 group.suspend(self.is_hung, keeps_following=group.id == METADATA_GROUP)
-                self._host.touch(group)
+                self._raft.touch(group)

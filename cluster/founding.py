@@ -7,46 +7,46 @@ import trio
 from msgspec import Struct
 from structlog.typing import FilteringBoundLogger
 
-from cluster.identity import Founding, new_id
-from cluster.messenger import Messenger, Signal
+from cluster.identity import FoundingRecord, new_id
+from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import NodeRecord
 
 REMINDER_S = 10
 
 
-class Standing(Struct):
+class FoundingStatus(Struct):
     """Told to each peer when a link comes up, and again when it changes."""
 
     node: NodeRecord
     peers: list[str]
-    founding: Founding | None
+    founding: FoundingRecord | None
 
 
-STANDING = Signal("standing", Standing)
+FOUNDING_STATUS = Signal("standing", FoundingStatus)
 
 
-class Founder:
+class ClusterFounder:
     def __init__(
         self,
         node: NodeRecord,
         peers: Sequence[str],
-        founding: Founding | None,
-        messenger: Messenger,
+        founding: FoundingRecord | None,
+        messenger: PeerMessenger,
     ) -> None:
         """With no `peers`, it never founds a cluster and only waits to hear of one."""
-        self._own = Standing(node, sorted(peers), founding)
-        self._told: Founding | None = None
+        self._own = FoundingStatus(node, sorted(peers), founding)
+        self._told: FoundingRecord | None = None
         self._messenger = messenger
-        self._heard: dict[str, Standing] = {}
+        self._heard: dict[str, FoundingStatus] = {}
         self._news = trio.lowlevel.ParkingLot()
-        messenger.listen(STANDING, self._on_standing)
+        messenger.listen(FOUNDING_STATUS, self._on_standing)
         messenger.on_peer_change.append(self._on_peer_change)
 
     def _on_peer_change(self, name: str) -> None:
         self._heard.pop(name, None)
-        self._messenger.tell(name, STANDING, self._own)
+        self._messenger.tell(name, FOUNDING_STATUS, self._own)
 
-    def _on_standing(self, sender: str, standing: Standing) -> None:
+    def _on_standing(self, sender: str, standing: FoundingStatus) -> None:
         self._heard[sender] = standing
         self._news.unpark_all()
         self._part_from_strangers()
@@ -58,11 +58,11 @@ class Founder:
             if ours and standing.founding and standing.founding.cluster_id != ours.cluster_id:
                 self._messenger.links.disconnect(name)
 
-    def on_admitted(self, founding: Founding) -> None:
+    def on_admitted(self, founding: FoundingRecord) -> None:
         self._told = founding
         self._news.unpark_all()
 
-    async def find_cluster(self, random: Random, log: FilteringBoundLogger) -> Founding:
+    async def find_cluster(self, random: Random, log: FilteringBoundLogger) -> FoundingRecord:
         """The caller stores the result, and then calls `announce`."""
         while not (founding := self._decide(random)):
             with trio.move_on_after(REMINDER_S) as wait:
@@ -74,9 +74,9 @@ class Founder:
                 )
         return founding
 
-    def announce(self, founding: Founding) -> None:
+    def announce(self, founding: FoundingRecord) -> None:
         self._own.founding = founding
-        self._messenger.tell_all(STANDING, self._own)
+        self._messenger.tell_all(FOUNDING_STATUS, self._own)
         self._part_from_strangers()
 
     def _missing(self) -> list[str]:
@@ -84,7 +84,7 @@ class Founder:
         agreeing = [own.node.name, *(n for n, s in self._heard.items() if s.peers == own.peers)]
         return [name for name in own.peers if name not in agreeing]
 
-    def _decide(self, random: Random) -> Founding | None:
+    def _decide(self, random: Random) -> FoundingRecord | None:
         """Only the first of the peers founds, so that there cannot be two foundings."""
         if self._told:
             return self._told
@@ -94,4 +94,6 @@ class Founder:
         own = self._own
         if own.peers[:1] != [own.node.name] or self._missing():
             return None
-        return Founding(new_id(random), [own.node, *(self._heard[n].node for n in own.peers[1:])])
+        return FoundingRecord(
+            new_id(random), [own.node, *(self._heard[n].node for n in own.peers[1:])]
+        )

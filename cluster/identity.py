@@ -12,17 +12,17 @@ from storage.errors import StorageError
 RECORD_NAME = "identity"
 
 
-class Founding(Struct, frozen=True):
+class FoundingRecord(Struct, frozen=True):
     """How a cluster began. It lists ids, so a founder that hears of it late is still one."""
 
     cluster_id: int
     nodes: list[NodeRecord]
 
 
-class Identity(Struct, frozen=True):
+class NodeIdentity(Struct, frozen=True):
     name: str
     node_id: int  # Changes when the node loses its data, so that nobody relies on its old word.
-    founding: Founding | None = None
+    founding: FoundingRecord | None = None
     loss: str = ""  # What became of the data that it held under the id before.
     others: dict[str, Address] = {}  # The other members, to be dialled before the log is read.
     is_recovering: bool = False  # `leveret recover` has begun and not finished.
@@ -34,17 +34,17 @@ def new_id(random: Random) -> int:
     return random.randrange(1, 1 << 63)
 
 
-def save_identity(directory: DataDirectory, identity: Identity) -> Identity:
+def save_identity(directory: DataDirectory, identity: NodeIdentity) -> NodeIdentity:
     directory.write_record(RECORD_NAME, msgpack.encode(identity))
     return identity
 
 
-def load_identity(directory: DataDirectory, name: str, random: Random) -> Identity:
+def load_identity(directory: DataDirectory, name: str, random: Random) -> NodeIdentity:
     """A new node's id is stored before anyone can hear of it."""
     record = directory.read_record(RECORD_NAME)
     if record is None:
-        return save_identity(directory, Identity(name, new_id(random), is_new=True))
-    identity = msgpack.decode(record, type=Identity)
+        return save_identity(directory, NodeIdentity(name, new_id(random), is_new=True))
+    identity = msgpack.decode(record, type=NodeIdentity)
     if identity.name != name:
         raise StorageError(
             f"{directory.path} belongs to the node {identity.name}, not to {name}; "

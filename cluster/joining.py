@@ -8,46 +8,46 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from msgspec import Struct, msgpack
 from structlog.typing import FilteringBoundLogger
 
-from cluster import metadata, roster
-from cluster.holdings import Holdings
-from cluster.identity import Founding
+from cluster import metadata, node_changes
+from cluster.identity import FoundingRecord
 from cluster.leases import AWAIT_APPLIED
 from cluster.links import MalformedMessage
-from cluster.messenger import Messenger, decode
+from cluster.messenger import PeerMessenger, decode
 from cluster.network import Address
+from cluster.node_storage import NodeStorage
 from cluster.registry import NodeRecord, RefusedError, Registry
 
 VISITS_PER_WARNING = 10
 
 
-class Admitted(Struct, tag="Admitted"):
-    founding: Founding
+class JoinAccepted(Struct, tag="Admitted"):
+    founding: FoundingRecord
     nodes: list[NodeRecord]
 
 
-class Refused(Struct, tag="Refused"):
+class JoinRefused(Struct, tag="Refused"):
     reason: str
 
 
-class NotNow(Struct, tag="NotNow"):
+class JoinDeferred(Struct, tag="NotNow"):
     """The visited node cannot speak for a cluster at present."""
 
 
 class _Answer(Struct):
-    verdict: Admitted | Refused | NotNow
+    verdict: JoinAccepted | JoinRefused | JoinDeferred
 
 
-class Reception:
+class JoinHandler:
     """The member's half."""
 
     def __init__(
         self,
-        messenger: Messenger,
-        holdings: Holdings,
+        messenger: PeerMessenger,
+        storage: NodeStorage,
         current_registry: Callable[[], Registry | None],
         change: Callable[[metadata.Operation], Awaitable[object]],
     ) -> None:
-        self._messenger, self._holdings = messenger, holdings
+        self._messenger, self._storage = messenger, storage
         self._current_registry, self._change = current_registry, change
         messenger.links.answer_visit = self._answer
 
@@ -55,15 +55,15 @@ class Reception:
         try:
             answer = _Answer(await self._admit(decode(request, metadata.NodeStarted)))
         except RefusedError as refusal:
-            answer = _Answer(Refused(str(refusal)))
+            answer = _Answer(JoinRefused(str(refusal)))
         return msgpack.encode(answer)
 
-    async def _admit(self, application: metadata.NodeStarted) -> Admitted | NotNow:
-        node, founding = application.node, self._holdings.identity.founding
+    async def _admit(self, application: metadata.NodeStarted) -> JoinAccepted | JoinDeferred:
+        node, founding = application.node, self._storage.identity.founding
         registry = self._current_registry()
         if registry is None or founding is None:
-            return NotNow()
-        roster.check_admissible(
+            return JoinDeferred()
+        node_changes.check_admissible(
             registry, node, application.supported_version, application.was_member
         )
         known, linked = registry.nodes.get(node.name), self._messenger.peers.get(node.name)
@@ -77,7 +77,7 @@ class Reception:
                 raise RefusedError(f"a running node is already named {node.name}; change --name")
         if known is None or _whereabouts(known) != _whereabouts(node):
             await self._change(application)
-        return Admitted(founding, list(registry.nodes.values()))
+        return JoinAccepted(founding, list(registry.nodes.values()))
 
     async def _is_running(self, node: str) -> bool:
         """A link alone proves nothing: it outlives a machine that lost power by a second."""
@@ -96,17 +96,17 @@ class AddressBook:
 
     def __init__(
         self,
-        messenger: Messenger,
-        holdings: Holdings,
+        messenger: PeerMessenger,
+        storage: NodeStorage,
         peers: Mapping[str, Address],
         seed: Address | None,
         log: FilteringBoundLogger,
     ) -> None:
-        self._links, self._holdings, self._seed, self._log = messenger.links, holdings, seed, log
-        self._name = holdings.identity.name
+        self._links, self._storage, self._seed, self._log = messenger.links, storage, seed, log
+        self._name = storage.identity.name
         self._visits = 0
         # Until the cluster has spoken, the flags win: all nodes may have moved at once.
-        self._dial({**holdings.identity.others, **peers})
+        self._dial({**storage.identity.others, **peers})
 
     def _dial(self, addresses: Mapping[str, Address]) -> None:
         self._addresses = {name: at for name, at in addresses.items() if name != self._name}
@@ -114,11 +114,11 @@ class AddressBook:
 
     def follow(self, nodes: Iterable[NodeRecord]) -> None:
         others = {n.name: Address(n.host, n.port) for n in nodes if n.name != self._name}
-        self._holdings.amend_identity(others=others)
+        self._storage.amend_identity(others=others)
         if others != self._addresses:
             self._dial(others)
 
-    async def apply(self, application: metadata.NodeStarted) -> Admitted | None:
+    async def apply(self, application: metadata.NodeStarted) -> JoinAccepted | None:
         """Visit the next known address. Raises RefusedError if the cluster will not have us."""
         addresses = [*filter(None, [self._seed]), *self._addresses.values()]
         if not addresses:
@@ -131,9 +131,9 @@ class AddressBook:
         except (ConnectionError, MalformedMessage) as error:
             self._note_failure(address, str(error))
             return None
-        if isinstance(verdict, Refused):
+        if isinstance(verdict, JoinRefused):
             raise RefusedError(verdict.reason)
-        if isinstance(verdict, NotNow):
+        if isinstance(verdict, JoinDeferred):
             self._note_failure(address, "that node has no majority yet")
             return None
         self.follow(verdict.nodes)
@@ -141,5 +141,5 @@ class AddressBook:
 
     def _note_failure(self, address: Address, cause: str) -> None:
         is_first = self._visits % VISITS_PER_WARNING == 1
-        if is_first and address == self._seed and not self._holdings.identity.founding:
+        if is_first and address == self._seed and not self._storage.identity.founding:
             self._log.warning("cannot join yet", through=str(address), cause=cause)

@@ -12,7 +12,7 @@ from math import inf
 import trio
 from msgspec import Struct
 
-from cluster.messenger import Messenger, Procedure
+from cluster.messenger import PeerMessenger, Procedure
 from cluster.registry import METADATA_GROUP, Registry
 
 RENEW_S = 1.0
@@ -21,7 +21,7 @@ HOLD_S = 0.98 * LEASE_S  # The holder's clock may run slower than the others'.
 SPREAD_TIMEOUT_S = 2.0  # How long a change waits for a node that is reachable but behind.
 
 
-class Unconfirmed(Struct):
+class NodesBehind(Struct):
     """The nodes that are not known to have applied the entry at `index`."""
 
     index: int
@@ -29,16 +29,15 @@ class Unconfirmed(Struct):
 
 
 AWAIT_APPLIED = Procedure("await-applied", int, bool)
-AWAIT_LEASES = Procedure("await-leases", Unconfirmed, bool)
+AWAIT_LEASES = Procedure("await-leases", NodesBehind, bool)
 
 
 class RoutingLease:
     """Renews this node's lease, and says whether it holds one."""
 
-    def __init__(
-        self, catch_up: Callable[[], Awaitable[None]], on_held: Callable[[], None]
-    ) -> None:
-        self._catch_up, self._on_held = catch_up, on_held
+    def __init__(self, catch_up: Callable[[], Awaitable[None]]) -> None:
+        self.on_renewed: list[Callable[[], None]] = []
+        self._catch_up = catch_up
         self._expires_at = -inf
 
     @property
@@ -51,7 +50,8 @@ class RoutingLease:
             await self._catch_up()
             self._expires_at = asked_at + HOLD_S
             if self.is_held:  # The answer may have taken longer than the lease lasts.
-                self._on_held()
+                for listener in self.on_renewed:
+                    listener()
             await trio.sleep_until(asked_at + RENEW_S)
 
 
@@ -60,7 +60,7 @@ class ChangeBarrier:
 
     def __init__(
         self,
-        messenger: Messenger,
+        messenger: PeerMessenger,
         registry: Callable[[], Registry],
         wait_applied: Callable[[int], Awaitable[object]],
         working_nodes: Callable[[], list[str]],
@@ -75,7 +75,7 @@ class ChangeBarrier:
         nodes = self._working_nodes()
         applied = await self._messenger.call_all(AWAIT_APPLIED, index, SPREAD_TIMEOUT_S, nodes)
         await self._wait_applied(index)
-        own = self._messenger.host.node
+        own = self._messenger.name
         return [node for node in self._registry().nodes if node != own and node not in applied]
 
     async def wait(self, index: int, committed_by: float) -> None:
@@ -88,21 +88,21 @@ class ChangeBarrier:
             return
         if missing := await self.reach_nodes(index):
             with trio.move_on_at(committed_by + LEASE_S):
-                while not await self._ask_leader(Unconfirmed(index, missing)):
+                while not await self._ask_leader(NodesBehind(index, missing)):
                     await trio.sleep(RENEW_S / 4)
         self._passed_index = max(self._passed_index, index)
 
-    async def _ask_leader(self, unconfirmed: Unconfirmed) -> bool:
+    async def _ask_leader(self, unconfirmed: NodesBehind) -> bool:
         with suppress(ConnectionError):
-            if leader := self._messenger.host.switchboard.leaders.get(METADATA_GROUP):
+            if leader := self._messenger.raft.leader_router.leaders.get(METADATA_GROUP):
                 return await self._messenger.call(leader.node, AWAIT_LEASES, unconfirmed)
         return False
 
-    async def _outwait_leases(self, unconfirmed: Unconfirmed) -> bool:
+    async def _outwait_leases(self, unconfirmed: NodesBehind) -> bool:
         """Only the leader knows when each node last asked, so a node long dead delays nothing."""
         await self._wait_applied(unconfirmed.index)
-        group = self._messenger.host.groups.get(METADATA_GROUP)
-        if group is None or group.office is None:
+        group = self._messenger.raft.groups.get(METADATA_GROUP)
+        if group is None or group.leadership is None:
             return False
 
         async def outwait(node: str, expires_at: float) -> None:

@@ -9,7 +9,7 @@ import trio
 
 from cluster import metadata
 from cluster.administration import ASK_TIMEOUT_S, REPLICAS, ReplicaStatus
-from cluster.messenger import Messenger, Signal
+from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
 
 SWEEP_S = 3.0
@@ -23,13 +23,13 @@ class LossDetector:
 
     def __init__(
         self,
-        messenger: Messenger,
+        messenger: PeerMessenger,
         registry: Callable[[], Registry],
         catch_up: Callable[[], Awaitable[None]],
     ) -> None:
         self._messenger, self._registry, self._catch_up = messenger, registry, catch_up
-        self._switchboard = messenger.host.switchboard
-        self._metadata = self._switchboard.client(METADATA_GROUP, metadata.CODEC)
+        self._leader_router = messenger.raft.leader_router
+        self._metadata = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
         self._damage: dict[int, str] = {}  # By group: the latest that any node has found.
         messenger.listen(DAMAGE_FOUND, lambda sender, found: self._damage.update([found]))
 
@@ -43,17 +43,21 @@ class LossDetector:
             await trio.sleep(SWEEP_S)
             groups = self._registry().groups
             self._damage = {group: why for group, why in self._damage.items() if group in groups}
-            leader = self._switchboard.leaders.get(METADATA_GROUP)
-            if leader and leader.node == self._switchboard.node and (suspects := self._suspects()):
+            leader = self._leader_router.leaders.get(METADATA_GROUP)
+            if (
+                leader
+                and leader.node == self._leader_router.node
+                and (suspects := self._suspects())
+            ):
                 with trio.move_on_after(SWEEP_S + 2 * ASK_TIMEOUT_S):
                     await self._sweep(suspects)
 
     def _suspects(self) -> list[int]:
-        registry, linked = self._registry(), (self._switchboard.node, *self._messenger.peers)
+        registry, linked = self._registry(), (self._leader_router.node, *self._messenger.peers)
         return [
             group.id
             for group in registry.groups.values()
-            if group.id not in self._switchboard.leaders
+            if group.id not in self._leader_router.leaders
             and not group.lost
             and all(node in linked for node in self._holders(group))
         ][:GROUPS_PER_SWEEP]
@@ -67,7 +71,7 @@ class LossDetector:
         for group, replicas in second.items():
             if first.get(group) == replicas:
                 cause = self._damage.get(group, "no node has a complete copy of it any more")
-                self._metadata.submit(metadata.LoseGroup(group, cause))
+                self._metadata.submit(metadata.MarkGroupLost(group, cause))
 
     async def _find_voteless(self, groups: list[int]) -> dict[int, list[ReplicaStatus]]:
         """The groups of which every holder has answered, and none has a vote."""

@@ -6,9 +6,9 @@ import trio
 from msgspec import msgpack
 
 from cluster import sync_marks
-from cluster.holdings import Holdings
 from cluster.links import Hello
-from cluster.messenger import Messenger, Signal
+from cluster.messenger import PeerMessenger, Signal
+from cluster.node_storage import NodeStorage
 from cluster.registry import METADATA_GROUP, Registry
 from cluster.sync_marks import DiskReport, SyncMark, report_in
 from storage.errors import ShortageError
@@ -23,13 +23,13 @@ class MarkExchange:
 
     def __init__(
         self,
-        messenger: Messenger,
-        holdings: Holdings,
+        messenger: PeerMessenger,
+        storage: NodeStorage,
         registry: Callable[[], Registry],
         on_behind: Callable[[str], None],
     ) -> None:
-        self._messenger, self._holdings, self._registry = messenger, holdings, registry
-        self._stored, self._on_behind = holdings.marks, on_behind
+        self._messenger, self._storage, self._registry = messenger, storage, registry
+        self._stored, self._on_behind = storage.marks, on_behind
         self._is_behind = False
         self._has_changed = True
         self._is_boot_stored = False
@@ -42,7 +42,7 @@ class MarkExchange:
         report = DiskReport(
             self._stored.history,
             [mark for mark in self._stored.marks.values() if mark.node_id not in forgotten],
-            has_leader=METADATA_GROUP in self._messenger.host.switchboard.leaders,
+            has_leader=METADATA_GROUP in self._messenger.raft.leader_router.leaders,
             linked_ids=[hello.node_id for hello in self._messenger.peers.values()],
         )
         return msgpack.encode(report)
@@ -60,7 +60,7 @@ class MarkExchange:
             self._has_changed = True
             self._on_behind(
                 f"{hello.name} remembers writes by this node that are missing from "
-                f"{self._holdings.directory.path}, so that is an older copy. Start this node "
+                f"{self._storage.directory.path}, so that is an older copy. Start this node "
                 "again to rebuild it from its peers. If most nodes were restored, use "
                 "`leveret recover` instead."
             )
@@ -82,7 +82,7 @@ class MarkExchange:
             return
         record, self._has_changed = msgpack.encode(self._stored), False
         try:
-            await self._holdings.directory.save_record(sync_marks.RECORD_NAME, record)
+            await self._storage.directory.save_record(sync_marks.RECORD_NAME, record)
         except ShortageError:
             self._has_changed = True  # The next round tries again.
         else:
@@ -90,7 +90,7 @@ class MarkExchange:
 
     def _send_own_mark(self) -> None:
         history = self._stored.history
-        boot, ticket = history.boots[-1], self._holdings.store.last_written_ticket
+        boot, ticket = history.boots[-1], self._storage.store.last_written_ticket
         mark = SyncMark(history.node_id, boot.id, max(ticket, boot.first_ticket))
         for node in self._messenger.peers:
             if self._sent.get(node) != mark:

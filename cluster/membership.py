@@ -14,7 +14,7 @@ from cluster.registry import GroupRecord
 from raft.config import Configuration
 
 
-class Member(NamedTuple):
+class MemberStatus(NamedTuple):
     """A replica as its leader sees it now."""
 
     incarnation: int
@@ -26,10 +26,10 @@ class Member(NamedTuple):
     may_vote: bool = True  # By its node's role.
 
 
-class Situation(NamedTuple):
+class MembershipView(NamedTuple):
     config: Configuration
     wanted: GroupRecord
-    members: Mapping[str, Member]
+    members: Mapping[str, MemberStatus]
     leader: str
     reclaims_votes: bool = False  # From replicas that got theirs only in an outage.
 
@@ -52,7 +52,7 @@ class Situation(NamedTuple):
         return self.config.with_voter(node, self.members[node].incarnation)
 
 
-def next_configuration(now: Situation) -> Configuration | None:
+def next_configuration(now: MembershipView) -> Configuration | None:
     """None when there is nothing to do, or nothing that can safely be done yet.
 
     A step that takes the leader's own vote means that it should hand over first.
@@ -67,13 +67,13 @@ def next_configuration(now: Situation) -> Configuration | None:
     return replace(now.config, revision=revision) if revision > now.config.revision else None
 
 
-def released(now: Situation) -> list[str]:
+def released(now: MembershipView) -> list[str]:
     """The nodes that may delete their replica, given that `now.config` is committed."""
     is_current = now.config.revision == now.wanted.revision
     return [node for node in now.wanted.leaving if is_current and node not in now.members]
 
 
-def _has_working_quorum(config: Configuration, members: Mapping[str, Member]) -> bool:
+def _has_working_quorum(config: Configuration, members: Mapping[str, MemberStatus]) -> bool:
     working = [
         node
         for node in config.voters
@@ -82,19 +82,19 @@ def _has_working_quorum(config: Configuration, members: Mapping[str, Member]) ->
     return len(working) >= config.quorum
 
 
-def _unseat_replaced(now: Situation) -> Configuration | None:
+def _unseat_replaced(now: MembershipView) -> Configuration | None:
     """A voter that lost its data starts again without a vote."""
     config = now.config
     replaced = (n for n in config.voters if not config.counts(n, now.members[n].incarnation))
     return next(map(config.with_non_voter, replaced), None)
 
 
-def _admit(now: Situation) -> Configuration | None:
+def _admit(now: MembershipView) -> Configuration | None:
     newcomers = (node for node in now.wanted.nodes if node not in now.members)
     return next(map(now.config.with_non_voter, newcomers), None)
 
 
-def _promote(now: Situation) -> Configuration | None:
+def _promote(now: MembershipView) -> Configuration | None:
     """Fill a vacancy. It is kept for a replica that is meant to vote, unless those are gone."""
     if len(now.voters) >= now.wanted.voters:
         return None
@@ -105,7 +105,7 @@ def _promote(now: Situation) -> Configuration | None:
     return now.promoted(min(ready, key=lambda n: zones[members[n].zone])) if ready else None
 
 
-def _dismiss(now: Situation) -> Configuration | None:
+def _dismiss(now: MembershipView) -> Configuration | None:
     """A voter goes only once its replacement votes."""
     is_staffed = len(now.voters) >= now.wanted.voters
     leaving = [
@@ -117,13 +117,13 @@ def _dismiss(now: Situation) -> Configuration | None:
     return next(map(now.config.without, leaving), None)
 
 
-def _demote(now: Situation) -> Configuration | None:
+def _demote(now: MembershipView) -> Configuration | None:
     if len(now.voters) <= now.wanted.voters:
         return None
     return now.config.with_non_voter(_least_valuable(now, now.voters))
 
 
-def _least_valuable(now: Situation, voters: Sequence[str]) -> str:
+def _least_valuable(now: MembershipView, voters: Sequence[str]) -> str:
     zones = now.zones(voters)
 
     def value(node: str) -> tuple[int, ...]:
@@ -141,7 +141,7 @@ def _least_valuable(now: Situation, voters: Sequence[str]) -> str:
     return min(voters, key=value)
 
 
-def _stand_in(now: Situation) -> Configuration | None:
+def _stand_in(now: MembershipView) -> Configuration | None:
     """A gone voter's place is taken from its own zone, or else from the emptiest."""
     members = now.members
     gone = [node for node in now.voters if members[node].is_gone]
@@ -157,7 +157,7 @@ def _stand_in(now: Situation) -> Configuration | None:
     return now.promoted(min(ready, key=cost))
 
 
-def _respread(now: Situation) -> Configuration | None:
+def _respread(now: MembershipView) -> Configuration | None:
     """Once all is well, begin a swap that leaves the votes in more zones."""
     members, voters = now.members, now.voters
     if len(voters) != now.wanted.voters or not all(members[n].is_responsive for n in voters):

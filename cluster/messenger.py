@@ -10,8 +10,8 @@ import trio
 from msgspec import DecodeError, Struct, msgpack
 
 from cluster.links import Hello, Links, MalformedMessage, Payload
-from raft.host import Host
 from raft.messages import Message
+from raft.multi_raft import MultiRaft
 from raft.outbox import BulkStream
 
 SERVE_TIMEOUT_S = 60
@@ -37,27 +37,27 @@ class Signal(Generic[In]):
     type: type[In]
 
 
-class Batch(Struct, array_like=True, tag=1, gc=False):
+class RaftBatch(Struct, array_like=True, tag=1, gc=False):
     messages: list[Message]
 
 
-class _Call(Struct, array_like=True, tag=2):
+class _CallPacket(Struct, array_like=True, tag=2):
     number: int
     name: str
     request: bytes
 
 
-class _Answer(Struct, array_like=True, tag=3):
+class _AnswerPacket(Struct, array_like=True, tag=3):
     number: int
     answer: bytes | None  # None if the node cannot answer.
 
 
-class _Told(Struct, array_like=True, tag=4):
+class _SignalPacket(Struct, array_like=True, tag=4):
     name: str
     value: bytes
 
 
-_Packet = Batch | _Call | _Answer | _Told
+_Packet = RaftBatch | _CallPacket | _AnswerPacket | _SignalPacket
 _packets = msgpack.Decoder(_Packet)
 _UNDECODABLE = (DecodeError, UnicodeError, RecursionError)
 
@@ -77,26 +77,30 @@ def decode(data: bytes, kind: type[In]) -> In:
         raise MalformedMessage(str(error)) from error
 
 
-class _Pending:
+class _PendingCall:
     def __init__(self) -> None:
         self.done = trio.Event()
         self.answer: bytes | None = None
 
 
-class Messenger:
+class PeerMessenger:
     """The links' handler and the host's transport. Both are attached after they are built."""
 
     links: Links
-    host: Host
+    raft: MultiRaft
 
-    def __init__(self, nursery: trio.Nursery) -> None:
+    def __init__(self, name: str, nursery: trio.Nursery) -> None:
+        self.name = name
         self.peers: dict[str, Hello] = {}
         self.on_peer_change: list[Callable[[str], None]] = []
         self._nursery = nursery
         self._procedures: dict[str, tuple[type[Any], Callable[[Any], Awaitable[Any]]]] = {}
         self._listeners: dict[str, tuple[type[Any], Callable[[str, Any], None]]] = {}
-        self._pending: dict[str, dict[int, _Pending]] = {}
+        self._pending: dict[str, dict[int, _PendingCall]] = {}
         self._numbers = count(1)
+
+    def reachable(self) -> list[str]:
+        return [self.name, *self.peers]
 
     # Calls and signals
 
@@ -107,7 +111,7 @@ class Messenger:
         self._listeners[signal.name] = signal.type, listener
 
     def tell(self, node: str, signal: Signal[In], value: In) -> None:
-        self.links.send(node, msgpack.encode(_Told(signal.name, msgpack.encode(value))))
+        self.links.send(node, msgpack.encode(_SignalPacket(signal.name, msgpack.encode(value))))
 
     def tell_all(self, signal: Signal[In], value: In) -> None:
         for node in self.peers:
@@ -115,15 +119,15 @@ class Messenger:
 
     async def call(self, node: str, procedure: Procedure[In, Out], request: In) -> Out:
         """Ask any node, this one included. Raises ConnectionError if it cannot answer."""
-        if node == self.host.node:
+        if node == self.name:
             answer: Out = await self._procedures[procedure.name][1](request)
             return answer
         if (calls := self._pending.get(node)) is None:
             raise ConnectionError(f"{node} is unreachable")
         number = next(self._numbers)
-        pending = calls[number] = _Pending()
+        pending = calls[number] = _PendingCall()
         try:
-            call = _Call(number, procedure.name, msgpack.encode(request))
+            call = _CallPacket(number, procedure.name, msgpack.encode(request))
             self.links.send(node, msgpack.encode(call))
             await pending.done.wait()
         finally:
@@ -148,29 +152,29 @@ class Messenger:
 
         with trio.move_on_after(timeout_s):
             async with trio.open_nursery() as nursery:
-                for node in (*self.peers, self.host.node) if nodes is None else nodes:
+                for node in (*self.peers, self.name) if nodes is None else nodes:
                     nursery.start_soon(ask, node)
         return answers
 
-    def _on_call(self, sender: str, call: _Call) -> None:
+    def _on_call(self, sender: str, call: _CallPacket) -> None:
         async def answer(compute: Callable[[Any], Awaitable[Any]], request: Any) -> None:
             link, result = self.peers.get(sender), None
             with trio.move_on_after(SERVE_TIMEOUT_S):
                 result = msgpack.encode(await compute(request))
             if self.peers.get(sender) is link:
-                self.links.send(sender, msgpack.encode(_Answer(call.number, result)))
+                self.links.send(sender, msgpack.encode(_AnswerPacket(call.number, result)))
 
         if served := self._procedures.get(call.name):
             self._nursery.start_soon(answer, served[1], decode(call.request, served[0]))
         else:
-            self.links.send(sender, msgpack.encode(_Answer(call.number, None)))
+            self.links.send(sender, msgpack.encode(_AnswerPacket(call.number, None)))
 
     # For the links
 
     def on_up(self, hello: Hello) -> None:
         self.peers[hello.name] = hello
         self._pending[hello.name] = {}
-        self.host.on_link_up(hello.name, hello.boot_id)
+        self.raft.on_link_up(hello.name, hello.boot_id)
         for listener in self.on_peer_change:
             listener(hello.name)
 
@@ -178,41 +182,41 @@ class Messenger:
         del self.peers[name]
         for pending in self._pending.pop(name).values():
             pending.done.set()
-        self.host.on_link_down(name)
+        self.raft.on_link_down(name)
         for listener in self.on_peer_change:
             listener(name)
 
     def on_drained(self, name: str) -> None:
-        self.host.on_link_drained()
+        self.raft.on_link_drained()
 
     def on_message(self, name: str, payload: Payload) -> None:
         packet = decode_packet(payload)
-        if isinstance(packet, Batch):
-            self.host.turn.directly_after(self._on_batch, name, packet)
-        elif isinstance(packet, _Call):
+        if isinstance(packet, RaftBatch):
+            self.raft.scheduler.directly_after(self._on_batch, name, packet)
+        elif isinstance(packet, _CallPacket):
             self._on_call(name, packet)
-        elif isinstance(packet, _Told):
+        elif isinstance(packet, _SignalPacket):
             if listener := self._listeners.get(packet.name):
                 listener[1](name, decode(packet.value, listener[0]))
         elif pending := self._pending[name].get(packet.number):
             pending.answer = packet.answer
             pending.done.set()
 
-    def _on_batch(self, sender: str, batch: Batch) -> None:
+    def _on_batch(self, sender: str, batch: RaftBatch) -> None:
         try:
             for message in batch.messages:
-                self.host.receive(sender, message)
+                self.raft.receive(sender, message)
         except _UNDECODABLE as error:  # A notice or a configuration inside it.
             raise MalformedMessage(str(error)) from error
 
     async def serve_bulk(self, name: str, stream: BulkStream) -> None:
         with suppress(OSError):  # The sender tries again.
-            await self.host.shipping.serve(name, stream)
+            await self.raft.snapshot_transfers.serve(name, stream)
 
     # For the host
 
     def send_batch(self, node: str, messages: list[Message]) -> None:
-        self.links.send(node, msgpack.encode(Batch(messages)))
+        self.links.send(node, msgpack.encode(RaftBatch(messages)))
 
     def backlog_bytes(self, node: str) -> int:
         return self.links.backlog_bytes(node)

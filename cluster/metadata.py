@@ -5,17 +5,17 @@ from typing import Any, Generic, Protocol, TypeVar, assert_never
 
 from msgspec import Struct, msgpack
 
-from cluster import roster
-from cluster.placement import Goal
+from cluster import node_changes
+from cluster.placement import ReplicaCounts
 from cluster.registry import NodeRecord, RefusedError, Registry, RegistryState
-from raft.machine import Codec, Context, EntryReader
+from raft.machine import ApplyContext, EntryReader, MachineCodec
 from storage.ranges import IndexRanges
 
 
 class Catalog(Protocol):
     """What the groups are for. Deterministic, like the machine that it is part of."""
 
-    def apply(self, context: Context, registry: Registry, change: bytes) -> bytes: ...
+    def apply(self, context: ApplyContext, registry: Registry, change: bytes) -> bytes: ...
     def dependents(self) -> Iterable[str]: ...
     def abandon(self, registry: Registry, node: str) -> None: ...
     def snapshot(self) -> bytes: ...
@@ -25,7 +25,7 @@ class Catalog(Protocol):
 CatalogT = TypeVar("CatalogT", bound=Catalog)
 
 
-class Found(Struct, tag="Found"):
+class FoundCluster(Struct, tag="Found"):
     nodes: list[NodeRecord]
 
 
@@ -54,14 +54,14 @@ class ForgetNode(Struct, tag="ForgetNode"):
     reachable: list[str]
 
 
-class Recovered(Struct, tag="Recovered"):
+class ClusterRecovered(Struct, tag="Recovered"):
     survivor: NodeRecord
     held: list[int]
 
 
-class AimGroup(Struct, tag="AimGroup"):
+class SetReplicaCounts(Struct, tag="AimGroup"):
     group: int
-    goal: Goal
+    goal: ReplicaCounts
     reachable: list[str]
 
 
@@ -90,7 +90,7 @@ class RetireReplica(Struct, tag="RetireReplica"):
     revision: int
 
 
-class LoseGroup(Struct, tag="LoseGroup"):
+class MarkGroupLost(Struct, tag="LoseGroup"):
     group: int
     reason: str
 
@@ -99,22 +99,24 @@ class ChangeCatalog(Struct, tag="ChangeCatalog"):
     change: bytes
 
 
-NodeOperation = Found | NodeStarted | ReportDisk | DrainNode | ForgetNode | Recovered
-GroupOperation = AimGroup | MoveGroup | AddReplica | DeleteReplica | RetireReplica | LoseGroup
+NodeOperation = FoundCluster | NodeStarted | ReportDisk | DrainNode | ForgetNode | ClusterRecovered
+GroupOperation = (
+    SetReplicaCounts | MoveGroup | AddReplica | DeleteReplica | RetireReplica | MarkGroupLost
+)
 Operation = NodeOperation | GroupOperation | ChangeCatalog
 
 
-class Outcome(Struct, tag="Outcome"):
+class ChangeResult(Struct, tag="Outcome"):
     index: int
     result: bytes = b""
     refusal: str = ""
 
 
-class Revoked(Struct, tag="Revoked"):
+class NodeAbandoned(Struct, tag="Revoked"):
     """News for a node that was away too long: what would end with it has been deleted."""
 
 
-CODEC = Codec(Operation, Outcome | Revoked)
+CODEC = MachineCodec(Operation, ChangeResult | NodeAbandoned)
 
 
 class _State(Struct):
@@ -128,46 +130,48 @@ class MetadataMachine(Generic[CatalogT]):
         self.catalog = catalog
         self.catalog_changes = 0  # Counted on this node only.
 
-    def apply(self, context: Context, operation: Operation) -> Outcome:
+    def apply(self, context: ApplyContext, operation: Operation) -> ChangeResult:
         if isinstance(operation, ChangeCatalog):
             self.catalog_changes += 1
             result = self.catalog.apply(context, self.registry, operation.change)
-            return Outcome(context.index, result)
+            return ChangeResult(context.index, result)
         try:
             if isinstance(operation, GroupOperation):
                 self._change_group(operation)
             else:
                 self._change_node(operation)
         except RefusedError as refusal:
-            return Outcome(context.index, refusal=str(refusal))
-        return Outcome(context.index)
+            return ChangeResult(context.index, refusal=str(refusal))
+        return ChangeResult(context.index)
 
     def _change_node(self, operation: NodeOperation) -> None:
         registry = self.registry
         match operation:
-            case Found(nodes):
-                roster.found(registry, nodes)
+            case FoundCluster(nodes):
+                node_changes.found(registry, nodes)
             case NodeStarted(node, loss, supported_version, was_member):
-                roster.register(registry, node, loss, supported_version, was_member)
+                node_changes.register(registry, node, loss, supported_version, was_member)
             case ReportDisk(name, free_bytes):
                 registry.node(name).free_bytes = free_bytes
             case DrainNode(name, is_draining):
                 registry.node(name).is_draining = is_draining
             case ForgetNode(name, reachable):
-                (roster.dismiss if name in reachable else roster.forget)(registry, name, reachable)
+                (node_changes.dismiss if name in reachable else node_changes.forget)(
+                    registry, name, reachable
+                )
                 self.catalog.abandon(registry, name)
-            case Recovered(survivor, held):
+            case ClusterRecovered(survivor, held):
                 for name in registry.nodes:
                     self.catalog.abandon(registry, name)
-                roster.recover(registry, survivor, set(held))
+                node_changes.recover(registry, survivor, set(held))
             case _:
                 assert_never(operation)
 
     def _change_group(self, operation: GroupOperation) -> None:
         registry = self.registry
         match operation:
-            case AimGroup(group, goal, reachable):
-                registry.aim(group, goal, reachable)
+            case SetReplicaCounts(group, goal, reachable):
+                registry.set_replica_counts(group, goal, reachable)
             case MoveGroup(group, names, voters):
                 registry.relocate(group, names, voters)
             case AddReplica(group, name, votes, voted):
@@ -176,20 +180,20 @@ class MetadataMachine(Generic[CatalogT]):
                 registry.delete_replica(group, name, voted)
             case RetireReplica(group, name, revision):
                 registry.retire(group, name, revision)
-            case LoseGroup(group, reason):
+            case MarkGroupLost(group, reason):
                 registry.lose(group, reason)
             case _:
                 assert_never(operation)
 
-    def conclude(self, context: Context) -> None:
-        roster.see_off(self.registry)
+    def conclude(self, context: ApplyContext) -> None:
+        node_changes.forget_departed(self.registry)
 
     def dependents(self) -> Iterable[str]:
         return self.catalog.dependents()
 
-    def abandon(self, context: Context, node: str) -> None:
+    def abandon(self, context: ApplyContext, node: str) -> None:
         self.catalog.abandon(self.registry, node)
-        context.tell(node, Revoked())
+        context.tell(node, NodeAbandoned())
 
     def attach(self, body: Any, read: EntryReader, node: str) -> Any:
         return body

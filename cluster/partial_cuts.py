@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import trio
 
-from cluster.messenger import Messenger, Procedure
+from cluster.messenger import PeerMessenger, Procedure
 
 ASK_EVERY_S = 1.0
 PATIENCE_ROUNDS = 5  # Long enough for a handover.
@@ -20,20 +20,16 @@ KNOWN_LEADERS = Procedure("known-leaders", list[int], dict[int, str])
 class UnreachableLeaders:
     """Asks the peers who leads the groups for which this node knows no leader."""
 
-    def __init__(self, messenger: Messenger, unreachable: Callable[[], list[str]]) -> None:
+    def __init__(self, messenger: PeerMessenger, unreachable: Callable[[], list[str]]) -> None:
         self._messenger, self._unreachable = messenger, unreachable
-        self._switchboard = messenger.host.switchboard
+        self._leader_router = messenger.raft.leader_router
         self._leaders: dict[int, str] = {}
         self._rounds: Counter[int] = Counter()
         messenger.serve(KNOWN_LEADERS, self._answer)
 
-    @property
-    def knows_of_any(self) -> bool:
-        return bool(self._leaders)
-
     def leader_of(self, group: int) -> str | None:
         """The group's leader, if it has been out of reach for too long to wait for it."""
-        if self._rounds[group] < PATIENCE_ROUNDS or group in self._switchboard.leaders:
+        if self._rounds[group] < PATIENCE_ROUNDS or group in self._leader_router.leaders:
             return None
         return self._leaders[group]
 
@@ -44,8 +40,8 @@ class UnreachableLeaders:
             self._rounds = Counter({group: self._rounds[group] + 1 for group in self._leaders})
 
     async def _ask(self) -> dict[int, str]:
-        known = self._switchboard.leaders
-        groups = [group for group in self._switchboard.clients if group not in known]
+        known = self._leader_router.leaders
+        groups = [group for group in self._leader_router.clients if group not in known]
         if not groups:
             return {}
         answers = await self._messenger.call_all(KNOWN_LEADERS, groups, ASK_EVERY_S)
@@ -58,5 +54,5 @@ class UnreachableLeaders:
         }
 
     async def _answer(self, groups: list[int]) -> dict[int, str]:
-        leaders = self._switchboard.leaders
+        leaders = self._leader_router.leaders
         return {group: leaders[group].node for group in groups if group in leaders}

@@ -9,7 +9,7 @@ from msgspec import Struct
 CRAMPED_RATIO = 4  # A node with this many times less free disk than another is chosen late.
 
 
-class Goal(Struct, frozen=True):
+class ReplicaCounts(Struct, frozen=True):
     """How many replicas a group should have, where the cluster is large enough."""
 
     voters: int
@@ -18,7 +18,7 @@ class Goal(Struct, frozen=True):
     only: tuple[str, ...] = ()  # If any are named, no other node gets one.
 
 
-class Candidate(NamedTuple):
+class CandidateNode(NamedTuple):
     name: str
     zone: str
     is_reachable: bool = True
@@ -28,31 +28,36 @@ class Candidate(NamedTuple):
     may_vote: bool = True
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     nodes: list[str]  # Those that could vote come first.
     voters: int
 
 
-def _is_cramped(candidate: Candidate, candidates: Sequence[Candidate]) -> bool:
+def _is_cramped(candidate: CandidateNode, candidates: Sequence[CandidateNode]) -> bool:
     return 0 < candidate.free_bytes * CRAMPED_RATIO < max(c.free_bytes for c in candidates)
 
 
-def place(candidates: Sequence[Candidate], goal: Goal, first: str | None = None) -> Layout:
+def place(
+    candidates: Sequence[CandidateNode], goal: ReplicaCounts, first: str | None = None
+) -> Placement:
     """A new group's layout. It is led by `first`, or else by the node that leads the fewest."""
     is_alone = goal.voters == 1
 
-    def cost(c: Candidate) -> tuple[bool, bool, bool, bool, int]:
+    def cost(c: CandidateNode) -> tuple[bool, bool, bool, bool, int]:
         is_local = c.name == first and (c.may_vote or is_alone)
         is_cramped = _is_cramped(c, candidates)
         return not is_local, not c.may_vote, not c.is_reachable, is_cramped, c.leaders
 
     leader = min(candidates, key=cost).name
-    return plan(candidates, goal, Layout([], 0), {leader: True})
+    return plan(candidates, goal, Placement([], 0), {leader: True})
 
 
 def plan(
-    candidates: Sequence[Candidate], goal: Goal, now: Layout, pinned: Mapping[str, bool]
-) -> Layout:
+    candidates: Sequence[CandidateNode],
+    goal: ReplicaCounts,
+    now: Placement,
+    pinned: Mapping[str, bool],
+) -> Placement:
     """The layout nearest to `now` that meets the goal. `pinned` nodes stay, voting or not."""
     pool = [c._replace(may_vote=pinned.get(c.name, c.may_vote)) for c in candidates]
     if goal.only:
@@ -73,16 +78,19 @@ def plan(
     voters = min(goal.voters, len(chosen), able)
     if goal.everywhere and voters > 2 and voters % 2 == 0:
         voters -= 1  # An even split must leave one side with a majority.
-    return Layout([c.name for c in chosen], voters)
+    return Placement([c.name for c in chosen], voters)
 
 
 def _next_seat(
-    left: Sequence[Candidate], chosen: Sequence[Candidate], holders: list[str], needs_voter: bool
-) -> Candidate:
+    left: Sequence[CandidateNode],
+    chosen: Sequence[CandidateNode],
+    holders: list[str],
+    needs_voter: bool,
+) -> CandidateNode:
     """Data stays where it is. Then come running nodes, unused zones, free disk and light load."""
     zones = Counter(c.zone for c in chosen if c.may_vote or not needs_voter)
 
-    def cost(c: Candidate) -> tuple[int, ...]:
+    def cost(c: CandidateNode) -> tuple[int, ...]:
         return (
             needs_voter and not c.may_vote,
             c.name not in holders,

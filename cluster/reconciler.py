@@ -13,14 +13,14 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata
 from cluster.alarms import LOG_CONFLICT, FaultAlarms
-from cluster.bulletin import Bulletin
+from cluster.broadcast import PeerBroadcast
 from cluster.identity import new_id
-from cluster.messenger import Messenger, Signal
+from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
 from cluster.unleased_writes import UnleasedWrites
 from raft.config import Configuration
 from raft.core import ConflictError
-from raft.group import Label
+from raft.replica import ReplicaLabel
 from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -33,7 +33,7 @@ HALTED = Signal("halted", dict[int, str])
 class Reconciler:
     def __init__(
         self,
-        messenger: Messenger,
+        messenger: PeerMessenger,
         store: Store,
         spool: Store,
         alarms: FaultAlarms,
@@ -42,12 +42,12 @@ class Reconciler:
         log: FilteringBoundLogger,
     ) -> None:
         self.failures: dict[int, Exception] = {}  # Of the replicas that have been stopped.
-        self._halted = Bulletin(messenger, HALTED)
+        self._halted = PeerBroadcast(messenger, HALTED)
         self._postponed: dict[int, str] = {}  # The kind of each rebuild that waits for room.
         self._retrier = trio.lowlevel.ParkingLot()
-        self._host, self._store, self._spool = messenger.host, store, spool
+        self._raft, self._store, self._spool = messenger.raft, store, spool
         self._alarms, self._unleased, self._random, self._log = alarms, unleased, random, log
-        self._metadata = self._host.switchboard.client(METADATA_GROUP, metadata.CODEC)
+        self._metadata = self._raft.leader_router.client(METADATA_GROUP, metadata.CODEC)
 
     async def run(self) -> None:
         while True:
@@ -82,7 +82,7 @@ class Reconciler:
         return any(self._halted.by_node.values())
 
     def known_groups(self, registry: Registry) -> Iterable[int]:
-        clients = self._host.switchboard.clients
+        clients = self._raft.leader_router.clients
         return {**registry.groups, **self._store.logs, **self._spool.logs, **clients}
 
     def reconcile(self, registry: Registry, group_id: int, node_id: int) -> None:
@@ -90,35 +90,35 @@ class Reconciler:
         record = registry.groups.get(group_id)
         if record is None:
             if registry.is_deleted(group_id):
-                self._host.switchboard.forget(group_id)
+                self._raft.leader_router.forget(group_id)
                 self._stop(group_id)
                 if not self._unleased.takes_over_deletion(group_id):
                     self._delete(group_id)
         elif record.lost:
-            self._host.switchboard.forget(group_id)
-        elif not record.is_held_by(self._host.node) and group_id != METADATA_GROUP:
+            self._raft.leader_router.forget(group_id)
+        elif not record.is_held_by(self._raft.node) and group_id != METADATA_GROUP:
             self._delete(group_id)
         elif isinstance(failure := self.failures.get(group_id), DamageError):
             self._recover(record, failure)
-        elif group := self._host.groups.get(group_id):
-            self._host.touch(group)
+        elif group := self._raft.groups.get(group_id):
+            self._raft.touch(group)
         elif group_id not in self.failures:
-            self._host.start(self.create(record, node_id))
+            self._raft.start(self.create(record, node_id))
 
     def create(self, record: GroupRecord, node_id: int) -> ReplicaLog:
         """Only a founder's first replica has a vote from the start. Any other must earn it."""
-        node = self._host.node
+        node = self._raft.node
         if record.founders.get(node) != node_id or node in record.retired:
             return self._create_newcomer(record.id, record.kind)
-        label = msgpack.encode(Label(record.kind, Configuration(record.founders)))
+        label = msgpack.encode(ReplicaLabel(record.kind, Configuration(record.founders)))
         return (self._store if record.durable else self._spool).create(record.id, node_id, label)
 
     def _create_newcomer(self, group_id: int, kind: str) -> ReplicaLog:
-        label = msgpack.encode(Label(kind, Configuration()))
+        label = msgpack.encode(ReplicaLabel(kind, Configuration()))
         return self._store.create(group_id, new_id(self._random), label)
 
     def _stop(self, group_id: int) -> None:
-        self._host.stop(group_id)
+        self._raft.stop(group_id)
         self._postponed.pop(group_id, None)
         if self.failures.pop(group_id, None):
             self._post_halted()
@@ -134,7 +134,7 @@ class Reconciler:
             self.rebuild(record.id, record.kind)
         else:
             self._log.error("the only copy is damaged", group=record.id, cause=str(damage))
-            self._metadata.submit(metadata.LoseGroup(record.id, str(damage)))
+            self._metadata.submit(metadata.MarkGroupLost(record.id, str(damage)))
 
     def rebuild(self, group_id: int, kind: str) -> None:
         """Keep a damaged replica's files aside, and copy the group anew from its other members."""
@@ -149,4 +149,4 @@ class Reconciler:
         self._log.warning("rebuilding a damaged replica from its peers", group=group_id)
         self._postponed.pop(group_id, None)
         del self.failures[group_id]
-        self._host.start(self._create_newcomer(group_id, kind))
+        self._raft.start(self._create_newcomer(group_id, kind))

@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from cluster import metadata
-from cluster.identity import RECORD_NAME, Founding, Identity, new_id, save_identity
+from cluster.identity import RECORD_NAME, FoundingRecord, NodeIdentity, new_id, save_identity
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.registry import METADATA_GROUP, GroupRecord
 from cluster.sync_marks import StoredMarks, save_marks
@@ -21,7 +21,7 @@ from storage.log import ReplicaLog
 from storage.store import Store
 
 
-class Prospect(NamedTuple):
+class GroupRecoveryPlan(NamedTuple):
     """What recovery will make of one group."""
 
     group: GroupRecord
@@ -29,7 +29,7 @@ class Prospect(NamedTuple):
     last_write_ms: int  # Of the newest entry that is still here; 0 if that is unknown.
 
 
-class Recovery(Generic[CatalogT]):
+class ClusterRecovery(Generic[CatalogT]):
     """Reading the survivor changes nothing. Raises StorageError."""
 
     def __init__(self, directory: DataDirectory, store: Store, catalog: CatalogT) -> None:
@@ -37,7 +37,7 @@ class Recovery(Generic[CatalogT]):
         record = directory.read_record(RECORD_NAME)
         if record is None or METADATA_GROUP not in store.logs:
             raise StorageError(f"{directory.path} has never been part of a cluster")
-        self.identity = msgpack.decode(record, type=Identity)
+        self.identity = msgpack.decode(record, type=NodeIdentity)
         self.metadata = MetadataMachine(catalog)
         try:
             _replay(store.logs[METADATA_GROUP], ReplicatedState(self.metadata, metadata.CODEC))
@@ -48,14 +48,14 @@ class Recovery(Generic[CatalogT]):
                 f"{directory.path} has no complete copy of the metadata; choose another survivor"
             )
 
-    def prospects(self) -> list[Prospect]:
+    def prospects(self) -> list[GroupRecoveryPlan]:
         prospects = []
         for group in self.metadata.registry.groups.values():
             log = self._store.logs.get(group.id)
             if log and log.last_index and not group.lost:
-                prospects.append(Prospect(group, True, _last_write_ms(log)))
+                prospects.append(GroupRecoveryPlan(group, True, _last_write_ms(log)))
             elif group.durable:
-                prospects.append(Prospect(group, False, 0))
+                prospects.append(GroupRecoveryPlan(group, False, 0))
         return prospects
 
     async def carry_out(self, random: Random) -> None:
@@ -65,7 +65,7 @@ class Recovery(Generic[CatalogT]):
         """
         registry, name = self.metadata.registry, self.identity.name
         survivor = replace(registry.nodes[name], node_id=self.identity.node_id, is_departing=False)
-        founding = Founding(new_id(random), [survivor])
+        founding = FoundingRecord(new_id(random), [survivor])
         identity = replace(self.identity, founding=founding, others={}, is_copy=False)
         save_identity(self._directory, replace(identity, is_recovering=True))
         save_marks(self._directory, StoredMarks())  # This disk is now the measure for all others.
@@ -74,7 +74,7 @@ class Recovery(Generic[CatalogT]):
             log = self._store.logs[group]
             log.save_vote(log.term + 1, log.incarnation)
             _append(log, Configuration({name: log.incarnation}), marked=True)
-        operations = [metadata.Recovered(survivor, held)]
+        operations = [metadata.ClusterRecovered(survivor, held)]
         request = Request(registry.state.version, LEADER, 0, 0, 0, operations)
         _append(self._store.logs[METADATA_GROUP], request, marked=False)
         await self._store.flush()

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 
 from cluster import partitions
-from cluster.placement import Candidate, Goal, Layout, place, plan
+from cluster.placement import CandidateNode, Placement, ReplicaCounts, place, plan
 
 METADATA_GROUP = 1
 METADATA_KIND = "metadata"
-METADATA_GOAL = Goal(voters=5, everywhere=True)
+METADATA_REPLICA_COUNTS = ReplicaCounts(voters=5, everywhere=True)
 VOTER, NON_VOTER = "voter", "non-voter"
 
 
@@ -41,13 +41,15 @@ class GroupRecord(Struct):
     nodes: list[str]  # Where its replicas belong.
     voters: int  # How many of them should vote. The group's own log says which.
     founders: dict[str, int]  # The first voters, with their node ids. It never changes.
-    goal: Goal
+    goal: ReplicaCounts
     durable: bool = True
     leaving: list[str] = []  # These keep their replica until the group has let them go.
     retired: list[str] = []  # Founders that have left, and could return only as newcomers.
     lost: str = ""  # Why its only copy is gone.
     revision: int = 0  # Counts the changes of `nodes`.
-    override: Goal | None = None  # The size that an operator gave it, until the goal changes.
+    override: ReplicaCounts | None = (
+        None  # The size that an operator gave it, until the goal changes.
+    )
     pinned: dict[str, bool] = {}  # Replicas that an operator added, and whether to vote.
     barred: list[str] = []  # Nodes from which an operator deleted its replica.
 
@@ -65,16 +67,20 @@ class RegistryState(Struct):
     next_group: int = METADATA_GROUP + 1  # Ids are never reused.
     forgotten: list[int] = []  # Ids of nodes that may never return.
     version: int = 1  # The machine version that all nodes can apply. It never falls.
-    automatic: partitions.Choice = partitions.Choice(partitions.AUTOHEAL, "not yet founded")
+    automatic: partitions.ModeChoice = partitions.ModeChoice(partitions.AUTOHEAL, "not yet founded")
 
 
 def found_metadata_group(nodes: Sequence[NodeRecord]) -> GroupRecord:
     """Every founder works this out alike, before there is a log to agree through."""
-    candidates = [Candidate(node.name, node.zone, may_vote=node.role == VOTER) for node in nodes]
-    names, voters = place(candidates, METADATA_GOAL)
+    candidates = [
+        CandidateNode(node.name, node.zone, may_vote=node.role == VOTER) for node in nodes
+    ]
+    names, voters = place(candidates, METADATA_REPLICA_COUNTS)
     ids = {node.name: node.node_id for node in nodes}
     founders = {name: ids[name] for name in names[:voters]}
-    return GroupRecord(METADATA_GROUP, METADATA_KIND, names, voters, founders, METADATA_GOAL)
+    return GroupRecord(
+        METADATA_GROUP, METADATA_KIND, names, voters, founders, METADATA_REPLICA_COUNTS
+    )
 
 
 class Registry:
@@ -108,10 +114,12 @@ class Registry:
         groups = self.groups.values()
         return any(g.id != METADATA_GROUP and g.durable and g.is_held_by(name) for g in groups)
 
-    def _candidates(self, reachable: Collection[str], is_metadata: bool = False) -> list[Candidate]:
+    def _candidates(
+        self, reachable: Collection[str], is_metadata: bool = False
+    ) -> list[CandidateNode]:
         """A departing node needs the metadata to give up its other replicas, so that goes last."""
         return [
-            Candidate(
+            CandidateNode(
                 name,
                 node.zone,
                 name in reachable and node.is_in_service,
@@ -135,7 +143,7 @@ class Registry:
         durable: bool = True,
     ) -> GroupRecord:
         """Its first leader is `first`, or else the node that was given the fewest so far."""
-        goal = Goal(voters)
+        goal = ReplicaCounts(voters)
         nodes, voters = place(self._candidates(reachable), goal, first)
         founders = {name: self.nodes[name].node_id for name in nodes[:voters]}
         group = GroupRecord(self.state.next_group, kind, nodes, voters, founders, goal, durable)
@@ -152,7 +160,9 @@ class Registry:
         self._count(self.groups.pop(group_id), -1)
         self.changed_groups[group_id] = None
 
-    def aim(self, group_id: int, goal: Goal, reachable: Collection[str]) -> None:
+    def set_replica_counts(
+        self, group_id: int, goal: ReplicaCounts, reachable: Collection[str]
+    ) -> None:
         group = self.groups.get(group_id)
         if group and group.goal != goal:
             group.goal, group.override = goal, None
@@ -168,10 +178,10 @@ class Registry:
         known = [c.name for c in allowed]
         goal = group.override or group.goal
         if goal.only and not any(name in goal.only for name in known):
-            goal = Goal(group.voters, len(group.nodes) - group.voters)
-        self.move(group, plan(allowed, goal, Layout(group.nodes, group.voters), group.pinned))
+            goal = ReplicaCounts(group.voters, len(group.nodes) - group.voters)
+        self.move(group, plan(allowed, goal, Placement(group.nodes, group.voters), group.pinned))
 
-    def move(self, group: GroupRecord, layout: Layout) -> None:
+    def move(self, group: GroupRecord, layout: Placement) -> None:
         if (sorted(layout.nodes), layout.voters) == (sorted(group.nodes), group.voters):
             return
         self._count(group, -1)
@@ -242,6 +252,6 @@ class Registry:
 
     def _override(self, group: GroupRecord, nodes: list[str], voters: int) -> None:
         voters = max(1, min(voters, len(nodes)))
-        group.override = Goal(voters, len(nodes) - voters)
+        group.override = ReplicaCounts(voters, len(nodes) - voters)
         self.changed_groups[group.id] = None
-        self.move(group, Layout(nodes, voters))
+        self.move(group, Placement(nodes, voters))

@@ -8,9 +8,9 @@ import trio
 from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
-from cluster.identity import Identity
+from cluster.identity import NodeIdentity
 from cluster.links import Credentials, Hello
-from cluster.links.doorway import Doorway
+from cluster.links.connector import LinkConnector
 from cluster.network import Address, Listener, Network, Socket
 from cluster.sync_marks import DiskReport, StoredMarks, nodes_behind, report_in
 from storage.errors import StorageError
@@ -22,7 +22,7 @@ REPORT_LIFETIME_S = 10.0  # A peer that stops at once after its own check still 
 REMINDER_S = 10.0
 
 
-class Verdict(Enum):
+class StartupVerdict(Enum):
     """What the peers' reports say about this node's data directory."""
 
     CURRENT = auto()  # Or no peer that knows better can be reached.
@@ -35,7 +35,7 @@ class StartupCheck:
 
     def __init__(
         self,
-        identity: Identity,
+        identity: NodeIdentity,
         stored: StoredMarks,
         network: Network,
         credentials: Credentials,
@@ -45,18 +45,18 @@ class StartupCheck:
         self._identity, self._log = identity, log
         self._own = DiskReport(stored.history, list(stored.marks.values()), is_starting=True)
         self._heard: dict[str, tuple[float, DiskReport | None]] = {}
-        self._since: dict[Verdict, float] = {}
+        self._since: dict[StartupVerdict, float] = {}
         # A peer's claim is believed once it has outlasted a dead link.
         self._certain_after_s = 3 * max(silence_s, 1)
         self._remind_at = 0.0
         cluster_id = identity.founding.cluster_id if identity.founding else 0
         ids = identity.node_id, stored.history.boots[-1].id, cluster_id
         hello = Hello(identity.name, *ids, msgpack.encode(self._own))
-        self._doorway = Doorway(network, credentials, lambda: hello, log, silence_s)
+        self._connector = LinkConnector(network, credentials, lambda: hello, log, silence_s)
 
-    async def run(self, listener: Listener, addresses: list[Address]) -> Verdict:
+    async def run(self, listener: Listener, addresses: list[Address]) -> StartupVerdict:
         """Raises StorageError if a majority of the nodes is behind."""
-        self._doorway.port = listener.local_address.port
+        self._connector.port = listener.local_address.port
         start_alone_at = trio.current_time() + START_ALONE_AFTER_S
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._answer_forever, listener, nursery)
@@ -70,7 +70,7 @@ class StartupCheck:
 
     # Deciding
 
-    def _judge(self, may_start_alone: bool) -> Verdict | None:
+    def _judge(self, may_start_alone: bool) -> StartupVerdict | None:
         """None while it must go on asking."""
         name, node_count = self._identity.name, 1 + len(self._identity.others)
         heard = self._heard_within(REPORT_LIFETIME_S)
@@ -78,26 +78,26 @@ class StartupCheck:
         fresh = list(filter(None, self._heard_within(ASK_EVERY_S + ASK_TIMEOUT_S).values()))
 
         is_linked = any(self._identity.node_id in report.linked_ids for report in fresh)
-        if self._has_lasted(Verdict.DUPLICATE, is_linked):
-            return Verdict.DUPLICATE
+        if self._has_lasted(StartupVerdict.DUPLICATE, is_linked):
+            return StartupVerdict.DUPLICATE
         if is_linked:  # Usually by the link of the previous boot, which is about to time out.
             return None
         if 2 * len(behind) > node_count:
             raise _majority_is_behind(behind)
         if name in behind:
             # Until the others have a majority without it, these files may be the best there are.
-            if self._has_lasted(Verdict.BEHIND, any(report.has_leader for report in fresh)):
-                return Verdict.BEHIND
+            if self._has_lasted(StartupVerdict.BEHIND, any(report.has_leader for report in fresh)):
+                return StartupVerdict.BEHIND
             self._remind()
             return None
         current_count = 1 + sum(node not in behind for node in heard)
-        return Verdict.CURRENT if 2 * current_count > node_count or may_start_alone else None
+        return StartupVerdict.CURRENT if 2 * current_count > node_count or may_start_alone else None
 
     def _heard_within(self, age_s: float) -> dict[str, DiskReport | None]:
         oldest = trio.current_time() - age_s
         return {node: report for node, (at, report) in self._heard.items() if at >= oldest}
 
-    def _has_lasted(self, verdict: Verdict, is_indicated: bool) -> bool:
+    def _has_lasted(self, verdict: StartupVerdict, is_indicated: bool) -> bool:
         if not is_indicated:
             self._since.pop(verdict, None)
             return False
@@ -122,9 +122,9 @@ class StartupCheck:
 
     async def _ask(self, address: Address, writers: trio.Nursery) -> None:
         with suppress(ConnectionError):
-            socket = await self._doorway.connect(address)
-            with self._doorway.wrap(socket, writers, is_dialler=True) as connection:
-                self._note((await self._doorway.greet(connection, None, is_bulk=False)).hello)
+            socket = await self._connector.connect(address)
+            with self._connector.wrap(socket, writers, is_dialler=True) as connection:
+                self._note((await self._connector.greet(connection, None, is_bulk=False)).hello)
 
     async def _answer_forever(self, listener: Listener, nursery: trio.Nursery) -> None:
         while True:
@@ -133,9 +133,9 @@ class StartupCheck:
     async def _answer(self, socket: Socket, writers: trio.Nursery) -> None:
         with (
             suppress(ConnectionError),
-            self._doorway.wrap(socket, writers, is_dialler=False) as connection,
+            self._connector.wrap(socket, writers, is_dialler=False) as connection,
         ):
-            self._note((await self._doorway.answer(connection)).hello)
+            self._note((await self._connector.answer(connection)).hello)
 
     def _note(self, hello: Hello) -> None:
         self._heard[hello.name] = trio.current_time(), report_in(hello)

@@ -13,9 +13,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
-from cluster.holdings import Holdings
-from raft.group import Group, Label
-from raft.machine import Kind, Machine, MachineError, blaming_machine
+from cluster.node_storage import NodeStorage
+from raft.machine import MachineError, MachineType, StateMachine, blaming_machine
+from raft.replica import Replica, ReplicaLabel
 from raft.sessions import ReplicatedState
 from storage.errors import ShortageError, StorageError
 from storage.log import ReplicaLog
@@ -25,44 +25,44 @@ ENTRIES_PER_TURN = 100
 RETRY_S = 1.0
 
 
-class _MarkedLabel(Label, frozen=True, omit_defaults=True):
+class _MarkedLabel(ReplicaLabel, frozen=True, omit_defaults=True):
     """A replica's label. It is synced with the first entry that has no lease."""
 
-    unleased_from: bytes = b""  # From `Mover.describe`.
+    unleased_from: bytes = b""  # From `MessageMover.describe`.
     has_led: bool = False  # Only a leader moves messages, so that followers do not repeat them.
 
 
-class Mover(Protocol):
+class MessageMover(Protocol):
     """Moves messages out of a deleted group. It knows what the machines hold."""
 
-    def describe(self, group: Group) -> bytes:
+    def describe(self, group: Replica) -> bytes:
         """The group's name and present position. Empty if nothing of it is ever moved."""
 
-    async def move(self, description: bytes, log: ReplicaLog, machine: Machine) -> None:
+    async def move(self, description: bytes, log: ReplicaLog, machine: StateMachine) -> None:
         """Return once all that arrived after that position is safe elsewhere, or has no place."""
 
 
 class UnleasedWrites:
     """Marks those replicas, and holds back their deletion until their messages have moved."""
 
-    mover: Mover  # Attached by the layer above.
+    mover: MessageMover  # Attached by the layer above.
 
     def __init__(
         self,
-        holdings: Holdings,
-        kinds: Mapping[str, Kind],
+        storage: NodeStorage,
+        kinds: Mapping[str, MachineType],
         nursery: trio.Nursery,
         log: FilteringBoundLogger,
     ) -> None:
-        self._stores, self._kinds = (holdings.store, holdings.spool), kinds
+        self._stores, self._kinds = (storage.store, storage.spool), kinds
         self._nursery, self._log = nursery, log
-        labels = {group: _label_of(replica) for group, replica in holdings.store.logs.items()}
+        labels = {group: _label_of(replica) for group, replica in storage.store.logs.items()}
         self._marked = {group: label for group, label in labels.items() if label.unleased_from}
         self._moving: set[int] = set()
 
-    def note(self, group: Group) -> None:
+    def note(self, group: Replica) -> None:
         """The group has advanced, and this node has no lease."""
-        label, is_leader = self._marked.get(group.id), group.office is not None
+        label, is_leader = self._marked.get(group.id), group.leadership is not None
         if label is None and group.log.last_index > group.state.index:
             if description := self.mover.describe(group):
                 marks = {"unleased_from": description, "has_led": is_leader}
@@ -111,7 +111,7 @@ class UnleasedWrites:
         self._moving.remove(log.group)
         del self._marked[log.group]
 
-    async def _replay(self, log: ReplicaLog, label: Label) -> Machine:
+    async def _replay(self, log: ReplicaLog, label: ReplicaLabel) -> StateMachine:
         """The whole log, because after a restart nobody can tell how much of it was committed."""
         kind = self._kinds[label.kind]
         state = ReplicatedState(kind.create(), kind.codec)

@@ -6,7 +6,7 @@ holds the upgrade by registering the first version in place of its newest one.
 
 from collections.abc import Awaitable, Callable
 
-from cluster.messenger import Messenger, Procedure
+from cluster.messenger import PeerMessenger, Procedure
 from cluster.registry import RefusedError, Registry
 from raft.machine import FIRST_VERSION, MACHINE_VERSION
 
@@ -22,7 +22,7 @@ class UpgradeHold:
 
     def __init__(
         self,
-        messenger: Messenger,
+        messenger: PeerMessenger,
         registry: Callable[[], Registry],
         register_again: Callable[[], Awaitable[None]],
         is_holding: bool,

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import trio
 from msgspec import Struct, msgpack
 
-from raft.machine import Codec, Notice, Request
-from raft.turn import Turn
+from raft.machine import MachineCodec, Notice, Request
+from raft.scheduler import BatchScheduler
 
 REQUEST_BYTES = 1 << 20  # One operation may be larger; it then travels alone.
 OPERATION_OVERHEAD_BYTES = 64
@@ -18,28 +18,28 @@ PARTIAL_REQUESTS_IN_FLIGHT = 2  # Beyond these, operations gather into the next 
 OnResult = Callable[[Any], None]
 
 
-class Gone:
+class GroupGone:
     """A deleted group's last news, and its result for every operation that was unanswered."""
 
 
-GONE = Gone()
+GONE = GroupGone()
 
 
 class GroupGoneError(Exception):
     """The group was deleted before it answered."""
 
 
-class Route(Protocol):
+class RequestRouter(Protocol):
     node: str
     boot_id: int
     version: int
-    turn: Turn
+    scheduler: BatchScheduler
 
     def forward(self, group: int, request: bytes) -> None:
         """Send to the leader, if one is known."""
 
 
-class _Batch(Struct):
+class _RequestBatch(Struct):
     operations: list[Any] = []
     callbacks: list[OnResult | None] = []
     size_bytes: int = 0
@@ -54,14 +54,14 @@ class GroupClient:
     Callers bound what they submit: the client keeps it until it is applied.
     """
 
-    def __init__(self, group: int, codec: Codec, route: Route) -> None:
+    def __init__(self, group: int, codec: MachineCodec, route: RequestRouter) -> None:
         self.group, self.codec = group, codec
         self.on_news: Callable[[Any], None] = lambda news: None
         self.notices_received = 0
         self.is_gone = False
         self._route = route
-        self._waiting: deque[_Batch] = deque()
-        self._in_flight: deque[_Batch] = deque()
+        self._waiting: deque[_RequestBatch] = deque()
+        self._in_flight: deque[_RequestBatch] = deque()
         self._in_flight_bytes = 0
         self._sequence = 0
 
@@ -79,8 +79,8 @@ class GroupClient:
             return
         size_bytes += OPERATION_OVERHEAD_BYTES
         if not self._waiting or self._waiting[-1].size_bytes + size_bytes > REQUEST_BYTES:
-            self._waiting.append(_Batch())
-            self._route.turn.soon(self._send)
+            self._waiting.append(_RequestBatch())
+            self._route.scheduler.soon(self._send)
         batch = self._waiting[-1]
         batch.operations.append(operation)
         batch.callbacks.append(on_result)
@@ -128,8 +128,8 @@ class GroupClient:
     def nudge(self) -> None:
         """Make the leader repeat what this node's replica will now never tell."""
         if self._sequence and not self.is_busy:
-            self._waiting.append(_Batch())
-            self._route.turn.soon(self._send)
+            self._waiting.append(_RequestBatch())
+            self._route.scheduler.soon(self._send)
         self.resend()
 
     def receive(self, number: int, notice: Notice[Any]) -> None:
@@ -152,10 +152,10 @@ class GroupClient:
             self._in_flight_bytes -= batch.size_bytes
             self._answer(batch, len(batch.callbacks), None)
             if self._waiting:
-                self._route.turn.soon(self._send)
+                self._route.scheduler.soon(self._send)
 
     @staticmethod
-    def _answer(batch: _Batch, until: int, result: Any) -> None:
+    def _answer(batch: _RequestBatch, until: int, result: Any) -> None:
         first, batch.answered = batch.answered, until
         for callback in batch.callbacks[first:until]:
             if callback:

@@ -2,7 +2,7 @@
 
 import trio
 
-from raft.core import Core
+from raft.core import RaftCore
 from raft.machine import blaming_machine
 from raft.sessions import ReplicatedState
 from storage.entry import Snapshot
@@ -12,8 +12,8 @@ SNAPSHOT_BYTES_PER_S = 1 << 20  # Large states are saved less often.
 MAX_RETAINED_BYTES = 256 << 20  # Kept for a lagging follower, which then needs no snapshot.
 
 
-class Compactor:
-    def __init__(self, log: ReplicaLog, core: Core, state: ReplicatedState) -> None:
+class LogCompactor:
+    def __init__(self, log: ReplicaLog, core: RaftCore, state: ReplicatedState) -> None:
         self.is_wanted = False
         self.sending: dict[str, int] = {}  # Node: the index of the snapshot on its way there.
         self._log, self._core, self._state = log, core, state

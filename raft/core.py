@@ -11,9 +11,17 @@ from msgspec import msgpack
 
 from raft.config import Configuration
 from raft.election import Campaign, ElectionTimer
-from raft.leadership import Leadership, Peers
+from raft.leadership import Leadership, PeerLinks
 from raft.log import Log, last_possible_match
-from raft.messages import Append, Appended, CoreMessage, Mismatch, TakeOver, Vote, VoteRequest
+from raft.messages import (
+    AppendEntries,
+    AppendEntriesRejection,
+    AppendEntriesResponse,
+    CoreMessage,
+    RequestVote,
+    RequestVoteResponse,
+    TimeoutNow,
+)
 from storage.entry import Entry
 
 NOBODY = 0
@@ -27,15 +35,15 @@ class ConflictError(SafetyError):
     """The leader's log contradicts an entry that this replica knows to be committed."""
 
 
-class Core:
+class RaftCore:
     def __init__(
-        self, node: str, log: Log, snapshot_config: Configuration, peers: Peers, random: Random
+        self, node: str, log: Log, snapshot_config: Configuration, peers: PeerLinks, random: Random
     ) -> None:
         self.node, self.log = node, log
         self.commit_index = log.snapshot_index
         self.leader: str | None = None
         self.leadership: Leadership | None = None
-        self.abstains = False  # From standing for election, as on a node that is stopping.
+        self.may_campaign = True  # False on a node that is starting or stopping.
         self.is_suspended = False  # Its disk does not answer, so it must not lead.
         self._peers = peers
         self._timer = ElectionTimer(random)
@@ -44,6 +52,10 @@ class Core:
         self._forget_leaders_log()
         self.rebase(snapshot_config)
         self._stagger()
+
+    def restore_commit_index(self, index: int) -> None:
+        """An earlier boot knew the log to be committed up to here."""
+        self.commit_index = max(self.commit_index, min(index, self.log.last_index))
 
     # Membership
 
@@ -99,20 +111,20 @@ class Core:
 
     def receive(self, sender: str, message: CoreMessage) -> None:
         match message:
-            case Append():
+            case AppendEntries():
                 self._on_append(sender, message)
-            case Appended():
+            case AppendEntriesResponse():
                 if self._is_current(message.term) and self.leadership:
                     self.leadership.on_appended(sender, message)
-            case VoteRequest():
+            case RequestVote():
                 self._on_vote_request(sender, message)
-            case Vote():
+            case RequestVoteResponse():
                 self._on_vote(sender, message)
             case _ if not self._is_current(message.term):
                 pass
-            case Mismatch() if self.leadership:
+            case AppendEntriesRejection() if self.leadership:
                 self.leadership.on_mismatch(sender, message)
-            case TakeOver() if self._could_win():
+            case TimeoutNow() if self._could_win():
                 self._stand(invited=True)
 
     def on_link_up(self, node: str) -> None:
@@ -154,7 +166,9 @@ class Core:
         """Act on what the log has synced: keep promises, take office, commit."""
         log = self.log
         if self._vote_owed_to is not None and log.vote_is_synced:
-            self._peers.post(self._vote_owed_to, Vote(*self._header(), pre=False, granted=True))
+            self._peers.post(
+                self._vote_owed_to, RequestVoteResponse(*self._header(), pre=False, granted=True)
+            )
             self._vote_owed_to = None
         if self._campaign:
             self._count_votes(self._campaign)
@@ -199,7 +213,7 @@ class Core:
         return [n for n in self.config.voters if n == self.node or self._peers.is_reachable(n)]
 
     def _could_win(self) -> bool:
-        may_stand = self.is_voter and not (self.abstains or self.is_suspended)
+        may_stand = self.is_voter and self.may_campaign and not self.is_suspended
         return may_stand and len(self._reachable_voters()) >= self.config.quorum
 
     def _stagger(self) -> None:
@@ -226,19 +240,21 @@ class Core:
         self._campaign = campaign
         campaign.supporters[self.node] = log.incarnation
         header = log.group, log.incarnation, campaign.term
-        request = VoteRequest(*header, log.last_index, log.last_term, campaign.pre, invited)
+        request = RequestVote(*header, log.last_index, log.last_term, campaign.pre, invited)
         for node in self.config.voters:
             if node != self.node:
                 self._peers.post(node, request)
 
-    def _on_vote_request(self, sender: str, request: VoteRequest) -> None:
+    def _on_vote_request(self, sender: str, request: RequestVote) -> None:
         """Answered whatever our own role: we may have been promoted without hearing of it."""
         log = self.log
         loyal = self.leader is not None and not request.invited
         complete = (request.last_term, request.last_index) >= (log.last_term, log.last_index)
         if request.pre:
             if not loyal and complete and request.term > log.term:
-                grant = Vote(log.group, log.incarnation, request.term, pre=True, granted=True)
+                grant = RequestVoteResponse(
+                    log.group, log.incarnation, request.term, pre=True, granted=True
+                )
                 self._peers.post(sender, grant)
                 return
         elif not loyal and self._is_current(request.term) and complete and self._is_free(request):
@@ -246,12 +262,12 @@ class Core:
             self._vote_owed_to, self._campaign = sender, None
             self._timer.await_outcome()
             return
-        self._peers.post(sender, Vote(*self._header(), request.pre, granted=False))
+        self._peers.post(sender, RequestVoteResponse(*self._header(), request.pre, granted=False))
 
-    def _is_free(self, request: VoteRequest) -> bool:
+    def _is_free(self, request: RequestVote) -> bool:
         return self.log.voted_for in (NOBODY, request.incarnation)
 
-    def _on_vote(self, sender: str, vote: Vote) -> None:
+    def _on_vote(self, sender: str, vote: RequestVoteResponse) -> None:
         campaign = self._campaign
         if not vote.granted:
             self._is_current(vote.term)
@@ -298,12 +314,14 @@ class Core:
             )
         return agrees
 
-    def _on_append(self, sender: str, append: Append) -> None:
+    def _on_append(self, sender: str, append: AppendEntries) -> None:
         previous, log = append.previous_index, self.log
         if not self.follow(sender, append.term) or not self.holds(previous, append.previous_term):
             hint = last_possible_match(log, previous, append.previous_term)
             hint = max(hint, self.commit_index)
-            self._peers.post(sender, Mismatch(*self._header(), previous, hint, log.term_at(hint)))
+            self._peers.post(
+                sender, AppendEntriesRejection(*self._header(), previous, hint, log.term_at(hint))
+            )
             return
         self._store(append.entries)
         last_index = previous + len(append.entries)
@@ -327,6 +345,8 @@ class Core:
     def _report(self, leader: str) -> None:
         synced_index = min(self._received_index, self.log.synced_index)
         if self._report_due or synced_index > self._reported_index:
-            answer = Appended(*self._header(), self._received_index, synced_index, self._read_round)
+            answer = AppendEntriesResponse(
+                *self._header(), self._received_index, synced_index, self._read_round
+            )
             self._peers.post(leader, answer)
             self._reported_index, self._report_due = synced_index, False

@@ -6,8 +6,14 @@ from typing import NamedTuple, Protocol
 
 from raft.config import Configuration
 from raft.log import Log, last_possible_match
-from raft.messages import Append, Appended, CoreMessage, Mismatch, TakeOver
-from raft.progress import Mode, Progress
+from raft.messages import (
+    AppendEntries,
+    AppendEntriesRejection,
+    AppendEntriesResponse,
+    CoreMessage,
+    TimeoutNow,
+)
+from raft.progress import FollowerProgress, ReplicationMode
 
 APPEND_BYTES = 1 << 20
 ENTRY_OVERHEAD_BYTES = 32
@@ -17,7 +23,7 @@ UNRESPONSIVE_TICKS = 80  # After this it no longer supports the leader's quorum.
 HANDOVER_TICKS = 40
 
 
-class Peers(Protocol):
+class PeerLinks(Protocol):
     """The host's links, as the core sees them."""
 
     def is_reachable(self, node: str) -> bool: ...
@@ -26,7 +32,7 @@ class Peers(Protocol):
     def post(self, node: str, message: CoreMessage, size_bytes: int = 0) -> None: ...
 
 
-class Read(NamedTuple):
+class PendingRead(NamedTuple):
     round: int
     node: str
     token: int
@@ -34,15 +40,15 @@ class Read(NamedTuple):
 
 
 class Leadership:
-    def __init__(self, node: str, log: Log, config: Configuration, peers: Peers) -> None:
+    def __init__(self, node: str, log: Log, config: Configuration, peers: PeerLinks) -> None:
         self.first_index = log.last_index + 1  # Of this term.
-        self.followers: dict[str, Progress] = {}
+        self.followers: dict[str, FollowerProgress] = {}
         self.successor: str | None = None
         self.node, self._log, self._peers = node, log, peers
         self._handover_ticks = 0
         self._invited = False
         self._read_round = 0
-        self._reads: deque[Read] = deque()
+        self._reads: deque[PendingRead] = deque()
         self.reconfigure(config)
 
     def reconfigure(self, config: Configuration) -> None:
@@ -50,12 +56,12 @@ class Leadership:
         next_index = self._log.last_index + 1
         self.followers = {
             node: self.followers.get(node)
-            or Progress(config.voters.get(node, 0), next_index, Mode.STREAMING)
+            or FollowerProgress(config.voters.get(node, 0), next_index, ReplicationMode.STREAMING)
             for node in config.members
             if node != self.node
         }
 
-    def _voting_followers(self) -> list[tuple[str, Progress]]:
+    def _voting_followers(self) -> list[tuple[str, FollowerProgress]]:
         counts = self._config.counts
         return [(n, p) for n, p in self.followers.items() if counts(n, p.incarnation)]
 
@@ -78,30 +84,35 @@ class Leadership:
 
     # Answers
 
-    def _heard(self, node: str, incarnation: int) -> Progress | None:
+    def _heard(self, node: str, incarnation: int) -> FollowerProgress | None:
         progress = self.followers.get(node)
         if progress is None:
             return None
         if progress.incarnation != incarnation:  # What the one before it held is gone.
-            progress = Progress(incarnation, self._log.last_index + 1, Mode.PROBING)
+            progress = FollowerProgress(
+                incarnation, self._log.last_index + 1, ReplicationMode.PROBING
+            )
             self.followers[node] = progress
         progress.silent_ticks = 0
         return progress
 
-    def on_appended(self, node: str, answer: Appended) -> None:
+    def on_appended(self, node: str, answer: AppendEntriesResponse) -> None:
         if progress := self._heard(node, answer.incarnation):
             progress.acknowledged(answer.received_index, answer.synced_index)
             progress.read_round = max(progress.read_round, answer.read_round)
 
-    def on_mismatch(self, node: str, answer: Mismatch) -> None:
+    def on_mismatch(self, node: str, answer: AppendEntriesRejection) -> None:
         progress = self._heard(node, answer.incarnation)
-        if progress is None or progress.mode is Mode.SNAPSHOT:
+        if progress is None or progress.mode is ReplicationMode.SNAPSHOT:
             return
-        if progress.mode is Mode.PROBING and answer.previous_index != progress.next_index - 1:
+        if (
+            progress.mode is ReplicationMode.PROBING
+            and answer.previous_index != progress.next_index - 1
+        ):
             return  # About an append that was sent before the present probe.
         index = last_possible_match(self._log, answer.hint_index, answer.hint_term)
         progress.synced_index = min(progress.synced_index, index)
-        progress.restart(Mode.PROBING, index + 1)
+        progress.restart(ReplicationMode.PROBING, index + 1)
         progress.backlog_index = self._log.last_index
 
     def on_absent(self, node: str) -> None:
@@ -111,7 +122,7 @@ class Leadership:
 
     def probe(self, node: str, next_index: int) -> None:
         if progress := self.followers.get(node):
-            progress.restart(Mode.PROBING, next_index)
+            progress.restart(ReplicationMode.PROBING, next_index)
 
     # Sending
 
@@ -128,8 +139,8 @@ class Leadership:
             if not self._peers.is_reachable(node):
                 continue
             if progress.next_index <= self._log.base_index:
-                progress.mode = Mode.SNAPSHOT
-            if progress.mode is Mode.SNAPSHOT:
+                progress.mode = ReplicationMode.SNAPSHOT
+            if progress.mode is ReplicationMode.SNAPSHOT:
                 if progress.probe_due:  # Any agreed point will do to learn that it still follows.
                     self._send(node, progress, 0, commit_index, with_entries=False)
                 continue
@@ -141,10 +152,10 @@ class Leadership:
         if self.successor is not None and not self._invited:
             self._invite(self.successor)
 
-    def _may_stream(self, node: str, progress: Progress) -> bool:
+    def _may_stream(self, node: str, progress: FollowerProgress) -> bool:
         return (
             progress.next_index <= self._log.last_index
-            and progress.mode is Mode.STREAMING
+            and progress.mode is ReplicationMode.STREAMING
             and progress.has_room
             and progress.rest_s < TICK_S
             and not self._peers.is_congested(node)
@@ -156,17 +167,24 @@ class Leadership:
         return progress is not None and not self._config.counts(node, progress.incarnation)
 
     @staticmethod
-    def _owes_commit(progress: Progress, commit_index: int) -> bool:
+    def _owes_commit(progress: FollowerProgress, commit_index: int) -> bool:
         usable_index = min(commit_index, progress.next_index - 1)
-        return progress.mode is Mode.STREAMING and progress.told_commit_index < usable_index
+        return (
+            progress.mode is ReplicationMode.STREAMING and progress.told_commit_index < usable_index
+        )
 
     def _send(
-        self, node: str, progress: Progress, previous: int, commit_index: int, with_entries: bool
+        self,
+        node: str,
+        progress: FollowerProgress,
+        previous: int,
+        commit_index: int,
+        with_entries: bool,
     ) -> None:
         log = self._log
         entries = log.entries(previous + 1, APPEND_BYTES) if with_entries else []
         size_bytes = sum([len(entry.data) + ENTRY_OVERHEAD_BYTES for entry in entries])
-        append = Append(
+        append = AppendEntries(
             log.group,
             log.incarnation,
             log.term,
@@ -189,13 +207,15 @@ class Leadership:
     def is_streaming(self, node: str, index: int) -> bool:
         """Whether the entry at `index` is on its way to `node`, or there."""
         progress = self.followers.get(node)
-        return bool(progress and progress.mode is Mode.STREAMING and progress.next_index > index)
+        return bool(
+            progress and progress.mode is ReplicationMode.STREAMING and progress.next_index > index
+        )
 
     # Time
 
-    def _owes_answer(self, progress: Progress) -> bool:
+    def _owes_answer(self, progress: FollowerProgress) -> bool:
         return (
-            progress.mode is not Mode.STREAMING
+            progress.mode is not ReplicationMode.STREAMING
             or progress.synced_index < self._log.last_index
             or progress.read_round < self._read_round
         )
@@ -227,14 +247,14 @@ class Leadership:
         candidates = {
             node: progress.synced_index
             for node, progress in self._voting_followers()
-            if progress.mode is Mode.STREAMING and self.is_responsive(node)
+            if progress.mode is ReplicationMode.STREAMING and self.is_responsive(node)
         }
         return max(candidates, key=candidates.__getitem__, default=None)
 
     def _invite(self, successor: str) -> None:
         log = self._log
         if self.followers[successor].synced_index == log.last_index:
-            self._peers.post(successor, TakeOver(log.group, log.incarnation, log.term))
+            self._peers.post(successor, TimeoutNow(log.group, log.incarnation, log.term))
             self._invited = True
 
     # Linearizable reads
@@ -242,11 +262,13 @@ class Leadership:
     def begin_read(self, node: str, token: int, commit_index: int) -> None:
         """Entries of earlier terms may be committed unknown to us, hence at least our first."""
         self._read_round += 1
-        self._reads.append(Read(self._read_round, node, token, max(commit_index, self.first_index)))
+        self._reads.append(
+            PendingRead(self._read_round, node, token, max(commit_index, self.first_index))
+        )
         for progress in self.followers.values():
             progress.probe_due = True
 
-    def take_confirmed_reads(self) -> list[Read]:
+    def take_confirmed_reads(self) -> list[PendingRead]:
         """The reads after whose start a quorum still followed this leader."""
         confirmed = []
         if self._reads:

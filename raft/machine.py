@@ -51,7 +51,7 @@ class Notice(Struct, Generic[T], array_like=True, gc=False):
     position: int = 0  # Of the operation in that request.
 
 
-class Context(Protocol):
+class ApplyContext(Protocol):
     """All that a machine may know and do while it applies an entry."""
 
     index: int
@@ -65,17 +65,17 @@ class Context(Protocol):
 EntryReader = Callable[[int], list[Any]]  # The operations of a live entry, by its index.
 
 
-class Machine(Protocol):
-    def apply(self, context: Context, operation: Any) -> Any:
+class StateMachine(Protocol):
+    def apply(self, context: ApplyContext, operation: Any) -> Any:
         """Change the state. Any result but None goes back to the operation's sender."""
 
-    def conclude(self, context: Context) -> None:
+    def conclude(self, context: ApplyContext) -> None:
         """Called after the last operation of each entry."""
 
     def dependents(self) -> Iterable[str]:
         """The nodes that hold something which must be taken back if they vanish."""
 
-    def abandon(self, context: Context, node: str) -> None:
+    def abandon(self, context: ApplyContext, node: str) -> None:
         """Take it back: the node has restarted, or has been unreachable for too long."""
 
     def attach(self, body: Any, read: EntryReader, node: str) -> Any:
@@ -90,7 +90,7 @@ class Machine(Protocol):
     def restore(self, state: bytes) -> None: ...
 
 
-class Codec:
+class MachineCodec:
     """Decoders for one machine's operations and notices, which are msgspec types."""
 
     def __init__(self, operation_type: Any, notice_type: Any) -> None:
@@ -101,9 +101,9 @@ class Codec:
 
 
 @dataclass(frozen=True)
-class Kind:
+class MachineType:
     """A kind of group."""
 
-    create: Callable[[], Machine]
-    codec: Codec
+    create: Callable[[], StateMachine]
+    codec: MachineCodec
     read_locally: bool = False  # Every replica has readers, so each hears of commits at once.

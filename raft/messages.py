@@ -20,19 +20,19 @@ class ClientMessage(GroupMessage):
     """From a leader to a node that uses the group, whether or not it has a replica."""
 
 
-class VoteRequest(ReplicaMessage, tag=1):
+class RequestVote(ReplicaMessage, tag=1):
     last_index: int
     last_term: int
     pre: bool  # Only asks whether an election in `term` could be won.
     invited: bool  # The leader itself asked for this election.
 
 
-class Vote(ReplicaMessage, tag=2):
+class RequestVoteResponse(ReplicaMessage, tag=2):
     pre: bool
     granted: bool
 
 
-class Append(ReplicaMessage, tag=3):
+class AppendEntries(ReplicaMessage, tag=3):
     previous_index: int
     previous_term: int
     entries: list[Entry]
@@ -41,44 +41,44 @@ class Append(ReplicaMessage, tag=3):
     probe: bool  # Answer at once, not only after the next sync.
 
 
-class Appended(ReplicaMessage, tag=4):
+class AppendEntriesResponse(ReplicaMessage, tag=4):
     received_index: int  # The sender's log equals the leader's up to here,
     synced_index: int  # and is on its disk up to here.
     read_round: int
 
 
-class Mismatch(ReplicaMessage, tag=5):
+class AppendEntriesRejection(ReplicaMessage, tag=5):
     previous_index: int  # Of the refused append.
     hint_index: int  # The logs cannot agree above this entry.
     hint_term: int
 
 
-class TakeOver(ReplicaMessage, tag=6):
+class TimeoutNow(ReplicaMessage, tag=6):
     """The leader asks a voter that has its whole log to stand for election now."""
 
 
-class Absent(GroupMessage, tag=7):
+class NoReplica(GroupMessage, tag=7):
     """The sender has no working replica of the group."""
 
 
-class Leading(ClientMessage, tag=8):
-    """To every node. It holds until `Resigned`, or until the link goes down."""
+class LeaderAnnouncement(ClientMessage, tag=8):
+    """To every node. It holds until `LeaderResignation`, or until the link goes down."""
 
     term: int
 
 
-class Resigned(ClientMessage, tag=9):
+class LeaderResignation(ClientMessage, tag=9):
     term: int
 
 
-class Forward(GroupMessage, tag=10):
+class ForwardedRequest(GroupMessage, tag=10):
     """A client's request, for the leader of exactly this term."""
 
     term: int
     request: bytes
 
 
-class Pushed(ClientMessage, tag=11):
+class PushedNotice(ClientMessage, tag=11):
     """A notice for a client whose node cannot take it from a replica of its own."""
 
     boot_id: int
@@ -86,23 +86,38 @@ class Pushed(ClientMessage, tag=11):
     notice: bytes
 
 
-class Handled(ClientMessage, tag=12):
+class RequestsApplied(ClientMessage, tag=12):
     """The client's requests up to `sequence` are applied, and their notices have been pushed."""
 
     boot_id: int
     sequence: int
 
 
-class ReadRequest(GroupMessage, tag=13):
+class ReadIndexRequest(GroupMessage, tag=13):
     token: int
 
 
-class ReadIndex(ClientMessage, tag=14):
+class ReadIndexResponse(ClientMessage, tag=14):
     token: int
     index: int
 
 
-CoreMessage = VoteRequest | Vote | Append | Appended | Mismatch | TakeOver
+CoreMessage = (
+    RequestVote
+    | RequestVoteResponse
+    | AppendEntries
+    | AppendEntriesResponse
+    | AppendEntriesRejection
+    | TimeoutNow
+)
 Message = (
-    CoreMessage | Absent | Leading | Resigned | Forward | Pushed | Handled | ReadRequest | ReadIndex
+    CoreMessage
+    | NoReplica
+    | LeaderAnnouncement
+    | LeaderResignation
+    | ForwardedRequest
+    | PushedNotice
+    | RequestsApplied
+    | ReadIndexRequest
+    | ReadIndexResponse
 )

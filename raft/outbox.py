@@ -4,8 +4,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from raft.messages import Message
-from raft.pacing import Pacer
-from raft.turn import Turn
+from raft.rate_limit import CopyRateLimiter
+from raft.scheduler import BatchScheduler
 
 BATCH_BYTES = 2 << 20
 CONGESTED_BYTES = 8 << 20  # A link with this much waiting takes no more entries.
@@ -24,11 +24,11 @@ class Transport(Protocol):
     def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]: ...
 
 
-class Outbox:
-    def __init__(self, transport: Transport, turn: Turn) -> None:
+class PeerOutbox:
+    def __init__(self, transport: Transport, scheduler: BatchScheduler) -> None:
         self.boot_ids: dict[str, int] = {}  # Of the nodes to which a link is up.
-        self.pacer = Pacer()
-        self._transport, self._turn = transport, turn
+        self.rate_limiter = CopyRateLimiter()
+        self._transport, self._scheduler = transport, scheduler
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
 
@@ -46,7 +46,7 @@ class Outbox:
         return self._transport.backlog_bytes(node) >= CONGESTED_BYTES
 
     def charge_copy(self, size_bytes: int) -> float:
-        return self.pacer.charge(size_bytes)
+        return self.rate_limiter.charge(size_bytes)
 
     def post(self, node: str, message: Message, size_bytes: int = 0) -> None:
         """Dropped without a link: whatever still matters is said again when one comes up."""
@@ -54,7 +54,7 @@ class Outbox:
         if batch is None:
             return
         if not batch:
-            self._turn.last(self._send_all)
+            self._scheduler.last(self._send_all)
         batch.append(message)
         self._batch_bytes[node] += size_bytes
         if self._batch_bytes[node] >= BATCH_BYTES:

@@ -7,14 +7,14 @@ WINDOW_BYTES = 8 << 20  # Sent to one follower and not yet on its disk.
 WINDOW_APPENDS = 256
 
 
-class Mode(Enum):
+class ReplicationMode(Enum):
     PROBING = auto()  # Looking for the point where the two logs agree.
     STREAMING = auto()  # Sending entries ahead of the answers, within the window.
     SNAPSHOT = auto()  # What it lacks has been compacted away.
 
 
-class Progress:
-    def __init__(self, incarnation: int, next_index: int, mode: Mode) -> None:
+class FollowerProgress:
+    def __init__(self, incarnation: int, next_index: int, mode: ReplicationMode) -> None:
         self.incarnation = incarnation  # The one that answered last.
         self.mode = mode
         self.next_index = next_index
@@ -33,9 +33,9 @@ class Progress:
     def has_room(self) -> bool:
         return self._window_bytes < WINDOW_BYTES and len(self._window) < WINDOW_APPENDS
 
-    def restart(self, mode: Mode, next_index: int) -> None:
+    def restart(self, mode: ReplicationMode, next_index: int) -> None:
         self.mode, self.next_index = mode, next_index
-        self.probe_due = mode is Mode.PROBING
+        self.probe_due = mode is ReplicationMode.PROBING
         self.told_commit_index = 0
         self._window.clear()
         self._window_bytes = 0
@@ -47,7 +47,7 @@ class Progress:
 
     def acknowledged(self, received_index: int, synced_index: int) -> None:
         self.synced_index = max(self.synced_index, synced_index)
-        if self.mode is Mode.PROBING and received_index >= self.next_index - 1:
-            self.restart(Mode.STREAMING, received_index + 1)
+        if self.mode is ReplicationMode.PROBING and received_index >= self.next_index - 1:
+            self.restart(ReplicationMode.STREAMING, received_index + 1)
         while self._window and self._window[0][0] <= synced_index:
             self._window_bytes -= self._window.popleft()[1]

@@ -9,7 +9,15 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from raft.config import Configuration
-from raft.machine import FIRST_VERSION, LEADER, MACHINE_VERSION, Codec, Machine, Notice, Request
+from raft.machine import (
+    FIRST_VERSION,
+    LEADER,
+    MACHINE_VERSION,
+    MachineCodec,
+    Notice,
+    Request,
+    StateMachine,
+)
 from storage.entry import Entry, Snapshot
 
 
@@ -17,7 +25,7 @@ class VersionError(Exception):
     """Stored or replicated state comes from a newer release."""
 
 
-class Session(Struct):
+class ClientSession(Struct):
     boot_id: int
     sequence: int  # Of the last request applied.
     notices_received: int
@@ -47,9 +55,9 @@ def _check_version(version: int) -> None:
 class ReplicatedState:
     """A machine with its sessions. It is the machine's `Context` too."""
 
-    def __init__(self, machine: Machine, codec: Codec) -> None:
+    def __init__(self, machine: StateMachine, codec: MachineCodec) -> None:
         self.machine = machine
-        self.sessions: dict[str, Session] = {}
+        self.sessions: dict[str, ClientSession] = {}
         self.index = 0
         self.time_ms = 0
         self.version = FIRST_VERSION
@@ -79,13 +87,13 @@ class ReplicatedState:
                     session.notices.append(Notice(result, request.sequence, position))
         self.machine.conclude(self)
 
-    def _admit(self, request: Request[Any]) -> Session | None:
+    def _admit(self, request: Request[Any]) -> ClientSession | None:
         """The request's session, unless it is a repeat or would overtake one that was lost."""
         session = self.sessions.get(request.node)
         if session is None or session.boot_id != request.boot_id:
             if session is not None:
                 self.machine.abandon(self, request.node)
-            session = self.sessions[request.node] = Session(request.boot_id, 0, 0, [])
+            session = self.sessions[request.node] = ClientSession(request.boot_id, 0, 0, [])
         self.addressed[request.node] = self.index
         if request.sequence != session.sequence + 1:
             return None
@@ -115,7 +123,7 @@ class ReplicatedState:
         _check_version(state.version)
         self.index, self.time_ms, self.version = snapshot.index, state.time_ms, state.version
         self.sessions = {
-            node: Session(
+            node: ClientSession(
                 s.boot_id, s.sequence, s.notices_received, [*map(self._codec.notice, s.notices)]
             )
             for node, s in state.sessions.items()

@@ -6,7 +6,7 @@ from pathlib import Path
 from storage import files, formats
 from storage.disk import File
 from storage.entry import Entry
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.records import Segment
 from storage.segments import SegmentFiles, SegmentIndex
 from storage.wal_format import split_position
@@ -40,10 +40,10 @@ class EntryCache:
                 shelf.clear()  # An emptied dictionary keeps its table otherwise.
 
 
-class Reader:
+class LogFileReader:
     """Reads single entries on the Trio thread, verifying each."""
 
-    def __init__(self, segment_files: SegmentFiles, limits: Limits) -> None:
+    def __init__(self, segment_files: SegmentFiles, limits: StorageLimits) -> None:
         self._files = segment_files
         self._limits = limits
         self._open: OrderedDict[tuple[int, str], tuple[File, Path]] = OrderedDict()

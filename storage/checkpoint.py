@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from storage import files
-from storage.compaction import Rewrite, Usage, measure, plan_rewrites
+from storage.compaction import SegmentRewrite, SegmentUsage, measure, plan_rewrites
+from storage.context import StoreContext
 from storage.entry import Snapshot
 from storage.errors import DamageError
 from storage.limits import KIB, MIB
 from storage.log import ReplicaLog
 from storage.records import Segment, SnapshotFile
 from storage.segments import Frame, Sizes, fill_segments, sizes_of
-from storage.shared import Shared
 from storage.state import snapshot_size
 from storage.wal_format import split_position
 
@@ -23,11 +23,13 @@ _READ_BYTES = MIB
 class ReplicaCheckpoint:
     """A copy of one log's bookkeeping, made on the Trio thread, for the worker to act on."""
 
-    def __init__(self, log: ReplicaLog, shared: Shared, usages: dict[int, Usage]) -> None:
+    def __init__(
+        self, log: ReplicaLog, shared: StoreContext, usages: dict[int, SegmentUsage]
+    ) -> None:
         self.log = log
         self.captured = self.stored = log.capture()
         self.usages = usages  # By segment number, as last measured.
-        self.rewrites: list[Rewrite] = []
+        self.rewrites: list[SegmentRewrite] = []
         self.rewritten: list[Segment] = []
         self.written: list[Segment | SnapshotFile] = []
         self.damage: DamageError | None = None
@@ -89,7 +91,7 @@ class ReplicaCheckpoint:
         is_large = snapshot_size(snapshot) > self._shared.limits.inline_snapshot_bytes
         return snapshot if is_large and isinstance(snapshot, Snapshot) else None
 
-    def _rewrite(self, rewrite: Rewrite) -> Segment | None:
+    def _rewrite(self, rewrite: SegmentRewrite) -> Segment | None:
         """Damaged segments stay as they are, as evidence."""
         frames: list[Frame] = []
         try:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.ranges import IndexRanges
 from storage.records import Segment
 from storage.segments import SegmentFiles
@@ -11,14 +11,14 @@ _SMALL_SHARE = 8  # A segment is small below this fraction of the usual size.
 _WORTHWHILE_SHARE = 128  # Less garbage than this fraction is not worth a new file.
 
 
-class Usage(Struct, frozen=True, gc=False):
+class SegmentUsage(Struct, frozen=True, gc=False):
     """How much of a segment is needed."""
 
     entry_count: int
     frame_bytes: int
 
 
-class Rewrite(Struct):
+class SegmentRewrite(Struct):
     """Neighbouring segments whose needed entries go into one new file."""
 
     segments: list[Segment]
@@ -35,26 +35,30 @@ def measure(
     group: int,
     segment: Segment,
     needed: IndexRanges,
-    earlier: Usage | None,
-) -> Usage:
+    earlier: SegmentUsage | None,
+) -> SegmentUsage:
     """Blocking. Counts bytes, since one dead entry may outweigh thousands of live ones."""
     count = needed.count_between(segment.first, segment.last)
     if count >= segment.entry_count:
-        return Usage(segment.entry_count, segment.frame_bytes)
+        return SegmentUsage(segment.entry_count, segment.frame_bytes)
     if earlier and earlier.entry_count == count:
         return earlier
     index = segment_files.read_index(group, segment)
     spans = map(index.slots, needed.between(segment.first, segment.last).runs())
-    return Usage(count, sum(index.offsets[span.stop] - index.offsets[span.start] for span in spans))
+    return SegmentUsage(
+        count, sum(index.offsets[span.stop] - index.offsets[span.start] for span in spans)
+    )
 
 
-def plan_rewrites(segments: list[Segment], usages: list[Usage], limits: Limits) -> list[Rewrite]:
-    runs: list[Rewrite] = []
+def plan_rewrites(
+    segments: list[Segment], usages: list[SegmentUsage], limits: StorageLimits
+) -> list[SegmentRewrite]:
+    runs: list[SegmentRewrite] = []
     for segment, usage in zip(segments, usages, strict=True):
-        run = Rewrite([segment], usage.entry_count, usage.frame_bytes)
+        run = SegmentRewrite([segment], usage.entry_count, usage.frame_bytes)
         while runs and _should_merge(runs[-1], run, limits):
             older = runs.pop()
-            run = Rewrite(
+            run = SegmentRewrite(
                 older.segments + run.segments,
                 older.entry_count + run.entry_count,
                 older.frame_bytes + run.frame_bytes,
@@ -63,7 +67,7 @@ def plan_rewrites(segments: list[Segment], usages: list[Usage], limits: Limits) 
     return [run for run in runs if len(run.segments) > 1 or _is_sparse(run, limits)]
 
 
-def _should_merge(older: Rewrite, newer: Rewrite, limits: Limits) -> bool:
+def _should_merge(older: SegmentRewrite, newer: SegmentRewrite, limits: StorageLimits) -> bool:
     # A file waits for a neighbour of about its size, so a trickle is not copied over and over.
     return (
         max(older.frame_bytes, newer.frame_bytes) < limits.segment_bytes // _SMALL_SHARE
@@ -72,5 +76,5 @@ def _should_merge(older: Rewrite, newer: Rewrite, limits: Limits) -> bool:
     )
 
 
-def _is_sparse(run: Rewrite, limits: Limits) -> bool:
+def _is_sparse(run: SegmentRewrite, limits: StorageLimits) -> bool:
     return run.freed_bytes >= max(run.frame_bytes, limits.segment_bytes // _WORTHWHILE_SHARE)

@@ -12,9 +12,9 @@ from storage import files, formats
 from storage.cache import EntryCache
 from storage.disk import Disk, Lock, UnsyncedDisk
 from storage.errors import StorageError, SyncError
-from storage.limits import Limits
-from storage.recovery import Recovery
-from storage.space import Ballast
+from storage.limits import StorageLimits
+from storage.recovery import StoreRecovery
+from storage.space import ReservedSpace
 from storage.store import DAMAGED, Store
 
 MARKER = "leveret.format"
@@ -23,7 +23,7 @@ STORE = "store"
 _SPOOL = "spool"
 _BALLAST = "ballast"
 _HARMLESS_NAMES = ("lost+found", MARKER + files.TEMPORARY)
-_DEFAULT_LIMITS = Limits()
+_DEFAULT_LIMITS = StorageLimits()
 _SPOOL_WAL_SHARE = 4  # A spool's checkpoints run on the Trio thread, so they are kept short.
 
 
@@ -35,8 +35,8 @@ class DataDirectory:
         self._disk = disk
         self._lock = lock
         self._cache: EntryCache | None = None
-        self._ballast: Ballast | None = None
-        self._already_read: Recovery | None = None
+        self._reserve: ReservedSpace | None = None
+        self._already_read: StoreRecovery | None = None
         self._worker = disk.worker()
 
     @classmethod
@@ -74,28 +74,28 @@ class DataDirectory:
         with files.explained(f"open {self.path / STORE}"):
             if not self._disk.exists(self.path / STORE):
                 return 0
-            self._already_read = Recovery(self._disk, self.path / STORE)
+            self._already_read = StoreRecovery(self._disk, self.path / STORE)
         return self._already_read.end.last_sequence
 
     def open_store(
         self,
         log: FilteringBoundLogger,
-        limits: Limits = _DEFAULT_LIMITS,
+        limits: StorageLimits = _DEFAULT_LIMITS,
         cache: EntryCache | None = None,
     ) -> Store:
         """Recover the durable store, or start an empty one."""
         with files.explained(f"open {self.path / STORE}"):
-            ballast = self._ballast = Ballast(
-                self._disk, self.path / _BALLAST, limits.ballast_bytes
+            reserve = self._reserve = ReservedSpace(
+                self._disk, self.path / _BALLAST, limits.reserve_bytes
             )
-            store = self._open(self._disk, STORE, log, limits, cache, ballast)
-            ballast.restore()
+            store = self._open(self._disk, STORE, log, limits, cache, reserve)
+            reserve.restore()
         return store
 
     def open_spool(
         self,
         log: FilteringBoundLogger,
-        limits: Limits = _DEFAULT_LIMITS,
+        limits: StorageLimits = _DEFAULT_LIMITS,
         cache: EntryCache | None = None,
     ) -> Store:
         """An empty store that is never synced, for what need not survive a restart."""
@@ -103,8 +103,8 @@ class DataDirectory:
         limits = replace(limits, wal_file_bytes=wal_file_bytes, wal_padding_bytes=0)
         with files.explained(f"open {self.path / _SPOOL}"):
             self._disk.remove(self.path / _SPOOL)
-            no_ballast = Ballast(self._disk, self.path / _BALLAST, 0)
-            return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, no_ballast)
+            no_reserve = ReservedSpace(self._disk, self.path / _BALLAST, 0)
+            return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, no_reserve)
 
     def set_aside_store(self) -> Path:
         """Move the store, which must not be open, under `damaged/`. Returns its new place."""
@@ -126,20 +126,20 @@ class DataDirectory:
         disk: Disk,
         name: str,
         log: FilteringBoundLogger,
-        limits: Limits,
+        limits: StorageLimits,
         cache: EntryCache | None,
-        ballast: Ballast,
+        reserve: ReservedSpace,
     ) -> Store:
         self._cache = cache or self._cache or EntryCache(limits.entry_cache_bytes)
         already_read = self._already_read if name == STORE else None
         self._already_read = None
         try:
-            return Store(disk, self.path / name, log, limits, self._cache, ballast, already_read)
+            return Store(disk, self.path / name, log, limits, self._cache, reserve, already_read)
         except OSError as error:
             # A node must start on a full disk, or its consumers could never empty it.
-            if not (files.is_shortage(error) and self._ballast and self._ballast.release()):
+            if not (files.is_shortage(error) and self._reserve and self._reserve.release()):
                 raise
-        return Store(disk, self.path / name, log, limits, self._cache, ballast)
+        return Store(disk, self.path / name, log, limits, self._cache, reserve)
 
 
 def lock_directory(disk: Disk, path: Path) -> Lock:

@@ -11,7 +11,7 @@ from storage.disk import Disk
 from storage.errors import DamageError, StorageError
 from storage.ranges import IndexRanges
 from storage.records import Segment
-from storage.recovery import Recovery
+from storage.recovery import StoreRecovery
 from storage.segments import SegmentFiles
 from storage.state import ReplicaState, snapshot_size
 from storage.store import DAMAGED
@@ -40,7 +40,7 @@ class ReplicaReport(Struct, frozen=True):
     wal_bytes: int
 
 
-class Report(Struct):
+class InspectionReport(Struct):
     format_version: int
     problems: list[Problem] = []
     records: dict[str, bytes] = {}
@@ -60,9 +60,9 @@ class Report(Struct):
             self.problems.append(problem)
 
 
-def inspect(disk: Disk, path: Path) -> Report:
+def inspect(disk: Disk, path: Path) -> InspectionReport:
     """Damage goes in the report. A missing, foreign, locked or newer directory is raised."""
-    report = Report(formats.VERSION)
+    report = InspectionReport(formats.VERSION)
     with files.explained(f"inspect {path}"), closing(lock_directory(disk, path)):
         names = disk.names(path)
         if MARKER not in names:
@@ -75,7 +75,7 @@ def inspect(disk: Disk, path: Path) -> Report:
     return report
 
 
-def _inspect_member(disk: Disk, path: Path, report: Report) -> None:
+def _inspect_member(disk: Disk, path: Path, report: InspectionReport) -> None:
     if path.name == MARKER:
         check_marker(disk, path.parent)
     elif path.suffix == RECORD:
@@ -87,8 +87,8 @@ def _inspect_member(disk: Disk, path: Path, report: Report) -> None:
         _inspect_store(disk, path, report)
 
 
-def _inspect_store(disk: Disk, directory: Path, report: Report) -> None:
-    recovery = Recovery(disk, directory)  # This verifies the manifest, the WAL and snapshots.
+def _inspect_store(disk: Disk, directory: Path, report: InspectionReport) -> None:
+    recovery = StoreRecovery(disk, directory)  # This verifies the manifest, the WAL and snapshots.
     report.stopped_cleanly, report.torn_bytes = recovery.stopped_cleanly, recovery.torn_bytes
     report.orphans = recovery.orphans()
     for group, state in sorted(recovery.states.items()):

@@ -7,15 +7,15 @@ from functools import partial
 import trio
 
 from storage import files, formats
+from storage.context import StoreContext
 from storage.entry import Entry, Snapshot
 from storage.errors import SyncError
 from storage.ranges import IndexRanges
 from storage.records import Installed, Segment
 from storage.segments import Frame, sizes_of
-from storage.shared import Shared
 
 
-class Install:
+class SnapshotInstall:
     """Ends in `commit` or `abort`, also after cancellation.
 
     On a full disk it waits for room and then raises `OSError`, since what it has staged may be
@@ -23,7 +23,11 @@ class Install:
     """
 
     def __init__(
-        self, group: int, held_through: int, shared: Shared, switch: Callable[[Installed], None]
+        self,
+        group: int,
+        held_through: int,
+        shared: StoreContext,
+        switch: Callable[[Installed], None],
     ) -> None:
         self.held_through = held_through  # The sender sends the live entries above this.
         self._group = group
@@ -72,7 +76,7 @@ class Install:
 
     def abort(self) -> None:
         """Remove what was staged. Does nothing after `commit`."""
-        self._shared.reaper.remove_soon(map(self._shared.files.path, self._staged))
+        self._shared.remover.remove_soon(map(self._shared.files.path, self._staged))
         self._is_over, self._staged, self._buffered = True, [], []
 
     async def _stage_buffered(self) -> None:

@@ -6,7 +6,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class StorageLimits(Struct, frozen=True, kw_only=True):
     # The WAL rolls, and a checkpoint starts, at whichever of these comes first. While a
     # checkpoint runs, writes wait once the new file reaches twice this size.
     wal_file_bytes: int = 64 * MIB
@@ -19,7 +19,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     inline_snapshot_bytes: int = 4 * KIB  # A larger snapshot gets a file of its own.
     reclaim_bytes: int = 4 * MIB  # A checkpoint that gives back this much starts early.
     compaction_bytes: int = 64 * MIB  # The most that one checkpoint copies between segments.
-    ballast_bytes: int = 8 * MIB
+    reserve_bytes: int = 8 * MIB
 
     entry_cache_bytes: int = 8 * MIB
     index_cache_bytes: int = 4 * MIB

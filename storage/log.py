@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from storage import files
 from storage.cache import Shelf
+from storage.context import StoreContext
 from storage.entry import Entry, Snapshot
 from storage.errors import DamageError, StorageError
 from storage.formats import FRAME_BYTES
-from storage.install import Install
+from storage.install import SnapshotInstall
 from storage.ranges import IndexRanges
 from storage.records import (
     Change,
@@ -20,14 +21,13 @@ from storage.records import (
     Truncated,
     Voted,
 )
-from storage.shared import Shared
 from storage.state import ReplicaState, clip_segments, files_of, snapshot_size
 
 
 class ReplicaLog:
     """Once replaced or deleted, a log is inert: it ignores writes and refuses reads."""
 
-    def __init__(self, state: ReplicaState, shared: Shared) -> None:
+    def __init__(self, state: ReplicaState, shared: StoreContext) -> None:
         self.group = state.group
         self.incarnation = state.incarnation
         self.synced_index = state.last_index
@@ -180,7 +180,7 @@ class ReplicaLog:
                 self._retire_files(files_of(self.state))
                 self._shared.review(self.group)
 
-    def begin_install(self, applied_index: int) -> Install:
+    def begin_install(self, applied_index: int) -> SnapshotInstall:
         """Prepare to replace this log by a peer's snapshot. Nothing changes until `commit`."""
 
         def switch(record: Installed) -> None:
@@ -194,7 +194,7 @@ class ReplicaLog:
 
         segments = self.state.segments
         held_through = min(applied_index, segments[-1].last if segments else 0)
-        return Install(self.group, held_through, self._shared, switch)
+        return SnapshotInstall(self.group, held_through, self._shared, switch)
 
     # The rest is for the store and its maintenance.
 

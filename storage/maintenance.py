@@ -9,24 +9,24 @@ import trio
 
 from storage import files
 from storage.checkpoint import ReplicaCheckpoint
-from storage.compaction import Usage
+from storage.compaction import SegmentUsage
+from storage.context import StoreContext
 from storage.errors import DamageError, ShortageError, SyncError
 from storage.log import ReplicaLog
 from storage.records import Manifest
-from storage.recovery import Recovery, encode_manifest
-from storage.shared import Shared
+from storage.recovery import StoreRecovery, encode_manifest
 
 # Entries are applied some time after they are written, so a quiet log is looked at a few times.
 _REVIEWS_PER_CHANGE = 3
 _ROOMY_WAL_FILES = 4
 
 
-class Maintenance:
+class StoreMaintenance:
     def __init__(
         self,
-        shared: Shared,
+        shared: StoreContext,
         logs: dict[int, ReplicaLog],
-        recovery: Recovery,
+        recovery: StoreRecovery,
         want_snapshots: Callable[[list[ReplicaLog]], None],
         report_damage: Callable[[ReplicaLog, DamageError], None],
     ) -> None:
@@ -38,7 +38,7 @@ class Maintenance:
         self._stored = {record.group: record for record in recovery.manifest.replicas}
         self._found_at_start = [(logs[group], error) for group, error in recovery.damage.items()]
         self._damaged: dict[int, ReplicaLog] = {}  # Reported, and no longer compacted.
-        self._usages: dict[int, dict[int, Usage]] = {}
+        self._usages: dict[int, dict[int, SegmentUsage]] = {}
         self._recent = deque([dict(shared.changed)], maxlen=_REVIEWS_PER_CHANGE)
         self._lacks_room = False
         self._reuses_wal = False
@@ -59,7 +59,7 @@ class Maintenance:
         while self._found_at_start:
             self._note_damage(*self._found_at_start.pop())
         while True:
-            if not (any(self._recent) or self._lacks_room or self._shared.ballast.is_missing):
+            if not (any(self._recent) or self._lacks_room or self._shared.reserve.is_missing):
                 await self._asleep.park()
             if not self._is_urgent():
                 with trio.move_on_after(self._shared.limits.maintenance_period_s):
@@ -70,7 +70,7 @@ class Maintenance:
         """Returns False if there is no room for one now."""
         async with self._turn:
             self._ask_for_snapshots(self._shared.changed)
-            with self._shared.reaper.holding():
+            with self._shared.remover.holding():
                 is_done = await self._try_checkpoint()
         if not is_done and not self._lacks_room:
             self._shared.log.warning("a checkpoint is waiting for disk space")
@@ -86,8 +86,8 @@ class Maintenance:
         self._decide_on_reuse()
         if self._shared.wal.should_roll or self._lacks_room or await self._would_reclaim(recent):
             await self.checkpoint()
-        if self._shared.ballast.is_missing and not (self._lacks_room or self._shared.wal.is_full):
-            self._shared.ballast.restore()
+        if self._shared.reserve.is_missing and not (self._lacks_room or self._shared.wal.is_full):
+            self._shared.reserve.restore()
 
     def _decide_on_reuse(self) -> None:
         """Old WAL files are kept for overwriting only while there is much traffic and room."""
@@ -98,7 +98,7 @@ class Maintenance:
         self._reuses_wal = is_busy and not self._lacks_room and shared.free_bytes() >= room_bytes
         if not self._reuses_wal:
             if wal.spare:
-                shared.reaper.remove_soon([wal.spare])
+                shared.remover.remove_soon([wal.spare])
                 wal.spare = None
             wal.drop_leftovers()
 
@@ -110,7 +110,7 @@ class Maintenance:
         groups = {log.group: None for log in self._logs_of(recent) if log.state.segments}
         self._ask_for_snapshots(groups | shared.changed if wal_matters else groups)
         async with self._turn:
-            with shared.reaper.holding():
+            with shared.remover.holding():
                 parts = self._capture()
                 drain_bytes = sum(part.drain_bytes for part in parts)
                 freed_bytes = shared.wal.size_bytes - drain_bytes
@@ -184,8 +184,8 @@ class Maintenance:
 
     def _make_room(self, size_bytes: int) -> bool:
         lacking = size_bytes - self._shared.free_bytes()
-        ballast = self._shared.ballast
-        return lacking <= 0 or (lacking <= ballast.size_bytes and ballast.release())
+        reserve = self._shared.reserve
+        return lacking <= 0 or (lacking <= reserve.size_bytes and reserve.release())
 
     async def _write(
         self, parts: list[ReplicaCheckpoint], first_wal: int, groups: list[int]
@@ -202,8 +202,8 @@ class Maintenance:
             if isinstance(error, OSError) and not files.is_shortage(error):
                 raise
             written = [file for part in parts for file in part.written]
-            shared.reaper.remove_soon(map(shared.files.path, written))
-            shared.ballast.release()
+            shared.remover.remove_soon(map(shared.files.path, written))
+            shared.reserve.release()
             return False
         self._stored = stored
         return True
@@ -226,7 +226,7 @@ class Maintenance:
         shared = self._shared
         for part in parts:
             part.log.adopt(part.captured, part.stored)
-            shared.reaper.remove_soon(map(shared.files.path, part.rewritten))
+            shared.remover.remove_soon(map(shared.files.path, part.rewritten))
         drained = [
             files.numbered(shared.files.directory, number, files.WAL)
             for number in range(self._first_wal, first_wal)
@@ -234,7 +234,7 @@ class Maintenance:
         if drained and self._reuses_wal:
             shared.wal.spare = drained.pop()
             shared.reader.forget(shared.wal.spare)
-        shared.reaper.remove_soon(drained)
+        shared.remover.remove_soon(drained)
         self._first_wal, shared.wal.older_bytes = first_wal, 0
         self._usages = {group: each for group, each in self._usages.items() if group in self._logs}
         self._damaged = {group: log for group, log in self._damaged.items() if not log.is_inert}

@@ -1,6 +1,6 @@
 """Reading a store back: the manifest, then the WAL on top of it.
 
-`Recovery` only reads, so inspection shares it. `repair` is what a starting node does next.
+`StoreRecovery` only reads, so inspection shares it. `repair` is what a starting node does next.
 """
 
 import struct
@@ -46,7 +46,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return formats.wrap(formats.MANIFEST_MAGIC, records.encode(manifest))
 
 
-class Recovery:
+class StoreRecovery:
     """Raises `DamageError` if the manifest or the WAL is damaged, as that may touch any group."""
 
     def __init__(self, disk: Disk, directory: Path) -> None:

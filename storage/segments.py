@@ -13,7 +13,7 @@ from storage import files, formats, records
 from storage.disk import Buffer, Disk
 from storage.entry import Snapshot
 from storage.errors import DamageError
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.ranges import IndexRanges
 from storage.records import Segment, SnapshotFile
 from storage.state import snapshot_size
@@ -107,7 +107,7 @@ def sizes_of(frames: list[Frame]) -> Sizes:
     return {index: len(frame) for index, frame in frames}
 
 
-def fill_segments(sizes: Sizes, limits: Limits) -> Iterator[Sizes]:
+def fill_segments(sizes: Sizes, limits: StorageLimits) -> Iterator[Sizes]:
     """Divide frames among segments. Only the last may be short of full."""
     filling: Sizes = {}
     total = 0

@@ -8,11 +8,11 @@ from pathlib import Path
 import trio
 
 from storage import files
-from storage.cache import Reader
+from storage.cache import LogFileReader
 from storage.disk import Disk, Worker
 
 
-class Ballast:
+class ReservedSpace:
     """A file of nothing, given up when the disk fills so that acks and votes can be written."""
 
     def __init__(self, disk: Disk, path: Path, size_bytes: int) -> None:
@@ -46,10 +46,12 @@ class Ballast:
             self._disk.remove(self._path)
 
 
-class Reaper:
+class ObsoleteFileRemover:
     """Removes each file once the WAL batch that made it useless is synced."""
 
-    def __init__(self, disk: Disk, worker: Worker, reader: Reader, synced_ticket: int) -> None:
+    def __init__(
+        self, disk: Disk, worker: Worker, reader: LogFileReader, synced_ticket: int
+    ) -> None:
         self._disk = disk
         self._worker = worker
         self._reader = reader

@@ -9,20 +9,20 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from storage import files
-from storage.cache import EntryCache, Reader
+from storage.cache import EntryCache, LogFileReader
+from storage.context import StoreContext
 from storage.disk import Disk
 from storage.errors import DamageError, StorageError, SyncError
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.log import ReplicaLog
-from storage.maintenance import Maintenance
+from storage.maintenance import StoreMaintenance
 from storage.records import Created, Deleted, Relabelled
-from storage.recovery import Recovery, create_store
+from storage.recovery import StoreRecovery, create_store
 from storage.segments import SegmentFiles
-from storage.shared import Shared
-from storage.space import Ballast, Reaper
+from storage.space import ObsoleteFileRemover, ReservedSpace
 from storage.state import ReplicaState, files_of
 from storage.wal import Wal
-from storage.wal_file import Batch
+from storage.wal_file import WalBatch
 from storage.wal_format import split_position
 
 DAMAGED = "damaged"  # Beside the store's own directory.
@@ -36,10 +36,10 @@ class Store:
         disk: Disk,
         directory: Path,
         log: FilteringBoundLogger,
-        limits: Limits,
+        limits: StorageLimits,
         cache: EntryCache,
-        ballast: Ballast,
-        already_read: Recovery | None = None,
+        reserve: ReservedSpace,
+        already_read: StoreRecovery | None = None,
     ) -> None:
         # After each batch, with the logs that had a write in it.
         self.on_synced: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
@@ -50,14 +50,14 @@ class Store:
 
         recovery = _recover(disk, directory, already_read, log)
         self._shared = self._assemble(
-            SegmentFiles(disk, directory), recovery, log, limits, cache, ballast
+            SegmentFiles(disk, directory), recovery, log, limits, cache, reserve
         )
         self._wal = self._shared.wal
         self.sync_latencies = self._wal.sync_latencies
         self.logs = {
             group: ReplicaLog(state, self._shared) for group, state in recovery.states.items()
         }
-        self._maintenance = Maintenance(
+        self._maintenance = StoreMaintenance(
             self._shared,
             self.logs,
             recovery,
@@ -110,7 +110,7 @@ class Store:
     def relabel(self, group: int, label: bytes) -> None:
         """Durable with the next write of any kind, or once the WAL has been idle a moment."""
         self.logs[group].state.apply(change := Relabelled(label))
-        self._wal.add_rider(group, change)
+        self._wal.add_deferred_record(group, change)
         self._shared.changed[group] = None
 
     def set_aside(self, group: int) -> Path:
@@ -139,7 +139,12 @@ class Store:
         Cancellation loses nothing: `close` still writes what is queued.
         """
         shared = self._shared
-        tasks = self._wal.run, self._wal.follow_last_batch, shared.reaper.run, self._maintenance.run
+        tasks = (
+            self._wal.run,
+            self._wal.follow_last_batch,
+            shared.remover.run,
+            self._maintenance.run,
+        )
         async with self._running:
             with self._run_scope:  # Already cancelled, if `close` came first.
                 async with trio.open_nursery() as nursery:
@@ -176,26 +181,26 @@ class Store:
     def _assemble(
         self,
         segment_files: SegmentFiles,
-        recovery: Recovery,
+        recovery: StoreRecovery,
         log: FilteringBoundLogger,
-        limits: Limits,
+        limits: StorageLimits,
         cache: EntryCache,
-        ballast: Ballast,
-    ) -> Shared:
+        reserve: ReservedSpace,
+    ) -> StoreContext:
         disk, directory = segment_files.disk, segment_files.directory
-        worker, reader = disk.worker(), Reader(segment_files, limits)
+        worker, reader = disk.worker(), LogFileReader(segment_files, limits)
         with_segments = {group: None for group, each in recovery.states.items() if each.segments}
-        return Shared(
+        return StoreContext(
             limits=limits,
             log=log,
             files=segment_files,
             file_numbers=itertools.count(recovery.next_file_number),
             worker=worker,
-            wal=Wal(disk, directory, recovery.end, ballast, limits, log, self._note_synced),
+            wal=Wal(disk, directory, recovery.end, reserve, limits, log, self._note_synced),
             cache=cache,
             reader=reader,
-            reaper=Reaper(disk, worker, reader, recovery.end.last_sequence),
-            ballast=ballast,
+            remover=ObsoleteFileRemover(disk, worker, reader, recovery.end.last_sequence),
+            reserve=reserve,
             changed=recovery.replayed | with_segments,
             review=self._review,
         )
@@ -212,11 +217,11 @@ class Store:
             self._wal.fail(SyncError(self._shared.files.directory, error))
         others.cancel()
 
-    def _note_synced(self, batch: Batch) -> None:
+    def _note_synced(self, batch: WalBatch) -> None:
         logs = [self.logs[group] for group in batch.groups if group in self.logs]
         for log in logs:
             log.note_synced(batch.sequence)
-        self._shared.reaper.note_synced(batch.sequence)
+        self._shared.remover.note_synced(batch.sequence)
         self._maintenance.note_activity(batch.groups)
         if logs:
             self.on_synced(logs)
@@ -227,12 +232,12 @@ class Store:
 
 
 def _recover(
-    disk: Disk, directory: Path, already_read: Recovery | None, log: FilteringBoundLogger
-) -> Recovery:
+    disk: Disk, directory: Path, already_read: StoreRecovery | None, log: FilteringBoundLogger
+) -> StoreRecovery:
     if not disk.exists(directory):
         create_store(disk, directory)
     files.sync_directory(disk, directory.parent)
-    recovery = already_read or Recovery(disk, directory)
+    recovery = already_read or StoreRecovery(disk, directory)
     if recovery.torn_bytes:
         log.warning(
             "dropped the torn end of the WAL",

@@ -17,10 +17,10 @@ from storage.disk import Disk
 from storage.entry import Entry
 from storage.errors import StorageError, SyncError
 from storage.formats import FRAME_BYTES, FRAME_FIELDS, frame_prefix
-from storage.latency import Latencies
-from storage.limits import Limits
-from storage.space import Ballast
-from storage.wal_file import Batch, WalFile
+from storage.latency import LatencyHistogram
+from storage.limits import StorageLimits
+from storage.space import ReservedSpace
+from storage.wal_file import WalBatch, WalFile
 from storage.wal_format import FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
@@ -44,14 +44,14 @@ class Wal:
         disk: Disk,
         directory: Path,
         end: WalEnd,
-        ballast: Ballast,
-        limits: Limits,
+        reserve: ReservedSpace,
+        limits: StorageLimits,
         log: FilteringBoundLogger,
-        on_synced: Callable[[Batch], None],
+        on_synced: Callable[[WalBatch], None],
     ) -> None:
         self._disk = disk
         self._directory = directory
-        self._ballast = ballast
+        self._reserve = reserve
         self._limits = limits
         self._log = log
         self._on_synced = on_synced
@@ -68,12 +68,14 @@ class Wal:
         self.written_bytes = 0
         self.spare: Path | None = None  # A file that nothing needs, for the next roll to reuse.
         self.is_full = False
-        self.sync_latencies = Latencies()
+        self.sync_latencies = LatencyHistogram()
         self.failure: StorageError | None = None
 
-        self._queue: deque[Batch] = deque()  # Unsynced, oldest first.
-        self._open: Batch | None = None  # The last of the queue, while it takes records.
-        self._riders: dict[int, records.Record] = {}  # By group. They open the next batch.
+        self._queue: deque[WalBatch] = deque()  # Unsynced, oldest first.
+        self._open: WalBatch | None = None  # The last of the queue, while it takes records.
+        self._deferred_records: dict[
+            int, records.Record
+        ] = {}  # By group. They open the next batch.
         self._is_writing = False
         self._is_throttled = False
         self._needs_successor = end.needs_successor
@@ -111,12 +113,12 @@ class Wal:
         header = RECORD_HEADER.pack(wal_format.CHANGE_RECORD, group, len(payload))
         self._add(group, (header, payload), len(payload))
 
-    def add_rider(self, group: int, record: records.Record) -> None:
+    def add_deferred_record(self, group: int, record: records.Record) -> None:
         """A record that is not worth a sync of its own. A group's later one replaces it."""
         if self._open:
             self.add_record(group, record)
         else:
-            self._riders[group] = record
+            self._deferred_records[group] = record
             self._awaiting_progress.unpark_all()
 
     def unsynced_entry(self, position: int) -> Entry | None:
@@ -160,17 +162,17 @@ class Wal:
     async def follow_last_batch(self) -> None:
         """Once idle, write an empty batch: then damage to the last one cannot pass for a tear."""
         while True:
-            if not (self._needs_successor or self._riders):
+            if not (self._needs_successor or self._deferred_records):
                 await self._awaiting_progress.park()
             ticket = self.last_ticket
             await trio.sleep(self._limits.idle_batch_after_s)
             is_idle = self.synced_ticket == self.last_ticket == ticket
-            if is_idle and (self._needs_successor or self._riders):
+            if is_idle and (self._needs_successor or self._deferred_records):
                 self._begin_batch()
 
     async def flush(self, *, wait_for_room: bool = True) -> None:
         """Return once all that is queued now is synced, writing it if nobody else is."""
-        if self._riders:
+        if self._deferred_records:
             self._begin_batch()
         ticket = self.last_ticket
         while self.synced_ticket < ticket and not self.failure:
@@ -198,7 +200,7 @@ class Wal:
             self._file.close()
             self._worker.close()
 
-    def _add(self, group: int, parts: tuple[bytes, ...], size: int) -> Batch:
+    def _add(self, group: int, parts: tuple[bytes, ...], size: int) -> WalBatch:
         batch = self._open or self._begin_batch()
         batch.parts += parts
         batch.groups[group] = None
@@ -208,13 +210,13 @@ class Wal:
         self._record_count += 1
         return batch
 
-    def _begin_batch(self) -> Batch:
+    def _begin_batch(self) -> WalBatch:
         self.last_ticket += 1
-        batch = self._open = Batch(self.number, self._offset, self.last_ticket)
+        batch = self._open = WalBatch(self.number, self._offset, self.last_ticket)
         self._offset += batch.size
         self._queue.append(batch)
-        while self._riders:
-            self.add_record(*self._riders.popitem())
+        while self._deferred_records:
+            self.add_record(*self._deferred_records.popitem())
         if self._awaiting_work:
             self._awaiting_work.unpark()
         return batch
@@ -250,14 +252,14 @@ class Wal:
                 self._awaiting_progress.unpark_all()
         return True
 
-    def _recover_from(self, error: OSError, batch: Batch) -> bool:
+    def _recover_from(self, error: OSError, batch: WalBatch) -> bool:
         """Returns whether there is any point in going on at once."""
         if not files.is_shortage(error):
             self.fail(SyncError(files.numbered(self._directory, batch.number, files.WAL), error))
             return True
         if self._remove_spares():
             return True
-        if self._ballast.release():
+        if self._reserve.release():
             self._log.warning("the disk is full: using its reserve", cause=error.strerror)
             return True
         if not self.is_full:
@@ -267,7 +269,7 @@ class Wal:
 
     def _remove_spares(self) -> bool:
         """Returns whether that made room."""
-        holders: list[Wal | Batch] = [self, *self._queue]
+        holders: list[Wal | WalBatch] = [self, *self._queue]
         spares = [holder.spare for holder in holders if holder.spare]
         for holder in holders:
             holder.spare = None
@@ -275,7 +277,7 @@ class Wal:
             self._disk.remove(spare)
         return bool(spares)
 
-    def _finish(self, batch: Batch) -> None:
+    def _finish(self, batch: WalBatch) -> None:
         self._queue.popleft()
         self.synced_ticket = batch.sequence
         self.written_bytes += batch.size

@@ -14,7 +14,7 @@ from storage.wal_format import BATCH_HEADER_BYTES, END_MARK, FIRST_BATCH_OFFSET,
 _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
 
 
-class Batch:
+class WalBatch:
     def __init__(self, number: int, offset: int, sequence: int) -> None:
         self.number = number
         self.offset = offset
@@ -41,7 +41,7 @@ class WalFile:
     def has_leftovers(self) -> bool:
         return self._end < self._leftovers_end
 
-    def write(self, batch: Batch, parts: list[bytes]) -> None:
+    def write(self, batch: WalBatch, parts: list[bytes]) -> None:
         """May be called again after a shortage, since that always comes before the sync."""
         if (batch.drops_leftovers or batch.kind is BatchKind.STOP) and self.has_leftovers:
             self._drop_leftovers()
@@ -62,7 +62,7 @@ class WalFile:
         else:
             self._size, self._leftovers_end = self._end, 0
 
-    def _seal(self, batch: Batch, parts: list[bytes]) -> None:
+    def _seal(self, batch: WalBatch, parts: list[bytes]) -> None:
         """The next file comes first, so a sealed file without a successor means one was lost."""
         path = files.numbered(self._path.parent, batch.number + 1, files.WAL)
         header = wal_format.encode_file_header(batch.number + 1, batch.sequence + 1)
@@ -93,7 +93,7 @@ class WalFile:
         files.sync_directory(self._disk, path.parent)
         return True
 
-    def _write_and_sync(self, batch: Batch, parts: list[bytes]) -> None:
+    def _write_and_sync(self, batch: WalBatch, parts: list[bytes]) -> None:
         buffers, end = parts, batch.offset + batch.size
         if end < self._leftovers_end:
             buffers = [*parts, END_MARK]

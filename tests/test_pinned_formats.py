@@ -10,17 +10,17 @@ from pathlib import Path
 
 from msgspec import inspect
 
-from broker.catalog import catalog, changes
-from broker.queues import machine as queue_machine
-from broker.queues import operations as queue_operations
-from broker.streams import machine as stream_machine
-from broker.streams import operations as stream_operations
-from broker.streams.index import Block
-from broker.successors import _Origin
+from broker.catalog import catalog, changes, results
+from broker.queues.fifo import machine as queue_machine
+from broker.queues.fifo import operations as queue_operations
+from broker.queues.stream import machine as stream_machine
+from broker.queues.stream import operations as stream_operations
+from broker.queues.stream.index import Block
+from broker.queues.successors import _Origin
 from cluster import cluster, identity, joining, messenger, metadata, sync_marks, unleased_writes
 from cluster.links import handshake
 from cluster.messenger import Procedure, Signal
-from raft import sessions, transfer
+from raft import sessions, snapshot_protocol
 from raft.config import Configuration
 from raft.machine import Notice, Request
 from storage import records
@@ -33,7 +33,7 @@ ROOTS = {
     "wal record": records.Record,
     "manifest": records.Manifest,
     "snapshot": Snapshot,
-    "identity": identity.Identity,
+    "identity": identity.NodeIdentity,
     "sync marks": sync_marks.StoredMarks,
     "metadata label": cluster._MetadataLabel,
     "queue label": unleased_writes._MarkedLabel,
@@ -43,23 +43,23 @@ ROOTS = {
     "notice": Notice,
     "sessions": sessions._StoredState,
     "metadata operation": metadata.Operation,
-    "metadata notice": metadata.Outcome | metadata.Revoked,
+    "metadata notice": metadata.ChangeResult | metadata.NodeAbandoned,
     "metadata state": metadata._State,
     "catalog change": changes.Change,
-    "catalog result": changes.Result,
+    "catalog result": results.CatalogResult,
     "catalog state": catalog._Stored,
     "queue operation": queue_operations.Operation,
     "queue notice": queue_operations.Notice,
     "queue state": queue_machine._Stored,
     "stream operation": stream_operations.Operation,
     "stream notice": stream_operations.Notice,
-    "stream state": stream_machine.State,
+    "stream state": stream_machine.StreamState,
     "stream block": Block,
     "greeting": handshake.Greeting,
     "disk report": sync_marks.DiskReport,
     "packet": messenger._Packet,
     "join answer": joining._Answer,
-    "snapshot transfer": transfer.Step,
+    "snapshot transfer": snapshot_protocol.TransferMessage,
 }
 
 

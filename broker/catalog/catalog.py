@@ -6,7 +6,6 @@ from typing import TypeVar, assert_never
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from broker.amqp.errors import AmqpError, Reply
 from broker.catalog import changes
 from broker.catalog.records import (
     Binding,
@@ -18,9 +17,11 @@ from broker.catalog.records import (
     UserRecord,
     VHostRecord,
 )
+from broker.catalog.results import CatalogResult
 from broker.catalog.vhost import VHost
-from cluster.registry import Registry
-from raft.machine import Context
+from broker.model.errors import BrokerError, NotFoundError
+from cluster.interface import METADATA_GROUP, Registry
+from raft.machine import ApplyContext
 
 DEFAULT_VHOST = "/"
 
@@ -53,7 +54,7 @@ def _put(records: dict[K, V], key: K, record: V) -> bool:
     return is_new
 
 
-def _create_group(registry: Registry, siting: changes.Siting, is_durable: bool) -> int:
+def _create_group(registry: Registry, siting: changes.PlacementRequest, is_durable: bool) -> int:
     return registry.create_group(
         siting.kind, siting.voters, siting.reachable, siting.first, is_durable
     ).id
@@ -76,25 +77,31 @@ class Catalog:
 
     def vhost(self, name: str) -> VHost:
         if name not in self.vhosts:
-            raise AmqpError(Reply.NOT_FOUND, f"vhost '{name}' not found")
+            raise NotFoundError(f"vhost '{name}' not found")
         return self.vhosts[name]
 
     def user(self, name: str) -> UserRecord:
         if name not in self.users:
-            raise AmqpError(Reply.NOT_FOUND, f"user '{name}' not found")
+            raise NotFoundError(f"user '{name}' not found")
         return self.users[name]
 
-    def apply(self, context: Context, registry: Registry, change: bytes) -> bytes:
+    def describe_group(self, group: int) -> str:
+        """What a Raft group is for, in words for operators."""
+        if group == METADATA_GROUP:
+            return "the cluster's metadata"
+        return str(self.queues.get(group) or self.delayed_exchanges.get(group) or f"group {group}")
+
+    def apply(self, context: ApplyContext, registry: Registry, change: bytes) -> bytes:
         """A change that is refused alters no record, but those before it in a batch stand."""
         try:
-            result = changes.Result(self.make(context.node, registry, _decode_change(change)))
-        except AmqpError as error:
-            result = changes.Result(error=(error.reply, error.text.partition(" - ")[2]))
+            result = CatalogResult(self.make(context.node, registry, _decode_change(change)))
+        except BrokerError as error:
+            result = CatalogResult.refusal(error)
         self._sweep_delayed_exchanges(registry)
         return msgpack.encode(result)
 
     def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
-        """Make a change that `node` asked for, or raise AmqpError."""
+        """Make a change that `node` asked for, or raise BrokerError."""
         if isinstance(change, changes.Batch):
             return sum(self.make(node, registry, each) for each in change.changes) > 0
         if isinstance(change, changes.AccessChange):
@@ -160,7 +167,7 @@ class Catalog:
         assert_never(change)
 
     def _declare_exchange(
-        self, registry: Registry, record: ExchangeRecord, siting: changes.Siting | None
+        self, registry: Registry, record: ExchangeRecord, siting: changes.PlacementRequest | None
     ) -> bool:
         vhost = self.vhost(record.vhost)
         if record.type == "topic" and vhost.topic_permissions:  # They may apply to it from now on.
@@ -220,7 +227,7 @@ class Catalog:
         return True
 
     def _create_queue(
-        self, node: str, registry: Registry, queue: QueueRecord, siting: changes.Siting
+        self, node: str, registry: Registry, queue: QueueRecord, siting: changes.PlacementRequest
     ) -> bool:
         if queue.name in self.vhost(queue.vhost).queues:
             return False

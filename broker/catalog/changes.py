@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from broker.catalog.records import (
     Binding,
+    ConnectionId,
     ExchangeRecord,
-    Owner,
     Permission,
     PolicyRecord,
     QueueRecord,
@@ -29,7 +29,7 @@ class DeleteExchange(Struct, tag="DeleteExchange"):
     if_unused: bool
 
 
-class Siting(Struct):
+class PlacementRequest(Struct):
     """Where a new queue's replicas should go, as the declaring node sees things."""
 
     kind: str
@@ -40,14 +40,16 @@ class Siting(Struct):
 
 class DeclareExchange(Struct, tag="DeclareExchange"):
     exchange: ExchangeRecord
-    siting: Siting | None = None  # Of the group in which a delayed exchange keeps its messages.
+    siting: PlacementRequest | None = (
+        None  # Of the group in which a delayed exchange keeps its messages.
+    )
 
 
 class CreateQueue(Struct, tag="CreateQueue"):
     """Does nothing if the name is taken: the declarer then compares the two."""
 
     queue: QueueRecord
-    siting: Siting
+    siting: PlacementRequest
 
 
 class DeleteQueue(Struct, tag="DeleteQueue"):
@@ -57,7 +59,7 @@ class DeleteQueue(Struct, tag="DeleteQueue"):
 
 
 class DeleteOwnedQueues(Struct, tag="DeleteOwnedQueues"):
-    owner: Owner
+    owner: ConnectionId
 
 
 class Bind(Struct, tag="Bind"):
@@ -88,11 +90,11 @@ class DeleteUser(Struct, tag="DeleteUser"):
     name: str
 
 
-Holder = Literal["vhost", "user"]
+LimitScope = Literal["vhost", "user"]
 
 
 class SetLimit(Struct, tag="SetLimit"):
-    holder: Holder
+    holder: LimitScope
     name: str
     limit: str
     value: int | None
@@ -142,7 +144,7 @@ AccessChange = (
     | PutTopicPermission
     | DeleteTopicPermissions
 )
-Single = (
+SingleChange = (
     Bootstrap
     | DeclareExchange
     | DeleteExchange
@@ -164,12 +166,7 @@ Single = (
 class Batch(Struct, tag="Batch"):
     """Several changes in one entry. One that is refused ends it, and those before it stand."""
 
-    changes: list[Single]
+    changes: list[SingleChange]
 
 
-Change = Single | Batch
-
-
-class Result(Struct):
-    changed: bool = False  # For a change that puts or sets something: whether it is new.
-    error: tuple[int, str] | None = None  # An AMQP reply code, and the cause.
+Change = SingleChange | Batch

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import regex
 
-from broker.amqp.errors import AmqpError, Reply
+from broker.model.errors import BrokerError, InvalidRequestError
 
 MAX_PATTERN_CHARACTERS = 4096
 MAX_UNROLLED_CHARACTERS = 200_000
@@ -25,7 +25,7 @@ _COUNTED_REPEAT = regex.compile(r"(?<=(?P<before>.))\{0*(?P<least>\d{1,12})[\d,]
 
 class Pattern:
     def __init__(self, text: str) -> None:
-        """Raises AmqpError for a pattern that is malformed, or too costly to compile."""
+        """Raises BrokerError for a pattern that is malformed, or too costly to compile."""
         self.text = text
         self._retries = 0
         if len(text) > MAX_PATTERN_CHARACTERS:
@@ -54,7 +54,7 @@ class Pattern:
                 return self._search(name, timeout=RETRY_TIMEOUT_S, concurrent=False) is not None
         return None
 
-    def too_slow(self, name: str) -> AmqpError:
+    def too_slow(self, name: str) -> BrokerError:
         return _invalid(self.text, f"it backtracks too much on the name {name!r}")
 
 
@@ -67,5 +67,5 @@ def _unrolled_size(text: str) -> int:
     return (len(text) + sum(of_atoms)) * math.prod(of_groups)
 
 
-def _invalid(text: str, problem: str) -> AmqpError:
-    return AmqpError(Reply.PRECONDITION_FAILED, f"invalid pattern {text[:80]!r}: {problem}")
+def _invalid(text: str, problem: str) -> BrokerError:
+    return InvalidRequestError(f"invalid pattern {text[:80]!r}: {problem}")

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from broker.amqp.fields import decode_table
 from broker.catalog.catalog import Catalog
 from broker.catalog.patterns import Pattern
 from broker.catalog.policy_keys import APPLY_TO, EXCHANGE, Definition, can_follow, merge
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
+from broker.formats.tables import decode_table
 
 CACHED_NAMES = 200_000
 
 
-class Applied(NamedTuple):
+class AppliedPolicies(NamedTuple):
     policy: str | None
     operator_policy: str | None
     definition: Definition
 
 
-NOTHING_APPLIED = Applied(None, None, {})
+NOTHING_APPLIED = AppliedPolicies(None, None, {})
 
 
 class _Compiled(NamedTuple):
@@ -33,9 +33,9 @@ class PolicyMatcher:
         self._version = -1
         self._compiled: dict[PolicyRecord, _Compiled] = {}
         self._ranked: dict[tuple[str, bool], list[_Compiled]] = {}
-        self._applied: dict[tuple[str, str, str], Applied] = {}
+        self._applied: dict[tuple[str, str, str], AppliedPolicies] = {}
 
-    def applied_to(self, catalog: Catalog, record: QueueRecord | ExchangeRecord) -> Applied:
+    def applied_to(self, catalog: Catalog, record: QueueRecord | ExchangeRecord) -> AppliedPolicies:
         self._refresh(catalog)
         kind = record.type if isinstance(record, QueueRecord) else EXCHANGE
         key = record.vhost, kind, record.name
@@ -68,14 +68,14 @@ class PolicyMatcher:
             ranked = self._ranked.setdefault((record.vhost, record.is_operator), [])
             ranked.append(self._compiled[record])
 
-    def _resolve(self, vhost: str, kind: str, name: str) -> Applied:
+    def _resolve(self, vhost: str, kind: str, name: str) -> AppliedPolicies:
         user, operator = (
             next((p for p in self._matching(vhost, name, is_operator) if _suits(p, kind)), None)
             for is_operator in (False, True)
         )
         if not name or not (user or operator):  # The default exchange takes no policy.
             return NOTHING_APPLIED
-        return Applied(
+        return AppliedPolicies(
             user.record.name if user else None,
             operator.record.name if operator else None,
             merge(user.definition if user else {}, operator.definition if operator else {}),

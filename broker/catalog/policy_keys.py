@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from broker.amqp.errors import AmqpError, Reply
+from broker.model.errors import BrokerError, InvalidRequestError
 
 MAX_MILLISECONDS = 315_360_000_000  # Ten years, as in RabbitMQ.
 
@@ -162,5 +162,5 @@ def _require(name: str, value: Any, values: Values) -> None:
         raise _invalid(name, f"expected {values.expected}, not {value!r:.80}")
 
 
-def _invalid(name: str, problem: str) -> AmqpError:
-    return AmqpError(Reply.PRECONDITION_FAILED, f"invalid policy key '{name}': {problem}")
+def _invalid(name: str, problem: str) -> BrokerError:
+    return InvalidRequestError(f"invalid policy key '{name}': {problem}")

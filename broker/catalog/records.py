@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table, decode_table
+from broker.formats.tables import Table, decode_table
+from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError, QueueLockedError
 
 
 class UserRecord(Struct, frozen=True):
@@ -52,7 +52,7 @@ class PolicyRecord(Struct, frozen=True):
     is_operator: bool = False
 
 
-class Owner(Struct, frozen=True):
+class ConnectionId(Struct, frozen=True):
     """The connection that an exclusive queue belongs to."""
 
     node: str
@@ -93,7 +93,7 @@ class QueueRecord(Struct, frozen=True):
     type: str
     durable: bool = True
     auto_delete: bool = False
-    owner: Owner | None = None
+    owner: ConnectionId | None = None
     arguments: bytes = b""
     group: int = 0  # Given when it is created. A later queue of the same name has another.
 
@@ -104,7 +104,7 @@ class QueueRecord(Struct, frozen=True):
     def survives_restart(self) -> bool:
         return self.durable and self.owner is None
 
-    def require_access(self, client: Owner | None) -> None:
+    def require_access(self, client: ConnectionId | None) -> None:
         if self.owner is not None and self.owner != client:
             raise self._locked()
 
@@ -120,9 +120,8 @@ class QueueRecord(Struct, frozen=True):
                 if key != "x-queue-type":
                     _require_same(self, key, received.get(key), current.get(key))
 
-    def _locked(self) -> AmqpError:
-        return AmqpError(
-            Reply.RESOURCE_LOCKED,
+    def _locked(self) -> BrokerError:
+        return QueueLockedError(
             f"cannot obtain exclusive access to locked {self}. It was declared on another "
             "connection, or with another value of the exclusive flag",
         )
@@ -149,14 +148,13 @@ def describe(kind: str, name: str, vhost: str) -> str:
     return f"{kind} '{name}' in vhost '{vhost}'"
 
 
-def not_found(kind: str, name: str, vhost: str) -> AmqpError:
-    return AmqpError(Reply.NOT_FOUND, f"no {describe(kind, name, vhost)}")
+def not_found(kind: str, name: str, vhost: str) -> BrokerError:
+    return NotFoundError(f"no {describe(kind, name, vhost)}")
 
 
 def _require_same(subject: object, key: str, received: object, current: object) -> None:
     if received != current:
-        raise AmqpError(
-            Reply.PRECONDITION_FAILED,
+        raise InvalidRequestError(
             f"inequivalent arg '{key}' for {subject}: "
             f"received {_shown(received)} but current is {_shown(current)}",
         )

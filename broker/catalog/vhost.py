@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import decode_table
 from broker.catalog.records import (
     Binding,
     Destination,
@@ -15,6 +13,8 @@ from broker.catalog.records import (
     VHostRecord,
     not_found,
 )
+from broker.formats.tables import decode_table
+from broker.model.errors import InvalidRequestError
 from broker.routing import Matcher, matcher_for
 
 STANDARD_EXCHANGES = {
@@ -66,8 +66,7 @@ class VHost:
     def require_room_for(self, queue: str, count: int = 1) -> None:
         limit = self.record.limits.get("max-queues")
         if limit is not None and len(self.queues) + count > limit:
-            raise AmqpError(
-                Reply.PRECONDITION_FAILED,
+            raise InvalidRequestError(
                 f'cannot declare queue "{queue}": '
                 f'queue limit in vhost "{self.name}" ({limit}) is reached',
             )
@@ -93,7 +92,7 @@ class VHost:
         if exchange is None:
             return False
         if if_unused and exchange.bindings:
-            raise AmqpError(Reply.PRECONDITION_FAILED, f"{exchange.record} in use")
+            raise InvalidRequestError(f"{exchange.record} in use")
         for binding in list(exchange.bindings):
             self._detach(binding)
         del self.exchanges[name]

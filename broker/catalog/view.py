@@ -1,4 +1,4 @@
-"""This node's window on the catalog: read it, catch up with it, change it."""
+"""This node's copy of the catalog: reading it, catching up with it and changing it."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,17 +7,15 @@ from typing import TypeVar
 import trio
 from msgspec import msgpack
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.auth import Logins
 from broker.catalog.catalog import Catalog
-from broker.catalog.changes import Change, Result
+from broker.catalog.changes import Change
 from broker.catalog.patterns import Pattern
-from broker.catalog.policies import Applied, PolicyMatcher
+from broker.catalog.policies import AppliedPolicies, PolicyMatcher
 from broker.catalog.policy_keys import Definition
-from broker.catalog.quotas import Quotas
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
-from cluster.cluster import Cluster
-from cluster.metadata import ChangeCatalog
+from broker.catalog.results import CatalogResult
+from broker.model.errors import BrokerError, NotFoundError, UnavailableError
+from cluster.interface import ChangeCatalog, MetadataView, NodeHealth
 
 CATCH_UP_TIMEOUT_S = 5
 CHANGE_TIMEOUT_S = 15
@@ -27,21 +25,31 @@ T = TypeVar("T")
 
 
 class CatalogView:
-    def __init__(self, cluster: Cluster[Catalog]) -> None:
-        self._cluster = cluster
+    """Reads this node's copy of the catalog, brings it up to date, and submits changes to it."""
+
+    def __init__(self, metadata: MetadataView[Catalog], health: NodeHealth) -> None:
+        self.on_change = metadata.on_change  # Listeners, called after any change of the metadata.
+        self._metadata, self._health = metadata, health
         self._policies = PolicyMatcher()
-        self.logins = Logins(lambda: cluster.catalog)
-        self.quotas = Quotas(cluster)
         self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
         self._waits: dict[trio.CancelScope, None] = {}  # Those that end when the node is cut off.
-        cluster.on_watch.append(self._end_waits_if_cut_off)
+        health.on_check.append(self._end_waits_if_cut_off)
 
     @property
     def now(self) -> Catalog:
         """Not to be kept across an await."""
-        return self._cluster.catalog
+        return self._metadata.catalog
 
-    def policies_of(self, record: QueueRecord | ExchangeRecord) -> Applied:
+    @property
+    def applied_index(self) -> int:
+        return self._metadata.applied_index
+
+    @property
+    def has_joined(self) -> bool:
+        """False while this node is starting, and its copy is not yet fit to serve from."""
+        return self._metadata.has_joined
+
+    def policies_of(self, record: QueueRecord | ExchangeRecord) -> AppliedPolicies:
         return self._policies.applied_to(self.now, record)
 
     def definition_for(self, record: QueueRecord | ExchangeRecord) -> Definition:
@@ -58,25 +66,23 @@ class CatalogView:
     async def catch_up(self) -> bool:
         """False if the metadata leader cannot be reached in time."""
         with trio.move_on_after(CATCH_UP_TIMEOUT_S):
-            await self._cluster.catch_up()
+            await self._metadata.catch_up()
             return True
         return False
 
     @property
     def is_current(self) -> bool:
         """Whether it is known to have every change that any client has been told of."""
-        return self._cluster.lease.is_held
+        return self._metadata.lease.is_held
 
     @property
     def is_cut_off(self) -> bool:
-        lookout = self._cluster.lookout
-        return lookout.is_cut_off and not lookout.has_leader
+        return self._health.is_cut_off and not self._health.has_metadata_leader
 
     @property
     def may_confirm_by_name(self) -> bool:
         """Whether a publish that names its queue is confirmed even though the view may be old."""
-        lookout = self._cluster.lookout
-        return lookout.is_cut_off and not lookout.is_paused
+        return self._health.is_cut_off and not self._health.is_paused
 
     async def catch_up_unless_cut_off(self) -> bool:
         if self.is_cut_off:
@@ -100,16 +106,14 @@ class CatalogView:
     async def wait_for_other_nodes(self) -> None:
         """Before answering a declare or bind that another client has only just made."""
         if not self.is_cut_off:
-            await self._cluster.wait_for_catalog_changes()
+            await self._metadata.wait_for_catalog_changes()
 
     async def find(self, look: Callable[[Catalog], T]) -> T:
-        """What `look` finds. Before its NOT_FOUND is believed, this node catches up."""
+        """What `look` finds. Before its NotFoundError is believed, this node catches up."""
         try:
             return look(self.now)
-        except AmqpError as error:
-            if error.reply is not Reply.NOT_FOUND:
-                raise
-        await self.require_current()
+        except NotFoundError:
+            await self.require_current()
         return look(self.now)
 
     async def require_current(self) -> None:
@@ -119,21 +123,20 @@ class CatalogView:
     async def change(self, change: Change) -> bool:
         """Whether anything changed. Returns once every reachable node knows."""
         with trio.move_on_after(CHANGE_TIMEOUT_S):
-            result = msgpack.decode(await self._cluster.change(wrap(change)), type=Result)
-            if result.error:
-                raise AmqpError(Reply(result.error[0]), result.error[1])
+            result = msgpack.decode(await self._metadata.change(wrap(change)), type=CatalogResult)
+            result.raise_if_refused()
             return result.changed
         raise _no_majority("a change, which may still take effect,")
 
     def submit(self, change: Change) -> None:
         """Make a change without waiting for it."""
-        self._cluster.submit(wrap(change))
+        self._metadata.submit(wrap(change))
 
 
 def wrap(change: Change) -> ChangeCatalog:
     return ChangeCatalog(msgpack.encode(change))
 
 
-def _no_majority(what: str) -> AmqpError:
+def _no_majority(what: str) -> BrokerError:
     detail = f"{what} timed out: this node cannot reach a majority of the cluster"
-    return AmqpError(Reply.INTERNAL_ERROR, detail)
+    return UnavailableError(detail)

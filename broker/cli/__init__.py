@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 # Each is the function of that name in the module of that name.

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 DEFAULT_URL = "http://127.0.0.1:15672"
 CONNECT_TIMEOUT_S = 5

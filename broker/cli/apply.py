@@ -10,7 +10,7 @@ from broker.cli.api import Json, RefusalError
 from broker.cli.documents import Document, read_documents
 from broker.cli.manifests import Entry
 from broker.cli.remote import Remote, RemoteCommand, common_options
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 # The cluster calls an entry by its place in the request, as in "queues[3] (name 'jobs')".
 _LABEL = re.compile(r"(\w+)\[(\d+)\]")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 from broker.textfiles import MAX_FILE_BYTES, decode_text, read_text
 
 MAX_VALUES = 1_000_000  # In one YAML document, with its aliases written out.

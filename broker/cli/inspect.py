@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 if TYPE_CHECKING:
-    from storage.inspection import Report
+    from storage.inspection import InspectionReport
 
 _HEADINGS = ("group", "term", "snapshot at", "last index", "entries kept", "segments", "bytes")
 
@@ -36,19 +36,19 @@ def inspect(data_dir: Path) -> None:
     sys.exit(0 if report.is_healthy else 1)
 
 
-def _identity(report: "Report") -> Iterator[str]:
+def _identity(report: "InspectionReport") -> Iterator[str]:
     from msgspec import msgpack
 
-    from cluster.identity import RECORD_NAME, Identity
+    from cluster.identity import RECORD_NAME, NodeIdentity
 
     if RECORD_NAME in report.records:
-        node = msgpack.decode(report.records[RECORD_NAME], type=Identity)
+        node = msgpack.decode(report.records[RECORD_NAME], type=NodeIdentity)
         cluster = f"cluster {node.founding.cluster_id}" if node.founding else "no cluster yet"
         yield f"Node {node.name} (id {node.node_id}), in {cluster}."
     yield f"Format version {report.format_version}."
 
 
-def _replicas(report: "Report") -> Iterator[str]:
+def _replicas(report: "InspectionReport") -> Iterator[str]:
     if not report.replicas:
         return
     rows: list[tuple[str, ...]] = [_HEADINGS]
@@ -65,7 +65,7 @@ def _replicas(report: "Report") -> Iterator[str]:
     yield f"The node {'stopped' if report.stopped_cleanly else 'did not stop'} cleanly."
 
 
-def _findings(report: "Report") -> Iterator[str]:
+def _findings(report: "InspectionReport") -> Iterator[str]:
     if report.torn_bytes:
         yield f"The next start drops a torn write of {report.torn_bytes:,} bytes from the WAL."
     for path in report.orphans:

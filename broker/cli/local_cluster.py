@@ -17,8 +17,8 @@ from urllib.parse import quote
 
 import click
 
-from broker import settings
-from broker.errors import FatalError
+from broker.model.errors import FatalError
+from broker.node import settings
 from broker.textfiles import printable
 from cluster.network import Address
 

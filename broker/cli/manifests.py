@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from broker.cli.api import Json
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 API_VERSION = "rabbitmq.com/v1beta1"
 

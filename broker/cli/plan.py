@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker.sizes import parse_size
+from broker.node.sizes import parse_size
 
 if TYPE_CHECKING:
-    from broker.streams.sizing import Plan
+    from broker.queues.stream.sizing import DiskEstimate
 
 _MAX_COUNT = 10**18
 
@@ -44,9 +44,9 @@ def plan(
     replicas: int,
 ) -> None:
     """Print the most disk and replication traffic that a stream can need."""
-    from broker.streams.rules import Rules, interval_ms
-    from broker.streams.sizing import plan_for
-    from storage.limits import Limits
+    from broker.queues.stream.rules import StreamRules, interval_ms
+    from broker.queues.stream.sizing import plan_for
+    from storage.limits import StorageLimits
 
     if not 0 < rate <= _MAX_COUNT:
         raise click.BadParameter("expected a number above 0", param_hint="'--rate'")
@@ -59,12 +59,12 @@ def plan(
             "a stream without retention grows for ever: "
             "give --max-age, --max-length or --max-length-bytes"
         )
-    rules = Rules("rabbitmq", segment_size, max_length, max_length_bytes, max_age_ms)
-    for line in _lines(plan_for(message_size, rate, rules, replicas, Limits())):
+    rules = StreamRules("rabbitmq", segment_size, max_length, max_length_bytes, max_age_ms)
+    for line in _lines(plan_for(message_size, rate, rules, replicas, StorageLimits())):
         click.echo(line)
 
 
-def _lines(plan: "Plan") -> Iterator[str]:
+def _lines(plan: "DiskEstimate") -> Iterator[str]:
     for label, size_bytes in (
         ("Disk per node, at worst", plan.node_bytes),
         ("  retained messages", plan.retained),

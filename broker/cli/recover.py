@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 
@@ -21,7 +21,7 @@ def recover(data_dir: Path, yes: bool) -> None:
     import structlog
     import trio
 
-    from broker import recovery
+    from broker.node import recovery
     from storage.disk import LocalDisk
     from storage.errors import StorageError
 

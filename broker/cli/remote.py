@@ -10,7 +10,7 @@ import click
 
 from broker.cli.api import DEFAULT_URL, Api
 from broker.cli.output import FORMATTERS, Output
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 _FIRST_POLL_S = 0.05
 _SLOWEST_POLL_S = 1.0

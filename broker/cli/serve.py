@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from broker import settings
-from broker.sizes import MIB
+from broker.node import settings
+from broker.node.sizes import MIB
 
 
 def _flags() -> list[click.Parameter]:
@@ -61,7 +61,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     loaded = settings.load(given, os.environ, config)
 
     gc.disable()  # Importing makes next to no garbage, and looking for it takes a tenth longer.
-    from broker import logs, process
+    from broker.node import logs, process
 
     logs.configure(loaded.log_level)
     process.serve(loaded)

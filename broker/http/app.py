@@ -1,5 +1,6 @@
-"""The API's routes."""
+"""Puts the routes together as one web application."""
 
+from itertools import starmap
 from string import punctuation
 from urllib.parse import quote_from_bytes
 
@@ -11,50 +12,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker import console
-from broker.http import (
-    bindings,
-    clients,
-    definitions,
-    exchanges,
-    health,
-    membership,
-    messages,
-    metrics,
-    nodes,
-    parameters,
-    policies,
-    queues,
-    streams,
-    users,
-    vhosts,
-)
-from broker.http.calls import ApiError, Route, error_response
-from broker.http.guard import guarded
-from broker.monitoring.browsing import PeekReporter
-from broker.monitoring.clients import ClientReporter
-from broker.monitoring.vitals import VitalsReporter
-from broker.node import Node
-
-ROUTES = [
-    Route(*route)
-    for routes in (
-        membership.ROUTES,
-        streams.ROUTES,
-        nodes.ROUTES,
-        health.ROUTES,
-        vhosts.ROUTES,
-        users.ROUTES,
-        policies.ROUTES,
-        parameters.ROUTES,
-        exchanges.ROUTES,
-        queues.ROUTES,
-        bindings.ROUTES,
-        messages.ROUTES,
-        clients.ROUTES,
-        definitions.ROUTES,
-    )
-    for route in routes
-]
+from broker.http import health, metrics
+from broker.http.authentication import RequestAuthenticator
+from broker.http.calls import ApiError, Route, Routes, error_response
+from broker.http.node_status import LocalNode
+from broker.http.prometheus import MetricsCollector
 
 # Answers hold users' text, which a browser must never run, frame or keep.
 SAFETY_HEADERS = {
@@ -64,9 +26,10 @@ SAFETY_HEADERS = {
 }
 
 
-def create_app(node: Node) -> ASGIApp:
-    """Also makes the node answer other nodes' questions about it."""
-    _start_reporting(node)
+def create_app(
+    api_routes: Routes, logins: RequestAuthenticator, collector: MetricsCollector, node: LocalNode
+) -> ASGIApp:
+    """The API, the metrics and the console. Of two routes that match, the first is taken."""
 
     async def readiness(_: Request) -> Response:
         """Needs no login: probes have none, and a starting node cannot check one."""
@@ -74,9 +37,12 @@ def create_app(node: Node) -> ASGIApp:
 
     routes = [
         routing.Route("/api/health/checks/ready-to-serve-clients", readiness),
-        routing.Route("/metrics", metrics.endpoint(node)),
+        routing.Route("/metrics", metrics.endpoint(collector, logins)),
         *console.routes(),
-        *(routing.Route(f"/api/{r.path}", guarded(node, r), methods=[r.method]) for r in ROUTES),
+        *(
+            routing.Route(f"/api/{r.path}", logins.endpoint(r), methods=[r.method])
+            for r in starmap(Route, api_routes)
+        ),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.router.redirect_slashes = False
@@ -92,14 +58,6 @@ def create_app(node: Node) -> ASGIApp:
         await app(scope, receive, send_safely)
 
     return serve
-
-
-def _start_reporting(node: Node) -> None:
-    broker = node.broker
-    ClientReporter(broker, node.clients)
-    PeekReporter(broker)
-    VitalsReporter(node)
-    broker.services.nursery.start_soon(broker.status.sample_forever)
 
 
 def _routed_path(raw_path: bytes) -> str:

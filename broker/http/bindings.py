@@ -6,10 +6,9 @@ from urllib.parse import quote, unquote
 from starlette.responses import Response
 from xxhash import xxh3_64_hexdigest
 
-from broker.catalog.access import Kind
 from broker.catalog.records import Binding, Destination
 from broker.http.bodies import BindingBody, binding_json
-from broker.http.calls import Call, Json, Role, Routes, no_content, not_found
+from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.exchanges import find_exchange
 from broker.http.listing import listing, single
 from broker.http.queues import find_queue
@@ -29,25 +28,25 @@ def _implicit(vhost: str, queue: str) -> Binding:
     return Binding(vhost, "", Destination(True, queue), queue)
 
 
-async def _list(call: Call, bindings: Iterable[Binding]) -> Response:
+async def _list(call: ApiRequest, bindings: Iterable[Binding]) -> Response:
     return await listing(call, map(_describe, bindings))
 
 
-async def _ends(call: Call) -> tuple[str, Destination]:
+async def _ends(call: ApiRequest) -> tuple[str, Destination]:
     source = (await find_exchange(call, "source")).name
     if call.has("queue"):
         return source, Destination(True, (await find_queue(call)).name)
     return source, Destination(False, (await find_exchange(call)).name)
 
 
-async def _between(call: Call) -> list[Binding]:
+async def _between(call: ApiRequest) -> list[Binding]:
     source, destination = await _ends(call)
     if not source and destination.is_queue:
         return [_implicit(call.name("vhost"), destination.name)]
     return [binding for binding in call.vhost.bindings_to(destination) if binding.source == source]
 
 
-async def _find(call: Call) -> Binding:
+async def _find(call: ApiRequest) -> Binding:
     """Some tools give the bare routing key for a binding that has no arguments."""
     wanted, bindings = (
         unquote(call.request.path_params.get("properties_key", "~")),
@@ -60,12 +59,7 @@ async def _find(call: Call) -> Binding:
     return found[0]
 
 
-def _require_access(call: Call, binding: Binding) -> None:
-    kind: Kind = "queue" if binding.destination.is_queue else "exchange"
-    call.access.require_binding(binding.source, kind, binding.destination.name, binding.key)
-
-
-async def list_bindings(call: Call) -> Response:
+async def list_bindings(call: ApiRequest) -> Response:
     bindings: list[Binding] = []
     for vhost in call.vhosts():
         bindings += [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)]
@@ -73,45 +67,42 @@ async def list_bindings(call: Call) -> Response:
     return await _list(call, bindings)
 
 
-async def list_from_exchange(call: Call) -> Response:
+async def list_from_exchange(call: ApiRequest) -> Response:
     name, vhost = (await find_exchange(call)).name, call.vhost
     if not name:
         return await _list(call, [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)])
     return await _list(call, list(vhost.exchange(name).bindings))
 
 
-async def list_to_exchange(call: Call) -> Response:
+async def list_to_exchange(call: ApiRequest) -> Response:
     name = (await find_exchange(call)).name
     return await _list(call, call.vhost.bindings_to(Destination(False, name)))
 
 
-async def list_to_queue(call: Call) -> Response:
+async def list_to_queue(call: ApiRequest) -> Response:
     queue = await find_queue(call)
     explicit = call.vhost.bindings_to(Destination(True, queue.name))
     return await _list(call, [_implicit(queue.vhost, queue.name), *explicit])
 
 
-async def list_between(call: Call) -> Response:
+async def list_between(call: ApiRequest) -> Response:
     return await _list(call, await _between(call))
 
 
-async def get_binding(call: Call) -> Response:
+async def get_binding(call: ApiRequest) -> Response:
     return single(call, _describe(await _find(call)))
 
 
-async def post_binding(call: Call) -> Response:
+async def post_binding(call: ApiRequest) -> Response:
     binding = (await call.body(BindingBody)).record(call.name("vhost"), *await _ends(call))
-    _require_access(call, binding)
-    await call.broker.topology.bind(binding, None)
+    await call.session.bind(binding)
     parts = binding.destination.name, properties_key(binding)
     location = "/".join(quote(part, safe="") for part in parts)
     return Response(status_code=201, headers={"Location": location})
 
 
-async def delete_binding(call: Call) -> Response:
-    binding = await _find(call)
-    _require_access(call, binding)
-    await call.broker.topology.unbind(binding, None)
+async def delete_binding(call: ApiRequest) -> Response:
+    await call.session.unbind(await _find(call))
     return no_content()
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from broker.amqp.fields import Table, canonical, decode_table, from_json, to_json
+from broker.auth.passwords import HASHING, SALT_BYTES, new_user
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.policy_keys import APPLY_TO, QUEUE_TYPES, check_definition
@@ -22,10 +22,10 @@ from broker.catalog.records import (
     UserRecord,
     VHostRecord,
 )
+from broker.core.topology import QueueDeclaration
+from broker.formats.tables import Table, canonical, decode_table, from_json, to_json
 from broker.http.calls import Json, bad_request, checked_name
-from broker.passwords import HASHING, SALT_BYTES, new_user
 from broker.routing import DELAYED_TYPE
-from broker.topology import QueueDeclaration
 
 HASHING_PREFIX = "rabbit_password_hashing_"
 HASHINGS = ("sha256", "sha512", "md5")
@@ -54,12 +54,16 @@ def table_json(table: bytes) -> Json:
 
 
 class VHostSettings(Struct):
+    """A virtual host's settings, as they appear at the top or under `metadata`."""
+
     description: str | None = None
     tags: Tags = None
     default_queue_type: str | None = None
 
 
 class VHostBody(VHostSettings):
+    """A virtual host to create or change."""
+
     metadata: VHostSettings | None = None
 
     def record(self, current: VHostRecord) -> VHostRecord:
@@ -85,6 +89,8 @@ def vhost_json(record: VHostRecord) -> Json:
 
 
 class UserBody(Struct):
+    """A user to create or change."""
+
     password: str | None = None
     password_hash: str | None = None
     hashing_algorithm: str | None = None
@@ -132,10 +138,14 @@ def user_json(user: UserRecord) -> Json:
 
 
 class LimitBody(Struct):
+    """The value of one limit."""
+
     value: Integer | None
 
 
-def set_limit(holder: changes.Holder, name: str, limit: str, value: int | None) -> changes.SetLimit:
+def set_limit(
+    holder: changes.LimitScope, name: str, limit: str, value: int | None
+) -> changes.SetLimit:
     """A value below zero means no limit."""
     if limit not in LIMITS[holder]:
         raise bad_request(f"unknown limit '{limit}'; a {holder} has {' and '.join(LIMITS[holder])}")
@@ -143,6 +153,8 @@ def set_limit(holder: changes.Holder, name: str, limit: str, value: int | None) 
 
 
 class PermissionBody(Struct):
+    """A user's three patterns in a virtual host."""
+
     configure: str
     write: str
     read: str
@@ -153,6 +165,8 @@ class PermissionBody(Struct):
 
 
 class TopicPermissionBody(Struct):
+    """A user's patterns for the routing keys of one topic exchange."""
+
     exchange: str
     write: str
     read: str
@@ -163,6 +177,8 @@ class TopicPermissionBody(Struct):
 
 
 class PolicyBody(Struct):
+    """A policy or an operator policy."""
+
     pattern: str
     definition: Any
     priority: Integer | None = None
@@ -195,6 +211,8 @@ def policy_json(policy: PolicyRecord) -> Json:
 
 
 class ExchangeBody(Struct):
+    """An exchange to declare."""
+
     type: str = "direct"
     durable: bool = True
     auto_delete: bool = False
@@ -220,6 +238,8 @@ def exchange_json(record: ExchangeRecord) -> Json:
 
 
 class QueueBody(Struct):
+    """A queue to declare."""
+
     durable: bool = True
     auto_delete: bool = False
     arguments: Any = None
@@ -235,6 +255,8 @@ class QueueBody(Struct):
 
 
 class BindingBody(Struct):
+    """A binding's routing key and arguments."""
+
     routing_key: str = ""
     arguments: Any = None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -10,13 +11,14 @@ import trio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.catalog.access import Access
+from broker.auth.credentials import Principal
 from broker.catalog.changes import Change
-from broker.catalog.records import UserRecord
 from broker.catalog.vhost import VHost
-from broker.errors import FatalError
-from broker.node import Node
+from broker.catalog.view import CatalogView
+from broker.core.broker import Broker
+from broker.core.session import Session
+from broker.model import errors
+from broker.model.errors import BrokerError, FatalError
 from broker.textfiles import decode_text
 
 MAX_BODY_BYTES = 1 << 20
@@ -37,11 +39,13 @@ class Role(Enum):
     MONITORING = ("monitoring", "administrator")
     ADMINISTRATOR = ("administrator",)
 
-    def is_held_by(self, user: UserRecord) -> bool:
+    def is_held_by(self, user: Principal) -> bool:
         return any(tag in user.tags for tag in self.value)
 
 
 class ApiError(Exception):
+    """An answer that is an error: its status, and the two fields of its body."""
+
     def __init__(self, status: int, error: str, reason: str) -> None:
         super().__init__(reason)
         self.status, self.error, self.reason = status, error, reason
@@ -63,14 +67,16 @@ def unavailable(reason: str) -> ApiError:
     return ApiError(503, "service_unavailable", reason)
 
 
-def from_amqp(error: AmqpError) -> ApiError:
+def api_error_of(error: BrokerError) -> ApiError:
     reason = error.detail.encode(errors="replace").decode()
-    return {
-        Reply.NOT_FOUND: not_found,
-        Reply.ACCESS_REFUSED: not_authorized,
-        Reply.NOT_ALLOWED: not_authorized,
-        Reply.INTERNAL_ERROR: unavailable,
-    }.get(error.reply, bad_request)(reason)
+    match error:
+        case errors.NotFoundError() | errors.QueueUnavailableError():  # The latter as in RabbitMQ.
+            return not_found(reason)
+        case errors.AccessRefusedError() | errors.NotAllowedError():
+            return not_authorized(reason)
+        case errors.UnavailableError():
+            return unavailable(reason)
+    return bad_request(reason)
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -95,12 +101,13 @@ def checked_name(what: str, name: str) -> str:
     return name
 
 
-class Call:
-    """One authenticated request."""
+class ApiRequest:
+    """Gives a route what it needs of one request: its parameters, body, user and session."""
 
-    def __init__(self, node: Node, request: Request, user: UserRecord) -> None:
-        self.node, self.broker, self.request, self.user = node, node.broker, request, user
-        self.catalog = node.broker.services.catalog
+    def __init__(
+        self, request: Request, user: Principal, broker: Broker, catalog: CatalogView
+    ) -> None:
+        self.request, self.user, self.catalog, self._broker = request, user, catalog, broker
 
     # The request
 
@@ -160,10 +167,10 @@ class Call:
         found = self.catalog.now.vhosts.get(vhost)
         return found is not None and self.user.name in found.permissions
 
-    @property
-    def access(self) -> Access:
-        """The same checks as over AMQP, in the vhost of the path."""
-        return Access(self.catalog, self.user.name, self.name("vhost"))
+    @cached_property
+    def session(self) -> Session:
+        """In the vhost of the path. It checks the same rights as for any other protocol."""
+        return self._broker.open_for_request(self.user, self.name("vhost"))
 
     # The catalog
 
@@ -187,10 +194,12 @@ class Call:
         return no_content()
 
 
-Handler = Callable[[Call], Awaitable[Response]]
+Handler = Callable[[ApiRequest], Awaitable[Response]]
 
 
 class Route(NamedTuple):
+    """A method and a path, the function that answers them, and the role that a caller needs."""
+
     method: str
     path: str  # Below /api/.
     handler: Handler

@@ -2,39 +2,43 @@
 
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
+from random import Random
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.amqp.errors import AmqpError
-from broker.broker import Broker
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination, VHostRecord
+from broker.core.topology import RESERVED_PREFIX, Topology
 from broker.http import bodies
 from broker.http.calls import ApiError, Json, bad_request, checked_name
 from broker.http.parameters import OPERATOR_POLICY, VHOST_LIMITS, ParameterBody, unsupported
+from broker.model.errors import BrokerError
 from broker.pacing import paced
-from broker.topology import RESERVED_PREFIX
-from cluster.registry import Registry
+from cluster.interface import MetadataView, Registry
 
 VHOST_SECTIONS = ("policies", "parameters", "exchanges", "queues", "bindings")
 
 T = TypeVar("T")
-Changes = Iterator[changes.Single]
+Changes = Iterator[changes.SingleChange]
 
 
-class Step(NamedTuple):
+class ImportStep(NamedTuple):
+    """One change of the catalog, and the entry of the file that it comes from."""
+
     section: str
     entry: str
-    change: changes.Single
+    change: changes.SingleChange
     is_new: bool
 
 
 class _BindingEnds(Struct):
+    """The source and the destination in a binding's entry."""
+
     source: str
     destination: str
     destination_type: Literal["queue", "exchange"]
@@ -56,7 +60,7 @@ def _as_object(value: object) -> object:
     return dict(_read(value, list[tuple[str, Any]])) if isinstance(value, list) else value
 
 
-def _limits(holder: changes.Holder, name: str, limits: object) -> Changes:
+def _limits(holder: changes.LimitScope, name: str, limits: object) -> Changes:
     for limit, value in _read(_as_object(limits or {}), dict[str, bodies.Integer]).items():
         yield bodies.set_limit(holder, name, limit, value)
 
@@ -68,14 +72,22 @@ def _label(section: str, index: int, entry: object) -> str:
     return f"{section}[{index}] ({details})" if details else f"{section}[{index}]"
 
 
-class Rehearsal:
-    def __init__(self, broker: Broker, vhost: str | None) -> None:
+class ImportPlan:
+    """Checks every entry of a definitions file, and lists the changes that importing it makes."""
+
+    def __init__(
+        self,
+        node: str,
+        metadata: MetadataView[Catalog],
+        topology: Topology,
+        random: Random,
+        vhost: str | None,
+    ) -> None:
         """With `vhost`, only that one's sections are read, whichever vhost their entries name."""
-        cluster = broker.services.cluster
-        self._broker, self._node, self._vhost = broker, cluster.name, vhost
+        self._node, self._topology, self._random, self._vhost = node, topology, random, vhost
         self._catalog, self._policies = Catalog(), PolicyMatcher()
-        self._catalog.restore(cluster.catalog.snapshot())
-        self._registry = Registry(replace(cluster.metadata.registry.state, groups={}))
+        self._catalog.restore(metadata.catalog.snapshot())
+        self._registry = Registry(replace(metadata.registry.state, groups={}))
         self._readers: dict[str, Callable[[Json], Changes]] = {  # Each after what it refers to.
             "users": self._user,
             "vhosts": self._vhost_entry,
@@ -89,13 +101,13 @@ class Rehearsal:
             "bindings": self._binding,
         }
 
-    async def run(self, document: Json) -> list[Step]:
+    async def run(self, document: Json) -> list[ImportStep]:
         """Raises ApiError, naming the first bad entry."""
         self._check_sections(document)
         steps = []
         for section in VHOST_SECTIONS if self._vhost else self._readers:
             async for index, entry in paced(enumerate(document.get(section) or ()), per_turn=20):
-                steps += self._rehearse(section, _label(section, index, entry), entry)
+                steps += self._try_entry(section, _label(section, index, entry), entry)
         return steps
 
     def _check_sections(self, document: Json) -> None:
@@ -112,13 +124,15 @@ class Rehearsal:
                 f"these are not definitions: expected any of {', '.join(self._readers)}"
             )
 
-    def _rehearse(self, section: str, label: str, entry: object) -> list[Step]:
+    def _try_entry(self, section: str, label: str, entry: object) -> list[ImportStep]:
         try:
             return [
-                Step(section, label, change, self._catalog.make(self._node, self._registry, change))
+                ImportStep(
+                    section, label, change, self._catalog.make(self._node, self._registry, change)
+                )
                 for change in self._readers[section](_read(entry, dict[str, Any]))
             ]
-        except AmqpError as error:
+        except BrokerError as error:
             raise bad_request(f"{label}: {error.detail}") from None
         except (ApiError, msgspec.ValidationError) as error:
             raise bad_request(f"{label}: {error}") from None
@@ -131,7 +145,7 @@ class Rehearsal:
     # One entry of each section
 
     def _user(self, entry: Json) -> Changes:
-        name, random = _name(entry), self._broker.services.random
+        name, random = _name(entry), self._random
         current = self._catalog.users.get(name)
         yield changes.PutUser(_read(entry, bodies.UserBody).record(name, current, random))
         yield from _limits("user", name, entry.get("limits"))
@@ -175,10 +189,10 @@ class Rehearsal:
     def _exchange(self, entry: Json) -> Changes:
         if entry.get("name") != "" and not _name(entry).startswith(RESERVED_PREFIX):
             record = _read(entry, bodies.ExchangeBody).record(self._vhost_of(entry), _name(entry))
-            yield self._broker.topology.plan_exchange(record)
+            yield self._topology.plan_exchange(record)
 
     def _queue(self, entry: Json) -> Changes:
-        vhost, name, topology = self._vhost_of(entry), _name(entry), self._broker.topology
+        vhost, name, topology = self._vhost_of(entry), _name(entry), self._topology
         declaration = _read(entry, bodies.QueueBody).declaration(vhost, name)
         declaration = declaration._replace(is_server_named=name.startswith("amq.gen-"))
         default_type = self._policies.default_queue_type(self._catalog, vhost, name)

@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from broker.catalog.patterns import Pattern
-from broker.http.calls import Call, Json, bad_request, json_response
+from broker.http.calls import ApiRequest, Json, bad_request, json_response
 from broker.pacing import paced
 
 DEFAULT_PAGE_SIZE = 100
@@ -18,7 +18,7 @@ T = TypeVar("T")
 Describe = Callable[[list[T]], Awaitable[list[Json]]]
 
 
-async def listing(call: Call, items: Iterable[Json]) -> Response:
+async def listing(call: ApiRequest, items: Iterable[Json]) -> Response:
     """`items` may be lazy, and is then evaluated a little at a time."""
 
     async def as_they_are(chosen: list[Json]) -> list[Json]:
@@ -29,7 +29,7 @@ async def listing(call: Call, items: Iterable[Json]) -> Response:
 
 
 async def costly_listing(
-    call: Call, things: list[T], name_of: Callable[[T], str], describe: Describe[T]
+    call: ApiRequest, things: list[T], name_of: Callable[[T], str], describe: Describe[T]
 ) -> Response:
     """Describes only the page that is asked for, unless the order depends on the descriptions."""
     query = call.request.query_params
@@ -53,11 +53,11 @@ async def costly_listing(
     return json_response({"items": encoded, **page, **counts})
 
 
-def single(call: Call, item: Json) -> Response:
+def single(call: ApiRequest, item: Json) -> Response:
     return json_response(_selected(item, _columns(call)))
 
 
-async def _filtered(call: Call, things: list[T], name_of: Callable[[T], str]) -> list[T]:
+async def _filtered(call: ApiRequest, things: list[T], name_of: Callable[[T], str]) -> list[T]:
     text = call.request.query_params.get("name")
     if not text:
         return things
@@ -73,7 +73,7 @@ async def _filtered(call: Call, things: list[T], name_of: Callable[[T], str]) ->
     return matching
 
 
-def _page(call: Call, count: int) -> dict[str, int]:
+def _page(call: ApiRequest, count: int) -> dict[str, int]:
     size = call.number("page_size", DEFAULT_PAGE_SIZE, 1, MAX_PAGE_SIZE)
     number, page_count = call.number("page", 1, 1, 1 << 31), -(-count // size)
     if number > max(1, page_count):
@@ -89,7 +89,7 @@ def _rank(item: Any, path: list[str]) -> tuple[int, float, str]:
     return (1, item, "") if isinstance(item, int | float) else (2, 0, str(item))
 
 
-def _columns(call: Call) -> list[list[str]]:
+def _columns(call: ApiRequest) -> list[list[str]]:
     names = [name for name in call.request.query_params.get("columns", "").split(",") if name]
     if len(names) > MAX_COLUMNS:
         raise bad_request(f"at most {MAX_COLUMNS} columns can be chosen")

@@ -8,12 +8,13 @@ import trio
 from msgspec import Struct
 from starlette.responses import Response
 
+from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
 from broker.http.calls import (
     ApiError,
-    Call,
-    Handler,
+    ApiRequest,
     Json,
+    Routes,
     bad_request,
     json_response,
     no_content,
@@ -21,48 +22,62 @@ from broker.http.calls import (
     unavailable,
 )
 from broker.http.queues import find_queue
-from broker.replication import name_of
-from cluster.administration import QuorumError, ReplicaStatus
-from cluster.registry import NON_VOTER, GroupRecord, RefusedError
+from cluster.interface import (
+    NON_VOTER,
+    ClusterAdmin,
+    GroupRecord,
+    MetadataView,
+    QuorumError,
+    RefusedError,
+    ReplicaStatus,
+)
 
 TIMEOUT_S = 15
 GROUPS_NAMED = 20
 CHANGES_AT_ONCE = 32
 _TYPES = ("quorum", "stream")
 
-Part = Literal["promotable", "voter", "non_voter"]
+Membership = Literal["promotable", "voter", "non_voter"]
 
 
 class NodeBody(Struct):
+    """The node on which to add or delete a replica, and whether the replica votes."""
+
     node: str
-    membership: Part = "promotable"
+    membership: Membership = "promotable"
 
 
 class MoveBody(Struct):
+    """The nodes that a queue's replicas should be on."""
+
     nodes: list[str]
     voters: int = 0  # 0: as many as now.
 
 
 class GrowBody(Struct):
+    """Which queues get a replica on a node."""
+
     vhost_pattern: str = ".*"
     queue_pattern: str = ".*"
     strategy: Literal["all", "even"] = "all"
-    membership: Part = "promotable"
+    membership: Membership = "promotable"
 
 
 class RebalanceBody(Struct):
+    """Which queues' leaders to spread over the nodes."""
+
     type: Literal["all", "quorum", "stream", "classic"] = "all"
     vhost_pattern: str = ".*"
     queue_pattern: str = ".*"
 
 
 @contextmanager
-def _explained(call: Call, action: str) -> Iterator[None]:
+def _explaining_errors(call: ApiRequest, action: str) -> Iterator[None]:
     try:
         with trio.fail_after(TIMEOUT_S):
             yield
     except QuorumError as error:
-        names = [name_of(call.catalog.now, group) for group in error.groups]
+        names = [call.catalog.now.describe_group(group) for group in error.groups]
         more = f" and {len(names) - GROUPS_NAMED} more" if len(names) > GROUPS_NAMED else ""
         listed = ", ".join(names[:GROUPS_NAMED]) + more
         raise bad_request(f"cannot {action}: there would be no quorum for {listed}") from None
@@ -73,25 +88,13 @@ def _explained(call: Call, action: str) -> Iterator[None]:
         raise unavailable(reason) from None
 
 
-def _node(call: Call, name: str) -> str:
-    if name not in call.broker.services.cluster.metadata.registry.nodes:
-        raise not_found(f"'{name}' is not a node of this cluster")
-    return name
-
-
-def _group(call: Call, record: QueueRecord) -> GroupRecord:
-    if group := call.broker.services.cluster.metadata.registry.groups.get(record.group):
-        return group
-    raise not_found(f"{record} has been deleted")
-
-
-async def _replicated_queue(call: Call) -> QueueRecord:
+async def _replicated_queue(call: ApiRequest) -> QueueRecord:
     if (record := await find_queue(call)).type not in _TYPES:
         raise bad_request(f"{record} is classic: only an ha-mode policy changes its replicas")
     return record
 
 
-async def _matching(call: Call, vhost_pattern: str, queue_pattern: str) -> list[QueueRecord]:
+async def _matching(call: ApiRequest, vhost_pattern: str, queue_pattern: str) -> list[QueueRecord]:
     vhosts, queues = call.catalog.pattern(vhost_pattern), call.catalog.pattern(queue_pattern)
     matching = []
     for record in list(call.catalog.now.queues.values()):
@@ -106,63 +109,14 @@ async def _matching(call: Call, vhost_pattern: str, queue_pattern: str) -> list[
     return matching
 
 
-# One queue's replicas
-
-
-async def _add(call: Call, record: QueueRecord, node: str, part: Part) -> None:
-    cluster = call.broker.services.cluster
-    with _explained(call, f"add a replica of {record} on '{node}'"):
-        is_standby = cluster.metadata.registry.node(node).role == NON_VOTER
-        votes = part == "voter" or (part == "promotable" and not is_standby)
-        await cluster.administration.add_replica(record.group, node, votes)
-
-
-async def _delete(call: Call, record: QueueRecord, node: str) -> None:
-    with _explained(call, f"delete the replica of {record} on '{node}'"):
-        await call.broker.services.cluster.administration.delete_replica(record.group, node)
-
-
-async def add_replica(call: Call) -> Response:
-    record, body = await _replicated_queue(call), await call.body(NodeBody)
-    await _add(call, record, body.node, body.membership)
-    return no_content()
-
-
-async def delete_replica(call: Call) -> Response:
-    await _delete(call, await _replicated_queue(call), (await call.body(NodeBody)).node)
-    return no_content()
-
-
-async def move_replicas(call: Call) -> Response:
-    record, body = await _replicated_queue(call), await call.body(MoveBody)
-    if not 0 <= body.voters <= len(body.nodes):
-        raise bad_request(f"{len(body.nodes)} nodes cannot have {body.voters} voters")
-    voters = body.voters or _group(call, record).voters
-    with _explained(call, f"move {record}"):
-        await call.broker.services.cluster.administration.move(record.group, body.nodes, voters)
-    return no_content()
-
-
-async def quorum_status(call: Call) -> Response:
-    record = await find_queue(call)
-    replicas = await call.broker.services.cluster.administration.replicas([record.group])
-    by_node = {replica.node: replica for replica in replicas}
-    newest = max(replicas, key=lambda r: (r.term, r.is_leader, r.last_index), default=None)
-    group = _group(call, record)
-    # A replica that has left the group is listed no more, though it may not be deleted yet.
-    members = newest.voters + newest.non_voters if newest else group.holders
-    listed = [node for node in group.holders if node in group.nodes or node in members]
-    return json_response([_describe(node, by_node.get(node), newest) for node in listed])
-
-
 def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None) -> Json:
-    part = None if newest is None else "voter" if node in newest.voters else "non_voter"
+    membership = None if newest is None else "voter" if node in newest.voters else "non_voter"
     if own is None or newest is None:
-        return {"node": node, "state": "unreachable", "membership": part}
+        return {"node": node, "state": "unreachable", "membership": membership}
     return {
         "node": node,
         "state": "leader" if own is newest and own.is_leader else "follower",
-        "membership": part,
+        "membership": membership,
         "term": own.term,
         "last_index": own.last_index,
         "synced_index": own.synced_index,
@@ -171,9 +125,6 @@ def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None
         "snapshot_index": own.snapshot_index,
         "lag": max(0, newest.commit_index - own.synced_index),
     }
-
-
-# Many queues
 
 
 async def _for_each(
@@ -200,91 +151,147 @@ async def _for_each(
     return no_content()
 
 
-def _of_type(call: Call, records: list[QueueRecord]) -> list[tuple[QueueRecord, list[str]]]:
-    """Those of the type in the path, each with its nodes."""
-    groups = call.broker.services.cluster.metadata.registry.groups
-    kind = "stream" if "/queues/stream/" in call.request.scope["path"] else "quorum"
-    return [(r, groups[r.group].nodes) for r in records if r.type == kind and r.group in groups]
+class MembershipRoutes:
+    """Changes where queues' replicas are, and which nodes are in service."""
 
+    def __init__(self, admin: ClusterAdmin, metadata: MetadataView[Catalog]) -> None:
+        self._admin, self._metadata = admin, metadata
 
-async def grow(call: Call) -> Response:
-    node, body = _node(call, call.name("node")), await call.body(GrowBody)
-    matching = _of_type(call, await _matching(call, body.vhost_pattern, body.queue_pattern))
-    records = [
-        record
-        for record, nodes in matching
-        if node not in nodes and (body.strategy == "all" or len(nodes) % 2 == 0)
-    ]
-    return await _for_each(records, lambda record: _add(call, record, node, body.membership))
+    def routes(self) -> Routes:
+        return [
+            *(route for kind in _TYPES for route in self._routes_for(kind)),
+            ("POST", "rebalance/queues", self.rebalance),
+            ("POST", "upgrade/finalize", self.finalize_upgrade),
+            ("POST", "nodes/{node}/drain", self.drain),
+            ("POST", "nodes/{node}/revive", self.revive),
+            ("DELETE", "nodes/{node}", self.forget),
+        ]
 
+    def _routes_for(self, kind: str) -> Routes:
+        path = f"queues/{kind}/"
+        return [
+            ("POST", path + "replicas/on/{node}/grow", self.grow),
+            ("DELETE", path + "replicas/on/{node}/shrink", self.shrink),
+            ("POST", path + "{vhost}/{queue}/replicas/add", self.add_replica),
+            ("DELETE", path + "{vhost}/{queue}/replicas/delete", self.delete_replica),
+            ("PUT", path + "{vhost}/{queue}/replicas", self.move_replicas),
+            ("GET", path + "{vhost}/{queue}/status", self.quorum_status),
+        ]
 
-async def shrink(call: Call) -> Response:
-    node = _node(call, call.name("node"))
-    queues = _of_type(call, list(call.catalog.now.queues.values()))
-    records = [record for record, nodes in queues if node in nodes]
-    return await _for_each(records, lambda record: _delete(call, record, node))
+    def _node(self, call: ApiRequest) -> str:
+        name = call.name("node")
+        if name not in self._metadata.registry.nodes:
+            raise not_found(f"'{name}' is not a node of this cluster")
+        return name
 
+    def _group(self, record: QueueRecord) -> GroupRecord:
+        if group := self._metadata.registry.groups.get(record.group):
+            return group
+        raise not_found(f"{record} has been deleted")
 
-async def rebalance(call: Call) -> Response:
-    body, cluster = await call.body(RebalanceBody), call.broker.services.cluster
-    matching = await _matching(call, body.vhost_pattern, body.queue_pattern)
-    groups = cluster.metadata.registry.groups
-    movable = [
-        record.group
-        for record in matching
-        if body.type in ("all", record.type)
-        and record.group in groups
-        and len(groups[record.group].nodes) > 1
-    ]
-    with _explained(call, "rebalance"):
-        await cluster.administration.rebalance(movable)
-    return no_content()
+    async def _add(
+        self, call: ApiRequest, record: QueueRecord, node: str, membership: Membership
+    ) -> None:
+        with _explaining_errors(call, f"add a replica of {record} on '{node}'"):
+            is_standby = self._metadata.registry.node(node).role == NON_VOTER
+            votes = membership == "voter" or (membership == "promotable" and not is_standby)
+            await self._admin.add_replica(record.group, node, votes)
 
+    async def _delete(self, call: ApiRequest, record: QueueRecord, node: str) -> None:
+        with _explaining_errors(call, f"delete the replica of {record} on '{node}'"):
+            await self._admin.delete_replica(record.group, node)
 
-# Nodes
+    async def add_replica(self, call: ApiRequest) -> Response:
+        record, body = await _replicated_queue(call), await call.body(NodeBody)
+        await self._add(call, record, body.node, body.membership)
+        return no_content()
 
+    async def delete_replica(self, call: ApiRequest) -> Response:
+        await self._delete(call, await _replicated_queue(call), (await call.body(NodeBody)).node)
+        return no_content()
 
-async def drain(call: Call) -> Response:
-    node = _node(call, call.name("node"))
-    with _explained(call, f"drain '{node}'"):
-        await call.broker.services.cluster.administration.drain(node, call.flag("force"))
-    return no_content()
+    async def move_replicas(self, call: ApiRequest) -> Response:
+        record, body = await _replicated_queue(call), await call.body(MoveBody)
+        if not 0 <= body.voters <= len(body.nodes):
+            raise bad_request(f"{len(body.nodes)} nodes cannot have {body.voters} voters")
+        voters = body.voters or self._group(record).voters
+        with _explaining_errors(call, f"move {record}"):
+            await self._admin.move(record.group, body.nodes, voters)
+        return no_content()
 
+    async def quorum_status(self, call: ApiRequest) -> Response:
+        record = await find_queue(call)
+        replicas = await self._admin.replicas([record.group])
+        by_node = {replica.node: replica for replica in replicas}
+        newest = max(replicas, key=lambda r: (r.term, r.is_leader, r.last_index), default=None)
+        group = self._group(record)
+        # A replica that has left the group is listed no more, though it may not be deleted yet.
+        members = newest.voters + newest.non_voters if newest else group.holders
+        listed = [node for node in group.holders if node in group.nodes or node in members]
+        return json_response([_describe(node, by_node.get(node), newest) for node in listed])
 
-async def revive(call: Call) -> Response:
-    node = _node(call, call.name("node"))
-    with _explained(call, f"revive '{node}'"):
-        await call.broker.services.cluster.administration.revive(node)
-    return no_content()
+    def _of_type(
+        self, call: ApiRequest, records: list[QueueRecord]
+    ) -> list[tuple[QueueRecord, list[str]]]:
+        """Those of the type in the path, each with its nodes."""
+        groups = self._metadata.registry.groups
+        kind = "stream" if "/queues/stream/" in call.request.scope["path"] else "quorum"
+        return [(r, groups[r.group].nodes) for r in records if r.type == kind and r.group in groups]
 
+    async def grow(self, call: ApiRequest) -> Response:
+        node, body = self._node(call), await call.body(GrowBody)
+        matching = self._of_type(
+            call, await _matching(call, body.vhost_pattern, body.queue_pattern)
+        )
+        records = [
+            record
+            for record, nodes in matching
+            if node not in nodes and (body.strategy == "all" or len(nodes) % 2 == 0)
+        ]
+        return await _for_each(
+            records, lambda record: self._add(call, record, node, body.membership)
+        )
 
-async def forget(call: Call) -> Response:
-    node = _node(call, call.name("node"))
-    with _explained(call, f"forget '{node}'"):
-        await call.broker.services.cluster.administration.forget(node, call.flag("force"))
-    return no_content()
+    async def shrink(self, call: ApiRequest) -> Response:
+        node = self._node(call)
+        queues = self._of_type(call, list(call.catalog.now.queues.values()))
+        records = [record for record, nodes in queues if node in nodes]
+        return await _for_each(records, lambda record: self._delete(call, record, node))
 
+    async def rebalance(self, call: ApiRequest) -> Response:
+        body = await call.body(RebalanceBody)
+        matching = await _matching(call, body.vhost_pattern, body.queue_pattern)
+        groups = self._metadata.registry.groups
+        movable = [
+            record.group
+            for record in matching
+            if body.type in ("all", record.type)
+            and record.group in groups
+            and len(groups[record.group].nodes) > 1
+        ]
+        with _explaining_errors(call, "rebalance"):
+            await self._admin.rebalance(movable)
+        return no_content()
 
-async def finalize_upgrade(call: Call) -> Response:
-    with _explained(call, "finalize the upgrade"):
-        await call.broker.services.cluster.upgrade.finalize()
-    return no_content()
+    async def drain(self, call: ApiRequest) -> Response:
+        node = self._node(call)
+        with _explaining_errors(call, f"drain '{node}'"):
+            await self._admin.drain(node, call.flag("force"))
+        return no_content()
 
+    async def revive(self, call: ApiRequest) -> Response:
+        node = self._node(call)
+        with _explaining_errors(call, f"revive '{node}'"):
+            await self._admin.revive(node)
+        return no_content()
 
-_BY_TYPE: list[tuple[str, str, Handler]] = [
-    ("POST", "replicas/on/{node}/grow", grow),
-    ("DELETE", "replicas/on/{node}/shrink", shrink),
-    ("POST", "{vhost}/{queue}/replicas/add", add_replica),
-    ("DELETE", "{vhost}/{queue}/replicas/delete", delete_replica),
-    ("PUT", "{vhost}/{queue}/replicas", move_replicas),
-    ("GET", "{vhost}/{queue}/status", quorum_status),
-]
+    async def forget(self, call: ApiRequest) -> Response:
+        node = self._node(call)
+        with _explaining_errors(call, f"forget '{node}'"):
+            await self._admin.forget(node, call.flag("force"))
+        return no_content()
 
-ROUTES: list[tuple[str, str, Handler]] = [
-    *((verb, f"queues/{kind}/{path}", work) for kind in _TYPES for verb, path, work in _BY_TYPE),
-    ("POST", "rebalance/queues", rebalance),
-    ("POST", "upgrade/finalize", finalize_upgrade),
-    ("POST", "nodes/{node}/drain", drain),
-    ("POST", "nodes/{node}/revive", revive),
-    ("DELETE", "nodes/{node}", forget),
-]
+    async def finalize_upgrade(self, call: ApiRequest) -> Response:
+        with _explaining_errors(call, "finalize the upgrade"):
+            await self._admin.finalize_upgrade()
+        return no_content()

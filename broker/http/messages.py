@@ -11,14 +11,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from starlette.responses import Response
 
-from broker import errands
-from broker.amqp.errors import AmqpError
-from broker.amqp.fields import from_json, to_json
-from broker.amqp.message import Message, address, split_address
-from broker.amqp.properties import Properties, decode_properties, encode_properties
+from broker.core import fetching
+from broker.core.browsing import QueueBrowser
+from broker.formats.address import address, split_address
+from broker.formats.properties import Properties, decode_properties, encode_properties
+from broker.formats.tables import from_json, to_json
 from broker.http.calls import (
     MAX_LARGE_BODY_BYTES,
-    Call,
+    ApiRequest,
     Count,
     Json,
     Role,
@@ -28,11 +28,10 @@ from broker.http.calls import (
     json_response,
 )
 from broker.http.exchanges import find_exchange
-from broker.http.queues import find_queue
-from broker.monitoring.browsing import browse
+from broker.http.queues import find_queue, open_for_reading
+from broker.model.errors import BrokerError
+from broker.model.message import Message, Outcome
 from broker.pacing import paced
-from broker.queues.base import Queue
-from broker.queues.operations import Outcome
 
 MAX_GET = 10_000
 MAX_BROWSE = 500
@@ -47,6 +46,8 @@ OUTCOMES = {
 
 
 class PublishBody(Struct):
+    """The JSON of a message to publish."""
+
     routing_key: str
     payload: str
     payload_encoding: Literal["string", "base64"] = "string"
@@ -76,6 +77,8 @@ class PublishBody(Struct):
 
 
 class GetBody(Struct):
+    """How many messages to get, how to settle them and how to show them."""
+
     ackmode: str
     count: Count = 1
     encoding: Literal["auto", "base64"] = "auto"
@@ -83,6 +86,8 @@ class GetBody(Struct):
 
 
 class MoveBody(Struct):
+    """Where to move a queue's messages, and how many."""
+
     destination: str
     count: Annotated[int, Meta(ge=1, le=MAX_MOVE)] = MAX_MOVE
 
@@ -90,7 +95,7 @@ class MoveBody(Struct):
 def _message_json(message: Message, encoding: str, truncate: int | None) -> Json:
     (exchange, key), body = split_address(message[0]), message[2]
     properties: Json = {}
-    with suppress(AmqpError):  # Headers are not checked when they are published.
+    with suppress(BrokerError):  # Headers are not checked when they are published.
         properties = asdict(decode_properties(message[1]))
     present = {name: value for name, value in properties.items() if value is not None}
     return {
@@ -110,70 +115,68 @@ def _payload_json(body: bytes, encoding: str, is_whole: bool) -> Json:
     return {"payload": b64encode(body).decode(), "payload_encoding": "base64"}
 
 
-async def _readable(call: Call) -> Queue:
-    record = await find_queue(call)
-    call.access.require("read", "queue", record.name)
-    record.require_access(None)
-    return call.broker.queues.open(record)
+class MessageRoutes:
+    """Publishes, gets, browses and moves messages."""
 
+    def __init__(self, browser: QueueBrowser) -> None:
+        self._browser = browser
 
-async def publish(call: Call) -> Response:
-    body = await call.body(PublishBody, MAX_LARGE_BODY_BYTES)
-    message = body.message((await find_exchange(call)).name)
-    return json_response({"routed": await errands.publish(call.broker, call.access, message)})
+    def routes(self) -> Routes:
+        return [
+            ("POST", "exchanges/{vhost}/{exchange}/publish", self.publish, Role.MANAGEMENT),
+            ("POST", "queues/{vhost}/{queue}/get", self.get, Role.MANAGEMENT),
+            ("GET", "queues/{vhost}/{queue}/messages", self.list_messages, Role.MANAGEMENT),
+            ("POST", "queues/{vhost}/{queue}/move", self.move, Role.MANAGEMENT),
+        ]
 
+    async def publish(self, call: ApiRequest) -> Response:
+        body = await call.body(PublishBody, MAX_LARGE_BODY_BYTES)
+        message = body.message((await find_exchange(call)).name)
+        return json_response({"routed": await call.session.publish(message)})
 
-async def get(call: Call) -> Response:
-    body = await call.body(GetBody)
-    if body.ackmode not in OUTCOMES:
-        raise bad_request(f"ackmode must be one of {', '.join(OUTCOMES)}")
-    queue = await _readable(call)
-    with errands.Handful(queue) as handful:
-        await handful.take(min(body.count, MAX_GET))
-        response = json_response(
+    async def get(self, call: ApiRequest) -> Response:
+        body = await call.body(GetBody)
+        if body.ackmode not in OUTCOMES:
+            raise bad_request(f"ackmode must be one of {', '.join(OUTCOMES)}")
+        queue = await open_for_reading(call)
+        with fetching.FetchedMessages(queue) as held:
+            await held.take(min(body.count, MAX_GET))
+            response = json_response(
+                [
+                    _message_json(fetched.message, body.encoding, body.truncate)
+                    | {"redelivered": fetched.redelivered, "message_count": fetched.remaining}
+                    async for fetched in paced(held.fetched)
+                ]
+            )
+            held.settle(OUTCOMES[body.ackmode], len(held.fetched))
+        with suppress(
+            BrokerError
+        ):  # The messages are the caller's by now, whatever the queue says.
+            await queue.depth()  # Whoever asks next finds them settled.
+        return response
+
+    async def list_messages(self, call: ApiRequest) -> Response:
+        offset, count = (
+            call.number("offset", 0, -(1 << 62), 1 << 62),
+            call.number("count", 20, 1, MAX_BROWSE),
+        )
+        truncate = call.number("truncate", 50_000, 0, 1 << 31)
+        encoding = call.request.query_params.get("encoding", "auto")
+        if encoding not in ("auto", "base64"):
+            raise bad_request("encoding must be auto or base64")
+        return json_response(
             [
-                _message_json(fetched.message, body.encoding, body.truncate)
-                | {"redelivered": fetched.redelivered, "message_count": fetched.remaining}
-                async for fetched in paced(handful.fetched)
+                _message_json(peeked.message, encoding, truncate)
+                | {"offset": peeked.offset, "redelivered": peeked.redelivered}
+                for peeked in await self._browser.browse(
+                    await open_for_reading(call), offset, count
+                )
             ]
         )
-        handful.settle(OUTCOMES[body.ackmode], len(handful.fetched))
-    with suppress(AmqpError):  # The messages are the caller's by now, whatever the queue says.
-        await queue.depth()  # Whoever asks next finds them settled.
-    return response
 
-
-async def list_messages(call: Call) -> Response:
-    offset, count = (
-        call.number("offset", 0, -(1 << 62), 1 << 62),
-        call.number("count", 20, 1, MAX_BROWSE),
-    )
-    truncate = call.number("truncate", 50_000, 0, 1 << 31)
-    encoding = call.request.query_params.get("encoding", "auto")
-    if encoding not in ("auto", "base64"):
-        raise bad_request("encoding must be auto or base64")
-    return json_response(
-        [
-            _message_json(glimpse.message, encoding, truncate)
-            | {"offset": glimpse.offset, "redelivered": glimpse.redelivered}
-            for glimpse in await browse(call.broker, (await _readable(call)).record, offset, count)
-        ]
-    )
-
-
-async def move(call: Call) -> Response:
-    body = await call.body(MoveBody)
-    source = await _readable(call)
-    call.access.require_publish(address("", checked_name("destination", body.destination)))
-    destination = call.broker.queues.open(await find_queue(call, body.destination))
-    return json_response(
-        (await errands.move(call.broker, source, destination, body.count))._asdict()
-    )
-
-
-ROUTES: Routes = [
-    ("POST", "exchanges/{vhost}/{exchange}/publish", publish, Role.MANAGEMENT),
-    ("POST", "queues/{vhost}/{queue}/get", get, Role.MANAGEMENT),
-    ("GET", "queues/{vhost}/{queue}/messages", list_messages, Role.MANAGEMENT),
-    ("POST", "queues/{vhost}/{queue}/move", move, Role.MANAGEMENT),
-]
+    async def move(self, call: ApiRequest) -> Response:
+        body = await call.body(MoveBody)
+        source, destination = await find_queue(call), checked_name("destination", body.destination)
+        return json_response(
+            (await call.session.move(source.name, destination, body.count))._asdict()
+        )

@@ -11,7 +11,7 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import VHost
 from broker.http.bodies import policy_terms_json
 from broker.http.calls import (
-    Call,
+    ApiRequest,
     Json,
     Role,
     Routes,
@@ -21,12 +21,15 @@ from broker.http.calls import (
     not_found,
 )
 from broker.http.listing import listing
+from cluster.interface import MetadataView
 
 CLUSTER_NAME = "cluster_name"
 OPERATOR_POLICY, VHOST_LIMITS = "operator_policy", "vhost-limits"
 
 
 class ParameterBody(msgspec.Struct):
+    """The value of a global parameter."""
+
     value: Any
 
     def change(self, name: str) -> changes.SetParameter:
@@ -36,14 +39,16 @@ class ParameterBody(msgspec.Struct):
 
 
 class ClusterNameBody(msgspec.Struct):
+    """A new name for the cluster."""
+
     name: str
 
 
-def cluster_name(call: Call) -> str:
+def cluster_name(metadata: MetadataView[Catalog]) -> str:
     """Until it is given one, the name of the first of its present nodes."""
-    if named := call.catalog.now.parameters.get(CLUSTER_NAME):
+    if named := metadata.catalog.parameters.get(CLUSTER_NAME):
         return msgspec.json.decode(named, type=str)
-    return next(iter(call.broker.services.cluster.metadata.registry.nodes))
+    return next(iter(metadata.registry.nodes))
 
 
 def global_parameters_json(catalog: Catalog) -> list[Json]:
@@ -66,55 +71,54 @@ def unsupported(component: str) -> str:
     return f"parameters of the component '{component}' are not supported"
 
 
-async def list_parameters(call: Call) -> Response:
-    component = call.name("component") if call.has("component") else None
-    parameters = [each for vhost in call.vhosts() for each in vhost_parameters_json(vhost)]
-    return await listing(call, (p for p in parameters if component in (None, p["component"])))
+class ParameterRoutes:
+    """Lists and sets parameters, and the cluster's name."""
 
+    def __init__(self, metadata: MetadataView[Catalog]) -> None:
+        self._metadata = metadata
 
-async def put_parameter(call: Call) -> Response:
-    hint = "operator policies and vhost limits have routes of their own"
-    raise bad_request(f"{unsupported(call.name('component'))} here; {hint}")
+    def routes(self) -> Routes:
+        return [
+            ("GET", "parameters", self.list_parameters, Role.POLICYMAKER),
+            ("GET", "parameters/{component}", self.list_parameters, Role.POLICYMAKER),
+            ("GET", "parameters/{component}/{vhost}", self.list_parameters, Role.POLICYMAKER),
+            ("PUT", "parameters/{component}/{vhost}/{name}", self.put_parameter, Role.POLICYMAKER),
+            ("GET", "global-parameters", self.list_global_parameters),
+            ("GET", "global-parameters/{name}", self.get_global_parameter),
+            ("PUT", "global-parameters/{name}", self.put_global_parameter),
+            ("DELETE", "global-parameters/{name}", self.delete_global_parameter),
+            ("GET", "cluster-name", self.get_cluster_name, Role.MANAGEMENT),
+            ("PUT", "cluster-name", self.put_cluster_name),
+        ]
 
+    async def list_parameters(self, call: ApiRequest) -> Response:
+        component = call.name("component") if call.has("component") else None
+        parameters = [each for vhost in call.vhosts() for each in vhost_parameters_json(vhost)]
+        return await listing(call, (p for p in parameters if component in (None, p["component"])))
 
-async def list_global_parameters(call: Call) -> Response:
-    return await listing(call, global_parameters_json(call.catalog.now))
+    async def put_parameter(self, call: ApiRequest) -> Response:
+        hint = "operator policies and vhost limits have routes of their own"
+        raise bad_request(f"{unsupported(call.name('component'))} here; {hint}")
 
+    async def list_global_parameters(self, call: ApiRequest) -> Response:
+        return await listing(call, global_parameters_json(call.catalog.now))
 
-async def get_global_parameter(call: Call) -> Response:
-    name = call.name("name")
-    if (json := call.catalog.now.parameters.get(name)) is None:
-        raise not_found()
-    return json_response({"name": name, "value": msgspec.Raw(json)})
+    async def get_global_parameter(self, call: ApiRequest) -> Response:
+        name = call.name("name")
+        if (json := call.catalog.now.parameters.get(name)) is None:
+            raise not_found()
+        return json_response({"name": name, "value": msgspec.Raw(json)})
 
+    async def put_global_parameter(self, call: ApiRequest) -> Response:
+        return await call.put((await call.body(ParameterBody)).change(call.name("name")))
 
-async def put_global_parameter(call: Call) -> Response:
-    return await call.put((await call.body(ParameterBody)).change(call.name("name")))
+    async def delete_global_parameter(self, call: ApiRequest) -> Response:
+        return await call.delete(changes.SetParameter(call.name("name"), None))
 
+    async def get_cluster_name(self, call: ApiRequest) -> Response:
+        return json_response({"name": cluster_name(self._metadata)})
 
-async def delete_global_parameter(call: Call) -> Response:
-    return await call.delete(changes.SetParameter(call.name("name"), None))
-
-
-async def get_cluster_name(call: Call) -> Response:
-    return json_response({"name": cluster_name(call)})
-
-
-async def put_cluster_name(call: Call) -> Response:
-    body = await call.body(ClusterNameBody)
-    await call.catalog.change(ParameterBody(body.name).change(CLUSTER_NAME))
-    return no_content()
-
-
-ROUTES: Routes = [
-    ("GET", "parameters", list_parameters, Role.POLICYMAKER),
-    ("GET", "parameters/{component}", list_parameters, Role.POLICYMAKER),
-    ("GET", "parameters/{component}/{vhost}", list_parameters, Role.POLICYMAKER),
-    ("PUT", "parameters/{component}/{vhost}/{name}", put_parameter, Role.POLICYMAKER),
-    ("GET", "global-parameters", list_global_parameters),
-    ("GET", "global-parameters/{name}", get_global_parameter),
-    ("PUT", "global-parameters/{name}", put_global_parameter),
-    ("DELETE", "global-parameters/{name}", delete_global_parameter),
-    ("GET", "cluster-name", get_cluster_name, Role.MANAGEMENT),
-    ("PUT", "cluster-name", put_cluster_name),
-]
+    async def put_cluster_name(self, call: ApiRequest) -> Response:
+        body = await call.body(ClusterNameBody)
+        await call.catalog.change(ParameterBody(body.name).change(CLUSTER_NAME))
+        return no_content()

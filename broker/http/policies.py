@@ -8,31 +8,31 @@ from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.records import PolicyRecord
 from broker.http.bodies import PolicyBody, policy_json
-from broker.http.calls import Call, Json, Role, Routes, not_found
+from broker.http.calls import ApiRequest, Json, Role, Routes, not_found
 from broker.http.listing import listing, single
 from broker.pacing import paced
 
 
-def _describe(call: Call, policy: PolicyRecord) -> Json:
+def _describe(call: ApiRequest, policy: PolicyRecord) -> Json:
     name = call.catalog.name_too_slow_for(policy)
     return policy_json(policy) | ({} if name is None else {"too_slow_for": name})
 
 
-async def list_policies(is_operator: bool, call: Call) -> Response:
+async def list_policies(is_operator: bool, call: ApiRequest) -> Response:
     policies = [policy for vhost in call.vhosts() for _, policy in sorted(vhost.policies.items())]
     return await listing(
         call, (_describe(call, p) for p in policies if p.is_operator == is_operator)
     )
 
 
-async def get_policy(is_operator: bool, call: Call) -> Response:
+async def get_policy(is_operator: bool, call: ApiRequest) -> Response:
     policy = call.vhost.policies.get((is_operator, call.name("policy")))
     if policy is None:
         raise not_found()
     return single(call, _describe(call, policy))
 
 
-async def put_policy(is_operator: bool, call: Call) -> Response:
+async def put_policy(is_operator: bool, call: ApiRequest) -> Response:
     body = await call.body(PolicyBody)
     policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
     pattern = Pattern(policy.pattern)
@@ -42,7 +42,7 @@ async def put_policy(is_operator: bool, call: Call) -> Response:
     return await call.put(changes.PutPolicy(policy))
 
 
-async def delete_policy(is_operator: bool, call: Call) -> Response:
+async def delete_policy(is_operator: bool, call: ApiRequest) -> Response:
     name = call.name("policy")
     return await call.delete(changes.DeletePolicy(call.name("vhost"), name, is_operator))
 

@@ -5,15 +5,17 @@ from operator import attrgetter
 
 from starlette.responses import Response
 
+from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
+from broker.core.clients import ClientFilter, ClusterClients
+from broker.core.statistics import GroupStatistics, GroupStatus
 from broker.http.bodies import QueueBody, table_json
-from broker.http.calls import Call, Json, Role, Routes, no_content, stored
-from broker.http.figures import queue_figures_json
+from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
 from broker.http.listing import costly_listing, single
-from broker.monitoring.clients import Scope, list_consumers
+from broker.http.statistics import queue_figures_json
 from broker.pacing import paced
-from broker.status import GroupStatus
-from cluster.registry import GroupRecord
+from broker.queues.base import QueueHandle
+from cluster.interface import GroupRecord, MetadataView, Peers
 
 
 def declared_json(record: QueueRecord) -> Json:
@@ -55,79 +57,94 @@ def _leaderless_json(group: GroupRecord, reachable: list[str]) -> Json:
     }
 
 
-async def _describe(call: Call, records: list[QueueRecord]) -> list[Json]:
-    """Leaves out those that are deleted meanwhile."""
-    statuses = await call.broker.status.gather([record.group for record in records])
-    cluster, descriptions = call.broker.services.cluster, []
-    async for record in paced(records, per_turn=50):
-        if (group := cluster.metadata.registry.groups.get(record.group)) is None:
-            continue
-        status, applied = statuses.get(record.group), call.catalog.policies_of(record)
-        descriptions.append(
-            {
-                **(
-                    _running_json(status)
-                    if status
-                    else _leaderless_json(group, cluster.reachable())
-                ),
-                **declared_json(record),
-                "type": record.type,
-                "exclusive": record.owner is not None,
-                "policy": applied.policy,
-                "operator_policy": applied.operator_policy,
-                "effective_policy_definition": applied.definition,
-            }
-        )
-    return descriptions
-
-
-async def find_queue(call: Call, name: str | None = None) -> QueueRecord:
+async def find_queue(call: ApiRequest, name: str | None = None) -> QueueRecord:
     vhost, wanted = call.name("vhost"), call.name("queue") if name is None else name
     return await call.catalog.find(lambda now: now.vhost(vhost).queue(wanted))
 
 
-async def list_queues(call: Call) -> Response:
-    records = [vhost.queues[name] for vhost in call.vhosts() for name in sorted(vhost.queues)]
-    return await costly_listing(call, records, attrgetter("name"), partial(_describe, call))
+async def open_for_reading(call: ApiRequest) -> QueueHandle:
+    return await call.session.open_for_reading((await find_queue(call)).name)
 
 
-async def get_queue(call: Call) -> Response:
-    while not (descriptions := await _describe(call, [record := await find_queue(call)])):
-        pass  # It was deleted meanwhile, so look again.
-    consumers = []
-    if descriptions[0].get("consumers") and not call.flag("disable_stats"):
-        consumers = await list_consumers(call.broker, Scope([record.vhost], queue=record.name))
-    return single(call, descriptions[0] | {"consumer_details": consumers})
+class QueueRoutes:
+    """Lists, describes, declares, purges and deletes queues."""
 
+    def __init__(
+        self,
+        statistics: GroupStatistics,
+        clients: ClusterClients,
+        metadata: MetadataView[Catalog],
+        peers: Peers,
+    ) -> None:
+        self._statistics, self._clients = statistics, clients
+        self._metadata, self._peers = metadata, peers
 
-async def put_queue(call: Call) -> Response:
-    declaration = (await call.body(QueueBody)).declaration(call.name("vhost"), call.name("queue"))
-    call.access.require_declare("queue", declaration.name, declaration.arguments)
-    return stored((await call.broker.topology.declare_queue(declaration)).is_new)
+    def routes(self) -> Routes:
+        return [
+            ("GET", "queues", self.list_queues, Role.MANAGEMENT),
+            ("GET", "queues/detailed", self.list_queues, Role.MANAGEMENT),
+            ("GET", "queues/{vhost}", self.list_queues, Role.MANAGEMENT),
+            ("GET", "queues/{vhost}/{queue}", self.get_queue, Role.MANAGEMENT),
+            ("PUT", "queues/{vhost}/{queue}", self.put_queue, Role.MANAGEMENT),
+            ("DELETE", "queues/{vhost}/{queue}", self.delete_queue, Role.MANAGEMENT),
+            ("DELETE", "queues/{vhost}/{queue}/contents", self.purge_queue, Role.MANAGEMENT),
+        ]
 
+    async def _describe(self, call: ApiRequest, records: list[QueueRecord]) -> list[Json]:
+        """Leaves out those that are deleted meanwhile."""
+        statuses = await self._statistics.gather([record.group for record in records])
+        descriptions = []
+        async for record in paced(records, per_turn=50):
+            if (group := self._metadata.registry.groups.get(record.group)) is None:
+                continue
+            status, applied = statuses.get(record.group), call.catalog.policies_of(record)
+            descriptions.append(
+                {
+                    **(
+                        _running_json(status)
+                        if status
+                        else _leaderless_json(group, self._peers.reachable())
+                    ),
+                    **declared_json(record),
+                    "type": record.type,
+                    "exclusive": record.owner is not None,
+                    "policy": applied.policy,
+                    "operator_policy": applied.operator_policy,
+                    "effective_policy_definition": applied.definition,
+                }
+            )
+        return descriptions
 
-async def delete_queue(call: Call) -> Response:
-    record = await find_queue(call)
-    call.access.require("configure", "queue", record.name)
-    queue = call.broker.queues.open(record)
-    await call.broker.topology.delete_queue(queue, call.flag("if-unused"), call.flag("if-empty"))
-    return no_content()
+    async def list_queues(self, call: ApiRequest) -> Response:
+        records = [vhost.queues[name] for vhost in call.vhosts() for name in sorted(vhost.queues)]
+        return await costly_listing(
+            call, records, attrgetter("name"), partial(self._describe, call)
+        )
 
+    async def get_queue(self, call: ApiRequest) -> Response:
+        while not (descriptions := await self._describe(call, [record := await find_queue(call)])):
+            pass  # It was deleted meanwhile, so look again.
+        consumers = []
+        if descriptions[0].get("consumers") and not call.flag("disable_stats"):
+            consumers = await self._clients.consumers(
+                ClientFilter([record.vhost], queue=record.name)
+            )
+        return single(call, descriptions[0] | {"consumer_details": consumers})
 
-async def purge_queue(call: Call) -> Response:
-    record = await find_queue(call)
-    call.access.require("read", "queue", record.name)
-    record.require_access(None)
-    await call.broker.queues.open(record).purge()
-    return no_content()
+    async def put_queue(self, call: ApiRequest) -> Response:
+        declaration = (await call.body(QueueBody)).declaration(
+            call.name("vhost"), call.name("queue")
+        )
+        return stored((await call.session.declare_queue(declaration)).is_new)
 
+    async def delete_queue(self, call: ApiRequest) -> Response:
+        name, conditions = (
+            (await find_queue(call)).name,
+            (call.flag("if-unused"), call.flag("if-empty")),
+        )
+        await call.session.delete_queue(name, *conditions, even_if_locked=True)
+        return no_content()
 
-ROUTES: Routes = [
-    ("GET", "queues", list_queues, Role.MANAGEMENT),
-    ("GET", "queues/detailed", list_queues, Role.MANAGEMENT),
-    ("GET", "queues/{vhost}", list_queues, Role.MANAGEMENT),
-    ("GET", "queues/{vhost}/{queue}", get_queue, Role.MANAGEMENT),
-    ("PUT", "queues/{vhost}/{queue}", put_queue, Role.MANAGEMENT),
-    ("DELETE", "queues/{vhost}/{queue}", delete_queue, Role.MANAGEMENT),
-    ("DELETE", "queues/{vhost}/{queue}/contents", purge_queue, Role.MANAGEMENT),
-]
+    async def purge_queue(self, call: ApiRequest) -> Response:
+        await (await open_for_reading(call)).purge()
+        return no_content()

@@ -6,7 +6,7 @@ and its certificate could not change.
 
 import logging
 import socket
-from contextlib import ExitStack
+from collections.abc import Mapping
 from functools import partial
 
 import trio
@@ -15,20 +15,26 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
+from starlette.types import ASGIApp
+from structlog.typing import FilteringBoundLogger
 
-from broker.http.app import create_app
-from broker.node import Node, cannot_listen
-from broker.tls.certificates import Certificates
-from broker.tls.sockets import HANDSHAKE_TIMEOUT_S
+from broker.transport.certificates import Certificates
+from broker.transport.tls import HANDSHAKE_TIMEOUT_S
+from cluster.network import Address
 
 LISTEN_BACKLOG = 1024
 
 
-async def serve(node: Node) -> None:
-    app = ASGIWrapper(create_app(node))  # type: ignore[arg-type]  # Two ASGI typings.
+async def serve(
+    application: ASGIApp,
+    sockets: Mapping[trio.socket.SocketType, Certificates | None],
+    log: FilteringBoundLogger,
+) -> None:
+    """Each listening socket that has certificates speaks HTTPS."""
+    app = ASGIWrapper(application)  # type: ignore[arg-type]  # Two ASGI typings.
     config, context = _config(), WorkerContext(max_requests=None)
 
-    async def converse(certificates: Certificates | None, plain: trio.SocketStream) -> None:
+    async def serve_connection(certificates: Certificates | None, plain: trio.SocketStream) -> None:
         stream = _secured(plain, certificates) if certificates else plain
         try:
             async with trio.open_nursery() as nursery:
@@ -36,16 +42,14 @@ async def serve(node: Node) -> None:
                 await TCPServer(app, config, context, ConnectionState({}), stream)  # type: ignore[arg-type]
                 nursery.cancel_scope.cancel()
         except Exception:
-            node.broker.services.log.debug("HTTP connection failed", exc_info=True)
+            log.debug("HTTP connection failed", exc_info=True)
 
-    ports = {"http_port": None} | ({"https_port": node.certificates} if node.certificates else {})
-    with ExitStack() as stack:
-        async with trio.open_nursery() as nursery:
-            for setting, certificates in ports.items():
-                listener = trio.SocketListener(stack.enter_context(_listen(node, setting)))
-                nursery.start_soon(
-                    trio.serve_listeners, partial(converse, certificates), [listener]
-                )
+    async with trio.open_nursery() as nursery:
+        for listening, certificates in sockets.items():
+            listener = trio.SocketListener(listening)
+            nursery.start_soon(
+                trio.serve_listeners, partial(serve_connection, certificates), [listener]
+            )
 
 
 def _config() -> Config:
@@ -57,15 +61,12 @@ def _config() -> Config:
     return config
 
 
-def _listen(node: Node, setting: str) -> trio.socket.SocketType:
-    address = node.settings.listeners[setting]
+def listen(address: Address) -> trio.socket.SocketType:
+    """Raises OSError."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        raw = socket.create_server(
-            address, family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
-        )
-    except OSError as error:
-        raise cannot_listen(address, setting, error) from error
+    raw = socket.create_server(
+        address, family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
+    )
     return trio.socket.from_stdlib_socket(raw)
 
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from broker.amqp.fields import from_json
 from broker.catalog.records import QueueRecord
+from broker.core.super_streams import MAX_PARTITIONS, Partition
+from broker.formats.tables import from_json
 from broker.http.calls import (
     ApiError,
-    Call,
+    ApiRequest,
     Json,
     Role,
     Routes,
@@ -19,58 +20,43 @@ from broker.http.calls import (
     not_found,
 )
 from broker.http.queues import find_queue
-from broker.streams import super_streams
-from broker.streams.census import Extent, list_segments, take_census
-from broker.streams.handle import StreamType
-from broker.streams.subscriber import Reading
-from broker.streams.super_streams import MAX_PARTITIONS, Partition
+from broker.queues.stream.statistics import StreamExtent, StreamStatistics
+from broker.queues.stream.subscriber import ConsumerProgress
+from broker.queues.stream.types import StreamType
 
 
-def _describe(record: QueueRecord, reading: Reading, extent: Extent) -> Json:
+def _describe(record: QueueRecord, progress: ConsumerProgress, extent: StreamExtent) -> Json:
     return {
         "queue": {"name": record.name, "vhost": record.vhost},
-        "consumer_tag": reading.tag,
-        "node": reading.node,
-        "active": reading.node is not None,
-        "tracked": reading.is_tracked,
-        "offset": max(0, extent.base + (reading.next_offset or 0) - 1),
-        "offset_lag": extent.lag_of(reading),
-        "consumed": reading.delivered,
-        "messages_unacknowledged": reading.unsettled,
-        "prefetch_count": reading.prefetch,
-        **reading.details,
+        "consumer_tag": progress.tag,
+        "node": progress.node,
+        "active": progress.node is not None,
+        "tracked": progress.is_tracked,
+        "offset": max(0, extent.base + (progress.next_offset or 0) - 1),
+        "offset_lag": extent.lag_of(progress),
+        "consumed": progress.delivered,
+        "messages_unacknowledged": progress.unsettled,
+        "prefetch_count": progress.prefetch,
+        **progress.details,
     }
 
 
-async def _find(call: Call) -> QueueRecord:
+async def _find(call: ApiRequest) -> QueueRecord:
     record = await find_queue(call)
     if record.type != StreamType.name:
         raise bad_request(f"{record} is not a stream")
     return record
 
 
-async def _records(call: Call) -> list[QueueRecord]:
+async def _records(call: ApiRequest) -> list[QueueRecord]:
     if call.has("queue"):
         return [await _find(call)]
     return [record for vhost in call.vhosts() for record in vhost.queues.values()]
 
 
-async def list_consumers(call: Call) -> Response:
-    streams = {each.group: each for each in await _records(call) if each.type == StreamType.name}
-    consumers = [
-        _describe(streams[reading.group], reading, extent)
-        for reading, extent in await take_census(call.broker.services.cluster, list(streams))
-    ]
-    consumers.sort(key=lambda c: (c["queue"]["vhost"], c["queue"]["name"], c["consumer_tag"]))
-    return json_response(consumers)
-
-
-async def get_segments(call: Call) -> Response:
-    record = await _find(call)
-    return json_response(await list_segments(call.broker.services.cluster, record.group))
-
-
 class _SuperStreamBody(Struct, rename="kebab"):
+    """A super stream to create: its partitions, by number or by key, and their arguments."""
+
     partitions: Annotated[int, Meta(ge=1, le=MAX_PARTITIONS)] | None = None
     binding_keys: str | list[str] | None = None  # As text, with commas between them.
     arguments: Any = None
@@ -83,26 +69,53 @@ class _SuperStreamBody(Struct, rename="kebab"):
         return self.binding_keys or [str(number) for number in range(self.partitions or 0)]
 
 
-async def put_super_stream(call: Call) -> Response:
-    name, body = call.name("name"), await call.body(_SuperStreamBody)
-    partitions = [Partition(f"{name}-{key}", key) for key in body.all_keys()]
-    arguments = from_json(body.arguments)
-    if not await super_streams.create(call.broker, call.access, name, partitions, arguments):
-        raise ApiError(409, "conflict", f"super stream '{name}' or one of its partitions exists")
-    return no_content()
+class StreamRoutes:
+    """Shows streams' consumers and segments, and creates and deletes super streams."""
 
+    def __init__(self, statistics: StreamStatistics) -> None:
+        self._statistics = statistics
 
-async def delete_super_stream(call: Call) -> Response:
-    if not await super_streams.delete(call.broker, call.access, call.name("name")):
-        raise not_found()
-    return no_content()
+    def routes(self) -> Routes:
+        return [
+            ("PUT", "stream/super-streams/{vhost}/{name}", self.put_super_stream, Role.MANAGEMENT),
+            (
+                "DELETE",
+                "stream/super-streams/{vhost}/{name}",
+                self.delete_super_stream,
+                Role.MANAGEMENT,
+            ),
+            ("GET", "stream/consumers", self.list_consumers, Role.MANAGEMENT),
+            ("GET", "stream/consumers/{vhost}", self.list_consumers, Role.MANAGEMENT),
+            ("GET", "stream/consumers/{vhost}/{queue}", self.list_consumers, Role.MANAGEMENT),
+            ("GET", "stream/segments/{vhost}/{queue}", self.get_segments, Role.MANAGEMENT),
+        ]
 
+    async def list_consumers(self, call: ApiRequest) -> Response:
+        streams = {
+            each.group: each for each in await _records(call) if each.type == StreamType.name
+        }
+        consumers = [
+            _describe(streams[progress.group], progress, extent)
+            for progress, extent in await self._statistics.consumers(list(streams))
+        ]
+        consumers.sort(key=lambda c: (c["queue"]["vhost"], c["queue"]["name"], c["consumer_tag"]))
+        return json_response(consumers)
 
-ROUTES: Routes = [
-    ("PUT", "stream/super-streams/{vhost}/{name}", put_super_stream, Role.MANAGEMENT),
-    ("DELETE", "stream/super-streams/{vhost}/{name}", delete_super_stream, Role.MANAGEMENT),
-    ("GET", "stream/consumers", list_consumers, Role.MANAGEMENT),
-    ("GET", "stream/consumers/{vhost}", list_consumers, Role.MANAGEMENT),
-    ("GET", "stream/consumers/{vhost}/{queue}", list_consumers, Role.MANAGEMENT),
-    ("GET", "stream/segments/{vhost}/{queue}", get_segments, Role.MANAGEMENT),
-]
+    async def get_segments(self, call: ApiRequest) -> Response:
+        record = await _find(call)
+        return json_response(await self._statistics.segments(record.group))
+
+    async def put_super_stream(self, call: ApiRequest) -> Response:
+        name, body = call.name("name"), await call.body(_SuperStreamBody)
+        partitions = [Partition(f"{name}-{key}", key) for key in body.all_keys()]
+        arguments = from_json(body.arguments)
+        if not await call.session.streams.create_super_stream(name, partitions, arguments):
+            raise ApiError(
+                409, "conflict", f"super stream '{name}' or one of its partitions exists"
+            )
+        return no_content()
+
+    async def delete_super_stream(self, call: ApiRequest) -> Response:
+        if not await call.session.streams.delete_super_stream(call.name("name")):
+            raise not_found()
+        return no_content()

@@ -1,1 +1,1 @@
-"""Classic and quorum queues: one replicated machine, and each node's way of using it."""
+"""The state machines of queues and streams, and this node's handles on them."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any, get_args
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table, decode_table
 from broker.catalog.records import QueueRecord
-from broker.queues.rules import Overflow, RetryType
+from broker.formats.tables import Table, decode_table
+from broker.model.errors import BrokerError, InvalidRequestError
+from broker.model.queue_options import Overflow, RetryType
 
 MAX_MILLISECONDS = 315_360_000_000  # Ten years, as in RabbitMQ.
 MAX_DEDUPLICATION_KEYS = 1_000_000
@@ -75,8 +75,8 @@ CONSUMER_CHECKS: dict[str, Check] = {
 }
 
 
-def invalid(key: str, subject: object, problem: str) -> AmqpError:
-    return AmqpError(Reply.PRECONDITION_FAILED, f"invalid arg '{key}' for {subject}: {problem}")
+def invalid(key: str, subject: object, problem: str) -> BrokerError:
+    return InvalidRequestError(f"invalid arg '{key}' for {subject}: {problem}")
 
 
 def check_arguments(arguments: Table, checks: dict[str, Check], subject: object) -> None:
@@ -101,4 +101,4 @@ def require_lasting(record: QueueRecord) -> None:
         ("auto-delete", record.auto_delete),
     ):
         if is_set:
-            raise AmqpError(Reply.PRECONDITION_FAILED, f"invalid property '{flag}' for {record}")
+            raise InvalidRequestError(f"invalid property '{flag}' for {record}")

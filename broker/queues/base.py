@@ -2,57 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
-from random import Random
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import trio
-from structlog.typing import FilteringBoundLogger
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table
-from broker.amqp.message import Message
-from broker.amqp.properties import Traits
-from broker.catalog.catalog import Catalog
-from broker.catalog.changes import Siting
+from broker.catalog.changes import PlacementRequest
+from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord, not_found
-from broker.catalog.view import CatalogView
-from broker.queues.operations import Outcome
-from broker.settings import Settings
-from broker.timers import Timers
-from cluster.alarms import DISK_HUNG
-from cluster.cluster import Cluster
+from broker.formats.tables import Table
+from broker.model.errors import NotFoundError, QueueUnavailableError
+from broker.model.message import Message, MessageMetadata, Outcome
+from cluster.interface import RaftGroups, ReplicaCounts
 from raft.client import GONE, REQUEST_BYTES, OnResult
-from raft.group import WallClock
-from raft.host import ABANDON_AFTER_S
-from raft.machine import Codec
+from raft.machine import MachineCodec
+from raft.scheduler import Job
 
 CALL_TIMEOUT_S = 15
 GENERATED_TAG_PREFIX = "amq.ctag-"
 MESSAGE_OVERHEAD_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Services:
-    """The parts of a node that its queues work with."""
-
-    settings: Settings
-    cluster: Cluster[Catalog]
-    catalog: CatalogView
-    timers: Timers
-    nursery: trio.Nursery
-    clock: WallClock
-    random: Random
-    log: FilteringBoundLogger
-
-
-class Receipt:
+class PublishReceipt:
     """The fate of consecutive messages, known once each queue that they go to has answered."""
 
     __slots__ = ("_on_done", "_waiting", "accepted", "count")
 
-    def __init__(self, count: int, queues: int, on_done: Callable[["Receipt"], None]) -> None:
+    def __init__(
+        self, count: int, queues: int, on_done: Callable[["PublishReceipt"], None]
+    ) -> None:
         self.count = count
         self.accepted = count  # So many of the first are safe in every queue.
         self._waiting, self._on_done = queues, on_done
@@ -64,17 +42,21 @@ class Receipt:
             self._on_done(self)
 
 
-class Target(Protocol):
+class RouteTarget(Protocol):
     """Where routing can end: a queue, a delayed exchange, or a caller that awaits a reply."""
 
     record: QueueRecord
 
     def publish(
-        self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
+        self,
+        messages: list[Message],
+        size_bytes: int,
+        metadata: MessageMetadata,
+        receipt: PublishReceipt,
     ) -> None: ...
 
 
-class Holding(Protocol):
+class DeliveryHolder(Protocol):
     """Whatever a delivery is settled with. Message ids are its own."""
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None: ...
@@ -83,8 +65,8 @@ class Holding(Protocol):
         """Give back everything unsettled, and deliver no more."""
 
 
-class Transactional(ABC):
-    """What a transaction needs of a `Holding`: to know whether settling took effect."""
+class TransactionalHolder(ABC):
+    """What a transaction needs of a `DeliveryHolder`: to know whether settling took effect."""
 
     @property
     @abstractmethod
@@ -96,7 +78,7 @@ class Transactional(ABC):
         """Report whether all that was settled so far took effect, once the queue has said so."""
 
 
-class Outlet(Protocol):
+class ConsumerOutput(Protocol):
     """A consumer's end of its channel."""
 
     @property
@@ -108,12 +90,15 @@ class Outlet(Protocol):
     def reserve(self, count: int) -> int:
         """Take up to `count` of the prefetch that the channel's consumers share."""
 
+    def guarded(self, job: Job) -> Job:
+        """`job`, such that an exception in it ends this consumer's connection and nothing else."""
+
     def unreserve(self, count: int) -> None: ...
     def on_subscribed(self) -> None: ...
     def on_queue_gone(self) -> None: ...
 
     def deliver(
-        self, holding: Holding, first_id: int, redelivered: bool, messages: list[Message]
+        self, holder: DeliveryHolder, first_id: int, redelivered: bool, messages: list[Message]
     ) -> None: ...
 
 
@@ -135,34 +120,34 @@ class Subscription(Protocol):
     def release(self, on_done: OnResult | None = None) -> None: ...
 
 
-class Fetched(NamedTuple):
-    holding: Holding
+class FetchedMessage(NamedTuple):
+    holder: DeliveryHolder
     message_id: int
     redelivered: bool
     message: Message
     remaining: int
 
 
-class Depth(NamedTuple):
+class QueueDepth(NamedTuple):
     messages: int = 0
     consumers: int = 0
 
 
-class QueueClosedError(AmqpError):
+class QueueClosedError(NotFoundError):
     """The queue is being deleted, or just was."""
 
     def __init__(self, record: QueueRecord) -> None:
-        super().__init__(Reply.NOT_FOUND, not_found("queue", record.name, record.vhost).detail)
+        super().__init__(not_found("queue", record.name, record.vhost).detail)
 
 
-class _Gathering:
+class _PendingBatch:
     """Publishes of this turn that will be one operation."""
 
-    def __init__(self, traits: Traits) -> None:
-        self.traits = traits
+    def __init__(self, metadata: MessageMetadata) -> None:
+        self.metadata = metadata
         self.messages: list[Message] = []
         self.size_bytes = 0
-        self.receipts: list[tuple[Receipt, int]] = []  # Each with the position of its first.
+        self.receipts: list[tuple[PublishReceipt, int]] = []  # Each with the position of its first.
 
     def resolve(self, accepted: int) -> None:
         receipts, self.receipts = self.receipts, []
@@ -170,26 +155,27 @@ class _Gathering:
             receipt.resolve(accepted - position)
 
 
-class Queue(ABC):
+class QueueHandle(ABC):
     """One node's use of one queue. All of its channels share this, and their order is kept."""
 
-    codec: ClassVar[Codec]
+    codec: ClassVar[MachineCodec]
     closed_result: ClassVar[type]  # What the machine answers while it is being deleted.
-    gathering_bytes: ClassVar[int] = REQUEST_BYTES
+    batch_bytes: ClassVar[int] = REQUEST_BYTES
 
-    def __init__(self, record: QueueRecord, services: Services) -> None:
-        self.record, self.services = record, services
-        self._host = services.cluster.host
-        self._client = self._host.switchboard.client(record.group, self.codec)
+    def __init__(self, record: QueueRecord, groups: RaftGroups) -> None:
+        self.record, self._groups = record, groups
+        self._client = groups.client(record.group, self.codec)
         self._client.on_news = self.on_news
-        self._gathering: _Gathering | None = None
-        self._unconfirmed: dict[_Gathering, None] = {}
+        self._batch: _PendingBatch | None = None
+        self._unconfirmed: dict[_PendingBatch, None] = {}
 
     @abstractmethod
     def on_news(self, news: Any) -> None: ...
 
     @abstractmethod
-    def enqueue_operation(self, messages: list[Message], traits: Traits) -> tuple[Any, int]:
+    def enqueue_operation(
+        self, messages: list[Message], metadata: MessageMetadata
+    ) -> tuple[Any, int]:
         """The operation, and its size in bytes."""
 
     def accepted_count(self, result: Any, count: int) -> int:
@@ -201,7 +187,7 @@ class Queue(ABC):
         return inf
 
     @abstractmethod
-    async def depth(self) -> Depth: ...
+    async def depth(self) -> QueueDepth: ...
 
     @abstractmethod
     async def purge(self) -> int: ...
@@ -211,49 +197,49 @@ class Queue(ABC):
         """Stop it for deletion, if the conditions hold. Returns how many messages it had."""
 
     @abstractmethod
-    async def get(self) -> Fetched | None: ...
+    async def get(self) -> FetchedMessage | None: ...
 
-    async def get_to_move(self) -> Fetched | None:
+    async def get_to_move(self) -> FetchedMessage | None:
         """As `get`, but the message has its BCC header, so it is not for a consumer."""
         return await self.get()
 
     @abstractmethod
-    async def subscribe(self, options: ConsumerOptions, outlet: Outlet) -> Subscription:
-        """Calls `outlet.on_subscribed` before its first delivery."""
+    async def subscribe(self, options: ConsumerOptions, output: ConsumerOutput) -> Subscription:
+        """Calls `output.on_subscribed` before its first delivery."""
 
     # Publishing
 
     def publish(
-        self, messages: list[Message], size_bytes: int, traits: Traits, receipt: Receipt
+        self,
+        messages: list[Message],
+        size_bytes: int,
+        metadata: MessageMetadata,
+        receipt: PublishReceipt,
     ) -> None:
-        gathering = self._gathering
-        if (
-            gathering is None
-            or gathering.traits != traits
-            or gathering.size_bytes > self.gathering_bytes
-        ):
+        batch = self._batch
+        if batch is None or batch.metadata != metadata or batch.size_bytes > self.batch_bytes:
             self._seal()
-            gathering = self._gathering = _Gathering(traits)
-            self._host.turn.soon(self._seal)
-        gathering.receipts.append((receipt, len(gathering.messages)))
-        gathering.messages += messages
-        gathering.size_bytes += size_bytes + MESSAGE_OVERHEAD_BYTES * len(messages)
+            batch = self._batch = _PendingBatch(metadata)
+            self._groups.scheduler.soon(self._seal)
+        batch.receipts.append((receipt, len(batch.messages)))
+        batch.messages += messages
+        batch.size_bytes += size_bytes + MESSAGE_OVERHEAD_BYTES * len(messages)
 
     def _seal(self) -> None:
-        gathering, self._gathering = self._gathering, None
-        if gathering is None:
+        batch, self._batch = self._batch, None
+        if batch is None:
             return
         if self.outage():
-            gathering.resolve(0)
+            batch.resolve(0)
             return
-        count = len(gathering.messages)
-        operation, size_bytes = self.enqueue_operation(gathering.messages, gathering.traits)
-        gathering.messages = []
-        self._unconfirmed[gathering] = None
+        count = len(batch.messages)
+        operation, size_bytes = self.enqueue_operation(batch.messages, batch.metadata)
+        batch.messages = []
+        self._unconfirmed[batch] = None
 
         def on_result(result: Any) -> None:
-            self._unconfirmed.pop(gathering, None)
-            gathering.resolve(self._stored_count(result, count))
+            self._unconfirmed.pop(batch, None)
+            batch.resolve(self._stored_count(result, count))
 
         self._client.submit(operation, on_result, size_bytes + MESSAGE_OVERHEAD_BYTES * count)
 
@@ -265,36 +251,20 @@ class Queue(ABC):
 
     # Availability
 
+    @property
+    def leader(self) -> str | None:
+        return self._groups.leader_of(self.record.group)
+
     def outage(self) -> str | None:
         """Why there is no point in waiting for this queue, if so."""
-        cluster = self.services.cluster
-        group = cluster.metadata.registry.groups.get(self.record.group)
-        if group and group.lost:
-            return f"{self.record} has lost its only copy; delete it to start over: {group.lost}"
-        if cluster.lookout.is_cut_off and cluster.leader_of(self.record.group) is None:
-            return f"{self.record} has no quorum on this side of a network partition"
-        if group is None:
-            return None
-        if leader := cluster.unreachable_leaders.leader_of(group.id):
-            return f"node '{leader}' leads {self.record}, and this node cannot reach it"
-        halted = cluster.reconciler.halted_replicas(group.id)
-        if 2 * len(halted) >= group.voters and cluster.leader_of(group.id) is None:
-            node, cause = next(iter(halted.items()))
-            return f"{self.record} has been stopped by a fault on node '{node}': {cause}"
-        if len(group.holders) > 1:
-            return None
-        if self._host.absent_s(group.nodes[0]) >= ABANDON_AFTER_S:
-            return f"home node '{group.nodes[0]}' of {self.record} is down or inaccessible"
-        if group.durable and DISK_HUNG in cluster.alarms.of(group.nodes[0]):
-            return f"the disk of home node '{group.nodes[0]}' of {self.record} does not answer"
-        return None
+        return self._groups.outage(self.record.group, self.record)
 
     def give_up_if_down(self) -> None:
         """A nack leaves open whether a message was stored, and these may yet be."""
         if self._unconfirmed and self.outage():
             unconfirmed, self._unconfirmed = self._unconfirmed, {}
-            for gathering in unconfirmed:
-                gathering.resolve(0)
+            for batch in unconfirmed:
+                batch.resolve(0)
 
     # Other operations
 
@@ -305,7 +275,7 @@ class Queue(ABC):
     async def call(self, operation: Any, on_result: OnResult | None = None) -> Any:
         """The operation's result. `on_result` sees it first, before any later news."""
         if outage := self.outage():
-            raise AmqpError(Reply.NOT_FOUND, outage)
+            raise QueueUnavailableError(outage)
         answered, results = trio.Event(), []
 
         def take(result: Any) -> None:
@@ -319,7 +289,7 @@ class Queue(ABC):
             await answered.wait()
         if not results:
             cause = f"failed to perform operation on {self.record} due to timeout"
-            raise AmqpError(Reply.NOT_FOUND, self.outage() or cause)
+            raise QueueUnavailableError(self.outage() or cause)
         if results[0] is GONE or isinstance(results[0], self.closed_result):
             raise QueueClosedError(self.record)
         return results[0]
@@ -329,7 +299,8 @@ class QueueType(Protocol):
     name: str
     significant_arguments: tuple[str, ...]  # A redeclare must repeat these.
 
-    def site(self, record: QueueRecord) -> Siting:
-        """Check a declaration, and say where its replicas should go. Raises AmqpError."""
+    def placement_for(self, record: QueueRecord) -> PlacementRequest:
+        """Check a declaration, and say where its replicas should go. Raises BrokerError."""
 
-    def open(self, record: QueueRecord) -> Queue: ...
+    def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts: ...
+    def open(self, record: QueueRecord) -> QueueHandle: ...

@@ -2,8 +2,8 @@
 
 from typing import Any, Final
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table
+from broker.formats.tables import Table
+from broker.model.errors import InvalidRequestError
 from broker.routing.consistent_hash import ConsistentHashMatcher
 from broker.routing.direct import DirectMatcher, FanoutMatcher
 from broker.routing.headers import HeadersMatcher
@@ -24,13 +24,13 @@ EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
 
 
 def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[Any]:
-    """A matcher with no bindings. Raises AmqpError for a bad type or bad exchange arguments."""
+    """A matcher with no bindings. Raises BrokerError for a bad type or bad exchange arguments."""
     arguments = arguments or {}
     if exchange_type == DELAYED_TYPE:
         exchange_type = arguments.get("x-delayed-type", "")
         if not isinstance(exchange_type, str) or exchange_type not in _MATCHERS:
             detail = f"Invalid argument, 'x-delayed-type' must be one of {', '.join(_MATCHERS)}"
-            raise AmqpError(Reply.PRECONDITION_FAILED, detail)
+            raise InvalidRequestError(detail)
     if exchange_type not in _MATCHERS:
-        raise AmqpError(Reply.PRECONDITION_FAILED, f"unknown exchange type '{exchange_type}'")
+        raise InvalidRequestError(f"unknown exchange type '{exchange_type}'")
     return _MATCHERS[exchange_type].for_exchange(arguments)

@@ -12,10 +12,10 @@ from typing import Final, Self
 
 from xxhash import xxh3_64_intdigest
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table, canonical
-from broker.amqp.primitives import to_bytes
-from broker.amqp.properties import read_headers, read_property
+from broker.formats.primitives import to_bytes
+from broker.formats.properties import read_headers, read_property
+from broker.formats.tables import Table, canonical
+from broker.model.errors import BrokerError, InvalidRequestError
 from broker.routing.matcher import D, Matcher
 
 _SLOTS: Final = 1 << 16
@@ -86,10 +86,10 @@ class ConsistentHashMatcher(Matcher[D]):
                 value = read_property(properties, self._property_name)
             else:
                 value = read_headers(properties).get(self._header or "")
-        except AmqpError:
+        except BrokerError:
             value = None
         return canonical({"": value})
 
 
-def _invalid(detail: str) -> AmqpError:
-    return AmqpError(Reply.PRECONDITION_FAILED, detail)
+def _invalid(detail: str) -> BrokerError:
+    return InvalidRequestError(detail)

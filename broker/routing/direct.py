@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from broker.amqp.fields import Table
+from broker.formats.tables import Table
 from broker.routing.matcher import D, Destinations, Matcher, union
 
 

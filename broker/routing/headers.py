@@ -7,10 +7,10 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Final, Generic
 
-from broker.amqp.errors import AmqpError, Reply
-from broker.amqp.fields import Table, canonical
-from broker.amqp.primitives import to_text
-from broker.amqp.properties import read_headers
+from broker.formats.primitives import to_text
+from broker.formats.properties import read_headers
+from broker.formats.tables import Table, canonical
+from broker.model.errors import BrokerError, InvalidRequestError
 from broker.routing.matcher import D, Destinations, Matcher, union
 
 _MODES: Final = ("all", "any", "all-with-x", "any-with-x")
@@ -49,7 +49,7 @@ class HeadersMatcher(Matcher[D]):
             problem = f"value {mode!r}; expected all, any, all-with-x, or any-with-x"
         else:
             problem = f"type {type(mode).__name__} (value {mode!r}); expected longstr"
-        raise AmqpError(Reply.PRECONDITION_FAILED, f"Invalid x-match field {problem}")
+        raise InvalidRequestError(f"Invalid x-match field {problem}")
 
     def add(self, key: str, arguments: Table, destination: D) -> None:
         rule = self._rules.setdefault(canonical(arguments), _Rule(arguments))
@@ -85,7 +85,7 @@ class HeadersMatcher(Matcher[D]):
 def _conditions_met(properties: bytes) -> list[_Condition]:
     try:
         headers = read_headers(properties)
-    except AmqpError:
+    except BrokerError:
         return []
     equal = [(name, _comparable(value)) for name, value in headers.items() if value is not None]
     return [*equal, *((name, None) for name in headers)]

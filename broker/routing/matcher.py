@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from broker.amqp.fields import Table
+from broker.formats.tables import Table
 
 
 class Destination(Protocol):
@@ -27,7 +27,7 @@ class Matcher(ABC, Generic[D]):
 
     @staticmethod
     def validate_binding(key: str, arguments: Table) -> None:
-        """Raise AmqpError for a binding that `add` cannot take. Most types take any."""
+        """Raise BrokerError for a binding that `add` cannot take. Most types take any."""
 
     @abstractmethod
     def add(self, key: str, arguments: Table, destination: D) -> None:

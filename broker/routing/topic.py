@@ -7,7 +7,7 @@ visited twice for one word, so the cost is at most words times nodes, whatever t
 from collections.abc import Sequence
 from typing import Generic
 
-from broker.amqp.fields import Table
+from broker.formats.tables import Table
 from broker.routing.matcher import D, Destinations, Matcher, union
 
 

@@ -9,7 +9,7 @@ import pika.exceptions
 import trio
 from trio.to_thread import run_sync
 
-from broker.flow import MAX_UNSYNCED_BYTES
+from broker.core.flow_control import MAX_UNSYNCED_BYTES
 from chaos.client import ConnectionLost, connect
 from chaos.clusters.base import Cluster, Node
 from chaos.clusters.shims import Hang, HangingDisk

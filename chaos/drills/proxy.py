@@ -26,7 +26,7 @@ async def delay_connections(listen: Address, target: Address, delay_s: float) ->
 
 
 async def _pump(source: Socket, sink: Socket, delay_s: float, link: trio.CancelScope) -> None:
-    inlet, outlet = trio.open_memory_channel[tuple[float, bytes]](_PIECES_IN_FLIGHT)
+    inlet, output = trio.open_memory_channel[tuple[float, bytes]](_PIECES_IN_FLIGHT)
     writer = SocketWriter(sink)
 
     async def take_in() -> None:
@@ -37,7 +37,7 @@ async def _pump(source: Socket, sink: Socket, delay_s: float, link: trio.CancelS
     async with trio.open_nursery() as nursery:
         nursery.start_soon(take_in)
         nursery.start_soon(writer.run)
-        async for due_at_s, data in outlet:
+        async for due_at_s, data in output:
             await trio.sleep_until(due_at_s)
             writer.send(data)
             await writer.drain()

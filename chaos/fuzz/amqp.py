@@ -3,13 +3,17 @@
 from contextlib import suppress
 from decimal import Decimal
 
-from broker.amqp import fields, frames, methods, properties
-from broker.amqp.errors import AmqpError
-from broker.amqp.events import Command, Publishes
-from broker.amqp.message import Message, split_address
-from broker.amqp.scanner import Scanner
-from broker.queues.deaths import dead_letter
-from broker.queues.operations import Death
+from broker.formats import properties, tables
+from broker.formats.address import split_address
+from broker.model.errors import (
+    BrokerError,
+)
+from broker.model.message import Message
+from broker.protocols.amqp091 import frames, methods
+from broker.protocols.amqp091.events import MethodFrame, PublishFrames
+from broker.protocols.amqp091.scanner import FrameScanner
+from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.x_death import dead_letter
 from chaos.fuzz import pieces
 
 FRAME_MAX = 1024
@@ -18,7 +22,7 @@ MESSAGE_MAX_BYTES = 2048
 _TABLE = {
     "CC": ["copy"],
     "x-death": [{"count": 1, "queue": "q", "reason": "expired"}],
-    "mixed": [1.5, True, None, b"\xff", Decimal("2.5"), fields.Timestamp(1), {"deep": [-1]}],
+    "mixed": [1.5, True, None, b"\xff", Decimal("2.5"), tables.Timestamp(1), {"deep": [-1]}],
 }
 
 
@@ -33,17 +37,17 @@ def examples() -> list[bytes]:
 
 def check(data: bytes) -> None:
     """The first byte says how the rest is cut into reads."""
-    scanner = Scanner(FRAME_MAX, MESSAGE_MAX_BYTES)
+    scanner = FrameScanner(FRAME_MAX, MESSAGE_MAX_BYTES)
     for piece in pieces(data[1:], 1 + sum(data[:1]) ** 2):
         for event in scanner.feed(piece):
-            if isinstance(event, Publishes):
+            if isinstance(event, PublishFrames):
                 for message in event.messages:
-                    with suppress(AmqpError):
+                    with suppress(BrokerError):
                         _read(message)
-            elif isinstance(event, Command):
-                with suppress(AmqpError):
-                    stored = fields.canonical(getattr(event.method, "arguments", {}))
-                    fields.to_json(fields.decode_table(stored))
+            elif isinstance(event, MethodFrame):
+                with suppress(BrokerError):
+                    stored = tables.canonical(getattr(event.method, "arguments", {}))
+                    tables.to_json(tables.decode_table(stored))
         assert scanner.buffered_bytes <= 2 * MESSAGE_MAX_BYTES + FRAME_MAX
 
 
@@ -51,6 +55,6 @@ def _read(message: Message) -> None:
     split_address(message[0])
     properties.inspect_properties(message[1])
     frames.deliver_frames(1, "tag", 1, False, [message], FRAME_MAX)
-    dead_letter(message, "q", Death.EXPIRED, "dead", None, 0)
+    dead_letter(message, "q", DeadLetterReason.EXPIRED, "dead", None, 0)
     properties.edit_headers(message[1], {"x-delivery-count": 1}, remove=["BCC"])
     properties.decode_properties(message[1])

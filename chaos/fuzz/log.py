@@ -15,12 +15,14 @@ from storage.directory import STORE, DataDirectory
 from storage.entry import Entry, Snapshot
 from storage.errors import StorageError
 from storage.inspection import inspect
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.ranges import IndexRanges
-from storage.recovery import Recovery
+from storage.recovery import StoreRecovery
 
 DATA = Path("/data")
-LIMITS = Limits(wal_padding_bytes=0, segment_entries=3, inline_snapshot_bytes=10, ballast_bytes=0)
+LIMITS = StorageLimits(
+    wal_padding_bytes=0, segment_entries=3, inline_snapshot_bytes=10, reserve_bytes=0
+)
 GROUPS = (2, 3)
 _EDIT = struct.Struct("<BHBB")  # File, offset, value, and whether to cut the file there instead.
 _EDITS, _WAL_BATCH, _MANIFEST = range(3)
@@ -107,7 +109,7 @@ def check(data: bytes) -> None:
     disk = _disk_with(_altered(mode, data[1:]))
     with suppress(StorageError):
         inspect(disk, DATA)
-        Recovery(disk, DATA / STORE)
+        StoreRecovery(disk, DATA / STORE)
         if mode == _EDITS:
             trio.run(_read_back, disk)
 

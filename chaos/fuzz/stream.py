@@ -4,25 +4,27 @@ import zlib
 from contextlib import suppress
 from uuid import UUID
 
-from broker.amqp.errors import AmqpError
-from broker.amqp.fields import Timestamp
-from broker.amqp.message import Message
-from broker.amqp.properties import (
+from broker.formats import amqp10, amqp10_mapping
+from broker.formats.properties import (
     Properties,
     decode_properties,
     encode_properties,
     inspect_properties,
 )
-from broker.stream_protocol import wire
-from broker.stream_protocol.chunks import deliveries_of, narrowed
-from broker.stream_protocol.commands import Create, read_command
-from broker.stream_protocol.managing import queue_arguments
-from broker.stream_protocol.publishes import Publish, batch_of, joined, with_rising_ids
-from broker.stream_protocol.wire import RESPONSE, FrameError, Key, OffsetType
-from broker.streams import amqp10, crossing
-from broker.streams.batches import messages_of, with_offsets
-from broker.streams.entries import CODECS, entry_of
-from broker.streams.scan import Chunk
+from broker.formats.stream_entries import CODECS, entry_of
+from broker.formats.tables import Timestamp
+from broker.model.errors import (
+    BrokerError,
+)
+from broker.model.message import Message
+from broker.protocols.stream import wire
+from broker.protocols.stream.chunks import narrowed, wire_chunks_of
+from broker.protocols.stream.commands import Create, read_command
+from broker.protocols.stream.publish_frames import Publish, batch_of, joined, with_rising_ids
+from broker.protocols.stream.topology_commands import queue_arguments
+from broker.protocols.stream.wire import RESPONSE, CommandKey, FrameError, OffsetType
+from broker.queues.stream.batches import messages_of, with_offsets
+from broker.queues.stream.scan import Chunk
 from chaos.fuzz import pieces
 from chaos.stream_client import offset_spec, publish_frame, sub_batch
 
@@ -36,32 +38,37 @@ _PROPERTIES = encode_properties(
 
 
 def examples() -> list[bytes]:
-    full = crossing.ToAmqp10()((b"\0\1k", _PROPERTIES, b"body"))
+    full = amqp10_mapping.ToAmqp10()((b"\0\1k", _PROPERTIES, b"body"))
     array = amqp10.Encoded(b"\xe0\x04\x02\x50\x01\x02")
-    valued = amqp10.described(crossing.APPLICATION, {"a": array}) + b"\x00\x53\x77\xa1\x01v"
+    valued = amqp10.described(amqp10_mapping.APPLICATION, {"a": array}) + b"\x00\x53\x77\xa1\x01v"
     start, name, table = bytes(4), wire.text("name"), wire.table({"max-length-bytes": "10"})
     frames = [
         publish_frame(0, [(1, entry_of(full)), (2, entry_of(valued))]),
         publish_frame(0, [(2, entry_of(b"raw")), (1, entry_of(_PROPERTIES))], ["red", ""]) * 2,
         *[publish_frame(0, [(1, sub_batch([full, b""], codec))]) for codec in CODECS],
-        wire.frame(Key.SUBSCRIBE, start, b"\0", name, offset_spec(7), b"\0\1", table),
-        wire.frame(Key.CREATE, start, name, table),
-        wire.frame(Key.CREATE_SUPER_STREAM, start, name, wire.texts("ab"), wire.texts("01"), table),
-        wire.frame(Key.COMMAND_VERSIONS, start, wire.array([b"\0\x08\0\1\0\2"])),
-        wire.frame(Key.SASL_AUTHENTICATE, start, name, entry_of(b"\0a\0b")),
-        wire.frame(RESPONSE | Key.CONSUMER_UPDATE, start, b"\0\1", offset_spec(OffsetType.NEXT)),
-        wire.frame(Key.STORE_OFFSET, name, name, bytes(8)) + wire.frame(Key.HEARTBEAT),
+        wire.frame(CommandKey.SUBSCRIBE, start, b"\0", name, offset_spec(7), b"\0\1", table),
+        wire.frame(CommandKey.CREATE, start, name, table),
+        wire.frame(
+            CommandKey.CREATE_SUPER_STREAM, start, name, wire.texts("ab"), wire.texts("01"), table
+        ),
+        wire.frame(CommandKey.COMMAND_VERSIONS, start, wire.array([b"\0\x08\0\1\0\2"])),
+        wire.frame(CommandKey.SASL_AUTHENTICATE, start, name, entry_of(b"\0a\0b")),
+        wire.frame(
+            RESPONSE | CommandKey.CONSUMER_UPDATE, start, b"\0\1", offset_spec(OffsetType.NEXT)
+        ),
+        wire.frame(CommandKey.STORE_OFFSET, name, name, bytes(8))
+        + wire.frame(CommandKey.HEARTBEAT),
     ]
     return [b"\xff" + data for data in (*frames, full, valued, _PROPERTIES)]
 
 
 def check(data: bytes) -> None:
     """The first byte says how the rest is cut into reads. The rest is also tried as a message."""
-    _cross(crossing.FromAmqp10("stream")(data[1:], b""))
-    with suppress(AmqpError):
+    _cross(amqp10_mapping.FromAmqp10("stream")(data[1:], b""))
+    with suppress(BrokerError):
         inspect_properties(data[1:])  # No other properties are ever stored.
         _cross((b"\0\0", data[1:], data))
-    framer, publishes = wire.Framer(FRAME_MAX), []
+    framer, publishes = wire.FrameSplitter(FRAME_MAX), []
     with suppress(FrameError):
         for piece in pieces(data[1:], 1 + sum(data[:1]) ** 2):
             for command in map(read_command, framer.feed(piece)):
@@ -81,7 +88,7 @@ def _store_and_read(publish: Publish) -> None:
         batch = batch_of(publish, True, key_header)
         assert batch.count == count
         chunk = Chunk(batch, 0, 0, count, 0)
-        deliveries = deliveries_of(chunk, FRAME_MAX // 8)
+        deliveries = wire_chunks_of(chunk, FRAME_MAX // 8)
         assert sum(each.messages for each in deliveries) == count
         assert b"".join(each.data for each in deliveries) == batch.payload
         assert all(zlib.crc32(each.data) == each.checksum for each in deliveries)
@@ -94,8 +101,10 @@ def _store_and_read(publish: Publish) -> None:
 def _cross(message: Message) -> None:
     """Whatever is converted can be read by the other side, with its body."""
     try:
-        _, properties, body = crossing.FromAmqp10("stream")(crossing.ToAmqp10()(message), b"")
-        if decode_properties(properties).type != crossing.ENCODED_BODY:
+        _, properties, body = amqp10_mapping.FromAmqp10("stream")(
+            amqp10_mapping.ToAmqp10()(message), b""
+        )
+        if decode_properties(properties).type != amqp10_mapping.ENCODED_BODY:
             assert body == message[2]
-    except AmqpError as error:
+    except BrokerError as error:
         raise AssertionError("a conversion failed") from error

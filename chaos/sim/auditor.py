@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from chaos.sim.node import SimulatedNode
 from raft.config import Configuration
-from raft.group import Group
+from raft.replica import Replica
 from raft.sessions import ReplicatedState
 from storage.entry import Entry, Snapshot
 
@@ -39,17 +39,17 @@ class Auditor:
     def __init__(self) -> None:
         self.ledgers: dict[int, _Ledger] = {}
         self.comparisons = 0
-        self._checked_index: dict[Group, int] = {}
+        self._checked_index: dict[Replica, int] = {}
         self._last_elected: SimulatedNode
         self._awaiting_election = trio.lowlevel.ParkingLot()
         self._awaiting_proposal = trio.lowlevel.ParkingLot()
 
     def watch(self, node: SimulatedNode) -> None:
         """Listen in on a node that has just booted."""
-        cluster = node.broker.services.cluster
+        cluster = node.parts.cluster
         on_advanced = cluster.on_advanced
 
-        def audit_first(group: Group) -> None:
+        def audit_first(group: Replica) -> None:
             if node.groups.get(group.id) is group:
                 self._audit(node, group)
             on_advanced(group)
@@ -64,7 +64,7 @@ class Auditor:
         """Wait until some leader has an entry that is not yet committed."""
         await self._awaiting_proposal.park()
 
-    def _audit(self, node: SimulatedNode, group: Group) -> None:
+    def _audit(self, node: SimulatedNode, group: Replica) -> None:
         ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _Ledger())
         if group not in self._checked_index:
             self._checked_index[group] = 0
@@ -80,7 +80,7 @@ class Auditor:
         if group.core.commit_index > self._checked_index[group]:
             self._check_commit(ledger, group)
 
-    def _check_promises(self, ledger: _Ledger, group: Group) -> None:
+    def _check_promises(self, ledger: _Ledger, group: Replica) -> None:
         log = group.log
         if log.synced_index > ledger.synced.get(log.incarnation, 0):
             ledger.synced[log.incarnation] = log.synced_index
@@ -91,7 +91,7 @@ class Auditor:
             if log.voted_for:
                 ledger.votes[key] = log.voted_for
 
-    def _check_leader(self, ledger: _Ledger, group: Group) -> None:
+    def _check_leader(self, ledger: _Ledger, group: Replica) -> None:
         log, node = group.log, group.core.node
         if (leader := ledger.leaders.setdefault(log.term, node)) != node:
             raise _broken(group, f"leads term {log.term}, as {leader} does")
@@ -100,7 +100,7 @@ class Auditor:
         if is_bound and (index > log.last_index or log.term_at(index) != ledger.committed[index]):
             raise _broken(group, f"leads term {log.term} without committed entry {index}")
 
-    def _check_commit(self, ledger: _Ledger, group: Group) -> None:
+    def _check_commit(self, ledger: _Ledger, group: Replica) -> None:
         log, commit_index = group.log, group.core.commit_index
         for index in range(max(self._checked_index[group] + 1, log.base_index), commit_index + 1):
             if ledger.committed.setdefault(index, term := log.term_at(index)) != term:
@@ -117,7 +117,7 @@ class Auditor:
             if log.term_at(commit_index) != log.term:
                 raise _broken(group, f"committed {commit_index}, of an older term, by its copies")
 
-    def _sample_states(self, ledger: _Ledger, group: Group) -> None:
+    def _sample_states(self, ledger: _Ledger, group: Replica) -> None:
         state, apply = group.state, group.state.apply
 
         def apply_and_compare(entry: Entry) -> None:
@@ -128,7 +128,7 @@ class Auditor:
 
         vars(state)["apply"] = apply_and_compare
 
-    def _compare(self, ledger: _Ledger, group: Group, snapshot: Snapshot) -> None:
+    def _compare(self, ledger: _Ledger, group: Replica, snapshot: Snapshot) -> None:
         index, own = snapshot.index, xxh3_64_intdigest(snapshot.state)
         if index not in ledger.digests:
             ledger.digests[index] = own, group.core.node
@@ -141,7 +141,7 @@ class Auditor:
             raise _broken(group, f"has another state at index {index} than {witness} had")
 
 
-def _check_restore(group: Group, snapshot: Snapshot) -> None:
+def _check_restore(group: Replica, snapshot: Snapshot) -> None:
     kind = group._kind
     copy = ReplicatedState(kind.create(), kind.codec)
     again = copy.snapshot(snapshot.term, copy.restore(snapshot))
@@ -149,5 +149,5 @@ def _check_restore(group: Group, snapshot: Snapshot) -> None:
         raise _broken(group, f"has a state at index {snapshot.index} that restoring changes")
 
 
-def _broken(group: Group, what: str) -> InvariantError:
+def _broken(group: Replica, what: str) -> InvariantError:
     return InvariantError(f"{group.core.node}'s replica of group {group.id} {what}")

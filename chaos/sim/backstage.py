@@ -9,15 +9,15 @@ from typing import Any
 import trio
 from msgspec import msgpack
 
-from broker.amqp.errors import AmqpError
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
-from broker.queues.machine import QueueMachine
-from broker.queues.operations import Enqueue
+from broker.formats.tables import canonical
+from broker.model.errors import BrokerError
+from broker.queues.fifo.machine import QueueMachine
+from broker.queues.fifo.operations import Enqueue
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.node import SimulatedNode
-from raft.machine import Context
+from raft.machine import ApplyContext
 
 _CHANGE_TIMEOUT_S = 10
 
@@ -51,8 +51,8 @@ class SimulatedBackstage:
         answered = trio.Event()
 
         async def put(node: SimulatedNode) -> None:
-            with suppress(AmqpError):
-                await node.broker.services.catalog.change(PutPolicy(policy))
+            with suppress(BrokerError):
+                await node.parts.catalog.change(PutPolicy(policy))
                 answered.set()
 
         while not answered.is_set():
@@ -61,7 +61,7 @@ class SimulatedBackstage:
                 await trio.sleep(0.2)
                 continue
             cluster.timeline.note(node.name, f"ask for a policy on {name}: {definition}")
-            node.broker.services.nursery.start_soon(put, node)
+            node.parts.nursery.start_soon(put, node)
             with trio.move_on_after(_CHANGE_TIMEOUT_S):
                 await answered.wait()
 
@@ -72,27 +72,26 @@ class SimulatedBackstage:
         return [self._queue_names[group] for group in groups if group in self._queue_names]
 
     def _watch_node(self, node: SimulatedNode) -> None:
-        services = node.broker.services
-        host = services.cluster.host
-        start = host.start
+        metadata, raft = node.parts.cluster.metadata, node.parts.cluster.raft
+        start = raft.start
 
         def start_and_watch(log: Any, *arguments: Any, **keywords: Any) -> None:
             start(log, *arguments, **keywords)
-            if (group := host.groups.get(log.group)) and isinstance(group.machine, QueueMachine):
+            if (group := raft.groups.get(log.group)) and isinstance(group.machine, QueueMachine):
                 self._watch_machine(group.id, group.machine)
 
         def learn_names() -> None:
-            for group, record in services.catalog.now.queues.items():
+            for group, record in metadata.catalog.queues.items():
                 self._queue_names[group] = record.name
 
-        vars(host)["start"] = start_and_watch
-        services.cluster.on_metadata_change.append(learn_names)
-        services.cluster.on_group_changed.append(lambda _: learn_names())
+        vars(raft)["start"] = start_and_watch
+        metadata.on_change.append(learn_names)
+        metadata.on_group_changed.append(lambda _: learn_names())
 
     def _watch_machine(self, group: int, machine: QueueMachine) -> None:
         apply = machine.apply
 
-        def apply_and_note(context: Context, operation: Any) -> Any:
+        def apply_and_note(context: ApplyContext, operation: Any) -> Any:
             stored_before = machine.state.totals.published
             result = apply(context, operation)
             if isinstance(operation, Enqueue):

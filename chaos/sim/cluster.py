@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import trio
 from msgspec import structs
 
-from broker.settings import Settings
+from broker.node.settings import Settings
 from chaos.client import Login
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.node import CLIENTS_IP, SimulatedNode, World
@@ -18,8 +18,8 @@ from chaos.sim.timeline import Timeline
 from chaos.workloads.base import Target
 from cluster.metadata import MoveGroup
 from cluster.network import Address
-from raft.group import Group
-from storage.limits import KIB, Limits
+from raft.replica import Replica
+from storage.limits import KIB, StorageLimits
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ class SimulatedCluster:
         self.timeline = Timeline()
         self.nodes: list[SimulatedNode] = []
         self.outsiders: list[SimulatedNode] = []  # Clones, and machines that were replaced.
-        self.limits = Limits(wal_padding_bytes=4 * KIB, ballast_bytes=64 * KIB)  # For new nodes.
+        self.limits = StorageLimits(
+            wal_padding_bytes=4 * KIB, reserve_bytes=64 * KIB
+        )  # For new nodes.
         self.on_boot: list[Callable[[SimulatedNode], None]] = []
         self._world = World(random, self.network, self.timeline, nursery, self.on_boot)
         self._client_addresses: list[Address] = []
@@ -164,16 +166,16 @@ class SimulatedCluster:
     def best_informed(self) -> SimulatedNode | None:
         """The running node with the newest view of the metadata."""
         nodes = [node for node in self.nodes if node.groups]
-        return max(nodes, key=lambda n: n.broker.services.cluster.applied_index, default=None)
+        return max(nodes, key=lambda n: n.parts.cluster.metadata.applied_index, default=None)
 
     def group_id(self, group: int | str) -> int:
         if isinstance(group, int):
             return group
         node = self.best_informed()
         assert node, "no node is running"
-        return node.broker.services.catalog.now.vhosts["/"].queues[group].group
+        return node.parts.catalog.now.vhosts["/"].queues[group].group
 
-    def replicas(self, group: int | str) -> dict[SimulatedNode, Group]:
+    def replicas(self, group: int | str) -> dict[SimulatedNode, Replica]:
         if self.best_informed() is None:
             return {}
         group_id = self.group_id(group)
@@ -197,7 +199,7 @@ class SimulatedCluster:
         change = MoveGroup(self.group_id(group), [node.name for node in nodes], voters)
         if node := self.best_informed():
             self.timeline.note(node.name, f"ask for {change}")
-            node.broker.services.cluster.submit(change)
+            node.parts.cluster.metadata.submit(change)
 
 
 def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0) -> T:

@@ -67,20 +67,20 @@ async def lose_request(nemesis: Nemesis) -> None:
     cluster, node = nemesis.cluster, nemesis.victim()
     if not node.is_ready:
         return
-    switchboard = node.broker.services.cluster.host.switchboard
-    forward = switchboard.forward
+    leader_router = node.parts.cluster.raft.leader_router
+    forward = leader_router.forward
 
     def lose_one(group: int, request: bytes) -> None:
-        leader = switchboard.leaders.get(group)
+        leader = leader_router.leaders.get(group)
         if leader is None or leader.node == node.name:
             forward(group, request)
         else:
             cluster.timeline.note(node.name, f"a request for group {group} is lost")
-            del vars(switchboard)["forward"]
+            del vars(leader_router)["forward"]
 
-    vars(switchboard).setdefault("forward", lose_one)
+    vars(leader_router).setdefault("forward", lose_one)
     await trio.sleep(nemesis.random.uniform(0.3, 1.5))
-    vars(switchboard).pop("forward", None)
+    vars(leader_router).pop("forward", None)
     for other in cluster.others(node):
         cluster.network.reset_connections(node.ip, other.ip)
 
@@ -185,7 +185,7 @@ async def flip_bit(nemesis: Nemesis) -> None:
 
 def _follow_rotten_entry(nemesis: Nemesis, node: SimulatedNode, position: int) -> None:
     """A checkpoint copies frames as they are, so the damage may outlive its WAL file."""
-    for log in node.broker.services.cluster.holdings.store.logs.values():
+    for log in node.parts.cluster.storage.store.logs.values():
         places = zip(log.state.positions, log.state.sizes, strict=True)
         for index, (start, size) in enumerate(places, log.state.wal_first):
             if start <= position < start + size:
@@ -203,7 +203,7 @@ async def fail_sync(nemesis: Nemesis) -> None:
 async def fill_disk(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     disk = node.disk
-    room_bytes = nemesis.random.choice((-node.limits.ballast_bytes, 0, 2 * KIB, 20 * KIB))
+    room_bytes = nemesis.random.choice((-node.limits.reserve_bytes, 0, 2 * KIB, 20 * KIB))
     nemesis.cluster.timeline.note(node.name, f"disk has {room_bytes} bytes left")
     nemesis.excuse(node, "No space left on device")
     disk.capacity_bytes = disk.used_bytes + room_bytes
@@ -231,8 +231,7 @@ async def snapshot(nemesis: Nemesis) -> None:
     for node in nemesis.cluster.nodes:
         if node.is_ready:
             nemesis.cluster.timeline.note(node.name, "snapshot")
-            services = node.broker.services
-            services.nursery.start_soon(take, services.cluster.holdings.store)
+            node.parts.nursery.start_soon(take, node.parts.cluster.storage.store)
 
 
 async def move(nemesis: Nemesis) -> None:

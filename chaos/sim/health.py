@@ -8,7 +8,7 @@ from cluster.registry import GroupRecord
 
 def group_records(cluster: SimulatedCluster) -> list[GroupRecord]:
     node = cluster.best_informed()
-    return list(node.broker.services.cluster.metadata.registry.groups.values()) if node else []
+    return list(node.parts.cluster.metadata.registry.groups.values()) if node else []
 
 
 def missing_copies(cluster: SimulatedCluster) -> Iterator[str]:
@@ -44,8 +44,8 @@ def loose_ends(cluster: SimulatedCluster) -> Iterator[str]:
         wanted = sorted(record.id for record in records if node.name in record.nodes)
         if sorted(node.groups) != wanted:
             yield f"{node} runs the groups {sorted(node.groups)}, but should run {wanted}"
-        if node.is_ready and node.broker.flow.unconfirmed_bytes:
-            yield f"{node} still counts {node.broker.flow.unconfirmed_bytes} unconfirmed bytes"
+        if node.is_ready and node.parts.flow.unconfirmed_bytes:
+            yield f"{node} still counts {node.parts.flow.unconfirmed_bytes} unconfirmed bytes"
     for record in records:
         replicas = cluster.replicas(record.id)
         indexes = {node: replica.state.index for node, replica in replicas.items()}

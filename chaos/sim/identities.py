@@ -15,7 +15,7 @@ _POLL_S = 0.1
 
 
 def node_id_of(node: SimulatedNode) -> int:
-    return node.broker.services.cluster.holdings.identity.node_id
+    return node.parts.cluster.storage.identity.node_id
 
 
 async def outdate_image(node: SimulatedNode) -> None:
@@ -104,7 +104,7 @@ async def _require_refusal(
     await trio.sleep(1)
     witness = nemesis.cluster.best_informed()
     assert witness, "no node is running"
-    record = witness.broker.services.cluster.metadata.registry.nodes[holder.name]
+    record = witness.parts.cluster.metadata.registry.nodes[holder.name]
     is_kept = holder.is_running and holder.process is process
     if not (is_kept and (record.node_id, record.host) == (node_id_of(holder), holder.ip)):
         nemesis.violations.append(f"{holder} lost its identity to {intruder}")

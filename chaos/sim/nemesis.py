@@ -103,8 +103,8 @@ class Nemesis:
 
     @staticmethod
     def _is_linked(node: SimulatedNode, peers: int) -> bool:
-        member = node.broker.services.cluster
-        return len(member.messenger.peers) >= peers and not member.lookout.is_cut_off
+        member = node.parts.cluster
+        return len(member.messenger.peers) >= peers and not member.health.is_cut_off
 
     async def _bide_time(self) -> None:
         """Traffic is thin, so a fault at any old moment would seldom find an entry in flight."""
@@ -174,7 +174,7 @@ class Nemesis:
     def _has_recovered(self, node: SimulatedNode) -> bool:
         if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.rotten_files)):
             return False
-        logs = node.broker.services.cluster.holdings.store.logs
+        logs = node.parts.cluster.storage.store.logs
         for group, incarnation, index in self.rotten_entries:
             if (
                 (log := logs.get(group))

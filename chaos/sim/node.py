@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import trio
 
-from broker.broker import Broker
-from broker.errors import FatalError
-from broker.node import Environment, Node
-from broker.settings import Settings
+from broker.model.errors import FatalError
+from broker.node.environment import Environment
+from broker.node.node import Node
+from broker.node.settings import Settings
+from broker.node.wiring import NodeWiring
 from chaos.client import Client, Login, connect, connect_as
 from chaos.sim import errands
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk
@@ -22,10 +23,10 @@ from chaos.sim.timeline import Timeline
 from chaos.stream_client import StreamClient
 from cluster.links import Credentials
 from cluster.network import Address
-from raft.group import Group
+from raft.replica import Replica
 from storage.disk import Disk
 from storage.errors import StorageError
-from storage.limits import Limits
+from storage.limits import StorageLimits
 
 CLIENTS_IP = "10.0.1.1"
 EPOCH_MS = 1_800_000_000_000
@@ -88,7 +89,7 @@ class SimulatedNode:
 
     process: Node  # Of the latest boot.
 
-    def __init__(self, world: World, settings: Settings, limits: Limits) -> None:
+    def __init__(self, world: World, settings: Settings, limits: StorageLimits) -> None:
         self.name, self.ip = settings.name, settings.bind
         self.label = self.name  # In the timeline. It differs if another machine has the name too.
         self.settings, self.limits = settings, limits
@@ -120,15 +121,15 @@ class SimulatedNode:
         return self.is_running and self.process.is_ready
 
     @property
-    def broker(self) -> Broker:
-        return self.process.broker
+    def parts(self) -> NodeWiring:
+        return self.process.parts
 
     @property
-    def groups(self) -> dict[int, Group]:
+    def groups(self) -> dict[int, Replica]:
         """Its running replicas, by group id."""
-        if not (self.is_running and hasattr(self.process, "broker")):
+        if not (self.is_running and hasattr(self.process, "parts")):
             return {}
-        return self.broker.services.cluster.host.groups
+        return self.parts.cluster.raft.groups
 
     @property
     def amqp_address(self) -> Address:

@@ -103,7 +103,7 @@ async def _require_failover(
         await healthy[0].declare(f"{probe.queue}.declared")
     await probe.require_confirms(healthy, _ANSWER_S)
     await trio.sleep(_DISK_FAILS_AFTER_S + _FAILOVER_S)
-    view = healthy[0].broker.services.cluster
+    view = healthy[0].parts.cluster.groups
     replicated = [record.id for record in group_records(cluster) if record.voters >= 3]
     if led := [group for group in replicated if view.leader_of(group) == hung.name]:
         probe.report(f"{hung} still led the groups {led}")

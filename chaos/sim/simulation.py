@@ -17,7 +17,7 @@ from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
 from chaos.trial import run_trial
 from storage.inspection import inspect
-from storage.limits import KIB, Limits
+from storage.limits import KIB, StorageLimits
 
 PATIENCE_S = 60  # For each thing that must happen once the faults have stopped.
 _LONGEST_S = 600
@@ -155,9 +155,9 @@ def _as_fault(action: Action) -> Fault:
     return lambda nemesis: action(nemesis.cluster)
 
 
-def _small_limits(random: Random) -> Limits:
+def _small_limits(random: Random) -> StorageLimits:
     """So that checkpoints, snapshots, compaction and reads from disk happen all the time."""
-    return Limits(
+    return StorageLimits(
         wal_file_bytes=random.choice((4, 16, 64)) * KIB,
         wal_file_records=random.choice((30, 100, 1000)),
         wal_padding_bytes=random.choice((0, 4 * KIB)),
@@ -166,7 +166,7 @@ def _small_limits(random: Random) -> Limits:
         inline_snapshot_bytes=random.choice((64, 4 * KIB)),
         reclaim_bytes=random.choice((2, 16)) * KIB,
         compaction_bytes=random.choice((4, 64)) * KIB,
-        ballast_bytes=random.choice((4, 64)) * KIB,
+        reserve_bytes=random.choice((4, 64)) * KIB,
         entry_cache_bytes=random.choice((2, 64)) * KIB,
         index_cache_bytes=random.choice((1, 64)) * KIB,
         open_files=random.choice((2, 64)),

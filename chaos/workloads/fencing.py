@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from broker.stream_protocol import wire
-from broker.stream_protocol.wire import Code, Key
-from broker.streams.entries import entry_of
+from broker.formats.stream_entries import entry_of
+from broker.protocols.stream import wire
+from broker.protocols.stream.wire import CommandKey, ResponseCode
 from chaos import checkers
 from chaos.checkers import Checker, Violation
 from chaos.client import ConnectionLost
@@ -65,8 +65,8 @@ class Fencing:
         await persist_streaming(stage, "auditor", partial(read_all, stage, self.name))
 
     async def _create(self, client: StreamClient) -> None:
-        code = await client.code_of(Key.CREATE, wire.text(self.name), wire.table({}))
-        if code not in (Code.OK, Code.STREAM_ALREADY_EXISTS):
+        code = await client.code_of(CommandKey.CREATE, wire.text(self.name), wire.table({}))
+        if code not in (ResponseCode.OK, ResponseCode.STREAM_ALREADY_EXISTS):
             raise ConnectionLost(f"not created: {code.name}")
 
     async def _be_displaced(self, stage: Stage, ids: Iterator[int], client: StreamClient) -> None:

@@ -7,9 +7,9 @@ from functools import partial
 
 import trio
 
-from broker.stream_protocol import wire
-from broker.stream_protocol.wire import Code, Key, OffsetType
-from broker.streams.entries import CODECS, entry_of
+from broker.formats.stream_entries import CODECS, entry_of
+from broker.protocols.stream import wire
+from broker.protocols.stream.wire import CommandKey, OffsetType, ResponseCode
 from chaos import checkers
 from chaos.checkers import Violation
 from chaos.client import ConnectionLost
@@ -108,8 +108,8 @@ class Ledger:
     async def _create(self, client: StreamClient) -> None:
         arguments = wire.table({"stream-max-segment-size-bytes": str(self.segment_bytes)})
         parts = wire.text(self.name), wire.texts(self.partitions), wire.texts("01"), arguments
-        code = await client.code_of(Key.CREATE_SUPER_STREAM, *parts)
-        if code not in (Code.OK, Code.STREAM_ALREADY_EXISTS):
+        code = await client.code_of(CommandKey.CREATE_SUPER_STREAM, *parts)
+        if code not in (ResponseCode.OK, ResponseCode.STREAM_ALREADY_EXISTS):
             raise ConnectionLost(f"not created: {code.name}")
 
 

@@ -6,7 +6,7 @@ from cluster.links.errors import MalformedMessage
 from cluster.links.framing import MAX_PAYLOAD_BYTES, Payload
 from cluster.links.handshake import Hello
 from cluster.links.links import Links
-from cluster.links.session import MAX_BACKLOG_BYTES, Handler
+from cluster.links.session import MAX_BACKLOG_BYTES, LinkHandler
 
 __all__ = [
     "MAX_BACKLOG_BYTES",
@@ -14,8 +14,8 @@ __all__ = [
     "BulkStream",
     "Credentials",
     "CredentialsError",
-    "Handler",
     "Hello",
+    "LinkHandler",
     "Links",
     "MalformedMessage",
     "Payload",

@@ -10,12 +10,12 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster.links.bulk import BulkStream
 from cluster.links.connection import Connection
+from cluster.links.connector import LinkConnector
 from cluster.links.credentials import Credentials
-from cluster.links.doorway import Doorway
 from cluster.links.errors import MalformedMessage
 from cluster.links.framing import Payload
 from cluster.links.handshake import Greeting, Hello
-from cluster.links.session import TICKS_PER_SILENCE, Handler, Session
+from cluster.links.session import TICKS_PER_SILENCE, LinkHandler, LinkSession
 from cluster.network import Address, Listener, Network, Socket
 
 _FIRST_REDIAL_S = 0.05
@@ -32,28 +32,28 @@ class Links:
         network: Network,
         credentials: Credentials,
         hello: Callable[[], Hello],
-        handler: Handler,
+        handler: LinkHandler,
         log: FilteringBoundLogger,
         silence_s: float = 1.0,
     ) -> None:
         self.on_greeted: Callable[[Hello], None] = lambda hello: None  # On visits too.
         self.is_welcome: Callable[[Hello], bool] = lambda hello: True
         self.answer_visit: Callable[[bytes], Awaitable[bytes]] | None = None
-        self._doorway = Doorway(network, credentials, hello, log, silence_s)
+        self._connector = LinkConnector(network, credentials, hello, log, silence_s)
         self._hello = hello
         self._handler = handler
         self._log = log
         self._tick_s = silence_s / TICKS_PER_SILENCE
         self._addresses: dict[str, Address] = {}
         self._diallers: set[str] = set()
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, LinkSession] = {}
         self._serials = count()  # Numbers connections in the order in which they were made.
         self._newest_serials: dict[str, int] = {}
         self._nursery: trio.Nursery | None = None
 
     async def run(self, listener: Listener) -> None:
         """Serve until cancelled, which closes the listener and all links without `on_down`."""
-        self._doorway.port = listener.local_address.port
+        self._connector.port = listener.local_address.port
         with closing(listener):
             async with trio.open_nursery() as nursery:
                 self._nursery = nursery
@@ -99,13 +99,13 @@ class Links:
         session = self._sessions.get(name)
         if session is None:
             raise ConnectionError(f"there is no link with {name!r}")
-        socket = await self._doorway.connect(self._addresses.get(name, session.listening_address))
+        socket = await self._connector.connect(self._addresses.get(name, session.listening_address))
         nursery = self._nursery
         if nursery is None:
             socket.close()
             raise ConnectionError("this node is stopping")
-        with self._doorway.wrap(socket, nursery, is_dialler=True) as connection:
-            greeting = await self._doorway.greet(connection, name, is_bulk=True)
+        with self._connector.wrap(socket, nursery, is_dialler=True) as connection:
+            greeting = await self._connector.greet(connection, name, is_bulk=True)
             with session.bulk_stream(connection, greeting.hello) as stream:
                 nursery.start_soon(stream.run_reader)
                 yield stream
@@ -114,12 +114,14 @@ class Links:
     async def visit(self, address: Address, request: bytes) -> bytes:
         """Ask whichever node is at `address`, without a link. Raises ConnectionError."""
         with trio.move_on_after(VISIT_TIMEOUT_S):
-            socket = await self._doorway.connect(address)
+            socket = await self._connector.connect(address)
             if (nursery := self._nursery) is None:
                 socket.close()
                 raise ConnectionError("this node is stopping")
-            with self._doorway.wrap(socket, nursery, is_dialler=True) as connection:
-                self.on_greeted((await self._doorway.greet(connection, None, is_bulk=False)).hello)
+            with self._connector.wrap(socket, nursery, is_dialler=True) as connection:
+                self.on_greeted(
+                    (await self._connector.greet(connection, None, is_bulk=False)).hello
+                )
                 connection.send(request)
                 return await _next_message(connection)
         raise ConnectionError(f"{address} does not answer")
@@ -154,11 +156,11 @@ class Links:
         """Hold a link for as long as it lasts, and say whether there was one."""
         with ExitStack() as stack:
             try:
-                socket = await self._doorway.connect(self._addresses[name])
+                socket = await self._connector.connect(self._addresses[name])
                 serial = next(self._serials)
-                wrapping = self._doorway.wrap(socket, nursery, is_dialler=True)
+                wrapping = self._connector.wrap(socket, nursery, is_dialler=True)
                 connection = stack.enter_context(wrapping)
-                greeting = await self._doorway.greet(connection, name, is_bulk=False)
+                greeting = await self._connector.greet(connection, name, is_bulk=False)
             except ConnectionError:
                 return False
             self.on_greeted(greeting.hello)
@@ -168,9 +170,9 @@ class Links:
             return True
 
     async def _serve(self, socket: Socket, serial: int, nursery: trio.Nursery) -> None:
-        with self._doorway.wrap(socket, nursery, is_dialler=False) as connection:
+        with self._connector.wrap(socket, nursery, is_dialler=False) as connection:
             try:
-                greeting = await self._doorway.answer(connection)
+                greeting = await self._connector.answer(connection)
             except ConnectionError:
                 return
             self.on_greeted(greeting.hello)
@@ -208,9 +210,9 @@ class Links:
         if old is not None:
             old.close("the peer made a new link")
             self._report_down(old)
-        session = self._sessions[name] = Session(connection, greeting)
+        session = self._sessions[name] = LinkSession(connection, greeting)
         connection.on_drained = partial(self._handler.on_drained, name)
-        self._doorway.forget_refusals(name)
+        self._connector.forget_refusals(name)
         self._log.info("link up", peer=name)
         try:
             self._handler.on_up(greeting.hello)
@@ -220,7 +222,7 @@ class Links:
         if self._sessions.get(name) is session:
             self._report_down(session)
 
-    def _report_down(self, session: Session) -> None:
+    def _report_down(self, session: LinkSession) -> None:
         name = session.hello.name
         del self._sessions[name]
         report = self._log.warning if session.is_faulty else self._log.info

@@ -16,7 +16,7 @@ MAX_BULK_STREAMS = 256
 TICKS_PER_SILENCE = 5
 
 
-class Handler(Protocol):
+class LinkHandler(Protocol):
     """Called from the links' own tasks, never from inside a method of `Links`."""
 
     def on_up(self, hello: Hello, /) -> None: ...
@@ -33,7 +33,7 @@ class Handler(Protocol):
         """Runs in its own task. ConnectionError and MalformedMessage end only the stream."""
 
 
-class Session:
+class LinkSession:
     def __init__(self, connection: Connection, greeting: Greeting) -> None:
         self.connection = connection
         self.hello = greeting.hello
@@ -53,7 +53,7 @@ class Session:
             self._has_sent = True
             self.connection.send(payload)
 
-    async def deliver(self, handler: Handler) -> None:
+    async def deliver(self, handler: LinkHandler) -> None:
         """Pass messages on until the connection is closed."""
         connection, inbox, name = self.connection, self.connection.inbox, self.hello.name
         while connection.close_reason is None:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import trio
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
-from broker.http.app import create_app
+from broker.formats.tables import canonical
 from chaos.sim.cluster import CLUSTER_PORT, LOGIN
 from chaos.sim.errands import Publisher
 from chaos.sim.health import missing_copies
@@ -43,7 +42,7 @@ async def api(node, method, path, /, **body):
     async def send(message):
         sent.append(message)
 
-    await create_app(node.process)(scope, receive, send)
+    await node.process.http_app(scope, receive, send)
     content = b"".join(message.get("body", b"") for message in sent)
     return Answer(sent[0]["status"], json.loads(content) if content else None)
 
@@ -62,11 +61,11 @@ async def set_policy(node, **keys):
     """For all queues. Without keys, the policy is deleted."""
     definition = canonical({key.replace("_", "-"): value for key, value in keys.items()})
     change = PutPolicy(PolicyRecord("/", "all", "", definition))
-    await node.broker.services.catalog.change(change if keys else DeletePolicy("/", "all", False))
+    await node.parts.catalog.change(change if keys else DeletePolicy("/", "all", False))
 
 
 def inside(node):
-    return node.broker.services.cluster
+    return node.parts.cluster
 
 
 def seats(cluster, group):

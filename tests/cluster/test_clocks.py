@@ -15,7 +15,7 @@ DAY_MS = 86_400_000
 
 
 def error_ms(node):
-    return node.broker.services.clock() - EPOCH_MS - int(trio.current_time() * 1000)
+    return node.parts.cluster.clock.now_ms() - EPOCH_MS - int(trio.current_time() * 1000)
 
 
 async def blip(cluster, name, lasts_s):
@@ -69,7 +69,7 @@ async def test_seeking_by_time_works_afterwards(cluster):
     await blip(cluster, "events", 0)
     await n1.publish("events", b"old")
     await trio.sleep(60)
-    since = datetime.fromtimestamp(n1.broker.services.clock() // 1000 - 5, UTC)
+    since = datetime.fromtimestamp(n1.parts.cluster.clock.now_ms() // 1000 - 5, UTC)
     await n1.publish("events", b"new")
     assert await read_stream(n1, "events", since) == [b"new"]
 
@@ -83,8 +83,8 @@ async def test_a_wrong_clock_raises_an_alarm_and_is_ignored_even_with_a_node_dow
     for _ in ("running", "restarted"):
         await trio.sleep(15)
         assert abs(error_ms(n1)) < 100 and abs(error_ms(n2)) < 100
-        assert n1.broker.services.cluster.clock.skew_ms == pytest.approx(days * DAY_MS, abs=100)
-        alarms = n2.broker.services.cluster.alarms
+        assert n1.parts.cluster.clock.skew_ms == pytest.approx(days * DAY_MS, abs=100)
+        alarms = n2.parts.cluster.alarms
         assert (alarms.of("n1"), alarms.of("n2")) == ([CLOCK_SKEW], [])
         n1.restart()
     n1.clock_offset_ms = 0

@@ -29,7 +29,7 @@ async def replace_n1(cluster, **settings):
 @story(errors=["has been replaced"])
 async def test_a_replaced_machine_stays_refused(cluster, successor, replaced_in_version):
     old, new, n2 = await replace_n1(cluster, hold_upgrade=replaced_in_version == 1)
-    await n2.broker.services.cluster.upgrade.finalize()
+    await n2.parts.cluster.admin.finalize_upgrade()
     await new.declare("orders", "classic")
     await new.publish("orders", b"paid")
     if successor == "down":

@@ -37,9 +37,9 @@ async def test_the_alarm_of_a_failed_node_blocks_nobody_else(cluster):
     await healthy.publish("orders", b"starts a sync")
     hung.memory_used_bytes = 1 << 40
     await trio.sleep(1)
-    assert healthy.broker.flow.blocking_alarms
+    assert healthy.parts.flow.blocking_alarms
     await healthy.publish("orders", b"waits for the node to fail")
-    assert hung.broker.flow.blocking_alarms
+    assert hung.parts.flow.blocking_alarms
 
 
 @story()
@@ -120,7 +120,7 @@ async def test_the_node_resumes_when_its_disk_answers_again(cluster):
     await healed(cluster)
     await n2.publish("own", b"3")
     assert await hung.drain("orders") == [b"1", b"2"]
-    assert not hung.broker.services.cluster.alarms.of(hung.name)
+    assert not hung.parts.cluster.alarms.of(hung.name)
 
 
 @story()

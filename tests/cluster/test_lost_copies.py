@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 import trio
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
+from broker.formats.tables import canonical
 from chaos.client import ConnectionLost
 from chaos.sim.errands import Publisher
 from chaos.sim.story import story
@@ -22,7 +22,7 @@ async def classic_queue_with_a_rotten_entry(cluster, home):
     await home.publish("orders", b"needle" * 100)
     for number in range(5):
         await home.publish("orders", b"hay %d" % number)
-    await home.broker.services.cluster.holdings.store.checkpoint()
+    await home.parts.cluster.storage.store.checkpoint()
     await home.stop()
     path = rot(home, b"needle", ".segment")
     home.start()
@@ -41,7 +41,7 @@ async def test_a_queue_that_is_lost_confirms_nothing(cluster):
     await trio.sleep(5)
     with suppress(ConnectionLost):
         await n3.drain("orders")  # Reads the bad entry.
-    n1.broker.services.catalog.submit(MIRROR)
+    n1.parts.catalog.submit(MIRROR)
     await trio.sleep(5)
     cluster.heal()
     await trio.sleep(30)
@@ -60,7 +60,7 @@ async def test_damage_that_mirroring_finds_is_reported_as_lost(cluster):
     """Copying a queue reads all of it, so this is when latent damage is found."""
     n1, _, n3 = await cluster.start(3)
     path = await classic_queue_with_a_rotten_entry(cluster, n3)
-    n1.broker.services.catalog.submit(MIRROR)
+    n1.parts.catalog.submit(MIRROR)
     await trio.sleep(30)
     assert str(path) in record_of(cluster, "orders").lost
 
@@ -69,7 +69,7 @@ async def test_damage_that_mirroring_finds_is_reported_as_lost(cluster):
 async def test_damage_that_a_departure_finds_is_reported_as_lost(cluster):
     n1, _, n3 = await cluster.start(3)
     await classic_queue_with_a_rotten_entry(cluster, n3)
-    await n1.broker.services.cluster.administration.forget("n3")
+    await n1.parts.cluster.admin.forget("n3")
     await trio.sleep(30)
     assert record_of(cluster, "orders").lost
     assert not n3.is_running
@@ -82,13 +82,13 @@ async def test_a_home_node_that_was_down_when_mirroring_began(cluster, ending):
     await n3.declare("orders", "classic")
     await n1.publish("orders", b"paid")
     n3.crash()
-    n1.broker.services.catalog.submit(MIRROR)
+    n1.parts.catalog.submit(MIRROR)
     await trio.sleep(30)
     assert not record_of(cluster, "orders").lost
     if ending == "wiped":
         n3.wipe()
     if ending == "forgotten":
-        await n1.broker.services.cluster.administration.forget("n3", force=True)
+        await n1.parts.cluster.admin.forget("n3", force=True)
     else:
         n3.start()
     await trio.sleep(30)

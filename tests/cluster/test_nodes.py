@@ -6,7 +6,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from broker.recovery import recover
+from broker.node.recovery import recover
 from chaos.sim.cluster import CLUSTER_PORT, DATA_DIR
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.health import loose_ends
@@ -119,7 +119,7 @@ async def test_the_others_find_a_node_that_has_moved(cluster):
     await cluster.ready(n3)
 
     n1.restart()  # Its own --peers is out of date.
-    await cluster.until(lambda: n1.is_ready and len(inside(n1).reachable()) == 3)
+    await cluster.until(lambda: n1.is_ready and len(inside(n1).messenger.reachable()) == 3)
 
 
 @story()
@@ -176,7 +176,7 @@ async def test_a_non_voter_restores_the_cluster_and_says_what_is_lost(cluster):
         node.start()
     await cluster.ready(n4)
     await trio.sleep(3)
-    assert inside(n4).reachable() == ["n4"]
+    assert inside(n4).messenger.reachable() == ["n4"]
     await n4.publish("q", b"new")
 
     for node in (n1, n2, n3):

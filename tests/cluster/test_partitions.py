@@ -28,7 +28,7 @@ async def test_a_minority_pauses_says_why_and_resumes_by_itself(cluster):
         await n3.publish("q", b"refused")
     await n1.publish("q", b"majority")
 
-    seen = inside(n3).lookout.sighting()
+    seen = (await inside(n3).health.partition_statuses())["n3"]
     assert (seen.is_paused, sorted(seen.unreachable_since_ms)) == (True, ["n1", "n2"])
     assert 2000 < seen.decided_at_ms - seen.unreachable_since_ms["n1"] < 3000
     assert cluster.timeline.find("clients are turned away", "n3")
@@ -131,7 +131,7 @@ async def test_in_a_bridged_cut_the_bridge_leads_and_every_node_serves(cluster, 
     elections = cluster.timeline.find("elected leader")
     await trio.sleep(20)
     assert cluster.timeline.find("elected leader") == elections
-    assert [inside(node).lookout.pauses for node in nodes] == [0, 0, 0]
+    assert [inside(node).health.pause_count for node in nodes] == [0, 0, 0]
 
 
 @story()
@@ -159,7 +159,7 @@ async def test_stalls_elections_and_lost_non_voters_pause_nothing(cluster):
         await trio.sleep(4)
         node.resume()
         await trio.sleep(2)
-    assert [inside(node).lookout.pauses for node in (n1, n2, n3)] == [0, 0, 0]
+    assert [inside(node).health.pause_count for node in (n1, n2, n3)] == [0, 0, 0]
 
 
 @story()
@@ -169,17 +169,17 @@ async def test_a_flapping_link_pauses_a_node_once(cluster):
         cluster.isolate(n3)
         await trio.sleep(4)
         cluster.heal()
-        await cluster.until(lambda: inside(n3).lookout.has_leader)
+        await cluster.until(lambda: inside(n3).health.has_metadata_leader)
         for node in cluster.others(n3):
             cluster.network.reset_connections(node.ip, n3.ip)
-    assert inside(n3).lookout.pauses == 1
+    assert inside(n3).health.pause_count == 1
     await cluster.ready()
 
 
 @story()
 async def test_auto_chooses_anew_when_a_node_joins_but_not_when_one_fails(cluster):
     n1, _ = await cluster.start(2)
-    assert inside(n1).lookout.choice.mode == "autoheal"
+    assert (await inside(n1).health.partition_statuses())["n1"].mode == "autoheal"
     (await join(cluster, n1)).crash()
     await trio.sleep(5)
-    assert inside(n1).lookout.choice.mode == "pause-minority"
+    assert (await inside(n1).health.partition_statuses())["n1"].mode == "pause-minority"

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import trio
 
-from broker.recovery import recover
+from broker.node.recovery import recover
 from chaos.client import ConnectionLost
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.errands import Publisher
@@ -181,7 +181,7 @@ async def test_a_committed_entry_in_conflict_stops_the_replica(cluster, monkeypa
     await n3.publish("events", b"in its place")
     group = cluster.group_id("events")
     cluster.heal()
-    await cluster.until(lambda: LOG_CONFLICT in n2.broker.services.cluster.alarms.of("n1"))
+    await cluster.until(lambda: LOG_CONFLICT in n2.parts.cluster.alarms.of("n1"))
 
     assert group not in n1.groups
     kept = [path for path in n1.disk.files() if "damaged" in path.parts]

@@ -3,9 +3,9 @@
 import pytest
 import trio
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
+from broker.formats.tables import canonical
 from chaos.client import ConnectionLost
 from chaos.sim.errands import Publisher
 from chaos.sim.story import story
@@ -74,7 +74,7 @@ async def test_a_cut_off_node_confirms_only_what_names_its_queues(cluster):
     assert not await is_confirmed(n3, "", b"fanout", exchange="amq.fanout")
     assert not await is_confirmed(n3, "old", b"copy", headers={"BCC": ["new"]})
     assert await is_confirmed(n3, "old", b"named", headers={"CC": ["old"]})
-    await bind(n3, "old")  # A consumer can still start.
+    await n3.declare("old", "classic")  # A consumer can still start.
     with pytest.raises(ConnectionLost, match="partial tx"):
         async with n3.client() as client:
             await client.call(client.channel.tx_select)
@@ -95,7 +95,7 @@ async def test_dead_letters_that_must_arrive_wait_for_current_bindings(cluster):
         "dead-letter-strategy": "at-least-once",
     }
     await n3.declare("source", "classic")
-    n1.broker.services.catalog.submit(PutPolicy(PolicyRecord("/", "p", "source", canonical(rules))))
+    n1.parts.catalog.submit(PutPolicy(PolicyRecord("/", "p", "source", canonical(rules))))
     await trio.sleep(1)
     cluster.isolate(n3)
     await bind(n1, "new")
@@ -162,7 +162,7 @@ async def test_without_a_successor_the_count_is_logged(cluster):
     await trio.sleep(10)
     [line] = cluster.timeline.find("was deleted while this node was cut off")
     assert "moved_to_successor=0 deleted=2" in str(line)
-    assert len(n3.broker.services.cluster.holdings.store.logs) == 1
+    assert len(n3.parts.cluster.storage.store.logs) == 1
 
 
 @story()
@@ -190,7 +190,7 @@ async def test_a_lease_outlasts_the_loss_of_the_metadata_leader(cluster):
     leader.pause()
     for _ in range(100):
         await trio.sleep(0.05)
-        assert all(node.broker.services.catalog.is_current for node in cluster.others(leader))
+        assert all(node.parts.catalog.is_current for node in cluster.others(leader))
 
 
 @story()
@@ -221,3 +221,18 @@ async def test_a_partial_cut_without_a_bridging_voter_nacks_in_bounded_time(clus
     cluster.heal()
     await trio.sleep(2)
     await n5.publish("orders", b"healed")
+
+
+@story()
+async def test_a_cut_off_node_does_not_answer_a_bind_from_its_old_table(cluster):
+    n1, _, n3 = await cluster.start(3, partition_handling="autoheal")
+    await n1.declare("orders")
+    async with n1.client() as client:
+        await client.call(client.channel.queue_bind, "orders", "amq.fanout", "")
+        cluster.isolate(n3)
+        await client.call(client.channel.queue_unbind, "orders", "amq.fanout", "")
+    await trio.sleep(6)
+
+    async with n3.client() as client:
+        with pytest.raises(ConnectionLost, match="cannot reach a majority"):
+            await client.call(client.channel.queue_bind, "orders", "amq.fanout", "")

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from broker.queues.machine import QueueMachine
+from broker.queues.fifo.machine import QueueMachine
 from chaos.sim.story import story
 from cluster.registry import RefusedError
 from tests.sim.support import cast, healed
@@ -43,7 +43,7 @@ async def test_new_rules_hold_from_one_entry_on_once_every_node_knows_them(clust
 
 
 def versions(nodes):
-    return {node.broker.services.cluster.metadata.registry.state.version for node in nodes}
+    return {node.parts.cluster.metadata.registry.state.version for node in nodes}
 
 
 @story()
@@ -59,17 +59,17 @@ async def test_a_held_upgrade_waits_until_it_is_finalized(cluster, monkeypatch):
     await n1.declare("orders")
     for node in (n1, n2):
         await install(node, 2, hold_upgrade=True)
-    upgrade = n1.broker.services.cluster.upgrade
+    admin = n1.parts.cluster.admin
     with pytest.raises(RefusedError, match="older release: n3"):
-        await upgrade.finalize()
+        await admin.finalize_upgrade()
 
     await install(n3, 2, hold_upgrade=True)
     await n3.publish("orders", b"held")
     assert versions(nodes) == {1}
     assert {replica.state.version for replica in cluster.replicas("orders").values()} == {1}
 
-    await n1.broker.services.cluster.administration.drain("n2")
-    await upgrade.finalize()
+    await n1.parts.cluster.admin.drain("n2")
+    await admin.finalize_upgrade()
     assert versions(nodes) == {2}
     assert not n2.is_ready, "finalizing ended the drain"
 

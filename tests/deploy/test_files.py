@@ -9,9 +9,9 @@ import click
 import pytest
 import yaml
 
-from broker import settings
 from broker.cli.ctl import ctl
-from broker.errors import FatalError
+from broker.model.errors import FatalError
+from broker.node import settings
 from chaos.clusters.processes import CHECKOUT
 
 DEPLOY = CHECKOUT / "deploy"

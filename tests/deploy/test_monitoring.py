@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from chaos.clusters.processes import CHECKOUT
 from chaos.sim.story import story
-from tests.api.support import start
+from tests.broker.http.support import start
 
 FILES = CHECKOUT / "deploy/monitoring"
 ALERTS = yaml.safe_load((FILES / "alerts.yml").read_text())["groups"][0]["rules"]

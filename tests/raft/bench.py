@@ -5,8 +5,8 @@ from itertools import combinations, count
 from random import Random
 
 from raft.config import Configuration
-from raft.core import Core
-from raft.messages import Resigned
+from raft.core import RaftCore
+from raft.messages import LeaderResignation
 
 
 class MemoryLog:
@@ -64,8 +64,8 @@ class Replica:
         self.boot()
 
     def boot(self):
-        self.core = Core(self.name, self.log, self.founders, self, self.bench.random)
-        self.office = None
+        self.core = RaftCore(self.name, self.log, self.founders, self, self.bench.random)
+        self.leadership = None
 
     def is_reachable(self, node):
         return (self.name, node) in self.bench.links
@@ -82,10 +82,10 @@ class Replica:
 
     def advance(self):
         self.core.advance()
-        if self.office and self.core.leadership is not self.office[0]:
+        if self.leadership and self.core.leadership is not self.leadership[0]:
             for node in self.bench.replicas:
-                self.post(node, Resigned(self.log.group, self.office[1]))
-        self.office = self.core.leadership and (self.core.leadership, self.log.term)
+                self.post(node, LeaderResignation(self.log.group, self.leadership[1]))
+        self.leadership = self.core.leadership and (self.core.leadership, self.log.term)
         self.core.replicate(self.bench.replicas)
         self.bench.check(self)
 
@@ -158,7 +158,7 @@ class Bench:
 
     def deliver(self, sender, receiver):
         message, replica = self.links[sender, receiver].popleft(), self.replicas[receiver]
-        if isinstance(message, Resigned):
+        if isinstance(message, LeaderResignation):
             replica.core.on_resigned(sender, message.term)
         else:
             replica.core.receive(sender, message)

@@ -1,4 +1,4 @@
-from raft.messages import Vote
+from raft.messages import RequestVoteResponse
 from tests.raft.bench import Bench
 
 
@@ -54,7 +54,9 @@ def test_a_restarted_voter_remembers_its_vote():
     bob.core.receive("c", late_request)
     bob.log.sync()
     bob.advance()
-    assert [m.granted for m in bench.links["b", "c"] if isinstance(m, Vote)] == [False]
+    assert [m.granted for m in bench.links["b", "c"] if isinstance(m, RequestVoteResponse)] == [
+        False
+    ]
 
 
 def test_a_node_that_cannot_reach_the_leader_does_not_depose_it():
@@ -130,7 +132,7 @@ def test_a_handover_waits_until_the_successor_has_the_whole_log():
 def test_a_handover_that_is_not_taken_up_is_withdrawn():
     ann, _, cat = bench = Bench("abc")
     bench.elect(ann)
-    cat.core.abstains = True
+    cat.core.may_campaign = False
     ann.core.leadership.hand_over("c")
     bench.run()
     assert ann.leads and ann.core.leadership.successor is None

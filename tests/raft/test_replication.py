@@ -96,16 +96,16 @@ def test_a_follower_that_was_absent_is_probed_again():
 def test_a_read_needs_a_quorum_to_answer_after_it_began():
     ann, bob, _ = bench = Bench("abc")
     bench.elect(ann)
-    office = ann.core.leadership
-    office.begin_read("a", 1, ann.core.commit_index)
-    assert office.take_confirmed_reads() == []
+    leadership = ann.core.leadership
+    leadership.begin_read("a", 1, ann.core.commit_index)
+    assert leadership.take_confirmed_reads() == []
     bench.settle()
-    assert [read.token for read in office.take_confirmed_reads()] == [1]
+    assert [read.token for read in leadership.take_confirmed_reads()] == [1]
     bench.isolate(ann, unnoticed=True)
     bench.elect(bob)
-    office.begin_read("a", 2, ann.core.commit_index)
+    leadership.begin_read("a", 2, ann.core.commit_index)
     bench.settle()
-    assert ann.leads and office.take_confirmed_reads() == []
+    assert ann.leads and leadership.take_confirmed_reads() == []
 
 
 def test_a_new_leaders_read_covers_commits_that_it_has_not_heard_of():

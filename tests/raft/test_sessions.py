@@ -5,12 +5,12 @@ from msgspec import msgpack
 
 from raft.client import GONE, GroupClient
 from raft.config import Configuration
-from raft.machine import MACHINE_VERSION, Codec, Request
+from raft.machine import MACHINE_VERSION, MachineCodec, Request
 from raft.sessions import ReplicatedState, VersionError
 from storage.entry import Entry
 from storage.ranges import IndexRanges
 
-CODEC = Codec(str, str)
+CODEC = MachineCodec(str, str)
 
 
 class Diary:
@@ -39,7 +39,7 @@ class Route:
     version = MACHINE_VERSION
 
     def __init__(self, boot_id=1):
-        self.boot_id, self.turn, self.sent, self.results = boot_id, self, [], []
+        self.boot_id, self.scheduler, self.sent, self.results = boot_id, self, [], []
         self.client, self.jobs = GroupClient(7, CODEC, self), []
 
     def soon(self, job):

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from raft.transfer import receive_offer
+from raft.snapshot_protocol import receive_offer
 
 
 class Stream:

@@ -3,18 +3,18 @@ import trio
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.errands import Consumer
 from chaos.sim.health import loose_ends
-from storage.limits import KIB, Limits
+from storage.limits import KIB, StorageLimits
 
 STORE = DATA_DIR / "store"
 
 # Checkpoints come early, and whatever is read comes from disk.
-SMALL = Limits(
+SMALL = StorageLimits(
     wal_file_bytes=64 * KIB,
     wal_padding_bytes=0,
     segment_bytes=64 * KIB,
     inline_snapshot_bytes=0,
     reclaim_bytes=16 * KIB,
-    ballast_bytes=16 * KIB,
+    reserve_bytes=16 * KIB,
     entry_cache_bytes=KIB,
 )
 
@@ -38,7 +38,7 @@ async def healed(cluster):
 async def checkpoint(node):
     """Move everything from the WAL to segments."""
     await trio.sleep(0.5)
-    assert await node.broker.services.cluster.holdings.store.checkpoint()
+    assert await node.parts.cluster.storage.store.checkpoint()
     await trio.sleep(0.5)
 
 
@@ -69,7 +69,7 @@ def notices(client):
 
 def record_of(cluster, queue):
     """What the registry says of the queue's group."""
-    registry = cluster.best_informed().broker.services.cluster.metadata.registry
+    registry = cluster.best_informed().parts.cluster.metadata.registry
     return registry.groups[cluster.group_id(queue)]
 
 

@@ -3,11 +3,11 @@
 import pytest
 import trio
 
-from broker.flow import CONNECTION_UNCONFIRMED_BYTES
+from broker.core.flow_control import CONNECTION_UNCONFIRMED_BYTES
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
-from raft.host import ABANDON_AFTER_S
+from raft.multi_raft import ABANDON_AFTER_S
 from storage.limits import KIB, MIB
 from tests.sim.support import cast, figures, healed, notices, numbered
 
@@ -141,7 +141,7 @@ async def test_without_a_majority_nothing_is_confirmed_and_memory_stays_bounded(
         await sending.pause(8)
         assert not publisher.acked
         assert heard == ["waiting for a majority of a queue's replicas"]
-        assert node.broker.flow.unconfirmed_bytes < CONNECTION_UNCONFIRMED_BYTES + MIB
+        assert node.parts.flow.unconfirmed_bytes < CONNECTION_UNCONFIRMED_BYTES + MIB
 
         consumer = await Consumer.on(receiving, "local", prefetch=1)
         for count in (1, 2, 3):

@@ -2,11 +2,11 @@
 
 import trio
 
-from broker.queues.machine import QueueMachine
+from broker.queues.fifo.machine import QueueMachine
 from chaos.sim.errands import Publisher
 from chaos.sim.story import story
-from raft.group import APPLY_BYTES_PER_TURN, Group, MachineError
 from raft.progress import WINDOW_BYTES
+from raft.replica import APPLY_BYTES_PER_TURN, MachineError, Replica
 from storage.limits import KIB, MIB
 from tests.sim.support import cast, checkpoint, figures, healed, numbered
 
@@ -22,7 +22,7 @@ async def test_an_idle_group_notices_a_leader_that_died_on_a_live_node(cluster):
     replicas = cluster.replicas("orders")
     assert not any(replica.core.needs_ticks for replica in replicas.values())
 
-    leader.broker.services.cluster.host.fail(replicas[leader], MachineError("planted"))
+    leader.parts.cluster.raft.fail(replicas[leader], MachineError("planted"))
 
     await cluster.leader("orders", but=leader)
     await leader.publish("orders", b"served by the others")
@@ -96,15 +96,15 @@ async def test_a_long_replay_is_applied_a_bounded_piece_at_a_time(cluster, monke
     await node.declare("orders")
     for body in numbered(16, APPLY_BYTES_PER_TURN // 4):
         await node.publish("orders", body)
-    advance, turns = Group.advance, {}
+    advance, turns = Replica.advance, {}
 
     def note_turn(group, *arguments):
         before = group.state.index
         advance(group, *arguments)
-        turn = trio.lowlevel.current_task()._schedule_points
-        turns[turn] = turns.get(turn, 0) + (group.state.index - before) * (group.id > 1)
+        scheduler = trio.lowlevel.current_task()._schedule_points
+        turns[scheduler] = turns.get(scheduler, 0) + (group.state.index - before) * (group.id > 1)
 
-    monkeypatch.setattr(Group, "advance", note_turn)
+    monkeypatch.setattr(Replica, "advance", note_turn)
     node.restart()
     await healed(cluster)
 
@@ -124,7 +124,7 @@ async def test_a_peer_that_takes_nothing_neither_blocks_the_others_nor_fills_mem
         await leader.publish("orders", bytes(MIB))
     await leader.publish("other", b"unhindered")
 
-    messenger = leader.broker.services.cluster.messenger
+    messenger = leader.parts.cluster.messenger
     assert 0 < messenger.backlog_bytes(stuck.name) <= WINDOW_BYTES + 2 * MIB
     stuck.resume()
     await healed(cluster)

@@ -7,12 +7,13 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from broker.queues.base import Receipt
-from broker.queues.machine import QueueMachine
-from broker.queues.operations import Enqueue, Outcome, Settle
-from broker.queues.state import QueueState
-from broker.queues.subscription import FifoSubscription
-from broker.streams.machine import StreamMachine
+from broker.model.message import Outcome
+from broker.queues.base import PublishReceipt
+from broker.queues.fifo.machine import QueueMachine
+from broker.queues.fifo.operations import Enqueue, Settle
+from broker.queues.fifo.state import QueueState
+from broker.queues.fifo.subscription import FifoSubscription
+from broker.queues.stream.machine import StreamMachine
 from chaos.sim.backstage import SimulatedBackstage
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
@@ -24,7 +25,7 @@ from chaos.workloads.traffic import Traffic
 from chaos.workloads.transactions import Transactions
 from raft.client import GroupClient
 from raft.config import Configuration
-from raft.core import NOBODY, Core
+from raft.core import NOBODY, RaftCore
 from raft.leadership import Leadership
 from raft.sessions import ReplicatedState
 from storage import files
@@ -50,10 +51,10 @@ def assert_caught(symptom, *faults, workload=traffic):
 
 
 def test_confirming_before_the_sync(monkeypatch):
-    def count_what_was_sent(office):
-        sent = [progress.next_index - 1 for _, progress in office._voting_followers()]
-        index = office._config.reached_by_quorum([office._log.last_index, *sent])
-        return index if index >= office.first_index else 0
+    def count_what_was_sent(leadership):
+        sent = [progress.next_index - 1 for _, progress in leadership._voting_followers()]
+        index = leadership._config.reached_by_quorum([leadership._log.last_index, *sent])
+        return index if index >= leadership.first_index else 0
 
     monkeypatch.setattr(Leadership, "committable_index", count_what_was_sent)
     assert_caught("before a quorum of voters synced it", "blackout")
@@ -68,27 +69,29 @@ def test_a_wal_that_only_claims_to_sync(monkeypatch):
 
 
 def test_committing_an_entry_of_an_older_term(monkeypatch):
-    def count_copies_of_any_term(office):
-        synced = [progress.synced_index for _, progress in office._voting_followers()]
-        return office._config.reached_by_quorum([office._log.synced_index, *synced])
+    def count_copies_of_any_term(leadership):
+        synced = [progress.synced_index for _, progress in leadership._voting_followers()]
+        return leadership._config.reached_by_quorum([leadership._log.synced_index, *synced])
 
     monkeypatch.setattr(Leadership, "committable_index", count_copies_of_any_term)
     assert_caught("of an older term", "ambush", "blackout")
 
 
 def test_forgetting_the_vote_at_a_restart(monkeypatch):
-    start = Core.__init__
+    start = RaftCore.__init__
 
     def start_without_vote(core, node, log, *rest):
         log.save_vote(log.term, NOBODY)
         start(core, node, log, *rest)
 
-    monkeypatch.setattr(Core, "__init__", start_without_vote)
+    monkeypatch.setattr(RaftCore, "__init__", start_without_vote)
     assert_caught("forgot or changed its vote", "ambush")
 
 
 def test_counting_a_non_voter_in_the_quorum(monkeypatch):
-    monkeypatch.setattr(Leadership, "_voting_followers", lambda office: office.followers.items())
+    monkeypatch.setattr(
+        Leadership, "_voting_followers", lambda leadership: leadership.followers.items()
+    )
     assert_caught("before a quorum of voters synced it", "move", "slow_disk")
 
 
@@ -98,13 +101,13 @@ def test_letting_a_wiped_replica_keep_its_vote(monkeypatch):
 
 
 def test_voting_for_a_candidate_with_a_shorter_log(monkeypatch):
-    on_request = Core._on_vote_request
+    on_request = RaftCore._on_vote_request
 
     def ignore_the_logs(core, sender, request):
         request = replace(request, last_term=core.log.last_term, last_index=core.log.last_index)
         on_request(core, sender, request)
 
-    monkeypatch.setattr(Core, "_on_vote_request", ignore_the_logs)
+    monkeypatch.setattr(RaftCore, "_on_vote_request", ignore_the_logs)
     assert_caught("without committed entry", "ambush", "crash")
 
 
@@ -216,9 +219,9 @@ def test_a_snapshot_that_forgets_the_lower_priorities(monkeypatch):
 
 
 def test_confirming_after_the_first_of_several_queues(monkeypatch):
-    start = Receipt.__init__
+    start = PublishReceipt.__init__
     monkeypatch.setattr(
-        Receipt,
+        PublishReceipt,
         "__init__",
         lambda receipt, count, queues, on_done: start(receipt, count, min(queues, 1), on_done),
     )

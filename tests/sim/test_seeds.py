@@ -46,7 +46,9 @@ def test_a_seed_gives_the_same_trace_in_another_process_with_other_hashes():
 
 
 def test_a_failure_prints_its_seed_a_timeline_and_the_cause(monkeypatch):
-    monkeypatch.setattr(Leadership, "committable_index", lambda office: office._log.last_index)
+    monkeypatch.setattr(
+        Leadership, "committable_index", lambda leadership: leadership._log.last_index
+    )
 
     result = CliRunner().invoke(command, ["--seeds", "7-8", "--scenario", "queues"])
 

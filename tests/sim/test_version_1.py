@@ -5,19 +5,19 @@ from pathlib import Path
 
 import trio
 
-from broker.streams.entries import entry_of
+from broker.formats.stream_entries import entry_of
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from chaos.stream_client import publish_frame, sub_batch
 from storage import files
-from storage.limits import Limits
+from storage.limits import StorageLimits
+from tests.broker.protocols.stream.support import GROUP, next_turn, read, send
 from tests.cluster.support import api
 from tests.sim.support import checkpoint
-from tests.stream_protocol.support import GROUP, next_turn, read, send
 
 VERSION_1 = Path(__file__).parent / "version_1"
-LIMITS = Limits(wal_padding_bytes=0, ballast_bytes=0, reclaim_bytes=1 << 30)
+LIMITS = StorageLimits(wal_padding_bytes=0, reserve_bytes=0, reclaim_bytes=1 << 30)
 AGES = ("snapshot", "log")  # Of each thing, one is in a snapshot and one only in the log.
 DELAY_S = 600
 

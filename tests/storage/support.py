@@ -11,12 +11,12 @@ from structlog.testing import CapturingLogger
 from chaos.sim.disk import SimulatedDisk
 from storage.directory import DataDirectory
 from storage.entry import Entry, Snapshot
-from storage.limits import Limits
+from storage.limits import StorageLimits
 from storage.ranges import IndexRanges
 
 DATA = Path("/var/data")
 STORE = DATA / "store"
-TINY = Limits(
+TINY = StorageLimits(
     wal_file_bytes=8000,
     wal_padding_bytes=2000,
     segment_bytes=2000,
@@ -24,7 +24,7 @@ TINY = Limits(
     inline_snapshot_bytes=100,
     reclaim_bytes=2000,
     compaction_bytes=4000,
-    ballast_bytes=4000,
+    reserve_bytes=4000,
     entry_cache_bytes=2000,
     index_cache_bytes=1000,
     open_files=3,

@@ -110,7 +110,7 @@ async def write_sample(path):
     """Uses every kind of file and record. `version_1` is what this wrote in format 1."""
     directory = DataDirectory.open(LocalDisk(), path)
     directory.write_record("identity", b"ann")
-    store = directory.open_store(LOG, replace(TINY, ballast_bytes=0, wal_padding_bytes=0))
+    store = directory.open_store(LOG, replace(TINY, reserve_bytes=0, wal_padding_bytes=0))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(store.run)
         orders, small = store.create(1, 11, b"old name"), store.create(2, 22, b"small")

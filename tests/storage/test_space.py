@@ -135,7 +135,7 @@ async def test_a_write_that_does_not_fit_waits_for_room(node, autojump_clock):
 
 @pytest.mark.parametrize("room_bytes", [0, 3000, 6000, 6700, 7200])
 async def test_a_checkpoint_without_room_leaves_nothing_and_is_retried(autojump_clock, room_bytes):
-    node = Node(limits=replace(TINY, ballast_bytes=0))
+    node = Node(limits=replace(TINY, reserve_bytes=0))
     store = node.start()
     log = store.create(1, 1, b"")
     log.append(entries(1, 50))

@@ -2,9 +2,9 @@
 
 import trio
 
-from broker.stream_protocol import wire
-from broker.stream_protocol.wire import Key, OffsetType
-from broker.streams.entries import entry_of
+from broker.formats.stream_entries import entry_of
+from broker.protocols.stream import wire
+from broker.protocols.stream.wire import CommandKey, OffsetType
 from chaos.client import connect_as
 from chaos.stream_client import StreamClient, publish_frame, sub_batch
 from cluster.network import LocalNetwork
@@ -26,7 +26,7 @@ def through(node, errand, *arguments):
 
 
 async def create(client, stream):
-    await client.request(Key.CREATE, wire.text(stream), wire.table({"max-age": "7D"}))
+    await client.request(CommandKey.CREATE, wire.text(stream), wire.table({"max-age": "7D"}))
 
 
 async def write(client, stream, producer, numbered, filter_values=()):
@@ -95,9 +95,9 @@ def sub_batches_and_filter_values(site):
 
 def super_streams(site):
     async def inspect_and_delete(client, name):
-        partitions = (await client.request(Key.PARTITIONS, wire.text(name))).texts()
-        routed = (await client.request(Key.ROUTE, wire.text("eu"), wire.text(name))).texts()
-        await client.request(Key.DELETE_SUPER_STREAM, wire.text(name))
+        partitions = (await client.request(CommandKey.PARTITIONS, wire.text(name))).texts()
+        routed = (await client.request(CommandKey.ROUTE, wire.text("eu"), wire.text(name))).texts()
+        await client.request(CommandKey.DELETE_SUPER_STREAM, wire.text(name))
         return partitions, routed
 
     for name in ("sales", "refunds"):

@@ -6,7 +6,7 @@ import pika
 
 from chaos.clusters.base import Cluster, wait_for
 from chaos.clusters.processes import leveret_nodes, loopback_hosts, scratch_directory
-from storage.limits import MIB, Limits
+from storage.limits import MIB, StorageLimits
 from tests.contract.wire import confirming, declare, publish
 from tests.upgrade.releases import PATIENCE_S, runs_old_release, start_from
 
@@ -41,7 +41,7 @@ def force_checkpoint(cluster):
     with connection_to(cluster.nodes[0]) as connection:
         channel = confirming(connection)
         declare(channel, "filler", "quorum")
-        publish(channel, "filler", *[bytes(MIB)] * (2 * Limits().reclaim_bytes // MIB))
+        publish(channel, "filler", *[bytes(MIB)] * (2 * StorageLimits().reclaim_bytes // MIB))
         await_all_replicas(cluster.nodes[0], "filler")
         channel.queue_purge("filler")
     wait_for(lambda: not any(path.exists() for path in old_files), "checkpoints", PATIENCE_S)

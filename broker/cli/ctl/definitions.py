@@ -9,7 +9,7 @@ import click
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Subject
 from broker.cli.remote import Remote
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 subject = Subject("Definitions")
 

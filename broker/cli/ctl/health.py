@@ -8,7 +8,7 @@ from broker.cli.api import RefusalError, UnreachableError
 from broker.cli.ctl.verbs import Subject
 from broker.cli.output import count
 from broker.cli.remote import Remote
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 subject = Subject("Health")
 

@@ -8,8 +8,8 @@ import click
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, Subject
 from broker.cli.remote import Remote
-from broker.errors import FatalError
-from broker.sizes import parse_size
+from broker.model.errors import FatalError
+from broker.node.sizes import parse_size
 
 subject = Subject("Queues and exchanges")
 

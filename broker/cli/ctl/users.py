@@ -7,7 +7,7 @@ import click
 from broker.cli.api import RefusalError, path
 from broker.cli.ctl.verbs import Columns, Subject, parse_object
 from broker.cli.remote import Remote
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 from broker.textfiles import decode_text
 
 subject = Subject("Users and permissions")

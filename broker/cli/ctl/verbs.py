@@ -9,7 +9,7 @@ import click
 
 from broker.cli.api import Json, path
 from broker.cli.remote import Remote, RemoteCommand, common_options
-from broker.errors import FatalError
+from broker.model.errors import FatalError
 
 _EPILOG = "The options that all verbs share are in `leveret ctl --help`."
 

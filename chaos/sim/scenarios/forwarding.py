@@ -36,7 +36,7 @@ def workloads(cluster: SimulatedCluster) -> list[Workload]:
 
 async def move_the_source_off_its_leader(cluster: SimulatedCluster) -> None:
     node = cluster.best_informed()
-    vhost = node.broker.services.catalog.now.vhosts.get("/") if node else None
+    vhost = node.parts.catalog.now.vhosts.get("/") if node else None
     if vhost and _SOURCE in vhost.queues and (leader := cluster.leader_of(_SOURCE)):
         cluster.move(_SOURCE, cluster.random.sample(cluster.others(leader), 3), voters=3)
 

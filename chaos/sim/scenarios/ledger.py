@@ -1,6 +1,6 @@
 """Named producers and a group of single active consumers, over the stream protocol."""
 
-from broker.streams.handle import KIND
+from broker.queues.stream.coordinator import MACHINE_TYPE
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
@@ -16,7 +16,7 @@ async def kill_a_leader(cluster: SimulatedCluster) -> None:
         node
         for node in cluster.nodes
         for group in node.groups.values()
-        if group.office and group.kind_name == KIND and not node.is_paused
+        if group.leadership and group.kind_name == MACHINE_TYPE and not node.is_paused
     ]
     if leaders:
         cluster.random.choice(leaders).restart()

@@ -1,10 +1,10 @@
 """TTL, dead letters, retries, delays and de-duplication, while policies keep changing."""
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import Change, DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
-from broker.queues.machine import QueueMachine
-from broker.queues.precedence import rules_now
+from broker.formats.tables import canonical
+from broker.queues.fifo.machine import QueueMachine
+from broker.queues.fifo.precedence import rules_now
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
@@ -31,14 +31,14 @@ async def change_a_policy(cluster: SimulatedCluster) -> None:
     if nodes := [node for node in cluster.nodes if node.is_ready and not node.is_paused]:
         node = random.choice(nodes)
         cluster.timeline.note(node.name, f"ask for {type(change).__name__} {name} {definition}")
-        node.broker.services.catalog.submit(change)
+        node.parts.catalog.submit(change)
 
 
 async def every_replica_follows_the_policies(cluster: SimulatedCluster) -> None:
     def all_follow() -> bool:
         node = cluster.best_informed()
         assert node is not None
-        catalog = node.broker.services.catalog
+        catalog = node.parts.catalog
         return all(
             isinstance(replica.machine, QueueMachine)
             and replica.machine.state.rules == rules_now(catalog, record)

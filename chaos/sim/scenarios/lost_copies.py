@@ -4,9 +4,9 @@ import re
 
 import trio
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
+from broker.formats.tables import canonical
 from chaos.sim import identities
 from chaos.sim.cluster import DATA_DIR, SimulatedCluster
 from chaos.sim.faults import DISK_LOSSES
@@ -52,7 +52,7 @@ async def harm_the_only_copy(nemesis: Nemesis) -> None:
 def _unharmed_queue(cluster: SimulatedCluster) -> tuple[str, SimulatedNode] | None:
     witness = cluster.best_informed()
     assert witness, "no node is running"
-    for queue in witness.broker.services.catalog.now.vhosts["/"].queues:
+    for queue in witness.parts.catalog.now.vhosts["/"].queues:
         if queue.startswith(_NAME) and not _was_harmed(cluster, queue):
             home = cluster.leader_of(queue)
             return (queue, home) if home else None
@@ -64,10 +64,10 @@ async def _damage(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
     checkpointed = trio.Event()
 
     async def checkpoint() -> None:
-        await home.broker.services.cluster.holdings.store.checkpoint()
+        await home.parts.cluster.storage.store.checkpoint()
         checkpointed.set()
 
-    home.broker.services.nursery.start_soon(checkpoint)
+    home.parts.nursery.start_soon(checkpoint)
     await checkpointed.wait()
     home.crash()
     places = [
@@ -98,7 +98,7 @@ async def _ask_for_replicas(cluster: SimulatedCluster, queue: str, home: Simulat
     policy = PolicyRecord("/", queue, f"^{queue}$", canonical({"ha-mode": "all"}))
     node = cluster.random.choice(cluster.others(home))
     cluster.timeline.note(node.name, f"ask for replicas of {queue}")
-    node.broker.services.catalog.submit(PutPolicy(policy))
+    node.parts.catalog.submit(PutPolicy(policy))
     await trio.sleep(cluster.random.choice((0, 2)))
 
 

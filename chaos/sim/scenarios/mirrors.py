@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
+from broker.formats.tables import canonical
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.faults import DISK_LOSSES
 from chaos.sim.scenario import Scenario
@@ -22,7 +22,7 @@ async def change_policy(cluster: SimulatedCluster) -> None:
     policy = PolicyRecord("/", "mirrors", "", canonical(random.choice(definitions)))
     if node := cluster.best_informed():
         cluster.timeline.note(node.name, f"set {policy}")
-        node.broker.services.catalog.submit(PutPolicy(policy))
+        node.parts.catalog.submit(PutPolicy(policy))
 
 
 SCENARIO = Scenario(

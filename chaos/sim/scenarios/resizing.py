@@ -18,7 +18,7 @@ MOST_NODES = 7
 
 def _members(cluster: SimulatedCluster) -> list[SimulatedNode]:
     witness = cluster.best_informed()
-    names = witness.broker.services.cluster.metadata.registry.nodes if witness else {}
+    names = witness.parts.cluster.metadata.registry.nodes if witness else {}
     return [node for node in cluster.nodes if node.name in names]
 
 
@@ -45,7 +45,7 @@ async def remove(cluster: SimulatedCluster) -> None:
     while victim in (members := _members(cluster)) or not members:
         if first.is_ready and not first.is_paused:
             with suppress(RefusedError), trio.move_on_after(3):
-                await first.broker.services.cluster.administration.forget(victim.name)
+                await first.parts.cluster.admin.forget(victim.name)
         await trio.sleep(0.5)
 
 

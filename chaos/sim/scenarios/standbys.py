@@ -5,9 +5,9 @@ from typing import Any
 
 import trio
 
-from broker.amqp.fields import canonical
 from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
+from broker.formats.tables import canonical
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
@@ -26,7 +26,7 @@ def nodes(random: Random) -> list[dict[str, Any]]:
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
     policy = PolicyRecord("/", "standbys", "", canonical({"non-voters": 4}))
-    cluster.nodes[0].broker.services.catalog.submit(PutPolicy(policy))
+    cluster.nodes[0].parts.catalog.submit(PutPolicy(policy))
     return [Traffic("quorum", "quorum")]
 
 

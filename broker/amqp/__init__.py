@@ -1,1 +1,0 @@
-"""The AMQP 0-9-1 codec, as RabbitMQ speaks it. Nothing here does I/O."""

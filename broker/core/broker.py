@@ -1,0 +1,60 @@
+"""Where every client begins, in any protocol: logging in, and opening a session."""
+
+from collections.abc import Callable
+from random import Random
+
+from broker.auth.access import AccessControl
+from broker.auth.credentials import Credentials, Principal
+from broker.auth.logins import Authenticator
+from broker.catalog.records import ConnectionId
+from broker.catalog.view import CatalogView
+from broker.core.connection_limits import ConnectionLimits
+from broker.core.guard import Guard, unguarded
+from broker.core.session import Session
+from broker.model.errors import BrokerError, NotAllowedError
+
+NewSession = Callable[[AccessControl, ConnectionId, Guard], Session]
+
+
+class Broker:
+    """Authenticates clients, and gives each a session if its rights and the limits allow."""
+
+    def __init__(
+        self,
+        node: str,
+        authenticator: Authenticator,
+        catalog: CatalogView,
+        limits: ConnectionLimits,
+        new_session: NewSession,
+        random: Random,
+    ) -> None:
+        self._node, self._authenticator, self._catalog = node, authenticator, catalog
+        self._limits, self._new_session, self._random = limits, new_session, random
+
+    async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
+        """Raises LoginError, whose cause is in the log and is not for the client."""
+        return await self._authenticator.authenticate(credentials, client_host)
+
+    async def open(self, principal: Principal, vhost: str, guard: Guard) -> Session:
+        """A session for a connection. `Session.close` must follow. Raises NotAllowedError."""
+        try:
+            await self._catalog.find(lambda now: now.vhost(vhost))
+        except BrokerError as error:
+            raise NotAllowedError(f"vhost {vhost} not found") from error
+        access, connection = AccessControl(self._catalog, principal.name, vhost), self._new_id()
+        access.require_vhost()
+        try:
+            await self._limits.admit(connection, vhost, principal.name)
+            access.require_vhost()  # It may have been revoked while other nodes were counting.
+        except BaseException:
+            self._limits.release(connection)
+            raise
+        return self._new_session(access, connection, guard)
+
+    def open_for_request(self, principal: Principal, vhost: str) -> Session:
+        """A session for one request. It has the same rights, but counts as no connection."""
+        access = AccessControl(self._catalog, principal.name, vhost)
+        return self._new_session(access, self._new_id(), unguarded)
+
+    def _new_id(self) -> ConnectionId:
+        return ConnectionId(self._node, self._random.getrandbits(63))

@@ -1,0 +1,25 @@
+"""One ordered sequence of a client's publishes and deliveries, and its transaction."""
+
+from broker.core.consumer import DeliveryTracker
+from broker.core.publisher import Publisher
+
+
+class SessionChannel:
+    """Pairs a publisher with a set of consumers, so that one transaction can span both."""
+
+    def __init__(self, publisher: Publisher, deliveries: DeliveryTracker) -> None:
+        self.publisher, self.deliveries = publisher, deliveries
+
+    def begin_transactions(self) -> None:
+        self.publisher.begin_transactions()
+        self.deliveries.begin_transactions()
+
+    async def commit(self) -> None:
+        """Publishes go first, so that a message is never acknowledged if its result is refused."""
+        self.deliveries.require_committable()
+        await self.publisher.commit()
+        await self.deliveries.commit()
+
+    def rollback(self) -> None:
+        self.publisher.rollback()
+        self.deliveries.rollback()

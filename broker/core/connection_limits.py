@@ -1,0 +1,91 @@
+"""Limits on the connections of a virtual host or a user, and on a user's channels."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from broker.catalog.records import ConnectionId
+from broker.catalog.view import CatalogView
+from broker.model.errors import NotAllowedError
+from cluster.interface import Peers, Procedure
+
+COUNT_TIMEOUT_S = 0.5  # A node that does not answer is counted as having no connections.
+
+COUNT_CONNECTIONS = Procedure("count-connections", list[str], list[int])
+
+
+@dataclass
+class _Admitted:
+    """An open connection, and how many channels it has."""
+
+    vhost: str
+    user: str
+    channels: int = 0
+
+
+class ConnectionLimits:
+    """Counts this node's connections and channels, and refuses those above a limit."""
+
+    def __init__(self, peers: Peers, catalog: CatalogView) -> None:
+        self.connections_by_vhost: Counter[str] = Counter()
+        self.channels_by_vhost: Counter[str] = Counter()
+        self._peers, self._catalog = peers, catalog
+        self._admitted: dict[ConnectionId, _Admitted] = {}
+        self._connections_by_user: Counter[str] = Counter()
+        self._channels_by_user: Counter[str] = Counter()
+        peers.serve(COUNT_CONNECTIONS, self._count)
+
+    async def admit(self, connection: ConnectionId, vhost: str, user: str) -> None:
+        """Raises NotAllowedError past a limit. `release` must follow, whatever happens.
+
+        It is counted before others are, so that two at once cannot both take the last place.
+        """
+        self._admitted[connection] = _Admitted(vhost, user)
+        _add(self.connections_by_vhost, vhost, 1)
+        _add(self._connections_by_user, user, 1)
+        records = self._catalog.now.vhost(vhost).record, self._catalog.now.user(user)
+        limits = [record.limits.get("max-connections") for record in records]
+        if limits == [None, None]:
+            return
+        answers = await self._peers.call_all(COUNT_CONNECTIONS, [vhost, user], COUNT_TIMEOUT_S)
+        for index, (limit, kind) in enumerate(zip(limits, ("vhost", "user"), strict=True)):
+            if limit is not None and sum(answer[index] for answer in answers.values()) > limit:
+                raise NotAllowedError(
+                    f"access to vhost '{vhost}' refused for user '{user}': "
+                    f"{kind} connection limit ({limit}) is reached"
+                )
+
+    def release(self, connection: ConnectionId) -> None:
+        if admitted := self._admitted.pop(connection, None):
+            self._count_channels(admitted, -admitted.channels)
+            _add(self.connections_by_vhost, admitted.vhost, -1)
+            _add(self._connections_by_user, admitted.user, -1)
+
+    def open_channel(self, connection: ConnectionId) -> None:
+        """Channels are counted on this node alone, so that opening one stays cheap."""
+        admitted = self._admitted[connection]
+        record = self._catalog.now.users.get(admitted.user)
+        limit = record.limits.get("max-channels") if record else None
+        if limit is not None and self._channels_by_user[admitted.user] >= limit:
+            raise NotAllowedError(
+                f"number of channels opened for user '{admitted.user}' has reached "
+                f"the maximum allowed user limit of ({limit})"
+            )
+        self._count_channels(admitted, 1)
+
+    def close_channel(self, connection: ConnectionId) -> None:
+        self._count_channels(self._admitted[connection], -1)
+
+    def _count_channels(self, admitted: _Admitted, change: int) -> None:
+        admitted.channels += change
+        _add(self.channels_by_vhost, admitted.vhost, change)
+        _add(self._channels_by_user, admitted.user, change)
+
+    async def _count(self, names: list[str]) -> list[int]:
+        vhost, user = names
+        return [self.connections_by_vhost[vhost], self._connections_by_user[user]]
+
+
+def _add(counts: Counter[str], name: str, change: int) -> None:
+    counts[name] += change
+    if not counts[name]:
+        del counts[name]

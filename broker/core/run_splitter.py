@@ -1,0 +1,145 @@
+"""Checks and routes a batch of publishes, and splits it into runs that are treated alike."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from broker.auth.access import AccessControl
+from broker.catalog.view import CatalogView
+from broker.formats.address import split_address
+from broker.formats.bcc import split_bcc, with_bcc
+from broker.formats.properties import inspect_properties, read_headers, replace_properties
+from broker.model.errors import BrokerError, InvalidRequestError
+from broker.model.message import Message, MessageMetadata
+from broker.queues.base import RouteTarget
+from broker.queues.router import Router
+
+
+class PublishBatch(Struct):
+    """Consecutive messages from a client to one address. Their properties are still unchecked."""
+
+    mandatory: bool
+    address: bytes
+    messages: list[Message]
+    size_bytes: int  # Of the bodies and the properties.
+
+
+class PublishRun(NamedTuple):
+    """Consecutive messages that have the same metadata and go to the same queues."""
+
+    messages: list[Message]
+    size_bytes: int
+    metadata: MessageMetadata
+    queues: list[RouteTarget]
+    mandatory: bool
+
+
+class RunSplitter:
+    """Checks one publisher's rights and properties, and finds the queues for its messages."""
+
+    def __init__(
+        self,
+        access: AccessControl,
+        catalog: CatalogView,
+        router: Router,
+        reply_name: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._access, self._catalog, self._router = access, catalog, router
+        self._reply_name = reply_name  # Where direct replies to this publisher go, if anywhere.
+
+    def split(self, batch: PublishBatch, is_stale: bool = False) -> list[PublishRun]:
+        """Raises BrokerError if the first message is bad. The runs end before a later bad one.
+
+        If the catalog `is_stale`, a message whose route could have changed gets no queues.
+        """
+        runs = self._split(batch)
+        return [self._without_stale_route(run) for run in runs] if is_stale else runs
+
+    def _without_stale_route(self, run: PublishRun) -> PublishRun:
+        """Only the default exchange has no bindings to miss, and only if each key is a queue."""
+        exchange, key = split_address(run.messages[0][0])
+        keys = {key}
+        if run.metadata.may_have_cc:
+            for address, properties, _ in run.messages:
+                keys.update(self._copy_keys(address, with_bcc(properties, run.metadata.bcc)))
+        is_sure = not exchange and len(run.queues) == len(keys)
+        return run if is_sure and self._catalog.may_confirm_by_name else run._replace(queues=[])
+
+    def _split(self, batch: PublishBatch) -> list[PublishRun]:
+        messages = batch.messages
+        self._access.require_publish(batch.address)
+        route = self._router.route_publish(self._access.vhost, batch.address, messages[0][1])
+        try:
+            metadata = [inspect_properties(properties) for _, properties, _ in messages]
+        except BrokerError:
+            return self._one_by_one(batch)
+        first = metadata[0]
+        is_special = route.reads_properties or first.may_have_cc or first.wants_direct_reply
+        if is_special or metadata.count(first) < len(metadata):
+            return self._one_by_one(batch)
+        self._check(first)
+        return [PublishRun(messages, batch.size_bytes, first, route.queues, batch.mandatory)]
+
+    def _one_by_one(self, batch: PublishBatch) -> list[PublishRun]:
+        routed: list[tuple[MessageMetadata, list[RouteTarget], Message]] = []
+        for properties, identical in groupby(batch.messages, key=lambda message: message[1]):
+            try:
+                metadata, queues, edited = self._route(batch.address, properties)
+            except BrokerError:
+                if routed:
+                    break
+                raise
+            routed += [
+                (metadata, queues, (batch.address, edited, body)) for _, _, body in identical
+            ]
+        runs = []
+        for (metadata, queues), alike in groupby(routed, key=lambda each: each[:2]):
+            messages = [message for _, _, message in alike]
+            size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+            size_bytes += len(metadata.bcc) * len(messages)
+            runs.append(PublishRun(messages, size_bytes, metadata, queues, batch.mandatory))
+        return runs
+
+    def _route(
+        self, address: bytes, properties: bytes
+    ) -> tuple[MessageMetadata, list[RouteTarget], bytes]:
+        """Also returns the properties to store."""
+        metadata = inspect_properties(properties)
+        self._check(metadata)
+        if metadata.wants_direct_reply:
+            if (reply_name := self._reply_name()) is None:
+                raise InvalidRequestError("fast reply consumer does not exist")
+            properties = replace_properties(properties, reply_to=reply_name)
+        copy_keys = self._copy_keys(address, properties) if metadata.may_have_cc else []
+        route = self._router.route_publish(self._access.vhost, address, properties, copy_keys)
+        if metadata.may_have_cc:
+            properties, bcc = split_bcc(properties)
+            metadata = metadata._replace(bcc=bcc)
+        return metadata, route.queues, properties
+
+    def _copy_keys(self, address: bytes, properties: bytes) -> list[str]:
+        headers, keys = read_headers(properties), []
+        for name in ("CC", "BCC"):
+            listed = headers.get(name, [])
+            if not isinstance(listed, list):
+                detail = f"invalid message: the header {name} must be an array of routing keys"
+                raise InvalidRequestError(detail)
+            keys += [key for key in listed if isinstance(key, str)]
+        for key in keys:
+            self._access.require_topic("write", split_address(address)[0], key)
+        return keys
+
+    def _check(self, metadata: MessageMetadata) -> None:
+        if metadata.expiration is not None and not metadata.expiration.isdigit():
+            shown = metadata.expiration.decode(errors="replace")
+            detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"
+            raise InvalidRequestError(detail)
+        if metadata.user_id is not None and metadata.user_id != self._access.user.encode():
+            user = self._catalog.now.user(self._access.user)
+            if "impersonator" not in user.tags:
+                claimed = metadata.user_id.decode(errors="replace")
+                raise InvalidRequestError(
+                    f"user_id property set to '{claimed}' but authenticated user was '{user.name}'",
+                )

@@ -1,0 +1,212 @@
+"""What a client that has logged in can do in one virtual host, whatever its protocol."""
+
+from base64 import urlsafe_b64encode
+from collections.abc import Callable
+from random import Random
+
+from structlog.typing import FilteringBoundLogger
+
+from broker.auth.access import AccessControl, ResourceKind
+from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
+from broker.catalog.view import CatalogView
+from broker.core import fetching
+from broker.core.channel import SessionChannel
+from broker.core.connection_limits import ConnectionLimits
+from broker.core.consumer import DeliverySink, DeliveryTracker
+from broker.core.flow_control import FlowControl, PublishWindow
+from broker.core.guard import Guard
+from broker.core.publisher import Publisher, publish_and_wait
+from broker.core.run_splitter import PublishBatch, RunSplitter
+from broker.core.stream_session import StreamSession
+from broker.core.topology import DeclaredQueue, QueueDeclaration, Topology
+from broker.formats.address import address
+from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
+from broker.formats.tables import decode_table
+from broker.model.errors import InvalidRequestError, MessageTooLargeError
+from broker.model.message import Message
+from broker.queues.base import QueueHandle
+from broker.queues.direct_reply_to import DirectReplyTo
+from broker.queues.directory import QueueDirectory
+from broker.queues.router import Router
+from broker.timers import Timers
+from raft.scheduler import BatchScheduler
+
+ALIVENESS_QUEUE = "aliveness-test"
+
+
+class Session:
+    """Carries out one client's requests. Every method checks the user's rights first."""
+
+    def __init__(
+        self,
+        access: AccessControl,
+        connection: ConnectionId,
+        guard: Guard,
+        *,
+        catalog: CatalogView,
+        topology: Topology,
+        queues: QueueDirectory,
+        router: Router,
+        replies: DirectReplyTo,
+        flow: FlowControl,
+        limits: ConnectionLimits,
+        max_message_bytes: int,
+        scheduler: BatchScheduler,
+        timers: Timers,
+        random: Random,
+    ) -> None:
+        self.access, self.connection = access, connection
+        self.user, self.vhost = access.user, access.vhost
+        self.max_message_bytes = max_message_bytes
+        self.has_exclusive_queues = False
+        self.window = PublishWindow(flow)
+        self.streams = StreamSession(access, catalog, topology, queues, self.window, guard)
+        self._catalog, self._topology, self._router = catalog, topology, router
+        self._replies, self._limits, self._guard = replies, limits, guard
+        self._scheduler, self._timers, self._random = scheduler, timers, random
+        self._channels: dict[SessionChannel, None] = {}
+
+    async def close(self) -> None:
+        """Give back all that the client still holds, whatever state its front end is in."""
+        self._limits.release(self.connection)
+        while self._channels:
+            self._channels.popitem()[0].deliveries.release_all()
+        self.streams.close()
+        if self.has_exclusive_queues:
+            self.has_exclusive_queues = False
+            await self._topology.delete_owned(self.connection)
+
+    def generate_name(self, prefix: str) -> str:
+        """For a queue or a consumer that the client has left unnamed."""
+        return prefix + urlsafe_b64encode(self._random.randbytes(16))[:22].decode()
+
+    # Exchanges and bindings
+
+    async def declare_exchange(self, exchange: ExchangeRecord) -> bool:
+        """Returns whether it is new."""
+        self.access.require_declare("exchange", exchange.name, decode_table(exchange.arguments))
+        return await self._topology.declare_exchange(exchange)
+
+    async def find_exchange(self, name: str) -> ExchangeRecord:
+        self.access.require_any("exchange", name)
+        return await self._topology.find_exchange(self.vhost, name)
+
+    async def delete_exchange(self, name: str, if_unused: bool) -> None:
+        self.access.require("configure", "exchange", name)
+        await self._topology.delete_exchange(self.vhost, name, if_unused)
+
+    async def bind(self, binding: Binding) -> None:
+        self._require_binding_rights(binding)
+        await self._topology.bind(binding, self.connection)
+
+    async def unbind(self, binding: Binding) -> None:
+        self._require_binding_rights(binding)
+        await self._topology.unbind(binding, self.connection)
+
+    def _require_binding_rights(self, binding: Binding) -> None:
+        kind: ResourceKind = "queue" if binding.destination.is_queue else "exchange"
+        self.access.require_binding(binding.source, kind, binding.destination.name, binding.key)
+
+    # Queues
+
+    async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
+        self.access.require_declare("queue", declaration.name, declaration.arguments)
+        self.has_exclusive_queues |= declaration.owner is not None
+        return await self._topology.declare_queue(declaration)
+
+    async def inspect_queue(self, name: str) -> DeclaredQueue:
+        """A passive declaration, which creates nothing."""
+        self.access.require_any("queue", name)
+        queue = await self._find_unlocked_queue(name)
+        return DeclaredQueue(queue.record, False, await queue.depth())
+
+    async def open_for_reading(self, name: str) -> QueueHandle:
+        """A handle with which to consume, get, browse or purge."""
+        self.access.require("read", "queue", name)
+        return await self._find_unlocked_queue(name)
+
+    async def delete_queue(
+        self, name: str, if_unused: bool, if_empty: bool, even_if_locked: bool = False
+    ) -> int:
+        """Returns how many messages were deleted with it."""
+        self.access.require("configure", "queue", name)
+        queue = await self._topology.find_queue(self.vhost, name)
+        if not even_if_locked:
+            queue.record.require_access(self.connection)
+        return await self._topology.delete_queue(queue, if_unused, if_empty)
+
+    async def _find_unlocked_queue(self, name: str) -> QueueHandle:
+        queue = await self._topology.find_queue(self.vhost, name)
+        queue.record.require_access(self.connection)
+        return queue
+
+    async def require_reply_consumer(self, name: str) -> None:
+        """Lets a responder learn whether its caller still waits for a direct reply."""
+        if name != DIRECT_REPLY_TO and not await self._replies.is_awaited(self.vhost, name):
+            raise not_found("queue", name, self.vhost)
+
+    # Publishing and consuming
+
+    def require_message_size(self, body_bytes: int) -> None:
+        """A front end calls this as soon as it knows the size, so that it buffers no more."""
+        if body_bytes > self.max_message_bytes:
+            raise MessageTooLargeError(body_bytes, self.max_message_bytes)
+
+    def open_channel(
+        self,
+        sink: DeliverySink,
+        on_unroutable: Callable[[list[Message]], None],
+        log: FilteringBoundLogger,
+    ) -> SessionChannel:
+        self._limits.open_channel(self.connection)
+        deliveries = DeliveryTracker(
+            self.vhost, sink, self._guard, self._replies, self._scheduler, self._timers, log
+        )
+        splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
+        publisher = Publisher(splitter, self._catalog, self.window, self._guard, on_unroutable)
+        self._channels[channel := SessionChannel(publisher, deliveries)] = None
+        return channel
+
+    def close_channel(self, channel: SessionChannel) -> None:
+        del self._channels[channel]
+        channel.deliveries.release_all()
+        self._limits.close_channel(self.connection)
+
+    # Single requests, which need no channel
+
+    async def publish(self, message: Message) -> bool:
+        """Returns whether the message was routed. If so, it is confirmed."""
+        target, properties, body = message
+        self.require_message_size(len(body))
+        splitter = RunSplitter(self.access, self._catalog, self._router)
+        batch = PublishBatch(False, target, [message], len(properties) + len(body))
+        [run] = splitter.split(batch, is_stale=not await self._catalog.refresh())
+        if not run.queues:
+            await self._catalog.require_current()
+            [run] = splitter.split(batch)
+        if not run.queues:
+            return False
+        if not await publish_and_wait(self.window, run.queues, run.messages, run.metadata):
+            raise InvalidRequestError("Unable to publish message. Check queue limits.")
+        return True
+
+    async def move(self, source: str, destination: str, count: int) -> fetching.MoveResult:
+        """Move messages between queues, with the rights that consuming and publishing need."""
+        source_queue = await self.open_for_reading(source)
+        self.access.require_publish(address("", destination))
+        destination_queue = await self._topology.find_queue(self.vhost, destination)
+        return await fetching.move(source_queue, destination_queue, count, self.window)
+
+    async def check_aliveness(self) -> bool:
+        """Send a message through a queue of its own. The right to `aliveness-test` is enough."""
+        self.access.require("configure", "queue", ALIVENESS_QUEUE)
+        name = f"{ALIVENESS_QUEUE}-{self.connection.connection:x}"
+        message = address("", name), NO_PROPERTIES, b"test_message"
+        try:
+            declaration = QueueDeclaration(self.vhost, name, False, False, self.connection, {})
+            await self._topology.declare_queue(declaration)
+            await self.publish(message)
+            fetched = await (await self._find_unlocked_queue(name)).get()
+        finally:
+            await self._topology.delete_owned(self.connection)
+        return fetched is not None and fetched.message == message

@@ -1,0 +1,61 @@
+"""Appends a client's batches to one stream, without routing."""
+
+from collections.abc import Callable
+
+import trio
+
+from broker.core.flow_control import PublishWindow
+from broker.core.guard import Guard
+from broker.queues.stream import operations as op
+from broker.queues.stream.handle import StreamHandle
+from broker.queues.stream.machine import ID_BYTES
+
+BATCH_COST_BYTES = 1000  # What an unconfirmed batch holds besides its messages.
+
+
+class StreamPublisher:
+    """Appends batches to a stream in order, counts them against the window, and confirms them."""
+
+    def __init__(
+        self, stream: StreamHandle, producer: str, claim: int, window: PublishWindow, guard: Guard
+    ) -> None:
+        self.stream, self.producer = stream, producer
+        self.unconfirmed_bytes = self.published = self.confirmed = 0
+        self._claim, self._window, self._guard = claim, window, guard
+        self._is_closed = False
+
+    def append(
+        self, batch: op.Batch, sequences: bytes, count: int, on_done: Callable[[bool], None]
+    ) -> None:
+        """`on_done` learns whether the batch is stored, unless the publisher has been closed.
+
+        It is not if the stream is gone or the producer is fenced, and then no later batch may be
+        sent. A named producer gives each message's `sequences` number. `count` is how many
+        confirms the client expects.
+        """
+        operation: op.Append | op.AppendDeduplicated = op.Append(batch)
+        if self.producer:
+            operation = op.AppendDeduplicated(batch, self.producer, self._claim, sequences)
+        size_bytes, window, sent_at = sum(batch.unpack_sizes()), self._window, trio.current_time()
+        cost_bytes = size_bytes + ID_BYTES * count + BATCH_COST_BYTES
+        self.published += count
+        self.unconfirmed_bytes += cost_bytes
+        window.charge(cost_bytes)
+
+        def on_result(refusal: object) -> None:
+            if self._is_closed:
+                window.release_abandoned(cost_bytes)
+                return
+            self.unconfirmed_bytes -= cost_bytes
+            window.release(cost_bytes)
+            if refusal is None:
+                self.confirmed += count
+                window.note_confirm(sent_at, count)
+            self._guard(on_done)(refusal is None)
+
+        self.stream.append(operation, on_result, size_bytes)
+
+    def close(self) -> None:
+        """What it has under way may still be stored."""
+        self._is_closed = True
+        self._window.abandon(self.unconfirmed_bytes)

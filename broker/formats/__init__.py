@@ -1,0 +1,1 @@
+"""The encodings of messages, and the conversions between them."""

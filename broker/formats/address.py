@@ -1,0 +1,13 @@
+"""A message's address: its exchange and routing key, as two short strings."""
+
+from broker.formats.primitives import short_string, to_text
+
+
+def address(exchange: str, routing_key: str) -> bytes:
+    return short_string(exchange) + short_string(routing_key)
+
+
+def split_address(address: bytes) -> tuple[str, str]:
+    """The exchange and the routing key of a well-formed address."""
+    exchange_end = 1 + address[0]
+    return to_text(address[1:exchange_end]), to_text(address[exchange_end + 1 :])

@@ -1,0 +1,128 @@
+"""Who gets through to a route."""
+
+import binascii
+from base64 import b64decode
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from broker.auth.credentials import PasswordCredentials, Principal
+from broker.auth.logins import LOOPBACK_USER, LoginError
+from broker.catalog.view import CatalogView
+from broker.core.broker import Broker
+from broker.http.calls import (
+    ApiError,
+    ApiRequest,
+    Role,
+    Route,
+    api_error_of,
+    error_response,
+    not_authorized,
+    unavailable,
+)
+from broker.http.node_status import LocalNode
+from broker.model.errors import BrokerError
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def answering_errors(respond: Endpoint) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return await respond(request)
+        except BrokerError as error:
+            response = error_response(api_error_of(error))
+        except ApiError as error:
+            response = error_response(error)
+        # A page's own script shows its own login form, and not the browser's.
+        is_from_script = request.headers.get("sec-fetch-dest") == "empty"
+        if response.status_code == 401 and not is_from_script:
+            response.headers["WWW-Authenticate"] = 'Basic realm="Leveret"'
+        return response
+
+    return endpoint
+
+
+class RequestAuthenticator:
+    """Logs in the caller of each request, and lets through only those who hold the route's role."""
+
+    def __init__(self, broker: Broker, catalog: CatalogView, node: LocalNode) -> None:
+        self._broker, self._catalog, self._node = broker, catalog, node
+
+    def endpoint(self, route: Route) -> Endpoint:
+        async def respond(request: Request) -> Response:
+            _refuse_cross_site(request)
+            call = ApiRequest(request, await self.log_in(request), self._broker, self._catalog)
+            if not call.holds(route.role):
+                tags = " or ".join(route.role.value)
+                raise not_authorized(f"this needs a user with the tag {tags}")
+            if call.has("vhost"):
+                await _require_vhost(call, is_reading=route.method == "GET")
+            return await route.handler(call)
+
+        return answering_errors(respond)
+
+    @property
+    def can_check_logins(self) -> bool:
+        return self._catalog.has_joined
+
+    async def log_in(self, request: Request) -> Principal:
+        if not self.can_check_logins:
+            raise unavailable("this node is waiting for its cluster")
+        host = request.client.host if request.client else ""
+        try:
+            user = await self._broker.authenticate(_credentials(request), host)
+        except LoginError:
+            raise not_authorized("Login failed") from None
+        if user.name == LOOPBACK_USER and not self.is_addressed_locally(request):
+            raise not_authorized(
+                f"{LOOPBACK_USER} may not log in through a host name; use localhost"
+            )
+        return user
+
+    def is_addressed_locally(self, request: Request) -> bool:
+        """False for a site's own name, which its owner can point at a visitor's loopback."""
+        authority = request.headers.get("host", "").lower()
+        host = authority.partition(":")[0]
+        if authority.startswith("[") or "." not in host or host.endswith(".localhost"):
+            return True
+        try:
+            ip_address(host)
+        except ValueError:
+            return host in (self._node.name.lower(), self._node.bind.lower())
+        return True
+
+
+async def _require_vhost(call: ApiRequest, is_reading: bool) -> None:
+    """Creating a vhost names it {name} in the path, so that it need not exist."""
+    name = call.name("vhost")
+    await call.catalog.find(lambda now: now.vhost(name))
+    if not call.holds(Role.MONITORING if is_reading else Role.ADMINISTRATOR):
+        call.session.access.require_vhost()
+
+
+def _credentials(request: Request) -> PasswordCredentials:
+    scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        raise not_authorized(
+            "Login failed: send a user name and a password by Basic authentication"
+        )
+    try:
+        name, _, password = b64decode(encoded).partition(b":")
+        return PasswordCredentials(name.decode(), password)
+    except (binascii.Error, ValueError):
+        raise not_authorized("Login failed") from None
+
+
+def _refuse_cross_site(request: Request) -> None:
+    """A browser adds remembered credentials to any page's requests, but says whose they are."""
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        is_own = site in ("same-origin", "none")
+    else:
+        origin = headers.get("origin")
+        is_own = origin is None or origin.partition("://")[2] == headers.get("host")
+    if not is_own:
+        raise ApiError(403, "forbidden", "requests from another site's pages are refused")

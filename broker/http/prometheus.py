@@ -1,0 +1,259 @@
+"""Prometheus metrics. Queues' are for the whole cluster, and the rest for the node that answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import trio
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+
+from broker.auth.logins import Authenticator
+from broker.catalog.catalog import Catalog
+from broker.catalog.records import QueueRecord
+from broker.core.flow_control import DISK, MEMORY, FlowControl
+from broker.core.statistics import GroupStatistics, GroupStatus
+from broker.http.node_status import LocalNode, NodeStatus, NodeStatusReporter
+from broker.model.product import VERSION
+from broker.pacing import paced
+from broker.queues.stream.statistics import StreamStatistics
+from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, Peers
+from storage.latency import BOUNDS_S, LatencyHistogram
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PREFIX = "leveret_"
+SAMPLES_PER_TURN = 1000
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+Labels = str  # Already as text: the library would escape a queue's again for each of its series.
+Sample = tuple[Labels, float]
+
+
+class MetricFamily(NamedTuple):
+    """One metric, with a sample for each combination of its labels."""
+
+    name: str  # That of a counter ends in _total.
+    help: str
+    samples: Iterable[Sample]
+    is_per_object: bool = False  # Its labels name queues, which only monitoring users may see.
+    combine: Callable[[Iterable[float]], float] = sum  # Makes one sample of all, for other callers.
+
+
+QUEUE_FIGURES = {
+    "messages": ("queue_messages", "Messages in the queue."),
+    "messages_ready": ("queue_messages_ready", "Messages that wait for a consumer."),
+    "messages_unacknowledged": ("queue_messages_unacked", "Delivered and not yet settled."),
+    "message_bytes": ("queue_messages_bytes", "The size of the messages in the queue."),
+    "consumers": ("queue_consumers", "Consumers of the queue."),
+    "total_published": ("queue_messages_published_total", "Messages stored."),
+    "total_delivered": ("queue_messages_delivered_total", "Deliveries and gets."),
+    "total_redelivered": ("queue_messages_redelivered_total", "Deliveries after the first."),
+    "total_acknowledged": ("queue_messages_acked_total", "Messages acknowledged."),
+    "total_dead_lettered": ("queue_messages_dead_lettered_total", "Messages dead-lettered."),
+}
+
+
+def _labels_of(record: QueueRecord) -> Labels:
+    return _labels(queue=record.name, type=record.type, vhost=record.vhost)
+
+
+def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator[MetricFamily]:
+    running = [(labels, status) for labels, status in queues if status]
+
+    def figures(key: str) -> Iterator[Sample]:
+        return ((labels, s.figures[key]) for labels, s in running if key in s.figures)
+
+    for key, (name, help_text) in QUEUE_FIGURES.items():
+        yield MetricFamily(name, help_text, figures(key), is_per_object=True)
+    yield MetricFamily(
+        "queue_replica_lag_entries",
+        "Committed log entries that a follower has yet to sync.",
+        (
+            (f"{labels},{_labels(replica=node)}", lag)
+            for labels, s in running
+            for node, lag in s.lag.items()
+        ),
+        is_per_object=True,
+        combine=lambda values: max(values, default=0),
+    )
+    yield MetricFamily(
+        "queue_unavailable",
+        "1 if the queue has no leader that this node can reach.",
+        ((labels, status is None) for labels, status in queues),
+        is_per_object=True,
+    )
+    yield _single("queues", "Queues and streams in the cluster.", len(queues))
+
+
+def _group_families(statuses: list[GroupStatus | None]) -> Iterator[MetricFamily]:
+    at_risk = sum(len(s.voters) > 1 and s.spare_voters < 1 for s in statuses if s)
+    yield _single("groups_at_risk", "Replicated groups one failure from losing quorum.", at_risk)
+    leaderless = statuses.count(None)
+    yield _single("groups_without_leader", "Groups with no leader in reach.", leaderless)
+
+
+def _single(name: str, help_text: str, value: float) -> MetricFamily:
+    return MetricFamily(name, help_text, [("", value)])
+
+
+class _OneMetric(NamedTuple):
+    """Lets the Prometheus library format a single metric."""
+
+    metric: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.metric]
+
+
+def _text(metric: Metric) -> bytes:
+    return generate_latest(_OneMetric(metric))
+
+
+def _labels(**values: str) -> Labels:
+    return ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in values.items())
+
+
+async def _render(family: MetricFamily, with_names: bool) -> bytes:
+    name, samples = PREFIX + family.name, family.samples
+    if family.is_per_object and not with_names:
+        values = [value async for _, value in paced(samples, SAMPLES_PER_TURN)]
+        samples = [("", family.combine(values))]
+    lines = [
+        f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
+        async for labels, value in paced(samples, SAMPLES_PER_TURN)
+    ]
+    kind = "counter" if name.endswith("_total") else "gauge"
+    comments = _text(Metric(name.removesuffix("_total"), family.help, kind))
+    return comments + "".join(lines).encode(errors="replace")
+
+
+def _histogram(name: str, help_text: str, latencies: LatencyHistogram) -> Metric:
+    buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(latencies.counts), strict=True))
+    return HistogramMetricFamily(f"{PREFIX}{name}_seconds", help_text, buckets, latencies.total_s)
+
+
+class MetricsCollector:
+    """Gathers the figures of the cluster's queues and of this node, in Prometheus's text format."""
+
+    def __init__(
+        self,
+        node: LocalNode,
+        reporter: NodeStatusReporter,
+        groups: GroupStatistics,
+        streams: StreamStatistics,
+        flow: FlowControl,
+        health: NodeHealth,
+        metadata: MetadataView[Catalog],
+        peers: Peers,
+        authenticator: Authenticator,
+    ) -> None:
+        self._node, self._reporter = node, reporter
+        self._groups, self._streams = groups, streams
+        self._flow, self._health = flow, health
+        self._metadata, self._peers = metadata, peers
+        self._authenticator = authenticator
+
+    async def exposition(self, with_names: bool) -> bytes:
+        families: list[MetricFamily] = []
+
+        async def add_lag() -> None:
+            families.append(await self._consumer_lag())
+
+        groups = list(self._metadata.registry.groups)
+        async with trio.open_nursery() as nursery:  # So that a silent node is waited for once.
+            nursery.start_soon(add_lag)
+            statuses = await self._groups.gather(groups)
+        records = paced(list(self._metadata.catalog.queues.values()))
+        queues = [(_labels_of(record), statuses.get(record.group)) async for record in records]
+        families += _queue_families(queues)
+        families += _group_families([statuses.get(group) for group in groups])
+        families += self._node_families(self._reporter.own())
+        parts = [await _render(family, with_names) for family in families]
+        histograms = (
+            _histogram("confirm_latency", "From publish to confirm.", self._flow.confirm_latencies),
+            _histogram("fsync_latency", "A WAL write with its sync.", self._health.sync_latencies),
+        )
+        return b"".join([*parts, *map(_text, histograms)])
+
+    async def _consumer_lag(
+        self,
+    ) -> MetricFamily:
+        streams = {
+            g: record
+            for g, record in self._metadata.catalog.queues.items()
+            if record.type == "stream"
+        }
+        lags: dict[tuple[int, str], int] = {}  # Consumers on different channels may share a tag.
+        for progress, extent in await self._streams.consumers(list(streams)) if streams else ():
+            key = progress.group, progress.tag
+            lags[key] = max(lags.get(key, 0), extent.lag_of(progress))
+        return MetricFamily(
+            "stream_consumer_lag_messages",
+            "Messages that a stream's consumer has yet to read.",
+            [
+                (f"{_labels_of(streams[g])},{_labels(consumer=tag)}", lag)
+                for (g, tag), lag in lags.items()
+            ],
+            is_per_object=True,
+            combine=lambda values: max(values, default=0),
+        )
+
+    def _node_families(self, status: NodeStatus) -> Iterator[MetricFamily]:
+        health, alarms = self._health, self._flow.alarms.get(self._node.name, ())
+        identity = _labels(node=self._node.name, version=VERSION, zone=self._node.zone)
+        yield MetricFamily("node_info", "The node that answers.", [(identity, 1)])
+        yield MetricFamily(
+            "alarm",
+            "1 while a resource is low and publishers are blocked.",
+            [(_labels(resource=resource), resource in alarms) for resource in (DISK, MEMORY)],
+        )
+        yield MetricFamily(
+            "fault_alarm",
+            "1 while the disk is hung, the clock is wrong, or a replica contradicts its leader.",
+            [
+                (_labels(fault=kind), kind in health.fault_alarms(self._node.name))
+                for kind in FAULT_KINDS
+            ],
+        )
+        yield MetricFamily(
+            "peer_reachable",
+            "1 if this node has a link to that one.",
+            [
+                (_labels(peer=peer), peer in self._peers.reachable())
+                for peer in self._metadata.registry.nodes
+                if peer != self._node.name
+            ],
+        )
+        yield MetricFamily(
+            "tls_certificate_expiry_timestamp_seconds",
+            "When the certificate that clients are shown runs out.",
+            [("", expiry)] if (expiry := status.certificate_expires_at_s) else [],
+        )
+        for name, help_text, value in (
+            (
+                "unreachable_nodes",
+                "Nodes that this one cannot reach.",
+                len(health.unreachable_nodes()),
+            ),
+            (
+                "partitioned",
+                "1 while on the minority side of a partition.",
+                health.is_cut_off,
+            ),
+            ("paused", "1 while refusing clients because of a partition.", health.is_paused),
+            ("pauses_total", "Times that this node has paused.", health.pause_count),
+            ("elections_total", "Elections that this node has won.", health.elections_won),
+            ("replicas", "Replicas on this node.", status.replicas),
+            ("leaders", "Groups that this node leads.", status.leaders),
+            ("connections", "Open client connections.", sum(status.connections.values())),
+            ("channels", "Open channels.", sum(status.channels.values())),
+            ("unconfirmed_bytes", "Published and not yet confirmed.", self._flow.unconfirmed_bytes),
+            ("login_failures_total", "Failed logins.", self._authenticator.failures),
+            ("memory_used_bytes", "Resident memory.", status.memory_used_bytes),
+            ("memory_limit_bytes", "Where the memory alarm starts.", status.memory_limit_bytes),
+            ("disk_free_bytes", "Free space for the data directory.", status.disk_free_bytes),
+            ("disk_free_limit_bytes", "Where the disk alarm starts.", status.disk_free_limit_bytes),
+            ("clock_skew_seconds", "This clock minus the majority's.", health.clock_skew_ms / 1000),
+            ("uptime_seconds", "Time since this node started.", status.uptime_s),
+        ):
+            yield _single(name, help_text, value)

@@ -1,0 +1,1 @@
+"""What all layers of the broker share: messages, errors and queue options."""

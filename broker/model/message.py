@@ -1,0 +1,37 @@
+"""A message, which is kept as the bytes that it arrived in, and what can become of a delivery."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+# An AMQP 0-9-1 message: (address, properties, body). The address is the exchange and the routing
+# key as two short strings, and the properties start at their flags word. A plain tuple is the
+# cheapest thing to build.
+Message = tuple[bytes, bytes, bytes]
+
+
+class MessageFormat(IntEnum):
+    """The encoding in which a batch of messages arrived. It is stored with the batch."""
+
+    AMQP_0_9_1 = 1
+    STREAM_ENTRIES = 2  # The stream protocol's entries, each of which holds AMQP 1.0 messages.
+
+
+class MessageMetadata(NamedTuple):
+    """What the broker must know of a published message, so that it need not decode it again."""
+
+    persistent: bool
+    priority: int | None = None
+    expiration: bytes | None = None
+    user_id: bytes | None = None
+    wants_direct_reply: bool = False
+    may_have_cc: bool = False  # True whenever there is a CC or BCC header, and rarely otherwise.
+    bcc: bytes = b""  # The packed keys of a BCC header that routing has removed.
+
+
+class Outcome(IntEnum):
+    """How a consumer settles a delivery. The numbers are stored in the log."""
+
+    DONE = 1
+    REQUEUE = 2  # After a failed delivery, which counts towards the delivery limit.
+    REJECT = 3
+    RETURN = 4  # Requeue, though nothing failed.

@@ -1,1 +1,0 @@
-"""What operators can see of a running cluster, from any of its nodes."""

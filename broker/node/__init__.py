@@ -1,0 +1,1 @@
+"""One node as a whole: its settings, its wiring and its process."""

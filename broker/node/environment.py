@@ -1,0 +1,28 @@
+"""The seams between a node and the world, which the simulator replaces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from structlog.typing import FilteringBoundLogger
+
+from broker.transport.certificates import Certificates
+from cluster.network import Network
+from raft.replica import WallClock
+from storage.disk import Disk
+from storage.limits import StorageLimits
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Everything through which a node touches the world."""
+
+    network: Network
+    disk: Disk
+    clock: WallClock
+    random: Random
+    memory_used_bytes: Callable[[], int]
+    memory_limit_bytes: int
+    log: FilteringBoundLogger
+    storage_limits: StorageLimits = field(default_factory=StorageLimits)
+    certificates: Certificates | None = None  # For clients, if they are served TLS.

@@ -1,0 +1,137 @@
+"""A node as an operating system process: the real world, signals and the HTTP server."""
+
+import gc
+import resource
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from random import SystemRandom
+
+import psutil
+import structlog
+import trio
+
+from broker.http import server
+from broker.model.errors import FatalError
+from broker.node import watchdog
+from broker.node.environment import Environment
+from broker.node.node import Node, cannot_listen
+from broker.node.settings import COMMON_NAME, REQUIRED, Settings
+from broker.transport.certificates import Certificates, TlsOptions
+from cluster.links import CredentialsError
+from cluster.network import LocalNetwork
+from storage.disk import LocalDisk
+from storage.errors import StorageError
+
+MEMORY_SHARE = 0.6
+CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections find nothing.
+
+
+class _SuspendAwareClock(trio.abc.Clock):
+    """Trio's clock. It goes on while the machine is suspended, so a lease runs out then too."""
+
+    _ID = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # On macOS, the latter does so.
+
+    def start_clock(self) -> None:
+        """It is always running."""
+
+    def current_time(self) -> float:
+        return time.clock_gettime(self._ID)
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        return deadline - self.current_time()
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT. Raises FatalError."""
+    _raise_file_limit()
+    gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
+    gc.enable()
+    try:
+        trio.run(_run, settings, clock=_SuspendAwareClock())
+    except* (FatalError, StorageError, CredentialsError) as group:
+        cause: BaseException = group
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise FatalError(str(cause)) from None
+
+
+async def _run(settings: Settings) -> None:
+    environment = _environment(settings)
+    node = Node(settings, environment)
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+
+            async def run_node(task_status: trio.TaskStatus[None]) -> None:
+                await node.run(task_status)
+                nursery.cancel_scope.cancel()
+                await trio.sleep_forever()  # It may have been stopped before it had started.
+
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                watchdog.limit_shutdown()
+                node.stop()
+
+            nursery.start_soon(stop_on_signal)
+            await nursery.start(run_node)
+            watchdog.watch_event_loop()
+            nursery.start_soon(_serve_http, node, environment)
+            if node.certificates:
+                nursery.start_soon(node.certificates.watch)
+
+
+async def _serve_http(node: Node, environment: Environment) -> None:
+    certificates = environment.certificates
+    ports = {"http_port": None} | ({"https_port": certificates} if certificates else {})
+    with ExitStack() as stack:
+        sockets = {}
+        for setting, shown in ports.items():
+            address = node.settings.listeners[setting]
+            try:
+                sockets[stack.enter_context(server.listen(address))] = shown
+            except OSError as error:
+                raise cannot_listen(address, setting, error) from error
+        await server.serve(node.http_app, sockets, environment.log)
+
+
+def tls_options(settings: Settings) -> TlsOptions | None:
+    if not (settings.tls_cert and settings.tls_key):
+        return None
+    return TlsOptions(
+        settings.tls_cert,
+        settings.tls_key,
+        settings.tls_ca,
+        requires_client_cert=settings.tls_client_certs == REQUIRED,
+        user_is_common_name=settings.tls_login_from == COMMON_NAME,
+    )
+
+
+def _environment(settings: Settings) -> Environment:
+    process, log = psutil.Process(), structlog.get_logger().bind()
+    return Environment(
+        network=LocalNetwork(settings.bind),
+        disk=LocalDisk(),
+        clock=lambda: time.time_ns() // 1_000_000,
+        random=SystemRandom(),
+        memory_used_bytes=lambda: process.memory_info().rss,
+        memory_limit_bytes=settings.memory_limit_bytes or int(_memory_bytes() * MEMORY_SHARE),
+        log=log,
+        certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
+    )
+
+
+def _memory_bytes() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in CGROUP_LIMIT_FILES:
+        with suppress(OSError, ValueError):  # No such cgroup, or "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _raise_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

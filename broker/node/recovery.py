@@ -1,0 +1,63 @@
+"""Recovery from a lost majority, told in terms of queues."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from random import Random
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from broker.catalog.catalog import Catalog
+from cluster.recovery import ClusterRecovery, GroupRecoveryPlan
+from storage.directory import MARKER, DataDirectory
+from storage.disk import Disk
+from storage.errors import StorageError
+
+
+async def recover(
+    disk: Disk,
+    path: Path,
+    confirm: Callable[[list[str]], bool],
+    random: Random,
+    log: FilteringBoundLogger,
+) -> bool:
+    """Whether `confirm` agreed to the consequences that it was shown. Raises StorageError."""
+    if not disk.exists(path / MARKER):
+        raise StorageError(f"{path} is not a Leveret data directory")
+    with closing(DataDirectory.open(disk, path)) as directory:
+        store = directory.open_store(log)
+        try:
+            recovery = ClusterRecovery(directory, store, Catalog())
+            if not confirm(list(_consequences(recovery))):
+                return False
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(store.run)
+                await recovery.carry_out(random)
+                nursery.cancel_scope.cancel()
+            return True
+        finally:
+            await store.close()
+
+
+def _consequences(recovery: ClusterRecovery[Catalog]) -> Iterator[str]:
+    name, metadata = recovery.identity.name, recovery.metadata
+    others = ", ".join(other for other in metadata.registry.nodes if other != name)
+    yield f"{name} becomes the only node of a new cluster."
+    if others:
+        yield f"These are forgotten, and can return only with empty data directories: {others}."
+    for plan in recovery.prospects():
+        yield f"  {metadata.catalog.describe_group(plan.group.id)}: {_outcome(plan, name)}"
+
+
+def _outcome(plan: GroupRecoveryPlan, name: str) -> str:
+    group = plan.group
+    if not plan.is_held:
+        return f"LOST, since there is no copy here (it was on {', '.join(group.holders)})"
+    if group.holders == [name]:
+        return "kept whole"
+    if not plan.last_write_ms:
+        return "kept; whatever had not reached this node is lost"
+    last = datetime.fromtimestamp(plan.last_write_ms / 1000, UTC)
+    return f"kept; whatever was confirmed after {last:%Y-%m-%d %H:%M:%S} UTC may be lost"

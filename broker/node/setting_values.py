@@ -1,0 +1,120 @@
+"""Reads one setting's value, from text or TOML. ValueError says what was expected."""
+
+import ipaddress
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+
+from broker.node.sizes import MIB, parse_size
+from cluster.network import Address
+
+_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def parse_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text in quotes")
+    return value
+
+
+def parse_filled(value: object) -> str:
+    if not (text := parse_text(value)).strip():
+        raise ValueError("it must not be empty")
+    return text
+
+
+def parse_name(value: object) -> str:
+    text = unicodedata.normalize("NFC", parse_text(value).strip())
+    if not re.fullmatch(r"\w[\w.@-]{0,254}", text):
+        raise ValueError("a name has 1 to 255 letters, digits and the characters . _ - @")
+    return text
+
+
+def parse_zone(value: object) -> str:
+    return parse_name(value) if value != "" else ""
+
+
+def parse_host(value: object) -> str:
+    host = parse_text(value).strip().removeprefix("[").removesuffix("]")
+    if ip_address(host) is None and not re.fullmatch(r"[\w.-]+", host):
+        raise ValueError("expected an address or a host name, without a port")
+    return host
+
+
+def parse_path(value: object) -> Path:
+    return Path(parse_filled(value)).expanduser()
+
+
+def parse_port(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text := str(value).strip()) or not 0 < int(text) < 65536:
+        raise ValueError("a port is a number from 1 to 65535")
+    return int(text)
+
+
+def parse_message_bytes(value: object) -> int:
+    if not 0 < (size_bytes := parse_size(value)) <= 128 * MIB:
+        raise ValueError("it must be between 1 byte and 128MiB")
+    return size_bytes
+
+
+def parse_seconds(value: object) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(ms|s|)", str(value).strip().lower())
+    if match is None or not 0 < float(match[1]) < math.inf:
+        raise ValueError("expected a time above zero, such as 1.5 (seconds) or 800ms")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
+def parse_seconds_or_off(value: object) -> float:
+    if value is False or str(value).strip().lower() == "off":
+        return math.inf
+    return parse_seconds(value)
+
+
+def parse_switch(value: object) -> bool:
+    return one_of((*_ON, *_OFF))(str(value)) in _ON
+
+
+def parse_rate(value: object) -> int:
+    if (size_bytes := parse_size(value)) < MIB:
+        raise ValueError("it must be at least 1MiB")
+    return size_bytes
+
+
+def parse_address(value: object) -> Address:
+    return Address.parse(parse_text(value).strip())
+
+
+def one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := parse_text(value).strip().lower().replace("_", "-")) not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def parse_peers(value: object) -> dict[str, Address]:
+    """From "n1=HOST:PORT,...", or in TOML also from a list of such entries or a table."""
+    if isinstance(value, dict):
+        value = [f"{name}={address}" for name, address in value.items()]
+    entries = value if isinstance(value, list) else parse_text(value).split(",")
+    peers: dict[str, Address] = {}
+    for entry in filter(None, (parse_text(entry).strip() for entry in entries)):
+        name, equals, place = (part.strip() for part in entry.partition("="))
+        if not equals:
+            raise ValueError(f"{entry!r} should read NAME=HOST:PORT")
+        if (name := parse_name(name)) in peers:
+            raise ValueError(f"{name} is listed twice")
+        if (address := Address.parse(place)) in peers.values():
+            raise ValueError(f"two nodes have the address {place}")
+        peers[name] = address
+    return peers
+
+
+def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,235 @@
+"""The one place that builds a node's parts and gives each what it uses, from the bottom up."""
+
+from collections.abc import Callable
+from functools import partial
+
+import trio
+from starlette.types import ASGIApp
+
+from broker.auth.logins import Authenticator
+from broker.catalog.catalog import Catalog
+from broker.catalog.view import CatalogView
+from broker.core.admission import AdmissionControl
+from broker.core.broker import Broker
+from broker.core.browsing import QueueBrowser
+from broker.core.clients import ClientRegistry, ClusterClients
+from broker.core.connection_limits import ConnectionLimits
+from broker.core.flow_control import FlowControl, ResourceLimits
+from broker.core.session import Session
+from broker.core.statistics import GroupStatistics
+from broker.core.topology import Topology
+from broker.http import bindings, permissions, policies
+from broker.http.app import create_app
+from broker.http.authentication import RequestAuthenticator
+from broker.http.calls import Routes
+from broker.http.clients import ClientRoutes
+from broker.http.definitions import DefinitionRoutes
+from broker.http.exchanges import ExchangeRoutes
+from broker.http.health import HealthRoutes
+from broker.http.membership import MembershipRoutes
+from broker.http.messages import MessageRoutes
+from broker.http.node_status import LocalNode, NodeStatusReporter
+from broker.http.nodes import NodeRoutes
+from broker.http.parameters import ParameterRoutes
+from broker.http.prometheus import MetricsCollector
+from broker.http.queues import QueueRoutes
+from broker.http.streams import StreamRoutes
+from broker.http.users import UserRoutes
+from broker.http.vhosts import VHostRoutes
+from broker.node.environment import Environment
+from broker.node.settings import PORTS, Settings
+from broker.protocols.amqp091.connection import AmqpConnection
+from broker.protocols.stream.connection import StreamConnection
+from broker.protocols.stream.locator import StreamEndpoints, StreamLocator, StreamWatcher
+from broker.queues.direct_reply_to import DirectReplyTo
+from broker.queues.directory import QueueDirectory
+from broker.queues.fifo import types as fifo
+from broker.queues.fifo.dead_letter_routing import DeadLetterRouter
+from broker.queues.fifo.forwarders import DeadLetterForwarders
+from broker.queues.fifo.leader_tasks import QueueLeaderTasks
+from broker.queues.replica_counts import ReplicaCountController
+from broker.queues.router import Router
+from broker.queues.stream import coordinator
+from broker.queues.stream.leader_tasks import StreamLeaderTasks
+from broker.queues.stream.replicas import StreamReplicas
+from broker.queues.stream.statistics import StreamStatistics
+from broker.queues.stream.types import StreamType
+from broker.queues.successors import SuccessorMover
+from broker.timers import Timers
+from broker.transport.server import ClientServer, FrontEnd
+from cluster.cluster import Cluster, ClusterOptions
+from cluster.links import Credentials
+from cluster.node_storage import NodeStorage
+
+
+class NodeWiring:
+    """Builds all parts of a node and connects them. No part is given this object."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        environment: Environment,
+        storage: NodeStorage,
+        credentials: Credentials,
+        nursery: trio.Nursery,
+    ) -> None:
+        self._settings, self._env, self.nursery = settings, environment, nursery
+        self._build_cluster(storage, credentials)
+        self._build_queues()
+        self._build_core()
+        self._build_protocols()
+
+    def _build_cluster(self, storage: NodeStorage, credentials: Credentials) -> None:
+        settings, env = self._settings, self._env
+        options = ClusterOptions(
+            settings.address,
+            settings.zone,
+            settings.role,
+            settings.peers,
+            settings.join,
+            credentials,
+            settings.silence_timeout_s,
+            settings.promote_after,
+            settings.partition_handling,
+            settings.copy_rate,
+            settings.hold_upgrade,
+        )
+        self.cluster = Cluster(
+            storage, options, Catalog, env.network, env.clock, env.random, self.nursery, env.log
+        )
+        self.catalog = CatalogView(self.cluster.metadata, self.cluster.health)
+        self.timers = Timers()
+
+    def _build_queues(self) -> None:
+        cluster, catalog, timers, nursery = self.cluster, self.catalog, self.timers, self.nursery
+        node, peers, groups, health = (
+            cluster.name,
+            cluster.messenger,
+            cluster.groups,
+            cluster.health,
+        )
+        clock, random, log = cluster.clock.now_ms, self._env.random, self._env.log
+
+        self.stream_coordinator = coordinator.StreamCoordinator(node, groups, health)
+        self.stream_replicas = replicas = StreamReplicas(groups, peers, timers, nursery, random)
+        fifo_types = fifo.ClassicType, fifo.QuorumType, fifo.DelayedMessagesType
+        timeout_s = self._settings.consumer_timeout_s
+        self.queues = queues = QueueDirectory(
+            [
+                *(each(node, groups, health, catalog, timeout_s) for each in fifo_types),
+                StreamType(self.stream_coordinator, groups, replicas, timers, clock),
+            ],
+            groups,
+            health,
+        )
+        self.replies = DirectReplyTo(peers, random)
+        self.router = Router(catalog, queues, self.replies)
+
+        dead_letter_router = DeadLetterRouter(catalog, self.router, clock, log)
+        forwarders = DeadLetterForwarders(groups, catalog, queues, dead_letter_router, nursery)
+        cluster.add_group_type(
+            fifo.MACHINE_TYPE, QueueLeaderTasks(groups, catalog, timers, forwarders)
+        )
+        dialect = self._settings.stream_dialect
+        cluster.add_group_type(
+            coordinator.MACHINE_TYPE,
+            StreamLeaderTasks(groups, catalog, replicas, timers, nursery, dialect),
+        )
+        cluster.move_messages_with(SuccessorMover(catalog, queues, log))
+        self.replica_counts = ReplicaCountController(node, groups, health, catalog, queues)
+        self.stream_statistics = StreamStatistics(peers, catalog, replicas, queues)
+
+    def _build_core(self) -> None:
+        settings, env, cluster, catalog = self._settings, self._env, self.cluster, self.catalog
+        peers, groups, health = cluster.messenger, cluster.groups, cluster.health
+
+        limits = ResourceLimits(env.memory_limit_bytes, settings.disk_free_limit_bytes)
+        self.flow = FlowControl(peers, health, limits, env.memory_used_bytes, env.log)
+        self.topology = Topology(catalog, self.queues)
+        self.connection_limits = ConnectionLimits(peers, catalog)
+        self.authenticator = Authenticator(lambda: catalog.now, env.log)
+        new_session = partial(
+            Session,
+            catalog=catalog,
+            topology=self.topology,
+            queues=self.queues,
+            router=self.router,
+            replies=self.replies,
+            flow=self.flow,
+            limits=self.connection_limits,
+            max_message_bytes=settings.max_message_bytes,
+            scheduler=groups.scheduler,
+            timers=self.timers,
+            random=env.random,
+        )
+        self.broker = Broker(
+            cluster.name,
+            self.authenticator,
+            catalog,
+            self.connection_limits,
+            new_session,
+            env.random,
+        )
+        self.clients = ClientRegistry(catalog)
+        self.admission = AdmissionControl(health, cluster.metadata, self.clients)
+        self.statistics = GroupStatistics(peers, groups, catalog)
+
+    def _build_protocols(self) -> None:
+        settings, cluster, log = self._settings, self.cluster, self._env.log
+        endpoints = StreamEndpoints(settings.stream_address(False), settings.stream_address(True))
+        locator = StreamLocator(cluster.messenger, cluster.metadata, endpoints)
+        watcher = StreamWatcher(cluster.metadata, cluster.health)
+        self.server = ClientServer(
+            self.clients, self.admission, cluster.groups.scheduler, cluster.clock.now_ms
+        )
+        self.front_ends: dict[str, FrontEnd] = {
+            "amqp": partial(AmqpConnection, self.broker, log),
+            "stream": partial(
+                StreamConnection, self.broker, self.stream_coordinator, locator, watcher, log
+            ),
+        }
+
+    def build_http(self, unready_reason: Callable[[], str | None]) -> ASGIApp:
+        """From then on the node also answers the questions that other nodes' APIs ask of it."""
+        settings, env, cluster = self._settings, self._env, self.cluster
+        peers, groups, health, admin = (
+            cluster.messenger,
+            cluster.groups,
+            cluster.health,
+            cluster.admin,
+        )
+        metadata, flow, statistics = cluster.metadata, self.flow, self.statistics
+
+        listeners = {PORTS[key]: address for key, address in settings.listeners.items()}
+        node = LocalNode(
+            settings.name, settings.zone, settings.bind, listeners, env.certificates, unready_reason
+        )
+        reporter = NodeStatusReporter(
+            node, peers, groups, health, admin, flow, self.connection_limits
+        )
+        clients = ClusterClients(peers, groups, self.clients, env.log)
+        clock = cluster.clock.now_ms
+        self.api_routes: Routes = [
+            *MembershipRoutes(admin, metadata).routes(),
+            *StreamRoutes(self.stream_statistics).routes(),
+            *NodeRoutes(reporter, statistics, flow, health, metadata, peers).routes(),
+            *HealthRoutes(node, reporter, flow, health, admin, metadata, peers, clock).routes(),
+            *VHostRoutes(statistics, metadata, peers).routes(),
+            *UserRoutes(env.random).routes(),
+            *permissions.ROUTES,
+            *policies.ROUTES,
+            *ParameterRoutes(metadata).routes(),
+            *ExchangeRoutes(statistics).routes(),
+            *QueueRoutes(statistics, clients, metadata, peers).routes(),
+            *bindings.ROUTES,
+            *MessageRoutes(QueueBrowser(peers, groups, env.log)).routes(),
+            *ClientRoutes(clients).routes(),
+            *DefinitionRoutes(node.name, metadata, self.topology, env.random).routes(),
+        ]
+        streams, authenticator = self.stream_statistics, self.authenticator
+        collector = MetricsCollector(
+            node, reporter, statistics, streams, flow, health, metadata, peers, authenticator
+        )
+        self.nursery.start_soon(statistics.sample_forever)
+        logins = RequestAuthenticator(self.broker, self.catalog, node)
+        return create_app(self.api_routes, logins, collector, node)

@@ -1,0 +1,1 @@
+"""The front ends, one for each client protocol. None imports another."""

@@ -1,0 +1,1 @@
+"""The front end for AMQP 0-9-1."""

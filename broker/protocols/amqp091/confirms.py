@@ -1,0 +1,70 @@
+"""Numbers a channel's publishes, and confirms them with as few frames as possible."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from broker.core.guard import Guard
+from broker.protocols.amqp091.frames import confirm_frame
+from broker.transport.output import SocketOutput
+
+
+class ConfirmRange:
+    """Consecutive publishes that are confirmed together."""
+
+    __slots__ = ("accepted", "count", "first", "is_answered")
+
+    def __init__(self, first: int, count: int) -> None:
+        self.first, self.count = first, count
+        self.accepted: int | None = None
+        self.is_answered = False
+
+
+class ConfirmTracker:
+    """Gives each publish its delivery tag, and turns the queues' answers into acks and nacks."""
+
+    def __init__(self, output: SocketOutput, channel: int, guard: Guard) -> None:
+        self._output, self._channel, self._flush_job = output, channel, guard(self.flush)
+        self._next_tag = 1
+        self._open: deque[ConfirmRange] = deque()
+        self._resolved: list[ConfirmRange] = []
+        self._is_closed = False
+
+    def expect(self, count: int) -> Callable[[int], None]:
+        tags = ConfirmRange(self._next_tag, count)
+        self._next_tag += count
+        self._open.append(tags)
+        return partial(self._resolve, tags)
+
+    def _resolve(self, tags: ConfirmRange, accepted: int) -> None:
+        """The first `accepted` of its messages are safe, and the rest were refused."""
+        tags.accepted = accepted
+        if not self._resolved:
+            self._output.scheduler.soon(self._flush_job)
+        self._resolved.append(tags)
+
+    def close(self) -> None:
+        self.flush()
+        self._is_closed = True
+
+    def flush(self) -> None:
+        """Nacks go first, so that one ack can cover all that is left up to the oldest open tag."""
+        resolved, self._resolved = self._resolved, []
+        if self._is_closed or not resolved:
+            return
+        covered_tag = 0
+        while self._open and (accepted := self._open[0].accepted) is not None:
+            tags = self._open.popleft()
+            if accepted and not tags.is_answered:
+                covered_tag = tags.first + accepted - 1
+        frames = []
+        for tags in resolved:
+            tags.is_answered = True
+            first_refused = tags.first + (tags.accepted or 0)
+            first = tags.first if tags.first > covered_tag else first_refused
+            for tag in range(first, tags.first + tags.count):
+                frames.append(confirm_frame(self._channel, tag, False, tag < first_refused))
+        if covered_tag:
+            is_single = len(resolved) == 1 and resolved[0].count == 1
+            frames.append(confirm_frame(self._channel, covered_tag, not is_single, True))
+        self._output.write(b"".join(frames))

@@ -1,0 +1,170 @@
+"""One AMQP 0-9-1 client's connection: reading, channels and closing."""
+
+from collections.abc import Iterable, Iterator
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from broker.core.broker import Broker
+from broker.core.clients import Json
+from broker.core.session import Session
+from broker.model.errors import BrokerError, NotAllowedError
+from broker.protocols.amqp091 import methods as m
+from broker.protocols.amqp091.channel import Channel
+from broker.protocols.amqp091.descriptions import describe_channel, describe_consumers
+from broker.protocols.amqp091.errors import AmqpError, ReplyCode
+from broker.protocols.amqp091.events import BadInput, Event, MethodFrame, PublishFrames
+from broker.protocols.amqp091.frames import HEARTBEAT_FRAME
+from broker.protocols.amqp091.handshake import FRAME_MAX, Handshake
+from broker.protocols.amqp091.scanner import FrameScanner
+from broker.transport.client_info import ClientInfo
+from broker.transport.connection import HANDSHAKE_TIMEOUT_S, READ_BYTES, ClientConnection
+from broker.transport.output import SocketOutput
+
+FINISH_TIMEOUT_S = 20  # For what a client sent just before it closed.
+MAX_BACKLOG_BYTES = 8 << 20  # Read, and waiting behind a slow method on its channel.
+
+_CLOSE_OK_FRAME = m.method_frame(0, m.ConnectionCloseOk())
+
+
+class AmqpConnection(ClientConnection):
+    """Reads an AMQP 0-9-1 client's frames, and passes them to its channels."""
+
+    heartbeat_frame = HEARTBEAT_FRAME
+
+    def __init__(
+        self, broker: Broker, log: FilteringBoundLogger, client: ClientInfo, output: SocketOutput
+    ) -> None:
+        super().__init__(client, output, log)
+        self.channels: dict[int, Channel] = {}
+        self.backlog_bytes = 0
+        self._scanner = FrameScanner(FRAME_MAX, 0)  # No content is buffered before the login.
+        self._handshake = Handshake(broker, client, output, self._scanner)
+        self._last_method: m.Method | None = None  # Set once the connection is closing.
+        self._backlog_shrunk = trio.lowlevel.ParkingLot()
+
+    async def _serve_client(self) -> None:
+        try:
+            with trio.fail_after(HANDSHAKE_TIMEOUT_S):
+                session = self.session = await self._handshake.run(self.guard)
+        except BrokerError as error:
+            self.close_with(error)
+            return
+        except (ConnectionError, trio.TooSlowError) as error:
+            self._log.debug("connection not opened", cause=str(error) or "the handshake timed out")
+            return
+        self._scanner.message_max_bytes = session.max_message_bytes
+        self._start_heartbeats()
+        await self._read(session, self._handshake.early_events)
+        self._is_reading_paused = True
+        with trio.move_on_after(FINISH_TIMEOUT_S):
+            async with trio.open_nursery() as finishing:
+                for channel in self.channels.values():
+                    finishing.start_soon(channel.finish)
+
+    def _send(self, channel: int, method: m.Method) -> None:
+        self.output.write(m.method_frame(channel, method))
+
+    # Reading
+
+    async def _read(self, session: Session, events: Iterable[Event]) -> None:
+        window, channels = session.window, self.channels
+        while True:
+            for event in events:
+                if isinstance(event, PublishFrames) and window.obstacle():
+                    await self._wait_to_publish(session)
+                if channel := channels.get(event.channel):
+                    channel.handle(event)
+                else:
+                    self._handle_without_channel(session, event)
+                if self._last_method:
+                    return
+            while self.backlog_bytes > MAX_BACKLOG_BYTES:
+                self._is_reading_paused = True
+                await self._backlog_shrunk.park()
+            if not (data := await self._receive()):
+                return
+            events = self._scanner.feed(data)
+
+    def on_backlog_shrunk(self) -> None:
+        if self._backlog_shrunk and self.backlog_bytes <= MAX_BACKLOG_BYTES // 2:
+            self._backlog_shrunk.unpark()
+
+    def _set_blocked(self, reason: str | None) -> None:
+        super()._set_blocked(reason)
+        if self.client.supports("connection.blocked"):
+            self._send(0, m.ConnectionBlocked(reason) if reason else m.ConnectionUnblocked())
+
+    def _handle_without_channel(self, session: Session, event: Event) -> None:
+        number = event.channel
+        method = event.method if isinstance(event, MethodFrame) else None
+        cause = (method.CLASS_ID, method.METHOD_ID) if method else (0, 0)
+        if isinstance(event, BadInput) and event.error.closes_connection:
+            self.fail(event.error, (event.class_id, event.method_id))
+        elif number == 0 and isinstance(method, m.ConnectionClose):
+            self._last_method = m.ConnectionCloseOk()
+        elif number == 0 and isinstance(method, m.ConnectionUpdateSecret):
+            self._send(0, m.ConnectionUpdateSecretOk())
+        elif number == 0:
+            self.fail(AmqpError(ReplyCode.COMMAND_INVALID, "unexpected method on channel 0"), cause)
+        elif isinstance(method, m.ChannelOpen):
+            try:
+                self._open_channel(session, number)
+            except BrokerError as error:
+                self.fail(AmqpError.of(error), cause)
+        elif not isinstance(method, m.ChannelCloseOk):
+            self.fail(AmqpError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'"), cause)
+
+    # Channels
+
+    def _open_channel(self, session: Session, number: int) -> None:
+        if len(self.channels) >= (channel_max := self._handshake.channel_max):
+            raise NotAllowedError(
+                f"number of channels opened ({len(self.channels)}) has reached "
+                f"the negotiated channel_max ({channel_max})"
+            )
+        self.channels[number] = Channel(number, session, self, self._log)
+        self._send(number, m.ChannelOpenOk())
+
+    def forget_channel(self, number: int) -> None:
+        if self.session and (channel := self.channels.pop(number, None)):
+            self.session.close_channel(channel.core)
+
+    # Closing
+
+    def fail(self, error: AmqpError, cause: tuple[int, int]) -> None:
+        """Close the connection because of a method, whose class and number are `cause`."""
+        self._prepare_close(error, cause)
+        self._serving.cancel()
+
+    def _prepare_close(self, error: BrokerError, cause: tuple[int, int] = (0, 0)) -> None:
+        if self._last_method is None:
+            reason = AmqpError.of(error)
+            self._log.info("connection closed", cause=reason.text)
+            self._last_method = m.ConnectionClose(reason.reply, reason.text, *cause)
+
+    def _stop(self) -> None:
+        for channel in self.channels.values():
+            channel.abort()
+
+    async def _finish_closing(self) -> None:
+        if self._last_method:
+            self._send(0, self._last_method)
+        self.output.flush()
+        await self.output.writer.drain()
+        is_awaited = isinstance(self._last_method, m.ConnectionClose)
+        while is_awaited and (data := await self._socket.receive(READ_BYTES)):
+            is_awaited = not data.endswith(_CLOSE_OK_FRAME)
+
+    # For the management API
+
+    def _describe_protocol(self) -> Json:
+        counts = {"channels": len(self.channels), "channel_max": self._handshake.channel_max}
+        return {"protocol": "AMQP 0-9-1", **counts}
+
+    def describe_channels(self) -> Iterator[Json]:
+        return (describe_channel(self, channel) for channel in list(self.channels.values()))
+
+    def describe_consumers(self, queue: str | None) -> Iterator[Json]:
+        for channel in list(self.channels.values()):
+            yield from describe_consumers(self, channel, queue)

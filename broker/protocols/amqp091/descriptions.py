@@ -1,0 +1,53 @@
+"""Channels and consumers as the management API shows them."""
+
+from collections.abc import Iterator
+
+from broker.core.clients import Json
+from broker.protocols.amqp091.channel import Channel
+from broker.transport.connection import ClientConnection
+
+
+def _identify(connection: ClientConnection, channel: Channel) -> Json:
+    name = f"{connection.name} ({channel.number})"
+    return {"name": name, "number": channel.number, **connection.describe_identity()}
+
+
+def describe_channel(connection: ClientConnection, channel: Channel) -> Json:
+    publisher, deliveries = channel.core.publisher, channel.core.deliveries
+    return {
+        **_identify(connection, channel),
+        "connection_details": {"name": connection.name, **connection.client.describe_addresses()},
+        "confirm": publisher.confirms is not None,
+        "transactional": publisher.transaction is not None,
+        "consumer_count": len(deliveries.consumers),
+        "prefetch_count": channel.prefetch,
+        "global_prefetch_count": deliveries.shared_prefetch,
+        "messages_unacknowledged": sum(each.count for each in deliveries.unacked.spans),
+        "messages_uncommitted": sum(len(run.messages) for run in publisher.transaction or ()),
+    }
+
+
+def describe_consumers(
+    connection: ClientConnection, channel: Channel, queue: str | None
+) -> Iterator[Json]:
+    details = {
+        **_identify(connection, channel),
+        "connection_name": connection.name,
+        **connection.client.describe_addresses(),
+    }
+    for consumer in list(channel.core.deliveries.consumers.values()):
+        record, options = consumer.queue.record, consumer.options
+        if queue in (None, record.name):
+            holder = consumer.single_active_holder
+            yield {
+                "consumer_tag": options.tag,
+                "queue": {"name": record.name, "vhost": record.vhost},
+                "channel_details": details,
+                "ack_required": not options.no_ack,
+                "exclusive": options.exclusive,
+                "prefetch_count": options.prefetch,
+                "arguments": options.arguments,
+                "active": True,
+                "activity_status": "up",
+                "holder": None if holder is None else (record.group, details["node"], holder),
+            }

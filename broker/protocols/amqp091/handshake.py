@@ -1,0 +1,145 @@
+"""From the protocol header to connection.open-ok."""
+
+from collections import deque
+from typing import TypeVar
+
+from broker.auth.credentials import (
+    CertificateCredentials,
+    Credentials,
+    PasswordCredentials,
+    Principal,
+)
+from broker.auth.logins import LoginError
+from broker.core.broker import Broker
+from broker.core.guard import Guard
+from broker.core.session import Session
+from broker.formats.tables import decode_table
+from broker.model.product import PRODUCT, VERSION
+from broker.protocols.amqp091 import methods as m
+from broker.protocols.amqp091.errors import AmqpError, ReplyCode
+from broker.protocols.amqp091.events import BadInput, Event, MethodFrame
+from broker.protocols.amqp091.frames import PROTOCOL_HEADER
+from broker.protocols.amqp091.scanner import FrameScanner
+from broker.transport.client_info import ClientInfo
+from broker.transport.output import SocketOutput
+from broker.transport.tls import certified_user
+
+FRAME_MAX = 131_072
+FRAME_MIN = 4096
+CHANNEL_MAX = 2047
+HEARTBEAT_S = 60
+
+CAPABILITIES = (
+    "authentication_failure_close",
+    "basic.nack",
+    "connection.blocked",
+    "consumer_cancel_notify",
+    "consumer_priorities",
+    "direct_reply_to",
+    "exchange_exchange_bindings",
+    "per_consumer_qos",
+    "publisher_confirms",
+)
+
+M = TypeVar("M", bound=m.Method)
+
+
+class Handshake:
+    """Greets an AMQP client, logs it in, agrees on limits and opens its session."""
+
+    def __init__(
+        self, broker: Broker, client: ClientInfo, output: SocketOutput, scanner: FrameScanner
+    ) -> None:
+        self.channel_max = 0
+        self.early_events: deque[Event] = deque()  # What came in behind connection.open.
+        self._broker, self._client, self._output, self._scanner = broker, client, output, scanner
+        self._socket = client.socket
+
+    async def run(self, guard: Guard) -> Session:
+        """Raises BrokerError to refuse the client, and ConnectionError if it has gone."""
+        await self._greet()
+        principal = await self._log_in(await self._expect(m.ConnectionStartOk))
+        self._send(m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
+        self._tune(await self._expect(m.ConnectionTuneOk))
+        vhost = (await self._expect(m.ConnectionOpen)).virtual_host
+        session = await self._broker.open(principal, vhost, guard)
+        self._send(m.ConnectionOpenOk())
+        return session
+
+    def _send(self, method: m.Method) -> None:
+        self._output.write(m.method_frame(0, method))
+
+    async def _receive(self) -> bytes:
+        if data := await self._socket.receive(FRAME_MAX):
+            self._client.received_bytes += len(data)
+            return data
+        raise ConnectionError("the client hung up during the handshake")
+
+    async def _expect(self, expected: type[M]) -> M:
+        while not self.early_events:
+            self.early_events += self._scanner.feed(await self._receive())
+        event = self.early_events.popleft()
+        if isinstance(event, BadInput):
+            raise event.error
+        method = event.method if isinstance(event, MethodFrame) and not event.channel else None
+        if isinstance(method, m.ConnectionClose):
+            self._send(m.ConnectionCloseOk())
+            raise ConnectionError("the client closed during the handshake")
+        if not isinstance(method, expected):
+            raise AmqpError(ReplyCode.COMMAND_INVALID, f"expected '{expected.NAME}'")
+        return method
+
+    async def _greet(self) -> None:
+        data = b""
+        while len(data) < len(PROTOCOL_HEADER):
+            data += await self._receive()
+        if not data.startswith(PROTOCOL_HEADER):
+            self._output.write(PROTOCOL_HEADER)
+            raise ConnectionError("the client does not speak AMQP 0-9-1")
+        self.early_events += self._scanner.feed(data[len(PROTOCOL_HEADER) :])
+        properties = {
+            "product": PRODUCT,
+            "version": VERSION,
+            "platform": "Python",
+            "capabilities": dict.fromkeys(CAPABILITIES, True),
+        }
+        mechanisms = "PLAIN AMQPLAIN" + (" EXTERNAL" if certified_user(self._socket) else "")
+        self._send(m.ConnectionStart(0, 9, properties, mechanisms))
+
+    async def _log_in(self, start_ok: m.ConnectionStartOk) -> Principal:
+        client = self._client
+        client.properties, client.mechanism = start_ok.client_properties, start_ok.mechanism
+        credentials, host = self._credentials(start_ok), self._socket.remote_address.host
+        try:
+            return await self._broker.authenticate(credentials, host)
+        except LoginError as error:
+            if not client.supports("authentication_failure_close"):
+                raise ConnectionError("login refused") from error
+            raise AmqpError(
+                ReplyCode.ACCESS_REFUSED,
+                f"Login was refused using authentication mechanism {start_ok.mechanism}. "
+                "The broker's log has the cause.",
+            ) from error
+
+    def _credentials(self, start_ok: m.ConnectionStartOk) -> Credentials:
+        if start_ok.mechanism == "EXTERNAL":
+            return CertificateCredentials(certified_user(self._socket))
+        if start_ok.mechanism == "PLAIN":
+            return PasswordCredentials.from_sasl_plain(start_ok.response)
+        if start_ok.mechanism == "AMQPLAIN":
+            table = decode_table(start_ok.response)
+            secret = str(table.get("PASSWORD", "")).encode(errors="surrogateescape")
+            return PasswordCredentials(str(table.get("LOGIN", "")), secret)
+        detail = f"unknown authentication mechanism '{start_ok.mechanism}'"
+        raise AmqpError(ReplyCode.COMMAND_INVALID, detail)
+
+    def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
+        frame_max, channel_max = tune_ok.frame_max or FRAME_MAX, tune_ok.channel_max or CHANNEL_MAX
+        if not FRAME_MIN <= frame_max <= FRAME_MAX:
+            detail = f"negotiated frame_max = {frame_max} is outside {FRAME_MIN} to {FRAME_MAX}"
+            raise AmqpError(ReplyCode.NOT_ALLOWED, detail)
+        if channel_max > CHANNEL_MAX:
+            detail = f"negotiated channel_max = {channel_max} is higher than {CHANNEL_MAX}"
+            raise AmqpError(ReplyCode.NOT_ALLOWED, detail)
+        self._client.frame_max = self._scanner.frame_max = frame_max
+        self._client.heartbeat_s, self.channel_max = tune_ok.heartbeat, channel_max

@@ -1,0 +1,86 @@
+"""Direct reply-to: replies go straight to the channel that asked, at most once, past any queue."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+
+import trio
+from xxhash import xxh3_64_hexdigest
+
+from broker.catalog.records import QueueRecord
+from broker.formats.properties import DIRECT_REPLY_TO
+from broker.model.message import Message, MessageMetadata
+from broker.queues.base import PublishReceipt
+from cluster.interface import Peers, Procedure, Signal
+
+PREFIX = f"{DIRECT_REPLY_TO}."
+MAX_LINK_BACKLOG_BYTES = 16 << 20  # Replies to a node that is this far behind are dropped.
+ASK_TIMEOUT_S = 5
+
+REPLIES = Signal("replies", tuple[str, str, list[Message]])  # Vhost, name, messages.
+IS_AWAITED = Procedure("is-reply-awaited", tuple[str, str], bool)
+
+
+def _prefix_of(node: str) -> str:
+    return f"{PREFIX}{xxh3_64_hexdigest(node.encode())}."
+
+
+class DirectReplyTo:
+    def __init__(self, peers: Peers, random: Random) -> None:
+        self._peers, self._random = peers, random
+        self._callers: dict[tuple[str, str], Callable[[list[Message]], None]] = {}
+        self._peers.listen(REPLIES, lambda _, sent: self._deliver(*sent))
+        self._peers.serve(IS_AWAITED, self._is_awaited_here)
+
+    def open(self, vhost: str, deliver: Callable[[list[Message]], None]) -> str:
+        """The name to reply to. It says which node the caller is on, and cannot be guessed."""
+        name = _prefix_of(self._peers.name) + self._random.randbytes(16).hex()
+        self._callers[vhost, name] = deliver
+        return name
+
+    def close(self, vhost: str, name: str) -> None:
+        del self._callers[vhost, name]
+
+    def _node_of(self, name: str) -> str | None:
+        nodes = self._peers.reachable()
+        return next((node for node in nodes if name.startswith(_prefix_of(node))), None)
+
+    def send(self, vhost: str, name: str, messages: list[Message]) -> None:
+        node = self._node_of(name)
+        if node == self._peers.name:
+            self._deliver(vhost, name, messages)
+        elif node and self._peers.backlog_bytes(node) < MAX_LINK_BACKLOG_BYTES:
+            self._peers.tell(node, REPLIES, (vhost, name, messages))
+
+    def _deliver(self, vhost: str, name: str, messages: list[Message]) -> None:
+        if deliver := self._callers.get((vhost, name)):
+            deliver(messages)
+
+    async def is_awaited(self, vhost: str, name: str) -> bool:
+        node = self._node_of(name)
+        if node is None:
+            return False
+        with suppress(ConnectionError), trio.move_on_after(ASK_TIMEOUT_S):
+            return await self._peers.call(node, IS_AWAITED, (vhost, name))
+        return False
+
+    async def _is_awaited_here(self, caller: tuple[str, str]) -> bool:
+        return caller in self._callers
+
+
+class ReplyTarget:
+    """A reply counts as routed and is confirmed, whether or not its caller is still there."""
+
+    def __init__(self, replies: DirectReplyTo, vhost: str, name: str) -> None:
+        self.record = QueueRecord(vhost, name, "reply", durable=False)
+        self._replies = replies
+
+    def publish(
+        self,
+        messages: list[Message],
+        size_bytes: int,
+        metadata: MessageMetadata,
+        receipt: PublishReceipt,
+    ) -> None:
+        self._replies.send(self.record.vhost, self.record.name, messages)
+        receipt.resolve(len(messages))

@@ -1,0 +1,1 @@
+"""Classic and quorum queues, which share one state machine."""

@@ -1,0 +1,97 @@
+"""A dead letter or due message on its way out of a queue, and how it finds its targets."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from structlog.typing import FilteringBoundLogger
+
+from broker.catalog.records import QueueRecord
+from broker.catalog.view import CatalogView
+from broker.formats.properties import PERSISTENT, inspect_properties
+from broker.model.errors import BrokerError
+from broker.model.message import Message, MessageMetadata
+from broker.queues.base import RouteTarget
+from broker.queues.fifo.delayed_messages import DelayedMessages, due_letter
+from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.rules import QueueRules
+from broker.queues.fifo.x_death import DeadLetter, dead_letter
+from broker.queues.router import Router
+from raft.replica import WallClock
+
+
+@dataclass(eq=False, slots=True)
+class OutgoingDeadLetter:
+    """One message to forward. `DeadLetterRouter` fills in the fields from `outgoing` on."""
+
+    id: int
+    death: DeadLetterReason
+    stored: Message
+    served: list[int]  # The groups that have confirmed their copy.
+    outgoing: Message = (b"", b"", b"")
+    metadata: MessageMetadata = PERSISTENT
+    targets: list[RouteTarget] = field(default_factory=list)
+    is_unroutable: bool = False  # A letter that is to be dropped has no targets either.
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.stored[1]) + len(self.stored[2])
+
+    def unserved(self) -> list[int]:
+        """The groups of the targets that still lack it."""
+        groups = (target.record.group for target in self.targets)
+        return [group for group in groups if group and group not in self.served]
+
+
+class DeadLetterRouter:
+    """Gives one queue's letters their outgoing form and their targets, by today's bindings."""
+
+    def __init__(
+        self, catalog: CatalogView, router: Router, clock: WallClock, log: FilteringBoundLogger
+    ) -> None:
+        self._catalog, self._router, self._clock, self._log = catalog, router, clock, log
+
+    def route(
+        self, source: QueueRecord, letters: list[OutgoingDeadLetter], rules: QueueRules
+    ) -> None:
+        """Neighbours that differ only in their bodies are composed and routed once."""
+        for _, group in groupby(letters, key=lambda letter: (letter.death, letter.stored[:2])):
+            first, *alike = group
+            self._route_one(source, first, rules)
+            for letter in alike:
+                letter.outgoing = *first.outgoing[:2], letter.stored[2]
+                letter.metadata, letter.targets = first.metadata, first.targets
+                letter.is_unroutable = first.is_unroutable
+
+    def _route_one(
+        self, source: QueueRecord, letter: OutgoingDeadLetter, rules: QueueRules
+    ) -> None:
+        letter.targets, letter.is_unroutable = [], False
+        exchange, vhost = rules.dead_letter_exchange, source.vhost
+        if exchange is None or vhost not in self._catalog.now.vhosts:
+            return
+        try:
+            letter.outgoing, keys, barred, bcc = self._compose(source, letter, exchange, rules)
+        except BrokerError as error:
+            self._log.warning("dead letter dropped", queue=source.name, cause=error.detail)
+            return
+        properties = letter.outgoing[1]
+        found = self._router.route(vhost, exchange, keys, properties).queues
+        letter.is_unroutable = not found
+        letter.targets = [
+            target
+            for target in found
+            if isinstance(target, DelayedMessages) or target.record.name not in barred
+        ]
+        # Only what a queue acts on, so that as many letters as possible share one operation.
+        # Those that must arrive are persistent, or a classic target could drop them at a restart.
+        own = inspect_properties(properties)
+        persistent = own.persistent or rules.dead_letter_at_least_once
+        letter.metadata = MessageMetadata(persistent, own.priority, own.expiration, bcc=bcc)
+
+    def _compose(
+        self, source: QueueRecord, letter: OutgoingDeadLetter, exchange: str, rules: QueueRules
+    ) -> DeadLetter:
+        if letter.death is DeadLetterReason.DUE:
+            return due_letter(letter.stored)
+        key, now_ms = rules.dead_letter_routing_key, self._clock()
+        return dead_letter(letter.stored, source.name, letter.death, exchange, key, now_ms)

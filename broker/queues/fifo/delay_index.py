@@ -1,0 +1,74 @@
+"""The messages that wait in a delayed exchange, by the time at which each is due."""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of, pack_sizes, position_of
+
+# When it is due, its entry, its position there, its size. Big-endian, so that the bytes sort.
+_RECORD = struct.Struct(">QQII")
+_WIDTH = _RECORD.size
+_BLOCK_BYTES = 1024 * _WIDTH
+
+
+class DelayIndex(Struct, array_like=True):
+    """Sorted records of 24 bytes, in blocks, so that adding one moves few others."""
+
+    blocks: list[bytearray] = []  # None is empty.
+    count: int = 0
+
+    @property
+    def next_due_ms(self) -> int | None:
+        return int.from_bytes(self.blocks[0][:8]) if self.blocks else None
+
+    def add(self, run: MessageRun, delays_ms: Iterable[int]) -> None:
+        entry, position = entry_of(run.first), position_of(run.first)
+        for offset, (size, delay_ms) in enumerate(zip(run.each_size(), delays_ms, strict=True)):
+            due_ms, size_bytes = run.enqueued_ms + delay_ms, size + run.overhead_bytes
+            self._insert(bytearray(_RECORD.pack(due_ms, entry, position + offset, size_bytes)))
+        self.count += run.count
+
+    def _insert(self, record: bytearray) -> None:
+        blocks = self.blocks
+        if not blocks or record > blocks[-1][-_WIDTH:]:
+            if not blocks or len(blocks[-1]) >= _BLOCK_BYTES:
+                blocks.append(bytearray())
+            blocks[-1] += record
+            return
+        number = bisect_right(blocks, record, key=lambda block: block[-_WIDTH:])
+        block = blocks[number]
+        starts = range(0, len(block), _WIDTH)
+        at = _WIDTH * bisect_right(starts, record, key=lambda at: block[at : at + _WIDTH])
+        block[at:at] = record
+        if len(block) > _BLOCK_BYTES:
+            blocks[number : number + 1] = block[: _BLOCK_BYTES // 2], block[_BLOCK_BYTES // 2 :]
+
+    def take_due(self, now_ms: int) -> list[MessageRun]:
+        """The earliest of those that are due: at most one block."""
+        block, taken = self.blocks[0], 0
+        stretches: list[tuple[int, list[int]]] = []
+        for due_ms, entry, position, size_bytes in _RECORD.iter_unpack(bytes(block)):
+            if due_ms > now_ms:
+                break
+            message_id, taken = entry << POSITION_BITS | position, taken + 1
+            if not stretches or stretches[-1][0] + len(stretches[-1][1]) != message_id:
+                stretches.append((message_id, []))
+            stretches[-1][1].append(size_bytes)
+        self.count -= taken
+        del block[: taken * _WIDTH]
+        if not block:
+            del self.blocks[0]
+        return [
+            MessageRun(first, pack_sizes(sizes), 0, now_ms, None, True, 0, DeadLetterReason.DUE)
+            for first, sizes in stretches
+        ]
+
+    def entries(self) -> set[int]:
+        entries: set[int] = set()
+        for block in self.blocks:
+            entries.update(struct.unpack(">" + "8xQ8x" * (len(block) // _WIDTH), block))
+        return entries

@@ -1,0 +1,141 @@
+"""One node's use of a classic or quorum queue."""
+
+from typing import Any
+
+from msgspec.structs import astuple
+
+from broker.catalog.records import QueueRecord
+from broker.catalog.view import CatalogView
+from broker.formats.convert import pack_amqp091
+from broker.formats.tables import Table
+from broker.model.errors import InvalidRequestError
+from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.queues.arguments import MAX_MILLISECONDS
+from broker.queues.base import (
+    ConsumerOptions,
+    ConsumerOutput,
+    FetchedMessage,
+    QueueDepth,
+    QueueHandle,
+)
+from broker.queues.fifo import operations as op
+from broker.queues.fifo.deduplication import key_of
+from broker.queues.fifo.precedence import rules_now
+from broker.queues.fifo.rules import QueueRules
+from broker.queues.fifo.runs import pack_sizes
+from broker.queues.fifo.subscription import (
+    FifoSubscription,
+    HolderHandle,
+    LocalHolders,
+    with_delivery_count,
+)
+from cluster.interface import RaftGroups
+
+
+class FifoQueueHandle(QueueHandle):
+    """Sends this node's operations to a queue machine, and passes its news to consumers."""
+
+    codec = op.CODEC
+    closed_result = op.Closed
+
+    def __init__(
+        self,
+        record: QueueRecord,
+        groups: RaftGroups,
+        catalog: CatalogView,
+        consumer_timeout_s: float,
+    ) -> None:
+        super().__init__(record, groups)
+        self.holders = LocalHolders(self)
+        self._catalog, self._default_consumer_timeout_s = catalog, consumer_timeout_s
+        self._known_rules: tuple[int, QueueRules] | None = None  # With the version of the policies.
+
+    @property
+    def rules(self) -> QueueRules:
+        """As this node knows them. The machine may be a moment ahead or behind."""
+        catalog = self._catalog
+        if self._known_rules is None or self._known_rules[0] != catalog.now.policy_version:
+            self._known_rules = catalog.now.policy_version, rules_now(catalog, self.record)
+        return self._known_rules[1]
+
+    @property
+    def cluster_version(self) -> int:
+        """The machine version that every node can apply."""
+        return self._groups.machine_version
+
+    def consumer_timeout_s(self, arguments: Table) -> float:
+        timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
+        return timeout_ms / 1000 if timeout_ms else self._default_consumer_timeout_s
+
+    def on_news(self, news: Any) -> None:
+        self.holders.on_news(news)
+
+    def enqueue_operation(
+        self, messages: list[Message], metadata: MessageMetadata
+    ) -> tuple[Any, int]:
+        encoded = pack_amqp091(messages)
+        sizes = [len(body) for _, _, body in messages]
+        enqueue = op.Enqueue(
+            MessageFormat.AMQP_0_9_1,
+            encoded,
+            pack_sizes(sizes),
+            (len(encoded) - sum(sizes)) // len(sizes),
+            metadata.persistent,
+            metadata.priority,
+            min(int(metadata.expiration), MAX_MILLISECONDS) if metadata.expiration else None,
+        )
+        if rule := self.rules.deduplication:
+            enqueue.keys = b"".join([key_of(message[1], rule.header) for message in messages])
+        if metadata.bcc and self.cluster_version >= op.BCC_VERSION:
+            with_bcc = op.EnqueueWithBcc(*astuple(enqueue))
+            with_bcc.bcc = metadata.bcc
+            return with_bcc, len(encoded) + len(metadata.bcc)
+        return enqueue, len(encoded)
+
+    def accepted_count(self, result: Any, count: int) -> int:
+        return result.accepted if isinstance(result, op.Overflowed) else count
+
+    async def depth(self) -> QueueDepth:
+        counts: op.Counts = await self.call(op.Count())
+        return QueueDepth(counts.messages, counts.consumers)
+
+    async def purge(self) -> int:
+        counts: op.Counts = await self.call(op.Purge())
+        return counts.messages
+
+    async def close(self, if_unused: bool, if_empty: bool) -> int:
+        result: op.Counts | op.Denied = await self.call(op.Close(if_unused, if_empty))
+        if isinstance(result, op.Denied):
+            raise InvalidRequestError(f"{self.record} {result.reason}")
+        return result.messages
+
+    async def get(self) -> FetchedMessage | None:
+        return await self._fetch(op.Get)
+
+    async def get_to_move(self) -> FetchedMessage | None:
+        return await self._fetch(
+            op.GetWithBcc if self.cluster_version >= op.BCC_VERSION else op.Get
+        )
+
+    async def _fetch(self, get: type[op.Get]) -> FetchedMessage | None:
+        while True:
+            hold = HolderHandle(self.holders)
+            try:
+                result = await self.call(get(hold.number), hold.on_granted)
+            except BaseException:
+                hold.withdraw()
+                raise
+            delivery = result.delivery if isinstance(result, op.DeliveryWithBcc) else result
+            if delivery is None:
+                return None
+            if delivery.messages:  # Or else it was taken back while this node was cut off.
+                [message] = with_delivery_count(self.record, delivery)
+                redelivered = delivery.returns > 0
+                return FetchedMessage(
+                    hold, delivery.first, redelivered, message, delivery.remaining
+                )
+
+    async def subscribe(self, options: ConsumerOptions, output: ConsumerOutput) -> FifoSubscription:
+        subscription = FifoSubscription(self.holders, options, output)
+        await subscription.start()
+        return subscription

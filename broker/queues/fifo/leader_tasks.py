@@ -1,0 +1,128 @@
+"""What a queue's leader does besides replicating: rules, timers, dead letters and deletion."""
+
+from dataclasses import dataclass
+
+from broker.catalog.changes import DeleteQueue
+from broker.catalog.view import CatalogView
+from broker.queues.delays import record_of
+from broker.queues.fifo import operations as op
+from broker.queues.fifo.bodies import BodyCache
+from broker.queues.fifo.forwarders import DeadLetterForwarders
+from broker.queues.fifo.machine import QueueMachine
+from broker.queues.fifo.precedence import rules_now
+from broker.queues.fifo.rules import QueueRules
+from broker.timers import Timers
+from cluster.interface import RaftGroups
+from raft.machine import MachineType
+from raft.replica import Replica
+
+LONGEST_TIMER_S = 60  # The agreed time may jump, so long waits are made in steps.
+QUEUES_PER_TURN = 50
+TICK_GAP_S = 0.005  # Messages that expire this close together share an entry.
+
+
+@dataclass
+class _Term:
+    """What this node has proposed since it became a queue's leader."""
+
+    proposed: QueueRules | None = None  # The machine may not have applied them yet.
+    proposed_index: int = 0
+    is_established: bool = False
+    tick_index: int = 0  # One tick at a time, so that a stalled log does not fill with them.
+    has_asked_for_deletion: bool = False
+
+
+class QueueLeaderTasks:
+    """Proposes rules, ticks and deletion for the queues that this node leads."""
+
+    def __init__(
+        self,
+        groups: RaftGroups,
+        catalog: CatalogView,
+        timers: Timers,
+        dead_letters: DeadLetterForwarders,
+    ) -> None:
+        bodies = BodyCache()
+        self.machine_type = MachineType(lambda: QueueMachine(bodies), op.CODEC)
+        self._groups, self._catalog, self._timers = groups, catalog, timers
+        self._dead_letters = dead_letters
+        self._terms: dict[int, _Term] = {}
+        self._policy_version: int | None = None
+        self._unchecked: list[int] = []  # Queues whose policy may have changed.
+        groups.on_deleted.append(self._forget)
+        catalog.on_change.append(self._follow_policies)
+
+    def _forget(self, group: int) -> None:
+        self._terms.pop(group, None)
+        self._timers.cancel((self, group))
+
+    # Rules
+
+    def _follow_policies(self) -> None:
+        version = self._catalog.now.policy_version
+        if version != self._policy_version:
+            self._policy_version, self._unchecked = version, list(self._terms)
+            self._check_some()
+
+    def _check_some(self) -> None:
+        """In pieces, because matching a name against the policies may take a millisecond."""
+        for group in self._unchecked[-QUEUES_PER_TURN:]:
+            replica = self._groups.local_replicas.get(group)
+            if replica and replica.leadership and group in self._terms:
+                self._configure(replica)
+        del self._unchecked[-QUEUES_PER_TURN:]
+        if self._unchecked:
+            self._groups.scheduler.next(self._check_some)
+
+    def _configure(self, replica: Replica) -> None:
+        """Propose the rules that this node knows, unless they are in force and will stay so."""
+        term, machine = self._terms[replica.id], replica.machine
+        record = record_of(self._catalog.now, replica.id)
+        if record is None or not isinstance(machine, QueueMachine):
+            return
+        rules = rules_now(self._catalog, record)
+        if not rules == term.proposed == machine.state.rules:
+            term.proposed, term.proposed_index = rules, self._catalog.applied_index
+            replica.propose_as_leader([op.Configure(rules, term.proposed_index)])
+            self._groups.wake(replica)
+
+    # As the replicas advance
+
+    def on_elected(self, replica: Replica) -> None:
+        term = self._terms[replica.id] = _Term()
+        self._configure(replica)
+        if replica.resumes_after_downtime and term.proposed and term.proposed.is_classic:
+            replica.propose_as_leader([op.DropTransient()])
+
+    def on_advanced(self, replica: Replica) -> None:
+        machine = replica.machine
+        if not (replica.is_established and isinstance(machine, QueueMachine)):
+            return
+        term = self._terms[replica.id]
+        if not term.is_established:
+            term.is_established = True
+            if term.proposed is None or machine.state.rules_index > term.proposed_index:
+                self._configure(replica)  # An earlier leader knew more than this one did then.
+        if machine.state.is_closed:
+            if not term.has_asked_for_deletion:
+                term.has_asked_for_deletion = True
+                self._catalog.submit(DeleteQueue(replica.id))
+            return
+        if machine.state.dead.count or machine.parking.count:
+            self._dead_letters.forward_from(replica, machine)
+        deadline_ms = machine.next_deadline_ms()
+        if deadline_ms is not None and replica.state.index >= term.tick_index:
+            delay_s = (deadline_ms - replica.now_ms()) / 1000
+            delay_s = min(max(delay_s, TICK_GAP_S), LONGEST_TIMER_S)
+            key = self, replica.id
+            self._timers.call_within(key, delay_s, lambda: self._on_deadline(replica.id))
+
+    def _on_deadline(self, group: int) -> None:
+        replica = self._groups.local_replicas.get(group)
+        if not (replica and replica.leadership and isinstance(replica.machine, QueueMachine)):
+            return
+        deadline_ms = replica.machine.next_deadline_ms()
+        if deadline_ms is not None and deadline_ms <= replica.now_ms():
+            self._terms[group].tick_index = replica.log.last_index + 1
+            replica.propose_as_leader([op.Tick()])
+        self._groups.wake(replica)

@@ -1,0 +1,423 @@
+"""The replicated state of one queue. It reads nothing but its own state and each entry."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct, msgpack
+from msgspec.structs import asdict, replace
+
+from broker.model.message import Message, Outcome
+from broker.queues.fifo import operations as op
+from broker.queues.fifo.backlog import Backlog
+from broker.queues.fifo.bodies import BodyCache
+from broker.queues.fifo.checkout import Checkout
+from broker.queues.fifo.deduplication import SeenKeys, split_keys
+from broker.queues.fifo.holders import Holder, Holders, HoldersState
+from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.retry_queues import RetryQueues, WaitingDeadLetter
+from broker.queues.fifo.rules import DeduplicationRule
+from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of, unpack_delays
+from broker.queues.fifo.state import DelayedRetries, QueueState
+from raft.machine import ApplyContext, EntryReader
+from storage.ranges import IndexRanges
+
+
+class _Stored(Struct, omit_defaults=True):
+    """A snapshot's content. Without parked letters it is what machine version 1 writes."""
+
+    state: QueueState
+    holders: HoldersState
+    seen_keys: bytes
+    parking: RetryQueues | None = None
+
+
+class QueueMachine:
+    """Applies a classic or quorum queue's operations, and reads the messages that it refers to."""
+
+    def __init__(self, bodies: BodyCache) -> None:
+        self._bodies, self._cache_key = bodies, object()
+        self._position = 0  # Of the next message in the entry being applied.
+        self._adopt(_Stored(QueueState(), HoldersState(), b""))
+
+    def _adopt(self, stored: _Stored) -> None:
+        self.state = stored.state
+        self.holders = Holders(stored.holders)
+        self.parking = stored.parking or RetryQueues()
+        self._seen = SeenKeys(stored.seen_keys)
+        self._checkout = Checkout(self.state, self.holders)
+
+    def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
+        if self.state.is_closed:
+            return op.Closed()
+        return _HANDLERS[type(operation)](self, context, operation)
+
+    def conclude(self, context: ApplyContext) -> None:
+        """Checkout follows every entry, so replicas agree however entries were grouped."""
+        self._position = 0
+        state = self.state
+        if state.is_closed:
+            return
+        self._catch_up(context)
+        if state.rules.expires_ms is not None:
+            lapse_ms = self._lapse_ms()
+            state.is_closed = lapse_ms is not None and context.time_ms >= lapse_ms
+
+    def _catch_up(self, context: ApplyContext) -> None:
+        """Do all that time, credit and limits call for."""
+        state = self.state
+        if state.retries.count or state.timetable.count:
+            state.release_due(context.time_ms)
+        if state.ready.count:
+            self._checkout.dispatch(context)
+        if state.ready.count:
+            state.shed_excess()
+
+    def _lapse_ms(self) -> int | None:
+        expires_ms = self.state.rules.expires_ms
+        if expires_ms is None or self.holders.subscribers:
+            return None
+        return self.state.last_used_ms + expires_ms
+
+    def next_deadline_ms(self) -> int | None:
+        """When the machine next needs an entry, even if no client sends one."""
+        deadlines_ms = self.state.deadlines_ms()
+        if (lapse_ms := self._lapse_ms()) is not None:
+            deadlines_ms.append(lapse_ms)
+        return min(deadlines_ms) if deadlines_ms else None
+
+    # Arriving
+
+    def _enqueue(self, context: ApplyContext, enqueue: op.Enqueue) -> op.Overflowed | None:
+        state, rules = self.state, self.state.rules
+        run = MessageRun(
+            context.index << POSITION_BITS | self._position,
+            enqueue.sizes,
+            enqueue.overhead_bytes,
+            context.time_ms,
+            enqueue.ttl_ms,
+            enqueue.persistent,
+            rules.lane_of(enqueue.priority),
+        )
+        count = run.count
+        self._position += count
+        if enqueue.delays:
+            state.timetable.add(run, unpack_delays(enqueue.delays))
+            state.totals.published += count
+            return None
+        if enqueue.keys and rules.deduplication:
+            accepted = self._admit_once(context, run, split_keys(enqueue.keys), rules.deduplication)
+        else:
+            accepted = self._admit(context, run)
+        return op.Overflowed(accepted) if accepted < count else None
+
+    def _admit(self, context: ApplyContext, run: MessageRun) -> int:
+        """How many of its first messages were stored."""
+        state, count = self.state, run.count
+        if state.rules.overflow == "drop-head":
+            state.ready.push(run)
+            state.totals.published += count
+            return count
+        self._checkout.dispatch(context)
+        while run.count and (fitting := state.room_for(run, self.parking)):
+            state.ready.push(run.split_off(fitting))
+            self._checkout.dispatch(context)  # Consumers may make room for the rest.
+        accepted = count - run.count
+        state.totals.published += accepted
+        self._refuse(run)
+        return accepted
+
+    def _refuse(self, run: MessageRun) -> None:
+        if run.count and self.state.rules.overflow == "reject-publish-dlx":
+            self.state.kill(run, DeadLetterReason.MAXLEN)
+
+    def _admit_once(
+        self, context: ApplyContext, run: MessageRun, keys: list[bytes], rule: DeduplicationRule
+    ) -> int:
+        """A repeat counts as accepted. A refused message leaves no key, so it can be resent."""
+        done, now_ms = 0, context.time_ms
+        while run.count:
+            new = self._seen.count_new(keys, done, rule, now_ms)
+            if not new:
+                run.split_off(1)
+                self.state.totals.deduplicated += 1
+                done += 1
+                continue
+            accepted = self._admit(context, run.split_off(new))
+            self._seen.remember(keys[done : done + accepted], run.persistent, rule, now_ms)
+            done += accepted
+            if accepted < new:
+                self._refuse(run)
+                break
+        return done
+
+    # Leaving
+
+    def _get(self, context: ApplyContext, get: op.Get) -> op.Delivery | None:
+        self.state.last_used_ms = context.time_ms
+        self._catch_up(context)
+        return self._checkout.get(context, get.holder)
+
+    def _get_with_bcc(self, context: ApplyContext, get: op.GetWithBcc) -> op.DeliveryWithBcc | None:
+        delivery = self._get(context, get)
+        return op.DeliveryWithBcc(delivery) if delivery else None
+
+    def _take_dead_letters(self, context: ApplyContext, take: op.TakeDeadLetters) -> op.DeadLetters:
+        return self._checkout.take_dead_letters(context, take.holder)
+
+    def _park(self, context: ApplyContext, park: op.Park) -> None:
+        holder = self.holders.by_key.get((context.node, park.holder))
+        if holder is None:  # It was given up on, and its letters were taken back.
+            return
+        for message_id, lines, served in park.letters:
+            if run := holder.let_go(message_id, 1):
+                assert run.death is not None
+                self.state.count_forwarding(run, -1)
+                self.parking.park(
+                    WaitingDeadLetter(message_id, run.body_bytes, run.death, served), lines
+                )
+        self.holders.drop_if_spent(holder)
+
+    def _unpark(self, context: ApplyContext, unpark: op.Unpark) -> None:
+        self.parking.unpark(unpark.line, unpark.start, dict(unpark.letters))
+
+    # Consumers
+
+    def _subscribe(self, context: ApplyContext, subscribe: op.Subscribe) -> op.Denied | None:
+        other = next(iter(self.holders.subscribers.values()), None)
+        if other and (other.exclusive or subscribe.exclusive):
+            return op.Denied("in exclusive use")
+        self.holders.subscribe(
+            Holder(context.node, subscribe.holder, True, subscribe.priority, subscribe.exclusive)
+        )
+        if self.state.rules.single_active_consumer:
+            self.holders.sole_consumer()
+        return None
+
+    def _credit(self, context: ApplyContext, credit: op.Credit) -> None:
+        holders = self.holders
+        holder = holders.subscribers.get((context.node, credit.holder))
+        if holder is None:
+            return
+        holder.credit += credit.messages
+        holder.credit_bytes += credit.size_bytes
+        if credit.at_once:
+            if self._checkout.may_receive(holder):
+                self._checkout.deliver(context, holder, credit.messages)
+            holder.credit = 0
+            holders.leave_line(holder)
+            holders.watching[holder.key] = holder
+        else:
+            holders.watching.pop(holder.key, None)
+            holders.line_up(holder)
+
+    def _settle(self, context: ApplyContext, settle: op.Settle) -> None:
+        holder = self.holders.by_key.get((context.node, settle.holder))
+        if holder is None:  # It was given up on, and its messages are no longer its to settle.
+            return
+        state = self.state
+        for first, count in settle.ranges:
+            run = holder.let_go(first, count)
+            if run is None:
+                continue
+            if run.death is not None:
+                state.count_forwarding(run, -1)
+            elif settle.outcome is Outcome.DONE:
+                state.totals.acknowledged += count
+            elif settle.outcome is Outcome.REJECT:
+                state.kill(run, DeadLetterReason.REJECTED)
+            else:
+                state.take_back(run, settle.outcome is Outcome.REQUEUE, context.time_ms)
+        self.holders.drop_if_spent(holder)
+
+    def _cancel(self, context: ApplyContext, cancel: op.Cancel) -> None:
+        if holder := self.holders.by_key.get((context.node, cancel.holder)):
+            self._unsubscribe(context, holder)
+            self.holders.drop_if_spent(holder)
+
+    def _unsubscribe(self, context: ApplyContext, holder: Holder) -> None:
+        if holder.is_subscribed:
+            self.holders.unsubscribe(holder)
+            self.state.last_used_ms = context.time_ms
+            self.state.is_closed |= self.state.rules.auto_delete and not self.holders.subscribers
+
+    def _release(self, context: ApplyContext, release: op.Release) -> None:
+        if holder := self.holders.by_key.get((context.node, release.holder)):
+            self._dismiss(context, holder, release.has_failed)
+
+    def _dismiss(self, context: ApplyContext, holder: Holder, has_failed: bool) -> None:
+        self._unsubscribe(context, holder)
+        del self.holders.by_key[holder.key]
+        for run in holder.runs():
+            self.state.take_back(run, has_failed, context.time_ms)
+
+    def dependents(self) -> Iterable[str]:
+        return self.holders.nodes()
+
+    def abandon(self, context: ApplyContext, node: str) -> None:
+        if holders := [holder for holder in self.holders.by_key.values() if holder.node == node]:
+            for holder in holders:
+                self._dismiss(context, holder, has_failed=False)
+            context.tell(node, op.Revoked())
+
+    # The queue as a whole
+
+    def _counts(self, context: ApplyContext) -> op.Counts:
+        self.state.last_used_ms = context.time_ms
+        self._catch_up(context)
+        return op.Counts(self.state.ready.count, len(self.holders.subscribers))
+
+    def _count(self, context: ApplyContext, _: op.Count) -> op.Counts:
+        return self._counts(context)
+
+    def _purge(self, context: ApplyContext, _: op.Purge) -> op.Counts:
+        counts = self._counts(context)
+        state = self.state
+        counts.messages += state.retries.count
+        state.ready, state.retries, state.dead = Backlog(), DelayedRetries(), Backlog()
+        self._seen, self.parking = SeenKeys(), RetryQueues()
+        return counts
+
+    def _close(self, context: ApplyContext, close: op.Close) -> op.Counts | op.Denied:
+        counts = self._counts(context)
+        counts.messages += self.state.retries.count
+        if close.if_unused and counts.consumers:
+            return op.Denied("in use")
+        if close.if_empty and counts.messages:
+            return op.Denied("not empty")
+        self.state.is_closed = True
+        return counts
+
+    def _configure(self, context: ApplyContext, configure: op.Configure) -> None:
+        state = self.state
+        if configure.metadata_index >= state.rules_index:
+            if configure.rules.expires_ms != state.rules.expires_ms:
+                state.last_used_ms = context.time_ms
+            if configure.rules.deduplication is None:
+                self._seen = SeenKeys()
+            state.rules, state.rules_index = configure.rules, configure.metadata_index
+
+    def _drop_transient(self, context: ApplyContext, _: op.DropTransient) -> None:
+        for node in self.dependents():
+            self.abandon(context, node)
+        self.state.ready.drop_transient()
+        self.state.retries.drop_transient()
+        self._seen.drop_transient()
+
+    def _tick(self, context: ApplyContext, _: op.Tick) -> None:
+        """Time has passed, and `conclude` acts on it."""
+
+    # For the host
+
+    def attach(self, body: op.Notice, read: EntryReader, node: str) -> op.Notice:
+        if isinstance(body, op.Delivery):
+            return self._with_messages(body, read, node)
+        if isinstance(body, op.DeadLetters):
+            return op.DeadLetters(
+                [self._with_messages(each, read, node, show_bcc=True) for each in body.deliveries]
+            )
+        if isinstance(body, op.DeliveryWithBcc):
+            return op.DeliveryWithBcc(self._with_messages(body.delivery, read, node, show_bcc=True))
+        return body
+
+    def _with_messages(
+        self, delivery: op.Delivery, read: EntryReader, node: str, show_bcc: bool = False
+    ) -> op.Delivery:
+        """A delivery that has been taken back meanwhile goes out empty."""
+        if (node, delivery.holder) not in self.holders.by_key:
+            return delivery
+        first, count = delivery.first, delivery.count
+        messages = self._bodies.messages(self._cache_key, read, first, count, show_bcc)
+        return replace(delivery, messages=messages)
+
+    def read_letter(self, message_id: int, read: EntryReader) -> Message:
+        """A dead letter that is parked or checked out, with its BCC header."""
+        return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
+
+    def messages_from(self, index: int, read: EntryReader) -> Iterator[list[Message]]:
+        """All that are unsettled and came with that entry or later, oldest first, with BCC."""
+        state = self.state
+        runs = [
+            *state.ready.in_order(returns_go_first=True),
+            *state.dead.in_order(returns_go_first=True),
+            *(run for _, _, run in state.retries.heap),
+            *(run for holder in self.holders.by_key.values() for run in holder.runs()),
+        ]
+        spans = {(run.first, run.count) for run in runs}
+        for line in self.parking.lines.values():
+            spans.update((letter.id, 1) for letter in line.read(0, line.count))
+        for first, count in sorted(spans):
+            if entry_of(first) >= index:
+                yield self._bodies.messages(self._cache_key, read, first, count, show_bcc=True)
+
+    def peek(
+        self, skip: int, count: int, max_bytes: int, read: EntryReader
+    ) -> list[tuple[Message, bool]]:
+        """Ready messages in order, each with whether it is redelivered. It changes nothing."""
+        found: list[tuple[Message, bool]] = []
+        for run in self.state.ready.in_order(returns_go_first=not self.state.rules.is_classic):
+            start, skip = skip, max(0, skip - run.count)
+            if start >= run.count:
+                continue
+            wanted = min(run.count - start, count - len(found))
+            for message in self._bodies.messages(self._cache_key, read, run.first + start, wanted):
+                max_bytes -= len(message[1]) + len(message[2])
+                if found and max_bytes < 0:
+                    return found
+                found.append((message, run.returns > 0))
+            if len(found) >= count:
+                break
+        return found
+
+    def figures(self) -> dict[str, int]:
+        """Named as in the HTTP API."""
+        ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
+        retries, delayed = self.state.retries, self.state.retries.count + self.state.timetable.count
+        held = [run for holder in self.holders.by_key.values() for run in holder.runs()]
+        unacked = [run for run in held if run.death is None]
+        unacked_count = sum(run.count for run in unacked)
+        unacked_bytes = sum(run.body_bytes for run in unacked)
+        return {
+            "messages": ready.count + unacked_count + delayed,
+            "messages_ready": ready.count,
+            "messages_unacknowledged": unacked_count,
+            "messages_delayed": delayed,
+            "messages_dlx": dead.count + self.state.forwarding_count + self.parking.count,
+            "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
+            "message_bytes_ready": ready.body_bytes,
+            "message_bytes_unacknowledged": unacked_bytes,
+            "consumers": len(self.holders.subscribers),
+            **{f"total_{name}": total for name, total in asdict(totals).items()},
+        }
+
+    def snapshot(self) -> tuple[bytes, IndexRanges]:
+        entries = [*self.state.entries(), *self.parking.entries()]
+        for holder in self.holders.by_key.values():
+            entries += holder.held
+        parking = self.parking if self.parking.count else None
+        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), parking)
+        return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
+
+    def restore(self, state: bytes) -> None:
+        self._adopt(msgpack.decode(state, type=_Stored))
+
+
+_HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | None]] = {
+    op.Enqueue: QueueMachine._enqueue,
+    op.Subscribe: QueueMachine._subscribe,
+    op.Credit: QueueMachine._credit,
+    op.Settle: QueueMachine._settle,
+    op.Cancel: QueueMachine._cancel,
+    op.Release: QueueMachine._release,
+    op.Get: QueueMachine._get,
+    op.TakeDeadLetters: QueueMachine._take_dead_letters,
+    op.Count: QueueMachine._count,
+    op.Purge: QueueMachine._purge,
+    op.Close: QueueMachine._close,
+    op.Configure: QueueMachine._configure,
+    op.DropTransient: QueueMachine._drop_transient,
+    op.Tick: QueueMachine._tick,
+    op.EnqueueWithBcc: QueueMachine._enqueue,
+    op.GetWithBcc: QueueMachine._get_with_bcc,
+    op.Park: QueueMachine._park,
+    op.Unpark: QueueMachine._unpark,
+}

@@ -1,0 +1,182 @@
+"""The messages that no consumer holds, and what limits and time do to them."""
+
+from heapq import heapify, heappop, heappush
+
+from msgspec import Struct, field
+
+from broker.queues.fifo.backlog import Backlog, RunSource
+from broker.queues.fifo.delay_index import DelayIndex
+from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.retry_queues import RetryQueues
+from broker.queues.fifo.rules import QueueRules
+from broker.queues.fifo.runs import MessageRun, entry_of
+
+RUNS_PER_ENTRY = 2000  # More is left to the next entry, so that no apply stalls the node.
+MAX_DUE = 2000  # While this many wait to be forwarded, the rest stay packed in the timetable.
+UNLIMITED = 1 << 62
+
+
+class MessageCounters(Struct, array_like=True):
+    published: int = 0
+    delivered: int = 0
+    redelivered: int = 0
+    acknowledged: int = 0
+    deduplicated: int = 0
+    dead_lettered: int = 0
+
+
+class DelayedRetries(Struct, array_like=True):
+    """Returned messages that sit out their delay."""
+
+    heap: list[tuple[int, int, MessageRun]] = []  # By the time when each is due, then by id.
+    count: int = 0
+    body_bytes: int = 0
+
+    def push(self, run: MessageRun, due_ms: int) -> None:
+        heappush(self.heap, (due_ms, run.first, run))
+        self.count += run.count
+        self.body_bytes += run.body_bytes
+
+    def pop(self) -> MessageRun:
+        run = heappop(self.heap)[2]
+        self.count -= run.count
+        self.body_bytes -= run.body_bytes
+        return run
+
+    def drop_transient(self) -> None:
+        self.heap = [item for item in self.heap if item[2].persistent]
+        heapify(self.heap)
+        self.count = sum(run.count for _, _, run in self.heap)
+        self.body_bytes = sum(run.body_bytes for _, _, run in self.heap)
+
+
+class QueueState(Struct):
+    """Keeps a queue's rules and waiting messages, and applies limits and time to them."""
+
+    rules: QueueRules = QueueRules()
+    rules_index: int = 0
+    ready: Backlog = field(default_factory=Backlog)
+    retries: DelayedRetries = field(default_factory=DelayedRetries)
+    timetable: DelayIndex = field(default_factory=DelayIndex)
+    dead: Backlog = field(default_factory=Backlog)  # All that the leader has to forward.
+    forwarding_count: int = 0  # Dead letters that a leader has taken, and not settled yet.
+    forwarding_bytes: int = 0
+    totals: MessageCounters = field(default_factory=MessageCounters)
+    last_used_ms: int = 0
+    is_closed: bool = False
+
+    def entries(self) -> list[int]:
+        retries = [entry_of(first) for _, first, _ in self.retries.heap]
+        return [*self.ready.entries(), *retries, *self.timetable.entries(), *self.dead.entries()]
+
+    def kill(self, run: MessageRun, death: DeadLetterReason) -> None:
+        if self.rules.dead_letter_exchange is not None:
+            self.totals.dead_lettered += run.count
+            self.dead.bury(run, death)
+
+    def count_forwarding(self, run: MessageRun, step: int) -> None:
+        self.forwarding_count += step * run.count
+        self.forwarding_bytes += step * run.body_bytes
+
+    def take_back(self, run: MessageRun, has_failed: bool, now_ms: int) -> None:
+        rules = self.rules
+        if run.death is not None:  # It may or may not have been forwarded.
+            self.count_forwarding(run, -1)
+            if rules.dead_letter_at_least_once:
+                self.dead.give_back(run, to_its_place=False)
+            return
+        run.returns += 1
+        run.failures += has_failed
+        if rules.delivery_limit is not None and run.failures > rules.delivery_limit:
+            self.kill(run, DeadLetterReason.DELIVERY_LIMIT)
+        elif rules.retry and (delay_ms := rules.retry.delay_ms(has_failed, run.failures)):
+            self.retries.push(run, now_ms + delay_ms)
+        else:
+            self.ready.give_back(run, to_its_place=rules.is_classic)
+
+    # Length limits
+
+    def _room(self) -> tuple[int, int]:
+        """In messages and in bytes, negative when over the limit."""
+        rules, ready, retries = self.rules, self.ready, self.retries
+        max_length = UNLIMITED if rules.max_length is None else rules.max_length
+        max_bytes = UNLIMITED if rules.max_length_bytes is None else rules.max_length_bytes
+        return (
+            max_length - ready.count - retries.count,
+            max_bytes - ready.body_bytes - retries.body_bytes,
+        )
+
+    def room_for(self, run: MessageRun, parking: RetryQueues) -> int:
+        count, size_bytes = self._room()
+        if self.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
+            count -= self.dead.count + self.forwarding_count + parking.count
+            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + parking.size_bytes
+        return run.count_within(max(0, count), size_bytes)
+
+    def _must_shed(self) -> bool:
+        return self.ready.count > 0 and self.rules.overflow == "drop-head" and min(self._room()) < 0
+
+    def shed_excess(self) -> None:
+        ready = self.ready
+        for _ in range(RUNS_PER_ENTRY):
+            if not self._must_shed():
+                return
+            room, room_bytes = self._room()
+            source = ready.least_valued()
+            assert source.head is not None
+            too_big = source.head.count_within(UNLIMITED, -room_bytes - 1) + 1
+            count = max(-room, too_big if room_bytes < 0 else 0)
+            self.kill(ready.take(source, count), DeadLetterReason.MAXLEN)
+
+    # Time
+
+    def _first_to_expire(self) -> tuple[int, RunSource] | None:
+        first: tuple[int, RunSource] | None = None
+        queue_ttl_ms = self.rules.message_ttl_ms
+        for source in self.ready.sources():
+            head = source.head
+            if head is None or (head.ttl_ms is None and queue_ttl_ms is None):
+                continue
+            deadline_ms = head.deadline_ms(queue_ttl_ms)
+            if deadline_ms is not None and (first is None or deadline_ms < first[0]):
+                first = deadline_ms, source
+        return first
+
+    def next_live(self, now_ms: int) -> RunSource | None:
+        """Where the next message to deliver is, after removing expired ones from the front."""
+        ready = self.ready
+        for _ in range(RUNS_PER_ENTRY):
+            if not ready.count:
+                return None
+            first = self._first_to_expire()
+            if first is None or first[0] >= now_ms:
+                return ready.front(returns_go_first=not self.rules.is_classic)
+            self.kill(ready.take(first[1], UNLIMITED), DeadLetterReason.EXPIRED)
+        return None
+
+    def release_due(self, now_ms: int) -> None:
+        """End the delays that are over."""
+        heap = self.retries.heap
+        for _ in range(RUNS_PER_ENTRY):
+            if not heap or heap[0][0] > now_ms:
+                break
+            self.ready.give_back(self.retries.pop(), to_its_place=self.rules.is_classic)
+        while (due_ms := self._timetable_due_ms()) is not None and due_ms <= now_ms:
+            for run in self.timetable.take_due(now_ms):
+                self.dead.push(run)
+
+    def _timetable_due_ms(self) -> int | None:
+        return self.timetable.next_due_ms if self.dead.count < MAX_DUE else None
+
+    def deadlines_ms(self) -> list[int]:
+        deadlines = []
+        if self.ready.count:
+            if first := self._first_to_expire():
+                deadlines.append(first[0] + 1)
+            if self._must_shed():
+                deadlines.append(0)
+        if self.retries.count:
+            deadlines.append(self.retries.heap[0][0])
+        if self.timetable.count and (due_ms := self._timetable_due_ms()) is not None:
+            deadlines.append(due_ms)
+        return deadlines

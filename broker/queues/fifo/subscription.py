@@ -1,0 +1,262 @@
+"""A consumer of a classic or quorum queue, on the node that its channel is on.
+
+The machine spends only credit that is granted here. That one mechanism bounds prefetch, shared
+prefetch, consumers that do not acknowledge, and sockets that are slow.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from broker.catalog.records import QueueRecord
+from broker.formats.properties import edit_headers
+from broker.model.errors import AccessRefusedError, BrokerError
+from broker.model.message import Message, Outcome
+from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
+from broker.queues.base import ConsumerOptions, ConsumerOutput, QueueHandle, TransactionalHolder
+from broker.queues.fifo import operations as op
+from raft.client import GONE, OnResult
+
+WINDOW_MESSAGES = 4000
+WINDOW_BYTES = 4 << 20
+# With only a few messages to a window, a consumer would fall behind its publishers.
+LARGE_WINDOW_MESSAGES = 16
+LARGE_WINDOW_BYTES = 16 << 20
+
+
+def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Message]:
+    if not delivery.returns or queue.type == "classic":
+        return delivery.messages
+    counts = {"x-acquired-count": delivery.returns}
+    if delivery.failures:
+        counts["x-delivery-count"] = delivery.failures
+    counted = []
+    for address, properties, body in delivery.messages:
+        with suppress(BrokerError):  # Headers that cannot be read go out as they came in.
+            properties = edit_headers(properties, counts)
+        counted.append((address, properties, body))
+    return counted
+
+
+class LocalHolders:
+    """Numbers the holders that this node has in one queue, and passes them the queue's news."""
+
+    def __init__(self, queue: QueueHandle) -> None:
+        self.queue = queue
+        self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
+        self.numbers = count(1)
+        self.revocations = 0  # How often the queue has taken back all that this node held.
+
+    def on_news(self, news: Any) -> None:
+        if isinstance(news, op.Delivery):
+            if news.messages and (subscription := self.subscriptions.get(news.holder)):
+                subscription.on_delivery(news)
+        elif isinstance(news, op.Available):
+            if subscription := self.subscriptions.get(news.holder):
+                subscription.on_available()
+        else:
+            self.revocations += isinstance(news, op.Revoked)
+            for subscription in list(self.subscriptions.values()):
+                if news is GONE:
+                    subscription.end()
+                else:
+                    subscription.renew()
+
+
+class HolderHandle(TransactionalHolder):
+    """The messages that one of the machine's holders has. Once revoked, it is ignored there."""
+
+    def __init__(self, holders: LocalHolders) -> None:
+        self.queue, self.number, self._holders = holders.queue, next(holders.numbers), holders
+        self._revocations = holders.revocations
+        self._is_released = False
+
+    def on_granted(self, _: object = None) -> None:
+        """The machine has just created the holder, so earlier revocations do not concern it."""
+        self._revocations = self._holders.revocations
+
+    @property
+    def _is_revoked(self) -> bool:
+        return self._revocations != self._holders.revocations
+
+    @property
+    def is_taken_back(self) -> bool:
+        return self._is_released or self._is_revoked
+
+    def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
+        self.queue.submit(op.Settle(self.number, outcome, ranges))
+
+    def commit(self, on_done: Callable[[bool], None]) -> None:
+        """`Settle` has no result, so a `Count` follows it.
+
+        Results and news arrive in the order of the log. If no revocation comes before the counts,
+        the holder still existed when its messages were settled.
+        """
+        if self.is_taken_back or self.queue.outage():
+            on_done(False)
+            return
+
+        def on_result(result: object) -> None:
+            on_done(isinstance(result, op.Counts) and not self._is_revoked)
+
+        self.queue.submit(op.Count(), on_result)
+
+    def release(self, on_done: OnResult | None = None) -> None:
+        self._is_released = True
+        self._holders.subscriptions.pop(self.number, None)
+        self.queue.submit(op.Release(self.number), on_done)
+
+    def withdraw(self) -> None:
+        """Release it without counting its deliveries as failed."""
+        self._is_released = True
+        self._holders.subscriptions.pop(self.number, None)
+        self.queue.submit(op.Release(self.number, has_failed=False))
+
+
+class _ConsumerHolder(HolderHandle):
+    """A subscription's hold, from subscribing until it is cancelled or revoked."""
+
+    def __init__(self, holders: LocalHolders, subscription: "FifoSubscription") -> None:
+        super().__init__(holders)
+        self.unsettled = 0
+        self.credit = 0
+        self.window_bytes = self.spent_bytes = WINDOW_BYTES
+        self.is_borrowing = False
+        self.may_have_messages = True
+        self._subscription = holders.subscriptions[self.number] = subscription
+
+    def fit_window(self, message_bytes: int) -> None:
+        """It widens with the next credit, and narrows as credit is spent and not renewed."""
+        wanted_bytes = LARGE_WINDOW_MESSAGES * message_bytes
+        wanted_bytes = min(max(WINDOW_BYTES, wanted_bytes), LARGE_WINDOW_BYTES)
+        self.spent_bytes += wanted_bytes - self.window_bytes
+        self.window_bytes = wanted_bytes
+
+    def renew_bytes(self) -> int:
+        renewed_bytes = max(0, self.spent_bytes)
+        self.spent_bytes -= renewed_bytes
+        return renewed_bytes
+
+    def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
+        super().settle(outcome, ranges)
+        self.unsettled -= sum([size for _, size in ranges])
+        self._subscription.replenish()
+
+
+class FifoSubscription:
+    """Grants one consumer's credit, and passes its deliveries to its channel."""
+
+    def __init__(
+        self, holders: LocalHolders, options: ConsumerOptions, output: ConsumerOutput
+    ) -> None:
+        check_arguments(options.arguments, CONSUMER_CHECKS, "a consumer")
+        self._holders, self._queue = holders, holders.queue
+        self._options, self._output = options, output
+        self._priority: int = options.arguments.get("x-priority", 0)
+        self._holder = _ConsumerHolder(holders, self)
+        self._is_open = True
+        self._is_announced = False
+
+    @property
+    def holder_number(self) -> int:
+        return self._holder.number
+
+    def _subscribe_operation(self) -> op.Subscribe:
+        return op.Subscribe(self._holder.number, self._priority, self._options.exclusive)
+
+    async def start(self) -> None:
+        try:
+            result = await self._queue.call(self._subscribe_operation(), self._on_subscribed)
+            if isinstance(result, op.Denied):
+                raise AccessRefusedError(f"{self._queue.record} {result.reason}")
+        except BaseException:
+            self.release()
+            raise
+
+    def _on_subscribed(self, result: Any) -> None:
+        self._holder.on_granted()
+        if result is not None:
+            self.end()
+        elif self._is_open:
+            if not self._is_announced:
+                self._is_announced = True
+                self._output.on_subscribed()
+            self.replenish()
+
+    def renew(self) -> None:
+        """The queue gave up on this node and took its messages back. Carry on as a new holder."""
+        if self._is_open and self._is_announced:
+            self._holder.withdraw()
+            self._holder = _ConsumerHolder(self._holders, self)
+            self._queue.submit(self._subscribe_operation(), self._on_subscribed)
+
+    def end(self) -> None:
+        self._holders.subscriptions.pop(self._holder.number, None)
+        was_open, self._is_open = self._is_open, False
+        if was_open and self._is_announced:
+            self._output.on_queue_gone()
+
+    async def cancel(self) -> None:
+        self._is_open = False
+        holder = self._holder
+        try:
+            await self._queue.call(op.Cancel(holder.number))
+        except BrokerError:  # What it still sends would have nobody to go to.
+            holder.withdraw()
+        self._holders.subscriptions.pop(holder.number, None)
+
+    def release(self, on_done: OnResult | None = None) -> None:
+        self._is_open = False
+        self._holder.release(on_done)
+
+    def on_delivery(self, delivery: op.Delivery) -> None:
+        holder = self._holder
+        holder.credit -= delivery.count
+        holder.spent_bytes += delivery.size_bytes
+        holder.unsettled += delivery.count
+        holder.fit_window(delivery.size_bytes // delivery.count)
+        messages = with_delivery_count(self._queue.record, delivery)
+        self._output.deliver(holder, delivery.first, delivery.returns > 0, messages)
+        if self._options.no_ack:
+            holder.settle(Outcome.DONE, [(delivery.first, delivery.count)])
+        else:
+            self.replenish()
+
+    def on_available(self) -> None:
+        self._holder.may_have_messages = True
+        self.replenish()
+
+    def replenish(self) -> None:
+        holder, options = self._holder, self._options
+        if not (self._is_open and self._is_announced) or holder.is_borrowing:
+            return
+        if self._output.is_congested:
+            return
+        room = WINDOW_MESSAGES
+        if options.prefetch and not options.no_ack:
+            room = min(room, options.prefetch - holder.unsettled)
+        if self._output.shares_prefetch and not options.no_ack:
+            self._borrow(holder, room)
+        elif (
+            holder.credit < min(room, WINDOW_MESSAGES // 2)
+            or holder.spent_bytes >= WINDOW_BYTES // 2
+        ):
+            self._queue.submit(op.Credit(holder.number, room - holder.credit, holder.renew_bytes()))
+            holder.credit, holder.may_have_messages = room, True
+
+    def _borrow(self, holder: _ConsumerHolder, room: int) -> None:
+        """Shared prefetch is lent for one entry at a time, so an empty queue never sits on it."""
+        if not holder.may_have_messages:
+            return
+        borrowed = 0 if holder.credit else self._output.reserve(room)
+        if not borrowed and not holder.credit:
+            return
+
+        def give_back(_: Any) -> None:
+            holder.is_borrowing, holder.credit = False, 0
+            self._output.unreserve(borrowed)
+
+        credit = op.Credit(holder.number, borrowed, holder.renew_bytes(), at_once=True)
+        holder.is_borrowing, holder.may_have_messages = True, False
+        self._queue.submit(credit, give_back)

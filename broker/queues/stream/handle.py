@@ -1,0 +1,161 @@
+"""One node's use of a stream."""
+
+from typing import Any
+
+import trio
+
+from broker.catalog.records import QueueRecord
+from broker.formats.tables import decode_table
+from broker.model.errors import (
+    BrokerError,
+    InvalidRequestError,
+    NotSupportedError,
+    QueueUnavailableError,
+    UnavailableError,
+)
+from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.queues.base import (
+    CALL_TIMEOUT_S,
+    ConsumerOptions,
+    ConsumerOutput,
+    FetchedMessage,
+    QueueDepth,
+    QueueHandle,
+)
+from broker.queues.stream import operations as op
+from broker.queues.stream import rules
+from broker.queues.stream.batches import batch_of, in_pieces, messages_of
+from broker.queues.stream.consumer_arguments import parse_consumer_arguments
+from broker.queues.stream.reader import read_until
+from broker.queues.stream.replicas import StreamReplicas
+from broker.queues.stream.subscriber import LocalSubscribers
+from broker.queues.stream.subscription import StreamSubscription
+from broker.timers import Timers
+from cluster.interface import RaftGroups
+from raft.client import OnResult
+from raft.replica import WallClock
+
+
+class StreamHandle(QueueHandle):
+    """Sends this node's operations to a stream, and passes its news to consumers."""
+
+    codec = op.CODEC
+    closed_result = op.Closed
+
+    def __init__(
+        self,
+        record: QueueRecord,
+        groups: RaftGroups,
+        replicas: StreamReplicas,
+        timers: Timers,
+        clock: WallClock,
+    ) -> None:
+        super().__init__(record, groups)
+        self.subscribers = LocalSubscribers(self, replicas, clock)
+        self._replicas, self._timers = replicas, timers
+        self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
+        self._dialect: rules.Dialect | None = None
+
+    def on_news(self, news: Any) -> None:
+        self.subscribers.on_news(news)
+
+    def enqueue_operation(
+        self, messages: list[Message], metadata: MessageMetadata
+    ) -> tuple[Any, int]:
+        batch = batch_of(messages, self.key_header)
+        return op.Append(batch), len(batch.payload)
+
+    def append(
+        self, operation: op.Append | op.AppendDeduplicated, on_result: OnResult, size_bytes: int
+    ) -> None:
+        """For a batch that is sealed already."""
+        self._client.submit(operation, on_result, size_bytes)
+
+    async def depth(self) -> QueueDepth:
+        description: op.Description = await self.call(op.Describe())
+        return QueueDepth(description.messages, description.consumers)
+
+    async def close(self, if_unused: bool, if_empty: bool) -> int:
+        result: op.Description | op.Denied = await self.call(op.Close(if_unused, if_empty))
+        if isinstance(result, op.Denied):
+            raise InvalidRequestError(f"{self.record} {result.reason}")
+        return result.messages
+
+    async def purge(self) -> int:
+        raise self._unsupported("queue.purge", "only retention removes its messages")
+
+    async def get(self) -> FetchedMessage | None:
+        raise self._unsupported("basic.get", "consume from an x-stream-offset instead")
+
+    def _unsupported(self, what: str, reason: str) -> BrokerError:
+        detail = f"{what} not supported by stream {self.record}: {reason}"
+        return NotSupportedError(detail)
+
+    async def browse(self, offset: int, count: int, max_bytes: int) -> list[tuple[int, Message]]:
+        """Messages with their offsets, up to the one that reaches `max_bytes`.
+
+        A negative offset counts back from the end.
+        """
+        stream: op.Description = await self.call(op.Describe())
+        base, end = rules.offset_base(stream.dialect), stream.next_offset
+        offset = max(0, end + offset if offset < 0 else offset - base)
+        found: list[tuple[int, Message]] = []
+        with trio.move_on_after(CALL_TIMEOUT_S):
+            while chunks := await read_until(
+                self._replicas, self.record.group, op.Position(offset, 0, stream.index), end
+            ):
+                for chunk in in_pieces(chunks, MessageFormat.AMQP_0_9_1):
+                    messages = messages_of(chunk, self.record.name)
+                    for at, message in zip(chunk.offsets, messages, strict=True):
+                        if len(found) >= count or max_bytes <= 0:
+                            return found
+                        found.append((base + at, message))
+                        max_bytes -= sum(map(len, message))
+                offset = chunks[-1].offsets[-1] + 1
+                await trio.lowlevel.checkpoint()
+            return found
+        raise UnavailableError(f"no replica of {self.record} answered in time")
+
+    async def resolve_offset(self, start: op.StartPoint) -> int:
+        """The offset of the first message that a consumer would get from there."""
+        position: op.Position = await self.call(op.ResolveOffset(start))
+        if not position.not_before_ms:
+            return position.offset
+        # For a time, the machine names only the block in which to look.
+        end: int = (await self.call(op.Describe())).next_offset
+        with trio.move_on_after(CALL_TIMEOUT_S):
+            chunks = await read_until(self._replicas, self.record.group, position, end)
+            return chunks[0].offsets[0] if chunks else end
+        raise QueueUnavailableError(f"{self.record} was not read in time")
+
+    def last_batch_offset(self) -> int:
+        """As far as this node's replica knows, or 0 without one."""
+        local = self._replicas.find(self.record.group)
+        return local.machine.state.index.last_batch_offset if local else 0
+
+    # Consumers
+
+    async def subscribe(
+        self, options: ConsumerOptions, output: ConsumerOutput
+    ) -> StreamSubscription:
+        if options.no_ack:
+            raise self._unsupported("automatic acknowledgement", "acknowledgements pace a reader")
+        if not options.prefetch and not output.shares_prefetch:
+            detail = f"consumer prefetch count is not set for stream {self.record}: use basic.qos"
+            raise InvalidRequestError(detail)
+        arguments = parse_consumer_arguments(options, await self.dialect(), self.record)
+        subscription = StreamSubscription(
+            self.subscribers, self._timers, options, arguments, output
+        )
+        await subscription.start()
+        return subscription
+
+    async def dialect(self) -> rules.Dialect:
+        """It never changes, so any replica that has been configured knows it."""
+        if self._dialect is None:
+            local = self._replicas.find(self.record.group)
+            if local and local.machine.state.metadata_index:
+                return local.machine.state.rules.dialect
+            description: op.Description = await self.call(op.Describe())
+            self._dialect = description.dialect
+        return self._dialect

@@ -1,0 +1,274 @@
+"""A stream's replicated state: offsets, segments, retention, and its producers and consumers."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any, TypeVar, assert_never
+
+from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
+
+from broker.queues.stream import operations as op
+from broker.queues.stream.groups import ConsumerGroup, Member
+from broker.queues.stream.index import OffsetIndex, Segment
+from broker.queues.stream.rules import StreamRules, offset_base
+from raft.machine import ApplyContext, EntryReader
+from storage.ranges import IndexRanges
+
+# Positions, stored offsets and producers, each. Beyond these, the longest unused is forgotten.
+MAX_NAMES = 10_000
+ID_BYTES = 8
+
+T = TypeVar("T")
+
+
+class ProducerState(Struct, array_like=True, gc=False):
+    claim: int
+    sequence: int | None = None  # The highest id that was stored.
+
+
+class StreamState(Struct):
+    rules: StreamRules = StreamRules()
+    metadata_index: int = 0  # Of the rules; 0 until the first leader has set them.
+    index: OffsetIndex = field(default_factory=OffsetIndex)
+    compacted_offset: int = 0
+    positions: dict[str, int] = {}
+    consumers: dict[str, dict[int, bool]] = {}  # By node and number: whether it is exclusive.
+    is_closed: bool = False
+    producers: dict[str, ProducerState] = {}
+    claims: int = 0
+    offsets: dict[str, int] = {}
+    groups: dict[str, ConsumerGroup] = {}
+
+
+def _remember(names: dict[str, T], name: str, value: T) -> None:
+    names.pop(name, None)
+    names[name] = value
+    if len(names) > MAX_NAMES:
+        del names[next(iter(names))]
+
+
+class StreamMachine:
+    def __init__(self) -> None:
+        self.state = StreamState()
+
+    def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
+        state = self.state
+        if state.is_closed:
+            return op.Closed()
+        state.index.enter(context.index)
+        match operation:
+            case op.Append(batch):
+                state.index.append(batch.unpack_sizes(), context.time_ms, state.rules.segment_bytes)
+            case op.AppendDeduplicated():
+                return self._append_once(context, operation)
+            case op.ClaimProducerName(name):
+                state.claims += 1
+                _remember(
+                    state.producers, name, ProducerState(state.claims, self._sequence_of(name))
+                )
+                return op.Number(state.claims)
+            case op.QuerySequence(name):
+                return op.Number(self._sequence_of(name))
+            case op.StoreOffset(name, offset):
+                _remember(state.offsets, name, offset)
+            case op.QueryOffset(name):
+                return op.Number(state.offsets.get(name))
+            case op.ResolveOffset(start):
+                return self.resolve(start, context.time_ms)
+            case op.ConsumerStopped(consumer, name):
+                if group := state.groups.get(name):
+                    group.on_yielded(context, (context.node, consumer))
+            case op.Subscribe():
+                return self._subscribe(context, operation)
+            case op.Unsubscribe():
+                self._unsubscribe(context, operation)
+            case op.StorePosition(name, offset):
+                _remember(state.positions, name, offset)
+            case op.Rewrite():
+                state.index.rewrite(operation)
+            case op.Compacted(end_offset):
+                state.compacted_offset = max(state.compacted_offset, end_offset)
+            case op.Configure():
+                self._configure(operation)
+            case op.Describe():
+                return self._describe()
+            case op.Close():
+                return self._close(operation)
+            case op.Tick():
+                pass
+            case _:
+                assert_never(operation)
+        return None
+
+    def _configure(self, operation: op.Configure) -> None:
+        state = self.state
+        if operation.metadata_index >= state.metadata_index:
+            dialect = (state.rules if state.metadata_index else operation.rules).dialect
+            state.rules = replace(operation.rules, dialect=dialect)
+            state.metadata_index = operation.metadata_index
+
+    def _describe(self) -> op.Description:
+        index, dialect = self.state.index, self.state.rules.dialect
+        ends = index.next_offset, index.entry, index.first_offset, index.last_batch_offset
+        return op.Description(index.count, self.consumer_count, dialect, *ends)
+
+    def _close(self, operation: op.Close) -> op.Notice:
+        if operation.if_unused and self.state.consumers:
+            return op.Denied("in use")
+        if operation.if_empty and self.state.index.count:
+            return op.Denied("not empty")
+        self.state.is_closed = True
+        return self._describe()
+
+    # Named producers
+
+    def _sequence_of(self, name: str) -> int | None:
+        producer = self.state.producers.get(name)
+        return producer.sequence if producer else None
+
+    def _append_once(
+        self, context: ApplyContext, operation: op.AppendDeduplicated
+    ) -> op.Denied | None:
+        state, batch = self.state, operation.batch
+        producer = state.producers.get(operation.producer) or ProducerState(operation.claim)
+        if operation.claim < producer.claim:
+            state.index.note_repeats(batch.count)
+            return op.Denied("has a newer producer of this name")
+
+        def id_at(position: int) -> int:
+            return int.from_bytes(operation.ids[ID_BYTES * position : ID_BYTES * (position + 1)])
+
+        sequence = -1 if producer.sequence is None else producer.sequence
+        repeats = bisect_right(range(batch.count), sequence, key=id_at)
+        state.index.note_repeats(repeats)
+        if sizes := batch.unpack_sizes()[repeats:]:
+            state.index.append(sizes, context.time_ms, state.rules.segment_bytes)
+            newest = ProducerState(operation.claim, id_at(batch.count - 1))
+            _remember(state.producers, operation.producer, newest)
+        return None
+
+    # Retention
+
+    def conclude(self, context: ApplyContext) -> None:
+        index = self.state.index
+        index.leave()
+        while index.closed and self._can_spare(index.closed[0], context.time_ms):
+            index.drop_oldest()
+
+    def _can_spare(self, oldest: Segment, now_ms: int) -> bool:
+        rules, index = self.state.rules, self.state.index
+        return any(
+            limit is not None and without_it >= limit
+            for limit, without_it in (
+                (rules.max_length, index.count - oldest.count),
+                (rules.max_length_bytes, index.size_bytes - oldest.size_bytes),
+                (rules.max_age_ms, now_ms - oldest.newest_ms),
+            )
+        )
+
+    def next_deadline_ms(self) -> int | None:
+        """When the oldest segment expires."""
+        max_age_ms, closed = self.state.rules.max_age_ms, self.state.index.closed
+        return closed[0].newest_ms + max_age_ms if closed and max_age_ms is not None else None
+
+    @property
+    def needs_compaction(self) -> bool:
+        state, closed = self.state, self.state.index.closed
+        is_dirty = bool(closed) and closed[-1].end_offset > state.compacted_offset
+        return state.rules.is_compacted and is_dirty and not state.is_closed
+
+    # Consumers
+
+    @property
+    def consumer_count(self) -> int:
+        return sum(map(len, self.state.consumers.values()))
+
+    def _subscribe(self, context: ApplyContext, operation: op.Subscribe) -> op.Notice:
+        consumers, name = self.state.consumers, operation.tracked_as
+        is_taken = any(any(of_node.values()) for of_node in consumers.values())
+        if is_taken or (operation.exclusive and consumers):
+            return op.Denied("in exclusive use")
+        consumers.setdefault(context.node, {})[operation.consumer] = operation.exclusive
+        start = operation.start
+        if name is not None and name in self.state.positions:
+            start = op.StartPoint(op.StartKind.OFFSET, self.state.positions[name])
+        position = self.resolve(start, context.time_ms)
+        if name is not None and not position.not_before_ms:
+            _remember(self.state.positions, name, position.offset)
+        if membership := operation.membership:
+            fresh = ConsumerGroup(membership.partition)
+            group = self.state.groups.setdefault(membership.group, fresh)
+            group.join(context, (context.node, operation.consumer))
+        return position
+
+    def resolve(self, start: op.StartPoint, now_ms: int) -> op.Position:
+        """An offset out of range means the nearer end."""
+        index, number = self.state.index, start.number
+        if start.origin in (op.StartKind.TIME_MS, op.StartKind.AGE_MS):
+            time_ms = number if start.origin is op.StartKind.TIME_MS else max(0, now_ms - number)
+            if block := index.block_since(time_ms):
+                return op.Position(block.first_offset, time_ms, index.entry)
+            return op.Position(index.next_offset, 0, index.entry)
+        offset = {
+            op.StartKind.FIRST: 0,
+            op.StartKind.NEXT: index.next_offset,
+            op.StartKind.LAST_BATCH: index.last_batch_offset,
+            op.StartKind.LAST_SEGMENT: index.active_offset,
+            op.StartKind.OFFSET: number,
+            op.StartKind.BEFORE_END: index.next_offset - number,
+        }[start.origin]
+        return op.Position(max(index.first_offset, min(offset, index.next_offset)), 0, index.entry)
+
+    def _unsubscribe(self, context: ApplyContext, operation: op.Unsubscribe) -> None:
+        of_node = self.state.consumers.get(context.node, {})
+        of_node.pop(operation.consumer, None)
+        if not of_node:
+            self.state.consumers.pop(context.node, None)
+        if operation.group in self.state.groups:
+            self._leave(context, operation.group, [(context.node, operation.consumer)])
+
+    def _leave(self, context: ApplyContext, name: str, leavers: list[Member]) -> None:
+        group = self.state.groups[name]
+        group.leave(context, leavers)
+        if not group.members:
+            del self.state.groups[name]
+
+    def dependents(self) -> Iterable[str]:
+        return self.state.consumers
+
+    def abandon(self, context: ApplyContext, node: str) -> None:
+        if self.state.consumers.pop(node, None):
+            context.tell(node, op.Revoked())
+        for name, group in list(self.state.groups.items()):
+            self._leave(context, name, [member for member in group.members if member[0] == node])
+
+    # For the group
+
+    def attach(self, body: Any, read: EntryReader, node: str) -> Any:
+        return body
+
+    def figures(self) -> dict[str, int]:
+        state, index = self.state, self.state.index
+        base = offset_base(state.rules.dialect)
+        return {
+            "messages": index.count,
+            "messages_ready": index.count,
+            "messages_unacknowledged": 0,
+            "message_bytes": index.size_bytes,
+            "total_published": index.next_offset,
+            "consumers": self.consumer_count,
+            "tracked_consumers": len(state.positions),
+            "segments": len(index.closed) + bool(index.active),
+            "max_segment_bytes": state.rules.segment_bytes,
+            "active_segment_bytes": index.active_bytes,
+            "first_offset": base + index.first_offset,
+            "active_segment_offset": base + index.active_offset,
+            "next_offset": base + index.next_offset,
+            "committed_offset": base + index.next_offset - 1,
+        }
+
+    def snapshot(self) -> tuple[bytes, IndexRanges]:
+        return msgpack.encode(self.state), self.state.index.live_entries()
+
+    def restore(self, state: bytes) -> None:
+        self.state = msgpack.decode(state, type=StreamState)

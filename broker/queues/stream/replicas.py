@@ -1,0 +1,149 @@
+"""Reads pages of streams: from this node's replicas, or from another node's."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+import trio
+from msgspec import Struct
+
+from broker.queues.stream.machine import StreamMachine
+from broker.queues.stream.scan import Cursor, Page, read_page
+from broker.timers import Timers
+from cluster.interface import Peers, Procedure, RaftGroups
+from raft.replica import Replica
+from storage.entry import Entry
+from storage.errors import DamageError
+
+RECHECK_S = 1.0  # A replica that is removed says nothing, so those who wait look again.
+LONG_POLL_S = 3.0
+REMOTE_READ_TIMEOUT_S = LONG_POLL_S + 10
+RETRY_S = 0.1
+LINK_BACKLOG_BYTES = 2 << 20  # Pages wait behind this much, so that Raft's messages need not.
+LINK_BACKLOG_WAIT_S = 0.005
+
+
+class PageRequest(Struct, array_like=True):
+    """Asks another node for a stream's next page. It answers once there is one."""
+
+    group: int
+    cursor: Cursor
+    node: str
+
+
+class PageResponse(Struct, array_like=True):
+    """A page from another node, and how far that node's replica had applied its log."""
+
+    page: Page | None  # None if the node has no replica.
+    index: int = 0
+
+
+READ_PAGE = Procedure("stream-pull", PageRequest, PageResponse)
+
+
+class LocalStream(NamedTuple):
+    """A stream's replica on this node, with its state machine."""
+
+    replica: Replica
+    machine: StreamMachine
+
+    def has_from(self, offset: int) -> bool:
+        return self.machine.state.index.next_offset > offset
+
+    def entry(self, index: int) -> Entry:
+        """Unlike `log.entry`, a replay does not push others' entries out of the cache."""
+        return self.replica.log.entries(index, 0)[0]
+
+
+class StreamReplicas:
+    """Serves readers on this node and on others from the local replicas, and asks for the rest."""
+
+    def __init__(
+        self,
+        groups: RaftGroups,
+        peers: Peers,
+        timers: Timers,
+        nursery: trio.Nursery,
+        random: Random,
+    ) -> None:
+        self.node, self.scheduler = peers.name, groups.scheduler
+        self._groups, self._peers, self._timers = groups, peers, timers
+        self._nursery, self._random = nursery, random
+        self._waiting: dict[int, dict[Callable[[], None], None]] = {}
+        peers.serve(READ_PAGE, self._serve_page)
+
+    # Local replicas
+
+    def find(self, group: int) -> LocalStream | None:
+        """None if readers must use another node's. Not to be kept across an await."""
+        replica = self._groups.local_replicas.get(group)
+        if replica and isinstance(replica.machine, StreamMachine) and not replica.is_falling_behind:
+            return LocalStream(replica, replica.machine)
+        return None
+
+    def is_receiving_snapshot(self, group: int) -> bool:
+        return self._groups.is_receiving_snapshot(group)
+
+    def read(self, stream: LocalStream, cursor: Cursor) -> Page:
+        """A damaged replica is stopped, to be rebuilt, and gives an empty page."""
+        try:
+            return read_page(stream.machine.state, stream.entry, cursor)
+        except DamageError as error:
+            self._groups.fail(stream.replica, error)
+            return Page([], cursor)
+
+    def call_on_change(self, group: int, callback: Callable[[], None]) -> None:
+        """Call once, when the replica may have moved on, and at the latest after RECHECK_S."""
+        if group not in self._waiting:
+            self._waiting[group] = {}
+            self._timers.call_within((self, group), RECHECK_S, partial(self.wake_readers, group))
+        self._waiting[group][callback] = None
+
+    def wake_readers(self, group: int) -> None:
+        for callback in self._waiting.pop(group, ()):
+            self.scheduler.soon(callback)
+
+    async def changed(self, group: int) -> None:
+        event = trio.Event()
+        self.call_on_change(group, event.set)
+        await event.wait()
+
+    # Other nodes
+
+    def request_page(
+        self, group: int, cursor: Cursor, on_answer: Callable[[PageResponse], None]
+    ) -> None:
+        """`on_answer` is called once. If no node has a page, that is after a short pause."""
+        self._nursery.start_soon(self._request, PageRequest(group, cursor, self.node), on_answer)
+
+    async def _request(
+        self, request: PageRequest, on_answer: Callable[[PageResponse], None]
+    ) -> None:
+        response = PageResponse(None)
+        if source := self._source_of(request.group):
+            with suppress(ConnectionError), trio.move_on_after(REMOTE_READ_TIMEOUT_S):
+                response = await self._peers.call(source, READ_PAGE, request)
+        if response.page is None:
+            await trio.sleep(RETRY_S)
+        on_answer(response)
+
+    def _source_of(self, group: int) -> str | None:
+        """The leader, or without one any replica: none gives more than is committed."""
+        if leader := self._groups.leader_of(group):
+            return leader
+        record, reachable = self._groups.record_of(group), self._peers.reachable()
+        nodes = [n for n in record.nodes if n in reachable and n != self.node] if record else []
+        return self._random.choice(nodes) if nodes else None
+
+    async def _serve_page(self, request: PageRequest) -> PageResponse:
+        group, offset = request.group, request.cursor.offset
+        with trio.move_on_after(LONG_POLL_S):
+            while (stream := self.find(group)) and not stream.has_from(offset):
+                await self.changed(group)
+        while self._peers.backlog_bytes(request.node) > LINK_BACKLOG_BYTES:
+            await trio.sleep(LINK_BACKLOG_WAIT_S)
+        if stream := self.find(group):
+            return PageResponse(self.read(stream, request.cursor), stream.replica.state.index)
+        return PageResponse(None)

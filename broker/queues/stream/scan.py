@@ -1,0 +1,109 @@
+"""Finds messages in a replica's log entries, by the machine's index."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from broker.queues.stream import operations as op
+from broker.queues.stream.index import Block, OffsetIndex
+from broker.queues.stream.machine import StreamState
+from storage.entry import Entry
+
+PAGE_BYTES = 256 << 10  # A page ends with the entry that reaches this.
+ENTRY_COST_BYTES = 1000  # Small entries cost time too.
+
+EntrySource = Callable[[int], Entry]
+
+
+class Cursor(Struct, array_like=True, frozen=True, gc=False):
+    """A reader's place. It means the same on every replica."""
+
+    offset: int
+    not_before_ms: int = 0
+    entry: int = 0  # Where the scan may resume, and the offset of the first message from there.
+    entry_offset: int = 0
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    """The messages of a batch from `start` to before `stop`."""
+
+    batch: op.Batch
+    time_ms: int
+    start: int
+    stop: int
+    first_offset: int  # Of the whole batch, as if any repeats at its start had been stored.
+    sparse_offsets: list[int] | None = None  # Of the whole batch, if compaction has thinned it.
+
+    @property
+    def offsets(self) -> Sequence[int]:
+        if self.sparse_offsets is None:
+            return range(self.first_offset + self.start, self.first_offset + self.stop)
+        return self.sparse_offsets[self.start : self.stop]
+
+    def pieces(self, count: int) -> list["Chunk"]:
+        """Of at most so many messages each."""
+        starts = range(self.start, self.stop, count)
+        return [replace(self, start=at, stop=min(at + count, self.stop)) for at in starts]
+
+
+class Page(Struct, array_like=True, gc=False):
+    chunks: list[Chunk]
+    cursor: Cursor  # For the next page.
+
+
+def read_page(state: StreamState, read: EntrySource, cursor: Cursor) -> Page:
+    """The next of what has been applied, skipping what is gone. It may move on with no chunks."""
+    index, chunks, budget_bytes = state.index, [], PAGE_BYTES
+    while budget_bytes > 0 and (block := index.block_from(cursor.offset)):
+        # Without compaction nothing is missing after a block, so its last entry is taken whole.
+        end_offset = block.end_offset if state.rules.is_compacted else index.next_offset
+        for found, after, size_bytes in _scan(index, block, read, cursor, end_offset):
+            chunks += [chunk for chunk in found if chunk.time_ms >= cursor.not_before_ms]
+            cursor = after
+            budget_bytes -= size_bytes + ENTRY_COST_BYTES
+            if budget_bytes <= 0:
+                break
+    return Page(chunks, cursor)
+
+
+def chunks_of(index: OffsetIndex, block: Block, read: EntrySource) -> list[Chunk]:
+    scan = _scan(index, block, read, Cursor(0), block.end_offset)
+    return [chunk for chunks, _, _ in scan for chunk in chunks]
+
+
+def _scan(
+    index: OffsetIndex, block: Block, read: EntrySource, cursor: Cursor, end_offset: int
+) -> Iterator[tuple[list[Chunk], Cursor, int]]:
+    """For each entry: its chunks from the cursor to `end_offset`, the cursor after, its size."""
+    wanted, not_before_ms = max(cursor.offset, block.first_offset), cursor.not_before_ms
+    if block.entry_offset is None:
+        entry = read(block.first_entry)
+        yield _survivors(entry, wanted), Cursor(block.end_offset, not_before_ms), len(entry.data)
+        return
+    first_entry, offset = block.first_entry, block.entry_offset
+    if first_entry < cursor.entry <= block.last_entry and cursor.entry_offset <= wanted:
+        first_entry, offset = cursor.entry, cursor.entry_offset
+    for number in range(first_entry, block.last_entry + 1):
+        entry, chunks, repeats = read(number), [], iter(index.repeats.get(number, ()))
+        for operation in op.CODEC.request(entry.data).operations:
+            if isinstance(operation, op.Append | op.AppendDeduplicated):
+                batch = operation.batch
+                first = next(repeats, 0) if isinstance(operation, op.AppendDeduplicated) else 0
+                offset -= first
+                start, stop = max(first, wanted - offset), min(batch.count, end_offset - offset)
+                if start < stop:
+                    chunks.append(Chunk(batch, entry.time_ms, start, stop, offset))
+                offset += batch.count
+        wanted = max(wanted, min(offset, end_offset))
+        yield chunks, Cursor(wanted, not_before_ms, number + 1, offset), len(entry.data)
+
+
+def _survivors(entry: Entry, wanted: int) -> list[Chunk]:
+    [rewrite] = op.CODEC.request(entry.data).operations
+    return [
+        Chunk(batch, time_ms, bisect_left(offsets, wanted), len(offsets), offsets[0], offsets)
+        for batch, time_ms, offsets in ((s.batch, s.time_ms, s.offsets) for s in rewrite.survivors)
+        if offsets[-1] >= wanted
+    ]

@@ -1,0 +1,44 @@
+"""The stream queue type."""
+
+from broker.catalog.changes import PlacementRequest
+from broker.catalog.policy_keys import Definition
+from broker.catalog.records import QueueRecord
+from broker.formats.tables import decode_table
+from broker.queues.arguments import require_lasting
+from broker.queues.base import QueueHandle
+from broker.queues.stream import rules
+from broker.queues.stream.coordinator import StreamCoordinator
+from broker.queues.stream.handle import StreamHandle
+from broker.queues.stream.replicas import StreamReplicas
+from broker.timers import Timers
+from cluster.interface import RaftGroups, ReplicaCounts
+from raft.replica import WallClock
+
+
+class StreamType:
+    """Checks the declaration of a stream, and opens handles on streams."""
+
+    name = "stream"
+    significant_arguments = tuple(rules.CHECKS)
+
+    def __init__(
+        self,
+        coordinator: StreamCoordinator,
+        groups: RaftGroups,
+        replicas: StreamReplicas,
+        timers: Timers,
+        clock: WallClock,
+    ) -> None:
+        self._coordinator, self._groups, self._replicas = coordinator, groups, replicas
+        self._timers, self._clock = timers, clock
+
+    def placement_for(self, record: QueueRecord) -> PlacementRequest:
+        require_lasting(record)
+        rules.check_arguments(decode_table(record.arguments), record)
+        return self._coordinator.placement_for(record)
+
+    def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:
+        return self._coordinator.replica_counts_for(record, policy)
+
+    def open(self, record: QueueRecord) -> QueueHandle:
+        return StreamHandle(record, self._groups, self._replicas, self._timers, self._clock)

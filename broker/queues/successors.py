@@ -1,0 +1,123 @@
+"""Moves messages from a queue that was deleted behind this node's back to its successor.
+
+A cut-off node confirms publishes that name a queue. If the majority has meanwhile deleted that
+queue and declared it anew, the publisher meant the new one.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import trio
+from msgspec import Struct, msgpack
+from structlog.typing import FilteringBoundLogger
+
+from broker.catalog.view import CatalogView
+from broker.formats.bcc import split_bcc
+from broker.formats.properties import inspect_properties
+from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.queues.base import PublishReceipt, QueueHandle
+from broker.queues.directory import QueueDirectory
+from broker.queues.fifo import operations as queue_operations
+from broker.queues.fifo.machine import QueueMachine
+from broker.queues.stream.batches import in_pieces, messages_of
+from broker.queues.stream.machine import StreamMachine
+from broker.queues.stream.scan import Cursor, read_page
+from raft.machine import StateMachine
+from raft.replica import Replica
+from storage.log import ReplicaLog
+
+RETRY_S = 1.0
+
+
+class _Origin(Struct):
+    """A queue, and the log index or stream offset from which its messages had no lease."""
+
+    vhost: str
+    name: str
+    position: int
+
+
+class SuccessorMover:
+    """Reads a deleted queue's replica, and publishes its latest messages under the same name."""
+
+    def __init__(
+        self, catalog: CatalogView, queues: QueueDirectory, log: FilteringBoundLogger
+    ) -> None:
+        self._catalog, self._queues, self._log = catalog, queues, log
+
+    def describe(self, replica: Replica) -> bytes:
+        record, machine = self._catalog.now.queues.get(replica.id), replica.machine
+        if record is None:
+            return b""
+        position = replica.state.index + 1
+        if isinstance(machine, StreamMachine):
+            position = machine.state.index.next_offset
+        return msgpack.encode(_Origin(record.vhost, record.name, position))
+
+    async def move(self, description: bytes, log: ReplicaLog, machine: StateMachine) -> None:
+        origin = msgpack.decode(description, type=_Origin)
+        while not await self._catalog.catch_up():  # The declare may follow the deletion closely.
+            await trio.sleep(RETRY_S)
+        moved = dropped = 0
+        for messages in _read(origin, log, machine):
+            for metadata, alike in groupby(map(_ready_to_publish, messages), lambda each: each[0]):
+                batch = [message for _, message in alike]
+                stored = await self._store(origin, batch, metadata)
+                moved, dropped = moved + stored, dropped + len(batch) - stored
+            await trio.lowlevel.checkpoint()
+        if moved or dropped:
+            self._log.warning(
+                "a queue was deleted while this node was cut off and still stored messages in it",
+                vhost=origin.vhost,
+                queue=origin.name,
+                moved_to_successor=moved,
+                deleted=dropped,
+            )
+
+    async def _store(
+        self, origin: _Origin, messages: list[Message], metadata: MessageMetadata
+    ) -> int:
+        """Try for as long as a queue has that name. Returns how many it stored."""
+        stored = 0
+        while vhost := self._catalog.now.vhosts.get(origin.vhost):
+            if (record := vhost.queues.get(origin.name)) is None:
+                break
+            stored += await _publish(self._queues.open(record), messages[stored:], metadata)
+            if stored == len(messages):
+                break
+            await trio.sleep(RETRY_S)
+        return stored
+
+
+def _read(origin: _Origin, log: ReplicaLog, machine: StateMachine) -> Iterator[list[Message]]:
+    """A queue that was closed took part in its deletion, so all of its messages came before it."""
+    if isinstance(machine, QueueMachine) and not machine.state.is_closed:
+        decode = queue_operations.CODEC.request
+        yield from machine.messages_from(
+            origin.position, lambda i: decode(log.entry(i).data).operations
+        )
+    elif isinstance(machine, StreamMachine) and not machine.state.is_closed:
+        cursor = Cursor(origin.position)
+        while machine.state.index.block_from(cursor.offset):
+            page = read_page(machine.state, log.entry, cursor)
+            for chunk in in_pieces(page.chunks, MessageFormat.AMQP_0_9_1):
+                yield messages_of(chunk, origin.name)
+            cursor = page.cursor
+
+
+def _ready_to_publish(message: Message) -> tuple[MessageMetadata, Message]:
+    address, properties, body = message
+    metadata = inspect_properties(properties)
+    if metadata.may_have_cc:
+        properties, bcc = split_bcc(properties)
+        metadata = metadata._replace(bcc=bcc)
+    return metadata, (address, properties, body)
+
+
+async def _publish(queue: QueueHandle, messages: list[Message], metadata: MessageMetadata) -> int:
+    answered = trio.Event()
+    receipt = PublishReceipt(len(messages), 1, lambda _: answered.set())
+    size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+    queue.publish(messages, size_bytes, metadata, receipt)
+    await answered.wait()
+    return receipt.accepted

@@ -1,1 +1,0 @@
-"""RabbitMQ's stream protocol, on the replicated logs of `broker.streams`."""

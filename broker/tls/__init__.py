@@ -1,1 +1,0 @@
-"""TLS for clients: the certificates, and sockets that any protocol can use."""

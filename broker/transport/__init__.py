@@ -1,0 +1,1 @@
+"""Client sockets: listeners, TLS, buffered output and heartbeats."""

@@ -1,0 +1,37 @@
+"""What is known of a client and of the terms that it agreed to, in any protocol."""
+
+from dataclasses import dataclass, field
+
+from broker.formats.tables import Table
+from cluster.network import Socket
+
+
+@dataclass
+class ClientInfo:
+    """The facts about one connection. Its handshake fills in most of them."""
+
+    socket: Socket
+    connected_at_ms: int
+    mechanism: str = ""
+    properties: Table = field(default_factory=dict)
+    frame_max: int = 0
+    heartbeat_s: int = 0
+    received_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.socket.remote_address} -> {self.socket.local_address}"
+
+    def supports(self, capability: str) -> bool:
+        capabilities = self.properties.get("capabilities")
+        return isinstance(capabilities, dict) and capabilities.get(capability) is True
+
+    def describe_addresses(self) -> dict[str, object]:
+        """In the terms of the management API."""
+        client, server = self.socket.remote_address, self.socket.local_address
+        return {
+            "peer_host": client.host,
+            "peer_port": client.port,
+            "host": server.host,
+            "port": server.port,
+        }

@@ -1,0 +1,201 @@
+"""What a client's connection does in any protocol: heartbeats, back-pressure and closing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import trio
+from structlog.typing import FilteringBoundLogger
+
+from broker.core.clients import Json
+from broker.core.guard import Parameters
+from broker.core.session import Session
+from broker.model.errors import BrokerError, InternalError
+from broker.transport.client_info import ClientInfo
+from broker.transport.output import SocketOutput
+from broker.transport.tls import describe_security
+
+HANDSHAKE_TIMEOUT_S = 10
+GOODBYE_TIMEOUT_S = 3
+READ_BYTES = 256 << 10
+MAX_UNSENT_BYTES = 64 << 20  # A client that reads nothing is then no longer read from.
+SILENT_PERIODS = 4  # Of half a heartbeat each.
+
+
+class ClientConnection(ABC):
+    """Runs one connection from accept to close. A subclass for each protocol reads its frames."""
+
+    heartbeat_frame: ClassVar[bytes]
+    nursery: trio.Nursery
+
+    def __init__(self, client: ClientInfo, output: SocketOutput, log: FilteringBoundLogger) -> None:
+        self.client, self.output, self.name = client, output, client.name
+        self.session: Session | None = None  # Set by the subclass, after its handshake.
+        self.is_blocked = False
+        self._socket, self._log = client.socket, log.bind(connection=self.name)
+        self._serving = trio.CancelScope()
+        self._has_heard = False
+        self._is_reading_paused = False  # Then the client's silence is not its own fault.
+
+    # What each protocol adds
+
+    @abstractmethod
+    async def _serve_client(self) -> None:
+        """Shake hands, and then handle frames until the client leaves."""
+
+    @abstractmethod
+    def _prepare_close(self, error: BrokerError) -> None:
+        """Note what `_finish_closing` must tell the client, unless there is a reason already."""
+
+    @abstractmethod
+    def _stop(self) -> None:
+        """End publishers and consumers. The session is closed afterwards."""
+
+    @abstractmethod
+    async def _finish_closing(self) -> None:
+        """Send the last frame and await its answer, since unread input would reset the socket."""
+
+    @abstractmethod
+    def _describe_protocol(self) -> Json: ...
+
+    # Running
+
+    async def run(self) -> None:
+        """Any exit closes the socket and gives the connection's deliveries back."""
+        try:
+            async with trio.open_nursery() as writing:
+                writing.start_soon(self._write)
+                await self._serve()
+                with trio.move_on_after(GOODBYE_TIMEOUT_S):
+                    await self._finish_closing()
+                writing.cancel_scope.cancel()
+        except Exception:
+            self._log.exception("connection failed")
+        finally:
+            self._socket.close()
+        await self._close_session()
+
+    async def _write(self) -> None:
+        await self.output.writer.run()
+        if self._is_reading_paused:  # Otherwise the reader finds the end by itself.
+            self._serving.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            with self._serving:
+                async with trio.open_nursery() as self.nursery:
+                    await self._serve_client()
+                    self.nursery.cancel_scope.cancel()
+        except Exception:
+            self._on_fault()
+        self.guard(self._stop)()
+        await self._close_session()
+
+    async def _close_session(self) -> None:
+        if self.session:
+            await self.session.close()
+
+    def close_with(self, error: BrokerError) -> None:
+        """Close the connection, and tell the client why."""
+        self._serving.cancel()
+        try:
+            self._prepare_close(error)
+        except Exception:
+            self._log.exception("connection failed")
+
+    def guard(self, function: Callable[Parameters, None], /) -> Callable[Parameters, None]:
+        """`function`, such that an exception in it closes this connection and goes no further."""
+
+        def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+            try:
+                function(*args, **kwargs)
+            except Exception:
+                self._on_fault()
+
+        return guarded
+
+    def _on_fault(self) -> None:
+        self._log.exception("connection failed")
+        self.close_with(InternalError("the broker's log has the cause"))
+
+    # Reading
+
+    async def _receive(self) -> bytes:
+        """Returns no bytes once the client has gone."""
+        writer, self._is_reading_paused = self.output.writer, False
+        if writer.backlog_bytes > MAX_UNSENT_BYTES:
+            await writer.drain()
+        data = await self._socket.receive(READ_BYTES)
+        self._has_heard = True
+        self.client.received_bytes += len(data)
+        return data
+
+    async def _wait_to_publish(self, session: Session) -> None:
+        """Read no further while flow control says so. A client that only consumes never waits."""
+        self._is_reading_paused = True
+        await session.window.wait_until_open(self._set_blocked)
+
+    def _set_blocked(self, reason: str | None) -> None:
+        self.is_blocked = reason is not None
+
+    # Heartbeats
+
+    def _start_heartbeats(self) -> None:
+        if self.client.heartbeat_s:
+            self.nursery.start_soon(self._send_and_expect_heartbeats)
+
+    async def _send_and_expect_heartbeats(self) -> None:
+        output, silent_periods, unsent_bytes = self.output, 0, 0
+        while silent_periods < SILENT_PERIODS:
+            await trio.sleep(self.client.heartbeat_s / 2)
+            if not output.has_sent:
+                output.write(self.heartbeat_frame)
+                output.flush()
+            is_taking = MAX_UNSENT_BYTES < unsent_bytes != output.writer.backlog_bytes
+            is_alive = self._has_heard or self._is_reading_paused or is_taking
+            silent_periods = 0 if is_alive else silent_periods + 1
+            output.has_sent = self._has_heard = False
+            unsent_bytes = output.writer.backlog_bytes
+        self._log.warning("connection missed its heartbeats")
+        self._serving.cancel()
+
+    # For the management API, once the connection is open
+
+    def describe_identity(self) -> Json:
+        assert self.session is not None
+        return {
+            "node": self.session.connection.node,
+            "vhost": self.session.vhost,
+            "user": self.session.user,
+            "state": "blocked" if self.is_blocked else "running",
+        }
+
+    def describe_briefly(self) -> Json:
+        return {"name": self.name, **self.describe_identity(), **self.client.describe_addresses()}
+
+    def describe(self) -> Json:
+        client = self.client
+        return {
+            **self.describe_briefly(),
+            "type": "network",
+            **self._describe_protocol(),
+            **describe_security(client.socket),
+            "auth_mechanism": client.mechanism,
+            "connected_at": client.connected_at_ms,
+            "frame_max": client.frame_max,
+            "timeout": client.heartbeat_s,
+            "recv_oct": client.received_bytes,
+            "send_oct": self.output.sent_bytes,
+            "send_pend": self.output.writer.backlog_bytes,
+            "client_properties": client.properties,
+            "user_provided_name": client.properties.get("connection_name"),
+        }
+
+    def describe_channels(self) -> Iterable[Json]:
+        return ()
+
+    def describe_consumers(self, queue: str | None) -> Iterable[Json]:
+        return ()
+
+    def describe_publishers(self, queue: str | None) -> Iterable[Json]:
+        return ()

@@ -1,0 +1,150 @@
+"""TLS as a wrapper of the network seam, for protocols in which the client speaks first."""
+
+from contextlib import suppress
+
+import trio
+from cryptography import x509
+from structlog.typing import FilteringBoundLogger
+
+from broker.transport.certificates import Certificates
+from cluster.network import Address, Listener, Socket
+from cluster.tls import TlsEngine
+
+HANDSHAKE_TIMEOUT_S = 5
+READ_BYTES = 256 << 10
+SEAL_BYTES = 256 << 10  # The most that is held encrypted and unsent.
+
+
+class TlsListener:
+    """Wraps accepted sockets in TLS. The first `receive` shakes hands, so accepting never waits."""
+
+    def __init__(
+        self, listener: Listener, certificates: Certificates, log: FilteringBoundLogger
+    ) -> None:
+        self._listener, self._certificates, self._log = listener, certificates, log
+
+    @property
+    def local_address(self) -> Address:
+        return self._listener.local_address
+
+    async def accept(self) -> Socket:
+        return TlsSocket(await self._listener.accept(), self._certificates, self._log)
+
+    def close(self) -> None:
+        self._listener.close()
+
+
+class TlsSocket:
+    """Encrypts and decrypts one client's socket.
+
+    What `try_send` did not take must begin the next call, as it does with a SocketWriter.
+    """
+
+    def __init__(
+        self, socket: Socket, certificates: Certificates, log: FilteringBoundLogger
+    ) -> None:
+        self.local_address, self.remote_address = socket.local_address, socket.remote_address
+        self._socket, self._certificates, self._log = socket, certificates, log
+        self._tls = TlsEngine(certificates.current.messaging, is_dialler=False)
+        self._handshake_deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
+        self._unread = b""
+        self._unsent = memoryview(b"")
+        self._sealed_bytes = 0  # The plaintext in `_unsent`. It counts as taken once it has left.
+
+    @property
+    def certified_user(self) -> str | None:
+        """Whom the client's certificate names, if it showed one."""
+        certificate = self._peer_certificate()
+        return self._certificates.user_named_by(certificate) if certificate else None
+
+    def describe(self) -> dict[str, object]:
+        """As the management API does."""
+        session, certificate = self._tls.session, self._peer_certificate()
+        return {
+            "ssl": True,
+            "ssl_protocol": str(session.version()).lower(),
+            "ssl_cipher": (session.cipher() or [None])[0],
+            "peer_cert_subject": certificate.subject.rfc4514_string() if certificate else None,
+            "peer_cert_issuer": certificate.issuer.rfc4514_string() if certificate else None,
+        }
+
+    def _peer_certificate(self) -> x509.Certificate | None:
+        encoded = self._tls.session.getpeercert(binary_form=True)
+        with suppress(ValueError):  # OpenSSL takes some that are not well formed.
+            return x509.load_der_x509_certificate(encoded) if encoded else None
+        return None
+
+    async def receive(self, max_bytes: int) -> bytes:
+        if self._unread:
+            await trio.lowlevel.checkpoint()
+        try:
+            if not self._tls.is_established:
+                await self._shake_hands()
+            while not self._unread:
+                await self._read()
+        except EOFError:
+            return b""
+        except OSError as error:
+            if not self._tls.is_established:
+                client = str(self.remote_address)
+                self._log.warning("TLS handshake failed", client=client, cause=str(error))
+            self.close()
+            return b""
+        data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
+        return data
+
+    async def _shake_hands(self) -> None:
+        with trio.move_on_at(self._handshake_deadline):
+            while not self._tls.is_established:
+                await self._read()
+                while not self._flush():
+                    await self._socket.wait_writable()
+            return
+        raise TimeoutError(f"it took longer than {HANDSHAKE_TIMEOUT_S} s")
+
+    async def _read(self) -> None:
+        if not (ciphertext := await self._socket.receive(READ_BYTES)):
+            raise EOFError
+        self._unread = self._tls.decrypt(ciphertext)
+
+    def try_send(self, data: bytes | memoryview) -> int:
+        if not self._tls.is_established:
+            raise ConnectionError("the TLS handshake is not complete")
+        view, taken_bytes = memoryview(data), 0
+        while self._flush():
+            taken_bytes += self._sealed_bytes
+            piece = view[taken_bytes : taken_bytes + SEAL_BYTES]
+            self._sealed_bytes = len(piece)
+            if not piece:
+                break
+            self._unsent = memoryview(self._tls.encrypt(piece))
+        return taken_bytes
+
+    def _flush(self) -> bool:
+        """Whether all ciphertext has left, that of the handshake and of alerts too."""
+        while self._unsent or self._tls.has_output:
+            unsent = self._unsent or memoryview(self._tls.encrypt(b""))
+            self._unsent = unsent[self._socket.try_send(unsent) :]
+            if self._unsent:
+                return False
+        return True
+
+    async def wait_writable(self) -> None:
+        await self._socket.wait_writable()
+
+    def close(self) -> None:
+        with suppress(OSError):  # It would go on to wait for the client's own close_notify.
+            if self._tls.is_established:
+                self._tls.session.unwrap()
+        with suppress(OSError):
+            self._flush()
+        self._socket.close()
+
+
+def certified_user(socket: Socket) -> str | None:
+    """Who may log in on this socket by SASL EXTERNAL. Ask once something has been received."""
+    return socket.certified_user if isinstance(socket, TlsSocket) else None
+
+
+def describe_security(socket: Socket) -> dict[str, object]:
+    return socket.describe() if isinstance(socket, TlsSocket) else {"ssl": False}

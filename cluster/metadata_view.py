@@ -1,0 +1,119 @@
+"""This node's copy of the metadata: reading it, catching up with it and changing it."""
+
+from collections.abc import Callable
+from typing import Generic
+
+import trio
+
+from cluster import metadata
+from cluster.alarms import FaultAlarms
+from cluster.leases import AWAIT_APPLIED, ChangeBarrier, RoutingLease
+from cluster.messenger import PeerMessenger
+from cluster.metadata import CatalogT, MetadataMachine
+from cluster.registry import METADATA_GROUP, RefusedError, Registry
+
+
+class MetadataView(Generic[CatalogT]):
+    """Offers the newest metadata that this node has applied, and submits changes to it.
+
+    The view never goes back in time, even while the node's replica is being rebuilt.
+    """
+
+    def __init__(self, catalog: CatalogT, messenger: PeerMessenger, alarms: FaultAlarms) -> None:
+        self.applied_index = 0
+        self.has_joined = False  # Whether the view is fit to serve from, if perhaps cut off.
+        self.on_change: list[Callable[[], None]] = []
+        self.on_group_changed: list[Callable[[int], None]] = []
+        self.on_group_deleted: list[Callable[[int], None]] = []
+        # The cluster gave up on this node, and deleted the queues that end with it.
+        self.on_abandoned: list[Callable[[], None]] = []
+        self.lease = RoutingLease(self.catch_up)
+        self._machine = MetadataMachine(catalog)
+        self._leader_router = messenger.raft.leader_router
+        self._client = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
+        self._client.on_news = self._on_news
+        self._barrier = ChangeBarrier(
+            messenger, lambda: self.registry, self.wait_applied, alarms.working_nodes
+        )
+        self._applied = trio.lowlevel.ParkingLot()
+        self._promised_index = 0
+        self._catalog_changes_seen = 0
+        self._last_catalog_change = 0, trio.current_time()  # Its index, and when it was applied.
+        messenger.serve(AWAIT_APPLIED, self._promise_applied)
+
+    # Reading
+
+    @property
+    def catalog(self) -> CatalogT:
+        return self._machine.catalog
+
+    @property
+    def registry(self) -> Registry:
+        return self._machine.registry
+
+    async def catch_up(self) -> None:
+        """Wait until the view has every change made before this call. Callers set a deadline."""
+        await self.wait_applied(await self._leader_router.read_index(METADATA_GROUP))
+
+    async def wait_applied(self, index: int) -> None:
+        while self.applied_index < index:
+            await self._applied.park()
+
+    # Changing
+
+    async def change(self, operation: metadata.Operation) -> bytes:
+        """Return once every reachable node has applied it. Cancelling does not withdraw it.
+
+        A change of the catalog also waits for the routing leases of the other nodes to run out.
+        Raises RefusedError if the registry refuses it.
+        """
+        result = await self._commit(operation)
+        if isinstance(operation, metadata.ChangeCatalog):
+            await self._barrier.wait(result.index, trio.current_time())
+        else:
+            await self._barrier.reach_nodes(result.index)
+        return result.result
+
+    def submit(self, operation: metadata.Operation) -> None:
+        """Make a change without waiting for it."""
+        self._client.submit(operation)
+
+    async def wait_for_catalog_changes(self) -> None:
+        """Wait as the callers of `change` do, for the changes that this node has applied."""
+        await self._barrier.wait(*self._last_catalog_change)
+
+    async def _commit(self, operation: metadata.Operation) -> metadata.ChangeResult:
+        result: metadata.ChangeResult = await self._client.call(operation)
+        if result.refusal:
+            raise RefusedError(result.refusal)
+        return result
+
+    # For the node's own start, and its replica
+
+    async def register(self, application: metadata.NodeStarted) -> None:
+        """Return once the view has this entry, and all that was promised. Raises RefusedError."""
+        await self.wait_applied((await self._commit(application)).index)
+        while self.applied_index < self._promised_index:
+            await self.wait_applied(self._promised_index)
+
+    def advance(self, machine: MetadataMachine[CatalogT], index: int) -> None:
+        if machine is not self._machine or machine.catalog_changes != self._catalog_changes_seen:
+            self._catalog_changes_seen = machine.catalog_changes
+            self._last_catalog_change = index, trio.current_time()
+        self._machine, self.applied_index = machine, index
+        self._leader_router.use_version(machine.registry.state.version)
+        if self.has_joined:
+            for listener in self.on_change:
+                listener()
+        self._applied.unpark_all()
+
+    async def _promise_applied(self, index: int) -> bool:
+        """A node that is still starting holds up no change: it catches up before it serves."""
+        self._promised_index = max(self._promised_index, index)
+        if self.has_joined:
+            await self.wait_applied(index)
+        return True
+
+    def _on_news(self, _: object) -> None:
+        for listener in self.on_abandoned:
+            listener()

@@ -1,0 +1,112 @@
+"""The condition of this node: its side of a partition, its disk, its clock and its alarms."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cluster.alarms import FaultAlarms
+from cluster.clock import AgreedClock
+from cluster.disk_monitor import DiskMonitor
+from cluster.metadata_view import MetadataView
+from cluster.node_storage import NodeStorage
+from cluster.partition_monitor import PartitionMonitor, PartitionStatus
+from cluster.registry import NON_VOTER, NodeRecord
+from storage.latency import LatencyHistogram
+
+
+class DiskUsage(NamedTuple):
+    """How much room the data directory has, and how far its writes are behind."""
+
+    free_bytes: int
+    is_full: bool
+    unsynced_bytes: int
+
+
+class NodeHealth:
+    """Answers whether this node can serve clients, and what an operator should know of it."""
+
+    def __init__(
+        self,
+        storage: NodeStorage,
+        metadata: MetadataView[Any],
+        partitions: PartitionMonitor,
+        disk: DiskMonitor,
+        clock: AgreedClock,
+        alarms: FaultAlarms,
+    ) -> None:
+        self.on_check: list[Callable[[], None]] = []  # Called after each periodic check.
+        self.elections_won = 0  # Of groups with more than one voter.
+        self._storage, self._metadata, self._partitions = storage, metadata, partitions
+        self._disk, self._clock, self._alarms = disk, clock, alarms
+
+    async def check(self, elapsed_s: float) -> None:
+        await self._partitions.check(elapsed_s)
+        self._disk.check(elapsed_s)
+        self._clock.review()
+        for listener in self.on_check:
+            listener()
+
+    @property
+    def own_record(self) -> NodeRecord | None:
+        """This node as the registry has it, unless that tells of an earlier disk."""
+        identity = self._storage.identity
+        node = self._metadata.registry.nodes.get(identity.name)
+        return node if node and node.node_id == identity.node_id else None
+
+    # Partitions
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it has been without a metadata leader for longer than an election takes."""
+        return self._partitions.is_cut_off
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is cut off in the mode pause-minority."""
+        return self._partitions.is_paused
+
+    @property
+    def has_metadata_leader(self) -> bool:
+        return self._partitions.has_leader
+
+    @property
+    def pause_count(self) -> int:
+        return self._partitions.pauses
+
+    def unreachable_nodes(self) -> list[str]:
+        return self._partitions.unreachable()
+
+    async def partition_statuses(self) -> dict[str, PartitionStatus]:
+        """Of every node that answers in time, this one included."""
+        return await self._partitions.statuses()
+
+    # Faults
+
+    def working_nodes(self) -> list[str]:
+        """The reachable nodes whose disk answers."""
+        return self._alarms.working_nodes()
+
+    def is_working_voter(self, name: str) -> bool:
+        """Whether commits may wait for that node."""
+        node = self._metadata.registry.nodes.get(name)
+        return node is not None and node.role != NON_VOTER and name in self.working_nodes()
+
+    def fault_alarms(self, node: str) -> list[str]:
+        return self._alarms.of(node)
+
+    @property
+    def clock_skew_ms(self) -> int:
+        return self._clock.skew_ms
+
+    @property
+    def is_disk_hung(self) -> bool:
+        return self._disk.is_hung
+
+    def disk_usage(self) -> DiskUsage:
+        store, spool = self._storage.store, self._storage.spool
+        # A hung disk's backlog no longer grows, and waiting for it would be waiting for ever.
+        unsynced_bytes = 0 if self._disk.is_hung else store.pending_bytes
+        return DiskUsage(store.free_bytes(), store.is_full, unsynced_bytes + spool.pending_bytes)
+
+    @property
+    def sync_latencies(self) -> LatencyHistogram:
+        return self._storage.store.sync_latencies

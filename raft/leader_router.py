@@ -1,0 +1,126 @@
+"""Connects this node's clients and readers with each group's leader, wherever that is."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+import trio
+
+from raft.client import GroupClient
+from raft.machine import FIRST_VERSION, MachineCodec
+from raft.messages import (
+    ClientMessage,
+    ForwardedRequest,
+    LeaderAnnouncement,
+    LeaderResignation,
+    Message,
+    PushedNotice,
+    ReadIndexRequest,
+    ReadIndexResponse,
+    RequestsApplied,
+)
+from raft.outbox import PeerOutbox
+from raft.scheduler import BatchScheduler
+
+
+class KnownLeader(NamedTuple):
+    node: str
+    term: int
+
+
+class _PendingRead:
+    def __init__(self, group: int) -> None:
+        self.group = group
+        self.index = 0
+        self.answered = trio.Event()
+
+
+class LeaderRouter:
+    def __init__(
+        self,
+        node: str,
+        boot_id: int,
+        scheduler: BatchScheduler,
+        outbox: PeerOutbox,
+        receive_locally: Callable[[str, Message], None],
+    ) -> None:
+        self.node, self.boot_id, self.scheduler = node, boot_id, scheduler
+        self.version = FIRST_VERSION  # Of new requests: raised once every node can apply it.
+        self.leaders: dict[int, KnownLeader] = {}
+        self.clients: dict[int, GroupClient] = {}
+        self._outbox, self._receive_locally = outbox, receive_locally
+        self._reads: dict[int, _PendingRead] = {}
+        self._tokens = count(boot_id >> 1)  # A late answer to the last boot must match nothing.
+
+    def use_version(self, version: int) -> None:
+        self.version = version
+
+    def client(self, group: int, codec: MachineCodec) -> GroupClient:
+        """There is one per group and boot, since it numbers the node's requests."""
+        if group not in self.clients:
+            self.clients[group] = GroupClient(group, codec, self)
+        return self.clients[group]
+
+    def forget(self, group: int) -> None:
+        """The group has been deleted."""
+        self.leaders.pop(group, None)
+        if client := self.clients.pop(group, None):
+            client.close()
+
+    def send(self, node: str, message: Message, size_bytes: int = 0) -> None:
+        if node == self.node:
+            self._receive_locally(node, message)
+        else:
+            self._outbox.post(node, message, size_bytes)
+
+    def forward(self, group: int, request: bytes) -> None:
+        if leader := self.leaders.get(group):
+            self.send(leader.node, ForwardedRequest(group, leader.term, request), len(request))
+
+    async def read_index(self, group: int) -> int:
+        """An index that covers everything committed before this call. Waits for a leader."""
+        token = next(self._tokens)
+        read = self._reads[token] = _PendingRead(group)
+        try:
+            if leader := self.leaders.get(group):
+                self.send(leader.node, ReadIndexRequest(group, token))
+            await read.answered.wait()
+        finally:
+            del self._reads[token]
+        return read.index
+
+    # News about leaders
+
+    def on_leading(self, group: int, leader: KnownLeader) -> None:
+        known = self.leaders.get(group)
+        if known and known.term >= leader.term:
+            return
+        self.leaders[group] = leader
+        if client := self.clients.get(group):
+            client.resend()
+        for token, read in self._reads.items():
+            if read.group == group:
+                self.send(leader.node, ReadIndexRequest(group, token))
+
+    def on_resigned(self, group: int, leader: KnownLeader) -> None:
+        if self.leaders.get(group) == leader:
+            del self.leaders[group]
+
+    def on_link_down(self, node: str) -> None:
+        for group in [group for group, leader in self.leaders.items() if leader.node == node]:
+            del self.leaders[group]
+
+    def receive(self, sender: str, message: ClientMessage) -> None:
+        client = self.clients.get(message.group)
+        match message:
+            case PushedNotice(boot_id=self.boot_id) if client:
+                client.receive(message.number, client.codec.notice(message.notice))
+            case RequestsApplied(boot_id=self.boot_id) if client:
+                client.handled(message.sequence)
+            case ReadIndexResponse() if read := self._reads.get(message.token):
+                read.index = message.index
+                read.answered.set()
+            case LeaderAnnouncement():
+                self.on_leading(message.group, KnownLeader(sender, message.term))
+            case LeaderResignation():
+                self.on_resigned(message.group, KnownLeader(sender, message.term))

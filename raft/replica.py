@@ -1,0 +1,236 @@
+"""One replica at work: its log, its part in Raft and its machine."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+import trio
+from msgspec import Struct, msgpack
+
+from raft.compaction import LogCompactor
+from raft.config import Configuration
+from raft.core import RaftCore
+from raft.leader_router import KnownLeader, LeaderRouter
+from raft.leadership import Leadership
+from raft.machine import LEADER, MachineError, MachineType, Request, blaming_machine
+from raft.messages import (
+    AppendEntries,
+    ForwardedRequest,
+    LeaderAnnouncement,
+    LeaderResignation,
+    ReadIndexResponse,
+)
+from raft.notices import NoticeDispatcher
+from raft.outbox import PeerOutbox
+from raft.sessions import ReplicatedState
+from storage.entry import Snapshot
+from storage.log import ReplicaLog
+
+APPLY_BYTES_PER_TURN = 1 << 20
+BULKY_BYTES = 16 << 10  # Less than this, such as acks, may use the disk's reserve.
+SIT_OUT_S = 5.0  # Long enough for the leader to stop keeping its log for this replica.
+# While the wall clock is behind a group's time, that time runs this slowly, until the two meet.
+SLOW_MS_PER_S = 900
+
+WallClock = Callable[[], int]  # Milliseconds since 1970. It may jump either way.
+
+
+class ReplicaLabel(Struct, frozen=True):
+    """Stored with a replica when it is created."""
+
+    kind: str
+    founders: Configuration  # Empty in a replica that joins a group which already exists.
+
+
+class Replica:
+    def __init__(
+        self,
+        log: ReplicaLog,
+        label: ReplicaLabel,
+        kind: MachineType,
+        leader_router: LeaderRouter,
+        outbox: PeerOutbox,
+        clock: WallClock,
+        random: Random,
+    ) -> None:
+        self.id, self.log, self.kind_name = log.group, log, label.kind
+        self.machine = kind.create()
+        self.state = ReplicatedState(self.machine, kind.codec)
+        self.leadership: Leadership | None = None  # The leadership that has been announced.
+        self.abandoned_at = 0  # So that a stalled log does not fill with the same decree.
+        snapshot = log.read_snapshot()
+        config = self._restore(snapshot) if snapshot else label.founders
+        self.core = RaftCore(leader_router.node, log, config, outbox, random)
+        self.compactor = LogCompactor(log, self.core, self.state)
+        self.notices = NoticeDispatcher(
+            self.id, self.state, self.operations_at, leader_router, outbox
+        )
+        self._kind, self._clock = kind, clock
+        self._leader_router, self._outbox = leader_router, outbox
+        self._leadership_term = 0
+        self._elected_at = 0.0
+        self._read_at: dict[str, float] = {}
+        self._keeps_following = False
+        self._was_down = log.last_index > 0
+        self._sits_out_until: float | None = None
+        self._known_time = 0, trio.current_time()
+        self._held_requests: list[bytes] = []
+
+    @property
+    def is_established(self) -> bool:
+        """Whether it leads, and its machine has everything that earlier leaders committed."""
+        return self.leadership is not None and self.state.index >= self.leadership.first_index
+
+    @property
+    def resumes_after_downtime(self) -> bool:
+        """Whether the whole group was down with this node, and has had no leader since."""
+        return self._was_down and len(self.core.config.members) == 1
+
+    def operations_at(self, index: int) -> list[Any]:
+        entry = self.log.entry(index)
+        return [] if entry.marked else self._kind.codec.request(entry.data).operations
+
+    def now_ms(self) -> int:
+        """The time that an entry would get. It moves on even after a clock has been set back."""
+        now_s, (known_ms, known_at_s) = trio.current_time(), self._known_time
+        reckoned_ms = known_ms + int((now_s - known_at_s) * SLOW_MS_PER_S)
+        now_ms = max(self._clock(), self.state.time_ms, reckoned_ms)
+        if now_ms > reckoned_ms:
+            self._known_time = now_ms, now_s
+        return now_ms
+
+    def suspend(self, is_suspended: bool, keeps_following: bool) -> None:
+        """A suspended replica does not lead. Unless it keeps following, it takes no entries."""
+        self.core.suspend(is_suspended)
+        self._keeps_following = keeps_following
+        if client := self._leader_router.clients.get(self.id):
+            client.nudge()
+
+    @property
+    def is_falling_behind(self) -> bool:
+        """Whether it refuses entries, because its disk is hung or full."""
+        if self.core.is_suspended and not self._keeps_following:
+            return True
+        return self._sits_out_until is not None and trio.current_time() < self._sits_out_until
+
+    def declines(self, append: AppendEntries) -> bool:
+        """A backlog that does not fit would block the WAL, and with it whatever frees space."""
+        if self.is_falling_behind:
+            return True
+        if not append.entries or append.entries[0].index > append.commit_index:
+            return False
+        size_bytes = sum([len(entry.data) for entry in append.entries])
+        if size_bytes < BULKY_BYTES or self.log.has_room_for(size_bytes):
+            return False
+        self._sits_out_until = trio.current_time() + SIT_OUT_S
+        if client := self._leader_router.clients.get(self.id):
+            client.nudge()
+        return True
+
+    def may_wait_for_sync(self, append: AppendEntries) -> bool:
+        """Whether all that `append` calls for can be done after the sync that is on its way."""
+        if append.probe or self.leadership or self.log.synced_index == self.log.last_index:
+            return False
+        is_awaited = self._kind.read_locally or self.id in self._leader_router.clients
+        return not is_awaited or self.state.index >= self.core.commit_index
+
+    # Reads
+
+    def begin_read(self, node: str, token: int) -> None:
+        if self.core.leadership:
+            self._read_at[node] = trio.current_time()
+            self.core.leadership.begin_read(node, token, self.core.commit_index)
+
+    def last_read_at(self, node: str) -> float:
+        """When `node` last asked for a read index, at the latest, of this or an earlier leader."""
+        return max(self._elected_at, self._read_at.get(node, self._elected_at))
+
+    # Proposals
+
+    def accept(self, forward: ForwardedRequest) -> None:
+        """A request for another term is dropped: its client resends when it hears of this one."""
+        if self.core.leadership and forward.term == self.log.term:
+            self._held_requests.append(forward.request)
+
+    def propose_as_leader(
+        self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
+    ) -> None:
+        """Propose as leader, outside any session. Lost with the leadership, and never answered."""
+        request = Request(self._leader_router.version, LEADER, 0, 0, 0, list(operations), abandoned)
+        self.accept(ForwardedRequest(self.id, self.log.term, msgpack.encode(request)))
+
+    def _propose(self, leadership: Leadership) -> None:
+        if self._held_requests and leadership.successor is None:
+            time_ms = self.now_ms()
+            for request in self._held_requests:
+                self.core.propose(request, time_ms)
+            self._held_requests.clear()
+
+    # One turn
+
+    def advance(self, on_elected: Callable[["Replica"], None]) -> None:
+        core = self.core
+        core.advance()
+        if core.leadership is not self.leadership:
+            self.end_leadership()
+            if core.leadership:
+                on_elected(self)
+                self._was_down = False
+                self._begin_leadership(core.leadership)
+        if self._was_down and len(core.config.members) > 1:
+            self._was_down = False  # The group outlived the restart, on its other replicas.
+        if self.state.index < core.commit_index:
+            self._apply()
+        leadership = core.leadership
+        if leadership:
+            self._propose(leadership)
+            everyone = self._kind.read_locally
+            core.replicate(leadership.followers if everyone else self.state.addressed)
+            for read in leadership.take_confirmed_reads():
+                self._leader_router.send(
+                    read.node, ReadIndexResponse(self.id, read.token, read.log_index)
+                )
+        if self.state.addressed:
+            self.notices.serve(leadership)
+
+    def _apply(self) -> None:
+        state, commit_index = self.state, self.core.commit_index
+        budget_bytes = APPLY_BYTES_PER_TURN
+        while state.index < commit_index and budget_bytes > 0:
+            entry = self.log.entry(state.index + 1)
+            budget_bytes -= len(entry.data) + 1000  # Small entries cost time too.
+            try:
+                state.apply(entry)
+            except Exception as error:
+                raise MachineError(f"entry {entry.index} cannot be applied: {error!r}") from error
+
+    def install(self, snapshot: Snapshot) -> None:
+        """The log has just been replaced by the leader's snapshot."""
+        self.core.rebase(self._restore(snapshot))
+
+    def _restore(self, snapshot: Snapshot) -> Configuration:
+        with blaming_machine("restore a snapshot"):
+            return self.state.restore(snapshot)
+
+    def _begin_leadership(self, leadership: Leadership) -> None:
+        self.leadership, self._leadership_term = leadership, self.log.term
+        self._elected_at = trio.current_time()
+        for node in self.state.sessions:
+            self.notices.start_over(node)
+        self._outbox.broadcast(LeaderAnnouncement(self.id, self._leadership_term))
+        self._leader_router.on_leading(self.id, KnownLeader(self.core.node, self._leadership_term))
+
+    def end_leadership(self) -> None:
+        if self.leadership:
+            self.leadership = None
+            self._held_requests.clear()
+            self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
+            self._leader_router.on_resigned(
+                self.id, KnownLeader(self.core.node, self._leadership_term)
+            )
+
+    def on_link_up(self, node: str) -> None:
+        self.core.on_link_up(node)
+        if self.leadership:
+            self._outbox.post(node, LeaderAnnouncement(self.id, self._leadership_term))
+            self.notices.start_over(node)

@@ -1,0 +1,41 @@
+"""The parts of one store that its replicas and its maintenance have in common."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec import Struct
+from structlog.typing import FilteringBoundLogger
+
+from storage.cache import EntryCache, LogFileReader
+from storage.disk import Worker
+from storage.limits import StorageLimits
+from storage.records import Segment, SnapshotFile
+from storage.segments import SegmentFiles
+from storage.space import ObsoleteFileRemover, ReservedSpace
+from storage.wal import Wal
+
+
+class StoreContext(Struct, kw_only=True):
+    limits: StorageLimits
+    log: FilteringBoundLogger
+    files: SegmentFiles
+    file_numbers: Iterator[int]  # An `itertools.count`, so the worker may draw from it too.
+    worker: Worker  # For all but the WAL.
+    wal: Wal
+    cache: EntryCache
+    reader: LogFileReader
+    remover: ObsoleteFileRemover
+    reserve: ReservedSpace
+    changed: dict[int, None]  # The groups that the next checkpoint must look at.
+    review: Callable[[int], None]  # Asks maintenance to look at a group soon.
+
+    def free_bytes(self) -> int:
+        return self.files.disk.free_bytes(self.files.directory)
+
+    def spare_bytes(self) -> int:
+        """Free space, less what the ballast has lent."""
+        lent_bytes = self.reserve.size_bytes if self.reserve.is_missing else 0
+        return max(0, self.free_bytes() - lent_bytes)
+
+    def retire(self, unneeded: Iterable[Segment | SnapshotFile]) -> None:
+        """Remove files once all that is queued now, including the reason, is durable."""
+        self.remover.remove_after(self.wal.last_ticket, map(self.files.path, unneeded))

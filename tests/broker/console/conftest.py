@@ -1,0 +1,104 @@
+"""One three-node cluster and one headless Chromium for all these tests."""
+
+import shutil
+import uuid
+from contextlib import contextmanager
+
+import pytest
+
+from chaos.clusters.processes import process_cluster
+from tests.broker.console.support import Console
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+PATIENCE_MS = 20_000
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    with process_cluster() as started:
+        yield started
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.nodes[0]
+
+
+@pytest.fixture
+def name():
+    return f"t-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def declare(node):
+    """declare(name, kind, arguments) makes a queue, and returns its path in the API."""
+
+    def declare_queue(name, kind="classic", arguments=None):
+        path = f"queues/%2F/{name}"
+        node.api("PUT", path, {"arguments": {"x-queue-type": kind, **(arguments or {})}})
+        return path
+
+    return declare_queue
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    executable = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if executable is None:
+        pytest.skip(f"none of {', '.join(BROWSERS)} is on PATH")
+    playwright.expect.set_options(timeout=PATIENCE_MS)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=executable, args=QUIET)
+
+
+@contextmanager
+def new_tab(browser, node):
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE_MS)
+        yield Console(context.new_page(), node.http_url)
+
+
+def signed_in(tab):
+    tab.open()
+    tab.sign_in("guest", "guest")
+    tab.button("Sign out").wait_for()
+    return tab
+
+
+@pytest.fixture
+def visitor(browser, node):
+    """A tab that has not signed in."""
+    with new_tab(browser, node) as tab:
+        yield tab
+    assert tab.take_problems() == []
+
+
+@pytest.fixture
+def own_console(visitor):
+    """For a test that leaves its tab unfit for the next."""
+    return signed_in(visitor)
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser, cluster):
+    with new_tab(browser, cluster.nodes[0]) as tab:
+        yield signed_in(tab)
+
+
+@pytest.fixture
+def console(shared_tab):
+    """Opening a tab takes longer than most tests, so they share one."""
+    yield shared_tab
+    shared_tab.page.keyboard.press("Escape")
+    shared_tab.open("no-such-page")
+    shared_tab.page.get_by_text("There is no page at this address.").wait_for()
+    assert shared_tab.take_problems() == []

@@ -1,0 +1,151 @@
+"""A real node that serves TLS to other machines, and plain text only at another address."""
+
+import asyncio
+import socket
+import ssl
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import h2.config
+import h2.connection
+import h2.events
+import pika
+import pytest
+import requests
+import rstream
+
+from broker.cli.api import Api
+from chaos.clusters.base import wait_for
+from chaos.clusters.processes import leveret_nodes, loopback_hosts
+from tests.broker.transport.conftest import Authority
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(scope="module")
+def node(authority):
+    (node,) = leveret_nodes(authority.directory, loopback_hosts(1))
+    (node.public,) = loopback_hosts(1)
+    authority.issue_server(node.public)
+    node.command += [f"--tls-cert={authority.cert_file}", f"--tls-key={authority.key_file}"]
+    node.command += [f"--tls-ca={authority.ca_file}", "--tls-login-from=common-name"]
+    node.command += [f"--bind={node.public}", f"--plain-bind={node.host}"]
+    node.command += [f"--stream-advertised-host={node.public}"]
+    node.start()
+    try:
+        node.wait_ready()
+        yield node
+        assert node.terminate() == 0 and "Traceback" not in node.log()
+    finally:
+        node.kill()
+
+
+@pytest.fixture
+def api(node, authority):
+    return Api(f"https://{node.public}:15671", {}, str(authority.ca_file), None)
+
+
+def connect(node, context, **options):
+    tls = pika.SSLOptions(context, node.public)
+    parameters = pika.ConnectionParameters(node.public, 5671, ssl_options=tls, **options)
+    return pika.BlockingConnection(parameters)
+
+
+def status_over_h2(stream, path):
+    client = h2.connection.H2Connection(h2.config.H2Configuration(validate_outbound_headers=False))
+    client.initiate_connection()
+    headers = {":method": "GET", ":scheme": "https", ":authority": "localhost", ":path": path}
+    client.send_headers(1, list(headers.items()), end_stream=True)
+    stream.sendall(client.data_to_send())
+    while data := stream.recv(65536):
+        for event in client.receive_data(data):
+            if isinstance(event, h2.events.ResponseReceived):
+                return dict(event.headers)[b":status"]
+    return None
+
+
+def test_a_large_message_makes_the_round_trip(node, authority):
+    body = bytes(range(256)) * 40_000
+    with connect(node, authority.client()) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        channel.queue_declare("large", durable=True)
+        channel.basic_publish("", "large", body)
+        assert channel.basic_get("large")[2] == body
+
+
+def test_a_certificate_logs_its_user_in_and_nobody_else(node, authority, api):
+    api.call("PUT", "users/ann", {"password_hash": "", "tags": ""})
+    api.call("PUT", "permissions/%2F/ann", dict.fromkeys(("configure", "write", "read"), ".*"))
+    external = {"credentials": pika.credentials.ExternalCredentials()}
+    with connect(node, authority.client("ann"), **external):
+        (shown,) = (each for each in api.get("connections") if each["user"] == "ann")
+        assert (shown["ssl"], shown["auth_mechanism"]) == (True, "EXTERNAL")
+        assert shown["peer_cert_subject"].startswith("CN=ann")
+
+    with pytest.raises(pika.exceptions.ProbableAuthenticationError):
+        connect(node, authority.client("bob"), **external)
+    with pytest.raises(pika.exceptions.AuthenticationError):
+        connect(node, authority.client(), **external)
+    with pytest.raises(pika.exceptions.ProbableAuthenticationError):
+        connect(node, authority.client(), credentials=pika.PlainCredentials("ann", ""))
+
+
+def test_a_stream_client_logs_in_by_certificate_and_is_sent_to_the_tls_port(node, authority, api):
+    api.call("PUT", "users/cat", {"password_hash": "", "tags": ""})
+    api.call("PUT", "permissions/%2F/cat", dict.fromkeys(("configure", "write", "read"), ".*"))
+
+    async def publish():
+        login = {"username": "", "password": "", "ssl_context": authority.client("cat")}
+        login["sasl_configuration_mechanism"] = rstream.SlasMechanism.MechanismExternal
+        async with rstream.Producer(node.public, 5551, **login) as producer:
+            await producer.create_stream("secrets")
+            await producer.send_wait("secrets", rstream.AMQPMessage(body=b"psst"))
+            return api.get("stream/connections")
+
+    shown = {(c["user"], c["ssl"], c["auth_mechanism"], c["port"]) for c in asyncio.run(publish())}
+    assert shown == {("cat", True, "EXTERNAL", 5551)}
+    assert api.get("queues/%2F/secrets")["messages"] == 1
+
+
+def test_only_tls_is_public(node, api):
+    listeners = {e["protocol"]: e["ip_address"] for e in api.get("overview")["listeners"]}
+    assert listeners["amqp/ssl"] == listeners["https"] == node.public != listeners["amqp"]
+    for port in (5672, 15672):
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((node.public, port))
+
+
+def test_https_speaks_h2_and_outlives_bad_requests(node, authority):
+    context = authority.client()
+    context.set_alpn_protocols(["h2"])
+
+    def get(path):
+        plain = socket.create_connection((node.public, 15671), timeout=10)
+        with context.wrap_socket(plain, server_hostname=node.public) as stream:
+            assert stream.selected_alpn_protocol() == "h2"
+            return status_over_h2(stream, path)
+
+    with pytest.raises(requests.ConnectionError):
+        requests.get(f"http://{node.public}:15671/", timeout=10)
+    with suppress(ConnectionError):
+        assert get("/api/queues/\N{SNOWMAN}") != b"200"
+    assert get("/api/health/checks/ready-to-serve-clients") == b"200"
+
+
+def test_a_renewed_certificate_is_served_and_open_connections_stay(node, authority, api):
+    def served(port):
+        return ssl.get_server_certificate((node.public, port), timeout=10)
+
+    assert api.get("health/checks/certificate-expiration/1/months") == {"status": "ok"}
+    with connect(node, authority.client()) as connection:
+        authority.issue_server(node.public, not_after=datetime.now(UTC) + timedelta(days=10))
+        renewed = authority.cert_file.read_text()
+        wait_for(lambda: served(5671) == served(15671) == renewed, "the new certificate")
+        connection.channel().queue_declare("still-here", durable=True)
+    assert api.get("health/checks/certificate-expiration/1/weeks") == {"status": "ok"}
+    with pytest.raises(Exception, match="the TLS certificate is valid until"):
+        api.get("health/checks/certificate-expiration/1/months")
