@@ -1,0 +1,111 @@
+"""The same requests in each protocol. A refusal raises `Refused`, with that protocol's code."""
+
+import re
+from contextlib import asynccontextmanager
+
+from broker.formats.stream_entries import entry_of
+from broker.protocols.stream import wire
+from broker.protocols.stream.wire import CommandKey
+from chaos.client import ConnectionLost, connect
+from chaos.sim import errands
+from chaos.sim.node import CLIENTS_IP
+from chaos.stream_client import publish_frame
+from tests.broker.http.support import Api
+
+NO_ANSWER = 0
+
+
+class Refused(Exception):
+    @property
+    def code(self):
+        return self.args[0]
+
+
+@asynccontextmanager
+async def refusals(connecting):
+    try:
+        async with connecting as client:
+            yield client
+    except ConnectionLost as loss:
+        in_handshake = re.search(r"ByBroker: \((\d+)\)", str(loss))  # pika gives only the text.
+        raise Refused(int(in_handshake[1]) if in_handshake else loss.reply_code) from loss
+
+
+class Amqp091:
+    def __init__(self, cluster, login):
+        network, address = cluster.network.host(CLIENTS_IP), cluster.nodes[0].amqp_address
+        self.connect = lambda: refusals(connect(network, address, login))
+
+    async def declare(self, stream, max_age="1D"):
+        async with self.connect() as client:
+            await errands.declare(client, stream, "stream", {"max_age": max_age})
+
+    async def delete(self, stream):
+        async with self.connect() as client:
+            await client.call(client.channel.queue_delete, stream)
+
+    async def publish(self, stream, body=b"m"):
+        async with self.connect() as client:
+            publisher = await errands.Publisher.on(client)
+            publisher.send(stream, body)
+            await publisher.confirmed()
+
+    async def read(self, stream):
+        async with self.connect() as client:
+            from_first = {"x-stream-offset": "first"}
+            await (await errands.Consumer.on(client, stream, 1, arguments=from_first)).received(1)
+
+
+class StreamProtocol:
+    def __init__(self, cluster, login):
+        self.connect = lambda: refusals(cluster.nodes[0].stream_client(login=login))
+
+    async def declare(self, stream, max_age="1D"):
+        async with self.connect() as client:
+            await client.request(
+                CommandKey.CREATE, wire.text(stream), wire.table({"max-age": max_age})
+            )
+
+    async def delete(self, stream):
+        async with self.connect() as client:
+            await client.request(CommandKey.DELETE, wire.text(stream))
+
+    async def publish(self, stream, body=b"m"):
+        async with self.connect() as client:
+            await client.declare_publisher(0, stream)
+            client.send(publish_frame(0, [(1, entry_of(body))]))
+            await client.until(lambda: client.confirmed, "the confirm")
+
+    async def read(self, stream):
+        async with self.connect() as client:
+            await client.subscribe(0, stream)
+            await client.until(lambda: client.received, "a message")
+
+
+class Http:
+    def __init__(self, cluster, login):
+        self._api, self._login = Api(cluster.nodes[0]), login
+
+    async def _request(self, method, path, body=None):
+        answer = await self._api(method, path, body, auth=self._login)
+        if answer.status >= 300:
+            raise Refused(answer.status)
+        return answer
+
+    async def declare(self, stream, max_age="1D"):
+        body = {"type": "stream", "arguments": {"x-max-age": max_age}}
+        await self._request("PUT", f"queues/%2F/{stream}", body)
+
+    async def delete(self, stream):
+        await self._request("DELETE", f"queues/%2F/{stream}")
+
+    async def publish(self, stream, body=b"m"):
+        message = {"routing_key": stream, "payload": body.decode()}
+        answer = await self._request("POST", "exchanges/%2F/amq.default/publish", message)
+        assert answer.json == {"routed": True}
+
+    async def read(self, stream):
+        assert (await self._request("GET", f"queues/%2F/{stream}/messages")).json
+
+
+FRONT_ENDS = (Amqp091, StreamProtocol, Http)
