@@ -15,7 +15,7 @@ from chaos.clusters.base import Cluster, Node
 from chaos.clusters.shims import Hang, HangingDisk
 from chaos.drills.drill import Drill, describe, planned_nodes
 from chaos.drills.probe import STALL_S, publish
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from cluster.network import LocalNetwork
 from storage.limits import MIB
 

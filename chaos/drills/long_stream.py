@@ -10,7 +10,7 @@ from chaos.bench.programs import amqpload
 from chaos.client import connect
 from chaos.clusters.processes import ProcessNode
 from chaos.drills.drill import Drill, planned_nodes
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from cluster.network import LocalNetwork
 from storage.limits import KIB, MIB
 

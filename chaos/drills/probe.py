@@ -8,7 +8,7 @@ import trio
 
 from chaos.client import ConnectionLost, connect
 from chaos.clusters.base import Node
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from cluster.network import LocalNetwork
 
 PAUSE_S = 0.02

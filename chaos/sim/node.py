@@ -15,7 +15,7 @@ from broker.node.node import Node
 from broker.node.settings import Settings
 from broker.node.wiring import NodeWiring
 from chaos.client import Client, Login, connect, connect_as
-from chaos.sim import errands
+from chaos.sim import clients
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.runtime import Freezer
@@ -274,7 +274,7 @@ class SimulatedNode:
     async def declare(self, queue: str, kind: str = "quorum", **arguments: object) -> None:
         """A durable queue. `max_length=5` stands for the argument `x-max-length`."""
         async with self.client() as client:
-            await errands.declare(client, queue, kind, arguments)
+            await clients.declare(client, queue, kind, arguments)
 
     async def delete(self, queue: str) -> None:
         async with self.client() as client:
@@ -283,14 +283,14 @@ class SimulatedNode:
     async def publish(self, queue: str, *bodies: bytes, **properties: Any) -> None:
         """Return once all are confirmed. They are persistent unless `properties` say otherwise."""
         async with self.client() as client:
-            publisher = await errands.Publisher.on(client)
+            publisher = await clients.Publisher.on(client)
             publisher.send(queue, *bodies, **properties)
             await publisher.confirmed()
 
     async def drain(self, queue: str) -> list[bytes]:
         """Get and acknowledge all that the queue has ready."""
         async with self.client() as client:
-            return await errands.drain(client, queue)
+            return await clients.drain(client, queue)
 
 
 def _leaves(error: Exception) -> Iterator[Exception]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from chaos.client import Client, ConnectionLost
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.health import missing_copies
 from chaos.sim.nemesis import Nemesis
 from chaos.sim.node import SimulatedNode

@@ -12,7 +12,7 @@ from chaos import checkers
 from chaos.checkers import Checker, Violation
 from chaos.client import Client
 from chaos.history import Acked, Confirmed, Delivered, Event, History, Nacked, Published, select
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.workloads.base import Stage
 
 SHORTEST_TTL_MS = 300  # Policies may lower a queue's TTL, but not below this.

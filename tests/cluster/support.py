@@ -9,8 +9,8 @@ import trio
 from broker.catalog.changes import DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
+from chaos.sim.clients import Publisher
 from chaos.sim.cluster import CLUSTER_PORT, LOGIN
-from chaos.sim.errands import Publisher
 from chaos.sim.health import missing_copies
 from cluster.network import Address
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from chaos.history import Confirmed, select
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from chaos.trial import run_trial
 from chaos.workloads.traffic import Traffic

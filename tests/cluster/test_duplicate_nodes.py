@@ -5,8 +5,8 @@ from copy import deepcopy
 import pytest
 import trio
 
+from chaos.sim.clients import Publisher
 from chaos.sim.cluster import CLUSTER_PORT
-from chaos.sim.errands import Publisher
 from chaos.sim.story import story
 from cluster.network import Address
 from tests.sim.support import record_of

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
 from tests.sim.support import cast, healed, numbered

@@ -9,7 +9,7 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from tests.sim.support import record_of, rot
 

@@ -7,8 +7,8 @@ import trio
 from msgspec.structs import replace
 
 from broker.node.recovery import recover
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import CLUSTER_PORT, DATA_DIR
-from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.health import loose_ends
 from chaos.sim.story import story
 from cluster.network import Address

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from cluster.partitions import MODES
 from cluster.registry import METADATA_GROUP

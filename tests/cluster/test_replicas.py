@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import trio
 
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
 from tests.cluster.support import (

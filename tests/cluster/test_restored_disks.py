@@ -7,8 +7,8 @@ import trio
 
 from broker.node.recovery import recover
 from chaos.client import ConnectionLost
+from chaos.sim.clients import Publisher
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.errands import Publisher
 from chaos.sim.story import story
 from cluster.alarms import LOG_CONFLICT
 from cluster.sync_marks import REMEMBERED_BOOTS, Boot, BootHistory, SyncMark

@@ -7,7 +7,7 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from cluster.leases import LEASE_S
 from cluster.registry import METADATA_GROUP

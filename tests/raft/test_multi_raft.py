@@ -2,7 +2,7 @@
 
 import trio
 
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from raft.progress import WINDOW_APPENDS
 from tests.raft.multi_raft_support import QUEUE, caught_up, orders, start_with_queue

@@ -5,7 +5,7 @@ import errno
 import pytest
 import trio
 
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from tests.raft.multi_raft_support import (
     QUEUE,

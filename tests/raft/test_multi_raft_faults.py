@@ -3,7 +3,7 @@
 import pytest
 
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from raft.machine import MACHINE_VERSION
 from raft.messages import PushedNotice

@@ -1,6 +1,6 @@
 """Deliveries to a node that has no replica."""
 
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from storage.limits import KIB
 from tests.raft.multi_raft_support import QUEUE

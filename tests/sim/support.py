@@ -1,7 +1,7 @@
 import trio
 
+from chaos.sim.clients import Consumer
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.errands import Consumer
 from chaos.sim.health import loose_ends
 from storage.limits import KIB, StorageLimits
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from broker.core.flow_control import CONNECTION_UNCONFIRMED_BYTES
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
 from raft.multi_raft import ABANDON_AFTER_S

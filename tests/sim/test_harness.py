@@ -5,7 +5,7 @@ import trio
 
 from chaos.sim.auditor import Auditor
 from chaos.sim.backstage import SimulatedBackstage
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.nemesis import Nemesis
 from chaos.sim.story import story
 

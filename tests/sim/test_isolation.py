@@ -3,7 +3,7 @@
 import trio
 
 from broker.queues.fifo.machine import QueueMachine
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from raft.progress import WINDOW_BYTES
 from raft.replica import APPLY_BYTES_PER_TURN, MachineError, Replica

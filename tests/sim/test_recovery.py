@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from chaos.client import ConnectionLost
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from storage.errors import SyncError
 from storage.inspection import inspect

@@ -6,8 +6,8 @@ from pathlib import Path
 import trio
 
 from broker.formats.stream_entries import entry_of
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from chaos.stream_client import publish_frame, sub_batch
 from storage import files

@@ -7,7 +7,7 @@ from broker.formats.stream_entries import entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey
 from chaos.client import ConnectionLost, connect
-from chaos.sim import errands
+from chaos.sim import clients
 from chaos.sim.node import CLIENTS_IP
 from chaos.stream_client import publish_frame
 from tests.broker.http.support import Api
@@ -38,7 +38,7 @@ class Amqp091:
 
     async def declare(self, stream, max_age="1D"):
         async with self.connect() as client:
-            await errands.declare(client, stream, "stream", {"max_age": max_age})
+            await clients.declare(client, stream, "stream", {"max_age": max_age})
 
     async def delete(self, stream):
         async with self.connect() as client:
@@ -46,14 +46,14 @@ class Amqp091:
 
     async def publish(self, stream, body=b"m"):
         async with self.connect() as client:
-            publisher = await errands.Publisher.on(client)
+            publisher = await clients.Publisher.on(client)
             publisher.send(stream, body)
             await publisher.confirmed()
 
     async def read(self, stream):
         async with self.connect() as client:
             from_first = {"x-stream-offset": "first"}
-            await (await errands.Consumer.on(client, stream, 1, arguments=from_first)).received(1)
+            await (await clients.Consumer.on(client, stream, 1, arguments=from_first)).received(1)
 
 
 class StreamProtocol:

@@ -10,7 +10,7 @@ from broker.auth.passwords import new_user
 from broker.catalog import changes
 from broker.catalog.records import Permission, TopicPermission
 from chaos.client import ConnectionLost, Login, connect
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.node import CLIENTS_IP
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import change, declare_exchange, fetch, refusal

@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import fetch, refusal, set_policy
 

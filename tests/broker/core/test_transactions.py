@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import fetch, to
 

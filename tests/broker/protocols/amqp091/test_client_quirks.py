@@ -2,7 +2,7 @@
 
 import pika.data
 
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import refusal
 

@@ -5,7 +5,7 @@ import pytest
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, ResponseCode
 from broker.queues.stream.rules import LONGEST_INTERVAL_MS
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from tests.cluster.support import api
 

@@ -7,7 +7,7 @@ from broker.formats.amqp10_mapping import APPLICATION, FromAmqp10
 from broker.formats.stream_entries import CODECS, SUB_BATCH, entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, OffsetType
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from chaos.stream_client import publish_frame, sub_batch
 from tests.broker.protocols.stream.support import data, numbered, read, send, with_stream, write

@@ -6,7 +6,7 @@ from broker.catalog.changes import DeletePolicy, PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from chaos.client import ConnectionLost
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 
 
 def to(queue):

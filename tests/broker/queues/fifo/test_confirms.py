@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from broker.queues.fifo.operations import Close
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from cluster.metadata import MarkGroupLost
 from tests.broker.http.support import Api

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from chaos.history import Delivered
-from chaos.sim.errands import Consumer, Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from chaos.workloads.journeys import Embargoed, nothing_comes_early
 from tests.broker.queues.fifo.support import declare_exchange, refusal, to, without_majority

@@ -11,7 +11,7 @@ from broker.model.errors import (
 from broker.queues.arguments import check_declaration
 from broker.queues.fifo.precedence import rules_of
 from broker.queues.fifo.rules import RetryRule
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import declare_exchange, fetch, set_policy, to
 

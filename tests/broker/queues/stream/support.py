@@ -1,5 +1,5 @@
 from broker.queues.stream.handle import StreamHandle
-from chaos.sim.errands import Consumer
+from chaos.sim.clients import Consumer
 from storage.limits import KIB, StorageLimits
 
 FIRST = {"x-stream-offset": "first"}

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from broker.cli.plan import plan
 from broker.queues.stream.rules import StreamRules
 from broker.queues.stream.sizing import plan_for
-from chaos.sim.errands import Publisher
+from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from tests.broker.queues.stream.support import SMALL_STORE
 

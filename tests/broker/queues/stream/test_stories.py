@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from broker.queues.stream import compaction
 from chaos.client import ConnectionLost
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.errands import Consumer, Publisher
 from chaos.sim.story import story
 from tests.broker.queues.stream.support import (
     FIRST,
