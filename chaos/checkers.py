@@ -1,4 +1,4 @@
-"""The guarantees, each as a pure function from a history to the places where it was broken."""
+"""The checkers. Each is a pure function that finds violations of one guarantee in a history."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -20,18 +20,20 @@ from chaos.history import (
 
 
 class Violation(NamedTuple):
+    """One breach of a guarantee: when it happened, and a description."""
+
     at_s: float
     what: str
 
 
 Checker = Callable[[History], Iterator[Violation]]
 
-# A fault may force a connection shut (320), hide a queue (404), or exhaust time or room (506, 541).
-_EXCUSABLE_REPLY_CODES = (0, 320, 404, 506, 541)
+# A fault may close a connection (320), hide a queue (404), or use up time or space (506, 541).
+_FAULT_REPLY_CODES = (0, 320, 404, 506, 541)
 
 
 def nothing_confirmed_is_lost(history: History) -> Iterator[Violation]:
-    """A confirmed message keeps coming until a consumer acknowledges it."""
+    """A confirmed message is delivered until a consumer acknowledges it."""
     published = _by_digest(history)
     delivered = {event.digest for event in select(history, Delivered)}
     acked = {event.digest for event in select(history, Acked)}
@@ -90,7 +92,7 @@ def deleted_messages_stay_deleted(history: History) -> Iterator[Violation]:
     """
     published = _by_digest(history)
     held: dict[str, set[str]] = {}
-    condemned: dict[str, set[str]] = {}
+    being_deleted: dict[str, set[str]] = {}
     gone: set[str] = set()
     for event in history:
         match event:
@@ -99,9 +101,9 @@ def deleted_messages_stay_deleted(history: History) -> Iterator[Violation]:
             case Confirmed(digest) | Delivered(digest) if digest in published:
                 held.setdefault(published[digest].queue, set()).add(digest)
             case Deleting(queue):
-                condemned.setdefault(queue, set()).update(held.pop(queue, ()))
+                being_deleted.setdefault(queue, set()).update(held.pop(queue, ()))
             case Deleted(queue):
-                gone.update(condemned.pop(queue, ()))
+                gone.update(being_deleted.pop(queue, ()))
 
 
 def the_broker_keeps_to_the_protocol(history: History) -> Iterator[Violation]:
@@ -110,20 +112,20 @@ def the_broker_keeps_to_the_protocol(history: History) -> Iterator[Violation]:
         match event:
             case Misbehaved(client, what):
                 yield Violation(event.at_s, f"{client}: {what}")
-            case Disconnected(client, reason, code) if code not in _EXCUSABLE_REPLY_CODES:
+            case Disconnected(client, reason, code) if code not in _FAULT_REPLY_CODES:
                 yield Violation(event.at_s, f"{client} was refused: {reason}")
 
 
 def work_resumes_after_the_faults(history: History) -> Iterator[Violation]:
     """Once the faults stop, new messages are confirmed and all work gets finished."""
-    calm = next(select(history, Calm), None)
-    if calm is None:
+    faults_ended = next(select(history, Calm), None)
+    if faults_ended is None:
         yield Violation(history[-1].at_s if history else 0, "the faults never stopped")
         return
-    afterwards = history[history.index(calm) :]
+    afterwards = history[history.index(faults_ended) :]
     fresh = _by_digest(afterwards)
     if not any(confirm.digest in fresh for confirm in select(afterwards, Confirmed)):
-        yield Violation(calm.at_s, "nothing that was sent after the faults was confirmed")
+        yield Violation(faults_ended.at_s, "nothing that was sent after the faults was confirmed")
     elif next(select(afterwards, Finished), None) is None:
         yield Violation(history[-1].at_s, "clients were still waiting when time ran out")
 

@@ -20,6 +20,8 @@ _HEARTBEAT_S = 10
 
 
 class Login(NamedTuple):
+    """A user's name and password."""
+
     user: str
     password: str
 
@@ -36,7 +38,7 @@ class ConnectionLost(Exception):
 
 
 class BaseClient(ABC):
-    """How a client waits, in any protocol."""
+    """Lets a client of any protocol wait for replies, and notice a stalled or lost connection."""
 
     def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
         self._stall_s = stall_s
@@ -54,7 +56,7 @@ class BaseClient(ABC):
     def _flush(self) -> None: ...
 
     async def until(self, condition: Callable[[], object], what: str) -> None:
-        """Wait for something that the broker owes, and give up on the connection if it stalls."""
+        """Wait for `condition`. Raises ConnectionLost if that takes longer than `stall_s`."""
         await self.pause(self._stall_s, condition)
         if not condition():
             raise ConnectionLost(f"waited {self._stall_s:g} s for {what}")
@@ -76,9 +78,10 @@ C = TypeVar("C", bound=BaseClient)
 
 
 class Client(BaseClient):
-    """One connection with one channel. Use `channel` as in pika, then wait with these methods.
+    """An AMQP 0-9-1 client with one connection and one channel.
 
-    Output gathers until the next wait. Each wait raises ConnectionLost once the channel is gone.
+    Use `channel` as in pika, then wait with these methods. Output is buffered until the next wait.
+    Each wait raises ConnectionLost once the channel has closed.
     """
 
     channel: Channel
@@ -110,7 +113,7 @@ class Client(BaseClient):
         return not self._was_empty
 
     async def close(self) -> None:
-        """Say goodbye. Leaving `connect` without this just hangs up, like a crashed client."""
+        """Close cleanly. Leaving `connect` without this drops the socket, as a crash would."""
         self._raise_if_lost()
         self._connection.close()
         await self.until(lambda: self._connection.is_closed, "connection_close")
@@ -157,7 +160,10 @@ def connect(
 async def connect_as(
     kind: type[C], network: Network, address: Address, login: Login, stall_s: float
 ) -> AsyncIterator[C]:
-    """An open client. Any exit hangs up. ConnectionLost comes out bare, not in a group."""
+    """Open a client of the class `kind`. Any exit closes its socket.
+
+    ConnectionLost is raised as it is, and not inside an exception group.
+    """
     try:
         with trio.fail_after(stall_s):
             socket = await network.connect(address)
@@ -180,7 +186,7 @@ async def connect_as(
 
 
 class _Connection(pika.connection.Connection):
-    """The methods that pika asks of an adapter."""
+    """Adapts pika's connection to a `Socket` and to Trio's timers."""
 
     def __init__(
         self,

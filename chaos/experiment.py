@@ -1,4 +1,4 @@
-"""A trial on a real cluster, with what the nemesis did and what the nodes logged."""
+"""Runs a trial on a real cluster, and records the faults and the nodes' logs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,19 @@ from random import Random
 import trio
 
 from chaos.clusters.base import Cluster, Node
-from chaos.nemesis import Fault, LeaderChange, Nemesis
-from chaos.trial import Outcome, run_trial
+from chaos.nemesis import FaultRecord, LeaderChange, Nemesis
+from chaos.trial import TrialOutcome, run_trial
 from chaos.workloads import WORKLOADS
-from chaos.workloads.base import Target
+from chaos.workloads.base import TargetCluster
 from cluster.network import LocalNetwork
 
 WATCHED_QUEUE = "quorum"  # Faults strike the leader of this workload's queue.
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExperimentPlan:
+    """The settings of one run on a real cluster: its seed, faults, workloads and rate."""
+
     seed: int
     faults: int
     kinds: Sequence[str] = ()
@@ -27,29 +29,37 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Result:
-    outcome: Outcome
-    faults: Sequence[Fault]
+class ExperimentResult:
+    """What a run on a real cluster produced: the checkers' results, the faults and the logs."""
+
+    outcome: TrialOutcome
+    faults: Sequence[FaultRecord]
     leaders: Sequence[LeaderChange]
     logs: Mapping[str, str]
-    mishaps: Sequence[str]  # What went wrong with nodes, whether or not clients noticed.
+    node_failures: Sequence[str]  # What went wrong with nodes, whether or not clients noticed.
 
     def failures(self) -> list[str]:
-        return [*self.mishaps, *self.outcome.failures()]
+        return [*self.node_failures, *self.outcome.failures()]
 
 
 def run_experiment(
-    cluster: Cluster[Node], plan: Plan, announce: Callable[[Fault], object] = lambda _: None
-) -> Result:
+    cluster: Cluster[Node],
+    plan: ExperimentPlan,
+    announce: Callable[[FaultRecord], object] = lambda _: None,
+) -> ExperimentResult:
     random = Random(plan.seed)
     nemesis = Nemesis(cluster, WATCHED_QUEUE, plan.kinds, plan.faults, random)
     addresses = [node.amqp_address for node in cluster.nodes]
-    target = Target(LocalNetwork(""), addresses, cluster.nodes[0].login, plan.messages_per_s)
+    target = TargetCluster(LocalNetwork(""), addresses, cluster.nodes[0].login, plan.messages_per_s)
     workloads = [WORKLOADS[name] for name in dict.fromkeys([WATCHED_QUEUE, *plan.workloads])]
     outcome = trio.run(run_trial, workloads, target, partial(nemesis.run, announce), random)
 
     logs = {node.name: node.log() for node in cluster.nodes}
-    mishaps = [nemesis.failure] if nemesis.failure else []
-    mishaps += [f"{node.name} is not running" for node in cluster.nodes if not node.is_running()]
-    mishaps += [f"{name} logged a traceback" for name, log in logs.items() if "Traceback (" in log]
-    return Result(outcome, nemesis.faults, nemesis.leaders, logs, mishaps)
+    node_failures = [nemesis.failure] if nemesis.failure else []
+    node_failures += [
+        f"{node.name} is not running" for node in cluster.nodes if not node.is_running()
+    ]
+    node_failures += [
+        f"{name} logged a traceback" for name, log in logs.items() if "Traceback (" in log
+    ]
+    return ExperimentResult(outcome, nemesis.faults, nemesis.leaders, logs, node_failures)

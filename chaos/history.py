@@ -1,7 +1,7 @@
-"""What clients saw, in the order that they saw it. Checkers judge nothing else.
+"""The history: what clients saw, in the order that they saw it. Checkers read nothing else.
 
-Every basic.publish has a body of its own, even when it repeats a message that was left in doubt.
-So a body's digest names one publish, and a client's resend never looks like a duplicate.
+Every basic.publish has a body of its own, even when it repeats a message that was left in doubt. So
+a body's digest names one publish, and a client's resend never looks like a duplicate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,22 +12,30 @@ import trio
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True):
+    """The base of all entries in a history. It records the time of its creation."""
+
     at_s: float = msgspec.field(default_factory=trio.current_time)
 
 
 class Published(Event, frozen=True):
+    """A client has sent a message."""
+
     digest: str
     queue: str
     channel: str  # Order is promised within one channel only.
     tag: int
-    is_doomed: bool = False  # Nobody will fetch it: its queue is about to be deleted.
+    is_doomed: bool = False  # Its queue will be deleted before anything consumes it.
 
 
 class Confirmed(Event, frozen=True):
+    """The broker has confirmed a publish."""
+
     digest: str
 
 
 class Nacked(Event, frozen=True):
+    """The broker has answered a publish with a nack."""
+
     digest: str
 
 
@@ -38,6 +46,8 @@ class Returned(Event, frozen=True):
 
 
 class Delivered(Event, frozen=True):
+    """A consumer has received a message."""
+
     digest: str
     queue: str
     consumer: str
@@ -51,14 +61,20 @@ class Acked(Event, frozen=True):
 
 
 class Deleting(Event, frozen=True):
+    """A client has asked for a queue to be deleted."""
+
     queue: str
 
 
 class Deleted(Event, frozen=True):
+    """The broker has answered the deletion of a queue."""
+
     queue: str
 
 
 class Disconnected(Event, frozen=True):
+    """A client has lost its connection, or could not open one."""
+
     client: str
     reason: str
     reply_code: int = 0  # The broker's, if it gave one.

@@ -1,4 +1,4 @@
-"""`python -m chaos run`: hurt a real cluster under load, and account for every message."""
+"""`python -m chaos run`: inject faults into a real cluster, and account for every message."""
 
 import logging
 import secrets
@@ -13,8 +13,8 @@ from chaos.clusters.base import Cluster, Node
 from chaos.clusters.containers import container_cluster
 from chaos.clusters.namespaces import namespace_cluster
 from chaos.clusters.processes import process_cluster
-from chaos.experiment import Plan, run_experiment
-from chaos.nemesis import Fault
+from chaos.experiment import ExperimentPlan, run_experiment
+from chaos.nemesis import FaultRecord
 from chaos.report import figures, render
 from chaos.workloads import WORKLOADS
 
@@ -67,7 +67,7 @@ def run(
     path.parent.mkdir(parents=True, exist_ok=True)
     click.echo(title)
     with _BACKENDS[backend](nodes) as cluster:
-        plan = Plan(seed, faults, kinds, workloads or tuple(WORKLOADS), rate)
+        plan = ExperimentPlan(seed, faults, kinds, workloads or tuple(WORKLOADS), rate)
         result = run_experiment(cluster, plan, _announce)
     path.write_text(render(title, result), encoding="utf-8")
     for name, history in result.outcome.histories.items():
@@ -78,5 +78,5 @@ def run(
     sys.exit(bool(failures))
 
 
-def _announce(fault: Fault) -> None:
+def _announce(fault: FaultRecord) -> None:
     click.echo(f"  {fault.kind} {fault.victim} for {fault.healed_at_s - fault.began_at_s:.1f} s")

@@ -18,18 +18,22 @@ from cluster.network import MAX_RECEIVE_BYTES, Socket, SocketWriter
 HEARTBEAT_S = 10
 
 _CHUNK_HEADER = struct.Struct(">2xHIq8xQII8x")
-_BLAMELESS = (ResponseCode.OK, ResponseCode.STREAM_NOT_AVAILABLE)
+_FAULT_RESPONSE_CODES = (ResponseCode.OK, ResponseCode.STREAM_NOT_AVAILABLE)
 
 Start = OffsetType | int  # A plain number is an offset.
 
 
-class Received(NamedTuple):
+class ReceivedMessage(NamedTuple):
+    """One message that a subscription received, with its offset."""
+
     subscription: int
     offset: int
     message: bytes
 
 
-class Turn(NamedTuple):
+class ConsumerUpdate(NamedTuple):
+    """The broker's notice that a single active consumer has become active or inactive."""
+
     correlation: int
     subscription: int
     is_active: bool
@@ -45,7 +49,7 @@ def sub_batch(messages: Sequence[bytes], codec: int = 0) -> bytes:
 def publish_frame(
     publisher: int, numbered: Sequence[tuple[int, bytes]], filter_values: Sequence[str] = ()
 ) -> bytes:
-    """Of entries, each with its id."""
+    """Build a publish frame from pairs of a publishing id and an entry."""
     values = [wire.text(value) for value in filter_values] or [b""] * len(numbered)
     items = [
         n.to_bytes(8) + value + entry for (n, entry), value in zip(numbered, values, strict=True)
@@ -61,13 +65,16 @@ def offset_spec(start: Start) -> bytes:
 
 
 class StreamClient(BaseClient):
-    """What arrives is put in its public fields. It returns each chunk's credit by itself."""
+    """A stream protocol client that collects confirms and deliveries in its public fields.
+
+    It grants one new credit for each chunk, unless `returns_credit` is false.
+    """
 
     def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
         super().__init__(socket, login, stall_s, nursery)
         self.confirmed: list[int] = []
         self.errors: list[tuple[int, int]] = []  # Ids, with their codes.
-        self.inbox: deque[Received | Turn] = deque()
+        self.inbox: deque[ReceivedMessage | ConsumerUpdate] = deque()
         self.dropped: list[str] = []  # The streams of metadata updates.
         self.close_code: int | None = None
         self.returns_credit = True
@@ -78,14 +85,14 @@ class StreamClient(BaseClient):
         nursery.start_soon(self._writer.run)
 
     @property
-    def received(self) -> list[Received]:
-        return [each for each in self.inbox if isinstance(each, Received)]
+    def received(self) -> list[ReceivedMessage]:
+        return [each for each in self.inbox if isinstance(each, ReceivedMessage)]
 
     def send(self, frame: bytes) -> None:
         self._output.append(frame)
 
     async def exchange(self, key: CommandKey, *parts: bytes) -> FieldReader:
-        """The response, after its correlation id."""
+        """Send a request, and return the fields that follow the response's correlation id."""
         correlation = next(self._correlations)
         self.send(wire.frame(key, correlation.to_bytes(4), *parts))
         try:
@@ -99,7 +106,7 @@ class StreamClient(BaseClient):
         return ResponseCode((await self.exchange(key, *parts)).u16())
 
     async def request(self, key: CommandKey, *parts: bytes) -> FieldReader:
-        """The response, after its code. A refusal raises ConnectionLost."""
+        """As `exchange`, but also consume the response code. A refusal raises ConnectionLost."""
         fields = await self.exchange(key, *parts)
         if (code := ResponseCode(fields.u16())) is not ResponseCode.OK:
             raise _loss(code, f"{key.name} was refused")
@@ -129,10 +136,10 @@ class StreamClient(BaseClient):
     def credit(self, subscription: int, chunks: int = 1) -> None:
         self.send(wire.frame(CommandKey.CREDIT, bytes([subscription]), chunks.to_bytes(2)))
 
-    def answer(self, turn: Turn, start: Start = OffsetType.NONE) -> None:
+    def answer(self, update: ConsumerUpdate, start: Start = OffsetType.NONE) -> None:
         self.send(
             wire.response(
-                CommandKey.CONSUMER_UPDATE, turn.correlation, ResponseCode.OK, offset_spec(start)
+                CommandKey.CONSUMER_UPDATE, update.correlation, ResponseCode.OK, offset_spec(start)
             )
         )
 
@@ -143,7 +150,7 @@ class StreamClient(BaseClient):
     async def query_offset(self, name: str, stream: str) -> int | None:
         fields = await self.exchange(CommandKey.QUERY_OFFSET, wire.text(name), wire.text(stream))
         if (code := ResponseCode(fields.u16())) not in (ResponseCode.OK, ResponseCode.NO_OFFSET):
-            raise _loss(code, "an offset was not told")
+            raise _loss(code, "an offset query was refused")
         return fields.u64() if code is ResponseCode.OK else None
 
     async def stats(self, stream: str) -> dict[str, int]:
@@ -188,7 +195,7 @@ class StreamClient(BaseClient):
             fields.u16()
             self.dropped.append(fields.text())
         elif key == CommandKey.CONSUMER_UPDATE:
-            self.inbox.append(Turn(fields.u32(), fields.u8(), bool(fields.u8())))
+            self.inbox.append(ConsumerUpdate(fields.u32(), fields.u8(), bool(fields.u8())))
         elif key == CommandKey.HEARTBEAT:
             self.send(wire.frame(CommandKey.HEARTBEAT))
         elif key == CommandKey.CLOSE:
@@ -204,10 +211,12 @@ class StreamClient(BaseClient):
         claimed = checksum, size, size, entry_count
         assert claimed == (zlib.crc32(data), len(data), sum(map(len, found)), len(found))
         unpacked = [message for entry in found for message in stream_entries.unpack(entry)]
-        self.inbox += [Received(subscription, *each) for each in enumerate(unpacked, first_offset)]
+        self.inbox += [
+            ReceivedMessage(subscription, *each) for each in enumerate(unpacked, first_offset)
+        ]
         if self.returns_credit:
             self.credit(subscription)
 
 
 def _loss(code: ResponseCode, what: str) -> ConnectionLost:
-    return ConnectionLost(f"{what}: {code.name}", 0 if code in _BLAMELESS else code)
+    return ConnectionLost(f"{what}: {code.name}", 0 if code in _FAULT_RESPONSE_CODES else code)

@@ -1,4 +1,4 @@
-"""One trial: workloads run while a nemesis does harm, finish in peace, and are judged."""
+"""A trial runs workloads under a nemesis, lets them finish, and checks their histories."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ import trio
 
 from chaos.checkers import Violation
 from chaos.history import Calm, Finished, History
-from chaos.workloads.base import Stage, Target, Workload
+from chaos.workloads.base import TargetCluster, Workload, WorkloadContext
 
 _VIOLATIONS_SHOWN = 3
 
 
-class Finding(NamedTuple):
-    """What one checker made of one workload's history."""
+class CheckerResult(NamedTuple):
+    """The violations that one checker found in one workload's history."""
 
     workload: str
     guarantee: str
@@ -23,19 +23,21 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
+    """The histories of a trial's workloads, and the results of their checkers."""
+
     started_at_s: float
     histories: Mapping[str, History]
-    findings: Sequence[Finding]
+    checker_results: Sequence[CheckerResult]
 
     @property
     def passed(self) -> bool:
-        return not any(finding.violations for finding in self.findings)
+        return not any(checker_result.violations for checker_result in self.checker_results)
 
     def failures(self) -> list[str]:
         """Lines that name each broken guarantee, with its first few violations."""
         lines = []
-        for workload, guarantee, violations in self.findings:
+        for workload, guarantee, violations in self.checker_results:
             if violations:
                 lines.append(f"{workload}: '{guarantee}' was broken {len(violations)} time(s)")
             for at_s, what in violations[:_VIOLATIONS_SHOWN]:
@@ -45,37 +47,41 @@ class Outcome:
 
 async def run_trial(
     workloads: Sequence[Workload],
-    target: Target,
+    target: TargetCluster,
     nemesis: Callable[[], Awaitable[object]],
     random: Random,
-    patience_s: float = 60,
-) -> Outcome:
+    timeout_s: float = 60,
+) -> TrialOutcome:
     """`nemesis` injects faults and returns once all are healed.
 
-    Workloads have `patience_s` to get ready before it, and as long to finish after it.
+    Workloads have `timeout_s` to get ready before it, and as long to finish after it.
     """
     started_at_s = trio.current_time()
-    stages = [Stage(target, Random(random.getrandbits(64))) for _ in workloads]
+    contexts = [WorkloadContext(target, Random(random.getrandbits(64))) for _ in workloads]
     async with trio.open_nursery() as nursery:
-        for workload, stage in zip(workloads, stages, strict=True):
-            nursery.start_soon(_perform, workload, stage)
-        with trio.move_on_after(patience_s):
-            for stage in stages:
-                await stage.ready.wait()
+        for workload, context in zip(workloads, contexts, strict=True):
+            nursery.start_soon(_run_workload, workload, context)
+        with trio.move_on_after(timeout_s):
+            for context in contexts:
+                await context.ready.wait()
         await nemesis()
-        for stage in stages:
-            stage.record(Calm())
-            stage.calm.set()
-        nursery.cancel_scope.relative_deadline = patience_s
-    histories = {each.name: stage.history for each, stage in zip(workloads, stages, strict=True)}
-    findings = [
-        Finding(each.name, check.__name__.replace("_", " "), list(check(histories[each.name])))
+        for context in contexts:
+            context.record(Calm())
+            context.faults_ended.set()
+        nursery.cancel_scope.relative_deadline = timeout_s
+    histories = {
+        each.name: context.history for each, context in zip(workloads, contexts, strict=True)
+    }
+    checker_results = [
+        CheckerResult(
+            each.name, check.__name__.replace("_", " "), list(check(histories[each.name]))
+        )
         for each in workloads
         for check in each.checkers
     ]
-    return Outcome(started_at_s, histories, findings)
+    return TrialOutcome(started_at_s, histories, checker_results)
 
 
-async def _perform(workload: Workload, stage: Stage) -> None:
-    await workload.run(stage)
-    stage.record(Finished())
+async def _run_workload(workload: Workload, context: WorkloadContext) -> None:
+    await workload.run(context)
+    context.record(Finished())

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from chaos.bench import comparison, footprint, stream_protocol, traffic
-from chaos.bench.rig import Metrics, Rig, Scenario
+from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
 from chaos.clusters.processes import ProcessNode, process_cluster
@@ -64,22 +64,24 @@ def bench(
         sys.exit("Some scenarios failed: the lines above the table say why.")
 
 
-def _measure(kind: str, chosen: list[Scenario], seconds: float, scale: float) -> dict[str, Metrics]:
+def _measure(
+    kind: str, chosen: list[BenchScenario], seconds: float, scale: float
+) -> dict[str, Metrics]:
     """Scenarios share a cluster until one fails, or needs its own."""
-    results, rig = {}, None
+    results, cluster = {}, None
     with ExitStack() as stack:
         for scenario in chosen:
             try:
-                if rig is None or scenario.needs_own_cluster:
+                if cluster is None or scenario.needs_own_cluster:
                     stack.close()
                     started_at_s = time.monotonic()
                     nodes = stack.enter_context(_CLUSTERS[kind]()).nodes
-                    rig = Rig(nodes, seconds, scale, time.monotonic() - started_at_s)
-                results[scenario.name] = metrics = scenario.run(rig)
+                    cluster = BenchCluster(nodes, seconds, scale, time.monotonic() - started_at_s)
+                results[scenario.name] = metrics = scenario.run(cluster)
                 outcome = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())
             except (ClusterError, OSError) as error:
                 outcome = f"FAILED: {error}"
             click.echo(f"{kind} {scenario.name}: {outcome}", err=True)
             if scenario.needs_own_cluster or scenario.name not in results:
-                rig = None
+                cluster = None
     return results

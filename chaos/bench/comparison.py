@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from typing import NamedTuple
 
-from chaos.bench.rig import Metrics
+from chaos.bench.cluster import Metrics
 
 Round = Mapping[str, Mapping[str, Metrics]]  # By broker, then by scenario.
 
@@ -14,7 +14,9 @@ _ROW, _LABELS, _WIDTH, _PER_DOUBLING = 19, 330, 800, 52
 _EVEN_X, _DOUBLINGS = _LABELS + 2.5 * _PER_DOUBLING, range(-2, 6)
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
+    """One metric of one scenario, as measured on both brokers."""
+
     scenario: str
     metric: str
     leveret: float | None
@@ -22,7 +24,7 @@ class Row(NamedTuple):
     ratio: float | None  # How many times better Leveret is.
 
 
-def compare(rounds: list[Round]) -> list[Row]:
+def compare(rounds: list[Round]) -> list[ComparisonRow]:
     """Each figure is a median over the rounds. A ratio compares only within one round."""
     found = [each for results in rounds for broker in results.values() for each in broker.items()]
     rows = []
@@ -35,7 +37,9 @@ def compare(rounds: list[Round]) -> list[Row]:
         )
         pairs = zip(ours, theirs, strict=True)
         ratios = [a / b if metric.endswith("_per_s") else b / a for a, b in pairs if a and b]
-        rows.append(Row(scenario, metric, _median(ours), _median(theirs), _median(ratios)))
+        rows.append(
+            ComparisonRow(scenario, metric, _median(ours), _median(theirs), _median(ratios))
+        )
     return rows
 
 
@@ -50,12 +54,12 @@ def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def table(rows: list[Row]) -> str:
-    cells = [Row._fields, *([*row[:2], *map(_figure, row[2:])] for row in rows)]
+def table(rows: list[ComparisonRow]) -> str:
+    cells = [ComparisonRow._fields, *([*row[:2], *map(_figure, row[2:])] for row in rows)]
     return "\n".join("{:17}{:24}{:>11}{:>11}{:>8}".format(*line) for line in cells)
 
 
-def chart(rows: list[Row]) -> str:
+def chart(rows: list[ComparisonRow]) -> str:
     """An SVG picture of the ratios, on a logarithmic axis."""
     ratios = {
         f"{row.scenario}: {row.metric}": row.ratio

@@ -26,7 +26,10 @@ def amqpload(**options: Any) -> Result:
 
 
 def attempt(name: str, options: Mapping[str, Any]) -> Result:
-    """A generator's result, perhaps with an "error". `ack_every=5` means `--ack-every=5`."""
+    """Run a load generator and return its result, which may hold an "error".
+
+    The option `ack_every=5` becomes the flag `--ack-every=5`.
+    """
     command = [str(compiled(name))]
     for key, value in options.items():
         if value is not False:

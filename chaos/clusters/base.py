@@ -1,4 +1,4 @@
-"""What all back ends share: a node that can be hurt and asked, and a cluster of such nodes."""
+"""The interface that all back ends share: a node, and a cluster of nodes."""
 
 import contextlib
 import socket
@@ -22,7 +22,7 @@ class ClusterError(Exception):
 
 
 class Node(ABC):
-    """One broker on an address of its own, with the standard ports."""
+    """Controls one real broker, which has an address of its own and uses the standard ports."""
 
     def __init__(self, name: str, host: str, login: Login) -> None:
         self.name = name
@@ -38,7 +38,7 @@ class Node(ABC):
 
     @abstractmethod
     def kill(self) -> None:
-        """SIGKILL: no chance to flush or say goodbye. Does nothing to a stopped node."""
+        """Send SIGKILL, so the node cannot flush or close. Does nothing to a stopped node."""
 
     @abstractmethod
     def freeze(self) -> None:
@@ -82,8 +82,8 @@ class Node(ABC):
 Cut = Callable[[Node], None]
 
 
-class Switch(Protocol):
-    """The network between the nodes, on back ends that can cut it."""
+class NetworkFaults(Protocol):
+    """Cuts and heals the network between the nodes, on back ends that can do so."""
 
     @property
     def cuts(self) -> Mapping[str, Cut]:
@@ -97,8 +97,10 @@ N = TypeVar("N", bound=Node, covariant=True)
 
 @dataclass(frozen=True)
 class Cluster(Generic[N]):
+    """Starts a set of real nodes, waits for them and finds the leaders of their queues."""
+
     nodes: Sequence[N]
-    switch: Switch | None = None
+    network_faults: NetworkFaults | None = None
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Start all nodes and wait for them. They are killed when `stack` closes."""
@@ -112,7 +114,7 @@ class Cluster(Generic[N]):
             node.wait_ready(len(self.nodes))
 
     def leader_of(self, queue: str, timeout_s: float = 60) -> N:
-        """The leader that all running nodes name, once it is one of them."""
+        """Wait until all running nodes name the same running node as leader, and return it."""
 
         def agreed() -> N | None:
             running = [node for node in self.nodes if node.is_running()]

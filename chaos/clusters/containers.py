@@ -30,6 +30,8 @@ def check_requirements() -> None:
 
 
 class ContainerNode(Node):
+    """Controls a broker that runs in a Docker container."""
+
     def __init__(self, name: str, host: str, login: Login, container: Container) -> None:
         super().__init__(name, host, login)
         self._container = container
@@ -56,8 +58,8 @@ class ContainerNode(Node):
         return self._container.logs().decode(errors="replace")
 
 
-class Cables:
-    """Takes a container off the network, away from clients as well as peers."""
+class DockerNetworkFaults:
+    """Disconnects a container from its network, and so from clients as well as peers."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -86,7 +88,7 @@ def container_cluster(size: int = 3) -> Iterator[Cluster[ContainerNode]]:
         image.build(engine, root / "context", base_archive)
         addresses = IPAMConfig(pool_configs=[IPAMPool(subnet=SUBNET, gateway=GATEWAY)])
         network = engine.networks.create(_NETWORK, internal=True, ipam=addresses)
-        cluster = Cluster(_create_nodes(engine, private_hosts(size)), Cables(network))
+        cluster = Cluster(_create_nodes(engine, private_hosts(size)), DockerNetworkFaults(network))
         cluster.start(stack)
         yield cluster
 

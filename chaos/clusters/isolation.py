@@ -12,7 +12,10 @@ GATEWAY = "10.77.0.1"
 
 
 def enter_private_network() -> None:
-    """For good, and only for this thread and what it starts later. Nothing outside is reachable."""
+    """Move this thread, and all that it starts later, into a new network namespace.
+
+    This cannot be undone, and nothing outside the namespace is reachable afterwards.
+    """
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
         raise ClusterError(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
     run("ip", "link", "set", "lo", "up")

@@ -19,7 +19,10 @@ def check_requirements() -> None:
 
 
 class Namespace:
-    """A host on the bridge. It has no name, so nothing is left of it when its processes end."""
+    """Holds one node's network namespace, which is attached to the bridge.
+
+    The namespace has no name, so the kernel removes it when its processes end.
+    """
 
     def __init__(self, stack: contextlib.ExitStack, link: str, host: str) -> None:
         keep_open = ["unshare", "--net", "sh", "-c", "echo ready && read _"]
@@ -44,7 +47,7 @@ class Namespace:
 
 
 class Firewall:
-    """Cuts between nodes. Clients still reach every node, on both sides of a cut."""
+    """Partitions the nodes with nftables. Clients still reach every node, on both sides."""
 
     def __init__(self, namespaces: Mapping[str, Namespace]) -> None:
         self._namespaces = namespaces
@@ -62,7 +65,7 @@ class Firewall:
         self._separate(node, self._others(node))
 
     def _one_way(self, node: Node) -> None:
-        """The node is heard but hears nobody."""
+        """The node can still send to its peers, but receives nothing from them."""
         self._namespaces[node.host].drop_from(self._others(node))
 
     def _bridge(self, node: Node) -> None:

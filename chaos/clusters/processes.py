@@ -23,7 +23,10 @@ LEVERET = (sys.executable, "-m", "broker")
 
 
 class ProcessNode(Node):
-    """A broker's process group. `command` and `environment` may be changed between starts."""
+    """Controls a broker that runs as a local process group.
+
+    `command` and `environment` may be changed between starts.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class ProcessNode(Node):
         """Copy the running node's files as they are at one instant, like a snapshot of its disk."""
         self.freeze()
         try:
-            head, *_ = self._family()
+            head, *_ = self._process_tree()
             wait_for(lambda: head.status() == psutil.STATUS_STOPPED, f"{self.name} to freeze")
             shutil.copytree(self.data_directory, target)
         finally:
@@ -93,27 +96,27 @@ class ProcessNode(Node):
         return (self.directory / "log").read_text(errors="replace")
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+        return sum(sum(process.cpu_times()[:2]) for process in self._process_tree())
 
     def rss_bytes(self) -> int:
-        return sum(process.memory_info().rss for process in self._family())
+        return sum(process.memory_info().rss for process in self._process_tree())
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         if self._process is None or not self.is_running():
             return []
         head = psutil.Process(self._process.pid)
         return [head, *head.children(recursive=True)]
 
     def _signal(self, number: int) -> None:
-        # Once a process has been reaped, its id may belong to a stranger.
+        # Once a process has been reaped, its id may belong to another process.
         if self._process is not None and self.is_running():
             os.killpg(self._process.pid, number)
 
 
 def loopback_hosts(size: int) -> list[str]:
     """Addresses in a random part of 127.0.0.0/8, so that clusters can run side by side."""
-    chance = random.SystemRandom()
-    prefix = f"127.{chance.randrange(20, 250)}.{chance.randrange(250)}"
+    generator = random.SystemRandom()
+    prefix = f"127.{generator.randrange(20, 250)}.{generator.randrange(250)}"
     return [f"{prefix}.{number}" for number in range(1, size + 1)]
 
 

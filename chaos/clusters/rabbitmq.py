@@ -1,4 +1,4 @@
-"""A RabbitMQ cluster on loopback: the reference for behaviour and the yardstick for speed."""
+"""A RabbitMQ cluster on loopback, against which behaviour and speed are compared."""
 
 import contextlib
 import os

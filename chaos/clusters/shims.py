@@ -47,8 +47,8 @@ class ShiftedClock:
         self._shared[0] = seconds
 
 
-class Hang(IntEnum):
-    """Which calls on the data directory hang. The numbers are those of `hanging_disk.c`."""
+class HangMode(IntEnum):
+    """Says which calls on the data directory hang. The numbers match `hanging_disk.c`."""
 
     NONE = 0
     BACKGROUND_SYNCS = 1  # Those on the main thread, which runs the event loop, are only slow.
@@ -65,12 +65,12 @@ class HangingDisk:
         node.environment["CHAOS_DISK_DIRECTORY"] = str(node.data_directory.resolve())
         _preload(node, "hanging_disk")
 
-    def hang(self, what: Hang) -> None:
+    def hang(self, what: HangMode) -> None:
         self._shared[0] = what
 
     def recover(self) -> None:
         """The hanging calls return. A process that was trying to exit can now do so."""
-        self._shared[0] = Hang.NONE
+        self._shared[0] = HangMode.NONE
         self._node.thaw()
 
     def holds_event_loop(self) -> bool:

@@ -1,4 +1,4 @@
-"""`python -m chaos drill`: rehearse one operation or outage on real processes."""
+"""`python -m chaos drill`: run one scripted operation or outage on real processes."""
 
 import logging
 import sys
@@ -44,13 +44,13 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
     "--rate", type=click.FloatRange(1, 10_000), default=50, help="Messages/s per publisher."
 )
 def drill(name: str, rate: float) -> None:
-    """Rehearse an operation or an outage under load, and hold the cluster to its limits.
+    """Run an operation or an outage under load, and check that the cluster keeps its limits.
 
     The partition drills need root and nftables. A C compiler is needed for hung-disk,
     hung-event-loop, wrong-clock and long-stream, and the last also needs 6 GiB of disk.
     """
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
-        DRILLS[name](rehearsal := Drill(stack, rate, click.echo))
-    click.echo("FAILED." if rehearsal.failures else "Passed.")
-    sys.exit(bool(rehearsal.failures))
+        DRILLS[name](running_drill := Drill(stack, rate, click.echo))
+    click.echo("FAILED." if running_drill.failures else "Passed.")
+    sys.exit(bool(running_drill.failures))

@@ -1,4 +1,4 @@
-"""What every drill has: a cluster under load, an operator's hands, and a list of results."""
+"""What all drills share: a cluster under load, an operator's actions, and the results."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -12,23 +12,23 @@ from trio.to_thread import run_sync
 from chaos.client import ConnectionLost
 from chaos.clusters.base import Cluster, ClusterError, Node, wait_for
 from chaos.clusters.processes import ProcessNode, leveret_nodes, loopback_hosts, scratch_directory
-from chaos.drills.probe import Probe, read_all
+from chaos.drills.probe import ConfirmProbe, read_all
 from chaos.history import Confirmed, select
 from chaos.trial import run_trial
 from chaos.workloads import WORKLOADS
-from chaos.workloads.base import Target
+from chaos.workloads.base import TargetCluster
 from cluster.network import LocalNetwork
 
 T = TypeVar("T")
 
 LOADED_QUEUE = "quorum"
 PROBED_QUEUE = "probed"
-PATIENCE_S = 90
-TIMED_PATIENCE_S = 30
+WAIT_TIMEOUT_S = 90
+TIMED_WAIT_TIMEOUT_S = 30
 
 
 def planned_nodes(stack: ExitStack, count: int, *flags: str) -> list[ProcessNode]:
-    """Over three zones, and not yet started."""
+    """Make `count` nodes over three zones, without starting them."""
     nodes = leveret_nodes(scratch_directory(stack), loopback_hosts(count))
     for node in nodes:
         node.command += flags
@@ -36,8 +36,8 @@ def planned_nodes(stack: ExitStack, count: int, *flags: str) -> list[ProcessNode
     return nodes
 
 
-def describe(witness: Node, queue: str) -> Any:
-    return witness.api("GET", f"queues/%2F/{queue}")
+def describe(observer: Node, queue: str) -> Any:
+    return observer.api("GET", f"queues/%2F/{queue}")
 
 
 def set_flag(node: ProcessNode, flag: str, value: str) -> None:
@@ -47,23 +47,23 @@ def set_flag(node: ProcessNode, flag: str, value: str) -> None:
 class Drill:
     """Runs the load around one drill's steps, and collects the expectations that were not met.
 
-    Without `is_timed`, figures are reported but not held to their limits, as suits a busy machine.
+    Without `is_timed`, figures are reported but their limits are ignored, for a busy machine.
     """
 
     def __init__(
         self,
         stack: ExitStack,
         messages_per_s: float,
-        say: Callable[[str], None],
+        echo: Callable[[str], None],
         is_timed: bool = True,
     ) -> None:
-        self.stack, self.say, self._is_timed = stack, say, is_timed
+        self.stack, self.echo, self._is_timed = stack, echo, is_timed
         self.failures: list[str] = []
         self._messages_per_s = messages_per_s
-        self._probes: list[Probe] = []
+        self._probes: list[ConfirmProbe] = []
 
     def expect(self, what: str, holds: bool) -> None:
-        self.say(f"{'ok    ' if holds else 'FAILED'} {what}")
+        self.echo(f"{'ok    ' if holds else 'FAILED'} {what}")
         if not holds:
             self.failures.append(what)
 
@@ -71,15 +71,15 @@ class Drill:
         if self._is_timed:
             self.expect(f"{what}: {value:.2f} {unit} (limit {limit:g})", value <= limit)
         else:
-            self.say(f"       {what}: {value:.2f} {unit}")
+            self.echo(f"       {what}: {value:.2f} {unit}")
 
     async def eventually(self, what: str, check: Callable[[], object]) -> bool:
         """Expect `check` to become true. Unlike after `until`, the drill goes on if it does not."""
-        patience_s = TIMED_PATIENCE_S if self._is_timed else PATIENCE_S
+        timeout_s = TIMED_WAIT_TIMEOUT_S if self._is_timed else WAIT_TIMEOUT_S
         try:
-            await run_sync(wait_for, check, what, patience_s, abandon_on_cancel=True)
+            await run_sync(wait_for, check, what, timeout_s, abandon_on_cancel=True)
         except ClusterError:
-            self.expect(f"{what}, within {patience_s} s", holds=False)
+            self.expect(f"{what}, within {timeout_s} s", holds=False)
             return False
         self.expect(what, holds=True)
         return True
@@ -108,7 +108,7 @@ class Drill:
             node.api("PUT", f"queues/%2F/{queue}", {"arguments": {"x-queue-type": "quorum"}})
 
     async def declare(self, node: Node, queue: str, kind: str, **arguments: object) -> None:
-        """Its first leader is on `node`. `max_length=2` means `x-max-length: 2`."""
+        """Declare a queue that `node` leads at first. `max_length=2` means `x-max-length: 2`."""
         table = {f"x-{key.replace('_', '-')}": value for key, value in arguments.items()}
         table |= {"x-queue-type": kind, "x-queue-leader-locator": "client-local"}
         await self.api(node, "PUT", f"queues/%2F/{queue}", {"arguments": table})
@@ -119,23 +119,27 @@ class Drill:
         return await run_sync(node.api, method, path, body, 30)
 
     async def until(self, what: str, check: Callable[[], T | None]) -> T:
-        return await run_sync(partial(wait_for, check, what, PATIENCE_S), abandon_on_cancel=True)
+        return await run_sync(
+            partial(wait_for, check, what, WAIT_TIMEOUT_S), abandon_on_cancel=True
+        )
 
-    async def seated(self, witness: Node, voters: int, replicas: int, but: str = "") -> None:
-        """Wait until both queues have so many voters, all online, and so many replicas."""
+    async def wait_for_replicas(
+        self, observer: Node, voters: int, replicas: int, but: str = ""
+    ) -> None:
+        """Wait until both queues have these numbers of replicas and of online voters."""
 
-        def is_seated(queue: str) -> bool:
-            found = describe(witness, queue)
+        def has_replicas(queue: str) -> bool:
+            found = describe(observer, queue)
             voting = [name for name in found["voters"] if name in found["online"] and name != but]
             counts = len(voting), len(found["voters"]), len(found["members"])
             return counts == (voters, voters, replicas)
 
         what = f"{voters} voters among {replicas} replicas"
-        await self.until(what, lambda: is_seated(LOADED_QUEUE) and is_seated(PROBED_QUEUE))
+        await self.until(what, lambda: has_replicas(LOADED_QUEUE) and has_replicas(PROBED_QUEUE))
 
-    async def probe(self, node: Node, queue: str = PROBED_QUEUE) -> Probe:
-        """Start one, which lasts as long as the load, and wait for its first confirm."""
-        self._probes.append(probe := Probe(node, queue))
+    async def probe(self, node: Node, queue: str = PROBED_QUEUE) -> ConfirmProbe:
+        """Start a probe that runs as long as the load does, and wait for its first confirm."""
+        self._probes.append(probe := ConfirmProbe(node, queue))
         self._probing.start_soon(probe.run)
         await self.until(f"a confirm on {node.name}", lambda: probe.confirms)
         return probe
@@ -154,7 +158,7 @@ class Drill:
                 self._probing.cancel_scope.cancel()
 
         addresses = [node.amqp_address for node in nodes]
-        target = Target(LocalNetwork(""), addresses, nodes[0].login, self._messages_per_s)
+        target = TargetCluster(LocalNetwork(""), addresses, nodes[0].login, self._messages_per_s)
         outcome = await run_trial([WORKLOADS[LOADED_QUEUE]], target, act_with_probes, Random())
         confirmed = len(list(select(outcome.histories[LOADED_QUEUE], Confirmed)))
         summary = f"every guarantee holds for {confirmed:,} confirmed messages"

@@ -12,7 +12,7 @@ from trio.to_thread import run_sync
 from broker.core.flow_control import MAX_UNSYNCED_BYTES
 from chaos.client import ConnectionLost, connect
 from chaos.clusters.base import Cluster, Node
-from chaos.clusters.shims import Hang, HangingDisk
+from chaos.clusters.shims import HangingDisk, HangMode
 from chaos.drills.drill import Drill, describe, planned_nodes
 from chaos.drills.probe import STALL_S, publish
 from chaos.sim.clients import Publisher
@@ -25,7 +25,7 @@ LED_QUEUE, WATCHED_QUEUE, BULK_QUEUE = "led", "watched", "bulk"
 BULK_MESSAGES = MAX_UNSYNCED_BYTES // MIB + 50  # Enough to raise an alarm where none is synced.
 
 
-class _PatientConsumer:
+class _PassiveConsumer:
     """Consumes with no acknowledgements, heartbeats or timeouts: only its node can end its wait."""
 
     def __init__(self, node: Node) -> None:
@@ -73,37 +73,37 @@ async def _publish_in_bulk(node: Node, count: int) -> tuple[int, bool]:
     return len(publisher.acked), bool(blocks)
 
 
-class _Outage:
-    """Three voters and a standby, and the steps that both kinds of hang have in common."""
+class _DiskOutage:
+    """Sets up three voters and a non-voter, and runs the steps that both disk drills share."""
 
     def __init__(self, drill: Drill) -> None:
         self.nodes = planned_nodes(drill.stack, 4, "--promote-after", str(PROMOTE_AFTER_S))
-        self.victim, self.witness, _, self._standby = self.nodes
+        self.victim, self.observer, _, self._standby = self.nodes
         self._standby.command += ["--role", "non-voter"]
         self.disk, self._drill = HangingDisk(self.victim), drill
         drill.start(self.nodes, non_voters=1)
 
-    async def prepare(self) -> _PatientConsumer:
+    async def prepare(self) -> _PassiveConsumer:
         """The victim leads three queues, and has a consumer that holds a message."""
         drill, victim = self._drill, self.victim
         for queue in (LED_QUEUE, WATCHED_QUEUE):
             await drill.declare(victim, queue, "quorum")
         await drill.declare(victim, BULK_QUEUE, "quorum", max_length=1)
-        await drill.seated(self.witness, voters=3, replicas=4)
-        consumer = await run_sync(_PatientConsumer, victim)
-        await publish(self.witness, WATCHED_QUEUE, b"before")
+        await drill.wait_for_replicas(self.observer, voters=3, replicas=4)
+        consumer = await run_sync(_PassiveConsumer, victim)
+        await publish(self.observer, WATCHED_QUEUE, b"before")
         await drill.until("a delivery", partial(consumer.has_received, b"before"))
         return consumer
 
     async def expect_failover(
         self,
-        hang: Hang,
+        hang: HangMode,
         signs: dict[str, Callable[[], bool]],
         *tasks: Callable[[], Awaitable[None]],
     ) -> None:
         """Hang the disk, and wait for the usual signs of a failure and for `signs`."""
-        drill, witness = self._drill, self.witness
-        probe, began_at_s = await drill.probe(witness, LED_QUEUE), trio.current_time()
+        drill, observer = self._drill, self.observer
+        probe, began_at_s = await drill.probe(observer, LED_QUEUE), trio.current_time()
         signs = {
             **signs,
             "its leaders moved": self._leads_nothing,
@@ -122,45 +122,45 @@ class _Outage:
                 nursery.start_soon(task)
             await drill.eventually("the standby took its vote", self._is_replaced)
         drill.within("longest wait for a confirm", probe.longest_gap_s(began_at_s), FAILED_WITHIN_S)
-        drill.expect(f"no nack on {witness.name}", not probe.nacked_at_s)
-        is_free = await _publish_in_bulk(witness, 5) == (5, False)
-        drill.expect(f"the failed node blocks no publisher on {witness.name}", is_free)
+        drill.expect(f"no nack on {observer.name}", not probe.nacked_at_s)
+        is_free = await _publish_in_bulk(observer, 5) == (5, False)
+        drill.expect(f"the failed node blocks no publisher on {observer.name}", is_free)
 
     async def expect_return(self) -> None:
         await run_sync(Cluster(self.nodes).wait_ready)
-        await self._drill.seated(self.witness, voters=3, replicas=4)
+        await self._drill.wait_for_replicas(self.observer, voters=3, replicas=4)
         await self._drill.probe(self.victim, LED_QUEUE)
 
     def _leads_nothing(self) -> bool:
-        leaders = {queue["leader"] for queue in self.witness.api("GET", "queues")}
+        leaders = {queue["leader"] for queue in self.observer.api("GET", "queues")}
         return leaders.isdisjoint({self.victim.name, None})
 
     def _is_replaced(self) -> bool:
-        voters = describe(self.witness, LED_QUEUE)["voters"]
+        voters = describe(self.observer, LED_QUEUE)["voters"]
         return self._standby.name in voters and self.victim.name not in voters
 
 
 def hung_disk(drill: Drill) -> None:
     """A sync hangs in the WAL's thread. The node serves its clients from other nodes' replicas."""
-    outage = _Outage(drill)
-    victim, witness, disk = outage.victim, outage.witness, outage.disk
+    outage = _DiskOutage(drill)
+    victim, observer, disk = outage.victim, outage.observer, outage.disk
 
     async def fill_its_memory() -> None:
-        confirmed, was_blocked = await _publish_in_bulk(witness, BULK_MESSAGES)
-        what = f"{confirmed} of {BULK_MESSAGES} MiB were confirmed on {witness.name}"
+        confirmed, was_blocked = await _publish_in_bulk(observer, BULK_MESSAGES)
+        what = f"{confirmed} of {BULK_MESSAGES} MiB were confirmed on {observer.name}"
         drill.expect(what + ", after a block" * was_blocked, confirmed == BULK_MESSAGES)
 
     async def act() -> None:
         consumer, own = await outage.prepare(), await drill.probe(victim, LED_QUEUE)
         signs = {"a thread hangs in a sync": disk.holds_background_thread}
-        await outage.expect_failover(Hang.BACKGROUND_SYNCS, signs, fill_its_memory)
+        await outage.expect_failover(HangMode.BACKGROUND_SYNCS, signs, fill_its_memory)
 
         failed_at_s = trio.current_time()
         await drill.eventually(
             "its own publisher gets confirms", lambda: own.confirms[-1].sent_at_s > failed_at_s
         )
         with suppress(ConnectionLost):
-            await publish(witness, WATCHED_QUEUE, b"during")
+            await publish(observer, WATCHED_QUEUE, b"during")
         await drill.eventually("its consumer is served", partial(consumer.has_received, b"during"))
         drill.expect("the sync hung all that time", disk.holds_background_thread())
 
@@ -172,11 +172,11 @@ def hung_disk(drill: Drill) -> None:
 
 def hung_event_loop(drill: Drill) -> None:
     """Every file call hangs, so the event loop does too. The node drops its clients and exits."""
-    outage = _Outage(drill)
-    victim, witness, disk = outage.victim, outage.witness, outage.disk
+    outage = _DiskOutage(drill)
+    victim, observer, disk = outage.victim, outage.observer, outage.disk
 
     def is_requeued() -> bool:
-        return bool(describe(witness, WATCHED_QUEUE).get("messages_ready"))
+        return bool(describe(observer, WATCHED_QUEUE).get("messages_ready"))
 
     async def act() -> None:
         consumer = await outage.prepare()
@@ -186,8 +186,8 @@ def hung_event_loop(drill: Drill) -> None:
             "its consumer was disconnected": consumer.is_disconnected,
             "the message that its consumer held is ready again": is_requeued,
         }
-        await outage.expect_failover(Hang.ALL_CALLS, signs)
-        await drill.expect_kept(witness, WATCHED_QUEUE, [b"before"])
+        await outage.expect_failover(HangMode.ALL_CALLS, signs)
+        await drill.expect_kept(observer, WATCHED_QUEUE, [b"before"])
 
         def has_exited() -> bool:
             disk.recover()  # Repeated, in case it stops to wait for its disk just afterwards.

@@ -14,16 +14,16 @@ BODIES = [b"order %d" % number for number in range(20)]
 FALL_BEHIND_S = 2  # Long enough for the peers to store how far the original has got.
 
 
-def _namesake(drill: Drill, node: ProcessNode) -> ProcessNode:
-    """A machine with the node's name and settings, at another address and with no data."""
+def _node_with_same_name(drill: Drill, node: ProcessNode) -> ProcessNode:
+    """Make a node with this one's name and settings, at another address and with no data."""
     network, _, number = node.host.rpartition(".")
     host = f"{network}.{int(number) + 100}"
     command = [word.replace(f"={node.host}:", f"={host}:") for word in node.command]
-    directory = node.directory.with_name(f"{node.name}-namesake")
-    namesake = ProcessNode(node.name, host, directory, command, node.environment)
-    set_flag(namesake, "--bind", host)
-    drill.stack.callback(namesake.kill)
-    return namesake
+    directory = node.directory.with_name(f"{node.name}-duplicate")
+    duplicate = ProcessNode(node.name, host, directory, command, node.environment)
+    set_flag(duplicate, "--bind", host)
+    drill.stack.callback(duplicate.kill)
+    return duplicate
 
 
 async def _fill_own_queue(drill: Drill, node: ProcessNode) -> str:
@@ -46,21 +46,21 @@ def returning_machine(drill: Drill) -> None:
 
     The node with the smaller name dials, so this happens to the first node and to the last.
     """
-    first, witness, last = members = planned_nodes(drill.stack, 3)
+    first, observer, last = members = planned_nodes(drill.stack, 3)
     drill.start(members)
-    successors = {node: _namesake(drill, node) for node in (first, last)}
+    successors = {node: _node_with_same_name(drill, node) for node in (first, last)}
 
     async def replace(old: ProcessNode, successor: ProcessNode) -> None:
         await run_sync(old.kill)
         set_flag(successor, "--peers", "")
-        successor.command += ["--join", f"{witness.host}:{CLUSTER_PORT}"]
+        successor.command += ["--join", f"{observer.host}:{CLUSTER_PORT}"]
         successor.start()
         members[members.index(old)] = successor
         await run_sync(Cluster(members).wait_ready)
-        await drill.seated(witness, voters=3, replicas=3)
+        await drill.wait_for_replicas(observer, voters=3, replicas=3)
 
     async def act() -> None:
-        await drill.probe(witness)
+        await drill.probe(observer)
         for old, successor in successors.items():
             await replace(old, successor)
             queue = await _fill_own_queue(drill, successor)
@@ -74,9 +74,9 @@ def returning_machine(drill: Drill) -> None:
             )
             successor.start()
             await _expect_members(drill, members)
-            await drill.expect_kept(witness, queue, BODIES)
+            await drill.expect_kept(observer, queue, BODIES)
 
-    drill.under_load([witness, first, last, *successors.values()], act)
+    drill.under_load([observer, first, last, *successors.values()], act)
 
 
 def cloned_disk(drill: Drill) -> None:
@@ -84,13 +84,13 @@ def cloned_disk(drill: Drill) -> None:
 
     The copy is nearly current at its first start, and well behind its original at the second.
     """
-    first, witness, last = members = planned_nodes(drill.stack, 3)
+    first, observer, last = members = planned_nodes(drill.stack, 3)
     drill.start(members)
-    clones = {node: _namesake(drill, node) for node in (first, last)}
+    clones = {node: _node_with_same_name(drill, node) for node in (first, last)}
 
     async def act() -> None:
-        await drill.seated(witness, voters=3, replicas=3)
-        await drill.probe(witness)
+        await drill.wait_for_replicas(observer, voters=3, replicas=3)
+        await drill.probe(observer)
         for original, clone in clones.items():
             queue, name = await _fill_own_queue(drill, original), original.name
             await run_sync(original.copy_data, clone.data_directory)
@@ -101,6 +101,6 @@ def cloned_disk(drill: Drill) -> None:
             clone.start()
             await drill.expect_refusal(clone, f"the copy of {name}, at its second start,", name)
             await _expect_members(drill, members)
-            await drill.expect_kept(witness, queue, [*BODIES, b"newer than the copy"])
+            await drill.expect_kept(observer, queue, [*BODIES, b"newer than the copy"])
 
-    drill.under_load([witness, first, last, *clones.values()], act)
+    drill.under_load([observer, first, last, *clones.values()], act)

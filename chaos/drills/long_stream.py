@@ -21,7 +21,7 @@ SEEKS = 20
 
 
 def long_stream(drill: Drill) -> None:
-    """One node, so that the figures are not those of three that share the cores."""
+    """This drill uses one node, since three would compete for the cores and skew the figures."""
     (node,) = planned_nodes(drill.stack, 1)
     node.start()
     node.wait_ready()
@@ -49,7 +49,7 @@ def long_stream(drill: Drill) -> None:
 
 
 def _time_to_start_s(node: ProcessNode) -> float:
-    """From a SIGKILL to the first delivery, at best."""
+    """The shortest time, over several restarts, from a SIGKILL to the first delivery."""
     times_s = []
     for _ in range(STARTS):
         node.kill()

@@ -22,12 +22,12 @@ def grow_and_shrink(drill: Drill) -> None:
         for node in joiners:
             node.start()
         await run_sync(Cluster(nodes).wait_ready)
-        await drill.seated(nodes[-1], voters=5, replicas=7)
+        await drill.wait_for_replicas(nodes[-1], voters=5, replicas=7)
         probe, began_at_s = await drill.probe(nodes[-1]), trio.current_time()
         for node in nodes[:4]:
             await drill.api(nodes[-1], "DELETE", f"nodes/{node.name}")
             drill.expect(f"{node.name} left cleanly", await run_sync(node.wait_exit, 60) == 0)
-        await drill.seated(nodes[-1], voters=3, replicas=3)
+        await drill.wait_for_replicas(nodes[-1], voters=3, replicas=3)
         drill.within("longest wait for a confirm", probe.longest_gap_s(began_at_s), 2)
 
     drill.under_load(nodes, act)
@@ -37,20 +37,20 @@ def zone_loss(drill: Drill) -> None:
     """Three of seven nodes die at once, and later return."""
     nodes = planned_nodes(drill.stack, 7, "--promote-after", "3")
     drill.start(nodes, non_voters=4)
-    zone, witness = nodes[::3], nodes[1]
+    zone, observer = nodes[::3], nodes[1]
 
     def is_spread() -> bool:
         lost = {node.name for node in zone}
-        return all(lost.intersection(queue["voters"]) for queue in witness.api("GET", "queues"))
+        return all(lost.intersection(queue["voters"]) for queue in observer.api("GET", "queues"))
 
     async def act() -> None:
-        await drill.seated(witness, voters=3, replicas=7)
-        probe, began_at_s = await drill.probe(witness), trio.current_time()
+        await drill.wait_for_replicas(observer, voters=3, replicas=7)
+        probe, began_at_s = await drill.probe(observer), trio.current_time()
         for node in zone:
             node.freeze()  # So that none sees the others go.
         for node in zone:
             node.kill()
-        await drill.seated(witness, voters=3, replicas=7)
+        await drill.wait_for_replicas(observer, voters=3, replicas=7)
         await trio.sleep(1)
         drill.within("longest wait for a confirm", probe.longest_gap_s(began_at_s), 2)
         for node in zone:
@@ -67,7 +67,7 @@ def rolling_restart(drill: Drill) -> None:
 
     async def act() -> None:
         for node, other in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
-            await drill.seated(other, voters=3, replicas=3)
+            await drill.wait_for_replicas(other, voters=3, replicas=3)
             probe, began_at_s = await drill.probe(other), trio.current_time()
             await drill.api(other, "POST", f"nodes/{node.name}/drain")
             await run_sync(node.terminate)

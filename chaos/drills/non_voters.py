@@ -30,12 +30,12 @@ def frozen_non_voters(drill: Drill) -> None:
     drill.start(nodes, non_voters=4)
 
     async def act() -> None:
-        await drill.seated(nodes[0], voters=3, replicas=7)
+        await drill.wait_for_replicas(nodes[0], voters=3, replicas=7)
         probe, began_at_s = await drill.probe(nodes[0]), trio.current_time()
         for node in nodes[3:]:
             node.freeze()
         await trio.sleep(6)
-        # Waiting for one of them would take the second after which silence is noticed.
+        # A commit that waited for a non-voter would stall for the silence timeout of 1 s.
         drill.within("longest wait for a confirm", probe.longest_gap_s(began_at_s), 0.5)
         for node in nodes[3:]:
             node.thaw()
@@ -50,12 +50,12 @@ def promotion(drill: Drill) -> None:
     drill.start(nodes, non_voters=4)
 
     async def act() -> None:
-        await drill.seated(nodes[-1], voters=3, replicas=7)
+        await drill.wait_for_replicas(nodes[-1], voters=3, replicas=7)
         probe, began_at_s = await drill.probe(nodes[-1]), trio.current_time()
         for victim in nodes[:3]:
             killed_at_s = trio.current_time()
             await run_sync(victim.kill)
-            await drill.seated(nodes[-1], voters=3, replicas=7, but=victim.name)
+            await drill.wait_for_replicas(nodes[-1], voters=3, replicas=7, but=victim.name)
             took_s = trio.current_time() - killed_at_s
             drill.within(f"{victim.name} was replaced after", took_s, PROMOTE_AFTER_S + 2)
             await trio.sleep(1)
@@ -74,7 +74,7 @@ def distant_non_voters(drill: Drill) -> None:
         set_flag(node, "--peers", peers)
 
     async def median_ms(voters: int) -> float:
-        await drill.seated(nodes[0], voters, replicas=7)
+        await drill.wait_for_replicas(nodes[0], voters, replicas=7)
         leader = await run_sync(Cluster(nodes).leader_of, PROBED_QUEUE)
         probe = await drill.probe(leader)
         await trio.sleep(SAMPLE_S)

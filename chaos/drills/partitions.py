@@ -7,7 +7,7 @@ from trio.to_thread import run_sync
 
 from chaos.clusters.namespaces import namespace_cluster
 from chaos.drills.drill import PROBED_QUEUE, Drill
-from chaos.drills.probe import Probe
+from chaos.drills.probe import ConfirmProbe
 from cluster.partitions import AUTOHEAL
 
 CUT_S = 8
@@ -19,22 +19,22 @@ def partition(mode: str, drill: Drill) -> None:
         node.kill()
         node.command += ["--partition-handling", mode]
     drill.start(cluster.nodes)
-    victim, switch = cluster.leader_of(PROBED_QUEUE), cluster.switch
+    victim, network_faults = cluster.leader_of(PROBED_QUEUE), cluster.network_faults
     other = next(node for node in cluster.nodes if node is not victim)
     victim.api("PUT", "queues/%2F/own", {"arguments": {"x-queue-type": "classic"}})
-    assert switch is not None
+    assert network_faults is not None
 
-    def is_whole(minority: Probe, since_s: float) -> bool:
+    def is_healthy(minority: ConfirmProbe, since_s: float) -> bool:
         seen = [each for node in cluster.nodes for each in node.api("GET", "nodes")]
-        is_calm = all(n["running"] and not n["paused"] and not n["partitions"] for n in seen)
+        is_connected = all(n["running"] and not n["paused"] and not n["partitions"] for n in seen)
         online = [len(queue["online"]) for queue in other.api("GET", "queues")]
-        return is_calm and sorted(online) == [1, 3, 3] and minority.confirms[-1].at_s > since_s
+        return is_connected and sorted(online) == [1, 3, 3] and minority.confirms[-1].at_s > since_s
 
     async def act() -> None:
-        await drill.seated(other, voters=3, replicas=3)
+        await drill.wait_for_replicas(other, voters=3, replicas=3)
         majority, minority = await drill.probe(other), await drill.probe(victim)
         own, began_at_s = await drill.probe(victim, "own"), trio.current_time()
-        await run_sync(switch.cuts["partition"], victim)
+        await run_sync(network_faults.cuts["partition"], victim)
         cut_at_s = trio.current_time()
         await trio.sleep(CUT_S)
 
@@ -50,8 +50,8 @@ def partition(mode: str, drill: Drill) -> None:
             drill.expect("and let none back in", own.confirms[-1].at_s < began_at_s + dropped_s)
 
         healed_at_s = trio.current_time()
-        await run_sync(switch.heal)
-        await drill.until("the cluster to be whole", lambda: is_whole(minority, healed_at_s))
-        drill.within("all was whole after", trio.current_time() - healed_at_s, 10)
+        await run_sync(network_faults.heal)
+        await drill.until("the cluster to recover", lambda: is_healthy(minority, healed_at_s))
+        drill.within("the cluster had recovered after", trio.current_time() - healed_at_s, 10)
 
     drill.under_load(cluster.nodes, act)

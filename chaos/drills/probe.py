@@ -17,12 +17,14 @@ STALL_S = 60
 
 
 class Confirm(NamedTuple):
+    """A confirmed message, with the times of its publish and of its confirm."""
+
     body: bytes
     sent_at_s: float
     at_s: float
 
 
-class Probe:
+class ConfirmProbe:
     """Publishes one message at a time through one node, and records how each publish ended."""
 
     def __init__(self, node: Node, queue: str) -> None:
@@ -54,7 +56,7 @@ class Probe:
                 await client.pause(PAUSE_S)
 
     def longest_gap_s(self, since_s: float) -> float:
-        """Between confirms, from then until now."""
+        """The longest time without a confirm, from `since_s` until now."""
         times_s = [confirm.at_s for confirm in self.confirms if confirm.at_s > since_s]
         return max(b - a for a, b in pairwise([since_s, *times_s, trio.current_time()]))
 

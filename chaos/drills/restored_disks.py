@@ -11,13 +11,13 @@ from trio.to_thread import run_sync
 from chaos.clusters.base import Cluster
 from chaos.clusters.processes import CHECKOUT, LEVERET, ProcessNode
 from chaos.drills.drill import PROBED_QUEUE, Drill, describe, planned_nodes
-from chaos.drills.probe import Probe, publish
+from chaos.drills.probe import ConfirmProbe, publish
 
 SOLE_COPY = "sole-copy"
 # Peers store how far a node has synced about once a second. The confirms show that time has
 # passed for the nodes too, on a machine that is busy.
 PROGRESS_S, PROGRESS_CONFIRMS = 3, 100
-ELECTION_CHANCE_S = 6
+ELECTION_WAIT_S = 6
 
 
 def _backup_of(node: ProcessNode) -> Path:
@@ -44,7 +44,10 @@ def _has_kept_restored_wal(node: ProcessNode) -> bool:
 
 
 async def _start_first(drill: Drill, node: ProcessNode) -> None:
-    """A restored node that hears no peer for some seconds starts alone, so one must be there."""
+    """Start a peer ahead of the restored nodes.
+
+    A restored node that hears from no peer for some seconds would start alone.
+    """
 
     def is_listening() -> bool:
         with socket.create_connection(node.amqp_address, timeout=2):
@@ -54,7 +57,7 @@ async def _start_first(drill: Drill, node: ProcessNode) -> None:
     await drill.until(f"{node.name} to listen", is_listening)
 
 
-async def _make_progress(drill: Drill, probe: Probe) -> None:
+async def _make_progress(drill: Drill, probe: ConfirmProbe) -> None:
     wanted = len(probe.confirms) + PROGRESS_CONFIRMS
     await trio.sleep(PROGRESS_S)
     await drill.until("more confirms", lambda: len(probe.confirms) >= wanted)
@@ -70,7 +73,7 @@ def restored_disk(drill: Drill) -> None:
     current, lagging, restored = nodes
 
     async def act() -> None:
-        await drill.seated(current, voters=3, replicas=3)
+        await drill.wait_for_replicas(current, voters=3, replicas=3)
         await drill.declare(restored, SOLE_COPY, "classic")
         probe = await drill.probe(current)
         await run_sync(restored.copy_data, _backup_of(restored))
@@ -84,11 +87,11 @@ def restored_disk(drill: Drill) -> None:
         await run_sync(_restore, restored)
         await _start_first(drill, lagging)
         restored.start()
-        await trio.sleep(ELECTION_CHANCE_S)
+        await trio.sleep(ELECTION_WAIT_S)
         current.start()
         await run_sync(Cluster(nodes).wait_ready)
 
-        await drill.seated(lagging, voters=3, replicas=3)
+        await drill.wait_for_replicas(lagging, voters=3, replicas=3)
         drill.expect("the restored files were kept aside", _has_kept_restored_wal(restored))
         await drill.eventually(
             "the queue that only it held is reported as lost",
@@ -112,17 +115,17 @@ def restored_majority(drill: Drill) -> None:
     survivor, *restored = nodes
 
     async def confirm_beyond_backups() -> list[bytes]:
-        await drill.seated(survivor, voters=3, replicas=3)
+        await drill.wait_for_replicas(survivor, voters=3, replicas=3)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon((probe := Probe(survivor, PROBED_QUEUE)).run)
+            nursery.start_soon((probe := ConfirmProbe(survivor, PROBED_QUEUE)).run)
             for node in restored:
                 await run_sync(node.copy_data, _backup_of(node))
             await _make_progress(drill, probe)
             nursery.cancel_scope.cancel()
-        await drill.until("every replica to have all messages", is_level)
+        await drill.until("every replica to have all messages", are_replicas_current)
         return [confirm.body for confirm in probe.confirms]
 
-    def is_level() -> bool:
+    def are_replicas_current() -> bool:
         return not any(describe(survivor, PROBED_QUEUE)["replica_lag"].values())
 
     async def act() -> None:

@@ -17,22 +17,22 @@ DAY_S = 86_400
 DAY_MS = 1000 * DAY_S
 AHEAD_S = 30 * DAY_S
 TOLERANCE_S = 60
-CHANCE_S = 3  # For timers to act on the wrong time, if they are going to.
+TIMER_WAIT_S = 3  # For timers to act on the wrong time, if they are going to.
 
 EXPIRING, SOLE_COPY, UNUSED, STREAM, DELAYED = "expiring", "sole-copy", "unused", "aging", "delayed"
-# An exchange cannot be told where to be led, but one of three falls to each node.
+# A client cannot choose an exchange's leader. With three exchanges, each node leads one.
 EXCHANGES = ("later-1", "later-2", "later-3")
 BRIEF = "brief"  # Its messages expire almost at once, so it shows whether time still passes.
 
 
-def _skewed(witness: Node) -> dict[str, float]:
+def _skewed(observer: Node) -> dict[str, float]:
     """The nodes that have the alarm, with their skew in seconds."""
-    alarmed = [node for node in witness.api("GET", "nodes") if node.get("clock_skew_alarm")]
+    alarmed = [node for node in observer.api("GET", "nodes") if node.get("clock_skew_alarm")]
     return {node["name"]: node["clock_skew_ms"] / 1000 for node in alarmed}
 
 
-def _is_reported(witness: Node, victim: Node) -> bool:
-    skews = _skewed(witness)
+def _is_reported(observer: Node, victim: Node) -> bool:
+    skews = _skewed(observer)
     return list(skews) == [victim.name] and abs(skews[victim.name] - AHEAD_S) < TOLERANCE_S
 
 
@@ -47,17 +47,20 @@ def _has_skew_metric(victim: Node) -> bool:
     )
 
 
-class _Perishables:
-    """Things that last for a day or a week. All are led by one node, and none may go early."""
+class _ExpiringData:
+    """Creates data that expires after a day or a week, and checks that none expires early.
 
-    def __init__(self, drill: Drill, leader: Node, witness: Node) -> None:
-        self._drill, self._leader, self._witness = drill, leader, witness
+    One node leads all of its queues.
+    """
+
+    def __init__(self, drill: Drill, leader: Node, observer: Node) -> None:
+        self._drill, self._leader, self._observer = drill, leader, observer
         self._rounds = 0
 
     async def declare(self) -> None:
         api = partial(self._drill.api, self._leader)
         kind = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}}
-        for exchange in EXCHANGES:  # These come first, while the nodes still lead equally much.
+        for exchange in EXCHANGES:  # These come first, while leaders are still balanced.
             await api("PUT", f"exchanges/%2F/{exchange}", {"durable": True, **kind})
         declare = partial(self._drill.declare, self._leader)
         await declare(EXPIRING, "quorum", message_ttl=DAY_MS)
@@ -70,7 +73,7 @@ class _Perishables:
             await api("POST", f"bindings/%2F/e/{exchange}/q/{DELAYED}", {})
 
     async def add(self) -> None:
-        """One more message for each. Its entry carries the leader's time into the log."""
+        """Add a message to each queue and exchange, which puts the leader's time into its log."""
         self._rounds += 1
         for queue in (EXPIRING, SOLE_COPY, UNUSED, STREAM, BRIEF):
             await publish(self._leader, queue, b"fresh")
@@ -81,34 +84,36 @@ class _Perishables:
         wanted = dict.fromkeys((EXPIRING, SOLE_COPY, UNUSED, STREAM), self._rounds) | {DELAYED: 0}
 
         def counts() -> dict[str, int] | None:
-            listed = {queue["name"]: queue for queue in self._witness.api("GET", "queues")}
+            listed = {queue["name"]: queue for queue in self._observer.api("GET", "queues")}
             if any(queue["state"] != "running" for queue in listed.values()):
                 return None
             return {name: listed[name]["messages"] for name in wanted if name in listed}
 
         found = await self._drill.until("every queue to have a leader", counts)
-        self._drill.expect(f"nothing went early {when}: {found}", found == wanted)
+        self._drill.expect(
+            f"nothing expired or was released early {when}: {found}", found == wanted
+        )
 
 
 def wrong_clock(drill: Drill) -> None:
     """The clock jumps under a running leader. Later the node also starts with the wrong time."""
     nodes = planned_nodes(drill.stack, 3)
-    victim, witness, _ = nodes
+    victim, observer, _ = nodes
     clock = ShiftedClock(victim)
     drill.start(nodes)
-    perishables = _Perishables(drill, victim, witness)
+    expiring_data = _ExpiringData(drill, victim, observer)
 
     async def live_with_wrong_clock(when: str) -> None:
-        await perishables.add()
-        await drill.eventually("only its skew is reported", partial(_is_reported, witness, victim))
-        await trio.sleep(CHANCE_S)
-        await perishables.add()
-        await perishables.expect_intact(when)
+        await expiring_data.add()
+        await drill.eventually("only its skew is reported", partial(_is_reported, observer, victim))
+        await trio.sleep(TIMER_WAIT_S)
+        await expiring_data.add()
+        await expiring_data.expect_intact(when)
 
     async def act() -> None:
-        await perishables.declare()
+        await expiring_data.declare()
         await drill.probe(victim)
-        await perishables.add()
+        await expiring_data.add()
 
         clock.set_ahead(AHEAD_S)
         await live_with_wrong_clock("after the jump")
@@ -116,17 +121,17 @@ def wrong_clock(drill: Drill) -> None:
         await run_sync(victim.kill)
         victim.start()
         await run_sync(Cluster(nodes).wait_ready)
-        await drill.api(witness, "POST", "rebalance/queues")
+        await drill.api(observer, "POST", "rebalance/queues")
         await live_with_wrong_clock("after a start with the wrong time")
 
         clock.set_ahead(0)
-        await drill.eventually("the alarm cleared", lambda: not _skewed(witness))
-        await perishables.add()
-        await perishables.expect_intact("once the clock was right")
+        await drill.eventually("the alarm cleared", lambda: not _skewed(observer))
+        await expiring_data.add()
+        await expiring_data.expect_intact("once the clock was right")
         await drill.eventually(
-            "a short TTL still ends", lambda: describe(witness, BRIEF).get("messages") == 0
+            "a short TTL still ends", lambda: describe(observer, BRIEF).get("messages") == 0
         )
-        segments = await drill.api(witness, "GET", f"stream/segments/%2F/{STREAM}")
+        segments = await drill.api(observer, "GET", f"stream/segments/%2F/{STREAM}")
         off_s = abs(segments[-1]["last_timestamp_ms"] / 1000 - time.time())
         drill.expect(f"the stream's time is off by {off_s:.0f} s", off_s < TOLERANCE_S)
 

@@ -3,7 +3,9 @@
 from typing import Protocol
 
 
-class Target(Protocol):
+class FuzzTarget(Protocol):
+    """The functions that a module must offer to be fuzzed."""
+
     def examples(self) -> list[bytes]:
         """Valid inputs for the fuzzer to start from."""
 

@@ -1,4 +1,7 @@
-"""`python -m chaos.fuzz TARGET`. It is apart from `chaos`, to instrument modules as they load."""
+"""`python -m chaos.fuzz TARGET`.
+
+This is a separate command because it must instrument modules before they are imported.
+"""
 
 import sys
 from importlib import import_module
@@ -7,7 +10,7 @@ from pathlib import Path
 import atheris
 import click
 
-from chaos.fuzz import Target
+from chaos.fuzz import FuzzTarget
 
 TARGETS = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
 HANG_S = 20
@@ -21,7 +24,7 @@ LIMIT_MIB = 1024
 def main(name: str, minutes: float, output: Path) -> None:
     """Fuzz a parser until it crashes, hangs or allocates without bound, or the time is up."""
     with atheris.instrument_imports(include=["broker", "cluster", "raft", "storage", "h2"]):
-        target: Target = import_module(f"chaos.fuzz.{name}")
+        target: FuzzTarget = import_module(f"chaos.fuzz.{name}")
     corpus = output / name
     corpus.mkdir(parents=True, exist_ok=True)
     for number, example in enumerate(target.examples()):

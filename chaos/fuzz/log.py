@@ -1,4 +1,4 @@
-"""A data directory: damaged as it is, or with nonsense behind checksums that are valid."""
+"""Fuzzes recovery with damaged files, and with arbitrary bytes under valid checksums."""
 
 import struct
 from contextlib import closing, suppress

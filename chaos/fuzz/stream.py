@@ -64,10 +64,10 @@ def examples() -> list[bytes]:
 
 def check(data: bytes) -> None:
     """The first byte says how the rest is cut into reads. The rest is also tried as a message."""
-    _cross(amqp10_mapping.FromAmqp10("stream")(data[1:], b""))
+    _check_round_trip(amqp10_mapping.FromAmqp10("stream")(data[1:], b""))
     with suppress(BrokerError):
         inspect_properties(data[1:])  # No other properties are ever stored.
-        _cross((b"\0\0", data[1:], data))
+        _check_round_trip((b"\0\0", data[1:], data))
     framer, publishes = wire.FrameSplitter(FRAME_MAX), []
     with suppress(FrameError):
         for piece in pieces(data[1:], 1 + sum(data[:1]) ** 2):
@@ -98,7 +98,7 @@ def _store_and_read(publish: Publish) -> None:
             decode_properties(message[1])
 
 
-def _cross(message: Message) -> None:
+def _check_round_trip(message: Message) -> None:
     """Whatever is converted can be read by the other side, with its body."""
     try:
         _, properties, body = amqp10_mapping.FromAmqp10("stream")(

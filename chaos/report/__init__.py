@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from chaos.experiment import WATCHED_QUEUE, Result
+from chaos.experiment import WATCHED_QUEUE, ExperimentResult
 from chaos.report import figures
-from chaos.report.charts import Timeline, chart
+from chaos.report.charts import TimeAxis, chart
 
 _SHORTEST_STEP_S, _MOST_STEPS = 0.25, 600
 _LOG_TAIL_CHARACTERS = 200_000
 
 
-def render(title: str, result: Result) -> str:
+def render(title: str, result: ExperimentResult) -> str:
     failures = "\n".join(result.failures())
     verdict = '<h1 class="bad">Failed</h1>' if failures else '<h1 class="good">Passed</h1>'
     return "\n".join(
@@ -37,15 +37,15 @@ def render(title: str, result: Result) -> str:
     )
 
 
-def _charts(result: Result) -> Iterator[str]:
+def _charts(result: ExperimentResult) -> Iterator[str]:
     histories, start_s = result.outcome.histories, result.outcome.started_at_s
-    timeline = Timeline(
+    axis = TimeAxis(
         max(1, *(history[-1].at_s - start_s for history in histories.values())),
         [(f.began_at_s - start_s, f.healed_at_s - start_s, f.kind) for f in result.faults],
         [(change.at_s - start_s, change.leader) for change in result.leaders],
     )
-    steps = min(int(timeline.length_s / _SHORTEST_STEP_S), _MOST_STEPS)
-    step_s = timeline.length_s / steps
+    steps = min(int(axis.length_s / _SHORTEST_STEP_S), _MOST_STEPS)
+    step_s = axis.length_s / steps
     times = [(step + 0.5) * step_s for step in range(steps)]
     buckets = {
         name: list(zip(times, figures.latencies_ms(history, start_s, step_s, steps), strict=True))
@@ -54,7 +54,7 @@ def _charts(result: Result) -> Iterator[str]:
     yield "<h2>Confirms per second</h2>"
     yield f"<p>Faults are shaded. A dashed line is a new leader of the {WATCHED_QUEUE} queue.</p>"
     rates = {name: [(t, len(ms) / step_s) for t, ms in each] for name, each in buckets.items()}
-    yield chart(timeline, rates)
+    yield chart(axis, rates)
     yield f"<h2>Milliseconds until a confirm, on the {WATCHED_QUEUE} queue</h2>"
     latencies = {
         name: [
@@ -62,26 +62,26 @@ def _charts(result: Result) -> Iterator[str]:
         ]
         for name, share in (("median", 0.5), ("99th percentile", 0.99))
     }
-    yield chart(timeline, latencies, logarithmic=True)
+    yield chart(axis, latencies, logarithmic=True)
 
 
-def _guarantees(result: Result) -> str:
+def _guarantees(result: ExperimentResult) -> str:
     workloads = list(result.outcome.histories)
     verdicts: dict[str, dict[str, str]] = {}
-    for workload, guarantee, violations in result.outcome.findings:
+    for workload, guarantee, violations in result.outcome.checker_results:
         verdict = f"BROKEN ({len(violations):,})" if violations else "held"
         verdicts.setdefault(guarantee, {})[workload] = verdict
     rows = ([name, *(row.get(each, "") for each in workloads)] for name, row in verdicts.items())
     return _table(["", *workloads], rows)
 
 
-def _messages(result: Result) -> str:
+def _messages(result: ExperimentResult) -> str:
     totals = {name: figures.totals(history) for name, history in result.outcome.histories.items()}
     rows = ([name, *(f"{count:,}" for count in row.values())] for name, row in totals.items())
     return _table(["", *totals[WATCHED_QUEUE]], rows)
 
 
-def _faults(result: Result) -> str:
+def _faults(result: ExperimentResult) -> str:
     history = result.outcome.histories[WATCHED_QUEUE]
     rows = (
         [

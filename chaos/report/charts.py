@@ -13,7 +13,7 @@ _MOST_LABELS = 16  # Beyond this, labels would overlap, so only the tooltips nam
 
 
 @dataclass(frozen=True)
-class Timeline:
+class TimeAxis:
     """The time axis and marks that all charts share, in seconds from the start."""
 
     length_s: float
@@ -24,7 +24,7 @@ class Timeline:
         return round(_LEFT + (_RIGHT - _LEFT) * at_s / self.length_s, 1)
 
 
-def chart(timeline: Timeline, series: Mapping[str, Points], *, logarithmic: bool = False) -> str:
+def chart(axis: TimeAxis, series: Mapping[str, Points], *, logarithmic: bool = False) -> str:
     """A line for each series. A point whose value is NaN breaks its line."""
     values = [value for points in series.values() for _, value in points if not math.isnan(value)]
     ticks = _decades(values) if logarithmic else _round_steps(max(values, default=0), 4)
@@ -35,7 +35,7 @@ def chart(timeline: Timeline, series: Mapping[str, Points], *, logarithmic: bool
         share = (scale(max(value, ticks[0])) - low) / (high - low)
         return round(_BOTTOM - (_BOTTOM - _TOP) * share, 1)
 
-    parts = list(_time_axis(timeline))
+    parts = list(_time_axis(axis))
     for tick in ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
         parts.append(_text(_LEFT - 8, y(tick) + 4, f"{tick:,g}", "end"))
@@ -43,7 +43,7 @@ def chart(timeline: Timeline, series: Mapping[str, Points], *, logarithmic: bool
         path, pen = [], "M"
         for at_s, value in points:
             if not math.isnan(value):
-                path.append(f"{pen}{timeline.x(at_s)} {y(value)}h0")
+                path.append(f"{pen}{axis.x(at_s)} {y(value)}h0")
             pen = "M" if math.isnan(value) else "L"
         parts.append(f'<path class="line s{number % 5}" d="{"".join(path)}"/>')
     legend = "".join(f'<b class="s{i % 5}">{escape(name)}</b>' for i, name in enumerate(series))
@@ -51,21 +51,21 @@ def chart(timeline: Timeline, series: Mapping[str, Points], *, logarithmic: bool
     return f'<p class="legend">{legend}</p>{picture}'
 
 
-def _time_axis(timeline: Timeline) -> Iterator[str]:
-    for from_s, until_s, name in timeline.bands:
-        left, right = timeline.x(from_s), timeline.x(until_s)
+def _time_axis(axis: TimeAxis) -> Iterator[str]:
+    for from_s, until_s, name in axis.bands:
+        left, right = axis.x(from_s), axis.x(until_s)
         outline = f"M{left} {_TOP}H{right}V{_BOTTOM}H{left}"
         yield f'<path class="fault" d="{outline}"><title>{escape(name)}</title></path>'
-        if len(timeline.bands) <= _MOST_LABELS:
+        if len(axis.bands) <= _MOST_LABELS:
             yield _text((left + right) / 2, 12, name)
-    for at_s, name in timeline.marks:
-        line = f"M{timeline.x(at_s)} {_TOP}V{_BOTTOM}"
+    for at_s, name in axis.marks:
+        line = f"M{axis.x(at_s)} {_TOP}V{_BOTTOM}"
         yield f'<path class="mark" d="{line}"><title>{escape(name)}</title></path>'
-        if len(timeline.marks) <= _MOST_LABELS:
-            yield _text(timeline.x(at_s), _TOP - 6, name)
-    for tick in _round_steps(timeline.length_s, 10):
-        if tick <= timeline.length_s:
-            yield _text(timeline.x(tick), _BOTTOM + 18, f"{tick:g} s")
+        if len(axis.marks) <= _MOST_LABELS:
+            yield _text(axis.x(at_s), _TOP - 6, name)
+    for tick in _round_steps(axis.length_s, 10):
+        if tick <= axis.length_s:
+            yield _text(axis.x(tick), _BOTTOM + 18, f"{tick:g} s")
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle") -> str:

@@ -1,4 +1,4 @@
-"""Numbers drawn from a history."""
+"""Statistics that the report computes from a history."""
 
 import itertools
 from collections import Counter
@@ -32,7 +32,10 @@ def latencies_ms(history: History, start_s: float, step_s: float, steps: int) ->
 
 
 def longest_pause_s(history: History, from_s: float, until_s: float) -> float:
-    """The longest time without a confirm that overlaps the interval, ended by one or not."""
+    """The longest gap between confirms that overlaps the interval.
+
+    The start and the end of the history also bound a gap.
+    """
     times = [history[0].at_s, *(each.at_s for each in select(history, Confirmed)), history[-1].at_s]
     pauses = itertools.pairwise(times)
     return max(

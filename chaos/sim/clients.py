@@ -1,4 +1,4 @@
-"""The small things that stories do over AMQP."""
+"""Simple AMQP clients for stories and probes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -9,7 +9,7 @@ from chaos.client import Client
 
 
 class Publisher:
-    """A channel in confirm mode. Its publishes are numbered from 1, as their confirms are."""
+    """Publishes on a channel in confirm mode, and tracks the answers by delivery tag."""
 
     def __init__(self, client: Client) -> None:
         self.acked: list[int] = []
@@ -25,7 +25,7 @@ class Publisher:
         return publisher
 
     def send(self, key: str, *bodies: bytes, exchange: str = "", **properties: Any) -> None:
-        """They leave with the client's next wait."""
+        """Buffer the messages. They are sent when the client next waits."""
         header = pika.BasicProperties(**{"delivery_mode": 2, **properties})
         for body in bodies:
             self._last_tag += 1
@@ -49,6 +49,8 @@ class Publisher:
 
 
 class Delivery(NamedTuple):
+    """One message as a `Consumer` received it."""
+
     body: bytes
     tag: int
     redelivered: bool
@@ -56,7 +58,7 @@ class Delivery(NamedTuple):
 
 
 class Consumer:
-    """A subscription that collects deliveries, and leaves their settling to the story."""
+    """Subscribes to a queue and collects its deliveries. The caller acknowledges them."""
 
     def __init__(self, client: Client) -> None:
         self.deliveries: list[Delivery] = []
@@ -75,7 +77,7 @@ class Consumer:
         return [delivery.body for delivery in self.deliveries]
 
     async def received(self, count: int) -> None:
-        """Wait until this many have come in all."""
+        """Wait until `count` deliveries have arrived in total."""
         await self._client.until(lambda: len(self.deliveries) >= count, f"{count} deliveries")
 
     async def ack_all(self) -> None:

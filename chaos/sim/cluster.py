@@ -1,4 +1,4 @@
-"""Whole production nodes on simulated machines, with the switch that joins them."""
+"""A cluster of production nodes on simulated machines, joined by a simulated network."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from msgspec import structs
 from broker.node.settings import Settings
 from chaos.client import Login
 from chaos.sim.network import SimulatedNetwork
-from chaos.sim.node import CLIENTS_IP, SimulatedNode, World
+from chaos.sim.node import CLIENTS_IP, SharedResources, SimulatedNode
 from chaos.sim.runtime import run_virtually
 from chaos.sim.timeline import Timeline
-from chaos.workloads.base import Target
+from chaos.workloads.base import TargetCluster
 from cluster.metadata import MoveGroup
 from cluster.network import Address
 from raft.replica import Replica
@@ -46,7 +46,7 @@ class SimulatedCluster:
             wal_padding_bytes=4 * KIB, reserve_bytes=64 * KIB
         )  # For new nodes.
         self.on_boot: list[Callable[[SimulatedNode], None]] = []
-        self._world = World(random, self.network, self.timeline, nursery, self.on_boot)
+        self._shared = SharedResources(random, self.network, self.timeline, nursery, self.on_boot)
         self._client_addresses: list[Address] = []
 
     def __getitem__(self, name: str) -> SimulatedNode:
@@ -83,33 +83,39 @@ class SimulatedCluster:
             "default_user": LOGIN.user,
             "default_pass": LOGIN.password,
         }
-        self.nodes.append(SimulatedNode(self._world, Settings(**usual | settings), self.limits))
+        self.nodes.append(SimulatedNode(self._shared, Settings(**usual | settings), self.limits))
         return self.nodes[-1]
 
     def replace(self, old: SimulatedNode, join: SimulatedNode) -> SimulatedNode:
         """A new machine, still off, takes the name and the place of `old`, at another address."""
-        new = self._namesake(old, self._world, {}, join=Address(join.ip, CLUSTER_PORT))
+        new = self._node_with_same_name(old, self._shared, {}, join=Address(join.ip, CLUSTER_PORT))
         self.nodes[self.nodes.index(old)] = new
         self.outsiders.append(old)
         old.label, old.stays_off = f"{old.name}-old", True
         return new
 
     def clone(self, original: SimulatedNode) -> SimulatedNode:
-        """Another machine, still off, with a copy of the disk. `on_boot` does not hear of it."""
-        copy = self._namesake(original, replace(self._world, on_boot=[]), original.settings.peers)
+        """Add a machine, still off, with a copy of the disk. It skips the `on_boot` hooks."""
+        copy = self._node_with_same_name(
+            original, replace(self._shared, on_boot=[]), original.settings.peers
+        )
         copy.disk.restore(original.disk.image())
         copy.label = f"{original.name}-clone"
         self.outsiders.append(copy)
         return copy
 
-    def _namesake(
-        self, model: SimulatedNode, world: World, peers: Mapping[str, Address], **changes: Any
+    def _node_with_same_name(
+        self,
+        model: SimulatedNode,
+        shared: SharedResources,
+        peers: Mapping[str, Address],
+        **changes: Any,
     ) -> SimulatedNode:
         """A machine with the settings of `model` at a new address, which clients will try too."""
         ip = _ip(self._next_number())
         peers = {**peers, model.name: Address(ip, CLUSTER_PORT)}
         settings = structs.replace(model.settings, bind=ip, peers=peers, **changes)
-        node = SimulatedNode(world, settings, model.limits)
+        node = SimulatedNode(shared, settings, model.limits)
         self._client_addresses.append(node.amqp_address)
         return node
 
@@ -119,20 +125,22 @@ class SimulatedCluster:
     def others(self, *nodes: SimulatedNode) -> list[SimulatedNode]:
         return [node for node in self.nodes if node not in nodes]
 
-    def target(self, messages_per_s: float) -> Target:
+    def target(self, messages_per_s: float) -> TargetCluster:
         """The cluster as workloads see it."""
         self._client_addresses = [node.amqp_address for node in self.nodes]
-        return Target(self.network.host(CLIENTS_IP), self._client_addresses, LOGIN, messages_per_s)
+        return TargetCluster(
+            self.network.host(CLIENTS_IP), self._client_addresses, LOGIN, messages_per_s
+        )
 
     # The network
 
     def cut(self, source: SimulatedNode, destination: SimulatedNode) -> None:
-        """In this one direction."""
+        """Block traffic from `source` to `destination`, but not the other way."""
         self.timeline.note(source.name, f"cannot send to {destination}")
         self.network.cut(source.ip, destination.ip)
 
     def partition(self, side: Sequence[SimulatedNode], other: Sequence[SimulatedNode]) -> None:
-        """A node on neither side still reaches both, as a bridge."""
+        """Cut the two sides off from each other. A node on neither side still reaches both."""
         self.timeline.note("", f"partition {list(side)} from {list(other)}")
         for one in side:
             for another in other:
@@ -182,7 +190,7 @@ class SimulatedCluster:
         return {node: node.groups[group_id] for node in self.nodes if group_id in node.groups}
 
     def leader_of(self, group: int | str) -> SimulatedNode | None:
-        """Of all that believe that they lead and are not paused, the one in the newest term."""
+        """The unpaused node that leads the group in the newest term, if there is one."""
         terms = {
             node: replica.log.term
             for node, replica in self.replicas(group).items()

@@ -43,10 +43,10 @@ def simulate(
         raise click.UsageError(f"there is no scenario {scenario!r}; try {', '.join(discover())}")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     if seed is not None:
-        verdict = simulation.simulate(seed, scenario)
-        click.echo(verdict.report(timeline))
-        click.echo(f"{verdict.confirmed} messages confirmed, trace {verdict.trace or 'cut short'}")
-        sys.exit(bool(verdict.failures))
+        result = simulation.simulate(seed, scenario)
+        click.echo(result.report(timeline))
+        click.echo(f"{result.confirmed} messages confirmed, trace {result.trace or 'cut short'}")
+        sys.exit(bool(result.failures))
     sys.exit(not _all_pass(seeds or _fresh_seeds(minutes or 0), scenario, timeline))
 
 
@@ -59,11 +59,11 @@ def _fresh_seeds(minutes: float) -> Iterator[int]:
 def _all_pass(seeds: Iterable[int], scenario: str | None, timeline: int) -> bool:
     failed, total, confirmed, started_s = [], 0, 0, time.process_time()
     for total, seed in enumerate(seeds, 1):
-        verdict = simulation.simulate(seed, scenario)
-        confirmed += verdict.confirmed
-        if verdict.failures:
+        result = simulation.simulate(seed, scenario)
+        confirmed += result.confirmed
+        if result.failures:
             failed.append(seed)
-            click.echo(verdict.report(timeline) + "\n")
+            click.echo(result.report(timeline) + "\n")
         if total % 100 == 0:
             click.echo(f"{total} seeds so far, {len(failed)} failed", err=True)
     click.echo(

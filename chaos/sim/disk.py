@@ -1,6 +1,6 @@
-"""A disk in memory that is as unkind as POSIX allows, replayable from one random generator.
+"""An in-memory disk that loses as much as POSIX allows, driven by one random generator.
 
-Every file and directory has two states: what the page cache shows, and what the medium holds.
+Every file and directory has two states: what the page cache shows, and what is durable.
 """
 
 import errno
@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import trio
 
-from chaos.sim.medium import Directory, Inode, NameChange, assign, land
+from chaos.sim.inodes import Directory, Inode, NameChange, assign, make_durable
 from chaos.sim.runtime import sleep_shielded
 from storage.disk import Buffer, File, Lock, Worker
 
@@ -24,7 +24,7 @@ _HUNG_POLL_S = 0.1
 
 
 class SimulatedCrash(BaseException):
-    """The process died here. It is no `Exception`, so production code cannot handle it."""
+    """Unwinds a process that has died. It is a `BaseException`, so no node can catch it."""
 
 
 class SimulatedDisk:
@@ -52,12 +52,12 @@ class SimulatedDisk:
         self.is_down = False
         self.is_hung = False  # While it is set, no worker's job takes effect or returns.
         self.hung_jobs = 0  # How many have waited for that.
-        self.on_call: Callable[[], None] | None = None  # Hears of every call, reads included.
+        self.on_call: Callable[[], None] | None = None  # Runs at every call, reads included.
 
     # Faults.
 
     def crash_after(self, operations: int | None) -> None:
-        """Let this many more operations finish, and die in the next. `None` calls it off."""
+        """Let this many more operations finish, and crash in the next. `None` cancels that."""
         self._operations_left = operations
 
     def fail_sync_after(self, syncs: int | None = 0) -> None:
@@ -69,7 +69,7 @@ class SimulatedDisk:
         for worker in self._workers:
             if worker.job and not self.is_down:
                 self._operations_left = self._random.randrange(1 << self._random.randrange(5))
-                with suppress(SimulatedCrash, Exception):  # Nobody is left to hear the outcome.
+                with suppress(SimulatedCrash, Exception):  # The caller is dead.
                     worker.job()
             worker.is_dead = True
         self._workers.clear()
@@ -81,7 +81,7 @@ class SimulatedDisk:
         self.crash()
         for change in self._unsynced_names:
             if self._random.random() < 0.5:
-                land(change)
+                make_durable(change)
         self._unsynced_names.clear()
         self._root.lose_power(self._random, self._sector_bytes)
 
@@ -91,7 +91,7 @@ class SimulatedDisk:
         self._root, self._unsynced_names = Directory(), []
 
     def image(self) -> "SimulatedDisk":
-        """A copy as a snapshot of the volume takes it, which is what a power cut would leave."""
+        """Copy the disk as a volume snapshot would. The copy holds what a power cut leaves."""
         copy = SimulatedDisk(Random(self._random.getrandbits(64)), self._sector_bytes)
         copy._root, copy._unsynced_names = deepcopy((self._root, self._unsynced_names))
         copy.power_cut()
@@ -103,7 +103,7 @@ class SimulatedDisk:
         self._root = deepcopy(image._root)
 
     def flip_bit(self, path: Path, offset: int | None = None) -> int:
-        """Flip a bit in the cache and on the medium. Returns the offset of its byte."""
+        """Flip a bit in both the cached and the durable data. Returns the offset of its byte."""
         inode = self._inode(path)
         offset = self._random.randrange(len(inode.cache)) if offset is None else offset
         inode.flip(offset, 1 << self._random.randrange(8))
@@ -115,11 +115,11 @@ class SimulatedDisk:
 
     def synced_bytes(self, path: Path) -> bytes:
         """What a power cut is sure to leave of a file's data."""
-        return bytes(self._inode(path).medium)
+        return bytes(self._inode(path).durable)
 
     @property
     def used_bytes(self) -> int:
-        """A removed file takes up room for as long as it is open."""
+        """The space in use. A removed file counts for as long as it is open."""
         inodes = dict.fromkeys(self._root.inodes())
         inodes.update((each.node, None) for each in self._handles if isinstance(each.node, Inode))
         return sum(inode.size for inode in inodes)
@@ -128,7 +128,7 @@ class SimulatedDisk:
     def open_file_count(self) -> int:
         return sum(isinstance(handle.node, Inode) for handle in self._handles)
 
-    # The seam.
+    # The `Disk` interface.
 
     def create(self, path: Path) -> File:
         self._operate()
@@ -157,17 +157,17 @@ class SimulatedDisk:
         directories = [self._directory(path)]
         if self._sync_fails():
             raise _error(errno.EIO, path)
-        landing: list[NameChange] = []
+        syncing: list[NameChange] = []
         waiting: list[NameChange] = []
         for change in reversed(self._unsynced_names):
             touched = [directory for directory, _, _ in change]
             if any(directory in directories for directory in touched):
                 directories += [each for each in touched if each not in directories]
-                landing.append(change)  # A move takes its other directory's past with it.
+                syncing.append(change)  # A rename also syncs its other directory's older changes.
             else:
                 waiting.append(change)
-        for change in reversed(landing):
-            land(change)
+        for change in reversed(syncing):
+            make_durable(change)
         self._unsynced_names = waiting[::-1]
 
     def rename(self, source: Path, target: Path) -> None:
@@ -193,7 +193,7 @@ class SimulatedDisk:
 
     def free_bytes(self, directory: Path) -> int:
         self._find(directory)
-        return self._room_bytes()
+        return self._free_bytes()
 
     def worker(self) -> Worker:
         self._workers.append(_SimulatedWorker(self))
@@ -201,7 +201,7 @@ class SimulatedDisk:
 
     # Shared with the handles below.
 
-    def _room_bytes(self) -> int:
+    def _free_bytes(self) -> int:
         return max(0, self.capacity_bytes - self.used_bytes)
 
     def _operate(self) -> None:
@@ -267,7 +267,7 @@ class SimulatedDisk:
 
 
 class _Handle:
-    """An open file or a lock. It dies with its process."""
+    """An open file or a lock. A crash of its process releases it."""
 
     def __init__(self, disk: SimulatedDisk, node: Inode | Directory) -> None:
         self.node = node
@@ -279,7 +279,7 @@ class _Handle:
 
 
 class _SimulatedFile(_Handle):
-    """Reads and writes one file's page cache, and syncs it to the medium."""
+    """Reads and writes one file's page cache, and makes it durable on a sync."""
 
     def __init__(self, disk: SimulatedDisk, inode: Inode, writable: bool) -> None:
         super().__init__(disk, inode)
@@ -294,7 +294,7 @@ class _SimulatedFile(_Handle):
         self._check_writable()
         data = b"".join(buffers)
         if offset + len(data) > self._inode.size:
-            data = data[: max(0, self._inode.size + self._disk._room_bytes() - offset)]
+            data = data[: max(0, self._inode.size + self._disk._free_bytes() - offset)]
         try:
             self._disk._operate()
         except SimulatedCrash:
@@ -320,7 +320,7 @@ class _SimulatedFile(_Handle):
     def allocate(self, size: int) -> None:
         self._check_writable()
         self._disk._operate()
-        if size > self._disk._room_bytes():
+        if size > self._disk._free_bytes():
             raise _error(errno.ENOSPC)
         self._inode.allocated_bytes = size
 
@@ -344,16 +344,16 @@ class _SimulatedFile(_Handle):
 
 
 class _SimulatedWorker:
-    """Runs each job in one step, with virtual time passing before and after it."""
+    """Replaces a disk thread. It runs each job in one step, between two virtual delays."""
 
     def __init__(self, disk: SimulatedDisk) -> None:
         self.job: Callable[[], object] | None = None  # Under way, and yet to take effect.
         self.is_dead = False
         self._disk = disk
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
 
     async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
-        async with self._turn:
+        async with self._lock:
             self.job = job
             await self._spend(0.5)
             self.job, syncs_before = None, self._disk.sync_count

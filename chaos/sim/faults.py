@@ -20,7 +20,7 @@ from storage.wal_format import BATCH_MAGIC, position_of
 
 
 async def partition(nemesis: Nemesis) -> None:
-    """Full, one-way or bridged."""
+    """Cut some nodes off from the rest: fully, in one direction, or with one node as a bridge."""
     cluster, random = nemesis.cluster, nemesis.random
     side = [nemesis.victim()]
     side += random.sample(cluster.others(*side), random.randrange(max(1, len(cluster.nodes) // 2)))
@@ -33,10 +33,10 @@ async def partition(nemesis: Nemesis) -> None:
     cluster.timeline.note("", f"{shape} partition of {side} from {rest}")
     for route in routes:
         cluster.network.cut(*route)
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     cluster.timeline.note("", f"the partition of {side} ends")
     for route in routes:
-        cluster.network.mend(*route)
+        cluster.network.uncut(*route)
 
 
 def _some_route(nemesis: Nemesis) -> list[str]:
@@ -58,7 +58,7 @@ async def delay(nemesis: Nemesis) -> None:
     delay_s, network = nemesis.random.choice((0.01, 0.1, 0.6)), nemesis.cluster.network
     nemesis.cluster.timeline.note("", f"delay of {delay_s} s from {source} to {destination}")
     network.set_delay(source, destination, delay_s / 2, jitter_s=delay_s)
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     network.set_delay(source, destination, nemesis.delay_s, nemesis.delay_s)
 
 
@@ -97,25 +97,25 @@ async def crash(nemesis: Nemesis) -> None:
 
 
 async def crash_in_disk_call(nemesis: Nemesis) -> None:
-    """Between any two file operations, those of recovery too. The power may follow."""
+    """Crash between two file operations, perhaps during recovery. A power cut may follow."""
     node = nemesis.victim()
     if nemesis.random.random() < 0.4:
         _kill(nemesis, node)
     node.disk.crash_after(nemesis.random.randrange(40))
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     if not node.is_running and nemesis.random.random() < 0.5:
         node.cut_power()
 
 
 async def ambush(nemesis: Nemesis) -> None:
-    """Force an election, and strike its winner or a voter in the first moments of the term."""
+    """Force an election, and kill its winner or another node just after the term begins."""
     cluster, random = nemesis.cluster, nemesis.random
     first = nemesis.victim()
     first.crash()
     with trio.move_on_after(3):
         for _ in range(random.randint(1, 3)):
-            winner = await nemesis.auditor.next_elected()
-            await nemesis.within_a_commit()
+            winner = await nemesis.invariants.next_elected()
+            await nemesis.sleep_part_of_a_commit()
             _kill(nemesis, random.choice((winner, random.choice(cluster.nodes))))
             if not first.stays_off:
                 first.start()
@@ -134,7 +134,7 @@ async def stop(nemesis: Nemesis) -> None:
 async def pause(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     node.pause()
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     node.resume()
 
 
@@ -142,7 +142,7 @@ async def jump_clock(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     node.clock_offset_ms = nemesis.random.choice((-1, 1)) * 10 ** nemesis.random.randint(2, 8)
     nemesis.cluster.timeline.note(node.name, f"clock is off by {node.clock_offset_ms} ms")
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     node.clock_offset_ms = 0
 
 
@@ -155,15 +155,15 @@ def _perhaps_interrupt_recovery(nemesis: Nemesis, node: SimulatedNode) -> None:
 
 
 async def wipe(nemesis: Nemesis) -> None:
-    if node := nemesis.expendable():
+    if node := nemesis.pick_data_loss_victim():
         node.wipe()
-        nemesis.rotten_files.clear()
+        nemesis.damaged_files.clear()
         _perhaps_interrupt_recovery(nemesis, node)
 
 
 async def flip_bit(nemesis: Nemesis) -> None:
-    """Anywhere in the store but a WAL file's last batch, where it would pass for a torn write."""
-    node = nemesis.expendable()
+    """Flip a bit in the store, except in a WAL's last batch, where it looks like a torn write."""
+    node = nemesis.pick_data_loss_victim()
     if node is None or not node.is_ready or node.disk.is_down:
         return
     sizes = node.disk.files(DATA_DIR / STORE)
@@ -173,41 +173,41 @@ async def flip_bit(nemesis: Nemesis) -> None:
     path = nemesis.random.choice([path for path, size in sizes.items() if size > 0])
     offset = node.disk.flip_bit(path, nemesis.random.randrange(sizes[path]))
     nemesis.cluster.timeline.note(node.name, f"bit flips in {path} at {offset}")
-    nemesis.rotten_files.append(path)
-    nemesis.excuse(node, f"{path} is damaged")
+    nemesis.damaged_files.append(path)
+    nemesis.allow_errors(node, f"{path} is damaged")
     if path.suffix == ".wal":
-        _follow_rotten_entry(nemesis, node, position_of(int(path.stem), offset))
+        _track_damaged_entry(nemesis, node, position_of(int(path.stem), offset))
     if nemesis.random.random() < 0.5:
-        await nemesis.linger()
+        await nemesis.sleep_fault_duration()
         node.crash()
         _perhaps_interrupt_recovery(nemesis, node)
 
 
-def _follow_rotten_entry(nemesis: Nemesis, node: SimulatedNode, position: int) -> None:
+def _track_damaged_entry(nemesis: Nemesis, node: SimulatedNode, position: int) -> None:
     """A checkpoint copies frames as they are, so the damage may outlive its WAL file."""
     for log in node.parts.cluster.storage.store.logs.values():
         places = zip(log.state.positions, log.state.sizes, strict=True)
         for index, (start, size) in enumerate(places, log.state.wal_first):
             if start <= position < start + size:
-                nemesis.rotten_entries.append((log.group, log.incarnation, index))
-                nemesis.excuse(node, f"entry {index} of group {log.group} fails its checksum")
+                nemesis.damaged_entries.append((log.group, log.incarnation, index))
+                nemesis.allow_errors(node, f"entry {index} of group {log.group} fails its checksum")
 
 
 async def fail_sync(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     nemesis.cluster.timeline.note(node.name, "a sync will fail")
-    nemesis.excuse(node, "Input/output error")
+    nemesis.allow_errors(node, "Input/output error")
     node.disk.fail_sync_after(nemesis.random.randrange(8))
 
 
 async def fill_disk(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     disk = node.disk
-    room_bytes = nemesis.random.choice((-node.limits.reserve_bytes, 0, 2 * KIB, 20 * KIB))
-    nemesis.cluster.timeline.note(node.name, f"disk has {room_bytes} bytes left")
-    nemesis.excuse(node, "No space left on device")
-    disk.capacity_bytes = disk.used_bytes + room_bytes
-    await nemesis.linger()
+    free_bytes = nemesis.random.choice((-node.limits.reserve_bytes, 0, 2 * KIB, 20 * KIB))
+    nemesis.cluster.timeline.note(node.name, f"disk has {free_bytes} bytes left")
+    nemesis.allow_errors(node, "No space left on device")
+    disk.capacity_bytes = disk.used_bytes + free_bytes
+    await nemesis.sleep_fault_duration()
     nemesis.cluster.timeline.note(node.name, "disk has room")
     disk.capacity_bytes = disk.CAPACITY_BYTES
 
@@ -216,7 +216,7 @@ async def slow_disk(nemesis: Nemesis) -> None:
     node = nemesis.victim()
     node.disk.sync_latency_s = nemesis.random.choice((0.02, 0.2, 1.0))
     nemesis.cluster.timeline.note(node.name, f"syncs take {node.disk.sync_latency_s} s")
-    await nemesis.linger()
+    await nemesis.sleep_fault_duration()
     node.disk.sync_latency_s = nemesis.sync_latency_s
 
 

@@ -1,4 +1,4 @@
-"""Whether a cluster has healed. Each function yields what is still amiss."""
+"""Checks whether a cluster has recovered. Each check yields the problems that remain."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ def group_records(cluster: SimulatedCluster) -> list[GroupRecord]:
 
 
 def missing_copies(cluster: SimulatedCluster) -> Iterator[str]:
-    """Nothing, once every group has all its votes back. A replica being refilled has none."""
+    """Yield each group that lacks a leader, a voter or a member.
+
+    A replica that is still being refilled does not count as a voter.
+    """
     records = group_records(cluster)
     if not records:
         yield "no node knows of any group"
@@ -34,8 +37,8 @@ def _missing_votes(cluster: SimulatedCluster, record: GroupRecord) -> Iterator[s
         yield f"group {record.id} has the members {core.config.members}, but is {record}"
 
 
-def loose_ends(cluster: SimulatedCluster) -> Iterator[str]:
-    """Nothing, once all replicas agree and no trace is left of clients or deleted groups."""
+def convergence_problems(cluster: SimulatedCluster) -> Iterator[str]:
+    """Yield each way in which replicas differ, or still hold departed clients or groups."""
     nodes = [node for node in cluster.nodes if not node.stays_off]
     yield from (f"{node} does not serve clients" for node in nodes if not node.is_ready)
     yield from missing_copies(cluster)

@@ -10,7 +10,7 @@ from chaos.sim.node import SimulatedNode
 # Peers store within about a second how far a node has synced. A younger image goes unnoticed.
 MARKED_AFTER_S = 3
 RESTORED = "rebuilding this node"  # The error that such a node logs.
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 _POLL_S = 0.1
 
 
@@ -19,16 +19,19 @@ def node_id_of(node: SimulatedNode) -> int:
 
 
 async def outdate_image(node: SimulatedNode) -> None:
-    """Make a whole cluster's node sync something new, and give its peers time to note that."""
+    """Make the node sync something new, and give its peers time to store that sync mark.
+
+    The cluster must be healthy.
+    """
     await node.declare(f"after-the-image-of.{node}")
     await trio.sleep(MARKED_AFTER_S)
 
 
 async def restore_disk(nemesis: Nemesis) -> None:
-    """A node goes back to an image of its disk, often while it has the only running copy."""
+    """Restore a node from an older image, often while the only up-to-date node is down."""
     cluster, random = nemesis.cluster, nemesis.random
-    async with nemesis.alone() as is_whole:
-        node = nemesis.expendable_if_none_is_lost() if is_whole else None
+    async with nemesis.alone() as is_healthy:
+        node = nemesis.pick_first_data_loss_victim() if is_healthy else None
         if node is None:
             return
         nemesis.reserve(node)
@@ -42,8 +45,8 @@ async def restore_disk(nemesis: Nemesis) -> None:
         behind.crash()
         ahead.crash()
     else:
-        await nemesis.linger()
-    nemesis.excuse(node, RESTORED)
+        await nemesis.sleep_fault_duration()
+    nemesis.allow_errors(node, RESTORED)
     node.restore(image)
     async with nemesis.alone():
         if node.is_ready and node_id_of(node) == old_id:
@@ -54,7 +57,7 @@ async def restore_disk(nemesis: Nemesis) -> None:
 async def replace_machine(nemesis: Nemesis) -> None:
     """A dead machine's name goes to a new one, and then the dead one boots again, twice."""
     cluster, random = nemesis.cluster, nemesis.random
-    old = nemesis.expendable_if_none_is_lost()
+    old = nemesis.pick_first_data_loss_victim()
     if old is None:
         return
     nemesis.reserve(old)
@@ -64,14 +67,14 @@ async def replace_machine(nemesis: Nemesis) -> None:
     new = cluster.replace(old, join=random.choice(cluster.others(old)))
     new.disk.sync_latency_s = nemesis.sync_latency_s
     nemesis.reserve(new)
-    nemesis.excuse(old, "fatal")
+    nemesis.allow_errors(old, "fatal")
     # A peer that was paused may still count the old machine as running. The new one tries again.
-    nemesis.excuse(new, f"a running node is already named {new}")
+    nemesis.allow_errors(new, f"a running node is already named {new}")
     await _until(lambda: new.is_ready)
     if new.is_ready:
-        await nemesis.linger()
+        await nemesis.sleep_fault_duration()
         old.start()
-        await nemesis.linger()
+        await nemesis.sleep_fault_duration()
         old.crash()
     async with nemesis.alone():
         if new.is_ready:
@@ -83,11 +86,11 @@ async def replace_machine(nemesis: Nemesis) -> None:
 
 async def clone_machine(nemesis: Nemesis) -> None:
     """A copy of a running node's disk boots at another address, at once or a little later."""
-    async with nemesis.alone() as is_whole:
+    async with nemesis.alone() as is_healthy:
         original = nemesis.victim()
-        if is_whole and original.is_ready:
+        if is_healthy and original.is_ready:
             clone = nemesis.cluster.clone(original)
-            nemesis.excuse(clone, "")
+            nemesis.allow_errors(clone, "")
             await trio.sleep(nemesis.random.choice((0, 0.5, MARKED_AFTER_S)))
             await _require_refusal(nemesis, clone, original)
 
@@ -99,18 +102,18 @@ async def _require_refusal(
     intruder.start()
     await _until(lambda: not intruder.is_running)
     if len(intruder.exits) == exits:
-        nemesis.violations.append(f"{intruder} was not refused within {_PATIENCE_S} s")
+        nemesis.violations.append(f"{intruder} was not refused within {_TIMEOUT_S} s")
     intruder.crash()
     await trio.sleep(1)
-    witness = nemesis.cluster.best_informed()
-    assert witness, "no node is running"
-    record = witness.parts.cluster.metadata.registry.nodes[holder.name]
+    observer = nemesis.cluster.best_informed()
+    assert observer, "no node is running"
+    record = observer.parts.cluster.metadata.registry.nodes[holder.name]
     is_kept = holder.is_running and holder.process is process
     if not (is_kept and (record.node_id, record.host) == (node_id_of(holder), holder.ip)):
         nemesis.violations.append(f"{holder} lost its identity to {intruder}")
 
 
 async def _until(condition: Callable[[], bool]) -> None:
-    with trio.move_on_after(_PATIENCE_S):
+    with trio.move_on_after(_TIMEOUT_S):
         while not condition():
             await trio.sleep(_POLL_S)

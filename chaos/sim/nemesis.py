@@ -1,4 +1,4 @@
-"""Strikes a simulated cluster with overlapping faults, and knows which errors they explain."""
+"""Injects overlapping faults into a simulated cluster, and knows which errors they explain."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import trio
 
-from chaos.sim.auditor import Auditor
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.health import group_records, missing_copies
+from chaos.sim.invariants import RaftInvariantChecker
 from chaos.sim.node import SimulatedNode
 from chaos.sim.timeline import ERROR_LEVELS, Line
 
-# Around the batch, the election, the silence timeout and the grace period of consumers.
+# These straddle the lengths of a batch, an election, the silence timeout and a consumer's grace.
 _DURATIONS_S = (0.005, 0.1, 0.5, 1.5, 2.5, 4.5)
 _GAPS_S = (0.01, 0.2, 0.8, 2.0)
 _SUPERVISE_S = 0.1
@@ -24,18 +24,18 @@ Fault = Callable[["Nemesis"], Awaitable[None]]
 class Nemesis:
     """Schedules faults, restarts nodes, and keeps the loss of data within what is survivable."""
 
-    def __init__(self, cluster: SimulatedCluster, auditor: Auditor) -> None:
-        self.cluster, self.auditor, self.random = cluster, auditor, cluster.random
-        self.delay_s = self.random.choice((0.0002, 0.002, 0.01))  # These two hold between faults.
+    def __init__(self, cluster: SimulatedCluster, invariants: RaftInvariantChecker) -> None:
+        self.cluster, self.invariants, self.random = cluster, invariants, cluster.random
+        self.delay_s = self.random.choice((0.0002, 0.002, 0.01))  # Both apply between faults.
         self.sync_latency_s = self.random.choice((0.0002, 0.002, 0.01))
         self.loses_disks = False  # If so, no group may be shrunk below three voters.
-        self.rotten_files: list[Path] = []  # On the suspect.
-        self.rotten_entries: list[tuple[int, int, int]] = []  # Its group, incarnation and index.
+        self.damaged_files: list[Path] = []  # On the damaged node.
+        self.damaged_entries: list[tuple[int, int, int]] = []  # Its group, incarnation and index.
         self.violations: list[str] = []  # What faults that check the cluster's response found.
-        self._suspect: SimulatedNode | None = None  # Has lost data, or may yet find that it has.
+        self._damaged_node: SimulatedNode | None = None  # Has lost data, perhaps unknowingly.
         self._is_reserved = False  # No fault may lose data, except the one that set this.
-        self._excuses: dict[str, list[str]] = {}
-        self._in_force = 0  # Faults that have begun, and neither ended nor asked to be alone.
+        self._allowed_errors: dict[str, list[str]] = {}
+        self._active_faults = 0  # Faults that have begun, and neither ended nor asked to be alone.
         self._exclusive = trio.StrictFIFOLock()
 
     async def run(
@@ -45,7 +45,7 @@ class Nemesis:
         at_once: bool = False,
         only_once: Collection[str] = (),
     ) -> None:
-        """Returns once all are over. Nodes may still be down."""
+        """Inject up to `count` faults, and return once all have ended. Nodes may still be down."""
         names = self.random.choices(list(faults), k=count if faults else 0)
         names = [n for at, n in enumerate(names) if n not in only_once or n not in names[:at]]
         self.cluster.network.default_delay = self.delay_s, self.delay_s
@@ -53,23 +53,23 @@ class Nemesis:
             node.disk.sync_latency_s = self.sync_latency_s
         async with trio.open_nursery() as supervision:
             supervision.start_soon(self.supervise)
-            async with trio.open_nursery() as strikes:
+            async with trio.open_nursery() as running_faults:
                 for name in names:
                     if not at_once:
-                        await self._bide_time()
+                        await self._wait_for_entry_in_flight()
                     while self._exclusive.locked():
                         await trio.sleep(_SUPERVISE_S)
-                    self._in_force += 1
-                    strikes.start_soon(self._strike, faults[name], name=name)
-            await self.linger()
+                    self._active_faults += 1
+                    running_faults.start_soon(self._inject, faults[name], name=name)
+            await self.sleep_fault_duration()
             supervision.cancel_scope.cancel()
-        self._disarm()
+        self._clear_faults()
 
-    async def _strike(self, fault: Fault) -> None:
+    async def _inject(self, fault: Fault) -> None:
         await fault(self)
-        self._in_force -= 1
+        self._active_faults -= 1
 
-    def _disarm(self) -> None:
+    def _clear_faults(self) -> None:
         self.cluster.heal()
         for node in self.cluster.nodes:
             node.disk.crash_after(None)
@@ -79,20 +79,20 @@ class Nemesis:
     async def alone(self) -> AsyncIterator[bool]:
         """Wait for the other faults to end, and start no more until the block is left.
 
-        Yields whether the cluster became whole again. Only then can a fault demand progress.
+        Yields whether the cluster has fully recovered. Only then can a fault demand progress.
         """
-        self._in_force -= 1
+        self._active_faults -= 1
         async with self._exclusive:
-            while self._in_force:
+            while self._active_faults:
                 await trio.sleep(_SUPERVISE_S)
-            self._disarm()
+            self._clear_faults()
             with trio.move_on_after(_RECOVERY_S):
                 while not self._is_serving():
                     await trio.sleep(0.25)
             try:
-                yield self._is_serving() and not self._has_suspect()
+                yield self._is_serving() and not self._has_damaged_node()
             finally:
-                self._in_force += 1
+                self._active_faults += 1
 
     def _is_serving(self) -> bool:
         nodes = [node for node in self.cluster.nodes if not node.stays_off]
@@ -106,14 +106,14 @@ class Nemesis:
         member = node.parts.cluster
         return len(member.messenger.peers) >= peers and not member.health.is_cut_off
 
-    async def _bide_time(self) -> None:
-        """Traffic is thin, so a fault at any old moment would seldom find an entry in flight."""
+    async def _wait_for_entry_in_flight(self) -> None:
+        """Traffic is light, so a fault at a random moment would seldom interrupt a commit."""
         await trio.sleep(self.random.uniform(0, self.random.choice(_GAPS_S)))
         with trio.move_on_after(0.3):
-            await self.auditor.next_proposal()
-            await self.within_a_commit()
+            await self.invariants.next_proposal()
+            await self.sleep_part_of_a_commit()
 
-    async def within_a_commit(self) -> None:
+    async def sleep_part_of_a_commit(self) -> None:
         await trio.sleep(self.random.uniform(0, 3 * self.delay_s + 2 * self.sync_latency_s))
 
     async def supervise(self, promptly: bool = False) -> None:
@@ -132,11 +132,11 @@ class Nemesis:
     def duration_s(self) -> float:
         return self.random.choice(_DURATIONS_S) * self.random.uniform(0.5, 1)
 
-    async def linger(self) -> None:
+    async def sleep_fault_duration(self) -> None:
         await trio.sleep(self.duration_s())
 
     def victim(self) -> SimulatedNode:
-        """Half of the time, the leader of some group."""
+        """Choose a node for a fault. Half of the time it is the leader of some group."""
         records = group_records(self.cluster)
         if records and self.random.random() < 0.5:
             leader = self.cluster.leader_of(self.random.choice(records).id)
@@ -144,38 +144,43 @@ class Nemesis:
                 return leader
         return self.random.choice(self.cluster.nodes)
 
-    def expendable(self) -> SimulatedNode | None:
-        """A node whose data every group can do without. It then counts as lost until refilled."""
+    def pick_data_loss_victim(self) -> SimulatedNode | None:
+        """Choose a node whose data every group can afford to lose, if there is one.
+
+        It is the only node that may lose data until it has been refilled.
+        """
         if self._is_reserved:
             return None
-        node = self._suspect if self._suspect and self._has_suspect() else self.victim()
+        node = (
+            self._damaged_node if self._damaged_node and self._has_damaged_node() else self.victim()
+        )
         records = [record for record in group_records(self.cluster) if record.durable]
         if not records or any(r.voters < 3 and r.is_held_by(node.name) for r in records):
             return None
-        self._suspect = node
+        self._damaged_node = node
         return node
 
     def reserve(self, node: SimulatedNode) -> None:
         """No other fault may lose data until `end_reservation`, nor until `node` is refilled."""
-        self._suspect, self._is_reserved = node, True
+        self._damaged_node, self._is_reserved = node, True
 
     def end_reservation(self) -> None:
         self._is_reserved = False
 
-    def _has_suspect(self) -> bool:
-        if self._suspect and not self._is_reserved and self._has_recovered(self._suspect):
-            self._suspect, self.rotten_files, self.rotten_entries = None, [], []
-        return self._suspect is not None
+    def _has_damaged_node(self) -> bool:
+        if self._damaged_node and not self._is_reserved and self._has_recovered(self._damaged_node):
+            self._damaged_node, self.damaged_files, self.damaged_entries = None, [], []
+        return self._damaged_node is not None
 
-    def expendable_if_none_is_lost(self) -> SimulatedNode | None:
-        """As `expendable`, but never a node that has lost data already."""
-        return None if self._has_suspect() else self.expendable()
+    def pick_first_data_loss_victim(self) -> SimulatedNode | None:
+        """As `pick_data_loss_victim`, but return None while any node still lacks data."""
+        return None if self._has_damaged_node() else self.pick_data_loss_victim()
 
     def _has_recovered(self, node: SimulatedNode) -> bool:
-        if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.rotten_files)):
+        if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.damaged_files)):
             return False
         logs = node.parts.cluster.storage.store.logs
-        for group, incarnation, index in self.rotten_entries:
+        for group, incarnation, index in self.damaged_entries:
             if (
                 (log := logs.get(group))
                 and log.incarnation == incarnation
@@ -184,12 +189,12 @@ class Nemesis:
                 return False
         return not any(missing_copies(self.cluster))
 
-    def excuse(self, node: SimulatedNode, *texts: str) -> None:
+    def allow_errors(self, node: SimulatedNode, *texts: str) -> None:
         """From now on, `node` may log errors that contain any of these."""
-        self._excuses.setdefault(node.label, []).extend(texts)
+        self._allowed_errors.setdefault(node.label, []).extend(texts)
 
     def explains(self, node_name: str, error: str) -> bool:
-        return any(text in error for text in self._excuses.get(node_name, ()))
+        return any(text in error for text in self._allowed_errors.get(node_name, ()))
 
     def unexplained_errors(self) -> list[Line]:
         errors = [line for line in self.cluster.timeline.lines if line.level in ERROR_LEVELS]

@@ -19,7 +19,9 @@ _FIRST_EPHEMERAL_PORT = 32768
 _SPLIT_PROBABILITY = 0.1
 
 
-class _Signal(Enum):
+class _ControlSegment(Enum):
+    """The TCP segments that carry no data."""
+
     SYN = auto()
     SYN_ACK = auto()
     FIN = auto()
@@ -27,9 +29,10 @@ class _Signal(Enum):
 
 
 class SimulatedNetwork:
-    """A sender may be `buffer_bytes` ahead of its reader.
+    """Carries TCP connections between simulated hosts, and delays, cuts or resets them.
 
-    On any clock but a `VirtualClock`, nothing moves unless `run` is running.
+    A sender may be `buffer_bytes` ahead of its reader. On any clock but a `VirtualClock`, data
+    moves only while `run` is running.
     """
 
     def __init__(
@@ -62,14 +65,14 @@ class SimulatedNetwork:
                 self._arrive(heapq.heappop(arrivals)[2])
 
     def host(self, ip: str) -> Network:
-        """The network of the process at `ip`. After a crash, this starts the next one."""
+        """The network as the process at `ip` sees it. After a crash, this makes a new view."""
         if ip not in self._hosts or not self._hosts[ip].is_alive:
             self._hosts[ip] = _Host(self, ip)
             self._release_held()
         return self._hosts[ip]
 
     def crash(self, ip: str, reset: bool) -> None:
-        """Kill the process, which resets its peers, or else cut the power, which tells nobody."""
+        """End the process at `ip`. Peers see a reset, or only silence if `reset` is false."""
         host = self._hosts.get(ip)
         if host is not None:
             host.die(reset)
@@ -83,10 +86,10 @@ class SimulatedNetwork:
         self._delays[source_ip, destination_ip] = (delay_s, jitter_s)
 
     def cut(self, source_ip: str, destination_ip: str) -> None:
-        """Hold all that travels in this one direction."""
+        """Hold back all segments in this one direction until the cut ends."""
         self._cuts.add((source_ip, destination_ip))
 
-    def mend(self, source_ip: str, destination_ip: str) -> None:
+    def uncut(self, source_ip: str, destination_ip: str) -> None:
         self._cuts.discard((source_ip, destination_ip))
         self._release_held()
 
@@ -102,8 +105,8 @@ class SimulatedNetwork:
                 for socket in list(self._hosts[local_ip].sockets):
                     if socket.remote_address.host == remote_ip:
                         socket.in_flight.clear()
-                        socket.on_segment(_Signal.RST)
-                        socket.transmit(_Signal.RST)  # For an end that is not yet established.
+                        socket.on_segment(_ControlSegment.RST)
+                        socket.transmit(_ControlSegment.RST)  # For an end that is still connecting.
 
     def schedule(self, sender: "_Socket") -> None:
         delay_s, jitter_s = self._delays.get(sender.route, self.default_delay)
@@ -124,7 +127,7 @@ class SimulatedNetwork:
             self._held.append(sender)
             return
         segment = sender.in_flight.popleft()
-        if segment is _Signal.SYN:
+        if segment is _ControlSegment.SYN:
             host.on_syn(sender)
         elif sender.peer is not None:
             sender.peer.on_segment(segment)
@@ -183,7 +186,7 @@ class _Host:
         if listener is None:
             socket.abort()
         else:
-            socket.transmit(_Signal.SYN_ACK)
+            socket.transmit(_ControlSegment.SYN_ACK)
             listener.enqueue(socket)
 
     def die(self, reset: bool) -> None:
@@ -199,6 +202,8 @@ class _Host:
 
 
 class _Listener:
+    """A simulated listening socket, which queues connections until they are accepted."""
+
     def __init__(self, host: _Host, address: Address) -> None:
         self.local_address = address
         self._host = host
@@ -232,17 +237,19 @@ class _Listener:
 
 
 class _Socket:
+    """One end of a simulated TCP connection, with its buffers and its segments in flight."""
+
     def __init__(self, host: _Host, local_address: Address, remote_address: Address) -> None:
         self.local_address = local_address
         self.remote_address = remote_address
         self.route = (local_address.host, remote_address.host)
         self.peer: _Socket | None = None
-        self.in_flight: deque[bytes | _Signal] = deque()
+        self.in_flight: deque[bytes | _ControlSegment] = deque()
         self._host = host
         self._network = host.network
-        self._room_bytes = host.network.buffer_bytes
-        # As in Linux. Waking a writer for less would grind a long stream into ever smaller pieces.
-        self._writable_bytes = max(1, self._room_bytes // 3)
+        self._window_bytes = host.network.buffer_bytes
+        # As in Linux. Waking a writer for less would split a long stream into ever smaller pieces.
+        self._writable_bytes = max(1, self._window_bytes // 3)
         self._received = bytearray()
         self._is_established = False
         self._is_at_end = False  # Nothing more will arrive.
@@ -252,7 +259,7 @@ class _Socket:
         host.sockets[self] = None
 
     async def establish(self) -> None:
-        self.transmit(_Signal.SYN)
+        self.transmit(_ControlSegment.SYN)
         while not self._is_established:
             if self._is_broken:
                 raise _error(errno.ECONNREFUSED)
@@ -266,7 +273,7 @@ class _Socket:
         data = bytes(self._received[:max_bytes])
         del self._received[:max_bytes]
         if self.peer is not None:
-            self.peer._room_bytes += len(data)
+            self.peer._window_bytes += len(data)
             if self.peer._writer:
                 self.peer._writer.unpark_all()
         return data
@@ -274,8 +281,8 @@ class _Socket:
     def try_send(self, data: bytes | memoryview) -> int:
         if self._is_broken:
             raise _error(errno.EPIPE)
-        taken = rest = bytes(data[: self._room_bytes])
-        self._room_bytes -= len(taken)
+        taken = rest = bytes(data[: self._window_bytes])
+        self._window_bytes -= len(taken)
         random = self._network.random
         while len(rest) > 1 and random.random() < _SPLIT_PROBABILITY:
             split = random.randrange(1, len(rest))
@@ -287,17 +294,17 @@ class _Socket:
 
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
-        while self._room_bytes < self._writable_bytes and not self._is_broken:
+        while self._window_bytes < self._writable_bytes and not self._is_broken:
             await self._writer.park()
 
     def close(self) -> None:
         if not self._is_broken:
-            self.transmit(_Signal.RST if self._received else _Signal.FIN)
+            self.transmit(_ControlSegment.RST if self._received else _ControlSegment.FIN)
         self._shut()
 
     def abort(self) -> None:
         if not self._is_broken:
-            self.transmit(_Signal.RST)
+            self.transmit(_ControlSegment.RST)
         self._shut()
 
     def lose_power(self) -> None:
@@ -306,19 +313,19 @@ class _Socket:
             self.in_flight.pop()
         self._shut()
 
-    def transmit(self, segment: bytes | _Signal) -> None:
+    def transmit(self, segment: bytes | _ControlSegment) -> None:
         self.in_flight.append(segment)
         self._network.schedule(self)
 
-    def on_segment(self, segment: bytes | _Signal) -> None:
-        if segment is _Signal.RST:
+    def on_segment(self, segment: bytes | _ControlSegment) -> None:
+        if segment is _ControlSegment.RST:
             self._break()
         elif self._is_broken:
-            if segment is not _Signal.FIN:
-                self.transmit(_Signal.RST)
+            if segment is not _ControlSegment.FIN:
+                self.transmit(_ControlSegment.RST)
         elif isinstance(segment, bytes):
             self._received += segment
-        elif segment is _Signal.FIN:
+        elif segment is _ControlSegment.FIN:
             self._is_at_end = True
         else:
             self._is_established = True

@@ -18,7 +18,7 @@ from chaos.client import Client, Login, connect, connect_as
 from chaos.sim import clients
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk
 from chaos.sim.network import SimulatedNetwork
-from chaos.sim.runtime import Freezer
+from chaos.sim.runtime import TaskFreezer
 from chaos.sim.timeline import Timeline
 from chaos.stream_client import StreamClient
 from cluster.links import Credentials
@@ -34,8 +34,8 @@ MEMORY_LIMIT_BYTES = 1 << 30
 
 
 @dataclass
-class World:
-    """What all machines share."""
+class SharedResources:
+    """What all simulated machines share: randomness, the network, the timeline and a nursery."""
 
     random: Random
     network: SimulatedNetwork
@@ -45,7 +45,7 @@ class World:
 
 
 class _Boot:
-    """One process. It stands in for the disk, so that a dead process can no longer touch it."""
+    """Tracks one run of a node's process, and forwards its disk calls until that process dies."""
 
     def __init__(self, disk: SimulatedDisk) -> None:
         self.is_alive = True
@@ -59,8 +59,8 @@ class _Boot:
         return getattr(self._disk, name)
 
 
-class _Node(Node):
-    """Deriving certificates is slow, and gives the same ones at each boot of each seed."""
+class _NodeWithCachedCredentials(Node):
+    """A production node that caches its certificates, which are slow to derive and never vary."""
 
     _derive = staticmethod(cache(Credentials.from_secret))
 
@@ -70,37 +70,37 @@ class _Node(Node):
         return super()._credentials()
 
 
-class _Started(trio.TaskStatus[None]):
-    """Tells the world of a node that has been built, before any of its tasks has run."""
+class _BootNotifier(trio.TaskStatus[None]):
+    """Calls the `on_boot` hooks once a node has been built, before any of its tasks has run."""
 
-    def __init__(self, node: "SimulatedNode", boot: _Boot, world: World) -> None:
-        self._node, self._boot, self._world = node, boot, world
+    def __init__(self, node: "SimulatedNode", boot: _Boot, shared: SharedResources) -> None:
+        self._node, self._boot, self._shared = node, boot, shared
 
     def started(self, value: None = None) -> None:
-        for listener in self._world.on_boot if self._boot.is_alive else ():
+        for listener in self._shared.on_boot if self._boot.is_alive else ():
             listener(self._node)
 
 
 class SimulatedNode:
-    """Starts, stops and harms one machine, and acts as its client.
+    """Starts, stops and injects faults into one machine, and acts as its client.
 
-    `settings` and `limits` may be replaced between boots, and the other knobs at any time.
+    `settings` and `limits` may be replaced between boots, and the other attributes at any time.
     """
 
     process: Node  # Of the latest boot.
 
-    def __init__(self, world: World, settings: Settings, limits: StorageLimits) -> None:
+    def __init__(self, shared: SharedResources, settings: Settings, limits: StorageLimits) -> None:
         self.name, self.ip = settings.name, settings.bind
         self.label = self.name  # In the timeline. It differs if another machine has the name too.
         self.settings, self.limits = settings, limits
-        self.disk = SimulatedDisk(Random(world.random.getrandbits(64)))
+        self.disk = SimulatedDisk(Random(shared.random.getrandbits(64)))
         self.clock_offset_ms = 0
         self.memory_used_bytes = 0
         self.stays_off = False  # Set it, and no nemesis starts this node again.
         self.exits: list[Exception] = []  # Why it stopped by itself, each time that it did.
-        self._world = world
+        self._shared = shared
         self._boot: _Boot | None = None
-        self._freezer: Freezer | None = None
+        self._freezer: TaskFreezer | None = None
         self._is_stuck_in_disk_call = False
 
     def __repr__(self) -> str:
@@ -135,15 +135,15 @@ class SimulatedNode:
     def amqp_address(self) -> Address:
         return Address(self.ip, self.settings.amqp_port)
 
-    # Life and death
+    # Starting and stopping
 
     def start(self) -> None:
         """Boot, unless it runs or its disk hangs. `cluster.ready(node)` waits until it serves."""
         if self._boot is None and not self.disk.is_hung:
             self._boot = boot = _Boot(self.disk)
-            self.process = _Node(self.settings, self._environment(boot))
-            self._world.timeline.note(self.label, "start")
-            self._world.nursery.start_soon(self._run, boot, self.process, name=self.name)
+            self.process = _NodeWithCachedCredentials(self.settings, self._environment(boot))
+            self._shared.timeline.note(self.label, "start")
+            self._shared.nursery.start_soon(self._run, boot, self.process, name=self.name)
 
     def crash(self) -> None:
         """SIGKILL: peers see their connections reset, and the page cache survives."""
@@ -171,7 +171,7 @@ class SimulatedNode:
 
     async def stop(self) -> None:
         """SIGTERM, and wait for the exit."""
-        self._world.timeline.note(self.label, "stop")
+        self._shared.timeline.note(self.label, "stop")
         self.resume()
         self.process.stop()
         boot = self._boot
@@ -181,12 +181,12 @@ class SimulatedNode:
     def pause(self) -> None:
         """SIGSTOP: its sockets stay open and its clock runs on."""
         if self._boot and self._boot.task and not self._freezer:
-            self._world.timeline.note(self.label, "pause")
-            self._freezer = Freezer(self._boot.task)
+            self._shared.timeline.note(self.label, "pause")
+            self._freezer = TaskFreezer(self._boot.task)
 
     def resume(self) -> None:
         if self._freezer and not self._is_stuck_in_disk_call:
-            self._world.timeline.note(self.label, "resume")
+            self._shared.timeline.note(self.label, "resume")
             self._freezer.thaw()
             self._freezer = None
 
@@ -195,12 +195,12 @@ class SimulatedNode:
 
         With `every_call`, the next file call on the event loop freezes the whole process too.
         """
-        self._world.timeline.note(self.label, "disk hangs", every_call=every_call)
+        self._shared.timeline.note(self.label, "disk hangs", every_call=every_call)
         self.disk.is_hung = True
         self.disk.on_call = self._get_stuck if every_call else None
 
     def release_disk(self) -> None:
-        self._world.timeline.note(self.label, "disk answers again")
+        self._shared.timeline.note(self.label, "disk answers again")
         self.disk.is_hung, self.disk.on_call = False, None
         if self._is_stuck_in_disk_call:
             self._is_stuck_in_disk_call = False
@@ -211,7 +211,7 @@ class SimulatedNode:
         self._is_stuck_in_disk_call = self.is_paused
 
     def discard(self) -> None:
-        """End the process without a word to its disk, its peers or the timeline."""
+        """End the process without touching its disk, its connections or the timeline."""
         if self._freezer:
             self._freezer.thaw()
         if self._boot:
@@ -221,20 +221,20 @@ class SimulatedNode:
         self._is_stuck_in_disk_call = False
 
     def _end(self, how: str, reset: bool) -> None:
-        self._world.timeline.note(self.label, how)
-        self._world.network.crash(self.ip, reset)
+        self._shared.timeline.note(self.label, how)
+        self._shared.network.crash(self.ip, reset)
         self.discard()
 
     def _environment(self, boot: _Boot) -> Environment:
-        world = self._world
+        shared = self._shared
         return Environment(
-            network=world.network.host(self.ip),
+            network=shared.network.host(self.ip),
             disk=cast(Disk, boot),
             clock=lambda: EPOCH_MS + int(trio.current_time() * 1000) + self.clock_offset_ms,
-            random=Random(world.random.getrandbits(64)),
+            random=Random(shared.random.getrandbits(64)),
             memory_used_bytes=lambda: self.memory_used_bytes,
             memory_limit_bytes=MEMORY_LIMIT_BYTES,
-            log=world.timeline.logger(self.label, lambda: boot.is_alive),
+            log=shared.timeline.logger(self.label, lambda: boot.is_alive),
             storage_limits=self.limits,
         )
 
@@ -243,13 +243,13 @@ class SimulatedNode:
         boot.task = trio.lowlevel.current_task()
         try:
             with boot.scope:
-                await process.run(_Started(self, boot, self._world))
+                await process.run(_BootNotifier(self, boot, self._shared))
         except* SimulatedCrash:
             pass
         except* (FatalError, StorageError) as errors:
             if boot.is_alive:
                 self.exits.append(error := next(_leaves(errors)))
-                self._world.timeline.note(self.label, "fatal", level="error", cause=str(error))
+                self._shared.timeline.note(self.label, "fatal", level="error", cause=str(error))
         if boot.is_alive:
             self._end("exit", reset=True)
             self.disk.crash()
@@ -259,14 +259,14 @@ class SimulatedNode:
     def client(self, stall_s: float = 30) -> AbstractAsyncContextManager[Client]:
         """A connection to this node, from a machine that partitions leave alone."""
         login = Login(self.settings.default_user, self.settings.default_pass)
-        return connect(self._world.network.host(CLIENTS_IP), self.amqp_address, login, stall_s)
+        return connect(self._shared.network.host(CLIENTS_IP), self.amqp_address, login, stall_s)
 
     def stream_client(
         self, stall_s: float = 30, login: Login | None = None
     ) -> AbstractAsyncContextManager[StreamClient]:
         login = login or Login(self.settings.default_user, self.settings.default_pass)
         network, address = (
-            self._world.network.host(CLIENTS_IP),
+            self._shared.network.host(CLIENTS_IP),
             Address(self.ip, self.settings.stream_port),
         )
         return connect_as(StreamClient, network, address, login, stall_s)

@@ -1,6 +1,6 @@
 """Faults that last long, and lose no data: freezes, hung disks, partial cuts and wrong clocks.
 
-All but the freeze come either among other faults, or alone and with a check of progress.
+Each but the freeze either overlaps other faults, or runs alone and checks for progress.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from chaos.client import Client, ConnectionLost
 from chaos.sim.health import group_records
 from chaos.sim.nemesis import Nemesis
 from chaos.sim.node import SimulatedNode
-from chaos.sim.probes import Probe
+from chaos.sim.probes import ProgressProbe
 
 DAY_MS = 86_400_000
 _FAR_MS = 2 * DAY_MS  # Beyond any offset of `jump_clock`.
@@ -28,7 +28,7 @@ def _members(nemesis: Nemesis) -> list[SimulatedNode]:
 
 
 async def freeze(nemesis: Nemesis) -> None:
-    """For longer than any lease or grace period, as when a virtual machine is suspended."""
+    """Pause a node for longer than any lease or grace period, like a suspended virtual machine."""
     node = nemesis.victim()
     node.pause()
     await trio.sleep(nemesis.random.choice((6, 9, 25)))
@@ -36,14 +36,14 @@ async def freeze(nemesis: Nemesis) -> None:
 
 
 async def skew_clocks(nemesis: Nemesis) -> None:
-    """Days to weeks either way, on so few nodes that a majority's clocks stay nearly right."""
+    """Move a clock by days or weeks. A majority's clocks always stay nearly right."""
     if nemesis.random.random() >= _CLOCK_ALONE_CHANCE:
         with _skewing(nemesis):
             await trio.sleep(nemesis.duration_s() * nemesis.random.choice((1, 3)))
         return
-    async with nemesis.alone() as is_whole:
-        if is_whole:
-            probe = Probe(nemesis, "a wrong clock")
+    async with nemesis.alone() as is_healthy:
+        if is_healthy:
+            probe = ProgressProbe(nemesis, "a wrong clock")
             await probe.prepare()
             with _skewing(nemesis):
                 await trio.sleep(2)
@@ -76,9 +76,9 @@ async def hang_disk(nemesis: Nemesis) -> None:
         with _hanging(nemesis.victim(), every_call):
             await trio.sleep(random.choice((5, 12, 20)))
         return
-    async with nemesis.alone() as is_whole:
-        if is_whole:
-            probe = Probe(nemesis, "a hung disk")
+    async with nemesis.alone() as is_healthy:
+        if is_healthy:
+            probe = ProgressProbe(nemesis, "a hung disk")
             await probe.prepare()
             node = nemesis.victim()
             async with node.client(stall_s=2 * _ANSWER_S) as client:
@@ -94,9 +94,12 @@ def _hanging(node: SimulatedNode, every_call: bool) -> Iterator[None]:
 
 
 async def _require_failover(
-    nemesis: Nemesis, probe: Probe, hung: SimulatedNode, its_client: Client
+    nemesis: Nemesis, probe: ProgressProbe, hung: SimulatedNode, its_client: Client
 ) -> None:
-    """The others go on confirming. The failed node says so, leads nothing and strands nobody."""
+    """Check that the healthy nodes go on confirming, and that the hung node gives way.
+
+    It must lead no replicated group, fail its health check, and answer or close its client.
+    """
     cluster, jobs = nemesis.cluster, hung.disk.hung_jobs
     healthy = [node for node in _members(nemesis) if node is not hung]
     with suppress(ConnectionLost):  # A declaration makes every node write, even an idle one.
@@ -124,9 +127,9 @@ async def partial_cut(nemesis: Nemesis) -> None:
         with _cutting_pairs(nemesis):
             await trio.sleep(nemesis.random.uniform(4, 12))
         return
-    async with nemesis.alone() as is_whole:
-        if is_whole:
-            probe = Probe(nemesis, "a partial cut")
+    async with nemesis.alone() as is_healthy:
+        if is_healthy:
+            probe = ProgressProbe(nemesis, "a partial cut")
             await probe.prepare()
             with _cutting_pairs(nemesis):
                 for _ in range(2):  # While the links go down, and after leaders have moved.
@@ -146,5 +149,5 @@ def _cutting_pairs(nemesis: Nemesis) -> Iterator[None]:
     yield
     cluster.timeline.note("", "the partial cut ends")
     for one, other in pairs:
-        cluster.network.mend(one.ip, other.ip)
-        cluster.network.mend(other.ip, one.ip)
+        cluster.network.uncut(one.ip, other.ip)
+        cluster.network.uncut(other.ip, one.ip)

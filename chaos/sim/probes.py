@@ -15,7 +15,7 @@ _NEVER_S = 600
 _RETRY_S = 0.5
 
 
-class Probe:
+class ProgressProbe:
     """Publishes to a quorum queue of its own, and reports each missed deadline to the nemesis."""
 
     def __init__(self, nemesis: Nemesis, fault: str) -> None:
@@ -23,7 +23,7 @@ class Probe:
         self._nemesis, self._fault = nemesis, fault
 
     async def prepare(self) -> None:
-        """Declare the queue. The cluster must be whole."""
+        """Declare the queue. The cluster must be healthy."""
         cluster = self._nemesis.cluster
         node = cluster.random.choice([node for node in cluster.nodes if node.is_ready])
         await node.declare(self.queue)
@@ -47,7 +47,7 @@ class Probe:
                 nursery.start_soon(require, node)
 
     async def require_answer(self, client: Client, node: SimulatedNode, within_s: float) -> None:
-        """The same for one connection that is open already."""
+        """As `require_answers`, for one connection that is already open."""
         with trio.move_on_after(within_s):
             with suppress(ConnectionLost):
                 await self._publish_on(client)

@@ -22,9 +22,10 @@ _GC_THRESHOLD = 50_000
 
 
 class VirtualClock(trio.abc.Clock):
-    """Stands still while any task can run, and then jumps to the next deadline or alarm.
+    """A Trio clock that stands still while any task can run, then jumps to the next deadline.
 
-    Packets and syncs are most of all events, and an alarm costs far less than a Trio deadline.
+    It also has alarms (`call_later`). Most events are packets and syncs, and an alarm costs far
+    less than a Trio deadline.
     """
 
     def __init__(self) -> None:
@@ -44,8 +45,8 @@ class VirtualClock(trio.abc.Clock):
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         if self._alarms and self._alarms[0][0] <= deadline:
-            self._now_s, _, ring = heappop(self._alarms)
-            ring()
+            self._now_s, _, callback = heappop(self._alarms)
+            callback()
         elif deadline == math.inf:
             return math.inf
         elif deadline > self._now_s:
@@ -55,12 +56,12 @@ class VirtualClock(trio.abc.Clock):
         self._readings = 0
         return 0
 
-    def call_later(self, delay_s: float, ring: Callable[[], None]) -> None:
-        heappush(self._alarms, (self._now_s + delay_s, next(self._tie_breakers), ring))
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
+        heappush(self._alarms, (self._now_s + delay_s, next(self._tie_breakers), callback))
 
 
 async def sleep_shielded(seconds: float) -> None:
-    """On any clock."""
+    """Sleep without being cancelled, on a virtual clock or on any other."""
     if isinstance(clock := trio.lowlevel.current_clock(), VirtualClock):
         clock.call_later(seconds, partial(trio.lowlevel.reschedule, trio.lowlevel.current_task()))
         await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
@@ -84,8 +85,8 @@ def run_virtually(main: Callable[[], Awaitable[T]], seed: int) -> T:
         switches["_ALLOW_DETERMINISTIC_SCHEDULING"] = was_allowed
 
 
-class Freezer(trio.abc.Instrument):
-    """SIGSTOP for a task and all below it: their timers expire, but none of them runs."""
+class TaskFreezer(trio.abc.Instrument):
+    """Suspends a task and its descendants, like SIGSTOP. Their timers expire, but none runs."""
 
     def __init__(self, root: Task) -> None:
         self._root = root

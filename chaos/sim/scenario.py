@@ -1,4 +1,4 @@
-"""What a seed puts a cluster through. Each module of `scenarios` defines one, as `SCENARIO`."""
+"""The definition of a scenario. Each module of `scenarios` has one, named `SCENARIO`."""
 
 import importlib
 import pkgutil
@@ -17,7 +17,7 @@ Action = Callable[[SimulatedCluster], Awaitable[None]]
 
 
 def usual_nodes(random: Random) -> list[dict[str, Any]]:
-    """Mostly three, since a small cluster finds most bugs at the least cost."""
+    """Choose the nodes' settings. Three nodes are likeliest: they find most bugs at least cost."""
     (count,) = random.choices((3, 4, 5, 7), (76, 12, 9, 3))
     zones = random.choice(([""], ["a", "b", "c"]))
     shared = {"partition_handling": random.choice(MODES), "promote_after": random.choice((1, 30))}
@@ -28,12 +28,12 @@ def usual_nodes(random: Random) -> list[dict[str, Any]]:
 class Scenario:
     """Names the workloads, the nodes and the faults of one kind of seed.
 
-    Everything random must come from `cluster.random`, or from a workload's stage.
+    Everything random must come from `cluster.random`, or from a workload's `context.random`.
     """
 
     # Called once the cluster has been founded.
     workloads: Callable[[SimulatedCluster], Sequence[Workload]]
-    # Drawn among the usual faults, while others are in force: any node may be down or paused.
+    # Drawn among the usual faults, while others are active: any node may be down or paused.
     actions: Sequence[Action] = ()
     # The settings of each founder.
     nodes: Callable[[Random], Sequence[dict[str, Any]]] = usual_nodes

@@ -8,10 +8,10 @@ import trio
 from xxhash import xxh3_64_hexdigest
 
 from chaos.history import Confirmed, select
-from chaos.sim.auditor import Auditor, InvariantError
 from chaos.sim.cluster import SimulatedCluster, run_cluster
 from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS
-from chaos.sim.health import loose_ends
+from chaos.sim.health import convergence_problems
+from chaos.sim.invariants import InvariantError, RaftInvariantChecker
 from chaos.sim.nemesis import Fault, Nemesis
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
@@ -19,12 +19,14 @@ from chaos.trial import run_trial
 from storage.inspection import inspect
 from storage.limits import KIB, StorageLimits
 
-PATIENCE_S = 60  # For each thing that must happen once the faults have stopped.
+RECOVERY_TIMEOUT_S = 60  # For each thing that must happen once the faults have stopped.
 _LONGEST_S = 600
 
 
 @dataclass
-class Verdict:
+class SeedResult:
+    """The result of one seed: its failures, its timeline and the digest of its trace."""
+
     seed: int
     scenario: str
     failures: list[str] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Verdict:
         return "\n".join([title, self.timeline.tail(timeline_lines), *self.failures])
 
 
-def simulate(seed: int, scenario_name: str | None = None) -> Verdict:
+def simulate(seed: int, scenario_name: str | None = None) -> SeedResult:
     """The seed chooses the scenario too, unless one is named."""
     scenarios = discover()
     weights = [scenario.weight for scenario in scenarios.values()]
@@ -49,41 +51,41 @@ def simulate(seed: int, scenario_name: str | None = None) -> Verdict:
     return run_scenario(seed, name, scenarios[name])
 
 
-def run_scenario(seed: int, name: str, scenario: Scenario) -> Verdict:
-    verdict = Verdict(seed, name)
+def run_scenario(seed: int, name: str, scenario: Scenario) -> SeedResult:
+    result = SeedResult(seed, name)
     try:
-        run_cluster(lambda cluster: _run(cluster, scenario, verdict), seed)
+        run_cluster(lambda cluster: _run(cluster, scenario, result), seed)
     except InvariantError as error:
-        verdict.failures.append(str(error))
+        result.failures.append(str(error))
     except (Exception, BaseExceptionGroup) as error:
         if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
             raise KeyboardInterrupt from None
-        verdict.failures.append("".join(traceback.format_exception(error, limit=-8)))
-    return verdict
+        result.failures.append("".join(traceback.format_exception(error, limit=-8)))
+    return result
 
 
-async def _run(cluster: SimulatedCluster, scenario: Scenario, verdict: Verdict) -> None:
-    verdict.timeline = cluster.timeline
-    auditor = Auditor()
-    cluster.on_boot.append(auditor.watch)
-    nemesis = Nemesis(cluster, auditor)
+async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult) -> None:
+    result.timeline = cluster.timeline
+    invariants = RaftInvariantChecker()
+    cluster.on_boot.append(invariants.watch)
+    nemesis = Nemesis(cluster, invariants)
     try:
         with trio.fail_after(_LONGEST_S):
-            await _found(cluster, scenario, nemesis)
-            seen = await _put_through_trial(cluster, scenario, nemesis, verdict)
-            verdict.failures += await _await_healing(cluster)
-            if scenario.check and not verdict.failures:
+            await _form_cluster(cluster, scenario, nemesis)
+            seen = await _run_workloads(cluster, scenario, nemesis, result)
+            result.failures += await _await_healing(cluster)
+            if scenario.check and not result.failures:
                 await scenario.check(cluster)
-            verdict.failures += _inspect_disks(cluster, nemesis)
+            result.failures += _inspect_disks(cluster, nemesis)
     finally:
-        verdict.failures += nemesis.violations
-        verdict.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
-    verdict.trace = xxh3_64_hexdigest(
-        repr((cluster.timeline.lines, auditor.ledgers, seen)).encode()
+        result.failures += nemesis.violations
+        result.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
+    result.trace = xxh3_64_hexdigest(
+        repr((cluster.timeline.lines, invariants.ledgers, seen)).encode()
     )
 
 
-async def _found(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis) -> None:
+async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis) -> None:
     """One cluster in five is founded under faults."""
     cluster.limits = _small_limits(cluster.random)
     each = scenario.nodes(cluster.random)
@@ -101,29 +103,29 @@ async def _found(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis
         nursery.cancel_scope.cancel()
 
 
-async def _put_through_trial(
-    cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis, verdict: Verdict
+async def _run_workloads(
+    cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis, result: SeedResult
 ) -> object:
     """Returns what the clients saw."""
     faults = _choose_faults(cluster.random, scenario)
     nemesis.loses_disks = any(name in faults for name in DISK_LOSSES)
 
-    async def do_harm() -> None:
+    async def inject_faults() -> None:
         await nemesis.run(faults, cluster.random.randint(4, 14), only_once=LONG_FAULTS)
         cluster.nursery.start_soon(nemesis.supervise, True)
 
     workloads, target = scenario.workloads(cluster), cluster.target(scenario.messages_per_s)
-    outcome = await run_trial(workloads, target, do_harm, cluster.random, PATIENCE_S)
-    verdict.failures += outcome.failures()
-    verdict.confirmed = sum(1 for h in outcome.histories.values() for _ in select(h, Confirmed))
+    outcome = await run_trial(workloads, target, inject_faults, cluster.random, RECOVERY_TIMEOUT_S)
+    result.failures += outcome.failures()
+    result.confirmed = sum(1 for h in outcome.histories.values() for _ in select(h, Confirmed))
     return outcome.histories
 
 
 async def _await_healing(cluster: SimulatedCluster) -> list[str]:
-    deadline = trio.current_time() + PATIENCE_S
-    while any(loose_ends(cluster)) and trio.current_time() < deadline:
+    deadline = trio.current_time() + RECOVERY_TIMEOUT_S
+    while any(convergence_problems(cluster)) and trio.current_time() < deadline:
         await trio.sleep(0.25)
-    return [f"long after the faults, {what}" for what in loose_ends(cluster)]
+    return [f"long after the faults, {what}" for what in convergence_problems(cluster)]
 
 
 def _inspect_disks(cluster: SimulatedCluster, nemesis: Nemesis) -> list[str]:

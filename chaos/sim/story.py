@@ -22,20 +22,20 @@ def story(seed: int = 0, errors: Sequence[str] = ()) -> Callable[[Story], Callab
     The test fails if a node logs an error that contains none of `errors`.
     """
 
-    def decorate(tell: Story) -> Callable[..., None]:
-        @wraps(tell)
+    def decorate(function: Story) -> Callable[..., None]:
+        @wraps(function)
         def test(**fixtures: Any) -> None:
             async def main(cluster: SimulatedCluster) -> None:
                 try:
                     with trio.fail_after(_LONGEST_S):
-                        await tell(cluster, **fixtures)
+                        await function(cluster, **fixtures)
                     _check_log(cluster, errors)
                 finally:
                     print(cluster.timeline.tail(_LINES_SHOWN))  # pytest shows it on failure.
 
             run_cluster(main, seed)
 
-        fixtures = list(inspect.signature(tell).parameters.values())[1:]
+        fixtures = list(inspect.signature(function).parameters.values())[1:]
         vars(test)["__signature__"] = inspect.Signature(fixtures)
         return test
 

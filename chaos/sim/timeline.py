@@ -12,6 +12,8 @@ ERROR_LEVELS = ("error", "critical")
 
 
 class Line(NamedTuple):
+    """One line that a node logged, or one action of the simulator."""
+
     at_s: float
     node: str
     level: str
@@ -24,6 +26,8 @@ class Line(NamedTuple):
 
 
 class Timeline:
+    """Collects the nodes' log lines and the simulator's actions in one ordered list."""
+
     def __init__(self) -> None:
         self.lines: list[Line] = []
 
@@ -37,7 +41,7 @@ class Timeline:
         return "\n".join(map(str, self.lines[-count:]))
 
     def logger(self, node: str, is_alive: Callable[[], bool]) -> FilteringBoundLogger:
-        """What a process logs while it is being torn down is no part of the story."""
+        """Make a node's logger. It drops whatever a dead process logs while it is unwound."""
 
         def record(_logger: object, level: str, event: EventDict) -> EventDict:
             if is_alive():

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from chaos.workloads.base import Workload
-from chaos.workloads.churn import Churn
-from chaos.workloads.ledger import Ledger
+from chaos.workloads.churn import QueueChurn
+from chaos.workloads.super_streams import SuperStreamTraffic
 from chaos.workloads.traffic import Traffic
 
 _ALL: tuple[Workload, ...] = (
     Traffic("quorum", queue_type="quorum"),
     Traffic("classic", queue_type="classic", publishers=1),
-    Churn("churn"),
-    Ledger("ledger"),
+    QueueChurn("churn"),
+    SuperStreamTraffic("ledger"),
 )
 WORKLOADS: Mapping[str, Workload] = MappingProxyType({each.name: each for each in _ALL})

@@ -9,8 +9,8 @@ import trio
 from chaos.checkers import QUEUE_CHECKERS, Checker, Violation
 from chaos.client import Client
 from chaos.history import Confirmed, Delivered, Event, History, Published, select
-from chaos.workloads.base import Stage
-from chaos.workloads.labelled import Envelope, Receiver, Sender
+from chaos.workloads.base import WorkloadContext
+from chaos.workloads.labelled import LabelledConsumer, LabelledPublisher, PublishOptions
 
 
 class Prioritised(Event, frozen=True):
@@ -21,7 +21,7 @@ class Prioritised(Event, frozen=True):
 
 
 def higher_priorities_leave_first(history: History) -> Iterator[Violation]:
-    """Among confirmed messages, all of which were in the queue before its consumer came."""
+    """Confirmed messages arrive by priority, since all were queued before the consumer began."""
     priorities = {event.publisher: event.priority for event in select(history, Prioritised)}
     publishers = {e.digest: e.channel.rpartition(".")[0] for e in select(history, Published)}
     confirmed = {event.digest for event in select(history, Confirmed)}
@@ -45,19 +45,19 @@ class Backlog:
     priorities: Sequence[int] = (0,)
     checkers: Sequence[Checker] = (*QUEUE_CHECKERS, higher_priorities_leave_first)
 
-    async def run(self, stage: Stage) -> None:
-        await stage.persist("declarer", self._declare)
-        stage.ready.set()
+    async def run(self, context: WorkloadContext) -> None:
+        await context.retry("declarer", self._declare)
+        context.ready.set()
         async with trio.open_nursery() as publishers:
             for priority in self.priorities:
                 name, properties = f"publisher{priority}", {**self.properties, "priority": priority}
-                stage.record(Prioritised(name, priority))
-                sender = Sender(
-                    stage, name, partial(Envelope, self.name, "", self.name, properties)
+                context.record(Prioritised(name, priority))
+                sender = LabelledPublisher(
+                    context, name, partial(PublishOptions, self.name, "", self.name, properties)
                 )
-                publishers.start_soon(stage.persist, name, sender.send_until_calm)
-        receiver = Receiver(stage, self.name)
-        await stage.persist("receiver", partial(receiver.consume, stage.is_drained))
+                publishers.start_soon(context.retry, name, sender.send_until_faults_end)
+        receiver = LabelledConsumer(context, self.name)
+        await context.retry("receiver", partial(receiver.consume, context.is_drained))
 
     async def _declare(self, client: Client) -> None:
         arguments = {"x-queue-type": "quorum", **self.arguments}

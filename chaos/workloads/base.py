@@ -14,8 +14,8 @@ from cluster.network import Address, Network
 
 
 @dataclass(frozen=True)
-class Target:
-    """The cluster as its clients know it, and how hard they press it."""
+class TargetCluster:
+    """Tells workloads how to reach the cluster under test, and at what rate to publish."""
 
     network: Network
     addresses: Sequence[Address]
@@ -24,15 +24,15 @@ class Target:
     stall_s: float = 10  # A client that waits this long for an answer tries another node.
 
 
-class Stage:
-    """One workload's share of a trial: its randomness, its history and its cues."""
+class WorkloadContext:
+    """Gives one workload its connections, randomness and history, and the trial's signals."""
 
-    def __init__(self, target: Target, random: Random) -> None:
+    def __init__(self, target: TargetCluster, random: Random) -> None:
         self.target = target
         self.random = random
         self.history: list[Event] = []
         self.ready = trio.Event()  # The workload sets this, and then the faults begin.
-        self.calm = trio.Event()  # The faults are over: send a little more, drain and return.
+        self.faults_ended = trio.Event()  # Then send a little more, drain and return.
         self._wanted: set[str] = set()
         self._owed: set[str] = set()
 
@@ -51,14 +51,14 @@ class Stage:
         """Whether every confirmed message has been received and acknowledged."""
         return not self._owed
 
-    async def idle(self, seconds: float) -> bool:
+    async def sleep_during_faults(self, seconds: float) -> bool:
         """Wait this long, or until the faults are over. Returns whether they still go on."""
         with trio.move_on_after(seconds):
-            await self.calm.wait()
-        return not self.calm.is_set()
+            await self.faults_ended.wait()
+        return not self.faults_ended.is_set()
 
     async def request(self, name: str, job: Callable[[Client], Awaitable[object]]) -> bool:
-        """As `persist`. Returns False if an attempt got no answer, and so may take effect later."""
+        """As `retry`. Returns False if an attempt got no answer, and so may take effect later."""
         attempts = 0
 
         async def attempt(client: Client) -> None:
@@ -66,14 +66,14 @@ class Stage:
             attempts += 1
             await job(client)
 
-        await self.persist(name, attempt)
+        await self.retry(name, attempt)
         return attempts == 1
 
-    async def persist(self, name: str, job: Callable[[Client], Awaitable[object]]) -> None:
+    async def retry(self, name: str, job: Callable[[Client], Awaitable[object]]) -> None:
         """Run `job` on a connection to a random node, and again on another until it returns."""
-        await self.persist_as(Client, self.target.addresses, name, job)
+        await self.retry_as(Client, self.target.addresses, name, job)
 
-    async def persist_as(
+    async def retry_as(
         self,
         kind: type[C],
         addresses: Sequence[Address],
@@ -101,12 +101,12 @@ class Workload(Protocol):
     @property
     def checkers(self) -> Sequence[Checker]: ...
 
-    async def run(self, stage: Stage) -> None:
-        """Set `stage.ready`, work until `stage.calm`, then finish up. May be cancelled."""
+    async def run(self, context: WorkloadContext) -> None:
+        """Set `context.ready`, work until the faults end, then finish. May be cancelled."""
 
 
-class Backstage(Protocol):
-    """What some workloads need besides the client protocols. Only the simulator offers it."""
+class ClusterAdmin(Protocol):
+    """Lets a workload set policies and observe commits. Only the simulator implements it."""
 
     def new_name(self, kind: str) -> str:
         """A name for a client, which no other workload has."""

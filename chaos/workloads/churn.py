@@ -9,66 +9,71 @@ import trio
 from chaos.checkers import QUEUE_CHECKERS, Checker, deleted_messages_stay_deleted
 from chaos.client import Client
 from chaos.history import Deleted, Deleting
-from chaos.workloads.base import Stage, declare
-from chaos.workloads.messages import Inbox, Outbox
+from chaos.workloads.base import WorkloadContext, declare
+from chaos.workloads.messages import RetryingPublisher, UnsettledDeliveries
 
 
 @dataclass(frozen=True)
-class Churn:
-    """Each step goes through a random node, so all of them must agree on which queue is meant."""
+class QueueChurn:
+    """Declares, uses and deletes a queue again and again under the same name.
+
+    Each step goes through a random node, so all nodes must agree on which queue is meant.
+    """
 
     name: str
     queue_types: Sequence[str] = ("quorum", "classic")
     checkers: Sequence[Checker] = (*QUEUE_CHECKERS, deleted_messages_stay_deleted)
 
-    async def run(self, stage: Stage) -> None:
-        stage.ready.set()
-        life, is_last = 0, False
+    async def run(self, context: WorkloadContext) -> None:
+        context.ready.set()
+        generation, is_last = 0, False
         while not is_last:
-            queue, queue_type = f"{self.name}-{life}", stage.random.choice(self.queue_types)
+            queue, queue_type = f"{self.name}-{generation}", context.random.choice(self.queue_types)
             is_reusable = True
             while is_reusable and not is_last:
-                life, is_last = life + 1, stage.calm.is_set()
-                await _use(stage, queue, queue_type, life)
-                is_reusable = await _delete(stage, queue)
-                await trio.sleep(stage.random.choice((0, 0.5)))
+                generation, is_last = generation + 1, context.faults_ended.is_set()
+                await _use(context, queue, queue_type, generation)
+                is_reusable = await _delete(context, queue)
+                await trio.sleep(context.random.choice((0, 0.5)))
 
 
-async def _use(stage: Stage, queue: str, queue_type: str, life: int) -> None:
-    await stage.persist("declarer", partial(declare, queue=queue, queue_type=queue_type))
-    await _publish(stage, Outbox(stage, f"life{life}", queue))
-    await stage.persist("getter", partial(_drain, stage, queue))
-    await _publish(stage, Outbox(stage, f"life{life}-leftovers", queue, is_doomed=True))
+async def _use(context: WorkloadContext, queue: str, queue_type: str, generation: int) -> None:
+    await context.retry("declarer", partial(declare, queue=queue, queue_type=queue_type))
+    await _publish(context, RetryingPublisher(context, f"life{generation}", queue))
+    await context.retry("getter", partial(_drain, context, queue))
+    await _publish(
+        context, RetryingPublisher(context, f"life{generation}-leftovers", queue, is_doomed=True)
+    )
 
 
-async def _publish(stage: Stage, outbox: Outbox) -> None:
+async def _publish(context: WorkloadContext, publisher: RetryingPublisher) -> None:
     async def job(client: Client) -> None:
-        await outbox.attach(client)
-        await outbox.flush(client)
+        await publisher.attach(client)
+        await publisher.flush(client)
 
-    outbox.add(stage.random.randint(1, 8))
-    await stage.persist("publisher", job)
+    publisher.add(context.random.randint(1, 8))
+    await context.retry("publisher", job)
 
 
-async def _drain(stage: Stage, queue: str, client: Client) -> None:
-    inbox = Inbox(stage, "getter", queue, client)
-    while not stage.is_drained():
-        if not await client.get(queue, inbox.on_message):
+async def _drain(context: WorkloadContext, queue: str, client: Client) -> None:
+    unsettled = UnsettledDeliveries(context, "getter", queue, client)
+    while not context.is_drained():
+        if not await client.get(queue, unsettled.on_message):
             await client.pause(0.2)
-        inbox.ack_all()
+        unsettled.ack_all()
     await client.close()
 
 
-async def _delete(stage: Stage, queue: str) -> bool:
+async def _delete(context: WorkloadContext, queue: str) -> bool:
     """Whether the name is safe to reuse: a request left in doubt could delete its next queue."""
     requests = 0
 
     async def job(client: Client) -> None:
         nonlocal requests
         requests += 1
-        stage.record(Deleting(queue))
+        context.record(Deleting(queue))
         await client.call(client.channel.queue_delete, queue)
-        stage.record(Deleted(queue))
+        context.record(Deleted(queue))
 
-    await stage.persist("deleter", job)
+    await context.retry("deleter", job)
     return requests == 1

@@ -14,8 +14,8 @@ from chaos.checkers import Checker, Violation
 from chaos.client import ConnectionLost
 from chaos.history import Confirmed, Event, History, Published, select
 from chaos.stream_client import StreamClient, publish_frame
-from chaos.workloads.base import Stage
-from chaos.workloads.ledger import Audited, persist_streaming, read_all
+from chaos.workloads.base import WorkloadContext
+from chaos.workloads.super_streams import StreamContents, read_all, retry_with_stream_client
 
 _PRODUCER = "the-writer"
 
@@ -28,14 +28,14 @@ class Fenced(Event, frozen=True):
 
 def a_fenced_producer_stores_nothing(history: History) -> Iterator[Violation]:
     accepted = {event.digest for event in select(history, Confirmed)}
-    accepted.update(digest for each in select(history, Audited) for digest in each.digests)
+    accepted.update(digest for each in select(history, StreamContents) for digest in each.digests)
     for fenced in select(history, Fenced):
         if fenced.digest in accepted:
             yield Violation(fenced.at_s, f"{fenced.digest} of a fenced producer was accepted")
 
 
 def each_confirmed_message_is_stored_once(history: History) -> Iterator[Violation]:
-    for each in select(history, Audited):
+    for each in select(history, StreamContents):
         copies = Counter(each.digests)
         for confirm in select(history, Confirmed):
             if copies[confirm.digest] != 1:
@@ -45,7 +45,10 @@ def each_confirmed_message_is_stored_once(history: History) -> Iterator[Violatio
 
 @dataclass(frozen=True)
 class Fencing:
-    """Producers take one name from each other. Ids only rise, so none passes for a repeat."""
+    """Runs producers that take over one name from each other, while the old one keeps sending.
+
+    Publishing ids only rise, so de-duplication cannot hide a fenced producer's message.
+    """
 
     name: str  # Also the name of the stream.
     checkers: Sequence[Checker] = (
@@ -55,42 +58,50 @@ class Fencing:
         checkers.work_resumes_after_the_faults,
     )
 
-    async def run(self, stage: Stage) -> None:
-        await persist_streaming(stage, "creator", self._create)
-        stage.ready.set()
+    async def run(self, context: WorkloadContext) -> None:
+        await retry_with_stream_client(context, "creator", self._create)
+        context.ready.set()
         ids, is_last = count(1), False
         while not is_last:
-            is_last = stage.calm.is_set()
-            await persist_streaming(stage, "older", partial(self._be_displaced, stage, ids))
-        await persist_streaming(stage, "auditor", partial(read_all, stage, self.name))
+            is_last = context.faults_ended.is_set()
+            await retry_with_stream_client(
+                context, "older", partial(self._publish_until_fenced, context, ids)
+            )
+        await retry_with_stream_client(
+            context, "final reader", partial(read_all, context, self.name)
+        )
 
     async def _create(self, client: StreamClient) -> None:
         code = await client.code_of(CommandKey.CREATE, wire.text(self.name), wire.table({}))
         if code not in (ResponseCode.OK, ResponseCode.STREAM_ALREADY_EXISTS):
             raise ConnectionLost(f"not created: {code.name}")
 
-    async def _be_displaced(self, stage: Stage, ids: Iterator[int], client: StreamClient) -> None:
-        await self._produce(stage, ids, client)
-        await persist_streaming(stage, "newer", partial(self._produce, stage, ids))
-        await client.pause(stage.random.choice((0, 0.5)))
+    async def _publish_until_fenced(
+        self, context: WorkloadContext, ids: Iterator[int], client: StreamClient
+    ) -> None:
+        await self._produce(context, ids, client)
+        await retry_with_stream_client(context, "newer", partial(self._produce, context, ids))
+        await client.pause(context.random.choice((0, 0.5)))
         number = next(ids)
-        stage.record(Fenced(str(number)))
-        await self._publish(stage, number, client)
+        context.record(Fenced(str(number)))
+        await self._publish(context, number, client)
 
-    async def _produce(self, stage: Stage, ids: Iterator[int], client: StreamClient) -> None:
+    async def _produce(
+        self, context: WorkloadContext, ids: Iterator[int], client: StreamClient
+    ) -> None:
         await client.declare_publisher(0, self.name, _PRODUCER)
-        for _ in range(stage.random.randint(1, 4)):
-            if not await self._publish(stage, next(ids), client):
+        for _ in range(context.random.randint(1, 4)):
+            if not await self._publish(context, next(ids), client):
                 raise ConnectionLost("the producer was dropped")
-            await client.pause(1 / stage.target.messages_per_s)
+            await client.pause(1 / context.target.messages_per_s)
 
-    async def _publish(self, stage: Stage, number: int, client: StreamClient) -> bool:
+    async def _publish(self, context: WorkloadContext, number: int, client: StreamClient) -> bool:
         """Whether it was confirmed."""
-        stage.record(Published(str(number), self.name, _PRODUCER, number))
+        context.record(Published(str(number), self.name, _PRODUCER, number))
         client.send(publish_frame(0, [(number, entry_of(b"%d" % number))]))
         await client.until(
             lambda: number in client.confirmed or client.dropped or client.errors, "an answer"
         )
         if number in client.confirmed:
-            stage.record(Confirmed(str(number)))
+            context.record(Confirmed(str(number)))
         return number in client.confirmed

@@ -12,8 +12,8 @@ from chaos.checkers import Checker, Violation
 from chaos.client import Client
 from chaos.history import Confirmed, Event, History, Published, select
 from chaos.workloads import routes
-from chaos.workloads.base import Backstage, Stage, declare
-from chaos.workloads.labelled import Envelope, Receiver, Sender
+from chaos.workloads.base import ClusterAdmin, WorkloadContext, declare
+from chaos.workloads.labelled import LabelledConsumer, LabelledPublisher, PublishOptions
 from chaos.workloads.routes import Committed, RouteAdded
 from chaos.workloads.routing import delete
 
@@ -47,10 +47,10 @@ def a_dead_letter_waits_for_a_commit(history: History) -> Iterator[Violation]:
 
 @dataclass(frozen=True)
 class Forwarding:
-    """Sends messages on a detour, as at-least-once dead letters or through a delayed exchange."""
+    """Sends messages to several queues, as at-least-once dead letters or by a delayed exchange."""
 
     name: str  # Also the name of the exchange that the targets are bound to.
-    backstage: Backstage
+    admin: ClusterAdmin
     is_delayed: bool = False
     uses_bcc: bool = False
     floods_a_full_target: bool = False
@@ -66,45 +66,47 @@ class Forwarding:
 
     @property
     def source(self) -> str:
-        """The name of the queue where messages die, and of the fanout exchange before it."""
+        """The name of the dead-lettering queue, and of the fanout exchange that feeds it."""
         return f"{self.name}.source"
 
     def _queue(self, key: str) -> str:
         return f"{self.name}.{key}"
 
-    async def run(self, stage: Stage) -> None:
-        await self._prepare(stage)
+    async def run(self, context: WorkloadContext) -> None:
+        await self._prepare(context)
         async with trio.open_nursery() as nursery:
             if self.replaces_a_target:
-                nursery.start_soon(self._keep_replacing, stage)
+                nursery.start_soon(self._keep_replacing, context)
             if self.corrects_its_policy:
-                nursery.start_soon(self._correct_policy, stage)
-            sender = Sender(stage, self.backstage.new_name("sender"), partial(self._choose, stage))
+                nursery.start_soon(self._correct_policy, context)
+            sender = LabelledPublisher(
+                context, self.admin.new_name("sender"), partial(self._choose, context)
+            )
             if self.floods_a_full_target:
-                await stage.persist("sender", partial(self._flood, sender))
-            stage.ready.set()
-            await stage.persist("sender", sender.send_until_calm)
+                await context.retry("sender", partial(self._flood, sender))
+            context.ready.set()
+            await context.retry("sender", sender.send_until_faults_end)
         async with trio.open_nursery() as nursery:
             for key in (OPEN, HIDDEN):
-                nursery.start_soon(self._collect_in_time, stage, self._queue(key))
+                nursery.start_soon(self._collect_in_time, context, self._queue(key))
             if self.replaces_a_target and not self.is_delayed:
-                nursery.start_soon(self._await_commits, stage)
-        await self.backstage.set_policy(self._queue(FULL), "queues", {"max-length": 10 * FLOOD})
-        await _Collection(stage, self._queue(FULL)).run()
+                nursery.start_soon(self._await_commits, context)
+        await self.admin.set_policy(self._queue(FULL), "queues", {"max-length": 10 * FLOOD})
+        await _TargetConsumer(context, self._queue(FULL)).run()
 
-    async def _prepare(self, stage: Stage) -> None:
-        await stage.persist("declarer", self._declare_exchanges)
+    async def _prepare(self, context: WorkloadContext) -> None:
+        await context.retry("declarer", self._declare_exchanges)
         for key in (OPEN, HIDDEN, FULL, REPLACED):
-            await stage.persist("declarer", partial(self._declare_target, key))
+            await context.retry("declarer", partial(self._declare_target, key))
         for destination, key in (
             (OPEN, OPEN),
             (_WITH_BCC, OPEN),
             (_WITH_BCC, HIDDEN),
             (FULL, FULL),
         ):
-            stage.record(RouteAdded(destination, self._queue(key)))
+            context.record(RouteAdded(destination, self._queue(key)))
         limit = {"max-length": 1, "overflow": "reject-publish"}
-        await self.backstage.set_policy(self._queue(FULL), "queues", limit)
+        await self.admin.set_policy(self._queue(FULL), "queues", limit)
         if not self.is_delayed:
             await self._dead_letter_to("missing" if self.corrects_its_policy else self.name)
 
@@ -132,66 +134,68 @@ class Forwarding:
             "dead-letter-strategy": "at-least-once",
             "dead-letter-exchange": exchange,
         }
-        await self.backstage.set_policy(self.source, "queues", definition)
+        await self.admin.set_policy(self.source, "queues", definition)
 
-    async def _correct_policy(self, stage: Stage) -> None:
-        await stage.idle(stage.random.uniform(5, 30))
+    async def _correct_policy(self, context: WorkloadContext) -> None:
+        await context.sleep_during_faults(context.random.uniform(5, 30))
         await self._dead_letter_to(self.name)
 
-    async def _keep_replacing(self, stage: Stage) -> None:
-        while await stage.idle(stage.random.choice((0.3, 1, 3))):
-            await delete(stage, self._queue(REPLACED))
-            await trio.sleep(stage.random.choice((0, 0.5)))
-            await stage.persist("declarer", partial(self._declare_target, REPLACED))
+    async def _keep_replacing(self, context: WorkloadContext) -> None:
+        while await context.sleep_during_faults(context.random.choice((0.3, 1, 3))):
+            await delete(context, self._queue(REPLACED))
+            await trio.sleep(context.random.choice((0, 0.5)))
+            await context.retry("declarer", partial(self._declare_target, REPLACED))
 
     # Publishing
 
-    def _choose(self, stage: Stage) -> Envelope:
+    def _choose(self, context: WorkloadContext) -> PublishOptions:
         destinations = [OPEN, OPEN, FULL]
         destinations += [_WITH_BCC] * self.uses_bcc + [REPLACED] * 3 * self.replaces_a_target
-        return self._envelope(stage.random.choice(destinations), stage.random.randint(1, 2000))
+        return self._options_for(
+            context.random.choice(destinations), context.random.randint(1, 2000)
+        )
 
-    def _envelope(self, destination: str, delay_ms: int) -> Envelope:
+    def _options_for(self, destination: str, delay_ms: int) -> PublishOptions:
         headers: dict[str, Any] = {"x-delay": delay_ms} if self.is_delayed else {}
         key = destination
         if destination == _WITH_BCC:
             key, headers["BCC"] = OPEN, [HIDDEN]
         exchange = self.name if self.is_delayed else self.source
-        return Envelope(destination, exchange, key, {"headers": headers})
+        return PublishOptions(destination, exchange, key, {"headers": headers})
 
-    async def _flood(self, sender: Sender, client: Client) -> None:
+    async def _flood(self, sender: LabelledPublisher, client: Client) -> None:
         await sender.attach(client)
-        sender.send(client, self._envelope(FULL, delay_ms=1), FLOOD)
+        sender.send(client, self._options_for(FULL, delay_ms=1), FLOOD)
         await sender.await_answers(client)
 
     # After the faults
 
-    async def _collect_in_time(self, stage: Stage, queue: str) -> None:
-        collection = _Collection(stage, queue)
+    async def _collect_in_time(self, context: WorkloadContext, queue: str) -> None:
+        collection = _TargetConsumer(context, queue)
         with trio.move_on_after(_OVERDUE_S):
             await collection.run()
         if collection.missing:
-            stage.record(Overdue(queue, collection.missing))
+            context.record(Overdue(queue, collection.missing))
 
-    async def _await_commits(self, stage: Stage) -> None:
+    async def _await_commits(self, context: WorkloadContext) -> None:
         """A deletion that was left in doubt may land late, so the target is declared each time."""
-        queue, committers = self._queue(REPLACED), self.backstage.queues_that_committed
-        sent = {e.digest for e in select(stage.history, Published) if e.queue == REPLACED}
-        owed = [e.digest for e in select(stage.history, Confirmed) if e.digest in sent]
+        queue, committers = self._queue(REPLACED), self.admin.queues_that_committed
+        sent = {e.digest for e in select(context.history, Published) if e.queue == REPLACED}
+        owed = [e.digest for e in select(context.history, Confirmed) if e.digest in sent]
         with trio.move_on_after(_OVERDUE_S):
             while not all(queue in committers(label) for label in owed):
-                await stage.persist("declarer", partial(self._declare_target, REPLACED))
+                await context.retry("declarer", partial(self._declare_target, REPLACED))
                 await trio.sleep(1)
         for label in owed:
-            stage.record(Committed(label, [name for name in committers(label) if name == queue]))
+            context.record(Committed(label, [name for name in committers(label) if name == queue]))
 
 
-class _Collection:
-    """Consumes from one target until it has given all that it owes."""
+class _TargetConsumer:
+    """Consumes from one target queue until every message expected there has arrived."""
 
-    def __init__(self, stage: Stage, queue: str) -> None:
-        self._stage, self._receiver = stage, Receiver(stage, queue)
-        self._owed = routes.owed_to(queue, stage.history)
+    def __init__(self, context: WorkloadContext, queue: str) -> None:
+        self._context, self._receiver = context, LabelledConsumer(context, queue)
+        self._owed = routes.expected_in(queue, context.history)
 
     @property
     def missing(self) -> int:
@@ -199,4 +203,4 @@ class _Collection:
 
     async def run(self) -> None:
         job = partial(self._receiver.consume, lambda: not self.missing)
-        await self._stage.persist("receiver", job)
+        await self._context.retry("receiver", job)

@@ -1,4 +1,4 @@
-"""The bookkeeping of careful clients: send until confirmed, and record all that arrives."""
+"""Clients that resend until they get a confirm, and record everything that arrives."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import xxhash
 
 from chaos.client import Client
 from chaos.history import Acked, Confirmed, Delivered, Misbehaved, Nacked, Published
-from chaos.workloads.base import Stage
+from chaos.workloads.base import WorkloadContext
 
 _WINDOW = 100
 _LARGEST_BURST = 15
@@ -22,11 +22,13 @@ def digest_of(properties: pika.BasicProperties, body: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join([*properties.encode(), body]))
 
 
-class Outbox:
-    """Numbered messages for one queue. Whatever a nack or a lost connection leaves is resent."""
+class RetryingPublisher:
+    """Publishes numbered messages to one queue, and resends after a nack or a lost connection."""
 
-    def __init__(self, stage: Stage, name: str, queue: str, *, is_doomed: bool = False) -> None:
-        self._stage = stage
+    def __init__(
+        self, context: WorkloadContext, name: str, queue: str, *, is_doomed: bool = False
+    ) -> None:
+        self._context = context
         self._name = name
         self._queue = queue
         self._is_doomed = is_doomed
@@ -68,20 +70,20 @@ class Outbox:
             await self.send(client)
             await client.until(lambda: not self._unconfirmed, "the last confirms")
 
-    async def send_until_calm(self, client: Client) -> None:
+    async def send_until_faults_end(self, client: Client) -> None:
         """Bursts at the target's rate, then one last message. Returns once all are confirmed."""
-        stage = self._stage
+        context = self._context
         await self.attach(client)
-        while not stage.calm.is_set():
-            burst = stage.random.randint(1, _LARGEST_BURST)
+        while not context.faults_ended.is_set():
+            burst = context.random.randint(1, _LARGEST_BURST)
             self.add(burst if len(self) < 1000 else 0)
             await self.send(client)
-            await client.pause(burst / stage.target.messages_per_s)
+            await client.pause(burst / context.target.messages_per_s)
         self.add(1)
         await self.flush(client)
 
     def _publish(self, client: Client, number: int) -> None:
-        random = self._stage.random
+        random = self._context.random
         self._last_tag += 1
         channel = f"{self._name}.{self._channels}"
         (limit_bytes,) = random.choices(_SIZES_BYTES, _SIZE_WEIGHTS)
@@ -92,29 +94,31 @@ class Outbox:
         digest = digest_of(properties, body)
         properties.headers = self.headers_for(digest)
         self._unconfirmed[self._last_tag] = number, digest
-        self._stage.record(Published(digest, self._queue, channel, self._last_tag, self._is_doomed))
+        self._context.record(
+            Published(digest, self._queue, channel, self._last_tag, self._is_doomed)
+        )
         client.channel.basic_publish("", self._queue, body, properties)
 
     def _on_confirm(self, frame: Any) -> None:
         last, multiple = frame.method.delivery_tag, frame.method.multiple
         tags = [tag for tag in self._unconfirmed if tag == last or (multiple and tag < last)]
         if not tags or last > self._last_tag:
-            self._stage.record(Misbehaved(self._name, f"{frame.method} names no open publish"))
+            self._context.record(Misbehaved(self._name, f"{frame.method} names no open publish"))
         for tag in tags:
             number, digest = self._unconfirmed.pop(tag)
             if isinstance(frame.method, pika.spec.Basic.Ack):
-                self._stage.record(Confirmed(digest))
+                self._context.record(Confirmed(digest))
             else:
-                self._stage.record(Nacked(digest))
+                self._context.record(Nacked(digest))
                 self._unsent.append(number)
                 self._was_nacked = True
 
 
-class Inbox:
-    """The unsettled deliveries of one connection, oldest first."""
+class UnsettledDeliveries:
+    """Records one connection's deliveries, and holds them until they are acked or requeued."""
 
-    def __init__(self, stage: Stage, name: str, queue: str, client: Client) -> None:
-        self._stage = stage
+    def __init__(self, context: WorkloadContext, name: str, queue: str, client: Client) -> None:
+        self._context = context
         self._name = name
         self._queue = queue
         self._channel = client.channel
@@ -128,23 +132,23 @@ class Inbox:
         delivery = Delivered(
             digest_of(properties, body), self._queue, self._name, method.redelivered
         )
-        self._stage.record(delivery)
+        self._context.record(delivery)
         self._held.append((method.delivery_tag, delivery))
 
     def ack_all(self) -> None:
         if self._held:
             self._channel.basic_ack(self._held[-1][0], multiple=True)
         for _, delivery in self._held:
-            self._stage.record(Acked(delivery.digest))
+            self._context.record(Acked(delivery.digest))
         self._held.clear()
 
     def settle_one_by_one(self, requeue_chance: float) -> None:
-        """In any order. Only first deliveries are requeued, to stay below delivery limits."""
-        self._stage.random.shuffle(self._held)
+        """Settle in random order. To stay within delivery limits, requeue no redelivery."""
+        self._context.random.shuffle(self._held)
         for tag, delivery in self._held:
-            if not delivery.redelivered and self._stage.random.random() < requeue_chance:
+            if not delivery.redelivered and self._context.random.random() < requeue_chance:
                 self._channel.basic_nack(tag, requeue=True)
             else:
                 self._channel.basic_ack(tag)
-                self._stage.record(Acked(delivery.digest))
+                self._context.record(Acked(delivery.digest))
         self._held.clear()

@@ -1,4 +1,4 @@
-"""What readers of a stream saw, and the promises about offsets that it is held against."""
+"""The events that readers of a stream record, and the checkers of their offsets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +10,12 @@ KEYS = "0123"
 
 
 class Read(Event, frozen=True):
+    """A reader has received the message at an offset of a stream."""
+
     digest: str
     offset: int
     reader: str
-    lowest: int  # A lower offset is a step back.
+    lowest: int  # A lower offset means that the reader was sent backwards.
     due: int | None  # A higher one skips messages. None if it may start anywhere.
 
 
@@ -30,7 +32,7 @@ def key_of(digest: str) -> str | None:
 
 
 def an_offset_names_one_message(history: History) -> Iterator[Violation]:
-    """For every reader and for ever. And no publish is stored twice."""
+    """All readers always see the same message at an offset, and no publish is stored twice."""
     digests: dict[int, str] = {}
     offsets: dict[str, int] = {}
     for read in select(history, Read):
@@ -47,8 +49,8 @@ def no_reader_steps_back(history: History) -> Iterator[Violation]:
 
 
 @dataclass(frozen=True)
-class Keeping:
-    """What a stream may drop."""
+class RetentionPolicy:
+    """Says what a stream may drop, and checks that it dropped nothing else."""
 
     max_length: int | None = None
     is_compacted: bool = False
@@ -74,7 +76,7 @@ class Keeping:
                         yield Violation(event.at_s, f"{event.reader} never got {offset}")
 
     def the_rest_can_be_replayed(self, history: History) -> Iterator[Violation]:
-        """Every confirmed message, unless enough are newer or a newer one has its key."""
+        """A replay has every confirmed message that retention and compaction had to keep."""
         offsets = {read.digest: read.offset for read in select(history, Read)}
         for replay in select(history, Replayed):
             kept = replay.offsets

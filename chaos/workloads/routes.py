@@ -55,16 +55,16 @@ class Committed(Event, frozen=True):
     queues: list[str]
 
 
-class Obligation(NamedTuple):
-    """What the routes demanded of one confirmed message."""
+class RoutingRequirement(NamedTuple):
+    """The queues that one confirmed message had to reach, and those that it must not reach."""
 
     confirm: Confirmed
-    routed: list[str]  # Their routes stood from before the publish until the confirm.
+    routed: list[str]  # Their routes existed from before the publish until the confirm.
     kept: list[str]  # Those of them that nobody has asked to delete since.
-    barred: list[str]  # Their routes were gone for all of that time.
+    unrouted: list[str]  # Their routes were gone for all of that time.
 
 
-def obligations(history: History) -> list[Obligation]:
+def routing_requirements(history: History) -> list[RoutingRequirement]:
     """A route's state counts for a message only if it did not change from publish to confirm."""
     states: dict[str, dict[str, int]] = {}  # The position of each route's last event.
     seen: dict[str, tuple[str, dict[str, int]]] = {}  # As each publish found them.
@@ -85,20 +85,20 @@ def obligations(history: History) -> list[Obligation]:
                     q: history[n] for q, n in before.items() if states[destination].get(q) == n
                 }
                 routed = [q for q, e in steady.items() if isinstance(e, RouteAdded)]
-                barred = [q for q, e in steady.items() if isinstance(e, RouteRemoved)]
+                unrouted = [q for q, e in steady.items() if isinstance(e, RouteRemoved)]
                 kept = [q for q in routed if last_deleted.get(q, -1) < position]
-                found.append(Obligation(event, routed, kept, barred))
+                found.append(RoutingRequirement(event, routed, kept, unrouted))
     return found
 
 
-def owed_to(queue: str, history: History) -> set[str]:
-    return {each.confirm.digest for each in obligations(history) if queue in each.kept}
+def expected_in(queue: str, history: History) -> set[str]:
+    return {each.confirm.digest for each in routing_requirements(history) if queue in each.kept}
 
 
 def each_routed_queue_gets_its_copy(history: History) -> Iterator[Violation]:
-    """Unless that queue was deleted afterwards."""
+    """Every queue that a confirmed message was routed to delivers it, unless it is deleted."""
     delivered = {(event.digest, event.queue) for event in select(history, Delivered)}
-    for confirm, _, kept, _ in obligations(history):
+    for confirm, _, kept, _ in routing_requirements(history):
         for queue in kept:
             if (confirm.digest, queue) not in delivered:
                 what = f"{confirm.digest} was confirmed but never reached {queue}"
@@ -107,17 +107,17 @@ def each_routed_queue_gets_its_copy(history: History) -> Iterator[Violation]:
 
 def a_removed_route_carries_nothing(history: History) -> Iterator[Violation]:
     delivered = {(event.digest, event.queue) for event in select(history, Delivered)}
-    for confirm, _, _, barred in obligations(history):
-        for queue in barred:
+    for confirm, _, _, unrouted in routing_requirements(history):
+        for queue in unrouted:
             if (confirm.digest, queue) in delivered:
                 what = f"{confirm.digest} reached {queue} by a route that had been removed"
                 yield Violation(confirm.at_s, what)
 
 
 def each_routed_queue_commits_before_the_confirm(history: History) -> Iterator[Violation]:
-    """A later deletion excuses a missing copy, but not a confirm that no commit stood behind."""
+    """A confirm follows the commit in every routed queue, even one that is deleted later."""
     committed = {event.digest: event.queues for event in select(history, Committed)}
-    for confirm, routed, _, _ in obligations(history):
+    for confirm, routed, _, _ in routing_requirements(history):
         for queue in routed:
             if queue not in committed.get(confirm.digest, ()):
                 what = f"{confirm.digest} was confirmed before {queue} had committed it"
@@ -125,7 +125,7 @@ def each_routed_queue_commits_before_the_confirm(history: History) -> Iterator[V
 
 
 def a_mandatory_message_is_committed_or_returned(history: History) -> Iterator[Violation]:
-    """For workloads that set the flag on every publish. It holds during a deletion too."""
+    """This needs the mandatory flag on every publish. It holds during a deletion too."""
     accounted = {event.digest for event in select(history, Returned)}
     accounted |= {event.digest for event in select(history, Committed) if event.queues}
     for confirm in select(history, Confirmed):

@@ -9,8 +9,8 @@ from chaos import checkers
 from chaos.checkers import Checker, Violation
 from chaos.client import Client, ConnectionLost
 from chaos.history import Acked, Confirmed, Event, History, Published, select
-from chaos.workloads.base import Stage, declare
-from chaos.workloads.labelled import Envelope, Receiver, Sender
+from chaos.workloads.base import WorkloadContext, declare
+from chaos.workloads.labelled import LabelledConsumer, LabelledPublisher, PublishOptions
 from chaos.workloads.routing import delete
 
 _LOST = "has lost its only copy"
@@ -36,20 +36,20 @@ def a_loss_is_always_reported(history: History) -> Iterator[Violation]:
 
 def a_lost_queue_confirms_nothing(history: History) -> Iterator[Violation]:
     lost: set[str] = set()
-    hopeless: set[str] = set()
+    sent_after_loss: set[str] = set()
     for event in history:
         match event:
             case ReportedLost(queue):
                 lost.add(queue)
             case Published(digest, queue) if queue in lost:
-                hopeless.add(digest)
-            case Confirmed(digest) if digest in hopeless:
+                sent_after_loss.add(digest)
+            case Confirmed(digest) if digest in sent_after_loss:
                 yield Violation(event.at_s, f"{digest} was confirmed by a queue that is lost")
 
 
 @dataclass(frozen=True)
 class SoleCopy:
-    """Fills a classic queue and empties it after the faults. A lost one gives way to another."""
+    """Fills a classic queue and empties it after the faults. If it is lost, a new one follows."""
 
     name: str
     was_harmed: Callable[[str], bool]  # By the name of a queue.
@@ -62,30 +62,32 @@ class SoleCopy:
         checkers.work_resumes_after_the_faults,
     )
 
-    async def run(self, stage: Stage) -> None:
+    async def run(self, context: WorkloadContext) -> None:
         for number in count(1):
             queue = f"{self.name}-{number}"
-            await stage.persist("declarer", partial(declare, queue=queue, queue_type="classic"))
-            stage.ready.set()
-            life = _Life(stage, queue)
-            await stage.persist("publisher", partial(life.unless_lost, life.fill))
-            await stage.persist("receiver", partial(life.unless_lost, life.empty))
-            if not life.is_lost:
+            await context.retry("declarer", partial(declare, queue=queue, queue_type="classic"))
+            context.ready.set()
+            clients = _QueueClients(context, queue)
+            await context.retry("publisher", partial(clients.unless_lost, clients.fill))
+            await context.retry("receiver", partial(clients.unless_lost, clients.empty))
+            if not clients.is_lost:
                 return
-            stage.record(ReportedLost(queue, self.was_harmed(queue)))
+            context.record(ReportedLost(queue, self.was_harmed(queue)))
             for _ in range(3):
-                await stage.persist("publisher", life.publish_once)
-            await delete(stage, queue)
+                await context.retry("publisher", clients.publish_once)
+            await delete(context, queue)
 
 
-class _Life:
-    """The clients of one queue, until it has been emptied or is found to be lost."""
+class _QueueClients:
+    """Fills and empties one queue, and notices when the broker reports it as lost."""
 
-    def __init__(self, stage: Stage, queue: str) -> None:
+    def __init__(self, context: WorkloadContext, queue: str) -> None:
         self.is_lost = False
-        self._stage, self._queue = stage, queue
-        self._sender = Sender(stage, f"{queue}-publisher", partial(Envelope, queue, "", queue))
-        self._receiver = Receiver(stage, queue)
+        self._context, self._queue = context, queue
+        self._sender = LabelledPublisher(
+            context, f"{queue}-publisher", partial(PublishOptions, queue, "", queue)
+        )
+        self._receiver = LabelledConsumer(context, queue)
         self._confirmed: set[str] = set()
         self._sender.on_confirmed = self._confirmed.add
 
@@ -104,7 +106,7 @@ class _Life:
         await self._sender.attach(client)
         nacks, is_last = self._sender.nacks, False
         while not is_last:
-            is_last = self._stage.calm.is_set()
+            is_last = self._context.faults_ended.is_set()
             await self._sender.send_burst(client)
             if is_last:
                 await self._sender.await_answers(client)

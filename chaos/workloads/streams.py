@@ -12,9 +12,9 @@ from chaos import checkers
 from chaos.client import Client
 from chaos.history import Delivered, Published, select
 from chaos.workloads import offsets
-from chaos.workloads.base import Stage
-from chaos.workloads.messages import Outbox, digest_of
-from chaos.workloads.offsets import Keeping, Read, Replayed, key_of
+from chaos.workloads.base import WorkloadContext
+from chaos.workloads.messages import RetryingPublisher, digest_of
+from chaos.workloads.offsets import Read, Replayed, RetentionPolicy, key_of
 
 _FIRST = {"x-stream-offset": "first"}
 
@@ -24,7 +24,7 @@ class StreamTraffic:
     """Runs publishers and readers of one stream over AMQP, and replays it at the end."""
 
     name: str  # Also the name of the stream.
-    keeping: Keeping = field(default_factory=Keeping)
+    retention: RetentionPolicy = field(default_factory=RetentionPolicy)
     segment_bytes: int = 20_000
     max_age: str | None = None  # Longer than the run, so it allows nothing to be dropped.
 
@@ -33,28 +33,28 @@ class StreamTraffic:
         return (
             offsets.an_offset_names_one_message,
             offsets.no_reader_steps_back,
-            self.keeping.only_what_may_go_is_skipped,
-            self.keeping.the_rest_can_be_replayed,
+            self.retention.only_what_may_go_is_skipped,
+            self.retention.the_rest_can_be_replayed,
             checkers.only_what_was_sent_is_delivered,
             checkers.each_publisher_keeps_its_order,
             checkers.the_broker_keeps_to_the_protocol,
             checkers.work_resumes_after_the_faults,
         )
 
-    async def run(self, stage: Stage) -> None:
-        await stage.persist("declarer", self._declare)
-        stage.ready.set()
-        readers = [_Reader(stage, self.name, habit) for habit in ("resume", "track", "roam")]
+    async def run(self, context: WorkloadContext) -> None:
+        await context.retry("declarer", self._declare)
+        context.ready.set()
+        readers = [_Reader(context, self.name, mode) for mode in ("resume", "track", "roam")]
         async with trio.open_nursery() as reading:
             for reader in readers:
                 reading.start_soon(reader.read_for_ever)
             async with trio.open_nursery() as publishers:
-                publishers.start_soon(self._publish, stage, "publisher1")
-                publishers.start_soon(self._publish, stage, "publisher2")
-            await self._publish(stage, "closer")  # Its message is confirmed after all others.
-            last = list(select(stage.history, Published))[-1].digest
-            await stage.persist(
-                "replayer", partial(_Reader(stage, self.name, "replay").replay, last)
+                publishers.start_soon(self._publish, context, "publisher1")
+                publishers.start_soon(self._publish, context, "publisher2")
+            await self._publish(context, "closer")  # Its message is confirmed after all others.
+            last = list(select(context.history, Published))[-1].digest
+            await context.retry(
+                "replayer", partial(_Reader(context, self.name, "replay").replay, last)
             )
             while not all(last in reader.seen for reader in readers[:2]):
                 await trio.sleep(0.1)
@@ -65,36 +65,40 @@ class StreamTraffic:
             "x-queue-type": "stream",
             "x-stream-max-segment-size-bytes": self.segment_bytes,
         }
-        if self.keeping.max_length is not None:
-            arguments["x-max-length"] = self.keeping.max_length
+        if self.retention.max_length is not None:
+            arguments["x-max-length"] = self.retention.max_length
         if self.max_age is not None:
             arguments["x-max-age"] = self.max_age
-        if self.keeping.is_compacted:
+        if self.retention.is_compacted:
             arguments["x-stream-compaction-key"] = "key"
         await client.call(
             client.channel.queue_declare, self.name, durable=True, arguments=arguments
         )
 
-    async def _publish(self, stage: Stage, name: str) -> None:
-        outbox = Outbox(stage, name, self.name)
-        outbox.headers_for = lambda digest: {"key": key_of(digest)}
-        await stage.persist(name, outbox.send_until_calm)
+    async def _publish(self, context: WorkloadContext, name: str) -> None:
+        publisher = RetryingPublisher(context, name, self.name)
+        publisher.headers_for = lambda digest: {"key": key_of(digest)}
+        await context.retry(name, publisher.send_until_faults_end)
 
 
 class _Reader:
-    """By its habit it resumes at an offset, lets the broker track it, or starts anywhere."""
+    """Reads a stream over AMQP, and records each offset.
 
-    def __init__(self, stage: Stage, stream: str, habit: str) -> None:
+    Its mode says where it starts after reconnecting: at its own last offset ("resume"), where the
+    broker tracked it ("track"), anywhere ("roam"), or at the beginning ("replay").
+    """
+
+    def __init__(self, context: WorkloadContext, stream: str, mode: str) -> None:
         self.seen: dict[str, int] = {}  # Offsets by digest.
-        self._stage, self._stream, self._habit = stage, stream, habit
+        self._context, self._stream, self._mode = context, stream, mode
         self._subscriptions = count(1)
-        self._name = habit
+        self._name = mode
         self._next_offset = self._acked_offset = self._lowest = self._unacked_tag = 0
         self._due: int | None = 0
 
     async def read_for_ever(self) -> None:
         while True:
-            await self._stage.persist(self._habit, self._read_a_while)
+            await self._context.retry(self._mode, self._read_a_while)
 
     async def replay(self, last_digest: str, client: Client) -> None:
         self.seen = {}
@@ -102,46 +106,48 @@ class _Reader:
         while last_digest not in self.seen:
             await client.until(lambda: self._unacked_tag, "the rest of the stream")
             self._ack(client)
-        self._stage.record(Replayed(self.seen))
+        self._context.record(Replayed(self.seen))
 
     async def _read_a_while(self, client: Client) -> None:
-        random, calm = self._stage.random, self._stage.calm
-        prefetch = 200 if calm.is_set() else random.choice((1, 10, 200))
+        random, faults_ended = self._context.random, self._context.faults_ended
+        prefetch = 200 if faults_ended.is_set() else random.choice((1, 10, 200))
         await self._subscribe(client, self._choose_start(), prefetch)
         leave_at_s = trio.current_time() + random.choice((1, 3, 10))
         while (left_s := leave_at_s - trio.current_time()) > 0:
             self._ack(client)
             await client.pause(left_s, unless=lambda: self._unacked_tag)
-            if not calm.is_set() and random.random() < 0.05:  # So that retention overtakes it.
+            if (
+                not faults_ended.is_set() and random.random() < 0.05
+            ):  # So that retention overtakes it.
                 await client.pause(random.uniform(0.1, 3))
         if random.random() < 0.5:
             await client.close()
 
     def _choose_start(self) -> dict[str, Any]:
         self._lowest, self._due = 0, 0
-        if self._habit == "replay":
+        if self._mode == "replay":
             return _FIRST
-        if self._habit == "track":
+        if self._mode == "track":
             self._due = self._acked_offset
             return {**_FIRST, "x-stream-automatic-offset-tracking": True}
-        if self._habit == "resume":
+        if self._mode == "resume":
             self._lowest = self._due = self._next_offset
             return {"x-stream-offset": self._next_offset}
-        start = self._stage.random.choice(("last", "next", -5, -40, "2s"))
+        start = self._context.random.choice(("last", "next", -5, -40, "2s"))
         self._lowest, self._due = self._next_offset if start == "next" else 0, None
         return {"x-stream-offset": start}
 
     async def _subscribe(self, client: Client, arguments: dict[str, Any], prefetch: int) -> None:
-        self._name, self._unacked_tag = f"{self._habit}.{next(self._subscriptions)}", 0
-        options = {"consumer_tag": self._habit, "arguments": arguments}
+        self._name, self._unacked_tag = f"{self._mode}.{next(self._subscriptions)}", 0
+        options = {"consumer_tag": self._mode, "arguments": arguments}
         await client.call(client.channel.basic_qos, prefetch_count=prefetch)
         await client.call(client.channel.basic_consume, self._stream, self._on_message, **options)
 
     def _on_message(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
         offset, properties.headers = properties.headers["x-stream-offset"], None
         digest = digest_of(properties, body)
-        self._stage.record(Delivered(digest, self._stream, self._name))
-        self._stage.record(Read(digest, offset, self._name, self._lowest, self._due))
+        self._context.record(Delivered(digest, self._stream, self._name))
+        self._context.record(Read(digest, offset, self._name, self._lowest, self._due))
         self.seen[digest] = offset
         self._lowest = self._due = self._next_offset = offset + 1
         self._unacked_tag = method.delivery_tag

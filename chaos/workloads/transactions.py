@@ -12,7 +12,7 @@ import trio
 from chaos.checkers import QUEUE_CHECKERS, Checker, Violation
 from chaos.client import Client, ConnectionLost
 from chaos.history import Acked, Confirmed, Delivered, Event, History, Published, select
-from chaos.workloads.base import Stage, declare
+from chaos.workloads.base import WorkloadContext, declare
 
 _PRECONDITION_FAILED = 406
 _LINGER_S = 5  # Longer than a queue takes to requeue what a vanished node held.
@@ -50,7 +50,7 @@ def a_committed_ack_is_final(history: History) -> Iterator[Violation]:
 
 @dataclass(frozen=True)
 class Transactions:
-    """One transactional publisher and one transactional consumer, on one queue."""
+    """Runs one transactional publisher and one transactional consumer on one queue."""
 
     name: str  # Also the name of the queue.
     queue_type: str = "quorum"
@@ -60,91 +60,93 @@ class Transactions:
         a_committed_ack_is_final,
     )
 
-    async def run(self, stage: Stage) -> None:
-        await stage.persist(
+    async def run(self, context: WorkloadContext) -> None:
+        await context.retry(
             "declarer", partial(declare, queue=self.name, queue_type=self.queue_type)
         )
-        stage.ready.set()
+        context.ready.set()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._consume_for_ever, stage)
-            await stage.persist("publisher", partial(self._publish, stage, count(1)))
-            while not stage.is_drained():
+            nursery.start_soon(self._consume_for_ever, context)
+            await context.retry("publisher", partial(self._publish, context, count(1)))
+            while not context.is_drained():
                 await trio.sleep(0.1)
             await trio.sleep(_LINGER_S)
             nursery.cancel_scope.cancel()
 
-    async def _publish(self, stage: Stage, channels: Iterator[int], client: Client) -> None:
-        channel, tags, random = f"publisher.{next(channels)}", count(1), stage.random
+    async def _publish(
+        self, context: WorkloadContext, channels: Iterator[int], client: Client
+    ) -> None:
+        channel, tags, random = f"publisher.{next(channels)}", count(1), context.random
         await client.call(client.channel.tx_select)
         while True:
-            is_last, labels = stage.calm.is_set(), []
+            is_last, labels = context.faults_ended.is_set(), []
             for _ in range(random.randint(1, 6)):
                 labels.append(label := f"{channel}/{(tag := next(tags))}")
-                stage.record(Published(label, self.name, channel, tag))
+                context.record(Published(label, self.name, channel, tag))
                 properties = pika.BasicProperties(delivery_mode=2)
                 client.channel.basic_publish("", self.name, label.encode(), properties)
             if not is_last and random.random() < 0.2:
                 for label in labels:
-                    stage.record(RolledBack(label))
+                    context.record(RolledBack(label))
                 await client.call(client.channel.tx_rollback)
             else:
                 await _commit(client)
                 for label in labels:
-                    stage.record(Confirmed(label))
+                    context.record(Confirmed(label))
             if is_last:
                 return
-            await client.pause(len(labels) / stage.target.messages_per_s)
+            await client.pause(len(labels) / context.target.messages_per_s)
 
-    async def _consume_for_ever(self, stage: Stage) -> None:
+    async def _consume_for_ever(self, context: WorkloadContext) -> None:
         while True:
-            await stage.persist("consumer", _Consumer(stage, self.name).consume_a_while)
+            await context.retry("consumer", _Consumer(context, self.name).consume_a_while)
 
 
 class _Consumer:
     """Settles its deliveries in transactions. It requeues some, and rolls some settlements back."""
 
-    def __init__(self, stage: Stage, queue: str) -> None:
-        self._stage, self._queue = stage, queue
+    def __init__(self, context: WorkloadContext, queue: str) -> None:
+        self._context, self._queue = context, queue
         self._held: list[tuple[int, Delivered]] = []
 
     async def consume_a_while(self, client: Client) -> None:
-        random, channel, self._held = self._stage.random, client.channel, []
+        random, channel, self._held = self._context.random, client.channel, []
         await client.call(channel.tx_select)
         await client.call(channel.basic_qos, prefetch_count=random.choice((10, 200)))
         await client.call(channel.basic_consume, self._queue, self._hold, consumer_tag="chaos")
         leave_at_s = trio.current_time() + (
-            2 if self._stage.calm.is_set() else random.uniform(1, 9)
+            2 if self._context.faults_ended.is_set() else random.uniform(1, 9)
         )
         while trio.current_time() < leave_at_s:
             await client.pause(1, unless=lambda: self._held)
-            if not self._stage.calm.is_set():  # So that faults begin while it holds deliveries.
+            if not self._context.faults_ended.is_set():  # Let faults find it holding deliveries.
                 await client.pause(random.choice((0, 0.05, 0.5)))
             if self._held:
                 await self._settle(client)
 
     def _hold(self, _channel: object, method: Any, _properties: object, body: bytes) -> None:
         delivery = Delivered(body.decode(), self._queue, "consumer", method.redelivered)
-        self._stage.record(delivery)
+        self._context.record(delivery)
         self._held.append((method.delivery_tag, delivery))
 
     async def _settle(self, client: Client) -> None:
-        stage, held, acked = self._stage, self._held, []
+        context, held, acked = self._context, self._held, []
         self._held = []
         for tag, delivery in held:
-            if not delivery.redelivered and stage.random.random() < 0.1:
+            if not delivery.redelivered and context.random.random() < 0.1:
                 client.channel.basic_nack(tag, requeue=True)
             else:
                 client.channel.basic_ack(tag)
                 acked.append(delivery.digest)
-        if stage.random.random() < 0.15:
+        if context.random.random() < 0.15:
             await client.call(client.channel.tx_rollback)
             self._held[:0] = held
             return
         for digest in acked:
-            stage.record(Acked(digest))
+            context.record(Acked(digest))
         await _commit(client)
         for digest in acked:
-            stage.record(AckCommitted(digest))
+            context.record(AckCommitted(digest))
 
 
 async def _commit(client: Client) -> None:

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from chaos.bench.command import bench
-from chaos.bench.comparison import Row, chart, compare
+from chaos.bench.comparison import ComparisonRow, chart, compare
 
 
 def round_of(ours, theirs):
@@ -16,7 +16,10 @@ def round_of(ours, theirs):
 
 def test_a_ratio_favours_leveret_whichever_way_a_metric_is_better():
     rows = compare([round_of({"a_per_s": 30, "b_ms": 2}, {"a_per_s": 10, "b_ms": 8})])
-    assert rows == [Row("load", "a_per_s", 30, 10, 3), Row("load", "b_ms", 2, 8, 4)]
+    assert rows == [
+        ComparisonRow("load", "a_per_s", 30, 10, 3),
+        ComparisonRow("load", "b_ms", 2, 8, 4),
+    ]
 
 
 def test_ratios_pair_figures_of_one_round_and_skip_a_round_that_failed():
@@ -24,11 +27,13 @@ def test_ratios_pair_figures_of_one_round_and_skip_a_round_that_failed():
     rounds = [
         round_of({"a_per_s": ours}, theirs and {"a_per_s": theirs}) for ours, theirs in figures
     ]
-    assert compare(rounds) == [Row("load", "a_per_s", 50, 10, 2)]
+    assert compare(rounds) == [ComparisonRow("load", "a_per_s", 50, 10, 2)]
 
 
 def test_the_chart_draws_a_loss_to_the_left_and_a_win_to_the_right():
-    picture = ElementTree.fromstring(chart([Row("<a>", "x", 1, 2, 0.5), Row("b", "y", 4, 1, 4)]))
+    picture = ElementTree.fromstring(
+        chart([ComparisonRow("<a>", "x", 1, 2, 0.5), ComparisonRow("b", "y", 4, 1, 4)])
+    )
     bars = [part.get("d") for part in picture if part.get("stroke-width")]
     loss, win = (int(bar.partition("h")[2]) for bar in bars)
     assert win == -2 * loss > 0

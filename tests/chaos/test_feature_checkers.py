@@ -3,7 +3,7 @@
 from functools import partial
 
 from chaos import history
-from chaos.workloads import backlog, fencing, ledger, transactions
+from chaos.workloads import backlog, fencing, super_streams, transactions
 
 
 def event(kind, *fields):
@@ -50,14 +50,14 @@ def test_a_confirmed_message_of_high_priority_must_not_come_late():
 def test_a_fenced_message_must_be_neither_confirmed_nor_stored():
     check = partial(faults, fencing.a_fenced_producer_stores_nothing, event(fencing.Fenced, "2"))
     accepted = ["2 of a fenced producer was accepted"]
-    assert check(event(ledger.Audited, "s", ["1", "3"])) == []
-    assert check(event(ledger.Audited, "s", ["1", "2"])) == accepted
+    assert check(event(super_streams.StreamContents, "s", ["1", "3"])) == []
+    assert check(event(super_streams.StreamContents, "s", ["1", "2"])) == accepted
     assert check(event(history.Confirmed, "2")) == accepted
 
 
 def test_a_producers_confirmed_message_must_be_stored_once():
     confirmed = event(history.Confirmed, "1")
     check = partial(faults, fencing.each_confirmed_message_is_stored_once, confirmed)
-    assert check(event(ledger.Audited, "s", ["1", "2"])) == []
-    assert check(event(ledger.Audited, "s", ["2"])) == ["s holds 1 0 times"]
-    assert check(event(ledger.Audited, "s", ["1", "1"])) == ["s holds 1 2 times"]
+    assert check(event(super_streams.StreamContents, "s", ["1", "2"])) == []
+    assert check(event(super_streams.StreamContents, "s", ["2"])) == ["s holds 1 0 times"]
+    assert check(event(super_streams.StreamContents, "s", ["1", "1"])) == ["s holds 1 2 times"]

@@ -1,11 +1,11 @@
 import re
 
 from chaos.checkers import Violation
-from chaos.experiment import Result
+from chaos.experiment import ExperimentResult
 from chaos.history import Calm, Confirmed, Published
-from chaos.nemesis import Fault, LeaderChange
+from chaos.nemesis import FaultRecord, LeaderChange
 from chaos.report import figures, render
-from chaos.trial import Finding, Outcome
+from chaos.trial import CheckerResult, TrialOutcome
 
 HISTORY = [
     Published("one", "quorum", "ann", 1, at_s=100.0),
@@ -16,10 +16,14 @@ HISTORY = [
 ]
 
 
-def report(history=HISTORY, violations=(), mishaps=()):
-    outcome = Outcome(100.0, {"quorum": history}, [Finding("quorum", "no loss", violations)])
-    faults, leaders = [Fault("kill", "n1", 101.0, 102.0)], [LeaderChange(101.5, "<n2>")]
-    return render("a run", Result(outcome, faults, leaders, {"n1": "<script>"}, mishaps))
+def report(history=HISTORY, violations=(), node_failures=()):
+    outcome = TrialOutcome(
+        100.0, {"quorum": history}, [CheckerResult("quorum", "no loss", violations)]
+    )
+    faults, leaders = [FaultRecord("kill", "n1", 101.0, 102.0)], [LeaderChange(101.5, "<n2>")]
+    return render(
+        "a run", ExperimentResult(outcome, faults, leaders, {"n1": "<script>"}, node_failures)
+    )
 
 
 def test_latency_counts_from_the_publish_and_is_charted_at_the_confirm():
@@ -37,11 +41,11 @@ def test_the_report_marks_faults_and_leaders_and_needs_no_other_file():
     assert not re.search(r"<script|<n2>|src=|href=|url\(", page)
 
 
-def test_a_violation_or_a_mishap_fails_the_run():
+def test_a_violation_or_a_node_failure_fails_the_run():
     page = report(violations=[Violation(103.0, "it is gone")])
     assert "Failed" in page and "at 3.000 s, it is gone" in page and "BROKEN (1)" in page
-    assert "Failed" in report(mishaps=["n1 exited"])
+    assert "Failed" in report(node_failures=["n1 exited"])
 
 
 def test_a_run_without_a_single_confirm_still_gets_its_report():
-    assert "nothing worked" in report([Calm(at_s=100.0)], mishaps=["nothing worked"])
+    assert "nothing worked" in report([Calm(at_s=100.0)], node_failures=["nothing worked"])

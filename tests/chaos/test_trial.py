@@ -8,7 +8,7 @@ from chaos.client import ConnectionLost, connect
 from chaos.clusters.processes import process_cluster
 from chaos.trial import run_trial
 from chaos.workloads import WORKLOADS
-from chaos.workloads.base import Target
+from chaos.workloads.base import TargetCluster
 from cluster.network import LocalNetwork
 
 
@@ -32,11 +32,11 @@ async def test_a_stolen_message_and_a_forged_one_are_both_noticed(address):
             await client.close()
 
     outcome = await run_trial(
-        [WORKLOADS["quorum"]], Target(network, [address]), meddle, Random(1), patience_s=3
+        [WORKLOADS["quorum"]], TargetCluster(network, [address]), meddle, Random(1), timeout_s=3
     )
 
     assert not outcome.passed
-    assert [finding.guarantee for finding in outcome.findings if finding.violations] == [
+    assert [each.guarantee for each in outcome.checker_results if each.violations] == [
         "nothing confirmed is lost",
         "only what was sent is delivered",
         "work resumes after the faults",

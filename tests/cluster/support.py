@@ -68,7 +68,7 @@ def inside(node):
     return node.parts.cluster
 
 
-def seats(cluster, group):
+def voters_and_non_voters(cluster, group):
     """The voters and the non-voters that its leader has committed, each sorted."""
     if leader := cluster.leader_of(group):
         core = cluster.replicas(group)[leader].core
@@ -79,11 +79,11 @@ def seats(cluster, group):
 
 async def settled(cluster, group, voters, non_voters=0):
     def is_settled():
-        counts = tuple(map(len, seats(cluster, group)))
+        counts = tuple(map(len, voters_and_non_voters(cluster, group)))
         return counts == (voters, non_voters) and not any(missing_copies(cluster))
 
     await cluster.until(is_settled)
-    return seats(cluster, group)
+    return voters_and_non_voters(cluster, group)
 
 
 def zones_of(cluster, names):

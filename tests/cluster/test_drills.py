@@ -1,4 +1,4 @@
-"""What the drills rehearse on real processes, under load in the simulator."""
+"""What the drills do to real processes, under load in the simulator."""
 
 import pytest
 import trio
@@ -15,9 +15,9 @@ from tests.cluster.support import (
     confirm_time_s,
     done,
     join,
-    seats,
     set_policy,
     settled,
+    voters_and_non_voters,
 )
 from tests.sim.support import cast, healed
 
@@ -72,7 +72,9 @@ async def test_a_whole_zone_is_lost(cluster):
             node.cut_power()
         assert await confirm_time_s(nodes[1], "probed") < 2
         await trio.sleep(4)
-        assert not {node.name for node in nodes[::3]}.intersection(seats(cluster, "q")[0])
+        assert not {node.name for node in nodes[::3]}.intersection(
+            voters_and_non_voters(cluster, "q")[0]
+        )
 
     await under_load(cluster, act)
 
@@ -86,11 +88,11 @@ async def test_a_new_leader_finishes_a_half_done_swap(cluster):
     gone = cluster.others(leader)[0]
 
     gone.crash()
-    await cluster.until(lambda: len(seats(cluster, "q")[0]) == 4)
+    await cluster.until(lambda: len(voters_and_non_voters(cluster, "q")[0]) == 4)
     leader.restart()
 
-    await cluster.until(lambda: gone.name in seats(cluster, "q")[1], within_s=10)
-    assert len(seats(cluster, "q")[0]) == 3
+    await cluster.until(lambda: gone.name in voters_and_non_voters(cluster, "q")[1], within_s=10)
+    assert len(voters_and_non_voters(cluster, "q")[0]) == 3
     assert max(replica.log.term for replica in cluster.replicas("q").values()) > 1
 
 

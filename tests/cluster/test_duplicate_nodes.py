@@ -47,7 +47,7 @@ async def test_a_replaced_machine_stays_refused(cluster, successor, replaced_in_
 
 
 @story(errors=["has been replaced"])
-async def test_the_new_node_works_while_the_old_one_knocks(cluster):
+async def test_the_new_node_works_while_the_old_one_keeps_dialling(cluster):
     old, new, _ = await replace_n1(cluster)
     await new.publish("jobs", b"1")
     link_losses = len(cluster.timeline.find("the peer made a new link"))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.node.recovery import recover
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import CLUSTER_PORT, DATA_DIR
-from chaos.sim.health import loose_ends
+from chaos.sim.health import convergence_problems
 from chaos.sim.story import story
 from cluster.network import Address
 from cluster.registry import METADATA_GROUP
@@ -47,7 +47,7 @@ async def test_running_nodes_pass_everything_on_before_they_leave(cluster):
         await cluster.until(lambda node=node: not node.is_running)
         node.stays_off = True
         assert not node.exits
-    await cluster.until(lambda: not any(loose_ends(cluster)))
+    await cluster.until(lambda: not any(convergence_problems(cluster)))
     assert await n4.drain("classic") == [b"only copy"]
     assert "last node" in await refused(n4, "DELETE", "nodes/n4")
 

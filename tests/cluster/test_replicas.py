@@ -15,9 +15,9 @@ from tests.cluster.support import (
     confirm_time_s,
     done,
     refused,
-    seats,
     set_policy,
     settled,
+    voters_and_non_voters,
     zones_of,
 )
 
@@ -53,10 +53,10 @@ async def test_the_original_voters_die_one_by_one_and_return_without_votes(clust
         await nodes[6].publish("q", victim.name.encode())
         victim.crash()
         await trio.sleep(2)
-        assert victim.name in seats(cluster, "q")[0]
+        assert victim.name in voters_and_non_voters(cluster, "q")[0]
         await trio.sleep(2)
         for group in ("q", METADATA_GROUP):
-            voters, _ = seats(cluster, group)
+            voters, _ = voters_and_non_voters(cluster, group)
             assert victim.name not in voters
             assert zones_of(cluster, voters) == "abc"
     assert await nodes[6].drain("q") == [b"n1", b"n2", b"n3"]
@@ -64,9 +64,9 @@ async def test_the_original_voters_die_one_by_one_and_return_without_votes(clust
     for node in nodes[:3]:
         node.start()
     await trio.sleep(12)
-    assert {"n1", "n2", "n3"} <= set(seats(cluster, "q")[1])
+    assert {"n1", "n2", "n3"} <= set(voters_and_non_voters(cluster, "q")[1])
     await done(nodes[0], "POST", "rebalance/queues")
-    await cluster.until(lambda: seats(cluster, "q")[0] == ["n1", "n2", "n3"])
+    await cluster.until(lambda: voters_and_non_voters(cluster, "q")[0] == ["n1", "n2", "n3"])
 
 
 @pytest.mark.parametrize(("promote_after", "victims"), [(2, 2), (float("inf"), 1)])
@@ -91,9 +91,9 @@ async def test_votes_spread_out_again_when_a_lost_zone_returns(cluster):
 
     nodes[2].cut_power()
     await trio.sleep(5)
-    assert zones_of(cluster, seats(cluster, "q")[0]) in ("aab", "abb")
+    assert zones_of(cluster, voters_and_non_voters(cluster, "q")[0]) in ("aab", "abb")
     nodes[2].start()
-    await cluster.until(lambda: zones_of(cluster, seats(cluster, "q")[0]) == "abc")
+    await cluster.until(lambda: zones_of(cluster, voters_and_non_voters(cluster, "q")[0]) == "abc")
 
 
 @story()
@@ -209,7 +209,7 @@ async def test_a_new_replica_copies_at_a_bounded_rate_while_the_queue_works(clus
 
     await done(n1, "POST", f"{REPLICAS}/add", node="n2")
     await trio.sleep(3)
-    assert seats(cluster, "q") == (["n1"], ["n2"])
+    assert voters_and_non_voters(cluster, "q") == (["n1"], ["n2"])
     assert await confirm_time_s(n2) < 0.05
     await settled(cluster, "q", 2)
 

@@ -16,16 +16,16 @@ from cluster.registry import (
 from raft.config import Configuration
 
 
-def candidates(names, **traits):
+def candidates(names, **overrides):
     """A node is named for its zone: a1, a2, b1."""
-    return [CandidateNode(n, n[0])._replace(**traits.get(n, {})) for n in names.split()]
+    return [CandidateNode(n, n[0])._replace(**overrides.get(n, {})) for n in names.split()]
 
 
 STANDBY, DOWN = {"may_vote": False}, {"is_reachable": False}
 
 
 @pytest.mark.parametrize(
-    ("nodes", "goal", "chosen", "voters"),
+    ("nodes", "counts", "chosen", "voters"),
     [
         (candidates("a1 a2 b1 b2 c1"), ReplicaCounts(3), "a1 b1 c1", 3),
         (candidates("a1 b1"), ReplicaCounts(3), "a1 b1", 2),
@@ -45,8 +45,8 @@ STANDBY, DOWN = {"may_vote": False}, {"is_reachable": False}
         ),
     ],
 )
-def test_placement(nodes, goal, chosen, voters):
-    layout = place(nodes, goal)
+def test_placement(nodes, counts, chosen, voters):
+    layout = place(nodes, counts)
     assert (sorted(layout.nodes), layout.voters) == (chosen.split(), voters)
 
 
@@ -75,7 +75,7 @@ AWAY, BEHIND = {**GONE, "is_gone": False}, {"is_caught_up": False}
 
 
 @pytest.mark.parametrize(
-    ("voters", "standbys", "traits", "outcome"),
+    ("voters", "standbys", "overrides", "outcome"),
     [
         ("a1 b1 c1", "b2 c2", {"c1": GONE}, "a1 b1 c2"),
         ("a1 b1 c1", "a2 d1", {"c1": GONE}, "a1 b1 d1"),
@@ -92,10 +92,10 @@ AWAY, BEHIND = {**GONE, "is_gone": False}, {"is_caught_up": False}
         ("a1 b1", "c1 c2", {"c1": STANDBY, "c2": GONE}, "a1 b1 c1"),
     ],
 )
-def test_where_three_votes_end_up(voters, standbys, traits, outcome):
+def test_where_three_votes_end_up(voters, standbys, overrides, outcome):
     config = Configuration(dict.fromkeys(voters.split(), 1), tuple(standbys.split()))
     wanted = GroupRecord(2, "queue", list(config.members), 3, {}, ReplicaCounts(3))
-    members = {n: MemberStatus(1, n[0])._replace(**traits.get(n, {})) for n in config.members}
+    members = {n: MemberStatus(1, n[0])._replace(**overrides.get(n, {})) for n in config.members}
     for _ in range(4):
         step = next_configuration(MembershipView(config, wanted, members, "a1"))
         assert step is None or step.overlaps(config)

@@ -3,7 +3,7 @@
 import pika
 import pytest
 
-from chaos.experiment import Plan, run_experiment
+from chaos.experiment import ExperimentPlan, run_experiment
 from tests.contract.support import bodies, receive
 from tests.contract.wire import declare, drain, fetch, publish, reach
 
@@ -84,7 +84,7 @@ def test_sigterm_hands_leadership_over_tells_clients_and_exits_cleanly(cluster, 
 
 
 def test_all_guarantees_hold_under_load_through_each_kind_of_fault(cluster):
-    result = run_experiment(cluster, Plan(seed=1, faults=3))
+    result = run_experiment(cluster, ExperimentPlan(seed=1, faults=3))
 
     assert result.failures() == []
     assert [fault.kind for fault in result.faults] == ["kill", "freeze", "kill-all"]

@@ -2,7 +2,7 @@ import trio
 
 from chaos.sim.clients import Consumer
 from chaos.sim.cluster import DATA_DIR
-from chaos.sim.health import loose_ends
+from chaos.sim.health import convergence_problems
 from storage.limits import KIB, StorageLimits
 
 STORE = DATA_DIR / "store"
@@ -32,7 +32,7 @@ async def cast(cluster, queue="orders", count=3, **settings):
 
 
 async def healed(cluster):
-    await cluster.until(lambda: not any(loose_ends(cluster)))
+    await cluster.until(lambda: not any(convergence_problems(cluster)))
 
 
 async def checkpoint(node):

@@ -3,9 +3,9 @@
 import pytest
 import trio
 
-from chaos.sim.auditor import Auditor
-from chaos.sim.backstage import SimulatedBackstage
+from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.clients import Publisher
+from chaos.sim.invariants import RaftInvariantChecker
 from chaos.sim.nemesis import Nemesis
 from chaos.sim.story import story
 
@@ -120,22 +120,24 @@ async def test_a_fault_that_asks_to_be_alone_overlaps_no_other(cluster):
                 overlaps.append(len(in_force))
                 await trio.sleep(0.1)
 
-    await Nemesis(cluster, Auditor()).run({"ordinary": ordinary, "solitary": solitary}, 12)
+    await Nemesis(cluster, RaftInvariantChecker()).run(
+        {"ordinary": ordinary, "solitary": solitary}, 12
+    )
 
     assert set(overlaps) == {0}
 
 
 @story()
-async def test_the_backstage_knows_only_of_commits_that_stored_a_message(cluster):
+async def test_the_simulated_admin_knows_only_of_commits_that_stored_a_message(cluster):
     n1, _, _ = await cluster.start(3)
-    backstage = SimulatedBackstage(cluster)
+    admin = SimulatedAdmin(cluster)
     await n1.declare("orders")
-    await backstage.set_policy("orders", "queues", {"max-length": 1, "overflow": "reject-publish"})
+    await admin.set_policy("orders", "queues", {"max-length": 1, "overflow": "reject-publish"})
     async with n1.client() as client:
         publisher = await Publisher.on(client)
         publisher.send("orders", b"stored", b"refused")
         await publisher.answered()
     await n1.delete("orders")
 
-    assert backstage.queues_that_committed("stored") == ["orders"]
-    assert backstage.queues_that_committed("refused") == []
+    assert admin.queues_that_committed("stored") == ["orders"]
+    assert admin.queues_that_committed("refused") == []

@@ -14,7 +14,7 @@ from broker.queues.fifo.operations import Enqueue, Settle
 from broker.queues.fifo.state import QueueState
 from broker.queues.fifo.subscription import FifoSubscription
 from broker.queues.stream.machine import StreamMachine
-from chaos.sim.backstage import SimulatedBackstage
+from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
 from chaos.sim.simulation import run_scenario
@@ -229,7 +229,7 @@ def test_confirming_after_the_first_of_several_queues(monkeypatch):
         "was confirmed before fan-steady. had committed it",
         "crash",
         "partition",
-        workload=lambda cluster: FanOut("fan", SimulatedBackstage(cluster)),
+        workload=lambda cluster: FanOut("fan", SimulatedAdmin(cluster)),
     )
 
 

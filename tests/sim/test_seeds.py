@@ -19,19 +19,19 @@ QUICK = [
     for name, scenario in discover().items()
     for seed in range(1, 1 + SEEDS_PER_WEIGHT * scenario.weight)
 ]
-verdict_of = cache(simulate)
+result_of = cache(simulate)
 
 
 @pytest.mark.parametrize(("scenario", "seed"), QUICK)
 def test_seed(scenario, seed):
-    verdict = verdict_of(seed, scenario)
-    assert not verdict.failures, verdict.report()
-    assert verdict.confirmed
+    result = result_of(seed, scenario)
+    assert not result.failures, result.report()
+    assert result.confirmed
 
 
 @pytest.mark.timeout(600)
 def test_a_seed_gives_the_same_trace_in_another_process_with_other_hashes():
-    here = {name: verdict_of(2, name).trace for name in discover()}
+    here = {name: result_of(2, name).trace for name in discover()}
     code = (
         "from chaos.sim.simulation import discover, simulate\n"
         "print({name: simulate(2, name).trace for name in discover()})"
@@ -42,7 +42,7 @@ def test_a_seed_gives_the_same_trace_in_another_process_with_other_hashes():
 
     assert there.strip() == str(here)
     assert all(here.values())
-    assert verdict_of(1, "queues").trace != here["queues"]
+    assert result_of(1, "queues").trace != here["queues"]
 
 
 def test_a_failure_prints_its_seed_a_timeline_and_the_cause(monkeypatch):

@@ -12,7 +12,7 @@ from chaos.sim.story import story
 from chaos.stream_client import publish_frame, sub_batch
 from storage import files
 from storage.limits import StorageLimits
-from tests.broker.protocols.stream.support import GROUP, next_turn, read, send
+from tests.broker.protocols.stream.support import GROUP, next_consumer_update, read, send
 from tests.cluster.support import api
 from tests.sim.support import checkpoint
 
@@ -86,7 +86,7 @@ async def check(node, age):
         assert await client.query_sequence("till", stream) == 2
         assert await client.query_offset("audit", stream) == 3
         await client.subscribe(0, stream, properties=GROUP)
-        assert (await next_turn(client)).is_active
+        assert (await next_consumer_update(client)).is_active
     assert await node.drain(f"{age}.dead") == [b"expires"]
 
 

@@ -14,13 +14,13 @@ from tests.upgrade.stories import soon
 GZIP = 1
 
 
-def through(node, errand, *arguments):
-    """Run `errand(client, *arguments)` on a connection of its own, and return its result."""
+def through(node, job, *arguments):
+    """Run `job(client, *arguments)` on a connection of its own, and return its result."""
 
     async def connected():
         endpoint = LocalNetwork(""), node.stream_address, node.login
         async with connect_as(StreamClient, *endpoint, PATIENCE_S) as client:
-            return await errand(client, *arguments)
+            return await job(client, *arguments)
 
     return trio.run(connected)
 

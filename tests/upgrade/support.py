@@ -53,8 +53,8 @@ def await_all_replicas(node, *names):
     def is_whole(queue):
         if queue["state"] != "running":
             return False
-        is_seated = sorted(queue["voters"]) == sorted(queue["members"]) == sorted(queue["online"])
-        return is_seated and not (names and any(queue["replica_lag"].values()))
+        all_vote = sorted(queue["voters"]) == sorted(queue["members"]) == sorted(queue["online"])
+        return all_vote and not (names and any(queue["replica_lag"].values()))
 
     def all_are_whole():
         return all(

@@ -12,8 +12,8 @@ from chaos.clusters.processes import CHECKOUT
 from chaos.history import Confirmed, select
 from chaos.trial import run_trial
 from chaos.workloads import WORKLOADS
-from chaos.workloads.base import Target
-from chaos.workloads.journeys import journeys
+from chaos.workloads.base import TargetCluster
+from chaos.workloads.queue_features import feature_workloads
 from chaos.workloads.streams import StreamTraffic
 from cluster.network import LocalNetwork
 from raft.machine import MACHINE_VERSION
@@ -42,7 +42,11 @@ MESSAGES_PER_S = 15  # From each of about a dozen publishers.
 LOAD = [
     *(WORKLOADS[name] for name in ("quorum", "classic", "churn", "ledger")),
     StreamTraffic("stream"),
-    *(each for each in journeys(clocks_are_right=True) if each.name in ("rejected", "delayed")),
+    *(
+        each
+        for each in feature_workloads(clocks_are_right=True)
+        if each.name in ("rejected", "delayed")
+    ),
 ]
 
 pytestmark = pytest.mark.timeout(300)
@@ -89,7 +93,7 @@ def under_load(cluster, operate):
     """Clients use every node while `operate(backlog)` runs. Then all that they saw is checked."""
     backlog = Backlog(cluster.nodes)
     addresses = [node.amqp_address for node in cluster.nodes]
-    target = Target(LocalNetwork(""), addresses, messages_per_s=MESSAGES_PER_S)
+    target = TargetCluster(LocalNetwork(""), addresses, messages_per_s=MESSAGES_PER_S)
 
     outcome = trio.run(run_trial, LOAD, target, lambda: run_sync(operate, backlog), Random(1))
 

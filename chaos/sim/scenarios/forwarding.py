@@ -3,7 +3,7 @@
 from random import Random
 from typing import Any
 
-from chaos.sim.backstage import SimulatedBackstage
+from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario, usual_nodes
 from chaos.workloads.base import Workload
@@ -24,7 +24,7 @@ def workloads(cluster: SimulatedCluster) -> list[Workload]:
     return [
         Forwarding(
             "letters",
-            SimulatedBackstage(cluster),
+            SimulatedAdmin(cluster),
             is_delayed,
             uses_bcc=chance() < 0.5,
             floods_a_full_target=chance() < 0.2,

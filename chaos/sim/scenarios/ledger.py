@@ -4,11 +4,11 @@ from broker.queues.stream.coordinator import MACHINE_TYPE
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
-from chaos.workloads.ledger import Ledger
+from chaos.workloads.super_streams import SuperStreamTraffic
 
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
-    return [Ledger("ledger", cluster.random.choice((1000, 5000, 500_000)))]
+    return [SuperStreamTraffic("ledger", cluster.random.choice((1000, 5000, 500_000)))]
 
 
 async def kill_a_leader(cluster: SimulatedCluster) -> None:

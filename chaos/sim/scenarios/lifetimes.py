@@ -8,15 +8,15 @@ from broker.queues.fifo.precedence import rules_now
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
-from chaos.workloads.journeys import SHORTEST_TTL_MS, journeys
+from chaos.workloads.queue_features import SHORTEST_TTL_MS, feature_workloads
 
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
-    return [*cluster.random.sample(journeys(clocks_are_right=True), 2)]
+    return [*cluster.random.sample(feature_workloads(clocks_are_right=True), 2)]
 
 
 async def change_a_policy(cluster: SimulatedCluster) -> None:
-    """Whatever it says, no confirmed message may be dropped."""
+    """Set or delete a policy. None of these policies may drop a confirmed message."""
     random = cluster.random
     name, pattern = random.choice((("sources", r"\.source$"), ("ends", "^[^.]*$")))
     # Dead letters try a full queue once a second, so a tight limit at the end would never drain.

@@ -5,7 +5,7 @@ from chaos.sim.outages import DAY_MS, skew_clocks
 from chaos.sim.scenario import Scenario
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.base import Workload
-from chaos.workloads.offsets import Keeping
+from chaos.workloads.offsets import RetentionPolicy
 from chaos.workloads.streams import StreamTraffic
 
 _DAYS = 3  # More than `jump_clock` can put between two nodes, and less than `skew_clocks` does.
@@ -17,7 +17,7 @@ def workloads(cluster: SimulatedCluster) -> list[Workload]:
         Backlog("queue-ttl", {"x-message-ttl": lifetime_ms}),
         Backlog("message-ttl", properties={"expiration": str(lifetime_ms)}),
         Backlog("unused", {"x-expires": lifetime_ms}),
-        StreamTraffic("aged", Keeping(), segment_bytes=1000, max_age=f"{_DAYS}D"),
+        StreamTraffic("aged", RetentionPolicy(), segment_bytes=1000, max_age=f"{_DAYS}D"),
     ]
     return cluster.random.sample(choices, 2)
 

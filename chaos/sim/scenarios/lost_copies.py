@@ -34,8 +34,8 @@ def workloads(cluster: SimulatedCluster) -> list[Workload]:
 
 async def harm_the_only_copy(nemesis: Nemesis) -> None:
     """The new replicas are asked for while the node is down, so they are still empty."""
-    async with nemesis.alone() as is_whole:
-        found = _unharmed_queue(nemesis.cluster) if is_whole else None
+    async with nemesis.alone() as is_healthy:
+        found = _unharmed_queue(nemesis.cluster) if is_healthy else None
         if found is None:
             return
         queue, home = found
@@ -50,9 +50,9 @@ async def harm_the_only_copy(nemesis: Nemesis) -> None:
 
 
 def _unharmed_queue(cluster: SimulatedCluster) -> tuple[str, SimulatedNode] | None:
-    witness = cluster.best_informed()
-    assert witness, "no node is running"
-    for queue in witness.parts.catalog.now.vhosts["/"].queues:
+    observer = cluster.best_informed()
+    assert observer, "no node is running"
+    for queue in observer.parts.catalog.now.vhosts["/"].queues:
         if queue.startswith(_NAME) and not _was_harmed(cluster, queue):
             home = cluster.leader_of(queue)
             return (queue, home) if home else None
@@ -60,7 +60,7 @@ def _unharmed_queue(cluster: SimulatedCluster) -> tuple[str, SimulatedNode] | No
 
 
 async def _damage(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
-    """A bit of a waiting message. It is found when the queue is next read or copied."""
+    """Flip a bit in a queued message. The node finds it when it next reads or copies the queue."""
     checkpointed = trio.Event()
 
     async def checkpoint() -> None:
@@ -79,8 +79,8 @@ async def _damage(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
     if places:
         path, offset = nemesis.random.choice(places)
         home.disk.flip_bit(path, offset)
-        nemesis.rotten_files.append(path)
-        nemesis.excuse(home, f"{path} is damaged", "fails its checksum")
+        nemesis.damaged_files.append(path)
+        nemesis.allow_errors(home, f"{path} is damaged", "fails its checksum")
 
 
 async def _wipe(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
@@ -90,7 +90,7 @@ async def _wipe(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
 async def _restore(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
     image = home.disk.image()
     await identities.outdate_image(home)
-    nemesis.excuse(home, identities.RESTORED)
+    nemesis.allow_errors(home, identities.RESTORED)
     home.restore(image)
 
 

@@ -3,13 +3,15 @@
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
-from chaos.workloads.churn import Churn
+from chaos.workloads.churn import QueueChurn
 from chaos.workloads.traffic import Traffic
 
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
     traffic = Traffic("quorum", "quorum")
-    return [traffic, Churn("churn", ("quorum",))] if cluster.random.random() < 0.3 else [traffic]
+    return (
+        [traffic, QueueChurn("churn", ("quorum",))] if cluster.random.random() < 0.3 else [traffic]
+    )
 
 
 SCENARIO = Scenario(workloads, weight=4)

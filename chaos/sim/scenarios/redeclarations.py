@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from chaos.sim.backstage import SimulatedBackstage
+from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.faults import DISK_LOSSES
 from chaos.sim.nemesis import Nemesis
@@ -23,12 +23,12 @@ def nodes(random: Random) -> list[dict[str, Any]]:
 
 def workloads(cluster: SimulatedCluster) -> list[Workload]:
     is_autoheal = cluster.nodes[0].settings.partition_handling == AUTOHEAL
-    backstage = SimulatedBackstage(cluster)
-    return [Redeclaration("redeclared", backstage, verifies_declarations=is_autoheal)]
+    admin = SimulatedAdmin(cluster)
+    return [Redeclaration("redeclared", admin, verifies_declarations=is_autoheal)]
 
 
 async def cut_off_the_last_node(nemesis: Nemesis) -> None:
-    """Always the same one, so that the others keep their majority when such cuts overlap."""
+    """Always isolate the same node, so that the others keep a majority when such cuts overlap."""
     cluster = nemesis.cluster
     cluster.isolate(cluster.nodes[-1])
     await trio.sleep(nemesis.random.uniform(8, 18))

@@ -17,8 +17,8 @@ MOST_NODES = 7
 
 
 def _members(cluster: SimulatedCluster) -> list[SimulatedNode]:
-    witness = cluster.best_informed()
-    names = witness.parts.cluster.metadata.registry.nodes if witness else {}
+    observer = cluster.best_informed()
+    names = observer.parts.cluster.metadata.registry.nodes if observer else {}
     return [node for node in cluster.nodes if node.name in names]
 
 
@@ -33,7 +33,7 @@ async def join(cluster: SimulatedCluster) -> None:
 
 
 async def remove(cluster: SimulatedCluster) -> None:
-    """One at a time, and never the first node, through which the others join."""
+    """Remove one node at a time, and never the first, through which the others join."""
     await join(cluster)
     await trio.sleep(cluster.random.uniform(0, 3))
     members, first = _members(cluster), cluster.nodes[0]

@@ -21,7 +21,7 @@ from tests.paths import SAMPLES
 
 
 @contextmanager
-def stranger(body, tls=None):
+def other_http_server(body, tls=None):
     """A web server that answers every GET with `body`, and yields its URL and its requests."""
     requests = []
 
@@ -74,7 +74,7 @@ def test_the_login_and_the_port_come_from_where_people_put_them(node):
 
 
 def test_another_web_server_is_told_from_a_node():
-    with stranger(b"<html>\x1b[2J") as (url, _):
+    with other_http_server(b"<html>\x1b[2J") as (url, _):
         assert "without JSON" in one_line_error(leveret("ctl", "--url", url, "list_queues"))
 
 
@@ -93,14 +93,17 @@ def self_signed(path):
 
 
 def test_the_login_goes_over_https_only_to_a_trusted_node(tmp_path):
-    with stranger(b'{"name": "guest"}', self_signed(ca := tmp_path / "ca.pem")) as (url, requests):
+    with other_http_server(b'{"name": "guest"}', self_signed(ca := tmp_path / "ca.pem")) as (
+        url,
+        requests,
+    ):
         assert "--cacert" in one_line_error(leveret("ctl", "--url", url, "ping"))
         assert requests == []
         assert leveret("ctl", "--url", url, "--cacert", ca, "ping").exit_code == 0
 
 
 def test_a_dry_run_is_not_sent_to_a_broker_that_would_carry_it_out():
-    with stranger(b'{"product_name": "RabbitMQ"}') as (url, requests):
+    with other_http_server(b'{"product_name": "RabbitMQ"}') as (url, requests):
         result = leveret("apply", "--url", url, "--dry-run", "-f", SAMPLES / "topology.yaml")
     assert "is not Leveret" in one_line_error(result)
     assert requests == ["GET /api/overview"]

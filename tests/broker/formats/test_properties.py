@@ -53,7 +53,7 @@ def test_properties_agree_with_pika(fields):
     assert pika.BasicProperties().decode(encode_properties(ours)) == theirs
 
 
-def test_inspection_finds_the_traits_among_any_other_properties():
+def test_inspection_finds_the_metadata_among_any_other_properties():
     for present in random.Random(1).sample(range(1 << 14), 2000):
         fields = {k: v for i, (k, v) in enumerate(asdict(FULL).items()) if present >> i & 1}
         assert inspect(**fields) == (
@@ -67,7 +67,7 @@ def test_inspection_finds_the_traits_among_any_other_properties():
         )
 
 
-def test_ordinary_messages_share_their_traits():
+def test_ordinary_messages_share_their_metadata():
     assert inspect() is inspect(delivery_mode=1, reply_to=DIRECT_REPLY_TO + ".x") is TRANSIENT
     assert inspect(delivery_mode=2, message_id="CC", headers={"ACCEPT": 1}) is PERSISTENT
     assert inspect(priority=3, timestamp=1) is inspect(priority=3, timestamp=2)
@@ -88,8 +88,8 @@ def test_inspection_accepts_exactly_what_can_be_edited():
 
     rng, wire = random.Random(2), encode_properties(FULL)
     cases = [damaged(rng, wire) for _ in range(2000)] + [wire[:n] for n in range(len(wire))]
-    verdicts = {(accepts(inspect_properties, c), accepts(replace_properties, c)) for c in cases}
-    assert verdicts == {(True, True), (False, False)}
+    outcomes = {(accepts(inspect_properties, c), accepts(replace_properties, c)) for c in cases}
+    assert outcomes == {(True, True), (False, False)}
 
 
 def test_editing_headers_leaves_the_others_as_they_were():

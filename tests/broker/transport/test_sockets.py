@@ -77,7 +77,7 @@ async def test_a_slow_reader_gets_every_byte_and_a_clean_end(authority, load, ve
         nursery.cancel_scope.cancel()
 
 
-async def test_words_that_arrive_with_the_farewell_are_read(authority, load):
+async def test_data_that_arrives_with_the_close_is_read(authority, load):
     async with connected(*load(), authority.client()) as (client, server):
         await greet(client, server)
         await client.send_all(b"last words")
@@ -97,9 +97,9 @@ async def test_refused_clients_are_logged_with_the_cause(authority, load, logged
     for context in (None, authority.client(), authority.client("ann", issuer=trustme.CA())):
         async with connected(*strict, context) as pair:
             assert await greet(*pair) == b""
-    plain, bare, stranger = (entry["cause"] for entry in logged.entries)
+    plain, bare, untrusted = (entry["cause"] for entry in logged.entries)
     assert "wrong version" in plain and "did not return a cert" in bare
-    assert "not trusted" in stranger
+    assert "not trusted" in untrusted
 
 
 async def test_a_certificate_names_its_user(authority, load):

@@ -169,7 +169,7 @@ async def test_a_node_does_not_blame_its_own_stalls_on_its_peers(world, clock):
     assert (ann.events, bob.events) == (["up bob"], ["up ann"])
 
 
-async def test_what_came_during_a_stall_is_read_before_the_verdict(world, clock):
+async def test_what_came_during_a_stall_is_read_before_the_link_counts_as_silent(world, clock):
     ann, bob = await world.linked("ann", "bob")
     await trio.sleep(0.1)
     world.network.cut("ann", "bob")

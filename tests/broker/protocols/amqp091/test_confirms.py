@@ -28,7 +28,7 @@ class ConfirmingClient:
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_publish_gets_its_own_verdict_once_in_whatever_order_queues_answer(seed):
+def test_each_publish_gets_its_own_answer_once_in_whatever_order_queues_answer(seed):
     random, client = Random(seed), ConfirmingClient()
     confirms, waiting, expected, next_tag = ConfirmTracker(client, 1, unguarded), [], {}, 1
     for _ in range(300):

@@ -1,11 +1,11 @@
-"""Errands in the stream protocol, on simulated nodes."""
+"""Helpers that speak the stream protocol to simulated nodes."""
 
 from broker.formats.amqp10 import described
 from broker.formats.amqp10_mapping import DATA
 from broker.formats.stream_entries import entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, OffsetType
-from chaos.stream_client import Turn, publish_frame
+from chaos.stream_client import ConsumerUpdate, publish_frame
 
 GROUP = {"single-active-consumer": "true", "name": "billing"}
 
@@ -46,11 +46,13 @@ async def read(node, start=OffsetType.FIRST, properties=None, stream="log"):
     return {each.offset: each.message for each in client.received}
 
 
-async def next_turn(client):
-    await client.until(lambda: any(isinstance(each, Turn) for each in client.inbox), "a turn")
-    turn = next(each for each in client.inbox if isinstance(each, Turn))
-    client.inbox.remove(turn)
-    return turn
+async def next_consumer_update(client):
+    await client.until(
+        lambda: any(isinstance(each, ConsumerUpdate) for each in client.inbox), "a consumer update"
+    )
+    update = next(each for each in client.inbox if isinstance(each, ConsumerUpdate))
+    client.inbox.remove(update)
+    return update
 
 
 async def locate(client, stream="log"):

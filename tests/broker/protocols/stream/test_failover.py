@@ -10,7 +10,7 @@ from chaos.sim.story import story
 from tests.broker.protocols.stream.support import (
     GROUP,
     locate,
-    next_turn,
+    next_consumer_update,
     numbered,
     read,
     send,
@@ -100,13 +100,13 @@ async def test_the_next_member_resumes_when_the_active_ones_node_is_lost(cluster
     async with one.stream_client() as waiting, leader.stream_client() as active:
         await active.subscribe(0, "log", OffsetType.FIRST, GROUP)
         await waiting.subscribe(0, "log", OffsetType.FIRST, GROUP)
-        active.answer(await next_turn(active))
+        active.answer(await next_consumer_update(active))
         active.store_offset("billing", "log", 1)
         await active.pause(1)
         assert (len(active.received), len(waiting.inbox)) == (3, 0)
         leader.crash() if fault == "crash" else cluster.isolate(leader)
-        turn = await next_turn(waiting)
-        waiting.answer(turn, await waiting.query_offset("billing", "log") + 1)
+        update = await next_consumer_update(waiting)
+        waiting.answer(update, await waiting.query_offset("billing", "log") + 1)
         await waiting.pause(5)
         assert [each.message for each in waiting.received] == [b"2"]
         assert active.dropped == ([] if fault == "crash" else ["log"])
@@ -120,16 +120,16 @@ async def test_a_partition_moves_only_after_its_member_has_yielded(cluster):
     async with one.stream_client() as first, two.stream_client() as second:
         for number in (0, 1):
             await first.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
-            first.answer(await next_turn(first))
+            first.answer(await next_consumer_update(first))
             await second.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
-        turn = await next_turn(first)
+        update = await next_consumer_update(first)
         await one.publish("big-1", b"meanwhile")
         await second.pause(5)
-        assert turn[1:] == (1, False) and not first.inbox and not second.inbox
+        assert update[1:] == (1, False) and not first.inbox and not second.inbox
         first.store_offset("billing", "big-1", 41)
-        first.answer(turn)
+        first.answer(update)
         await first.pause(0)
-        assert (await next_turn(second))[1:] == (1, True)
+        assert (await next_consumer_update(second))[1:] == (1, True)
         assert await second.query_offset("billing", "big-1") == 41
 
 
@@ -139,7 +139,7 @@ async def test_a_member_that_never_answers_is_disconnected(cluster):
     async with node.stream_client() as mute, node.stream_client(stall_s=70) as waiting:
         for client in (mute, waiting):
             await client.subscribe(0, "log", OffsetType.FIRST, GROUP)
-        assert (await next_turn(waiting)).is_active
+        assert (await next_consumer_update(waiting)).is_active
         with pytest.raises(ConnectionLost, match="not answered in time"):
             await mute.pause(1)
 

@@ -5,7 +5,7 @@ import pytest
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, OffsetType, ResponseCode
 from chaos.sim.story import story
-from tests.broker.protocols.stream.support import GROUP, locate, next_turn
+from tests.broker.protocols.stream.support import GROUP, locate, next_consumer_update
 from tests.cluster.support import api, refused
 
 ORDER = "x-stream-partition-order"
@@ -121,13 +121,13 @@ async def test_an_ordinary_queue_does_not_shift_the_partitions_of_a_group(cluste
     async with node.stream_client() as first, node.stream_client() as second:
         for number in (0, 1):
             await first.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
-            first.answer(await next_turn(first))
+            first.answer(await next_consumer_update(first))
         for number in (0, 1):
             await second.subscribe(number, f"big-{number}", OffsetType.FIRST, group)
 
-        turn = await next_turn(first)
+        update = await next_consumer_update(first)
 
-    assert (turn.subscription, turn.is_active) == (1, False)
+    assert (update.subscription, update.is_active) == (1, False)
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])

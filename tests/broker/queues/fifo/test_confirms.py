@@ -51,8 +51,8 @@ async def test_a_delayed_publish_is_nacked_when_its_exchange_is_deleted_without_
     n1, n2, n3, n4, n5 = await cluster.start(5)
     async with n1.client(stall_s=120) as client:
         await declare_exchange(client, "later", "x-delayed-message", x_delayed_type="direct")
-        room = n1.parts.catalog.now.vhosts["/"].exchanges["later"].record.group
-        cluster.move(room, [n3, n4, n5], 3)
+        delay_group = n1.parts.catalog.now.vhosts["/"].exchanges["later"].record.group
+        cluster.move(delay_group, [n3, n4, n5], 3)
         await client.pause(10)
         n4.crash()
         n5.crash()

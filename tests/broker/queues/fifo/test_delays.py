@@ -6,7 +6,7 @@ import trio
 from chaos.history import Delivered
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
-from chaos.workloads.journeys import Embargoed, nothing_comes_early
+from chaos.workloads.queue_features import NotDueBefore, nothing_comes_early
 from tests.broker.queues.fifo.support import declare_exchange, refusal, to, without_majority
 
 DELAYED = "x-delayed-message"
@@ -26,15 +26,15 @@ async def postpone(node, delay, *bodies, key="key", **headers):
 @story()
 async def test_delayed_messages_come_when_due_and_outlive_their_leader(cluster):
     n1, *_ = await cluster.start(3)
-    room = await declare_later(n1)
+    delay_group = await declare_later(n1)
     await postpone(n1, 40_000, b"last")
     await postpone(n1, "20000", b"second")
     await postpone(n1, -5, b"at once")
     assert await n1.drain("jobs") == [b"at once"]
 
-    leader = await cluster.leader(room)
+    leader = await cluster.leader(delay_group)
     leader.crash()
-    survivor = await cluster.leader(room, but=leader)
+    survivor = await cluster.leader(delay_group, but=leader)
     await trio.sleep(15)
     assert await survivor.drain("jobs") == []
     async with survivor.client() as client:
@@ -63,7 +63,7 @@ async def test_a_delayed_message_survives_a_restart_and_follows_the_bindings_of_
 @story()
 async def test_a_large_batch_keeps_its_order_and_leaves_nothing_behind(cluster):
     (node,) = await cluster.start(1)
-    room = await declare_later(node)
+    delay_group = await declare_later(node)
     bodies = [b"%0200d" % number for number in range(1500)]
     await postpone(node, 500, *bodies)
     async with node.client() as client:
@@ -71,7 +71,7 @@ async def test_a_large_batch_keeps_its_order_and_leaves_nothing_behind(cluster):
         await consumer.received(len(bodies))
         await client.pause(1)
     assert consumer.bodies == bodies
-    assert not node.groups[room].machine.snapshot()[1]
+    assert not node.groups[delay_group].machine.snapshot()[1]
 
 
 @story()
@@ -115,32 +115,32 @@ async def test_a_due_message_is_not_dropped_as_unroutable_without_the_metadata_l
         await trio.sleep_forever()
 
     (node,) = await cluster.start(1)
-    room, inside = await declare_later(node), node.parts.cluster.metadata
+    delay_group, inside = await declare_later(node), node.parts.cluster.metadata
     await postpone(node, 1000, b"bound late", key="late")
     await postpone(node, 1000, b"never bound", key="never")
     await postpone(node, 2000, b"routed")
     inside.catch_up = unreachable
     await trio.sleep(10)
-    assert node.groups[room].machine.figures()["messages_dlx"] == 2
+    assert node.groups[delay_group].machine.figures()["messages_dlx"] == 2
     assert await node.drain("jobs") == [b"routed"]
     async with node.client() as client:
         await client.call(client.channel.queue_bind, "jobs", "later", "late")
     del inside.catch_up
     await trio.sleep(5)
     assert await node.drain("jobs") == [b"bound late"]
-    assert node.groups[room].machine.figures()["messages_dlx"] == 0
+    assert node.groups[delay_group].machine.figures()["messages_dlx"] == 0
 
 
 @story()
 async def test_deleting_the_exchange_deletes_what_waits_in_it(cluster):
     (node,) = await cluster.start(1)
-    room = await declare_later(node)
+    delay_group = await declare_later(node)
     await postpone(node, 5000, b"never")
     async with node.client() as client:
         await client.call(client.channel.exchange_delete, "later")
     await declare_later(node)
     await trio.sleep(10)
-    assert (await node.drain("jobs"), room in node.groups) == ([], False)
+    assert (await node.drain("jobs"), delay_group in node.groups) == ([], False)
 
 
 @story()
@@ -208,6 +208,6 @@ async def test_delays_keep_running_after_a_clock_that_was_a_day_ahead_is_set_rig
 
 
 def test_the_simulators_checker_notices_an_early_message():
-    embargo = Embargoed("m", wait_s=2, at_s=10)
+    embargo = NotDueBefore("m", wait_s=2, at_s=10)
     early, late = (Delivered("m", "q", "consumer", at_s=at_s) for at_s in (11.5, 12))
     assert [v.what for v in nothing_comes_early([embargo, early, late])] == ["m came 0.500 s early"]

@@ -211,21 +211,23 @@ def test_a_transient_message_that_a_restart_dropped_may_be_sent_again():
     assert replicas.machine.figures()["message_bytes"] == 11
 
 
-def test_the_timetable_releases_everything_in_order_of_time_and_costs_24_bytes_a_message():
-    random, timetable, expected = Random(2), DelayIndex(), []
+def test_the_delay_index_releases_everything_in_order_of_time_and_costs_24_bytes_a_message():
+    random, delay_index, expected = Random(2), DelayIndex(), []
     for entry in range(1, 101):
         delays_ms = [random.randint(1, 500) for _ in range(100)]
         first = entry << POSITION_BITS
-        timetable.add(MessageRun(first, pack_sizes([7] * 100), 0, entry, None, True, 0), delays_ms)
+        delay_index.add(
+            MessageRun(first, pack_sizes([7] * 100), 0, entry, None, True, 0), delays_ms
+        )
         expected += [(entry + delay_ms, first + n) for n, delay_ms in enumerate(delays_ms)]
-    assert sum(map(len, timetable.blocks)) == 24 * 10_000
-    assert timetable.entries() == set(range(1, 101))
+    assert sum(map(len, delay_index.blocks)) == 24 * 10_000
+    assert delay_index.entries() == set(range(1, 101))
 
     released = []
-    while (now_ms := timetable.next_due_ms) is not None:
-        runs = timetable.take_due(now_ms)
+    while (now_ms := delay_index.next_due_ms) is not None:
+        runs = delay_index.take_due(now_ms)
         released += [(now_ms, run.first + n) for run in runs for n in range(run.count)]
-    assert (released, timetable.count) == (sorted(expected), 0)
+    assert (released, delay_index.count) == (sorted(expected), 0)
 
 
 def test_parked_letters_pin_their_entries_fill_their_queue_and_survive_a_restore():

@@ -2,7 +2,7 @@
 
 from chaos.history import Confirmed, Published
 from chaos.workloads import offsets
-from chaos.workloads.offsets import Keeping, Read, Replayed
+from chaos.workloads.offsets import Read, Replayed, RetentionPolicy
 
 KEYED, SAME_KEY, UNKEYED = "10", "20", "1f"
 
@@ -27,10 +27,10 @@ def test_a_step_back():
 
 def test_a_skip_that_neither_retention_nor_compaction_explains():
     skip, sent = read(SAME_KEY, 1, due=0), [Published(KEYED, "log", "c", 1, at_s=0)] * 2
-    assert fails(Keeping().only_what_may_go_is_skipped, *sent, skip)
-    assert fails(Keeping(max_length=2).only_what_may_go_is_skipped, *sent, skip)
-    assert not fails(Keeping(max_length=1).only_what_may_go_is_skipped, *sent, skip)
-    compacted = Keeping(is_compacted=True).only_what_may_go_is_skipped
+    assert fails(RetentionPolicy().only_what_may_go_is_skipped, *sent, skip)
+    assert fails(RetentionPolicy(max_length=2).only_what_may_go_is_skipped, *sent, skip)
+    assert not fails(RetentionPolicy(max_length=1).only_what_may_go_is_skipped, *sent, skip)
+    compacted = RetentionPolicy(is_compacted=True).only_what_may_go_is_skipped
     assert not fails(compacted, read(KEYED, 0), skip)
     assert fails(compacted, read(UNKEYED, 0), skip)
 
@@ -38,9 +38,9 @@ def test_a_skip_that_neither_retention_nor_compaction_explains():
 def test_a_confirmed_message_that_a_replay_lacks():
     replay = Replayed({SAME_KEY: 1}, at_s=0)
     keyed, unkeyed = Confirmed(KEYED, at_s=0), Confirmed(UNKEYED, at_s=0)
-    assert fails(Keeping().the_rest_can_be_replayed, keyed, replay)
-    assert fails(Keeping(max_length=2).the_rest_can_be_replayed, keyed, replay)
-    compacted = Keeping(is_compacted=True).the_rest_can_be_replayed
+    assert fails(RetentionPolicy().the_rest_can_be_replayed, keyed, replay)
+    assert fails(RetentionPolicy(max_length=2).the_rest_can_be_replayed, keyed, replay)
+    compacted = RetentionPolicy(is_compacted=True).the_rest_can_be_replayed
     assert not fails(compacted, keyed, replay)
     assert fails(compacted, keyed, read(KEYED, 2), replay)
     assert fails(compacted, unkeyed, replay)

@@ -15,8 +15,14 @@ from chaos.checkers import Violation
 from chaos.client import ConnectionLost
 from chaos.clusters.base import STREAM_PORT
 from chaos.history import Confirmed, Delivered, Event, History, Published, select
-from chaos.stream_client import Received, StreamClient, Turn, publish_frame, sub_batch
-from chaos.workloads.base import Stage
+from chaos.stream_client import (
+    ConsumerUpdate,
+    ReceivedMessage,
+    StreamClient,
+    publish_frame,
+    sub_batch,
+)
+from chaos.workloads.base import WorkloadContext
 from cluster.network import Address
 
 _GROUP = "clerks"
@@ -25,15 +31,15 @@ _WINDOW = 500
 
 
 class Processed(Event, frozen=True):
-    """By the member whose turn it was."""
+    """The active member of the consumer group has processed a message."""
 
     stream: str
     offset: int
     digest: str
 
 
-class Audited(Event, frozen=True):
-    """All that a partition held in the end, by offset."""
+class StreamContents(Event, frozen=True):
+    """The digests of all messages that a stream held at the end, in order of offset."""
 
     stream: str
     digests: list[str]
@@ -41,7 +47,7 @@ class Audited(Event, frozen=True):
 
 def every_message_is_stored_once_and_in_order(history: History) -> Iterator[Violation]:
     published = list(select(history, Published))
-    for audit in select(history, Audited):
+    for audit in select(history, StreamContents):
         sent = [each for each in published if each.queue == audit.stream]
         copies, wanted = Counter(audit.digests), Counter(each.digest for each in sent)
         for digest in (copies - wanted) + (wanted - copies):
@@ -54,7 +60,7 @@ def every_message_is_stored_once_and_in_order(history: History) -> Iterator[Viol
 
 def the_group_skips_nothing(history: History) -> Iterator[Violation]:
     """After a failure a member may repeat what another did, but never start beyond it."""
-    audits = {audit.stream: audit.digests for audit in select(history, Audited)}
+    audits = {audit.stream: audit.digests for audit in select(history, StreamContents)}
     reached: Counter[str] = Counter()
     for each in select(history, Processed):
         if each.offset > reached[each.stream]:
@@ -67,7 +73,7 @@ def the_group_skips_nothing(history: History) -> Iterator[Violation]:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class SuperStreamTraffic:
     """Runs the producers and the consumer group, and reads every partition at the end."""
 
     name: str  # Also the name of the super stream.
@@ -86,21 +92,27 @@ class Ledger:
     def partitions(self) -> list[str]:
         return [f"{self.name}-0", f"{self.name}-1"]
 
-    async def run(self, stage: Stage) -> None:
-        await persist_streaming(stage, "creator", self._create)
-        stage.ready.set()
+    async def run(self, context: WorkloadContext) -> None:
+        await retry_with_stream_client(context, "creator", self._create)
+        context.ready.set()
         reached = dict.fromkeys(self.partitions, 0)
         async with trio.open_nursery() as members:
             for number in range(3):
-                members.start_soon(_Member(stage, self, f"clerk{number}", reached).work_for_ever)
+                members.start_soon(
+                    _GroupMember(context, self, f"member{number}", reached).work_for_ever
+                )
             async with trio.open_nursery() as producers:
                 for stream in self.partitions:
                     for name in ("north", "south"):
-                        producer = _Producer(stage, stream, name)
-                        producers.start_soon(persist_streaming, stage, name, producer.produce)
+                        producer = _Producer(context, stream, name)
+                        producers.start_soon(
+                            retry_with_stream_client, context, name, producer.produce
+                        )
             for stream in self.partitions:
-                await persist_streaming(stage, "auditor", partial(read_all, stage, stream))
-            for found in list(select(stage.history, Audited)):
+                await retry_with_stream_client(
+                    context, "final reader", partial(read_all, context, stream)
+                )
+            for found in list(select(context.history, StreamContents)):
                 while reached[found.stream] < len(found.digests):
                     await trio.sleep(0.1)
             members.cancel_scope.cancel()
@@ -113,11 +125,11 @@ class Ledger:
             raise ConnectionLost(f"not created: {code.name}")
 
 
-async def persist_streaming(
-    stage: Stage, name: str, job: Callable[[StreamClient], Awaitable[None]]
+async def retry_with_stream_client(
+    context: WorkloadContext, name: str, job: Callable[[StreamClient], Awaitable[None]]
 ) -> None:
-    addresses = [Address(each.host, STREAM_PORT) for each in stage.target.addresses]
-    await stage.persist_as(StreamClient, addresses, name, job)
+    addresses = [Address(each.host, STREAM_PORT) for each in context.target.addresses]
+    await context.retry_as(StreamClient, addresses, name, job)
 
 
 def _require_stream(client: StreamClient) -> None:
@@ -125,26 +137,29 @@ def _require_stream(client: StreamClient) -> None:
         raise ConnectionLost(f"a metadata update for {client.dropped[0]}")
 
 
-async def read_all(stage: Stage, stream: str, client: StreamClient) -> None:
+async def read_all(context: WorkloadContext, stream: str, client: StreamClient) -> None:
     size = (await client.stats(stream))["committed_offset"] + 1
     await client.subscribe(0, stream)
     while (held := len(client.inbox)) < size:
         await client.until(lambda: len(client.inbox) > held, "the rest of the stream")
-    stage.record(Audited(stream, [each.message.decode() for each in client.received]))
+    context.record(StreamContents(stream, [each.message.decode() for each in client.received]))
 
 
 class _Producer:
-    """It numbers its entries from 1, and after a failure goes back, often further than it must."""
+    """A named producer that numbers its entries from 1, and resends after a failure.
 
-    def __init__(self, stage: Stage, stream: str, name: str) -> None:
-        self._stage, self._stream, self._name = stage, stream, name
+    It often resends confirmed entries too, which the broker must de-duplicate.
+    """
+
+    def __init__(self, context: WorkloadContext, stream: str, name: str) -> None:
+        self._context, self._stream, self._name = context, stream, name
         self._digests: list[list[str]] = []  # Of each entry.
         self._entries: list[bytes] = []
         self._confirmed = self._sent = 0
         self._has_finished = False
 
     async def produce(self, client: StreamClient) -> None:
-        stage, random = self._stage, self._stage.random
+        context, random = self._context, self._context.random
         await client.declare_publisher(0, self._stream, self._name)
         if random.random() < 0.5:
             self._confirm(await client.query_sequence(self._name, self._stream))
@@ -152,13 +167,13 @@ class _Producer:
         while not (self._has_finished and self._confirmed == len(self._entries)):
             burst = random.randint(1, _LARGEST_BURST)
             if not self._has_finished:
-                self._has_finished = stage.calm.is_set()
+                self._has_finished = context.faults_ended.is_set()
                 for _ in range(burst):
                     self._add_entry()
             numbered = list(enumerate(self._entries[self._sent :], self._sent + 1))
             client.send(publish_frame(0, numbered))
             self._sent = len(self._entries)
-            await client.pause(4 * burst / stage.target.messages_per_s)
+            await client.pause(4 * burst / context.target.messages_per_s)
             if self._has_finished or self._sent - self._confirmed > _WINDOW:
                 await client.until(lambda: client.confirmed or client.dropped, "a confirm")
             self._confirm(max(client.confirmed, default=0))
@@ -166,11 +181,11 @@ class _Producer:
             _require_stream(client)
 
     def _add_entry(self) -> None:
-        random, number = self._stage.random, len(self._entries) + 1
+        random, number = self._context.random, len(self._entries) + 1
         size = random.choice((1, 1, 1, 3))
         digests = [f"{self._stream}/{self._name}/{number}.{part}" for part in range(size)]
         for digest in digests:
-            self._stage.record(Published(digest, self._stream, self._name, number))
+            self._context.record(Published(digest, self._stream, self._name, number))
         messages = [digest.encode() for digest in digests]
         codec = random.choice(list(CODECS))
         self._digests.append(digests)
@@ -179,55 +194,63 @@ class _Producer:
     def _confirm(self, number: int) -> None:
         for digests in self._digests[self._confirmed : number]:
             for digest in digests:
-                self._stage.record(Confirmed(digest))
+                self._context.record(Confirmed(digest))
         self._confirmed = max(self._confirmed, number)
 
 
-class _Member:
-    """It joins every partition, resumes after the stored offset, and leaves now and then."""
+class _GroupMember:
+    """A consumer that joins every partition, resumes after the stored offset and often leaves."""
 
-    def __init__(self, stage: Stage, ledger: Ledger, name: str, reached: dict[str, int]) -> None:
-        self._stage, self._ledger, self._name, self._reached = stage, ledger, name, reached
-        self._next_offsets: dict[str, int] = {}  # Where it has its turn.
+    def __init__(
+        self,
+        context: WorkloadContext,
+        workload: SuperStreamTraffic,
+        name: str,
+        reached: dict[str, int],
+    ) -> None:
+        self._context, self._workload, self._name, self._reached = context, workload, name, reached
+        self._next_offsets: dict[str, int] = {}  # Of the partitions on which it is active.
 
     async def work_for_ever(self) -> None:
         while True:
-            await persist_streaming(self._stage, self._name, self._work_a_while)
+            await retry_with_stream_client(self._context, self._name, self._work_a_while)
 
     async def _work_a_while(self, client: StreamClient) -> None:
-        ledger, self._next_offsets = self._ledger, {}
-        group = {"single-active-consumer": "true", "name": _GROUP, "super-stream": ledger.name}
-        for number, stream in enumerate(ledger.partitions):
+        workload, self._next_offsets = self._workload, {}
+        group = {"single-active-consumer": "true", "name": _GROUP, "super-stream": workload.name}
+        for number, stream in enumerate(workload.partitions):
             await client.subscribe(number, stream, OffsetType.NEXT, group)
-        leave_at_s = trio.current_time() + self._stage.random.choice((2, 5, 15))
+        leave_at_s = trio.current_time() + self._context.random.choice((2, 5, 15))
         while (left_s := leave_at_s - trio.current_time()) > 0:
             await client.pause(left_s, unless=lambda: client.inbox or client.dropped)
             while client.inbox:
                 event = client.inbox.popleft()
-                stream = ledger.partitions[event.subscription]
-                if isinstance(event, Received):
+                stream = workload.partitions[event.subscription]
+                if isinstance(event, ReceivedMessage):
                     self._process(client, stream, event)
                 else:
-                    await self._take_turn(client, stream, event)
+                    await self._on_consumer_update(client, stream, event)
             _require_stream(client)
 
-    def _process(self, client: StreamClient, stream: str, received: Received) -> None:
+    def _process(self, client: StreamClient, stream: str, received: ReceivedMessage) -> None:
         offset, digest = received.offset, received.message.decode()
         if offset < self._next_offsets[stream]:  # A sub-batch arrives whole.
             return
-        self._stage.record(Delivered(digest, stream, self._name))
-        self._stage.record(Processed(stream, offset, digest))
+        self._context.record(Delivered(digest, stream, self._name))
+        self._context.record(Processed(stream, offset, digest))
         self._next_offsets[stream] = offset + 1
         self._reached[stream] = max(self._reached[stream], offset + 1)
-        if self._stage.random.random() < 0.2:
+        if self._context.random.random() < 0.2:
             client.store_offset(_GROUP, stream, offset)
 
-    async def _take_turn(self, client: StreamClient, stream: str, turn: Turn) -> None:
-        if turn.is_active:
+    async def _on_consumer_update(
+        self, client: StreamClient, stream: str, update: ConsumerUpdate
+    ) -> None:
+        if update.is_active:
             stored = await client.query_offset(_GROUP, stream)
             self._next_offsets[stream] = 0 if stored is None else stored + 1
-            client.answer(turn, self._next_offsets[stream])
+            client.answer(update, self._next_offsets[stream])
             return
         if next_offset := self._next_offsets.pop(stream):
             client.store_offset(_GROUP, stream, next_offset - 1)
-        client.answer(turn)
+        client.answer(update)

@@ -1,6 +1,6 @@
 """Raft's invariants, checked across all replicas each time that any of them acts.
 
-The auditor only looks. It reads nothing from disk, so it finds no damage that a node would miss.
+The checker reads only memory, so it never exposes disk damage that a node would have missed.
 """
 
 from dataclasses import dataclass, field
@@ -14,17 +14,20 @@ from raft.replica import Replica
 from raft.sessions import ReplicatedState
 from storage.entry import Entry, Snapshot
 
-DIGEST_EVERY = 4  # Entries. A difference lasts, so a sample finds it.
+DIGEST_EVERY = 4  # In entries. Replicas that diverge stay different, so sampling is enough.
 RESTORE_EVERY = 16
 
 
 class InvariantError(BaseException):
-    """It is no `Exception`, so that the node which it is raised in cannot handle it."""
+    """Reports a broken Raft invariant. It is a `BaseException`, so no node can catch it."""
 
 
 @dataclass
 class _Ledger:
-    """What any replica of one group has ever shown. Replicas are known by incarnation."""
+    """Records the leaders, votes, commits and states seen so far in one group.
+
+    Replicas are identified by their incarnation.
+    """
 
     leaders: dict[int, str] = field(default_factory=dict)  # By term.
     votes: dict[tuple[int, int], int] = field(default_factory=dict)  # By replica and term.
@@ -32,10 +35,15 @@ class _Ledger:
     committed: dict[int, int] = field(default_factory=dict)  # The term, by index.
     commit_index: int = 0
     commit_term: int = 0  # Of the leader that committed it.
-    digests: dict[int, tuple[int, str]] = field(default_factory=dict)  # And whose, by index.
+    digests: dict[int, tuple[int, str]] = field(default_factory=dict)  # With its node, by index.
 
 
-class Auditor:
+class RaftInvariantChecker:
+    """Watches every replica, and raises `InvariantError` when one breaks a rule of Raft.
+
+    It also lets the nemesis wait for an election or a proposal.
+    """
+
     def __init__(self) -> None:
         self.ledgers: dict[int, _Ledger] = {}
         self.comparisons = 0
@@ -45,7 +53,7 @@ class Auditor:
         self._awaiting_proposal = trio.lowlevel.ParkingLot()
 
     def watch(self, node: SimulatedNode) -> None:
-        """Listen in on a node that has just booted."""
+        """Start checking the replicas of a node that has just booted."""
         cluster = node.parts.cluster
         on_advanced = cluster.on_advanced
 
@@ -136,9 +144,9 @@ class Auditor:
                 _check_restore(group, snapshot)
             return
         self.comparisons += 1
-        digest, witness = ledger.digests[index]
+        digest, observer = ledger.digests[index]
         if digest != own:
-            raise _broken(group, f"has another state at index {index} than {witness} had")
+            raise _broken(group, f"has another state at index {index} than {observer} had")
 
 
 def _check_restore(group: Replica, snapshot: Snapshot) -> None:

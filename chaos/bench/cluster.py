@@ -1,4 +1,4 @@
-"""A ready cluster, and the ways of loading and measuring it that scenarios share."""
+"""A running cluster under benchmark, and the helpers that all scenarios share."""
 
 import contextlib
 import time
@@ -21,7 +21,9 @@ LONG_TIMEOUT_S = 3000
 
 
 @dataclass
-class Rig:
+class BenchCluster:
+    """Declares queues on a running cluster, puts load on it and measures its nodes."""
+
     nodes: Sequence[ProcessNode]
     seconds: float
     scale: float  # Of backlogs, and of the numbers of queues and connections.
@@ -37,7 +39,10 @@ class Rig:
         return self.nodes[0].api(method, path, body, timeout_s=LONG_TIMEOUT_S)
 
     def declare(self, name: str, kind: str = "quorum", arguments: Options | None = None) -> Options:
-        """A new queue, as options of amqpload: publisher on its leader, consumer on a follower."""
+        """Declare a queue, and return the options with which amqpload uses it.
+
+        Those options put the publisher on its leader, and the consumer on a follower.
+        """
         path, by_name = f"queues/%2F/{name}", {node.name: node for node in self.nodes}
         arguments = {"x-queue-type": kind, **(arguments or {})}
         self.api("PUT", path, {"durable": True, "arguments": arguments})
@@ -84,7 +89,7 @@ class Rig:
         return {**result, "cpu_us_per_msg": (self.cpu_seconds() - before) * 1e6 / messages}
 
     def throughput(self, options: Options, **more: Any) -> Metrics:
-        """Of messages that all differ, after a warm-up."""
+        """Warm up, then measure the delivery rate and CPU cost with distinct messages."""
         options = {"vary": True, **options, **more}
         amqpload(**options, seconds=min(WARM_UP_S, self.seconds))
         result = self.load(**options, seconds=self.seconds)
@@ -118,8 +123,10 @@ class Rig:
         )
 
 
-class Scenario(NamedTuple):
-    run: Callable[[Rig], Metrics]
+class BenchScenario(NamedTuple):
+    """One benchmark: the function that runs it, and how the command schedules it."""
+
+    run: Callable[[BenchCluster], Metrics]
     needs_own_cluster: bool = False
     is_by_name_only: bool = False  # Left out of `all`.
 

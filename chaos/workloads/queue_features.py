@@ -1,4 +1,4 @@
-"""Messages that must take a detour, or arrive just once: dead letters, delays and resends."""
+"""Workloads for queue features: TTLs, dead letters, retries, delays and de-duplication."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from chaos.checkers import Checker, Violation
 from chaos.client import Client
 from chaos.history import Acked, Confirmed, Delivered, Event, History, Nacked, Published, select
 from chaos.sim.clients import Consumer, Publisher
-from chaos.workloads.base import Stage
+from chaos.workloads.base import WorkloadContext
 
 SHORTEST_TTL_MS = 300  # Policies may lower a queue's TTL, but not below this.
 _LONGEST_TTL_MS = 2000
@@ -21,7 +21,7 @@ _ROUNDING_S = 0.002  # Brokers count in milliseconds.
 _LINGER_S = 3
 
 
-class Embargoed(Event, frozen=True):
+class NotDueBefore(Event, frozen=True):
     """The message may not arrive sooner than this long after it was first sent."""
 
     digest: str
@@ -30,7 +30,7 @@ class Embargoed(Event, frozen=True):
 
 def nothing_comes_early(history: History) -> Iterator[Violation]:
     """No message leaves before its TTL or its delay is over."""
-    due_s = {event.digest: event.at_s + event.wait_s for event in select(history, Embargoed)}
+    due_s = {event.digest: event.at_s + event.wait_s for event in select(history, NotDueBefore)}
     for delivery in select(history, Delivered):
         if (early_s := due_s.get(delivery.digest, 0) - delivery.at_s) > _ROUNDING_S:
             yield Violation(delivery.at_s, f"{delivery.digest} came {early_s:.3f} s early")
@@ -45,8 +45,11 @@ AT_LEAST_ONCE: tuple[Checker, ...] = (
 
 
 @dataclass(frozen=True)
-class Journey:
-    """A resend repeats its message exactly, so a digest here names a message, not a publish."""
+class QueueFeatureTraffic:
+    """Sends messages through dead-lettering, a delay or de-duplication, and consumes them.
+
+    A resend repeats its message exactly, so a digest here names a message and not a publish.
+    """
 
     name: str  # Also the name of the queue where messages end up.
     checkers: Sequence[Checker]
@@ -60,15 +63,15 @@ class Journey:
     def source(self) -> str:
         return f"{self.name}.source"
 
-    async def run(self, stage: Stage) -> None:
-        await stage.persist("declarer", self._declare)
-        stage.ready.set()
+    async def run(self, context: WorkloadContext) -> None:
+        await context.retry("declarer", self._declare)
+        context.ready.set()
         async with trio.open_nursery() as consumers:
-            consumers.start_soon(stage.persist, "consumer", partial(self._consume, stage))
+            consumers.start_soon(context.retry, "consumer", partial(self._consume, context))
             if self.rejects_at_source:
-                consumers.start_soon(stage.persist, "rejecter", partial(self._reject, stage))
-            await stage.persist("publisher", _Sender(self, stage).send)
-            while not stage.is_drained():
+                consumers.start_soon(context.retry, "rejecter", partial(self._reject, context))
+            await context.retry("publisher", _ResendingPublisher(self, context).send)
+            while not context.is_drained():
                 await trio.sleep(0.1)
             await trio.sleep(_LINGER_S)
             consumers.cancel_scope.cancel()
@@ -94,17 +97,17 @@ class Journey:
             )
             await client.call(channel.queue_bind, name, name, name)
 
-    async def _consume(self, stage: Stage, client: Client) -> None:
+    async def _consume(self, context: WorkloadContext, client: Client) -> None:
         def settle(tag: int, digest: str, redelivered: bool) -> None:
-            stage.record(Delivered(digest, self.name, "consumer", redelivered))
+            context.record(Delivered(digest, self.name, "consumer", redelivered))
             client.channel.basic_ack(tag)
-            stage.record(Acked(digest))
+            context.record(Acked(digest))
 
         await _serve(client, self.name, settle)
 
-    async def _reject(self, stage: Stage, client: Client) -> None:
+    async def _reject(self, context: WorkloadContext, client: Client) -> None:
         def settle(tag: int, digest: str, redelivered: bool) -> None:
-            client.channel.basic_reject(tag, requeue=stage.random.random() < 0.3)
+            client.channel.basic_reject(tag, requeue=context.random.random() < 0.3)
 
         await _serve(client, self.source, settle)
 
@@ -118,65 +121,77 @@ async def _serve(client: Client, queue: str, settle: Callable[[int, str, bool], 
         await client.pause(60, unless=lambda: consumer.deliveries)
 
 
-class _Sender:
-    def __init__(self, journey: Journey, stage: Stage) -> None:
-        self._journey, self._stage = journey, stage
+class _ResendingPublisher:
+    """Publishes messages with fixed ids, and resends each until it is confirmed.
+
+    It also resends some confirmed messages, as a client does whose confirm was lost.
+    """
+
+    def __init__(self, workload: QueueFeatureTraffic, context: WorkloadContext) -> None:
+        self._workload, self._context = workload, context
         self._numbers = count(1)
         self._owed: dict[int, int] = {}  # The delay of each unconfirmed message, by its number.
 
     async def send(self, client: Client) -> None:
-        stage, publisher, tags = self._stage, await Publisher.on(client), count(1)
+        context, publisher, tags = self._context, await Publisher.on(client), count(1)
         while True:
-            is_last = stage.calm.is_set()
-            burst = stage.random.randint(1, 10) if len(self._owed) < 100 else 0
+            is_last = context.faults_ended.is_set()
+            burst = context.random.randint(1, 10) if len(self._owed) < 100 else 0
             for _ in range(burst):
                 self._add()
             while True:
                 sent = {next(tags): number for number in self._owed}
                 await self._send_once(publisher, sent)
-                await client.pause(max(1, burst) / stage.target.messages_per_s)
+                await client.pause(max(1, burst) / context.target.messages_per_s)
                 if not (is_last and self._owed):
                     break
             if is_last and burst:
                 return
 
     def _digest(self, number: int) -> str:
-        return f"{self._journey.name}-{number}"
+        return f"{self._workload.name}-{number}"
 
     def _add(self) -> None:
-        journey, number = self._journey, next(self._numbers)
-        delay_ms = self._stage.random.randint(1, 3000) if journey.is_delayed else 0
+        workload, number = self._workload, next(self._numbers)
+        delay_ms = self._context.random.randint(1, 3000) if workload.is_delayed else 0
         self._owed[number] = delay_ms
-        self._stage.record(Published(self._digest(number), journey.name, "publisher", number))
-        self._stage.record(Embargoed(self._digest(number), (delay_ms + journey.wait_ms) / 1000))
+        self._context.record(Published(self._digest(number), workload.name, "publisher", number))
+        self._context.record(
+            NotDueBefore(self._digest(number), (delay_ms + workload.wait_ms) / 1000)
+        )
 
     async def _send_once(self, publisher: Publisher, sent: dict[int, int]) -> None:
-        journey, random = self._journey, self._stage.random
-        key = journey.name if journey.source_arguments is None else journey.source
+        workload, random = self._workload, self._context.random
+        key = workload.name if workload.source_arguments is None else workload.source
         for number in sent.values():
             digest = self._digest(number)
             properties: dict[str, Any] = {"message_id": digest}
-            if journey.is_delayed:
-                properties |= {"exchange": journey.name, "headers": {"x-delay": self._owed[number]}}
+            if workload.is_delayed:
+                properties |= {
+                    "exchange": workload.name,
+                    "headers": {"x-delay": self._owed[number]},
+                }
             publisher.send(key, digest.encode(), **properties)
         await publisher.answered()
         for tag, number in sent.items():
             is_confirmed = tag not in publisher.nacked
-            self._stage.record((Confirmed if is_confirmed else Nacked)(self._digest(number)))
+            self._context.record((Confirmed if is_confirmed else Nacked)(self._digest(number)))
             if is_confirmed and random.random() < 0.9:  # Or it acts as if the confirm were lost.
                 del self._owed[number]
 
 
-def journeys(clocks_are_right: bool) -> list[Journey]:
+def feature_workloads(clocks_are_right: bool) -> list[QueueFeatureTraffic]:
     timed = (*AT_LEAST_ONCE, nothing_comes_early) if clocks_are_right else AT_LEAST_ONCE
     once = checkers.duplicates_are_flagged
     deduplicated = {"x-message-deduplication": True}
     retried = {"x-delayed-retry-type": "all", "x-delayed-retry-min": 200}
     expiring = {"x-message-ttl": _LONGEST_TTL_MS}
     return [
-        Journey("expired", timed, source_arguments=expiring, wait_ms=SHORTEST_TTL_MS),
-        Journey("rejected", AT_LEAST_ONCE, source_arguments=retried, rejects_at_source=True),
-        Journey("delayed", timed, is_delayed=True),
-        Journey("deduplicated", (*AT_LEAST_ONCE, once), deduplicated),
-        Journey("delayed-once", (*timed, once), deduplicated, is_delayed=True),
+        QueueFeatureTraffic("expired", timed, source_arguments=expiring, wait_ms=SHORTEST_TTL_MS),
+        QueueFeatureTraffic(
+            "rejected", AT_LEAST_ONCE, source_arguments=retried, rejects_at_source=True
+        ),
+        QueueFeatureTraffic("delayed", timed, is_delayed=True),
+        QueueFeatureTraffic("deduplicated", (*AT_LEAST_ONCE, once), deduplicated),
+        QueueFeatureTraffic("delayed-once", (*timed, once), deduplicated, is_delayed=True),
     ]

@@ -5,11 +5,13 @@ from random import Random
 
 
 class Inode:
+    """Holds one file's cached and durable bytes, and decides which survive a power cut."""
+
     def __init__(self) -> None:
         self.cache = bytearray()
-        self.medium = bytearray()
+        self.durable = bytearray()
         self.dirty: list[tuple[int, int]] = []  # Byte ranges written since the last sync.
-        self.allocated_bytes = 0  # Room held without data, to spare the simulator's memory.
+        self.allocated_bytes = 0  # Space reserved without data, to spare the simulator's memory.
         self._truncated_to: int | None = None  # The lowest since the last sync.
 
     @property
@@ -29,39 +31,41 @@ class Inode:
 
     def flip(self, offset: int, mask: int) -> None:
         self.cache[offset] ^= mask
-        if offset < len(self.medium):
-            self.medium[offset] ^= mask
+        if offset < len(self.durable):
+            self.durable[offset] ^= mask
 
     def sync(self) -> None:
         if self._truncated_to is not None:
-            del self.medium[self._truncated_to :]
-        _resize(self.medium, len(self.cache))
+            del self.durable[self._truncated_to :]
+        _resize(self.durable, len(self.cache))
         for start, stop in self.dirty:
-            self.medium[start:stop] = self.cache[start:stop]
+            self.durable[start:stop] = self.cache[start:stop]
         self.dirty, self._truncated_to = [], None
 
     def lose_power(self, random: Random, sector_bytes: int) -> None:
-        """Each sector is old or new as a whole. Those that never held data may hold anything."""
+        """Keep or lose each unsynced sector as a whole. New sectors may hold random bytes."""
         if self.dirty or self._truncated_to is not None:
             chance = random.choice((0.0, 0.5, 0.9, 1.0))
             if self._truncated_to is not None and random.random() < chance:
-                del self.medium[self._truncated_to :]
-            growth = max(0, len(self.cache) - len(self.medium))
+                del self.durable[self._truncated_to :]
+            growth = max(0, len(self.cache) - len(self.durable))
             growth = random.choice((0, growth, growth, random.randint(0, growth)))
-            self.medium += random.randbytes(growth) if random.random() < 0.25 else bytes(growth)
-            size = min(len(self.medium), len(self.cache))
+            self.durable += random.randbytes(growth) if random.random() < 0.25 else bytes(growth)
+            size = min(len(self.durable), len(self.cache))
             for first, last in self.dirty:
                 for start in range(first - first % sector_bytes, min(last, size), sector_bytes):
                     if random.random() < chance:
                         stop = min(start + sector_bytes, size)
-                        self.medium[start:stop] = self.cache[start:stop]
-        self.cache, self.dirty, self._truncated_to = self.medium.copy(), [], None
+                        self.durable[start:stop] = self.cache[start:stop]
+        self.cache, self.dirty, self._truncated_to = self.durable.copy(), [], None
 
 
 class Directory:
+    """Holds one directory's cached and durable entries."""
+
     def __init__(self) -> None:
         self.cache: dict[str, Inode | Directory] = {}
-        self.medium: dict[str, Inode | Directory] = {}
+        self.durable: dict[str, Inode | Directory] = {}
 
     def inodes(self) -> Iterator[Inode]:
         for node in self.cache.values():
@@ -71,13 +75,13 @@ class Directory:
                 yield from node.inodes()
 
     def lose_power(self, random: Random, sector_bytes: int) -> None:
-        self.cache = dict(self.medium)
+        self.cache = dict(self.durable)
         for node in self.cache.values():
             node.lose_power(random, sector_bytes)
 
 
 Node = Inode | Directory
-NameChange = tuple[tuple[Directory, str, Node | None], ...]  # Reaches the medium whole or not.
+NameChange = tuple[tuple[Directory, str, Node | None], ...]  # Becomes durable atomically.
 
 
 def assign(names: dict[str, Node], name: str, node: Node | None) -> None:
@@ -87,9 +91,9 @@ def assign(names: dict[str, Node], name: str, node: Node | None) -> None:
         names[name] = node
 
 
-def land(change: NameChange) -> None:
+def make_durable(change: NameChange) -> None:
     for directory, name, node in change:
-        assign(directory.medium, name, node)
+        assign(directory.durable, name, node)
 
 
 def _resize(data: bytearray, size: int) -> None:

@@ -22,7 +22,7 @@ from raft.machine import ApplyContext
 _CHANGE_TIMEOUT_S = 10
 
 
-class SimulatedBackstage:
+class SimulatedAdmin:
     """Sets policies as the HTTP API would, and notes which queues commit which messages.
 
     It must be made before the queues that it is asked about.
@@ -44,7 +44,7 @@ class SimulatedBackstage:
     # Policies
 
     async def set_policy(self, name: str, apply_to: str, definition: Mapping[str, Any]) -> None:
-        """Each is a new policy above the last, so one that lands late changes nothing."""
+        """Each call adds a policy of higher priority, so one that commits late has no effect."""
         cluster, number, pattern = self._cluster, next(self._numbers), f"^{re.escape(name)}$"
         table = canonical(dict(definition))
         policy = PolicyRecord("/", f"policy{number}", pattern, table, apply_to, priority=number)
