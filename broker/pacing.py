@@ -1,4 +1,4 @@
-"""Long loops that leave room for message traffic."""
+"""Lets other tasks run during a long loop, so that message traffic is not delayed."""
 
 from collections.abc import Iterable
 from typing import Generic, Self, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class paced(Generic[T]):
-    """`async for item in paced(items)` lets other tasks run now and then.
+    """Iterates over items with `async for`, and lets other tasks run now and then.
 
     Give it a copy of anything that those tasks may change.
     """

@@ -1,4 +1,4 @@
-"""Operators' text: read however their editor saved it, and shown without harm to a terminal."""
+"""Reads text files in any Unicode encoding, and escapes text for display in a terminal."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Many deadlines on one task."""
+"""Runs many timers on one task."""
 
 from collections.abc import Callable, Hashable
 from heapq import heapify, heappop, heappush
@@ -9,7 +9,10 @@ import trio
 
 
 class Timers:
-    """A timer may ring early, so its callback looks at what is due and sets it again."""
+    """Calls each callback at its deadline, from one task.
+
+    A timer may fire early, so its callback must check what is due and set the timer again.
+    """
 
     def __init__(self) -> None:
         self._set: dict[Hashable, tuple[float, int, Callable[[], None]]] = {}

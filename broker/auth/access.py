@@ -16,7 +16,7 @@ ResourceKind = Literal["queue", "exchange"]
 
 
 class AccessControl:
-    """Checks one user's rights in one vhost. Each `require` refuses in RabbitMQ's words."""
+    """Checks one user's rights in one vhost. Refusals have the same text as RabbitMQ's."""
 
     def __init__(self, catalog: CatalogView, user: str, vhost: str) -> None:
         self.user, self.vhost = user, vhost
@@ -96,7 +96,7 @@ class AccessControl:
         self._addresses.add(address)
 
     def require_binding(self, source: str, kind: ResourceKind, destination: str, key: str) -> None:
-        """For binding and unbinding alike."""
+        """Check the rights that are needed to bind or to unbind."""
         self.require("write", kind, destination)
         self.require("read", "exchange", source)
         self.require_topic("read", source, key)

@@ -1,4 +1,4 @@
-"""What a client shows in order to log in, and who it is afterwards."""
+"""The credentials with which a client logs in, and its identity afterwards."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Who may log in."""
+"""Checks the credentials of clients that log in."""
 
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -18,32 +18,32 @@ MAX_DELAY_S = 2.0
 MAX_WAIT_S = 6.0  # An attempt that would have to wait longer is refused unchecked.
 FORGET_AFTER_S = 60.0
 TRACKED_CLIENTS = 10_000
-MAX_NAME_CHARACTERS = 255  # Of a name that is logged or remembered before it is known to exist.
+MAX_NAME_CHARACTERS = 255  # A longer user name is truncated before it is logged or tracked.
 
 
 class LoginError(Exception):
-    """The text is for the log. The client learns only that it was refused."""
+    """A login was refused. The text is only for the log: the client is not told the cause."""
 
 
 class _FailedLogins:
-    """The delay that one host has earned by wrong passwords for one user."""
+    """Tracks the delay imposed on one host after wrong passwords for one user."""
 
     def __init__(self) -> None:
         self.delay_s = FIRST_DELAY_S
-        self.next_turn = 0.0
+        self.next_attempt_s = 0.0
 
 
 class Authenticator:
-    """Checks passwords, and slows down whoever keeps getting one wrong.
+    """Checks passwords and certificates, and throttles repeated failures.
 
-    After a failure, attempts for that user from that host take turns. They wait before the check,
-    so neither guessing in parallel nor hanging up early learns anything sooner.
+    After a failure, attempts for that user from that host are spaced out. They wait before the
+    check, so neither guessing in parallel nor disconnecting early reveals the result sooner.
     """
 
     def __init__(self, catalog: Callable[[], Catalog], log: FilteringBoundLogger) -> None:
         self.failures = 0
         self._catalog, self._log = catalog, log
-        self._suspects: dict[tuple[str, str], _FailedLogins] = {}
+        self._failed_logins: dict[tuple[str, str], _FailedLogins] = {}
 
     async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
         """Raises LoginError, and logs its cause."""
@@ -60,14 +60,14 @@ class Authenticator:
 
     async def _check_password(self, name: str, password: bytes, client_host: str) -> UserRecord:
         key = client_host, name[:MAX_NAME_CHARACTERS]
-        await self._take_turn(key)
+        await self._wait_for_next_attempt(key)
         try:
             user = user_with_password(self._catalog(), name, password, client_host)
         except LoginError:
             self._note_failure(key)
             await trio.sleep(FIRST_DELAY_S)
             raise
-        self._suspects.pop(key, None)
+        self._failed_logins.pop(key, None)
         return user
 
     def _check_certificate(self, name: str | None, client_host: str) -> UserRecord:
@@ -82,27 +82,27 @@ class Authenticator:
             self.failures += 1
             raise
 
-    async def _take_turn(self, key: tuple[str, str]) -> None:
-        suspect, now = self._suspects.get(key), trio.current_time()
-        if suspect is None:
+    async def _wait_for_next_attempt(self, key: tuple[str, str]) -> None:
+        failed, now = self._failed_logins.get(key), trio.current_time()
+        if failed is None:
             return
-        if now > suspect.next_turn + FORGET_AFTER_S:
-            del self._suspects[key]
+        if now > failed.next_attempt_s + FORGET_AFTER_S:
+            del self._failed_logins[key]
             return
-        turn = max(now, suspect.next_turn)
-        if turn > now + MAX_WAIT_S:
+        attempt_s = max(now, failed.next_attempt_s)
+        if attempt_s > now + MAX_WAIT_S:
             raise LoginError("too many failed logins")
-        suspect.next_turn = turn + suspect.delay_s
-        await trio.sleep_until(turn)
+        failed.next_attempt_s = attempt_s + failed.delay_s
+        await trio.sleep_until(attempt_s)
 
     def _note_failure(self, key: tuple[str, str]) -> None:
         self.failures += 1
-        suspect = self._suspects.pop(key) if key in self._suspects else _FailedLogins()
-        self._suspects[key] = suspect  # The oldest come first.
-        suspect.delay_s = min(2 * suspect.delay_s, MAX_DELAY_S)
-        suspect.next_turn = max(suspect.next_turn, trio.current_time() + suspect.delay_s)
-        if len(self._suspects) > TRACKED_CLIENTS:
-            del self._suspects[next(iter(self._suspects))]
+        failed = self._failed_logins.pop(key) if key in self._failed_logins else _FailedLogins()
+        self._failed_logins[key] = failed  # Reinserting keeps the dict in order of age.
+        failed.delay_s = min(2 * failed.delay_s, MAX_DELAY_S)
+        failed.next_attempt_s = max(failed.next_attempt_s, trio.current_time() + failed.delay_s)
+        if len(self._failed_logins) > TRACKED_CLIENTS:
+            del self._failed_logins[next(iter(self._failed_logins))]
 
 
 def user_with_password(
