@@ -32,6 +32,8 @@ _decode_change = msgpack.Decoder(changes.Change).decode
 
 
 class _Stored(Struct):
+    """The catalog as it is written to a snapshot."""
+
     is_bootstrapped: bool
     users: list[UserRecord]
     vhosts: list[VHostRecord]
@@ -48,19 +50,21 @@ class _Stored(Struct):
 
 
 def _put(records: dict[K, V], key: K, record: V) -> bool:
-    """Whether it is new."""
+    """Store the record, and return whether its key is new."""
     is_new = key not in records
     records[key] = record
     return is_new
 
 
-def _create_group(registry: Registry, siting: changes.PlacementRequest, is_durable: bool) -> int:
+def _create_group(registry: Registry, placement: changes.PlacementRequest, is_durable: bool) -> int:
     return registry.create_group(
-        siting.kind, siting.voters, siting.reachable, siting.first, is_durable
+        placement.kind, placement.voters, placement.reachable, placement.first, is_durable
     ).id
 
 
 class Catalog:
+    """Holds the users, vhosts and their contents, and applies replicated changes to them."""
+
     def __init__(self) -> None:
         self._clear()
 
@@ -72,8 +76,9 @@ class Catalog:
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
         self.parameters: dict[str, bytes] = {}  # As JSON.
         self.policy_version = 0  # Grows whenever any policy may have changed.
-        self.access_version = 0  # The same for whatever a user may do.
-        self._homes: dict[int, str] = {}  # Of the queues that end with their node.
+        self.access_version = 0  # Grows whenever any user's rights may have changed.
+        # By group: the node of each queue that does not survive a restart.
+        self._transient_queue_nodes: dict[int, str] = {}
 
     def vhost(self, name: str) -> VHost:
         if name not in self.vhosts:
@@ -92,12 +97,15 @@ class Catalog:
         return str(self.queues.get(group) or self.delayed_exchanges.get(group) or f"group {group}")
 
     def apply(self, context: ApplyContext, registry: Registry, change: bytes) -> bytes:
-        """A change that is refused alters no record, but those before it in a batch stand."""
+        """Apply an encoded change.
+
+        A refused change alters no record, but earlier changes in its batch stay applied.
+        """
         try:
             result = CatalogResult(self.make(context.node, registry, _decode_change(change)))
         except BrokerError as error:
             result = CatalogResult.refusal(error)
-        self._sweep_delayed_exchanges(registry)
+        self._delete_orphaned_delay_groups(registry)
         return msgpack.encode(result)
 
     def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
@@ -110,16 +118,20 @@ class Catalog:
         match change:
             case changes.Bootstrap(administrator):
                 return self._bootstrap(administrator)
-            case changes.DeclareExchange(exchange, siting):
-                return self._declare_exchange(registry, exchange, siting)
+            case changes.DeclareExchange(exchange, placement):
+                return self._declare_exchange(registry, exchange, placement)
             case changes.DeleteExchange(vhost, name, if_unused):
                 return self.vhost(vhost).remove_exchange(name, if_unused)
-            case changes.CreateQueue(queue, siting):
-                return self._create_queue(node, registry, queue, siting)
+            case changes.CreateQueue(queue, placement):
+                return self._create_queue(node, registry, queue, placement)
             case changes.DeleteQueue(group):
                 return self._delete_queue(registry, group)
             case changes.DeleteOwnedQueues(owner):
-                owned = [group for group in self._homes if self.queues[group].owner == owner]
+                owned = [
+                    group
+                    for group in self._transient_queue_nodes
+                    if self.queues[group].owner == owner
+                ]
                 return sum(self._delete_queue(registry, group) for group in owned) > 0
             case changes.Bind(binding):
                 return self.vhost(binding.vhost).bind(binding)
@@ -167,19 +179,23 @@ class Catalog:
         assert_never(change)
 
     def _declare_exchange(
-        self, registry: Registry, record: ExchangeRecord, siting: changes.PlacementRequest | None
+        self, registry: Registry, record: ExchangeRecord, placement: changes.PlacementRequest | None
     ) -> bool:
         vhost = self.vhost(record.vhost)
-        if record.type == "topic" and vhost.topic_permissions:  # They may apply to it from now on.
+        # Topic permissions may now apply to this exchange.
+        if record.type == "topic" and vhost.topic_permissions:
             self.access_version += 1
         is_new = vhost.add_exchange(record)
-        if is_new and siting:
-            record = replace(record, group=_create_group(registry, siting, is_durable=True))
+        if is_new and placement:
+            record = replace(record, group=_create_group(registry, placement, is_durable=True))
             vhost.exchanges[record.name].record = self.delayed_exchanges[record.group] = record
         return is_new
 
-    def _sweep_delayed_exchanges(self, registry: Registry) -> None:
-        """Exchanges also go with their last binding and with their vhost."""
+    def _delete_orphaned_delay_groups(self, registry: Registry) -> None:
+        """Delete the groups of delayed exchanges that no longer exist.
+
+        An exchange can also disappear with its last binding or with its vhost.
+        """
         for group, record in list(self.delayed_exchanges.items()):
             vhost = self.vhosts.get(record.vhost)
             if vhost is None or record.name not in vhost.exchanges:
@@ -227,15 +243,15 @@ class Catalog:
         return True
 
     def _create_queue(
-        self, node: str, registry: Registry, queue: QueueRecord, siting: changes.PlacementRequest
+        self, node: str, registry: Registry, queue: QueueRecord, placement: changes.PlacementRequest
     ) -> bool:
         if queue.name in self.vhost(queue.vhost).queues:
             return False
         self.vhosts[queue.vhost].require_room_for(queue.name)
-        group = _create_group(registry, siting, queue.survives_restart)
+        group = _create_group(registry, placement, queue.survives_restart)
         self._add_queue(replace(queue, group=group))
         if not queue.survives_restart:
-            self._homes[group] = node
+            self._transient_queue_nodes[group] = node
         return True
 
     def _add_queue(self, queue: QueueRecord) -> None:
@@ -245,18 +261,18 @@ class Catalog:
         queue = self.queues.pop(group, None)
         if queue is None:
             return False
-        self._homes.pop(group, None)
+        self._transient_queue_nodes.pop(group, None)
         self.vhosts[queue.vhost].remove_queue(queue.name)
         registry.delete_group(group)
         return True
 
     def dependents(self) -> Iterable[str]:
-        return dict.fromkeys(self._homes.values())
+        return dict.fromkeys(self._transient_queue_nodes.values())
 
     def abandon(self, registry: Registry, node: str) -> None:
-        for group in [group for group, home in self._homes.items() if home == node]:
+        for group in [group for group, home in self._transient_queue_nodes.items() if home == node]:
             self._delete_queue(registry, group)
-        self._sweep_delayed_exchanges(registry)
+        self._delete_orphaned_delay_groups(registry)
 
     def snapshot(self) -> bytes:
         vhosts = self.vhosts.values()
@@ -268,7 +284,7 @@ class Catalog:
                 [exchange.record for vhost in vhosts for exchange in vhost.exchanges.values()],
                 list(self.queues.values()),
                 [binding for vhost in vhosts for binding in vhost.bindings()],
-                self._homes,
+                self._transient_queue_nodes,
                 [each for vhost in vhosts for each in vhost.permissions.values()],
                 [each for vhost in vhosts for each in vhost.topic_permissions.values()],
                 [each for vhost in vhosts for each in vhost.policies.values()],
@@ -281,7 +297,7 @@ class Catalog:
     def restore(self, state: bytes) -> None:
         stored = msgpack.decode(state, type=_Stored)
         self._clear()
-        self.is_bootstrapped, self._homes = stored.is_bootstrapped, stored.homes
+        self.is_bootstrapped, self._transient_queue_nodes = stored.is_bootstrapped, stored.homes
         self.users = {user.name: user for user in stored.users}
         self.vhosts = {record.name: VHost(record) for record in stored.vhosts}
         for exchange in stored.exchanges:

@@ -1,8 +1,8 @@
-"""The commands that change the catalog. Their names and fields are part of the on-disk format."""
+"""The commands that change the catalog. Their tags and keys are part of the on-disk format."""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from broker.catalog.records import (
     Binding,
@@ -18,19 +18,21 @@ from broker.catalog.records import (
 
 
 class Bootstrap(Struct, tag="Bootstrap"):
-    """Gives a new cluster its first vhost and user. Only the first one counts."""
+    """Creates a new cluster's first vhost and user. Any later `Bootstrap` is ignored."""
 
     administrator: UserRecord
 
 
 class DeleteExchange(Struct, tag="DeleteExchange"):
+    """Deletes an exchange and its bindings."""
+
     vhost: str
     name: str
     if_unused: bool
 
 
 class PlacementRequest(Struct):
-    """Where a new queue's replicas should go, as the declaring node sees things."""
+    """Says where a new group's replicas should go, based on the declaring node's view."""
 
     kind: str
     voters: int
@@ -39,54 +41,71 @@ class PlacementRequest(Struct):
 
 
 class DeclareExchange(Struct, tag="DeclareExchange"):
+    """Creates an exchange, or checks that the existing one is equivalent."""
+
     exchange: ExchangeRecord
-    siting: PlacementRequest | None = (
-        None  # Of the group in which a delayed exchange keeps its messages.
-    )
+    # For a delayed exchange: where to place the group that stores its messages.
+    placement: PlacementRequest | None = field(default=None, name="siting")
 
 
 class CreateQueue(Struct, tag="CreateQueue"):
-    """Does nothing if the name is taken: the declarer then compares the two."""
+    """Creates a queue and its Raft group.
+
+    If the name is taken it does nothing, and the declaring node compares the two queues.
+    """
 
     queue: QueueRecord
-    siting: PlacementRequest
+    placement: PlacementRequest = field(name="siting")
 
 
 class DeleteQueue(Struct, tag="DeleteQueue"):
-    """By group, so that a late deletion cannot hit a newer queue of the same name."""
+    """Deletes a queue.
+
+    It names the group, so that a late deletion cannot hit a newer queue of the same name.
+    """
 
     group: int
 
 
 class DeleteOwnedQueues(Struct, tag="DeleteOwnedQueues"):
+    """Deletes the exclusive queues of one connection."""
+
     owner: ConnectionId
 
 
 class Bind(Struct, tag="Bind"):
+    """Adds a binding, unless it exists."""
+
     binding: Binding
 
 
 class Unbind(Struct, tag="Unbind"):
+    """Removes a binding, if it exists."""
+
     binding: Binding
 
 
 class PutVHost(Struct, tag="PutVHost"):
-    """A virtual host that exists keeps its limits and its contents."""
+    """Creates or updates a virtual host. An existing one keeps its limits and contents."""
 
     vhost: VHostRecord
 
 
 class DeleteVHost(Struct, tag="DeleteVHost"):
+    """Deletes a virtual host and everything in it."""
+
     name: str
 
 
 class PutUser(Struct, tag="PutUser"):
-    """A user who exists keeps their limits and permissions."""
+    """Creates or updates a user. An existing user keeps their limits and permissions."""
 
     user: UserRecord
 
 
 class DeleteUser(Struct, tag="DeleteUser"):
+    """Deletes a user and their permissions."""
+
     name: str
 
 
@@ -94,6 +113,8 @@ LimitScope = Literal["vhost", "user"]
 
 
 class SetLimit(Struct, tag="SetLimit"):
+    """Sets one limit of a vhost or a user. A value of None removes the limit."""
+
     holder: LimitScope
     name: str
     limit: str
@@ -101,36 +122,48 @@ class SetLimit(Struct, tag="SetLimit"):
 
 
 class PutPermission(Struct, tag="PutPermission"):
+    """Sets a user's permissions in one vhost."""
+
     permission: Permission
 
 
 class DeletePermission(Struct, tag="DeletePermission"):
+    """Removes a user's permissions in one vhost."""
+
     vhost: str
     user: str
 
 
 class PutTopicPermission(Struct, tag="PutTopicPermission"):
+    """Sets a user's topic permissions on one exchange."""
+
     permission: TopicPermission
 
 
 class DeleteTopicPermissions(Struct, tag="DeleteTopicPermissions"):
+    """Removes a user's topic permissions in one vhost."""
+
     vhost: str
     user: str
     exchange: str | None  # None for all of them.
 
 
 class PutPolicy(Struct, tag="PutPolicy"):
+    """Creates or replaces a policy or an operator policy."""
+
     policy: PolicyRecord
 
 
 class DeletePolicy(Struct, tag="DeletePolicy"):
+    """Deletes a policy or an operator policy."""
+
     vhost: str
     name: str
     is_operator: bool
 
 
 class SetParameter(Struct, tag="SetParameter"):
-    """A global parameter, such as the cluster's name."""
+    """Sets or deletes a global parameter, such as the cluster's name."""
 
     name: str
     json: bytes | None  # None deletes it.
@@ -164,7 +197,10 @@ SingleChange = (
 
 
 class Batch(Struct, tag="Batch"):
-    """Several changes in one entry. One that is refused ends it, and those before it stand."""
+    """Applies several changes in one log entry.
+
+    It stops at the first refused change, and the earlier ones stay applied.
+    """
 
     changes: list[SingleChange]
 

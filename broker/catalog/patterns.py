@@ -1,6 +1,6 @@
-"""Users' regular expressions, at a bounded cost.
+"""Matches users' regular expressions with limits on time and size.
 
-A match can time out, so none is made inside the catalog's machine.
+A match can time out, which is not deterministic, so the catalog's state machine never makes one.
 """
 
 import math
@@ -16,14 +16,16 @@ MAX_UNROLLED_CHARACTERS = 200_000
 # These are processor time, so a busy host does not cause timeouts. Matches take microseconds.
 MATCH_TIMEOUT_S = 0.001
 RETRY_TIMEOUT_S = 0.01
-SUSPECT_TIMEOUT_S = 0.00005
-RETRIES_BEFORE_SUSPECT = 10
+REDUCED_TIMEOUT_S = 0.00005
+MAX_RETRIES = 10
 
 _VERBOSE_FLAG = regex.compile(r"\(\?[a-zA-Z0-9]*x[a-zA-Z0-9-]*[:)]")
 _COUNTED_REPEAT = regex.compile(r"(?<=(?P<before>.))\{0*(?P<least>\d{1,12})[\d,]*\}", regex.DOTALL)
 
 
 class Pattern:
+    """Compiles a user's regular expression, and matches names against it with a timeout."""
+
     def __init__(self, text: str) -> None:
         """Raises BrokerError for a pattern that is malformed, or too costly to compile."""
         self.text = text
@@ -40,15 +42,18 @@ class Pattern:
             raise _invalid(text, str(error)) from None
 
     def search(self, name: str) -> bool | None:
-        """None if it backtracks for too long. A pattern that often does gets less time."""
-        if self._retries >= RETRIES_BEFORE_SUSPECT:
-            timeouts_s = SUSPECT_TIMEOUT_S, SUSPECT_TIMEOUT_S
+        """Return whether the name matches, or None on a timeout.
+
+        A pattern that often times out gets a shorter timeout.
+        """
+        if self._retries >= MAX_RETRIES:
+            timeouts_s = REDUCED_TIMEOUT_S, REDUCED_TIMEOUT_S
         else:
             timeouts_s = MATCH_TIMEOUT_S, MATCH_TIMEOUT_S
         for timeout_s in timeouts_s:  # Twice, since the clock also counts other threads' work.
             with suppress(TimeoutError):
                 return self._search(name, timeout=timeout_s, concurrent=False) is not None
-        if self._retries < RETRIES_BEFORE_SUSPECT:
+        if self._retries < MAX_RETRIES:
             self._retries += 1
             with suppress(TimeoutError):
                 return self._search(name, timeout=RETRY_TIMEOUT_S, concurrent=False) is not None
@@ -59,7 +64,10 @@ class Pattern:
 
 
 def _unrolled_size(text: str) -> int:
-    """An upper bound. The compiler writes out counted repeats, and nested ones multiply."""
+    """Return an upper bound on the pattern's compiled size.
+
+    The compiler expands counted repeats, and nested ones multiply.
+    """
     of_groups, of_atoms = [1], [1]
     for repeat in _COUNTED_REPEAT.finditer(text):
         counts = of_groups if repeat["before"] in ")}" else of_atoms

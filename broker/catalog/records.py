@@ -7,6 +7,8 @@ from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError,
 
 
 class UserRecord(Struct, frozen=True):
+    """A user, with their password hash, tags and limits."""
+
     name: str
     password_hash: bytes  # Four bytes of salt, then the digest of salt and password.
     hashing: str
@@ -15,6 +17,8 @@ class UserRecord(Struct, frozen=True):
 
 
 class VHostRecord(Struct, frozen=True):
+    """A virtual host's name, metadata and limits."""
+
     name: str
     description: str = ""
     tags: tuple[str, ...] = ()
@@ -43,6 +47,8 @@ class TopicPermission(Struct, frozen=True):
 
 
 class PolicyRecord(Struct, frozen=True):
+    """A policy or an operator policy: a name pattern and the definition that it applies."""
+
     vhost: str
     name: str
     pattern: str
@@ -67,6 +73,8 @@ def alternate_of(arguments: Table) -> object:
 
 
 class ExchangeRecord(Struct, frozen=True):
+    """An exchange as it was declared."""
+
     vhost: str
     name: str
     type: str
@@ -74,7 +82,7 @@ class ExchangeRecord(Struct, frozen=True):
     auto_delete: bool = False
     internal: bool = False
     arguments: bytes = b""
-    group: int = 0  # Of a delayed exchange: where its messages wait.
+    group: int = 0  # For a delayed exchange, the Raft group that stores its messages.
 
     def __str__(self) -> str:
         return describe("exchange", self.name, self.vhost)
@@ -88,6 +96,8 @@ class ExchangeRecord(Struct, frozen=True):
 
 
 class QueueRecord(Struct, frozen=True):
+    """A queue or stream as it was declared, with the id of its Raft group."""
+
     vhost: str
     name: str
     type: str
@@ -95,7 +105,7 @@ class QueueRecord(Struct, frozen=True):
     auto_delete: bool = False
     owner: ConnectionId | None = None
     arguments: bytes = b""
-    group: int = 0  # Given when it is created. A later queue of the same name has another.
+    group: int = 0  # Assigned at creation. A later queue of the same name gets another id.
 
     def __str__(self) -> str:
         return describe("queue", self.name, self.vhost)
@@ -128,11 +138,15 @@ class QueueRecord(Struct, frozen=True):
 
 
 class Destination(Struct, frozen=True, order=True, array_like=True):
+    """The queue or exchange to which a binding leads."""
+
     is_queue: bool
     name: str
 
 
 class Binding(Struct, frozen=True):
+    """A rule that routes matching messages from an exchange to a destination."""
+
     vhost: str
     source: str
     destination: Destination

@@ -28,6 +28,8 @@ STANDARD_EXCHANGES = {
 
 
 class Exchange:
+    """Holds an exchange's record and bindings, and the matcher that routes by them."""
+
     def __init__(self, record: ExchangeRecord) -> None:
         self.record = record
         self.arguments = decode_table(record.arguments)
@@ -36,6 +38,8 @@ class Exchange:
 
 
 class VHost:
+    """Holds one virtual host's exchanges, queues, bindings, policies and permissions."""
+
     def __init__(self, record: VHostRecord) -> None:
         self.record, self.name = record, record.name
         self.exchanges: dict[str, Exchange] = {}
@@ -80,7 +84,7 @@ class VHost:
         return bool(keys)
 
     def add_exchange(self, record: ExchangeRecord) -> bool:
-        """Whether it is new."""
+        """Return whether the exchange is new. An existing one must be equivalent."""
         if existing := self.exchanges.get(record.name):
             existing.record.require_equivalent(record)
             return False
@@ -121,7 +125,10 @@ class VHost:
         return exists
 
     def _remove_bindings(self, bindings: list[Binding]) -> None:
-        """An auto-delete exchange goes with its last binding, and that may take others along."""
+        """Remove bindings, and any auto-delete exchange that loses its last one.
+
+        This can cascade.
+        """
         while bindings:
             source = self._detach(bindings.pop())
             if source.record.auto_delete and not source.bindings:

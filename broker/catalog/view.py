@@ -32,12 +32,12 @@ class CatalogView:
         self._metadata, self._health = metadata, health
         self._policies = PolicyMatcher()
         self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
-        self._waits: dict[trio.CancelScope, None] = {}  # Those that end when the node is cut off.
+        self._waits: dict[trio.CancelScope, None] = {}  # Waits to cancel when the node is cut off.
         health.on_check.append(self._end_waits_if_cut_off)
 
     @property
     def now(self) -> Catalog:
-        """Not to be kept across an await."""
+        """The current catalog. Do not keep it across an await."""
         return self._metadata.catalog
 
     @property
@@ -46,14 +46,14 @@ class CatalogView:
 
     @property
     def has_joined(self) -> bool:
-        """False while this node is starting, and its copy is not yet fit to serve from."""
+        """False while this node is starting, and its copy is too old to serve clients from."""
         return self._metadata.has_joined
 
     def policies_of(self, record: QueueRecord | ExchangeRecord) -> AppliedPolicies:
         return self._policies.applied_to(self.now, record)
 
     def definition_for(self, record: QueueRecord | ExchangeRecord) -> Definition:
-        """Its policy, capped by its operator policy. Its own arguments play no part."""
+        """Return the policy's definition, capped by the operator policy. Arguments are ignored."""
         return self._policies.applied_to(self.now, record).definition
 
     def name_too_slow_for(self, policy: PolicyRecord) -> str | None:
@@ -64,7 +64,7 @@ class CatalogView:
         return self._policies.default_queue_type(self.now, vhost, name)
 
     async def catch_up(self) -> bool:
-        """False if the metadata leader cannot be reached in time."""
+        """Catch up with the metadata leader. Returns False if it cannot be reached in time."""
         with trio.move_on_after(CATCH_UP_TIMEOUT_S):
             await self._metadata.catch_up()
             return True
@@ -72,7 +72,7 @@ class CatalogView:
 
     @property
     def is_current(self) -> bool:
-        """Whether it is known to have every change that any client has been told of."""
+        """Whether this copy is known to have every change that was confirmed to any client."""
         return self._metadata.lease.is_held
 
     @property
@@ -104,12 +104,15 @@ class CatalogView:
         return self.is_current or await self.catch_up_unless_cut_off()
 
     async def wait_for_other_nodes(self) -> None:
-        """Before answering a declare or bind that another client has only just made."""
+        """Wait until the other nodes have applied recent changes.
+
+        Call it before answering a declare or bind that another client has only just made.
+        """
         if not self.is_cut_off:
             await self._metadata.wait_for_catalog_changes()
 
     async def find(self, look: Callable[[Catalog], T]) -> T:
-        """What `look` finds. Before its NotFoundError is believed, this node catches up."""
+        """Return what `look` finds. If it raises NotFoundError, catch up and try once more."""
         try:
             return look(self.now)
         except NotFoundError:
@@ -121,7 +124,7 @@ class CatalogView:
             raise _no_majority("a lookup")
 
     async def change(self, change: Change) -> bool:
-        """Whether anything changed. Returns once every reachable node knows."""
+        """Make a change, and wait until reachable nodes have it. Returns whether it had effect."""
         with trio.move_on_after(CHANGE_TIMEOUT_S):
             result = msgpack.decode(await self._metadata.change(wrap(change)), type=CatalogResult)
             result.raise_if_refused()
