@@ -23,10 +23,11 @@ _HASHABLE_PROPERTIES: Final = ("correlation_id", "message_id", "timestamp")
 
 
 class ConsistentHashMatcher(Matcher[D]):
-    """A destination is known by its `repr`, which must be the same on every node.
+    """Routes each message to one destination, chosen by a hash and the bindings' weights.
 
-    One that is bound several times has the largest of its weights. Messages that lack the hashed
-    header or property all go to one destination.
+    A destination is identified by its `repr`, which must be the same on every node. One that is
+    bound several times has the largest of its weights. Messages that lack the hashed header or
+    property all go to one destination.
     """
 
     def __init__(self, header: str | None = None, property_name: str | None = None) -> None:
@@ -38,7 +39,8 @@ class ConsistentHashMatcher(Matcher[D]):
 
     @classmethod
     def for_exchange(cls, arguments: Table) -> Self:
-        header = arguments.get("hash-header", arguments.get("x-hash-on"))  # Or as LavinMQ says it.
+        # x-hash-on is LavinMQ's name for the same argument.
+        header = arguments.get("hash-header", arguments.get("x-hash-on"))
         property_name = arguments.get("hash-property")
         if header is not None and property_name is not None:
             raise _invalid("hash-header and hash-property are mutually exclusive")

@@ -7,6 +7,8 @@ from broker.routing.matcher import D, Destinations, Matcher, union
 
 
 class DirectMatcher(Matcher[D]):
+    """Routes a message to the destinations whose binding key equals a routing key."""
+
     def __init__(self) -> None:
         self._by_key: dict[str, Destinations[D]] = {}
 
@@ -23,6 +25,8 @@ class DirectMatcher(Matcher[D]):
 
 
 class FanoutMatcher(Matcher[D]):
+    """Routes every message to all bound destinations."""
+
     def __init__(self) -> None:
         self._destinations: Destinations[D] = Destinations()
 

@@ -19,7 +19,7 @@ _Condition = tuple[str, Hashable]  # A header's name and value. None asks only t
 
 
 class _Rule(Generic[D]):
-    """The bindings that have the same arguments."""
+    """Holds the conditions and destinations of all bindings that have the same arguments."""
 
     def __init__(self, arguments: Table) -> None:
         mode = arguments.get("x-match", "all")
@@ -33,6 +33,8 @@ class _Rule(Generic[D]):
 
 
 class HeadersMatcher(Matcher[D]):
+    """Routes a message by comparing its headers with each binding's arguments."""
+
     reads_properties = True
 
     def __init__(self) -> None:

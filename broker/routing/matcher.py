@@ -8,6 +8,8 @@ from broker.formats.tables import Table
 
 
 class Destination(Protocol):
+    """What a matcher needs of a destination: it can be hashed and sorted."""
+
     def __hash__(self) -> int: ...
 
     def __lt__(self, other: Any, /) -> bool: ...
@@ -17,7 +19,10 @@ D = TypeVar("D", bound=Destination)
 
 
 class Matcher(ABC, Generic[D]):
-    """The bindings of one exchange. Answers never depend on the order in which they were made."""
+    """Holds one exchange's bindings, and finds the destinations of a message.
+
+    The result never depends on the order in which the bindings were made.
+    """
 
     reads_properties: bool = False  # If not, answers may be cached by routing key.
 
@@ -46,7 +51,7 @@ class Matcher(ABC, Generic[D]):
 
 
 class Destinations(Generic[D]):
-    """Destinations, each kept until the last binding that leads to it is removed."""
+    """Counts the bindings to each destination, and keeps it until the last one is removed."""
 
     __slots__ = ("_bindings", "_sorted")
 

@@ -12,6 +12,8 @@ from broker.routing.matcher import D, Destinations, Matcher, union
 
 
 class _Node(Generic[D]):
+    """One word of a binding key in the trie, with the destinations whose key ends there."""
+
     __slots__ = ("children", "destinations", "is_hash")
 
     def __init__(self, is_hash: bool) -> None:
@@ -21,6 +23,8 @@ class _Node(Generic[D]):
 
 
 class TopicMatcher(Matcher[D]):
+    """Routes a message by matching its routing keys against wildcard binding keys."""
+
     def __init__(self) -> None:
         self._root: _Node[D] = _Node(is_hash=False)
 
