@@ -20,6 +20,8 @@ _SIGNED = (0x51, 0x54, 0x55, 0x61, 0x71, 0x81)
 
 
 class Symbol(str):
+    """A string that is written as an AMQP 1.0 symbol."""
+
     __slots__ = ()
 
 
@@ -30,7 +32,7 @@ class Encoded(bytes):
 
 
 def described_values(data: bytes) -> Iterator[tuple[Any, int, int, int]]:
-    """For each in a row of them: its descriptor, its start, its value's start and its end."""
+    """Yield the descriptor, start, value's start and end of each described value in `data`."""
     start = 0
     while start < len(data):
         if data[start] != _DESCRIBED:
@@ -42,7 +44,7 @@ def described_values(data: bytes) -> Iterator[tuple[Any, int, int, int]]:
 
 
 def read(data: bytes, at: int, depth: int = 0) -> tuple[Any, int]:
-    """A value as field tables have them, or a UUID, and its end. Descriptors are passed over."""
+    """Return a field-table value or a UUID, and its end offset. Descriptors are skipped."""
     code, at = _read_constructor(data, at, depth)
     return _read_as(code, data, at, depth)
 

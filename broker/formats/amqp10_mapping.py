@@ -40,7 +40,7 @@ _SECTION_NAMES = {
     "amqp:amqp-value:*": VALUE,
     "amqp:footer:map": FOOTER,
 }
-# From the letters of field tables to AMQP 1.0's constructors, for the same bytes.
+# Maps the type codes of field tables to the AMQP 1.0 types that have the same bytes.
 _NUMBER_CODES = {
     letter.encode(): code.to_bytes()
     for letter, code in zip("bBsuIif", (0x51, 0x50, 0x61, 0x60, 0x71, 0x70, 0x72), strict=True)
@@ -50,14 +50,17 @@ _EXCHANGE, _KEY, _TYPE = "x-exchange", "x-routing-key", "x-basic-type"
 
 
 class ToAmqp10:
-    """For one batch, whose messages mostly share their properties."""
+    """Converts AMQP 0-9-1 messages to AMQP 1.0.
+
+    Use one instance per batch: it caches converted properties, which a batch mostly shares.
+    """
 
     def __init__(self) -> None:
         self._heads: dict[tuple[bytes, bytes], tuple[bytes, bool]] = {}
 
     def __call__(self, message: Message) -> bytes:
         if (known := self._heads.get(message[:2])) is None:
-            properties = _readable(message[1])
+            properties = _decode_keeping_widths(message[1])
             head = _sections_of(*split_address(message[0]), properties)
             known = self._heads[message[:2]] = head, properties.type == ENCODED_BODY
         head, is_encoded = known
@@ -65,10 +68,13 @@ class ToAmqp10:
         return head + (body if is_encoded and _is_body(body) else described(DATA, body))
 
 
-def _readable(properties: bytes) -> Properties:
-    """Numbers in headers keep their width: typed clients insist, and some know only a few."""
+def _decode_keeping_widths(properties: bytes) -> Properties:
+    """Decode properties, but keep the width of numbers in headers.
+
+    Statically typed clients depend on the width, and some support only a few number types.
+    """
     headers: Table = {}
-    with suppress(BrokerError):  # Only the inside of the headers was not checked on the way in.
+    with suppress(BrokerError):  # The headers' content was not validated at publish.
         for name, value, raw in table_entries(encoded_headers(properties)):
             field = raw[1 + raw[0] :]
             code = _NUMBER_CODES.get(field[:1])
@@ -86,7 +92,7 @@ def _is_body(data: bytes) -> bool:
 def _sections_of(exchange: str, key: str, given: Properties) -> bytes:
     headers = given.headers or {}
     annotations = {name: value for name, value in headers.items() if name.startswith("x-")}
-    annotations.pop("x-stream-offset", None)  # It was another stream's.
+    annotations.pop("x-stream-offset", None)  # That offset belongs to another stream.
     annotations |= {_EXCHANGE: exchange, _KEY: key}
     annotations |= {} if given.type is None else {_TYPE: given.type}
     annotations |= {"x-cc": headers["CC"]} if "CC" in headers else {}
@@ -143,7 +149,11 @@ def _as_id(text: str | None) -> str | UUID | None:
 
 
 class FromAmqp10:
-    """For one batch. Bytes that are no AMQP 1.0 message become a body, as they are."""
+    """Converts AMQP 1.0 messages to AMQP 0-9-1.
+
+    Use one instance per batch, since it caches converted properties. Bytes that are not an AMQP 1.0
+    message become the body, unchanged.
+    """
 
     def __init__(self, stream: str) -> None:
         self._stream = stream
@@ -232,7 +242,7 @@ def _short(value: object) -> str | None:
 
 
 def _id_text(value: object, header: str, headers: Table) -> str | None:
-    """An id that fits no short string goes into `header` instead."""
+    """Return an id as a short string. An id that does not fit goes into `header` instead."""
     text = _short(str(value) if isinstance(value, int) else _field_value(value))
     if text is None and value is not None:
         headers[header] = _field_value(value)

@@ -13,7 +13,7 @@ def keys_in(headers: Table, name: str) -> list[str]:
 
 
 def pack_bcc(keys: list[str]) -> bytes:
-    """As a field table, and empty if there are none."""
+    """Encode the keys as a field table, or as no bytes if there are none."""
     return encode_table({BCC: keys}) if keys else b""
 
 

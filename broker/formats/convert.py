@@ -29,7 +29,7 @@ def as_amqp091(
     filter_values: Sequence[bytes] = (),
     routing_key: str = "",
 ) -> list[Message]:
-    """The messages of a batch. Those from the stream protocol get `routing_key` as theirs."""
+    """Decode a batch. Messages from the stream protocol get `routing_key` as their default."""
     if stored_as == MessageFormat.AMQP_0_9_1:
         return _decode_amqp091(payload)[part]
     start, stop, _ = part.indices(sys.maxsize)
@@ -44,7 +44,7 @@ def as_amqp091(
 def as_stream_entries(
     stored_as: int, payload: memoryview, start: int, stop: int
 ) -> Iterator[tuple[int, int, bytes | memoryview]]:
-    """The entries that hold those messages: each one's first position, message count and bytes."""
+    """Yield the first position, message count and bytes of each entry in that range."""
     if stored_as == MessageFormat.STREAM_ENTRIES:
         return stream_entries.walk(payload, start, stop)
     encoded = map(ToAmqp10(), as_amqp091(stored_as, payload, slice(start, stop)))

@@ -43,6 +43,6 @@ def read_exactly(data: bytes, offset: int, size_bytes: int) -> tuple[bytes, int]
 
 
 def read_sized(data: bytes, offset: int, prefix_bytes: int) -> tuple[bytes, int]:
-    """Read bytes behind their length: 1 byte of it for a short string, 4 for a long one."""
+    """Read length-prefixed bytes. The prefix is 1 byte for a short string, and 4 for a long one."""
     prefix, offset = read_exactly(data, offset, prefix_bytes)
     return read_exactly(data, offset, int.from_bytes(prefix))

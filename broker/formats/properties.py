@@ -18,7 +18,7 @@ NO_PROPERTIES = b"\0\0"
 
 
 class Properties(Struct):
-    """The properties of the basic class, in wire order. None is an absent one."""
+    """A message's AMQP 0-9-1 properties, in wire order. An absent property is None."""
 
     content_type: str | None = None
     content_encoding: str | None = None
@@ -55,7 +55,7 @@ def encode_properties(properties: Properties) -> bytes:
 
 
 def read_property(properties: bytes, name: str) -> object:
-    """One property, or None. It spares decoding the headers, which may be large or malformed."""
+    """Read one property, or None, without decoding the headers, which may be large or malformed."""
     raw = _split(properties).get(name)
     return None if raw is None else _CODECS[name].read(raw, 0)[0]
 
@@ -134,10 +134,10 @@ _table_size: Final = struct.Struct(">I").unpack_from
 
 
 def inspect_properties(properties: bytes) -> MessageMetadata:
-    """Check all but the inside of the headers table, and pick out the traits.
+    """Validate the properties, except for the headers' content, and extract the metadata.
 
-    Messages with no trait but persistence and priority get shared objects, such as PERSISTENT.
-    This runs for every publish, hence one unrolled walk with literal flags and no helpers.
+    Messages that set only persistence and priority get shared objects, such as PERSISTENT. This
+    runs for every publish, so it is one unrolled pass with literal flags and no helpers.
     """
     persistent = direct_reply = may_have_cc = False
     priority = expiration = user_id = None

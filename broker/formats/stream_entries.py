@@ -1,6 +1,6 @@
-"""The stream protocol's entries, which are stored as they arrive and as they will leave.
+"""Reads the stream protocol's entries, which are stored in their wire format.
 
-An entry is a message behind its size, or a sub-batch of such, which may be compressed.
+An entry is a size-prefixed message, or a sub-batch of them, which may be compressed.
 """
 
 import struct
@@ -46,7 +46,10 @@ def walk(payload: memoryview, start: int, stop: int) -> Iterator[tuple[int, int,
 
 
 def unpack(entry: bytes | memoryview) -> list[bytes]:
-    """Its messages. A broken sub-batch gives its bytes, and empty ones to keep the offsets."""
+    """Return an entry's messages.
+
+    A corrupt sub-batch gives its raw bytes, padded with empty messages to preserve offsets.
+    """
     if entry[0] < SUB_BATCH_FLAG:
         return [bytes(entry[SIZE_BYTES:])]
     flags, count, unpacked_bytes, _ = SUB_BATCH.unpack_from(entry)
@@ -60,7 +63,7 @@ def unpack(entry: bytes | memoryview) -> list[bytes]:
 def _decompress(codec: int, packed: bytes, unpacked_bytes: int) -> bytes:
     if not codec:
         return packed
-    room = bytearray(unpacked_bytes)  # It is an error to need more.
+    room = bytearray(unpacked_bytes)  # Decompression fails if the data is larger than declared.
     return bytes(room[: CODECS[codec].decompress_into(packed, room)])
 
 
