@@ -1,4 +1,4 @@
-"""The seams between a node and the world, which the simulator replaces."""
+"""The interfaces through which a node reaches the outside world. The simulator replaces them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from storage.limits import StorageLimits
 
 @dataclass(frozen=True)
 class Environment:
-    """Everything through which a node touches the world."""
+    """Gives a node its network, disk, clock, randomness and log."""
 
     network: Network
     disk: Disk

@@ -21,25 +21,25 @@ def configure(level: str, stream: TextIO | None = None) -> FilteringBoundLogger:
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.format_exc_info,
-            *(_for_people() if stream.isatty() else _for_machines()),
+            *(_terminal_processors() if stream.isatty() else _json_processors()),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _LineWriter(stream),
     )
     log: FilteringBoundLogger = structlog.get_logger().bind()
-    logging.basicConfig(level=level.upper(), handlers=[_Forwarder(log)], force=True)
+    logging.basicConfig(level=level.upper(), handlers=[_StructlogHandler(log)], force=True)
     logging.captureWarnings(True)
     return log
 
 
-def _for_machines() -> list[Processor]:
+def _json_processors() -> list[Processor]:
     return [
         structlog.processors.TimeStamper(fmt="iso", utc=True),
         structlog.processors.JSONRenderer(json.dumps, default=str, skipkeys=True),
     ]
 
 
-def _for_people() -> list[Processor]:
+def _terminal_processors() -> list[Processor]:
     return [
         structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
         _escape,
@@ -67,7 +67,7 @@ def _escape_value(value: Any) -> Any:
 
 
 class _LineWriter:
-    """A full disk or a closed pipe under the log must not stop the node."""
+    """Writes log lines and ignores errors, so a full disk or closed pipe cannot stop the node."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -80,7 +80,9 @@ class _LineWriter:
     debug = info = warning = error = critical = write
 
 
-class _Forwarder(logging.Handler):
+class _StructlogHandler(logging.Handler):
+    """Passes records from the standard `logging` module to structlog."""
+
     def __init__(self, log: FilteringBoundLogger) -> None:
         super().__init__()
         self._log = log

@@ -1,4 +1,4 @@
-"""Starts a node, runs it and stops it. The simulator runs this very code."""
+"""Starts a node, runs it and stops it. The simulator runs the same code."""
 
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -40,7 +40,7 @@ class Node:
         self.settings = settings
         self.certificates = environment.certificates
         self._is_serving = False
-        self._expulsion = ""
+        self._removal_reason = ""
         self._environment = environment
         self._stop_wanted = trio.Event()
         self._opening, self._joining = trio.CancelScope(), trio.CancelScope()
@@ -59,7 +59,7 @@ class Node:
         return self.parts.build_http(lambda: self.unready_reason)
 
     def stop(self) -> None:
-        """Make `run` hand over, close its clients and files, and return."""
+        """Make `run` hand over leadership, close its clients and files, and return."""
         self._stop_wanted.set()
         self._opening.cancel()  # It may be waiting for its peers.
 
@@ -84,8 +84,8 @@ class Node:
                 await self._stop_wanted.wait()
                 await self._shut_down(listeners)
                 nursery.cancel_scope.cancel()
-        if self._expulsion:
-            raise FatalError(self._expulsion)
+        if self._removal_reason:
+            raise FatalError(self._removal_reason)
 
     async def _open(
         self, directory: DataDirectory, peers: Listener, credentials: Credentials
@@ -103,12 +103,15 @@ class Node:
         )
 
     def _on_expelled(self, reason: str) -> None:
-        """For a node that was asked to leave, being forgotten is the expected end."""
+        """Stop after removal from the cluster.
+
+        That is an error unless the node was asked to leave.
+        """
         own = self.parts.cluster.health.own_record
         if self._is_serving and own and own.is_departing:
             self._environment.log.info("this node has left the cluster")
         else:
-            self._expulsion = reason
+            self._removal_reason = reason
         self.stop()
 
     async def _listen_for_clients(self, stack: ExitStack) -> _ClientListeners:
@@ -134,7 +137,7 @@ class Node:
         if settings.cluster_ca and settings.cluster_cert and settings.cluster_key:
             files = settings.cluster_ca, settings.cluster_cert, settings.cluster_key
             return Credentials.from_files(*files)
-        # A node on its own trusts nobody.
+        # Without a configured secret, a random one keeps every other node out.
         secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
         return Credentials.from_secret(secret, settings.name)
 
@@ -151,10 +154,11 @@ class Node:
             await parts.cluster.join(peers, wrap(Bootstrap(administrator)), self._started_at)
         if self._joining.cancel_called:
             return
-        parts.flow.check()  # Before the first publisher.
+        parts.flow.check()  # Alarms must be known before the first publisher connects.
         self._is_serving = not self._stop_wanted.is_set()
         env.log.info("ready", node=settings.name, amqp=str(settings.listeners["amqp_port"]))
-        for listener, protocol in listeners.items():  # Until now, clients have had to wait.
+        # Clients that connected earlier have waited in the listen backlog.
+        for listener, protocol in listeners.items():
             nursery.start_soon(parts.server.run, listener, parts.front_ends[protocol])
 
     async def _shut_down(self, listeners: _ClientListeners) -> None:

@@ -1,4 +1,4 @@
-"""A node as an operating system process: the real world, signals and the HTTP server."""
+"""Runs a node as an operating system process, with real I/O, signals and the HTTP server."""
 
 import gc
 import resource
@@ -30,12 +30,13 @@ GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections f
 
 
 class _SuspendAwareClock(trio.abc.Clock):
-    """Trio's clock. It goes on while the machine is suspended, so a lease runs out then too."""
+    """A Trio clock that keeps counting during a suspend, so that leases expire then too."""
 
-    _ID = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # On macOS, the latter does so.
+    # On macOS, CLOCK_MONOTONIC counts suspends.
+    _ID = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
     def start_clock(self) -> None:
-        """It is always running."""
+        """Do nothing, since the system's clock is always running."""
 
     def current_time(self) -> float:
         return time.clock_gettime(self._ID)
@@ -88,10 +89,10 @@ async def _serve_http(node: Node, environment: Environment) -> None:
     ports = {"http_port": None} | ({"https_port": certificates} if certificates else {})
     with ExitStack() as stack:
         sockets = {}
-        for setting, shown in ports.items():
+        for setting, port_certificates in ports.items():
             address = node.settings.listeners[setting]
             try:
-                sockets[stack.enter_context(server.listen(address))] = shown
+                sockets[stack.enter_context(server.listen(address))] = port_certificates
             except OSError as error:
                 raise cannot_listen(address, setting, error) from error
         await server.serve(node.http_app, sockets, environment.log)

@@ -1,4 +1,4 @@
-"""Recovery from a lost majority, told in terms of queues."""
+"""Recovers a node from a lost majority, and lists what that means for each queue."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -23,7 +23,10 @@ async def recover(
     random: Random,
     log: FilteringBoundLogger,
 ) -> bool:
-    """Whether `confirm` agreed to the consequences that it was shown. Raises StorageError."""
+    """Recover if `confirm` accepts the consequences, and return whether it did.
+
+    Raises StorageError.
+    """
     if not disk.exists(path / MARKER):
         raise StorageError(f"{path} is not a Leveret data directory")
     with closing(DataDirectory.open(disk, path)) as directory:

@@ -58,7 +58,7 @@ class Option(NamedTuple):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """What a node is started with. `peers` is never empty: by default it holds the node itself."""
+    """Holds a node's settings. `peers` is never empty: by default it holds the node itself."""
 
     name: Annotated[
         str, Option(parse_name, "NAME", "This node's name. Default: the host's name.")
@@ -354,8 +354,8 @@ def _check_trust(settings: Settings) -> None:
         raise FatalError(f"certificates for the cluster also need {' and '.join(missing)}")
     if has_certificates and settings.cluster_secret:
         raise FatalError("give either a cluster secret or --cluster-ca, not both")
-    has_company = settings.join or len(settings.peers) > 1
-    if has_company and not has_certificates and not settings.cluster_secret:
+    has_peers = settings.join or len(settings.peers) > 1
+    if has_peers and not has_certificates and not settings.cluster_secret:
         raise FatalError(
             "several nodes need a shared secret: set LEVERET_CLUSTER_SECRET or --secret-file "
             "to the same long random text on each"

@@ -1,4 +1,4 @@
-"""Sizes as people write them. It imports little, so that `leveret ctl` stays quick."""
+"""Parses sizes such as 500MB. It imports little, so that `leveret ctl` starts quickly."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Ends a process that its disk has stopped, so that its clients move to another node.
+"""Ends the process when its disk hangs, so that its clients move to another node.
 
 Reads and quick syncs run on the event loop. If one of them never returns, no task can react.
 """
@@ -21,13 +21,16 @@ STOP_TIMEOUT_S = 20.0
 
 
 def watch_event_loop() -> None:
-    """Call it on the event loop's thread."""
+    """Start the watchdog thread. Call this on the event loop's thread."""
     arguments = (threading.get_ident(),)
     threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True).start()
 
 
 def limit_shutdown() -> None:
-    """A clean stop waits for the last write, which a hung disk never finishes."""
+    """Abort unless the node stops in time.
+
+    A clean stop waits for the last write, which a hung disk never finishes.
+    """
     cause = f"the node has not stopped within {STOP_TIMEOUT_S:g} s; its disk may be hung"
     timer = threading.Timer(STOP_TIMEOUT_S, _abort, [cause])
     timer.daemon = True
@@ -35,7 +38,11 @@ def limit_shutdown() -> None:
 
 
 def _watch(loop_thread: int) -> None:
-    """It counts ticks, so that a freeze of the whole process does not look like a hang."""
+    """Abort if the event loop stays in one disk call.
+
+    This counts ticks instead of reading a clock, so that a freeze of the whole process does not
+    look like a hang.
+    """
     call, waited_s = None, 0.0
     while waited_s < HUNG_AFTER_S:
         time.sleep(TICK_S)
