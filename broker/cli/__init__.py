@@ -12,11 +12,15 @@ from broker.textfiles import printable
 COMMANDS = ("apply", "ctl", "dev", "inspect", "plan", "recover", "serve")
 
 
-class _Misuse(click.ClickException):
+class _CommandLineError(click.ClickException):
+    """A wrong command line, which is reported on one line with exit status 2."""
+
     exit_code = 2
 
 
-class _Commands(click.Group):
+class _LazyCommandGroup(click.Group):
+    """Imports each sub-command when it is asked for, and formats its errors."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -35,11 +39,11 @@ class _Commands(click.Group):
         except click.UsageError as error:
             message = " ".join(error.format_message().split()).rstrip(".")
             hint = f"see `{(error.ctx or ctx).command_path} --help`"
-            raise _Misuse(printable(f"{message} ({hint})")) from error
+            raise _CommandLineError(printable(f"{message} ({hint})")) from error
 
 
 @click.group(
-    cls=_Commands,
+    cls=_LazyCommandGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="leveret", message="Leveret %(version)s")

@@ -1,4 +1,4 @@
-"""A client of the management API, on the standard library because that imports fastest."""
+"""A client of the management API. It uses the standard library, which imports fastest."""
 
 import http.client
 import json
@@ -19,11 +19,11 @@ Json = dict[str, Any]
 
 
 class UnreachableError(FatalError):
-    """No answer came."""
+    """The node could not be reached, or did not answer."""
 
 
 class RefusalError(FatalError):
-    """The answer was an error. The message is the node's reason."""
+    """The API answered with an error status. The message is the node's reason."""
 
     def __init__(self, status: int, reason: str, details: Json | None = None) -> None:
         super().__init__(reason)
@@ -31,13 +31,15 @@ class RefusalError(FatalError):
 
 
 def path(template: str, *names: str) -> str:
-    """`template` with a name for each {}. An empty one would address another route."""
+    """Put a quoted name in place of each {}. An empty name would address another route."""
     if "" in names:
         raise FatalError("a name must not be empty")
     return template.format(*(quote(name, safe="", errors="surrogateescape") for name in names))
 
 
 class Api:
+    """Sends requests to one node's management API, and turns failures into readable errors."""
+
     def __init__(
         self, url: str, environment: Mapping[str, str], ca_file: str | None, timeout_s: float | None
     ) -> None:
@@ -134,7 +136,7 @@ class Api:
 
 
 def _parse(url: str) -> SplitResult:
-    """Errors do not quote it, since it may hold a password."""
+    """Parse the URL. Errors do not quote it, since it may hold a password."""
     has_scheme = "://" in url
     try:
         parts = urlsplit(url.strip() if has_scheme else f"http://{url.strip()}")
@@ -151,7 +153,7 @@ def _parse(url: str) -> SplitResult:
 
 
 def _login(url: SplitResult, environment: Mapping[str, str]) -> tuple[str, str]:
-    """The last resort is what a node in this environment would found its cluster with."""
+    """Take the login from the URL or the environment, or else use the default administrator's."""
     user = unquote(url.username or "") or environment.get("LEVERET_USER")
     password = unquote(url.password or "") or environment.get("LEVERET_PASSWORD")
     founder = environment.get("LEVERET_DEFAULT_USER") or "guest"

@@ -8,17 +8,17 @@ import click
 from broker.cli import manifests
 from broker.cli.api import Json, RefusalError
 from broker.cli.documents import Document, read_documents
-from broker.cli.manifests import Entry
+from broker.cli.manifests import DefinitionEntry
 from broker.cli.remote import Remote, RemoteCommand, common_options
 from broker.model.errors import FatalError
 
-# The cluster calls an entry by its place in the request, as in "queues[3] (name 'jobs')".
+# The cluster names an entry by its position in the request, as in "queues[3] (name 'jobs')".
 _LABEL = re.compile(r"(\w+)\[(\d+)\]")
 _COMMON_SECTIONS = ("users", "vhosts", "permissions", "policies", "exchanges", "queues", "bindings")
 _OTHER_SECTIONS = ("topic_permissions", "parameters", "global_parameters")
 _SECTIONS = _COMMON_SECTIONS + _OTHER_SECTIONS
 
-Sections = dict[str, list[Entry]]
+Sections = dict[str, list[DefinitionEntry]]
 
 
 @click.command(cls=RemoteCommand, params=common_options())
@@ -49,7 +49,7 @@ def declare(remote: Remote, files: Sequence[str], dry_run: bool) -> None:
     if remote.api.get("overview").get("product_name") != "Leveret":
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
     request = {section: [entry.content for entry in sections[section]] for section in sections}
-    request.setdefault("queues", [])  # An export of nothing is valid too.
+    request.setdefault("queues", [])  # An empty export is valid too.
     try:
         steps = remote.api.call("POST", "definitions", request, query={"dry_run": "true"})
     except RefusalError as error:
@@ -63,7 +63,7 @@ def declare(remote: Remote, files: Sequence[str], dry_run: bool) -> None:
     _report(remote, sections, steps, dry_run)
 
 
-def _entries(document: Document, remote: Remote) -> Iterator[Entry]:
+def _entries(document: Document, remote: Remote) -> Iterator[DefinitionEntry]:
     content = document.content
     if isinstance(content, dict) and content.keys() & {"apiVersion", "kind", "spec"}:
         return manifests.entries(content, document.place, remote.vhost)
@@ -75,7 +75,7 @@ def _entries(document: Document, remote: Remote) -> Iterator[Entry]:
     )
 
 
-def _exported_entries(document: Document, vhost: str | None) -> Iterator[Entry]:
+def _exported_entries(document: Document, vhost: str | None) -> Iterator[DefinitionEntry]:
     for section, listed in document.content.items():
         if section in _SECTIONS and not isinstance(listed, list | None):
             raise FatalError(f"{document.place}: '{section}' must be a list")
@@ -83,11 +83,11 @@ def _exported_entries(document: Document, vhost: str | None) -> Iterator[Entry]:
             is_in_a_vhost = section not in ("users", "vhosts", "global_parameters")
             if vhost is not None and is_in_a_vhost and isinstance(content, dict):
                 content = {"vhost": vhost, **content}
-            yield Entry(section, f"{document.place}: {section}[{index}]", content)
+            yield DefinitionEntry(section, f"{document.place}: {section}[{index}]", content)
 
 
 def _located(message: str, sections: Sections) -> str:
-    """With the entry that it names called by its place in the user's file."""
+    """Replace the entry's label in an error message with its location in the user's file."""
     found = _LABEL.search(message)
     if found is None or int(found[2]) >= len(sections.get(found[1], ())):
         return message

@@ -1,4 +1,4 @@
-"""Reads JSON and YAML files as people save them, and refuses what would be a guess."""
+"""Reads JSON and YAML files, and refuses ambiguous input such as repeated keys."""
 
 import json
 import math
@@ -19,6 +19,8 @@ _JSON_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "boo
 
 
 class Document(NamedTuple):
+    """One parsed JSON or YAML document, with the file and line that it came from."""
+
     source: str
     line: int | None  # Where it begins, in a format that can hold several.
     content: Any
@@ -29,7 +31,7 @@ class Document(NamedTuple):
 
 
 def read_documents(name: str) -> list[Document]:
-    """Those in a file, in a directory's files or, for "-", on standard input. Never none."""
+    """Read a file, a directory's files or, for "-", standard input. Finding nothing is an error."""
     if name == "-":
         name = "standard input"
         if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
@@ -109,10 +111,10 @@ def _yaml_documents(text: str, source: str) -> Iterator[Document]:
 
 
 def _prepare(node: yaml.Node, sizes: dict[int, float]) -> float:
-    """Make it mean what it does to Kubernetes, and return how many values it stands for."""
+    """Retag a node to parse as in Kubernetes, and count its values with aliases expanded."""
     if id(node) in sizes:
         return sizes[id(node)]
-    sizes[id(node)] = math.inf  # If it holds itself.
+    sizes[id(node)] = math.inf  # A node that contains itself is infinitely large.
     children: list[yaml.Node] = []
     if isinstance(node, yaml.MappingNode):
         _prepare_keys([key for key, _ in node.value])

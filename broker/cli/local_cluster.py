@@ -74,7 +74,7 @@ class LocalNode:
         )
 
     def reap(self) -> str | None:
-        """If the process has ended since the last call: how."""
+        """Describe how the process ended, if it has ended since the last call."""
         if self.process is None or (status := self.process.poll()) is None:
             return None
         self.process = None
@@ -82,9 +82,9 @@ class LocalNode:
             return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
         if status == 0:
             return f"{self.name} stopped"
-        return f"{self.name} failed: {self._last_words()} (see {self.log_path})"
+        return f"{self.name} failed: {self._last_log_line()} (see {self.log_path})"
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         with self.log_path.open("rb") as log:
             log.seek(max(self._log_start, self.log_path.stat().st_size - 4096))
             last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -92,6 +92,8 @@ class LocalNode:
 
 
 class LocalCluster:
+    """Starts the nodes of `leveret dev`, watches them, and restarts or stops them."""
+
     def __init__(self, size: int, directory: Path, bind: str) -> None:
         self._names = [f"n{number}" for number in range(1, size + 1)]
         self._directory = directory
@@ -165,7 +167,8 @@ class LocalCluster:
             "amqp_port": str(defaults.amqp_port + offset),
             "stream_port": str(defaults.stream_port + offset),
             "http_port": str(defaults.http_port + offset),
-            "amqps_port": str(defaults.amqps_port - offset),  # Upwards are the plain ones.
+            # Counting up would collide with the plain ports.
+            "amqps_port": str(defaults.amqps_port - offset),
             "stream_tls_port": str(defaults.stream_tls_port - offset),
             "https_port": str(defaults.https_port - offset),
             "cluster_port": str(defaults.cluster_port + offset),

@@ -1,6 +1,6 @@
 """Turns the manifests of RabbitMQ's topology operator into entries of a definitions file.
 
-Only their form is checked here. Whether they make sense is for the cluster to say.
+Only their structure is checked here. The cluster validates their content.
 """
 
 from collections.abc import Iterator
@@ -21,20 +21,26 @@ _OPERATOR_FIELDS = ("rabbitmqClusterReference", "deletionPolicy", "deleteIfEmpty
 Name = Annotated[str, Meta(min_length=1)]
 
 
-class Entry(NamedTuple):
+class DefinitionEntry(NamedTuple):
+    """One item of a definitions file, with its section and its location in the user's input."""
+
     section: str
     origin: str
     content: Any
 
 
-class Spec(Struct, rename="camel", kw_only=True):
+class ManifestSpec(Struct, rename="camel", kw_only=True):
+    """The base of all manifest specs. It converts a spec to a definitions entry."""
+
     section: ClassVar[str]
 
     def entry(self) -> Json:
         return msgspec.structs.asdict(self)
 
 
-class Vhost(Spec, kw_only=True):
+class Vhost(ManifestSpec, kw_only=True):
+    """The spec of a Vhost manifest."""
+
     section = "vhosts"
     name: Name
     tags: list[str] | None = None
@@ -49,11 +55,15 @@ class Vhost(Spec, kw_only=True):
         return super().entry() | {"limits": limits}
 
 
-class InVhost(Spec, kw_only=True):
+class VhostScopedSpec(ManifestSpec, kw_only=True):
+    """The base of the specs whose resource belongs to a vhost."""
+
     vhost: str = ""
 
 
-class Exchange(InVhost, kw_only=True):
+class Exchange(VhostScopedSpec, kw_only=True):
+    """The spec of an Exchange manifest."""
+
     section = "exchanges"
     name: Name
     type: str = "direct"
@@ -62,7 +72,9 @@ class Exchange(InVhost, kw_only=True):
     arguments: Json = {}
 
 
-class Queue(InVhost, kw_only=True):
+class Queue(VhostScopedSpec, kw_only=True):
+    """The spec of a Queue manifest."""
+
     section = "queues"
     name: Name
     type: str = ""
@@ -78,7 +90,9 @@ class Queue(InVhost, kw_only=True):
         return super().entry() | {"durable": durable}
 
 
-class Binding(InVhost, kw_only=True):
+class Binding(VhostScopedSpec, kw_only=True):
+    """The spec of a Binding manifest."""
+
     section = "bindings"
     source: Name
     destination: Name
@@ -87,7 +101,9 @@ class Binding(InVhost, kw_only=True):
     arguments: Json = {}
 
 
-class Policy(InVhost, kw_only=True):
+class Policy(VhostScopedSpec, kw_only=True):
+    """The spec of a Policy manifest."""
+
     section = "policies"
     name: Name
     pattern: str
@@ -100,6 +116,8 @@ class Policy(InVhost, kw_only=True):
 
 
 class OperatorPolicy(Policy):
+    """The spec of an OperatorPolicy manifest, which is imported as a parameter."""
+
     section = "parameters"
 
     def entry(self) -> Json:
@@ -107,13 +125,13 @@ class OperatorPolicy(Policy):
         return place | {"value": super().entry()}
 
 
-KINDS: dict[str, type[Spec]] = {
+KINDS: dict[str, type[ManifestSpec]] = {
     kind.__name__: kind for kind in (Vhost, Exchange, Queue, Binding, Policy, OperatorPolicy)
 }
 
 
-def entries(manifest: object, place: str, default_vhost: str) -> Iterator[Entry]:
-    """Of one manifest, or of a List of them as `kubectl get` prints it."""
+def entries(manifest: object, place: str, default_vhost: str) -> Iterator[DefinitionEntry]:
+    """Yield the entries of one manifest, or of a List of them as `kubectl get` prints it."""
     if not isinstance(manifest, dict):
         raise FatalError(f"{place}: expected a manifest, with apiVersion, kind and spec")
     if isinstance(items := manifest.get("items"), list):
@@ -123,9 +141,9 @@ def entries(manifest: object, place: str, default_vhost: str) -> Iterator[Entry]
     origin = f"{place} ({_title(manifest)})"
     try:
         spec = _spec(manifest)
-        if isinstance(spec, InVhost):
+        if isinstance(spec, VhostScopedSpec):
             spec.vhost = spec.vhost or default_vhost
-        yield Entry(spec.section, origin, spec.entry())
+        yield DefinitionEntry(spec.section, origin, spec.entry())
     except msgspec.ValidationError as error:
         message = str(error).replace("`$", "`spec")
         advice = "; put it in quotes" if message.startswith("Expected `str") else ""
@@ -138,7 +156,7 @@ def _title(manifest: Json) -> str:
     return f"{manifest.get('kind', 'manifest')!s:.80}" + (f" {names[0]!r:.80}" if names else "")
 
 
-def _spec(manifest: Json) -> Spec:
+def _spec(manifest: Json) -> ManifestSpec:
     kind = KINDS.get(str(manifest.get("kind")))
     if kind is None:
         raise msgspec.ValidationError(f"kind must be one of {', '.join(KINDS)}")
@@ -147,12 +165,14 @@ def _spec(manifest: Json) -> Spec:
     if not isinstance(spec := manifest.get("spec"), dict):
         raise msgspec.ValidationError("spec is missing, or its fields are not indented below it")
     fields = [*kind.__struct_encode_fields__, *_OPERATOR_FIELDS]
-    _refuse_strangers(spec, fields, "spec")
-    _refuse_strangers(manifest, ["apiVersion", "kind", "metadata", "spec", "status"], "a manifest")
+    _refuse_unknown_fields(spec, fields, "spec")
+    _refuse_unknown_fields(
+        manifest, ["apiVersion", "kind", "metadata", "spec", "status"], "a manifest"
+    )
     return msgspec.convert({key: value for key, value in spec.items() if value is not None}, kind)
 
 
-def _refuse_strangers(table: Json, fields: list[str], what: str) -> None:
+def _refuse_unknown_fields(table: Json, fields: list[str], what: str) -> None:
     for key in table:
         if key not in fields:
             close = get_close_matches(key, fields, n=1)

@@ -1,4 +1,4 @@
-"""What `ctl` and `apply` print. It is escaped here, so no name can steer a terminal."""
+"""The output of `ctl` and `apply`. It is escaped here, so no name can control a terminal."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ FORMATTERS = ("table", "pretty_table", "json", "csv")
 
 
 class Output:
-    """Results go to standard output, and remarks and progress to standard error."""
+    """Prints results to standard output, and remarks and progress to standard error."""
 
     def __init__(self, formatter: str, is_quiet: bool, has_headers: bool) -> None:
         self._formatter, self._is_quiet, self._has_headers = formatter, is_quiet, has_headers

@@ -1,4 +1,4 @@
-"""`leveret plan`: the disk that a stream can need."""
+"""`leveret plan`: estimate the disk space that a stream can need."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""What the commands that talk to a node share: their options, and the means to act."""
+"""The options and the API client that all commands which talk to a node share."""
 
 import os
 import time
@@ -17,7 +17,10 @@ _SLOWEST_POLL_S = 1.0
 
 
 def common_options(hidden: bool = False) -> list[click.Parameter]:
-    """They may stand before or after a verb, so they gather in the context."""
+    """Build the shared options.
+
+    They may come before or after a verb, so their values are collected in the context.
+    """
 
     def option(*names: str, **details: Any) -> click.Option:
         return click.Option(names, expose_value=False, callback=_keep, hidden=hidden, **details)
@@ -43,7 +46,7 @@ def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
 
 
 class Remote:
-    """One run of a command against a cluster."""
+    """Gives a command its API client, its output and the values of the shared options."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
@@ -59,7 +62,8 @@ class Remote:
         self.vhost: str = given.get("vhost", "/")
         self.named_node: str | None = given.get("node")
         if self.named_node is not None:
-            self.find_node(self.named_node)  # Whoever names a stranger means another cluster.
+            # An unknown node suggests that the URL is another cluster's.
+            self.find_node(self.named_node)
 
     def node(self) -> str:
         """The name of the node that the command is about."""
@@ -92,7 +96,7 @@ class Remote:
 
 
 class RemoteCommand(click.Command):
-    """Its function gets a Remote as the first argument."""
+    """A click command that passes a `Remote` to its function as the first argument."""
 
     def invoke(self, ctx: click.Context) -> Any:
         assert self.callback is not None

@@ -60,7 +60,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     given = {key: value for key, value in flags.items() if value is not None}
     loaded = settings.load(given, os.environ, config)
 
-    gc.disable()  # Importing makes next to no garbage, and looking for it takes a tenth longer.
+    gc.disable()  # Imports make almost no garbage, and collecting would slow them by a tenth.
     from broker.node import logs, process
 
     logs.configure(loaded.log_level)

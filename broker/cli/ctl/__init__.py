@@ -18,8 +18,8 @@ from broker.cli.ctl import (
 )
 from broker.cli.remote import common_options
 
-SUBJECTS = [
-    module.subject
+SECTIONS = [
+    module.section
     for module in (
         topology,
         messages,
@@ -34,7 +34,7 @@ SUBJECTS = [
     )
 ]
 
-_ELSEWHERE = {
+_ADVICE_FOR_MISSING_VERBS = {
     "join_cluster": "start an empty node with `leveret serve --join HOST:PORT`",
     "reset": "stop the node, run forget_cluster_node, and move its data directory aside",
     "force_boot": "nodes start in any order; if a majority is gone, see `leveret recover --help`",
@@ -45,29 +45,33 @@ _ELSEWHERE = {
 }
 
 
-class _Verbs(click.Group):
+class _CtlGroup(click.Group):
+    """Looks up `ctl` verbs, suggests one for an unknown name, and groups them in the help."""
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = cmd_name.replace("-", "_")
         if name in self.commands or ctx.resilient_parsing:
             return self.commands.get(name)
         close = get_close_matches(name, self.commands, n=1)
-        advice = _ELSEWHERE.get(name) or (f"did you mean {close[0]}?" if close else "")
+        advice = _ADVICE_FOR_MISSING_VERBS.get(name) or (
+            f"did you mean {close[0]}?" if close else ""
+        )
         problem = f"there is no verb '{cmd_name}'"
         raise click.UsageError(f"{problem}; {advice}" if advice else problem, ctx)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for subject in SUBJECTS:
-            with formatter.section(subject.title):
-                verbs = subject.verbs.items()
+        for section in SECTIONS:
+            with formatter.section(section.title):
+                verbs = section.verbs.items()
                 formatter.write_dl(
                     [(name, verb.get_short_help_str(90)) for name, verb in verbs], 36
                 )
 
 
 @click.group(
-    cls=_Verbs,
+    cls=_CtlGroup,
     params=common_options(),
-    commands={name: verb for subject in SUBJECTS for name, verb in subject.verbs.items()},
+    commands={name: verb for section in SECTIONS for name, verb in section.verbs.items()},
     invoke_without_command=True,
     subcommand_metavar="VERB [ARGUMENTS]...",
 )

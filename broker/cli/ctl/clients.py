@@ -3,13 +3,13 @@
 import click
 
 from broker.cli.api import RefusalError, path
-from broker.cli.ctl.verbs import Columns, Subject
+from broker.cli.ctl.verbs import Columns, VerbSection
 from broker.cli.output import count
 from broker.cli.remote import Remote
 
-subject = Subject("Clients")
+section = VerbSection("Clients")
 
-subject.listing(
+section.listing(
     "list_connections",
     "List connections, on all nodes.",
     "connections",
@@ -19,7 +19,7 @@ subject.listing(
         {"pid": "name"},
     ),
 )
-subject.listing(
+section.listing(
     "list_channels",
     "List channels, on all nodes.",
     "channels",
@@ -29,7 +29,7 @@ subject.listing(
         {"pid": "name", "connection": "connection_details.name"},
     ),
 )
-subject.listing(
+section.listing(
     "list_consumers",
     "List a vhost's consumers.",
     "consumers/{}",
@@ -43,7 +43,7 @@ subject.listing(
         },
     ),
 )
-subject.listing(
+section.listing(
     "list_stream_consumers",
     "List a vhost's stream consumers, with their positions.",
     "stream/consumers/{}",
@@ -53,13 +53,13 @@ subject.listing(
         {"stream": "queue.name", "messages_consumed": "consumed"},
     ),
 )
-subject.listing(
+section.listing(
     "list_stream_connections",
     "List a vhost's connections in the stream protocol.",
     "stream/connections/{}",
     Columns("name user state", "node ssl timeout frame_max client_properties connected_at"),
 )
-subject.listing(
+section.listing(
     "list_stream_publishers",
     "List a vhost's publishers in the stream protocol.",
     "stream/publishers/{}",
@@ -87,13 +87,13 @@ def _close_each(remote: Remote, names: list[str], explanation: str) -> None:
             try:
                 _close(remote, name, explanation)
             except RefusalError as error:
-                if error.status != 404:  # Which means that it has left by itself.
+                if error.status != 404:  # A 404 means that the connection has already closed.
                     raise
             show(done)
     remote.out.done(f"Closed {count(len(names), 'connection')}.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 @click.argument("explanation")
 def close_connection(remote: Remote, name: str, explanation: str) -> None:
@@ -102,7 +102,7 @@ def close_connection(remote: Remote, name: str, explanation: str) -> None:
     remote.out.done(f"Closed connection '{name}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("explanation")
 @click.option("--global", "everywhere", is_flag=True, help="Whatever their vhost.")
 @click.option("--limit", type=click.IntRange(0), default=0, help="At most so many. 0: all.")
@@ -117,7 +117,7 @@ def close_all_connections(remote: Remote, explanation: str, everywhere: bool, li
     _close_each(remote, names[: limit or None], explanation)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("explanation")
 def close_all_user_connections(remote: Remote, user: str, explanation: str) -> None:

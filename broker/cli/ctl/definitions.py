@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 
 from broker.cli.api import path
-from broker.cli.ctl.verbs import Subject
+from broker.cli.ctl.verbs import VerbSection
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 
-subject = Subject("Definitions")
+section = VerbSection("Definitions")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("file", metavar="FILE|-")
 def export_definitions(remote: Remote, file: str) -> None:
     """Save users, vhosts, policies and topology; with --vhost, one vhost's."""
@@ -31,7 +31,7 @@ def export_definitions(remote: Remote, file: str) -> None:
 
 
 def _save_privately(target: Path, text: str) -> None:
-    """Only its owner may read the password hashes, and a failure leaves the last export whole."""
+    """Write the file atomically and readable only by its owner, since it holds password hashes."""
     import tempfile  # Slow to import, and no other verb needs it.
 
     if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
@@ -49,7 +49,7 @@ def _save_privately(target: Path, text: str) -> None:
         Path(partial).unlink(missing_ok=True)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("file", metavar="[FILE]", default="-")
 def import_definitions(remote: Remote, file: str) -> None:
     """Declare what FILE or standard input holds, as `leveret apply` does."""

@@ -1,16 +1,16 @@
-"""Verbs that check on a node, or wait for it. They say "no" with the exit status."""
+"""Verbs that check a node's health, or wait for it. A failed check sets the exit status."""
 
 from collections.abc import Callable
 
 import click
 
 from broker.cli.api import RefusalError, UnreachableError
-from broker.cli.ctl.verbs import Subject
+from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 
-subject = Subject("Health")
+section = VerbSection("Health")
 
 _NAMED_AT_MOST = 20
 _READY = "ready-to-serve-clients"
@@ -35,7 +35,7 @@ def _check(remote: Remote, check: str) -> None:
 
 
 def _declare_check(name: str, check: str, verdict: str) -> None:
-    @subject.verb(name, f"Check that {verdict}.")
+    @section.verb(name, f"Check that {verdict}.")
     def run(remote: Remote) -> None:
         _check(remote, check)
         remote.out.done(f"OK: {verdict}.")
@@ -47,14 +47,14 @@ _declare_check("check_local_alarms", "local-alarms", "this node has no alarm")
 _declare_check("check_if_node_is_quorum_critical", _QUORUM_CRITICAL, "no quorum needs this node")
 
 
-@subject.verb()
+@section.verb()
 def ping(remote: Remote) -> None:
     """Check that the node answers and accepts the login."""
     remote.out.done(f"OK: {remote.api.address} knows '{remote.api.get('whoami')['name']}'.")
 
 
 def _await(remote: Remote, what: str, check: Callable[[], None]) -> None:
-    """Repeat it while the node is away or says "not now". Other errors do not pass by waiting."""
+    """Repeat the check while the node is unreachable or answers 503. Other errors are raised."""
     told = ""
     for _ in remote.polls(what):
         try:
@@ -67,14 +67,14 @@ def _await(remote: Remote, what: str, check: Callable[[], None]) -> None:
                 remote.out.remark(f"Waiting: {(told := str(error))}")
 
 
-@subject.verb()
+@section.verb()
 def await_startup(remote: Remote) -> None:
     """Wait until the node serves clients."""
     _await(remote, "the node to serve clients", lambda: _check(remote, _READY))
     remote.out.done("The node serves clients.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("wanted", metavar="COUNT", type=click.IntRange(1))
 def await_online_nodes(remote: Remote, wanted: int) -> None:
     """Wait until COUNT nodes are running."""
@@ -87,7 +87,7 @@ def await_online_nodes(remote: Remote, wanted: int) -> None:
     remote.out.done(f"At least {count(wanted, 'node')} running.")
 
 
-@subject.verb()
+@section.verb()
 def await_online_quorum_plus_one(remote: Remote) -> None:
     """Wait until the node can stop without costing a quorum."""
     _await(remote, "every quorum to have a spare voter", lambda: _check(remote, _QUORUM_CRITICAL))

@@ -3,17 +3,17 @@
 import click
 
 from broker.cli.api import path
-from broker.cli.ctl.verbs import Subject
+from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 
-subject = Subject("Messages")
+section = VerbSection("Messages")
 
 _MOVE_BATCH = 1000
 
 
-@subject.verb()
+@section.verb()
 @click.argument("queue")
 @click.argument("position", type=click.IntRange(1), default=1)
 def peek(remote: Remote, queue: str, position: int) -> None:
@@ -26,7 +26,7 @@ def peek(remote: Remote, queue: str, position: int) -> None:
     remote.out.record(found[0])
 
 
-@subject.verb()
+@section.verb()
 @click.argument("source")
 @click.argument("destination")
 @click.option("--count", "limit", type=click.IntRange(1), help="Default: all that are ready now.")

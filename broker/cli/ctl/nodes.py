@@ -4,11 +4,11 @@ import click
 
 from broker.cli.api import Json, RefusalError, UnreachableError, path
 from broker.cli.ctl.replicas import replicated_queues
-from broker.cli.ctl.verbs import Columns, Subject
+from broker.cli.ctl.verbs import Columns, VerbSection
 from broker.cli.output import count
 from broker.cli.remote import Remote
 
-subject = Subject("Cluster")
+section = VerbSection("Cluster")
 
 _NODE_COLUMNS = ("name", "state", "zone", "role", "leaders", "replicas", "alarms", "cannot_reach")
 _ALARMS = {
@@ -33,7 +33,7 @@ def _summary(node: Json) -> Json:
     }
 
 
-@subject.verb()
+@section.verb()
 def cluster_status(remote: Remote) -> None:
     """Show the nodes, their alarms, and who cannot reach whom."""
     name, nodes = remote.api.get("cluster-name")["name"], remote.api.get("nodes")
@@ -52,7 +52,7 @@ def cluster_status(remote: Remote) -> None:
         remote.out.remark(f"In a partition: {handling['mode']} ({handling['reason']}).")
 
 
-@subject.verb()
+@section.verb()
 def status(remote: Remote) -> None:
     """Show a node's version, listeners, memory and disk."""
     overview = remote.api.get("overview")
@@ -69,7 +69,7 @@ def status(remote: Remote) -> None:
     )
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 def set_cluster_name(remote: Remote, name: str) -> None:
     """Name the cluster."""
@@ -78,11 +78,11 @@ def set_cluster_name(remote: Remote, name: str) -> None:
 
 
 def _can_hand_over(queue: Json, node: str, serving: set[str]) -> bool:
-    heirs = (serving - {node}).intersection(queue["voters"], queue["online"])
-    return queue["leader"] == node and bool(heirs)
+    candidates = (serving - {node}).intersection(queue["voters"], queue["online"])
+    return queue["leader"] == node and bool(candidates)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name", metavar="[NODE]", required=False)
 @click.option("--force", is_flag=True, help="Even if stopping it would cost a quorum.")
 def drain(remote: Remote, name: str | None, force: bool) -> None:
@@ -98,7 +98,7 @@ def drain(remote: Remote, name: str | None, force: bool) -> None:
     remote.out.done(f"Drained '{node}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name", metavar="[NODE]", required=False)
 def revive(remote: Remote, name: str | None) -> None:
     """Let a drained node serve again."""
@@ -107,7 +107,7 @@ def revive(remote: Remote, name: str | None) -> None:
     remote.out.done(f"Revived '{node}'. `leveret ctl rebalance` gives it leaders again.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name", metavar="NODE")
 @click.option("--force", is_flag=True, help="Even if queues are then left without a quorum.")
 @click.option("--no-wait", is_flag=True, help="Do not wait for a running node to leave.")
@@ -120,7 +120,7 @@ def forget_cluster_node(remote: Remote, name: str, force: bool, no_wait: bool) -
         return
 
     def steps_left() -> int:
-        """Its replicas, and then the node itself."""
+        """Count one step for each of the node's replicas, and one for the node itself."""
         nodes = remote.api.get("nodes")
         return sum(each.get("replicas", 0) + 1 for each in nodes if each["name"] == name)
 
@@ -134,14 +134,14 @@ def forget_cluster_node(remote: Remote, name: str, force: bool, no_wait: bool) -
         remote.out.done(f"Forgot '{name}'.")
 
 
-@subject.verb()
+@section.verb()
 def finalize_upgrade(remote: Remote) -> None:
     """End --hold-upgrade. After this, no node can return to the old release."""
     remote.api.call("POST", "upgrade/finalize")
     remote.out.done("The upgrade is final.")
 
 
-subject.listing(
+section.listing(
     "list_feature_flags",
     "List RabbitMQ's feature flags, which are all on.",
     "feature-flags",
@@ -149,7 +149,7 @@ subject.listing(
 )
 
 
-@subject.verb()
+@section.verb()
 @click.argument("flag")
 def enable_feature_flag(remote: Remote, flag: str) -> None:
     """Change nothing, for the sake of upgrade scripts."""

@@ -3,14 +3,14 @@
 import click
 
 from broker.cli.api import path
-from broker.cli.ctl.verbs import Columns, Subject, parse_json, parse_object
+from broker.cli.ctl.verbs import Columns, VerbSection, parse_json, parse_object
 from broker.cli.remote import Remote
 
-subject = Subject("Policies and parameters")
+section = VerbSection("Policies and parameters")
 
 
 def _declare_verbs(noun: str, plural: str, route: str) -> None:
-    @subject.verb(f"set_{noun}".replace(" ", "_"), f"Create or replace the {noun} NAME.")
+    @section.verb(f"set_{noun}".replace(" ", "_"), f"Create or replace the {noun} NAME.")
     @click.argument("name")
     @click.argument("pattern")
     @click.argument("definition")
@@ -35,7 +35,7 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
         remote.api.call("PUT", path(route + "/{}/{}", remote.vhost, name), policy)
         remote.out.done(f"Set {noun} '{name}' in vhost '{remote.vhost}'.")
 
-    @subject.verb(f"clear_{noun}".replace(" ", "_"), f"Delete the {noun} NAME.")
+    @section.verb(f"clear_{noun}".replace(" ", "_"), f"Delete the {noun} NAME.")
     @click.argument("name")
     def clear_policy(remote: Remote, name: str) -> None:
         remote.api.call("DELETE", path(route + "/{}/{}", remote.vhost, name))
@@ -43,14 +43,14 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
 
     columns = Columns("vhost name pattern apply-to definition priority")
     name = f"list_{plural}".replace(" ", "_")
-    subject.listing(name, f"List a vhost's {plural}.", route + "/{}", columns)
+    section.listing(name, f"List a vhost's {plural}.", route + "/{}", columns)
 
 
 _declare_verbs("policy", "policies", "policies")
 _declare_verbs("operator policy", "operator policies", "operator-policies")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 @click.argument("value")
 def set_global_parameter(remote: Remote, name: str, value: str) -> None:
@@ -60,7 +60,7 @@ def set_global_parameter(remote: Remote, name: str, value: str) -> None:
     remote.out.done(f"Set global parameter '{name}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 def clear_global_parameter(remote: Remote, name: str) -> None:
     """Delete such a value."""
@@ -68,6 +68,6 @@ def clear_global_parameter(remote: Remote, name: str) -> None:
     remote.out.done(f"Cleared global parameter '{name}'.")
 
 
-subject.listing(
+section.listing(
     "list_global_parameters", "List such values.", "global-parameters", Columns("name value")
 )

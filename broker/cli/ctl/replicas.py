@@ -7,12 +7,12 @@ from collections.abc import Callable
 import click
 
 from broker.cli.api import Json, RefusalError, path
-from broker.cli.ctl.verbs import Subject
+from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 
-subject = Subject("Replicas")
+section = VerbSection("Replicas")
 
 _FIELDS = "vhost,name,type,leader,members,voters,online,replica_lag"
 _REPLICA_COLUMNS = "node state membership term last_index commit_index snapshot_index lag"
@@ -21,7 +21,9 @@ _CAUGHT_UP_LAG = 100  # A busy queue's followers are always a few entries behind
 _STEADY_POLLS = 3
 
 
-class _Pattern(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+class _RegexParameter(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Parses a command-line value as a regular expression."""
+
     name = "pattern"
 
     def convert(
@@ -42,12 +44,12 @@ _membership = click.option(
 _no_wait = click.option("--no-wait", is_flag=True, help="Do not wait for the copying.")
 _errors_only = click.option("--errors-only", is_flag=True, help="List only refused queues.")
 _streams = click.option("--streams", is_flag=True, help="Streams too.")
-_vhost_pattern = click.option("--vhost-pattern", type=_Pattern(), default=".*")
-_queue_pattern = click.option("--queue-pattern", type=_Pattern(), default=".*")
+_vhost_pattern = click.option("--vhost-pattern", type=_RegexParameter(), default=".*")
+_queue_pattern = click.option("--queue-pattern", type=_RegexParameter(), default=".*")
 
 
 def replicated_queues(remote: Remote) -> list[Json]:
-    """Of all vhosts, with where their replicas are."""
+    """Return the replicated queues of all vhosts, with the nodes of their replicas."""
     queues = remote.api.get("queues", columns=_FIELDS)
     return [queue for queue in queues if queue["type"] != "classic" or len(queue["members"]) > 1]
 
@@ -65,7 +67,7 @@ def _route(queue: Json, action: str) -> str:
 def _await_all(
     remote: Remote, label: str, queues: list[Json], is_done: Callable[[Json], bool]
 ) -> None:
-    """A queue that is deleted meanwhile counts as done."""
+    """Wait until `is_done` holds for every queue. A queue that is deleted counts as done."""
     names = {(queue["vhost"], queue["name"]) for queue in queues}
     narrowed = {"name": queues[0]["name"]} if len(queues) == 1 else {}
 
@@ -98,7 +100,7 @@ def _await_removed(remote: Remote, queues: list[Json], node: str) -> None:
 # One queue
 
 
-@subject.verb()
+@section.verb()
 @click.argument("queue")
 def quorum_status(remote: Remote, queue: str) -> None:
     """Show how far each replica of a queue is."""
@@ -106,7 +108,7 @@ def quorum_status(remote: Remote, queue: str) -> None:
     remote.out.table(replicas, _REPLICA_COLUMNS.split())
 
 
-@subject.verb()
+@section.verb()
 @click.argument("stream")
 def stream_status(remote: Remote, stream: str) -> None:
     """Show a stream's offsets and size, and how far each replica is."""
@@ -124,7 +126,7 @@ def stream_status(remote: Remote, stream: str) -> None:
 
 
 def _declare_member_verbs(noun: str, holder: str) -> None:
-    @subject.verb(f"add_{noun}", f"Give a {holder} a replica on NODE, or change whether it votes.")
+    @section.verb(f"add_{noun}", f"Give a {holder} a replica on NODE, or change whether it votes.")
     @click.argument("queue")
     @click.argument("target", metavar="NODE")
     @_membership
@@ -137,7 +139,7 @@ def _declare_member_verbs(noun: str, holder: str) -> None:
             _await_added(remote, [found], node, membership)
         remote.out.done(f"Added a replica of '{queue}' on '{target}'.")
 
-    @subject.verb(f"delete_{noun}", f"Remove a {holder}'s replica from NODE.")
+    @section.verb(f"delete_{noun}", f"Remove a {holder}'s replica from NODE.")
     @click.argument("queue")
     @click.argument("target", metavar="NODE")
     @_no_wait
@@ -159,7 +161,7 @@ _declare_member_verbs("replica", "stream")
 def _change_each(
     remote: Remote, queues: list[Json], method: str, action: str, body: Json
 ) -> list[Json]:
-    """Gives each a result, and returns those that agreed. A refusal holds up no other queue."""
+    """Send the request for each queue, note its result, and return those that succeeded."""
     with remote.out.progress("Asking the queues", len(queues)) as show:
         for done, queue in enumerate(queues, 1):
             try:
@@ -183,7 +185,7 @@ def _of_type(remote: Remote, streams: bool) -> list[Json]:
     return [queue for queue in replicated_queues(remote) if queue["type"] in kinds]
 
 
-@subject.verb()
+@section.verb()
 @click.argument("target", metavar="NODE")
 @click.argument("selector", type=click.Choice(["all", "even"]))
 @_vhost_pattern
@@ -216,7 +218,7 @@ def grow(
     _report(remote, queues, flags["errors_only"])
 
 
-@subject.verb()
+@section.verb()
 @click.argument("target", metavar="NODE")
 @_streams
 @_errors_only
@@ -231,7 +233,7 @@ def shrink(remote: Remote, target: str, streams: bool, errors_only: bool, no_wai
     _report(remote, queues, errors_only)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("kind", type=click.Choice(["all", "quorum", "stream", "classic"]), default="all")
 @click.option("--vhost-pattern", metavar="PATTERN", default=".*")
 @click.option("--queue-pattern", metavar="PATTERN", default=".*")

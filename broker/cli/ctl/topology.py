@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from broker.cli.api import path
-from broker.cli.ctl.verbs import Columns, Subject
+from broker.cli.ctl.verbs import Columns, VerbSection
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 from broker.node.sizes import parse_size
 
-subject = Subject("Queues and exchanges")
+section = VerbSection("Queues and exchanges")
 
 DEFAULT_PARTITIONS = 3
 _ISO_DURATION = re.compile(r"P(?=.*\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)S)?)?")
@@ -28,7 +28,7 @@ _QUEUE_COLUMNS = Columns(
 )
 
 
-@subject.verb(epilog=_QUEUE_COLUMNS.describe())
+@section.verb(epilog=_QUEUE_COLUMNS.describe())
 @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
 @click.option("--online", is_flag=True, help="Those that have a leader.")
 @click.option("--offline", is_flag=True, help="Those that have none.")
@@ -47,7 +47,7 @@ def list_queues(
     _QUEUE_COLUMNS.show(remote, queues, chosen)
 
 
-subject.listing(
+section.listing(
     "list_exchanges",
     "List a vhost's exchanges.",
     "exchanges/{}",
@@ -64,7 +64,7 @@ _BINDING_COLUMNS = Columns(
 )
 
 
-@subject.verb(epilog=_BINDING_COLUMNS.describe())
+@section.verb(epilog=_BINDING_COLUMNS.describe())
 @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
 def list_bindings(remote: Remote, chosen: tuple[str, ...]) -> None:
     """List a vhost's bindings."""
@@ -74,7 +74,7 @@ def list_bindings(remote: Remote, chosen: tuple[str, ...]) -> None:
     )
 
 
-@subject.verb()
+@section.verb()
 @click.argument("queue")
 def purge_queue(remote: Remote, queue: str) -> None:
     """Remove a queue's ready messages."""
@@ -82,7 +82,7 @@ def purge_queue(remote: Remote, queue: str) -> None:
     remote.out.done(f"Purged queue '{queue}' in vhost '{remote.vhost}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("queue")
 @click.option("-e", "--if-empty", is_flag=True, help="Only if it has no messages.")
 @click.option("-u", "--if-unused", is_flag=True, help="Only if it has no consumers.")
@@ -94,7 +94,7 @@ def delete_queue(remote: Remote, queue: str, if_empty: bool, if_unused: bool) ->
     remote.out.done(f"Deleted queue '{queue}' in vhost '{remote.vhost}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 @click.option("--partitions", type=int, help="How many. Default: 3.")
 @click.option("--binding-keys", "--routing-keys", metavar="KEY,...", help="One partition for each.")
@@ -130,7 +130,7 @@ def _stream_argument(option: str, value: Any) -> tuple[str, Any]:
     return "x-" + name.replace("_", "-"), value
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name")
 def delete_super_stream(remote: Remote, name: str) -> None:
     """Delete a super stream, with its partitions and their messages."""

@@ -5,22 +5,25 @@ import sys
 import click
 
 from broker.cli.api import RefusalError, path
-from broker.cli.ctl.verbs import Columns, Subject, parse_object
+from broker.cli.ctl.verbs import Columns, VerbSection, parse_object
 from broker.cli.remote import Remote
 from broker.model.errors import FatalError
 from broker.textfiles import decode_text
 
-subject = Subject("Users and permissions")
+section = VerbSection("Users and permissions")
 
 _MAX_PASSWORD_BYTES = 1 << 16
 
-subject.listing(
+section.listing(
     "list_users", "List users.", "users", Columns("user tags", "limits", {"user": "name"})
 )
 
 
 def _password(given: str | None) -> str:
-    """Without an argument, which other users could list, it is asked for or read from a pipe."""
+    """Return the given password, or else prompt for it or read it from a pipe.
+
+    An argument is optional because other users can see it in the process list.
+    """
     if given is None and sys.stdin.isatty():
         given = click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
     elif given is None:
@@ -37,7 +40,7 @@ def _change(remote: Remote, user: str, **changes: object) -> None:
     remote.api.call("PUT", route, {"tags": current["tags"], **changes})
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("password", required=False)
 @click.option("--pre-hashed-password", is_flag=True, help="PASSWORD is a salted hash, in base64.")
@@ -56,7 +59,7 @@ def add_user(remote: Remote, user: str, password: str | None, pre_hashed_passwor
     remote.out.done(f"Added user '{user}'. It needs set_permissions before it can connect.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 def delete_user(remote: Remote, user: str) -> None:
     """Delete a user and its permissions."""
@@ -64,7 +67,7 @@ def delete_user(remote: Remote, user: str) -> None:
     remote.out.done(f"Deleted user '{user}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("password", required=False)
 def change_password(remote: Remote, user: str, password: str | None) -> None:
@@ -73,7 +76,7 @@ def change_password(remote: Remote, user: str, password: str | None) -> None:
     remote.out.done(f"Changed the password of '{user}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 def clear_password(remote: Remote, user: str) -> None:
     """Turn off a user's logins by password."""
@@ -81,7 +84,7 @@ def clear_password(remote: Remote, user: str) -> None:
     remote.out.done(f"Cleared the password of '{user}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("tags", nargs=-1)
 def set_user_tags(remote: Remote, user: str, tags: tuple[str, ...]) -> None:
@@ -99,7 +102,7 @@ def _grant(remote: Remote, vhosts: list[str], user: str, patterns: dict[str, str
     remote.out.done(f"Set the permissions of '{user}' in {', '.join(map(repr, vhosts))}.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("configure")
 @click.argument("write")
@@ -109,7 +112,7 @@ def set_permissions(remote: Remote, user: str, **patterns: str) -> None:
     _grant(remote, [remote.vhost], user, patterns)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("configure")
 @click.argument("write")
@@ -119,7 +122,7 @@ def set_permissions_globally(remote: Remote, user: str, **patterns: str) -> None
     _grant(remote, [vhost["name"] for vhost in remote.api.get("vhosts")], user, patterns)
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 def clear_permissions(remote: Remote, user: str) -> None:
     """Shut a user out of a vhost."""
@@ -127,7 +130,7 @@ def clear_permissions(remote: Remote, user: str) -> None:
     remote.out.done(f"Cleared the permissions of '{user}' in '{remote.vhost}'.")
 
 
-subject.listing(
+section.listing(
     "list_permissions",
     "List who may use a vhost.",
     "vhosts/{}/permissions",
@@ -135,7 +138,7 @@ subject.listing(
 )
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 def list_user_permissions(remote: Remote, user: str) -> None:
     """List the vhosts that a user may use."""
@@ -143,7 +146,7 @@ def list_user_permissions(remote: Remote, user: str) -> None:
     remote.out.table(permissions, ["vhost", "configure", "write", "read"])
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("exchange")
 @click.argument("write")
@@ -154,7 +157,7 @@ def set_topic_permissions(remote: Remote, user: str, **permission: str) -> None:
     remote.out.done(f"Set the topic permissions of '{user}' on '{permission['exchange']}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("exchange", required=False)
 def clear_topic_permissions(remote: Remote, user: str, exchange: str | None) -> None:
@@ -164,7 +167,7 @@ def clear_topic_permissions(remote: Remote, user: str, exchange: str | None) -> 
     remote.out.done(f"Cleared topic permissions of '{user}' in '{remote.vhost}'.")
 
 
-subject.listing(
+section.listing(
     "list_topic_permissions",
     "List a vhost's topic permissions.",
     "vhosts/{}/topic-permissions",
@@ -172,7 +175,7 @@ subject.listing(
 )
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 def list_user_topic_permissions(remote: Remote, user: str) -> None:
     """List a user's topic permissions."""
@@ -183,7 +186,7 @@ def list_user_topic_permissions(remote: Remote, user: str) -> None:
 # Limits
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("definition")
 def set_user_limits(remote: Remote, user: str, definition: str) -> None:
@@ -193,7 +196,7 @@ def set_user_limits(remote: Remote, user: str, definition: str) -> None:
     remote.out.done(f"Set the limits of '{user}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("user")
 @click.argument("limit", metavar="LIMIT|all")
 def clear_user_limits(remote: Remote, user: str, limit: str) -> None:
@@ -203,7 +206,7 @@ def clear_user_limits(remote: Remote, user: str, limit: str) -> None:
     remote.out.done(f"Cleared limits of '{user}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.option("--user", help="Only this user's.")
 @click.option("--global", is_flag=True, expose_value=False, help="Everyone's: the default.")
 def list_user_limits(remote: Remote, user: str | None) -> None:

@@ -14,8 +14,8 @@ from broker.model.errors import FatalError
 _EPILOG = "The options that all verbs share are in `leveret ctl --help`."
 
 
-class Subject:
-    """The verbs under one heading of the help."""
+class VerbSection:
+    """Collects the verbs that appear under one heading of the help."""
 
     def __init__(self, title: str) -> None:
         self.title = title
@@ -44,7 +44,10 @@ class Subject:
 
 
 class Columns:
-    """What a list can show. Any other field of the API works too, with dots for nested ones."""
+    """Selects and prints a listing's columns.
+
+    Any other field of the API works too, with dots for nested ones.
+    """
 
     def __init__(
         self, default: str, more: str = "", fields: Mapping[str, str] | None = None

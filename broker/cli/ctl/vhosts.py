@@ -5,12 +5,12 @@ from collections.abc import Callable
 import click
 
 from broker.cli.api import path
-from broker.cli.ctl.verbs import Columns, Subject, parse_object
+from broker.cli.ctl.verbs import Columns, VerbSection, parse_object
 from broker.cli.remote import Remote
 
-subject = Subject("Virtual hosts")
+section = VerbSection("Virtual hosts")
 
-subject.listing(
+section.listing(
     "list_vhosts",
     "List vhosts.",
     "vhosts",
@@ -34,7 +34,7 @@ def _put(remote: Remote, name: str, metadata: dict[str, str | None]) -> None:
     remote.api.call("PUT", path("vhosts/{}", name), given)
 
 
-@subject.verb()
+@section.verb()
 @_with_metadata
 def add_vhost(remote: Remote, name: str, **metadata: str | None) -> None:
     """Create a vhost, in which you get every permission."""
@@ -42,7 +42,7 @@ def add_vhost(remote: Remote, name: str, **metadata: str | None) -> None:
     remote.out.done(f"Added vhost '{name}'.")
 
 
-@subject.verb()
+@section.verb()
 @_with_metadata
 def update_vhost_metadata(remote: Remote, name: str, **metadata: str | None) -> None:
     """Change a vhost's description, tags or default queue type."""
@@ -51,7 +51,7 @@ def update_vhost_metadata(remote: Remote, name: str, **metadata: str | None) -> 
     remote.out.done(f"Updated vhost '{name}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.argument("name", metavar="VHOST")
 def delete_vhost(remote: Remote, name: str) -> None:
     """Delete a vhost and everything in it."""
@@ -67,7 +67,7 @@ def _replace_limits(remote: Remote, limits: dict[str, object]) -> None:
             remote.api.call("DELETE", path("vhost-limits/{}/{}", remote.vhost, limit))
 
 
-@subject.verb()
+@section.verb()
 @click.argument("definition")
 def set_vhost_limits(remote: Remote, definition: str) -> None:
     """Replace a vhost's max-connections and max-queues, given as JSON."""
@@ -75,14 +75,14 @@ def set_vhost_limits(remote: Remote, definition: str) -> None:
     remote.out.done(f"Set the limits of vhost '{remote.vhost}'.")
 
 
-@subject.verb()
+@section.verb()
 def clear_vhost_limits(remote: Remote) -> None:
     """Lift a vhost's limits."""
     _replace_limits(remote, {})
     remote.out.done(f"Cleared the limits of vhost '{remote.vhost}'.")
 
 
-@subject.verb()
+@section.verb()
 @click.option("--global", "everywhere", is_flag=True, help="Those of every vhost.")
 def list_vhost_limits(remote: Remote, everywhere: bool) -> None:
     """List a vhost's limits."""
