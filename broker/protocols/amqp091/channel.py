@@ -35,7 +35,7 @@ class ChannelOwner(Protocol):
     client: ClientInfo
     output: SocketOutput
     nursery: trio.Nursery
-    backlog_bytes: int  # Read from the socket, and waiting on any channel.
+    backlog_bytes: int  # Input that was read from the socket and waits on any channel.
 
     def guard(self, function: Callable[Parameters, None], /) -> Callable[Parameters, None]: ...
     def fail(self, error: AmqpError, cause: tuple[int, int]) -> None: ...
@@ -132,7 +132,7 @@ class Channel:
             return None
 
     async def _publish_after_check(self, batch: PublishFrames) -> None:
-        """One question to the metadata leader serves every publish that arrived before it."""
+        """Check the catalog once, for this batch and for the publishes already in the backlog."""
         arrived = len(self._backlog)
         self._check, self._check_holds_for = await self._publisher.check_catalog(), arrived
         self._publisher.try_publish(batch, self._check)
@@ -202,7 +202,7 @@ class Channel:
         self._confirms = confirms
 
     async def _serve(self, method: m.Method) -> None:
-        """The methods that wait for a queue or for the metadata."""
+        """Carry out a method that must wait for a queue or for the metadata."""
         if isinstance(method, topology_methods.Request):
             self._reply(method, await self._topology.serve(method))
             return
@@ -220,7 +220,7 @@ class Channel:
                     self._reply(method, m.TxCommitOk())
             case m.ChannelClose():
                 self._is_closing = True
-                await self._wind_down()
+                await self._drain_and_close()
                 self._connection.forget_channel(self.number)
                 self._reply(method, m.ChannelCloseOk())
             case m.ChannelOpen():
@@ -266,13 +266,13 @@ class Channel:
             self._connection.forget_channel(self.number)
 
     def abort(self) -> None:
-        """Give back its deliveries, and send nothing more."""
+        """Requeue the channel's deliveries, and send nothing more."""
         self._is_closing = True
         self._deliveries.release_all()
         if self._confirms:
             self._confirms.close()
 
-    async def _wind_down(self) -> None:
+    async def _drain_and_close(self) -> None:
         """Wait for the queues, so that the channel's publishes and requeues precede close-ok."""
         with trio.move_on_after(CLOSE_TIMEOUT_S):
             releases = self._deliveries.release_all()
@@ -285,4 +285,4 @@ class Channel:
         """Carry out what the client has sent, then close. The caller sets a deadline."""
         while self._is_busy:
             await self._idle.park()
-        await self._wind_down()
+        await self._drain_and_close()

@@ -13,7 +13,7 @@ from raft.scheduler import Job
 
 
 class ChannelOutput:
-    """Writes a channel's methods, deliveries and returns as frames. It is the core's sink."""
+    """Encodes the methods, deliveries and returns that a channel sends, and writes them out."""
 
     def __init__(
         self,
@@ -58,7 +58,8 @@ class ChannelOutput:
             self.send(m.BasicCancel(tag, no_wait=True))
 
     def on_timed_out(self, timeout_s: float) -> None:
-        if not self._client.supports("consumer_cancel_notify"):  # It would wait for ever, unaware.
+        # Such a client cannot be told of a cancel, and would wait for ever.
+        if not self._client.supports("consumer_cancel_notify"):
             detail = (
                 f"delivery acknowledgement on channel {self._channel} timed out. "
                 f"Timeout value used: {round(timeout_s * 1000)} ms"

@@ -37,7 +37,7 @@ class ConfirmTracker:
         return partial(self._resolve, tags)
 
     def _resolve(self, tags: ConfirmRange, accepted: int) -> None:
-        """The first `accepted` of its messages are safe, and the rest were refused."""
+        """Record that the first `accepted` messages were stored, and the rest refused."""
         tags.accepted = accepted
         if not self._resolved:
             self._output.scheduler.soon(self._flush_job)
@@ -48,7 +48,10 @@ class ConfirmTracker:
         self._is_closed = True
 
     def flush(self) -> None:
-        """Nacks go first, so that one ack can cover all that is left up to the oldest open tag."""
+        """Send the confirms that are ready.
+
+        Nacks go first, so that one multiple ack can cover the rest up to the oldest open tag.
+        """
         resolved, self._resolved = self._resolved, []
         if self._is_closed or not resolved:
             return

@@ -13,9 +13,10 @@ FRAME_OVERHEAD_BYTES: Final = FRAME_START.size + 1
 CONTENT_HEADER: Final = Struct(">HHQ")  # Class, weight, body size. The properties follow.
 BASIC_CLASS: Final = 60
 
-# A seam is the end of one frame and the type of the next, as one number with room for the channel.
-HEADER_SEAM: Final = FRAME_END << 24 | HEADER_FRAME << 16
-BODY_SEAM: Final = FRAME_END << 24 | BODY_FRAME << 16
+# A boundary is one frame's end marker and the next frame's type, packed into one 32-bit number. Its
+# low 16 bits are left for the channel.
+HEADER_BOUNDARY: Final = FRAME_END << 24 | HEADER_FRAME << 16
+BODY_BOUNDARY: Final = FRAME_END << 24 | BODY_FRAME << 16
 CLASS_AND_WEIGHT: Final = BASIC_CLASS << 16  # How every content header begins.
 
 

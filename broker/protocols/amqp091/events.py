@@ -22,7 +22,7 @@ class AckFrames(Struct):
 
 
 class MethodFrame(Struct):
-    """Any other method."""
+    """A decoded method that is neither a publish nor a single ack."""
 
     channel: int
     method: Method

@@ -13,15 +13,15 @@ from broker.formats.primitives import short_string
 from broker.model.message import Message
 from broker.protocols.amqp091.envelope import (
     BASIC_CLASS,
+    BODY_BOUNDARY,
     BODY_FRAME,
-    BODY_SEAM,
     CLASS_AND_WEIGHT,
     CONTENT_HEADER,
     FRAME_END,
     FRAME_OVERHEAD_BYTES,
     FRAME_START,
+    HEADER_BOUNDARY,
     HEADER_FRAME,
-    HEADER_SEAM,
     HEARTBEAT,
     METHOD_FRAME,
     frame,
@@ -42,7 +42,7 @@ _pack_confirm: Final = Struct(">BHIHHQ?B").pack
 _pack_get_ok: Final = Struct(">HHQ?").pack
 _pack_return: Final = Struct(">HHH").pack
 _pack_method_start: Final = Struct(">BHIHH").pack
-_pack_seam: Final = Struct(">II").pack  # With the size of the frame that it begins.
+_pack_boundary: Final = Struct(">II").pack  # A frame boundary, and the size of the next frame.
 _HEADER_BYTES: Final = CONTENT_HEADER.size
 
 
@@ -66,10 +66,10 @@ def deliver_frames(
     messages: Sequence[Message],
     frame_max: int,
 ) -> bytes:
-    """Deliver `messages` under consecutive tags, in as few calls and pieces as can be."""
+    """Encode `messages` as deliveries with consecutive tags. This is the hot path."""
     consumer = short_string(consumer_tag)
     flag = b"\x01" if redelivered else b"\x00"
-    header_seam, body_seam = HEADER_SEAM | channel, BODY_SEAM | channel
+    header_boundary, body_boundary = HEADER_BOUNDARY | channel, BODY_BOUNDARY | channel
     chunk_bytes = frame_max - FRAME_OVERHEAD_BYTES
     parts: list[bytes | memoryview] = []
     last_address = None
@@ -79,10 +79,10 @@ def deliver_frames(
             before_tag, pack_opening = _deliver_opening(channel, consumer, len(address))
         size, body_bytes = len(properties) + _HEADER_BYTES, len(body)
         opening = pack_opening(
-            before_tag, tag, after_tag, header_seam, size, CLASS_AND_WEIGHT, body_bytes
+            before_tag, tag, after_tag, header_boundary, size, CLASS_AND_WEIGHT, body_bytes
         )
         if 0 < body_bytes <= chunk_bytes:
-            parts += (opening, properties, _pack_seam(body_seam, body_bytes), body, b"\xce")
+            parts += (opening, properties, _pack_boundary(body_boundary, body_bytes), body, b"\xce")
         else:
             parts += (opening, properties, b"\xce", *_body_parts(channel, body, frame_max))
     return b"".join(parts)
@@ -92,7 +92,7 @@ def deliver_frames(
 def _deliver_opening(
     channel: int, consumer: bytes, address_bytes: int
 ) -> tuple[bytes, Callable[..., bytes]]:
-    """What precedes a delivery's tag, and a packer of all that precedes its properties."""
+    """Return the bytes before a delivery's tag, and a packer for all before its properties."""
     size = 4 + len(consumer) + 8 + 1 + address_bytes  # With ids, delivery tag and redelivered.
     start = _pack_method_start(METHOD_FRAME, channel, size, BASIC_CLASS, BasicDeliver.METHOD_ID)
     return start + consumer, Struct(f">{len(start + consumer)}sQ{1 + address_bytes}sIIIQ").pack

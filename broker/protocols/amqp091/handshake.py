@@ -1,4 +1,4 @@
-"""From the protocol header to connection.open-ok."""
+"""Opens a connection, from the protocol header to connection.open-ok."""
 
 from collections import deque
 from typing import TypeVar
@@ -51,7 +51,7 @@ class Handshake:
         self, broker: Broker, client: ClientInfo, output: SocketOutput, scanner: FrameScanner
     ) -> None:
         self.channel_max = 0
-        self.early_events: deque[Event] = deque()  # What came in behind connection.open.
+        self.early_events: deque[Event] = deque()  # Events that were read but not yet handled.
         self._broker, self._client, self._output, self._scanner = broker, client, output, scanner
         self._socket = client.socket
 

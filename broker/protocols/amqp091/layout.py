@@ -30,11 +30,13 @@ LongLong = Annotated[int, LONG_LONG]
 ShortText = Annotated[str, SHORT_TEXT]  # Unlike a plain `str`, it need not be UTF-8.
 LongText = Annotated[str, LONG_TEXT]
 
+TICKET: Final = [SHORT]  # A reserved field, left over from the access class of AMQP 0-8.
+
 _PLAIN_TYPES: Final[dict[object, FieldCodec]] = {bool: BIT, str: NAME, bytes: BINARY, Table: TABLE}
 
 
 class MethodLayout:
-    """The fields of one method, between the reserved ones that callers never see."""
+    """Encodes and decodes one method's fields, and hides its reserved fields from callers."""
 
     def __init__(
         self, cls: type[Struct], before: Sequence[FieldCodec], after: Sequence[FieldCodec]
@@ -85,6 +87,8 @@ class MethodLayout:
 
 
 class Method(Struct):
+    """The base of all AMQP methods. A subclass lists its fields in wire order."""
+
     CLASS_ID: ClassVar[int]
     METHOD_ID: ClassVar[int]
     NAME: ClassVar[str]  # As the specification spells it: "queue.declare-ok".

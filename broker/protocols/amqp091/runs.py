@@ -1,14 +1,19 @@
-"""The scanner's fast paths: whole runs of ordinary publishes and acks, each in one loop.
+"""The scanner's fast paths, which parse a run of ordinary publishes or acks in one loop.
 
-They never report an error. They stop before anything incomplete, unusual or wrong, and leave it
-to the frame-by-frame path, which accepts all that they do.
+They never report an error. They stop before anything incomplete, unusual or wrong, and leave it to
+the frame-by-frame path, which accepts everything that they accept.
 """
 
 import struct
 from typing import Final
 
 from broker.model.message import Message
-from broker.protocols.amqp091.envelope import BODY_SEAM, CLASS_AND_WEIGHT, FRAME_END, HEADER_SEAM
+from broker.protocols.amqp091.envelope import (
+    BODY_BOUNDARY,
+    CLASS_AND_WEIGHT,
+    FRAME_END,
+    HEADER_BOUNDARY,
+)
 from broker.protocols.amqp091.events import AckFrames, PublishFrames
 
 PUBLISH_IDS: Final = b"\x00\x3c\x00\x28"
@@ -16,8 +21,9 @@ ACK_IDS: Final = b"\x00\x3c\x00\x50"
 
 _ACK_FRAME_BYTES: Final = 21
 _unpack_ack: Final = struct.Struct(">11sQH").unpack_from  # Frame start and ids, tag, bits and end.
-_unpack_header_start: Final = struct.Struct(">IIIQ").unpack_from  # Seam, size, class, body size.
-_unpack_body_start: Final = struct.Struct(">II").unpack_from  # Seam, size.
+# Frame boundary, frame size, class and weight, body size.
+_unpack_header_start: Final = struct.Struct(">IIIQ").unpack_from
+_unpack_body_start: Final = struct.Struct(">II").unpack_from  # Frame boundary, frame size.
 
 
 def scan_acks(data: bytes, at: int, channel: int) -> tuple[AckFrames, int] | None:
@@ -44,16 +50,18 @@ def scan_publishes(
     if not _is_plain_address(address):
         return None
     method_bytes = method_end - at
-    header_seam, body_seam = HEADER_SEAM | channel, BODY_SEAM | channel
+    header_boundary, body_boundary = HEADER_BOUNDARY | channel, BODY_BOUNDARY | channel
     body_max_bytes = frame_max if frame_max < message_max_bytes else message_max_bytes
     messages: list[Message] = []
     size_bytes = 0
     try:
         while True:
             header_at = at + method_bytes
-            seam, header_bytes, class_and_weight, body_bytes = _unpack_header_start(data, header_at)
+            boundary, header_bytes, class_and_weight, body_bytes = _unpack_header_start(
+                data, header_at
+            )
             if (
-                seam != header_seam
+                boundary != header_boundary
                 or class_and_weight != CLASS_AND_WEIGHT
                 or not 12 <= header_bytes <= frame_max
                 or body_bytes > body_max_bytes
@@ -61,7 +69,7 @@ def scan_publishes(
                 break
             body_at = end = header_end = header_at + 8 + header_bytes
             if body_bytes:
-                if _unpack_body_start(data, header_end) != (body_seam, body_bytes):
+                if _unpack_body_start(data, header_end) != (body_boundary, body_bytes):
                     break
                 body_at += 8
                 end = body_at + body_bytes
@@ -75,7 +83,7 @@ def scan_publishes(
                 break
             if len(messages) == 1:
                 preamble = data[header_at - method_bytes : body_at]
-                at = _scan_twins(data, at, preamble, messages)
+                at = _scan_same_shape(data, at, preamble, messages)
                 size_bytes *= len(messages)
                 if data[at : at + method_bytes] != method:
                     break
@@ -87,7 +95,7 @@ def scan_publishes(
     return PublishFrames(bits & 1 != 0, address, messages, size_bytes, channel, bits & 2 != 0), at
 
 
-def _scan_twins(data: bytes, at: int, preamble: bytes, messages: list[Message]) -> int:
+def _scan_same_shape(data: bytes, at: int, preamble: bytes, messages: list[Message]) -> int:
     """Add the messages that differ from the first only in their body's bytes; return their end.
 
     `preamble` is all that came before that body. One comparison with it replaces all parsing.

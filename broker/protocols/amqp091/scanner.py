@@ -24,7 +24,7 @@ from broker.protocols.amqp091.runs import ACK_IDS, PUBLISH_IDS, scan_acks, scan_
 _PUBLISH = (BasicPublish.CLASS_ID, BasicPublish.METHOD_ID)
 
 
-class _Content(Struct):
+class _PartialPublish(Struct):
     """A publish whose frames are still arriving."""
 
     publish: BasicPublish
@@ -39,19 +39,20 @@ class _Content(Struct):
 
 
 class FrameScanner:
-    """One connection's input. It holds at most one half-read frame, and `buffered_bytes`.
+    """Parses one connection's bytes into methods, and runs of publishes and acks.
 
-    Like RabbitMQ it lets a payload be as large as `frame_max`, since some clients forget to
-    count the eight bytes around it. Both limits are positive, and may change between feeds.
+    It holds at most one half-read frame, plus `buffered_bytes`. Like RabbitMQ it lets a payload be
+    as large as `frame_max`, since some clients forget to count the eight bytes around it. Both
+    limits are positive, and may change between feeds.
     """
 
     def __init__(self, frame_max: int, message_max_bytes: int) -> None:
         self.frame_max = frame_max
         self.message_max_bytes = message_max_bytes
         self.buffered_bytes = 0  # The properties and bodies of half-read messages.
-        self._contents: dict[int, _Content] = {}
+        self._contents: dict[int, _PartialPublish] = {}
         self._half_frame = bytearray()
-        self._wanted_bytes = 0  # How long the half-read frame must be before another look.
+        self._wanted_bytes = 0  # The half-read frame is parsed again once it has this length.
         self._failed = False
 
     def feed(self, data: bytes) -> list[Event]:
@@ -125,10 +126,12 @@ class FrameScanner:
             if event:
                 _add(event, events)
 
-    def _on_method(self, channel: int, content: _Content | None, payload: bytes) -> Event | None:
+    def _on_method(
+        self, channel: int, content: _PartialPublish | None, payload: bytes
+    ) -> Event | None:
         if content:
             if not content.refused:
-                raise _out_of_turn(content)
+                raise _unexpected_content_frame(content)
             del self._contents[channel]  # The client heard the refusal and gave up on the body.
         method = decode_method(payload)
         if isinstance(method, BasicPublish):
@@ -136,15 +139,15 @@ class FrameScanner:
                 raise AmqpError(
                     ReplyCode.CHANNEL_ERROR, "basic.publish needs a channel other than 0"
                 )
-            self._contents[channel] = _Content(method, BytesIO())
+            self._contents[channel] = _PartialPublish(method, BytesIO())
             return None
         if isinstance(method, BasicAck) and channel and method.delivery_tag and not method.multiple:
             return AckFrames(channel, [method.delivery_tag])
         return MethodFrame(channel, method)
 
-    def _on_header(self, channel: int, content: _Content, payload: bytes) -> Event | None:
+    def _on_header(self, channel: int, content: _PartialPublish, payload: bytes) -> Event | None:
         if content.properties is not None:
-            raise _out_of_turn(content)
+            raise _unexpected_content_frame(content)
         class_id, weight, body_bytes = CONTENT_HEADER.unpack_from(payload)
         if class_id != BASIC_CLASS or weight:
             raise _unexpected(
@@ -159,9 +162,9 @@ class FrameScanner:
         content.properties = payload[CONTENT_HEADER.size :]
         return None if body_bytes else self._finish(channel)
 
-    def _on_body(self, channel: int, content: _Content, payload: bytes) -> Event | None:
+    def _on_body(self, channel: int, content: _PartialPublish, payload: bytes) -> Event | None:
         if content.properties is None:
-            raise _out_of_turn(content)
+            raise _unexpected_content_frame(content)
         if len(payload) > content.missing_bytes:
             raise AmqpError(
                 ReplyCode.FRAME_ERROR, "content body frame exceeds remaining content size"
@@ -174,7 +177,7 @@ class FrameScanner:
 
     def _reserve(self, size_bytes: int) -> None:
         limit_bytes = 2 * self.message_max_bytes
-        # A lone message has its own bounds, and its properties do not count towards its size.
+        # A single message is bounded by the size limit, which does not count its properties.
         if self.buffered_bytes + size_bytes > limit_bytes and len(self._contents) > 1:
             raise AmqpError(
                 ReplyCode.RESOURCE_ERROR,
@@ -204,7 +207,7 @@ class FrameScanner:
 
 
 def _add(event: Event, events: list[Event]) -> None:
-    """Append the event, or let it lengthen the run before it."""
+    """Append the event, or merge it into the preceding run."""
     last = events[-1] if events else None
     if type(event) is PublishFrames:
         if (
@@ -238,7 +241,7 @@ def _check_envelope(kind: int, channel: int, payload: bytes, end: int) -> None:
         raise AmqpError(ReplyCode.FRAME_ERROR, f"unknown frame type {kind}")
 
 
-def _out_of_turn(content: _Content) -> AmqpError:
+def _unexpected_content_frame(content: _PartialPublish) -> AmqpError:
     if content.properties is None:
         return _unexpected(
             f"expected content header for class {BASIC_CLASS}, got non content header frame instead"

@@ -22,7 +22,7 @@ _HEADER = struct.Struct(">BxHIqQQII8x")
 _START = {1: struct.Struct(">IHHB"), 2: struct.Struct(">IHHBQ")}  # Of a frame, by its version.
 _OVERHEAD_BYTES = _START[2].size + _HEADER.size
 
-_Entry = tuple[int, int, bytes | memoryview]  # Its first offset, its messages and its bytes.
+_Entry = tuple[int, int, bytes | memoryview]  # An entry's first offset, message count and bytes.
 
 
 class WireChunk(NamedTuple):
@@ -36,7 +36,7 @@ class WireChunk(NamedTuple):
     data: bytes | memoryview
 
     def header(self, version: int, subscription: int, base: int, last_batch_offset: int) -> bytes:
-        """All of its frame that comes before `data`."""
+        """Encode the part of the Deliver frame that comes before `data`."""
         first_offset, entries, messages, time_ms, checksum, data = self
         start = _START[version]
         size = start.size - 4 + _HEADER.size + len(data)
@@ -58,7 +58,10 @@ def wanted_values(properties: Mapping[str, str]) -> frozenset[bytes] | None:
 
 
 def narrowed(chunk: Chunk, wanted: frozenset[bytes]) -> Chunk | None:
-    """From its first match to its last. Clients filter again, and a chunk costs a credit."""
+    """Trim a chunk to the range from its first match to its last, or return None.
+
+    It is not split, because clients filter again and each chunk costs a credit.
+    """
     if chunk.batch.wire_format != MessageFormat.STREAM_ENTRIES:
         verdicts = [_is_wanted(filter_values(each[1]), wanted) for each in messages_of(chunk)]
     elif values := chunk.batch.filter_values:
@@ -76,7 +79,7 @@ def _is_wanted(values: Collection[str], wanted: frozenset[bytes]) -> bool:
 
 
 def wire_chunks_of(chunk: Chunk, frame_max: int) -> list[WireChunk]:
-    """Only an entry that is too large by itself makes a frame above `frame_max`."""
+    """Split a chunk to fit `frame_max`. Only a single oversized entry makes a larger frame."""
     batch, room_bytes = chunk.batch, frame_max - _OVERHEAD_BYTES
     is_native = batch.wire_format == MessageFormat.STREAM_ENTRIES
     is_whole = chunk.stop - chunk.start == batch.count and chunk.sparse_offsets is None
@@ -89,7 +92,10 @@ def wire_chunks_of(chunk: Chunk, frame_max: int) -> list[WireChunk]:
 
 
 def _entries(chunk: Chunk) -> Iterator[_Entry]:
-    """A sub-batch goes out whole. Clients pass over what is before the offset that they named."""
+    """Yield the chunk's entries.
+
+    A sub-batch goes out whole, since clients skip messages before the offset that they asked for.
+    """
     batch, sparse = chunk.batch, chunk.sparse_offsets
     for position, count, entry in as_stream_entries(
         batch.wire_format, batch.payload, chunk.start, chunk.stop

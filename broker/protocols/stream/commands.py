@@ -12,6 +12,8 @@ _MAX_NUMBER = 2**63 - 1
 
 
 class OffsetSpec(NamedTuple):
+    """Says where in a stream to start: a kind of position, and its offset or timestamp."""
+
     type: OffsetType
     number: int = 0
 
@@ -25,6 +27,8 @@ class Request(Struct):
 
 
 class DeclarePublisher(Request):
+    """Registers a publisher id for a stream. A name turns on de-duplication."""
+
     KEY = CommandKey.DECLARE_PUBLISHER
     publisher: int
     name: str
@@ -32,17 +36,23 @@ class DeclarePublisher(Request):
 
 
 class QuerySequence(Request):
+    """Asks for the highest publishing id that a named publisher has stored."""
+
     KEY, REFUSED = CommandKey.QUERY_SEQUENCE, bytes(8)
     name: str
     stream: str
 
 
 class DeletePublisher(Request):
+    """Ends a publisher, and frees its id."""
+
     KEY = CommandKey.DELETE_PUBLISHER
     publisher: int
 
 
 class Subscribe(Request):
+    """Starts reading a stream from a position, with some initial credit."""
+
     KEY = CommandKey.SUBSCRIBE
     subscription: int
     stream: str
@@ -52,81 +62,111 @@ class Subscribe(Request):
 
 
 class QueryOffset(Request):
+    """Asks for the offset that is stored under a consumer's name."""
+
     KEY, REFUSED = CommandKey.QUERY_OFFSET, bytes(8)
     name: str
     stream: str
 
 
 class Unsubscribe(Request):
+    """Ends a subscription."""
+
     KEY = CommandKey.UNSUBSCRIBE
     subscription: int
 
 
 class Create(Request):
+    """Creates a stream."""
+
     KEY = CommandKey.CREATE
     stream: str
     arguments: dict[str, str]
 
 
 class Delete(Request):
+    """Deletes a stream."""
+
     KEY = CommandKey.DELETE
     stream: str
 
 
 class Metadata(Request):
+    """Asks which nodes hold the leader and the replicas of each stream."""
+
     KEY = CommandKey.METADATA
     streams: list[str]
 
 
 class PeerProperties(Request):
+    """Gives the client's properties, and asks for the server's."""
+
     KEY = CommandKey.PEER_PROPERTIES
     properties: dict[str, str]
 
 
 class SaslHandshake(Request):
+    """Asks which login mechanisms the server offers."""
+
     KEY = CommandKey.SASL_HANDSHAKE
     ignored: bytes
 
 
 class SaslAuthenticate(Request):
+    """Logs in, or renews the login of an open connection."""
+
     KEY = CommandKey.SASL_AUTHENTICATE
     mechanism: str
     data: bytes
 
 
 class Open(Request):
+    """Names the virtual host that the client wants to use."""
+
     KEY = CommandKey.OPEN
     vhost: str
 
 
 class Close(Request):
+    """Closes the connection, and gives the reason."""
+
     KEY = CommandKey.CLOSE
     code: int
     reason: str
 
 
 class Route(Request):
+    """Asks which partitions of a super stream a routing key leads to."""
+
     KEY, REFUSED = CommandKey.ROUTE, bytes(4)
     routing_key: str
     super_stream: str
 
 
 class Partitions(Request):
+    """Asks for all partitions of a super stream."""
+
     KEY, REFUSED = CommandKey.PARTITIONS, bytes(4)
     super_stream: str
 
 
 class CommandVersions(Request):
+    """Gives the command versions that the client supports, and asks for the server's."""
+
     KEY = CommandKey.COMMAND_VERSIONS
     newest: dict[int, int]  # By key.
 
 
 class StreamStats(Request):
+    """Asks for a stream's first and last offsets."""
+
     KEY, REFUSED = CommandKey.STREAM_STATS, bytes(4)
     stream: str
 
 
 class CreateSuperStream(Request):
+    """Creates a super stream with its partitions."""
+
     KEY = CommandKey.CREATE_SUPER_STREAM
     super_stream: str
     partitions: list[str]
@@ -135,11 +175,15 @@ class CreateSuperStream(Request):
 
 
 class DeleteSuperStream(Request):
+    """Deletes a super stream with its partitions."""
+
     KEY = CommandKey.DELETE_SUPER_STREAM
     super_stream: str
 
 
 class ResolveOffset(Request):
+    """Asks at which offset a subscription from a position would start."""
+
     KEY, REFUSED = CommandKey.RESOLVE_OFFSET, OffsetType.OFFSET.to_bytes(2) + bytes(8)
     stream: str
     start: OffsetSpec
@@ -147,32 +191,41 @@ class ResolveOffset(Request):
 
 
 class Credit(Struct):
+    """Lets the server send more chunks to a subscription."""
+
     subscription: int
     credit: int
 
 
 class StoreOffset(Struct):
+    """Stores an offset under a consumer's name. It gets no response."""
+
     name: str
     stream: str
     offset: int
 
 
 class Tune(Struct):
+    """Gives the frame size and the heartbeat interval that the client has chosen."""
+
     frame_max: int
     heartbeat_s: int
 
 
-class Heartbeat(Struct): ...
+class Heartbeat(Struct):
+    """Shows that the client is still alive."""
 
 
-class ConsumerUpdated(Struct):
+class ConsumerUpdateResponse(Struct):
+    """Answers the server's consumer update with the position to start from."""
+
     correlation: int
     code: int
     start: OffsetSpec
     ignored: bytes  # Some clients add an offset to any type.
 
 
-Command = Request | Publish | Credit | StoreOffset | Tune | Heartbeat | ConsumerUpdated
+Command = Request | Publish | Credit | StoreOffset | Tune | Heartbeat | ConsumerUpdateResponse
 
 
 def _spec(fields: FieldReader) -> OffsetSpec:
@@ -232,7 +285,10 @@ _COMMANDS: dict[int, tuple[Callable[..., Command], _Layout]] = {
     CommandKey.HEARTBEAT: (Heartbeat, ()),
     CommandKey.TUNE: (Tune, (_U32, _U32)),
     RESPONSE | CommandKey.TUNE: (Tune, (_U32, _U32)),
-    RESPONSE | CommandKey.CONSUMER_UPDATE: (ConsumerUpdated, (_U32, _U16, _spec, FieldReader.rest)),
+    RESPONSE | CommandKey.CONSUMER_UPDATE: (
+        ConsumerUpdateResponse,
+        (_U32, _U16, _spec, FieldReader.rest),
+    ),
 }
 
 

@@ -171,7 +171,10 @@ class StreamConnection(ClientConnection):
                 }
 
     def describe_consumers(self, queue: str | None) -> Iterator[Json]:
-        """The connection stands in for a channel."""
+        """Describe each subscription.
+
+        The protocol has no channels, so the connection is shown as one.
+        """
         channel = {**self.describe_briefly(), "number": 0, "connection_name": self.name}
         for each in list(self.dispatcher.subscriptions.by_id.values()) if self.dispatcher else ():
             record = each.consumer.stream.record

@@ -43,14 +43,14 @@ class CommandDispatcher:
             session.streams, output, client.frame_max, details, self._drop, close
         )
         self._watched: dict[StreamHandle, None] = {}
-        self._on_stream_changed = guard(self._review)
+        self._on_stream_changed = guard(self._check_stream)
 
     async def carry_out(self, command: c.Command, nursery: trio.Nursery) -> None:
-        """Any but a publish or a credit, which never wait."""
+        """Carry out any command but a publish or a credit, which the connection handles."""
         match command:
             case c.StoreOffset():
                 await self._streams.store_offset(command.stream, command.name, command.offset)
-            case c.ConsumerUpdated():
+            case c.ConsumerUpdateResponse():
                 self.subscriptions.on_answer(command)
             case c.Metadata():
                 content = await self._topology.metadata(command)
@@ -117,8 +117,12 @@ class CommandDispatcher:
         self._watched[stream] = None
         self._watcher.watch(stream, self._on_stream_changed)
 
-    def _review(self, stream: StreamHandle) -> None:
-        """Publishers move to a new leader, to save a hop. Readers need no leader."""
+    def _check_stream(self, stream: StreamHandle) -> None:
+        """Drop a changed stream if this connection can no longer use it.
+
+        Publishers are also dropped when the leader moves to another node, so that they reconnect
+        there and save a hop. Plain consumers need no leader.
+        """
         publishers, subscriptions = self.publishers.of(stream), self.subscriptions.of(stream)
         needs_quorum = publishers or any(each.consumer.membership for each in subscriptions)
         if (
@@ -136,7 +140,7 @@ class CommandDispatcher:
                 self.publishers.drain_and_drop(stream)
 
     def _drop(self, stream: StreamHandle) -> None:
-        """To a client, this update means that all its publishers and subscriptions there ended."""
+        """End the stream's publishers and subscriptions, and send the client a metadata update."""
         self._watched.pop(stream, None)
         self._watcher.unwatch(stream, self._on_stream_changed)
         if self.publishers.end_all(stream) | self.subscriptions.end_all(stream):

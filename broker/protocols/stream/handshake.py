@@ -66,7 +66,7 @@ class Handshake:
         return None
 
     async def log_in_again(self, request: c.SaslAuthenticate, user: str) -> None:
-        """Clients do this when their secret has changed."""
+        """Check a renewed login, which clients send when their secret has changed."""
         if request.mechanism != self._client.mechanism:
             raise RefusalError(ResponseCode.SASL_CANNOT_CHANGE_MECHANISM)
         if (await self._log_in(request)).name != user:

@@ -1,4 +1,4 @@
-"""Where stream clients find each node, and which of them must hear that a stream has changed."""
+"""Tracks each node's address for stream clients, and watches streams for changes."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,7 @@ class StreamLocator:
         self._peers.tell(node, ENDPOINTS, self._endpoints[self.node])
 
     def endpoints(self, is_secure: bool) -> dict[str, Address]:
-        """Of this node, and of the others that take clients."""
+        """Return the addresses of this node, and of the other nodes that are in service."""
         nodes = self._metadata.registry.nodes
         return {
             name: address

@@ -16,7 +16,7 @@ _START_KINDS = {
 
 def refusal_of(error: BrokerError) -> RefusalError:
     match error:
-        case NotFoundError():  # Clients often ask in order to find out, so it is not logged.
+        case NotFoundError():  # Clients often probe for a stream, so this is not logged.
             return RefusalError(ResponseCode.STREAM_DOES_NOT_EXIST)
         case AccessRefusedError():
             return RefusalError(ResponseCode.ACCESS_REFUSED, error.detail)

@@ -22,7 +22,7 @@ MAX_UNPACKED_BYTES = 64 << 20
 _START = struct.Struct(">4xBI")  # After the key and the version: the publisher, and the entries.
 _read_entry_start = struct.Struct(">8sI").unpack_from
 _read_value_start = struct.Struct(">8sh").unpack_from
-_SUB_BATCH_SIZES = SUB_BATCH_FLAG << 24  # What would be a size from here up starts a sub-batch.
+_SUB_BATCH_SIZES = SUB_BATCH_FLAG << 24  # A size field of at least this value marks a sub-batch.
 
 
 class Publish(Struct, gc=False):
@@ -32,8 +32,8 @@ class Publish(Struct, gc=False):
     ids: list[bytes]
     entries: list[bytes]
     filter_values: list[bytes]
-    counts: list[int]  # Of messages; empty if there is no sub-batch.
-    weight_bytes: int  # With its sub-batches unpacked.
+    counts: list[int]  # The messages in each entry. Empty if there is no sub-batch.
+    weight_bytes: int  # The frame's size with its sub-batches unpacked.
 
 
 def read_publish(frame: bytes, has_filter_values: bool) -> Publish:
@@ -47,7 +47,7 @@ def read_publish(frame: bytes, has_filter_values: bool) -> Publish:
 
 
 def _read_plain(frame: bytes, count: int) -> tuple[list[bytes], list[bytes]] | None:
-    """The usual case, unrolled because it runs for every message. None if it is another."""
+    """Read a frame without sub-batches, or return None. This is the hot path, so it is unrolled."""
     ids, entries, at = [], [], _START.size
     for _ in range(count):
         publishing_id, size = _read_entry_start(frame, at)
@@ -89,7 +89,7 @@ def _read_any(frame: bytes, publisher: int, count: int, has_filter_values: bool)
 
 
 def joined(publishes: list[Publish]) -> Publish:
-    """One with sub-batches must be alone."""
+    """Join publishes into one. A publish with sub-batches must be passed alone."""
     if len(publishes) == 1:
         return publishes[0]
     whole = Publish(publishes[0].publisher, [], [], [], [], 0)
@@ -104,7 +104,10 @@ def joined(publishes: list[Publish]) -> Publish:
 
 
 def with_rising_ids(publish: Publish) -> Publish:
-    """Without the entries that repeat an earlier one, so that any other repeats come first."""
+    """Drop each entry whose id is not above all earlier ids in the publish.
+
+    Any duplicates of stored messages are then at the start, where the stream looks for them.
+    """
     if all(map(lt, publish.ids, publish.ids[1:])):
         return publish
     highest, kept = b"", []
@@ -129,7 +132,10 @@ def per_message(publish: Publish, items: list[bytes]) -> list[bytes]:
 
 
 def batch_of(publish: Publish, is_named: bool, key_header: str | None) -> Batch:
-    """Compaction drops single messages, so a stream with a key header keeps no sub-batches."""
+    """Build the batch to store.
+
+    Compaction drops single messages, so sub-batches are unpacked for a stream with a key header.
+    """
     values = per_message(publish, publish.filter_values) if any(publish.filter_values) else []
     parts, keys = publish.entries, []
     overhead_bytes = SIZE_BYTES + (ID_BYTES if is_named else 0)

@@ -24,7 +24,7 @@ from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.machine import ID_BYTES
 from broker.transport.output import SocketOutput
 
-BATCH_BYTES = 256 << 10  # Frames are joined up to this. A batch is also what one credit buys.
+BATCH_BYTES = 256 << 10  # Frames are joined up to this size. Delivering a batch costs one credit.
 _FRAME_OVERHEAD_BYTES = 16
 
 
@@ -42,7 +42,7 @@ class DeclaredPublisher:
 class PublisherCommands:
     """Joins a connection's publish frames into batches, and encodes their confirms.
 
-    A publisher never skips a batch that failed: it ends, so that its client sends again.
+    When a batch fails, its publisher is ended instead of skipping it, so that the client resends.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class PublisherCommands:
     # Messages
 
     def take(self, publish: Publish) -> None:
-        """`flush` must follow before the next wait. Raises MessageTooLargeError."""
+        """Buffer a publish. Call `flush` before the next await. Raises MessageTooLargeError."""
         if publish.entries and publish.weight_bytes > self._session.max_message_bytes:
             self._session.require_message_size(max(map(len, publish.entries)) - SIZE_BYTES)
         publisher = self.by_id.get(publish.publisher)
@@ -90,7 +90,8 @@ class PublisherCommands:
             errors = b"".join([publishing_id + code for publishing_id in publish.ids])
             self._report(CommandKey.PUBLISH_ERROR, publish.publisher, errors, ID_BYTES + len(code))
         elif publish.ids:
-            # Some clients read a chunk's sub-batches right only as they had framed them.
+            # A frame with sub-batches gets a batch to itself, because some clients misread a chunk
+            # that groups sub-batches differently from how they were published.
             weight_bytes = BATCH_BYTES if publish.counts else publish.weight_bytes
             if publisher.frames and publisher.frame_bytes + weight_bytes > BATCH_BYTES:
                 self._append(publisher)
@@ -99,7 +100,7 @@ class PublisherCommands:
             self._with_frames[publisher] = None
 
     def flush(self) -> None:
-        """Send all frames that have been taken to their streams."""
+        """Send all buffered frames to their streams."""
         while self._with_frames:
             self._append(next(iter(self._with_frames)))
 
@@ -107,7 +108,8 @@ class PublisherCommands:
         publish, core = joined(publisher.frames), publisher.core
         publisher.frames, publisher.frame_bytes = [], 0
         del self._with_frames[publisher]
-        if self.by_id.get(publisher.id) is not publisher:  # Its last batch has ended it.
+        # The publisher ended when its last batch failed.
+        if self.by_id.get(publisher.id) is not publisher:
             return
         ids, sequences = b"".join(publish.ids), b""
         if core.producer:
@@ -139,7 +141,7 @@ class PublisherCommands:
         return bool(self._draining)
 
     def drain_and_drop(self, stream: StreamHandle) -> None:
-        """Drop a stream once all is confirmed, so that what the client resends is no duplicate."""
+        """Drop a stream once all publishes are confirmed, so that none is sent twice."""
         self._draining[stream] = None
         if not any(each.core.unconfirmed_bytes for each in self.of(stream)):
             self._drop(stream)
@@ -149,7 +151,7 @@ class PublisherCommands:
             await self._drained.park()
 
     def end_all(self, stream: StreamHandle | None = None) -> bool:
-        """Returns whether there were any."""
+        """End the publishers of one stream or of all, and return whether there were any."""
         ending = self.of(stream) if stream else list(self.by_id.values())
         for publisher in ending:
             self._end(publisher)

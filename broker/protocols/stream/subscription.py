@@ -29,7 +29,7 @@ class SubscriptionOwner(Protocol):
 
 
 class Subscription:
-    """Filters one consumer's chunks and writes them as Deliver frames. It is the core's sink."""
+    """Filters one consumer's chunks, and writes them as Deliver frames."""
 
     consumer: StreamConsumer[WireChunk]
 

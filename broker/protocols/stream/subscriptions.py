@@ -1,4 +1,4 @@
-"""A connection's subscriptions, and its questions about offsets."""
+"""A connection's subscriptions, and its queries about offsets."""
 
 from collections.abc import Callable
 from itertools import count
@@ -33,7 +33,7 @@ _UNANSWERED = FrameError(
 
 
 class SubscriptionCommands:
-    """Starts and ends a connection's subscriptions, and answers its questions about offsets."""
+    """Starts and ends a connection's subscriptions, and answers its queries about offsets."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class SubscriptionCommands:
         self.deliver_version = 1
         self._streams, self._drop, self._close = streams, drop, close
         self._correlations = count(1)
-        self._questions: dict[int, trio.MemorySendChannel[c.OffsetSpec]] = {}
+        self._pending_updates: dict[int, trio.MemorySendChannel[c.OffsetSpec]] = {}
 
     def of(self, stream: StreamHandle) -> list[Subscription]:
         return [each for each in self.by_id.values() if each.consumer.stream is stream]
@@ -58,7 +58,7 @@ class SubscriptionCommands:
         self._drop(stream)
 
     def end_all(self, stream: StreamHandle | None = None) -> bool:
-        """Returns whether there were any."""
+        """End the subscriptions of one stream or of all, and return whether there were any."""
         ending = self.of(stream) if stream else list(self.by_id.values())
         for subscription in ending:
             self._end(subscription.id)
@@ -113,20 +113,20 @@ class SubscriptionCommands:
     async def ask(self, subscription: int, is_active: bool) -> c.OffsetSpec:
         """Tell a member of a group whether it is active, and learn where it wants to start."""
         correlation = next(self._correlations)
-        self._questions[correlation], answers = trio.open_memory_channel[c.OffsetSpec](1)
-        question = correlation.to_bytes(4), bytes([subscription, is_active])
-        self.output.write(wire.frame(CommandKey.CONSUMER_UPDATE, *question))
+        self._pending_updates[correlation], answers = trio.open_memory_channel[c.OffsetSpec](1)
+        update = correlation.to_bytes(4), bytes([subscription, is_active])
+        self.output.write(wire.frame(CommandKey.CONSUMER_UPDATE, *update))
         try:
             with trio.move_on_after(ANSWER_TIMEOUT_S):
                 return await answers.receive()
             self._close(_UNANSWERED)
             return await answers.receive()  # Closing cancels this.
         finally:
-            self._questions.pop(correlation, None)
+            self._pending_updates.pop(correlation, None)
 
-    def on_answer(self, answer: c.ConsumerUpdated) -> None:
-        if asker := self._questions.pop(answer.correlation, None):
-            asker.send_nowait(answer.start)
+    def on_answer(self, answer: c.ConsumerUpdateResponse) -> None:
+        if waiter := self._pending_updates.pop(answer.correlation, None):
+            waiter.send_nowait(answer.start)
 
     # Offsets
 

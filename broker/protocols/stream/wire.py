@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class CommandKey(IntEnum):
+    """The number that identifies each command in a frame."""
+
     DECLARE_PUBLISHER = 1
     PUBLISH = 2
     PUBLISH_CONFIRM = 3
@@ -54,6 +56,8 @@ class CommandKey(IntEnum):
 
 
 class ResponseCode(IntEnum):
+    """The outcome that a response or a close frame reports."""
+
     OK = 1
     STREAM_DOES_NOT_EXIST = 2
     SUBSCRIPTION_ID_ALREADY_EXISTS = 3
@@ -75,6 +79,8 @@ class ResponseCode(IntEnum):
 
 
 class OffsetType(IntEnum):
+    """The kinds of position from which a subscription can start."""
+
     NONE = 0
     FIRST = 1
     LAST = 2
@@ -84,6 +90,8 @@ class OffsetType(IntEnum):
 
 
 class _CodedError(Exception):
+    """An error that has a response code for the client."""
+
     def __init__(self, code: ResponseCode, detail: str = "") -> None:
         super().__init__(detail)
         self.code, self.detail = code, detail
@@ -131,7 +139,7 @@ class FrameSplitter:
 
 
 class FieldReader:
-    """Reads a frame from left to right. Null text and bytes count as empty."""
+    """Reads a frame's fields in order. Null text and bytes count as empty."""
 
     def __init__(self, data: bytes, at: int = 0) -> None:
         self._data, self._at = data, at
