@@ -1,4 +1,4 @@
-"""What channels and the HTTP API know of a queue, whatever its type."""
+"""The interface that every queue type offers to the core, and the publish path that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -24,7 +24,7 @@ MESSAGE_OVERHEAD_BYTES = 64
 
 
 class PublishReceipt:
-    """The fate of consecutive messages, known once each queue that they go to has answered."""
+    """Collects the queues' answers for consecutive messages, and calls back after the last one."""
 
     __slots__ = ("_on_done", "_waiting", "accepted", "count")
 
@@ -32,7 +32,7 @@ class PublishReceipt:
         self, count: int, queues: int, on_done: Callable[["PublishReceipt"], None]
     ) -> None:
         self.count = count
-        self.accepted = count  # So many of the first are safe in every queue.
+        self.accepted = count  # This many of the first messages are stored in every queue.
         self._waiting, self._on_done = queues, on_done
 
     def resolve(self, accepted: int) -> None:
@@ -43,7 +43,7 @@ class PublishReceipt:
 
 
 class RouteTarget(Protocol):
-    """Where routing can end: a queue, a delayed exchange, or a caller that awaits a reply."""
+    """Receives routed messages: a queue, a delayed exchange, or a client that awaits a reply."""
 
     record: QueueRecord
 
@@ -57,16 +57,16 @@ class RouteTarget(Protocol):
 
 
 class DeliveryHolder(Protocol):
-    """Whatever a delivery is settled with. Message ids are its own."""
+    """Settles or releases the deliveries that it holds. Message ids are specific to the holder."""
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None: ...
 
     def release(self, on_done: OnResult | None = None) -> None:
-        """Give back everything unsettled, and deliver no more."""
+        """Requeue everything unsettled, and deliver no more."""
 
 
 class TransactionalHolder(ABC):
-    """What a transaction needs of a `DeliveryHolder`: to know whether settling took effect."""
+    """Lets a transaction find out whether a holder's settlements took effect."""
 
     @property
     @abstractmethod
@@ -79,7 +79,7 @@ class TransactionalHolder(ABC):
 
 
 class ConsumerOutput(Protocol):
-    """A consumer's end of its channel."""
+    """Takes a consumer's deliveries, and tells the queue how many more the channel can accept."""
 
     @property
     def is_congested(self) -> bool: ...
@@ -91,7 +91,7 @@ class ConsumerOutput(Protocol):
         """Take up to `count` of the prefetch that the channel's consumers share."""
 
     def guarded(self, job: Job) -> Job:
-        """`job`, such that an exception in it ends this consumer's connection and nothing else."""
+        """Wrap `job`, so that an exception in it closes only this consumer's connection."""
 
     def unreserve(self, count: int) -> None: ...
     def on_subscribed(self) -> None: ...
@@ -103,6 +103,8 @@ class ConsumerOutput(Protocol):
 
 
 class ConsumerOptions(NamedTuple):
+    """What a client asked for when it started a consumer."""
+
     tag: str
     no_ack: bool
     exclusive: bool
@@ -111,8 +113,10 @@ class ConsumerOptions(NamedTuple):
 
 
 class Subscription(Protocol):
+    """Controls one running consumer of a queue or stream."""
+
     def replenish(self) -> None:
-        """There may be room for more deliveries."""
+        """Resume deliveries, if the consumer has capacity for more."""
 
     async def cancel(self) -> None:
         """Nothing is delivered after this returns. What was delivered can still be settled."""
@@ -121,6 +125,8 @@ class Subscription(Protocol):
 
 
 class FetchedMessage(NamedTuple):
+    """The result of a `basic.get`: a message, and the holder with which to settle it."""
+
     holder: DeliveryHolder
     message_id: int
     redelivered: bool
@@ -129,6 +135,8 @@ class FetchedMessage(NamedTuple):
 
 
 class QueueDepth(NamedTuple):
+    """A queue's numbers of ready messages and of consumers."""
+
     messages: int = 0
     consumers: int = 0
 
@@ -141,13 +149,14 @@ class QueueClosedError(NotFoundError):
 
 
 class _PendingBatch:
-    """Publishes of this turn that will be one operation."""
+    """Collects the publishes of one scheduler round, which become one operation."""
 
     def __init__(self, metadata: MessageMetadata) -> None:
         self.metadata = metadata
         self.messages: list[Message] = []
         self.size_bytes = 0
-        self.receipts: list[tuple[PublishReceipt, int]] = []  # Each with the position of its first.
+        # Each receipt comes with the position of its first message.
+        self.receipts: list[tuple[PublishReceipt, int]] = []
 
     def resolve(self, accepted: int) -> None:
         receipts, self.receipts = self.receipts, []
@@ -156,7 +165,10 @@ class _PendingBatch:
 
 
 class QueueHandle(ABC):
-    """One node's use of one queue. All of its channels share this, and their order is kept."""
+    """Sends one node's publishes and other operations to one queue, in order.
+
+    All of the node's channels share one handle for each queue.
+    """
 
     codec: ClassVar[MachineCodec]
     closed_result: ClassVar[type]  # What the machine answers while it is being deleted.
@@ -170,7 +182,7 @@ class QueueHandle(ABC):
         self._unconfirmed: dict[_PendingBatch, None] = {}
 
     @abstractmethod
-    def on_news(self, news: Any) -> None: ...
+    def on_news(self, notice: Any) -> None: ...
 
     @abstractmethod
     def enqueue_operation(
@@ -194,7 +206,10 @@ class QueueHandle(ABC):
 
     @abstractmethod
     async def close(self, if_unused: bool, if_empty: bool) -> int:
-        """Stop it for deletion, if the conditions hold. Returns how many messages it had."""
+        """Close the queue for deletion, if the conditions hold.
+
+        Returns how many messages it had.
+        """
 
     @abstractmethod
     async def get(self) -> FetchedMessage | None: ...
@@ -218,14 +233,14 @@ class QueueHandle(ABC):
     ) -> None:
         batch = self._batch
         if batch is None or batch.metadata != metadata or batch.size_bytes > self.batch_bytes:
-            self._seal()
+            self._submit_batch()
             batch = self._batch = _PendingBatch(metadata)
-            self._groups.scheduler.soon(self._seal)
+            self._groups.scheduler.soon(self._submit_batch)
         batch.receipts.append((receipt, len(batch.messages)))
         batch.messages += messages
         batch.size_bytes += size_bytes + MESSAGE_OVERHEAD_BYTES * len(messages)
 
-    def _seal(self) -> None:
+    def _submit_batch(self) -> None:
         batch, self._batch = self._batch, None
         if batch is None:
             return
@@ -244,7 +259,7 @@ class QueueHandle(ABC):
         self._client.submit(operation, on_result, size_bytes + MESSAGE_OVERHEAD_BYTES * count)
 
     def _stored_count(self, result: Any, count: int) -> int:
-        """Only a commit confirms. A queue that was deleted, closed or lost made none."""
+        """Count the committed messages. A queue that was deleted, closed or lost stored none."""
         if result is GONE or isinstance(result, self.closed_result):
             return 0
         return self.accepted_count(result, count)
@@ -256,11 +271,14 @@ class QueueHandle(ABC):
         return self._groups.leader_of(self.record.group)
 
     def outage(self) -> str | None:
-        """Why there is no point in waiting for this queue, if so."""
+        """Return why the queue is unavailable, or None if it is worth waiting for."""
         return self._groups.outage(self.record.group, self.record)
 
     def give_up_if_down(self) -> None:
-        """A nack leaves open whether a message was stored, and these may yet be."""
+        """Nack the unconfirmed publishes if the queue is unavailable.
+
+        They may still be stored, which a nack allows.
+        """
         if self._unconfirmed and self.outage():
             unconfirmed, self._unconfirmed = self._unconfirmed, {}
             for batch in unconfirmed:
@@ -269,11 +287,14 @@ class QueueHandle(ABC):
     # Other operations
 
     def submit(self, operation: Any, on_result: OnResult | None = None) -> None:
-        self._seal()
+        self._submit_batch()
         self._client.submit(operation, on_result)
 
     async def call(self, operation: Any, on_result: OnResult | None = None) -> Any:
-        """The operation's result. `on_result` sees it first, before any later news."""
+        """Submit an operation and return its result.
+
+        `on_result` sees it before any later notice.
+        """
         if outage := self.outage():
             raise QueueUnavailableError(outage)
         answered, results = trio.Event(), []
@@ -296,6 +317,8 @@ class QueueHandle(ABC):
 
 
 class QueueType(Protocol):
+    """Validates declarations of one type of queue, places its replicas and opens its handles."""
+
     name: str
     significant_arguments: tuple[str, ...]  # A redeclare must repeat these.
 

@@ -1,4 +1,4 @@
-"""Direct reply-to: replies go straight to the channel that asked, at most once, past any queue."""
+"""Direct reply-to: replies go to the requesting channel at most once, without a queue."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +26,8 @@ def _prefix_of(node: str) -> str:
 
 
 class DirectReplyTo:
+    """Gives each requesting channel a reply name, and sends replies to its node."""
+
     def __init__(self, peers: Peers, random: Random) -> None:
         self._peers, self._random = peers, random
         self._callers: dict[tuple[str, str], Callable[[list[Message]], None]] = {}
@@ -69,7 +71,10 @@ class DirectReplyTo:
 
 
 class ReplyTarget:
-    """A reply counts as routed and is confirmed, whether or not its caller is still there."""
+    """Passes a routed reply to `DirectReplyTo`.
+
+    The reply is confirmed whether or not its caller is still there.
+    """
 
     def __init__(self, replies: DirectReplyTo, vhost: str, name: str) -> None:
         self.record = QueueRecord(vhost, name, "reply", durable=False)

@@ -17,11 +17,15 @@ CACHED_ROUTES = 10_000
 
 
 class Route(NamedTuple):
+    """The targets that a message was routed to."""
+
     queues: list[RouteTarget]
-    reads_properties: bool  # If so, it holds for one message only.
+    reads_properties: bool  # If true, the route holds for one message only, and is not cached.
 
 
 class Router:
+    """Follows exchanges and bindings to find a message's queues, and caches the routes."""
+
     def __init__(
         self, catalog: CatalogView, queues: QueueDirectory, replies: direct_reply_to.DirectReplyTo
     ) -> None:
@@ -75,7 +79,7 @@ class Router:
     def _next_hops(
         self, vhost: VHost, exchange: Exchange, keys: list[str], properties: bytes
     ) -> tuple[list[str], list[str]]:
-        """The names of queues, and of exchanges."""
+        """Return the names of the queues and of the exchanges that one exchange routes to."""
         if not exchange.record.name:
             return [
                 k for k in keys if k in vhost.queues or k.startswith(direct_reply_to.PREFIX)

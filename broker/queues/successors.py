@@ -1,4 +1,4 @@
-"""Moves messages from a queue that was deleted behind this node's back to its successor.
+"""Moves messages from a queue that was deleted during a partition to the queue that replaced it.
 
 A cut-off node confirms publishes that name a queue. If the majority has meanwhile deleted that
 queue and declared it anew, the publisher meant the new one.
@@ -30,7 +30,7 @@ RETRY_S = 1.0
 
 
 class _Origin(Struct):
-    """A queue, and the log index or stream offset from which its messages had no lease."""
+    """Names a queue, and the log index or offset from which it was written without a lease."""
 
     vhost: str
     name: str
@@ -77,7 +77,7 @@ class SuccessorMover:
     async def _store(
         self, origin: _Origin, messages: list[Message], metadata: MessageMetadata
     ) -> int:
-        """Try for as long as a queue has that name. Returns how many it stored."""
+        """Retry while a queue of that name exists, and return how many messages were stored."""
         stored = 0
         while vhost := self._catalog.now.vhosts.get(origin.vhost):
             if (record := vhost.queues.get(origin.name)) is None:
@@ -90,7 +90,10 @@ class SuccessorMover:
 
 
 def _read(origin: _Origin, log: ReplicaLog, machine: StateMachine) -> Iterator[list[Message]]:
-    """A queue that was closed took part in its deletion, so all of its messages came before it."""
+    """Yield the messages to move.
+
+    A closed replica has none: it took part in the deletion, so all its messages predate that.
+    """
     if isinstance(machine, QueueMachine) and not machine.state.is_closed:
         decode = queue_operations.CODEC.request
         yield from machine.messages_from(

@@ -13,13 +13,15 @@ from broker.queues.fifo.runs import MessageRun, PriorityLane, entry_of
 
 
 class RunSource(Protocol):
+    """A sequence of message runs from whose front messages can be taken."""
+
     @property
     def head(self) -> MessageRun | None: ...
     def take(self, count: int) -> MessageRun: ...
 
 
 class ReturnedMessages(Struct, array_like=True):
-    """Messages that consumers gave back, ahead of the lanes."""
+    """Holds requeued messages, apart from the priority lanes, so that they can leave first."""
 
     runs: list[MessageRun] = []
 
@@ -32,10 +34,13 @@ class ReturnedMessages(Struct, array_like=True):
 
 
 class Backlog(Struct, array_like=True):
-    """Ready messages, or dead letters: then the lanes are by cause of death, not by priority."""
+    """Holds ready messages or dead letters, in the order in which they will leave.
+
+    Ready messages have a lane for each priority, and dead letters one for each reason.
+    """
 
     returned: ReturnedMessages = field(default_factory=ReturnedMessages)
-    lanes: list[PriorityLane] = []  # None is empty, and the highest priority comes first.
+    lanes: list[PriorityLane] = []  # No lane is empty, and the highest priority comes first.
     count: int = 0
     body_bytes: int = 0
 
@@ -49,9 +54,9 @@ class Backlog(Struct, array_like=True):
         if len(self.lanes) > 1:
             self.lanes.sort(key=lambda lane: -lane.priority)
 
-    def give_back(self, run: MessageRun, to_its_place: bool) -> None:
+    def give_back(self, run: MessageRun, in_original_order: bool) -> None:
         self._add(run)
-        if to_its_place:
+        if in_original_order:
             insort(self.returned.runs, run, key=lambda run: (-run.priority, run.first))
         else:
             self.returned.runs.append(run)
@@ -69,7 +74,7 @@ class Backlog(Struct, array_like=True):
             return self.returned
         return self.lanes[0]
 
-    def least_valued(self) -> RunSource:
+    def lowest_priority(self) -> RunSource:
         """Where the oldest messages of the lowest priority are."""
         returned = self.returned.head
         if not self.lanes or (returned and returned.priority <= self.lanes[-1].priority):
@@ -88,13 +93,13 @@ class Backlog(Struct, array_like=True):
         return run
 
     def in_order(self, returns_go_first: bool) -> Iterator[MessageRun]:
-        """As they would leave if nothing else happened. It changes nothing."""
+        """Iterate over the runs in delivery order, without changing anything."""
         lanes = (run for lane in self.lanes for run in lane.runs())
         if returns_go_first:
             return chain(self.returned.runs, lanes)
         return merge(self.returned.runs, lanes, key=lambda run: -run.priority)
 
-    def bury(self, run: MessageRun, death: DeadLetterReason) -> None:
+    def push_dead_letters(self, run: MessageRun, death: DeadLetterReason) -> None:
         run.death, run.priority, run.returns, run.failures = death, 0, 0, 0
         self.push(run)
 

@@ -1,4 +1,4 @@
-"""Reads messages back from the log entries that brought them."""
+"""Reads messages back from the log entries in which they were enqueued."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -14,7 +14,7 @@ CACHE_BYTES = 8 << 20
 MESSAGE_OVERHEAD_BYTES = 200
 
 
-class _Entry(NamedTuple):
+class _DecodedEntry(NamedTuple):
     """The messages of one log entry."""
 
     messages: list[Message]
@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
     size_bytes: int
 
 
-def _read_entry(read: EntryReader, index: int) -> _Entry:
+def _read_entry(read: EntryReader, index: int) -> _DecodedEntry:
     messages: list[Message] = []
     bcc: dict[int, bytes] = {}
     size_bytes = 0
@@ -34,20 +34,23 @@ def _read_entry(read: EntryReader, index: int) -> _Entry:
             if isinstance(operation, EnqueueWithBcc):
                 bcc.update(dict.fromkeys(range(start, len(messages)), operation.bcc))
                 size_bytes += len(operation.bcc)
-    return _Entry(messages, bcc, size_bytes + MESSAGE_OVERHEAD_BYTES * len(messages))
+    return _DecodedEntry(messages, bcc, size_bytes + MESSAGE_OVERHEAD_BYTES * len(messages))
 
 
 class BodyCache:
-    """A node's decoded entries that are partly delivered, so that each is decoded once."""
+    """Caches partly delivered log entries, so that the node decodes each only once."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[object, int], _Entry] = OrderedDict()
+        self._entries: OrderedDict[tuple[object, int], _DecodedEntry] = OrderedDict()
         self._size_bytes = 0
 
     def messages(
         self, owner: object, read: EntryReader, first: int, count: int, show_bcc: bool = False
     ) -> list[Message]:
-        """`show_bcc` puts that header back, which is never for a consumer."""
+        """Return consecutive messages.
+
+        `show_bcc` restores that header, so never set it for a consumer.
+        """
         key, start = (owner, entry_of(first)), position_of(first)
         if entry := self._entries.pop(key, None):
             self._size_bytes -= entry.size_bytes

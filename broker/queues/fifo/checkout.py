@@ -1,4 +1,4 @@
-"""Hands a queue's messages to those who have credit for them."""
+"""Assigns a queue's messages to the consumers that have credit."""
 
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog, RunSource
@@ -8,33 +8,35 @@ from raft.machine import ApplyContext
 
 DEAD_LETTER_BATCH = 500
 DEAD_LETTER_BATCH_BYTES = 1 << 20
-DEAD_LETTER_BATCH_RUNS = 100  # Each may have to be read from another entry.
+DEAD_LETTER_BATCH_RUNS = 100  # Each run may have to be read from a different log entry.
 
 
 class Checkout:
+    """Assigns ready messages to consumers and gets, and dead letters to the forwarder."""
+
     def __init__(self, state: QueueState, holders: Holders) -> None:
         self._state, self._holders = state, holders
 
     def may_receive(self, holder: Holder) -> bool:
         is_shared = not self._state.rules.single_active_consumer
-        return is_shared or holder is self._holders.sole_consumer()
+        return is_shared or holder is self._holders.choose_active_consumer()
 
-    def _takers(self) -> list[Holder]:
+    def _eligible_consumers(self) -> list[Holder]:
         if not self._state.rules.single_active_consumer:
-            return self._holders.first_line()
-        sole = self._holders.sole_consumer()
-        return [sole] if sole and sole.has_credit else []
+            return self._holders.highest_priority_consumers()
+        active = self._holders.choose_active_consumer()
+        return [active] if active and active.has_credit else []
 
     def dispatch(self, context: ApplyContext) -> None:
         state = self._state
         while state.next_live(context.time_ms):
-            takers = self._takers()
-            if not takers:
+            consumers = self._eligible_consumers()
+            if not consumers:
                 self._tell_watchers(context)
                 return
             ready_count = state.ready.count
-            share = -(-ready_count // len(takers))
-            for holder in takers[:ready_count]:
+            share = -(-ready_count // len(consumers))
+            for holder in consumers[:ready_count]:
                 self.deliver(context, holder, share)
                 if not state.ready.count:
                     return
@@ -54,8 +56,8 @@ class Checkout:
             holder.credit -= delivery.count
             holder.credit_bytes -= delivery.size_bytes
             context.tell(holder.node, delivery)
-        self._holders.leave_line(holder)
-        self._holders.line_up(holder)
+        self._holders.remove_from_round_robin(holder)
+        self._holders.add_to_round_robin(holder)
 
     def get(self, context: ApplyContext, number: int) -> op.Delivery | None:
         if source := self._state.next_live(context.time_ms):
@@ -76,7 +78,7 @@ class Checkout:
     def _check_out(
         self, backlog: Backlog, source: RunSource, holder: Holder, max_count: int, max_bytes: int
     ) -> op.Delivery:
-        """At least one message, however large."""
+        """Move messages from the backlog to the holder: at least one, however large."""
         head, totals = source.head, self._state.totals
         assert head is not None
         count = max(1, head.count_within(max_count, max_bytes, head.overhead_bytes))

@@ -1,4 +1,4 @@
-"""A dead letter or due message on its way out of a queue, and how it finds its targets."""
+"""Finds the targets of dead letters, and of delayed messages that are due."""
 
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -11,7 +11,7 @@ from broker.formats.properties import PERSISTENT, inspect_properties
 from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageMetadata
 from broker.queues.base import RouteTarget
-from broker.queues.fifo.delayed_messages import DelayedMessages, due_letter
+from broker.queues.fifo.delayed_messages import DelayedMessages, due_message
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.rules import QueueRules
 from broker.queues.fifo.x_death import DeadLetter, dead_letter
@@ -30,20 +30,20 @@ class OutgoingDeadLetter:
     outgoing: Message = (b"", b"", b"")
     metadata: MessageMetadata = PERSISTENT
     targets: list[RouteTarget] = field(default_factory=list)
-    is_unroutable: bool = False  # A letter that is to be dropped has no targets either.
+    is_unroutable: bool = False  # A message that is to be dropped also has no targets.
 
     @property
     def size_bytes(self) -> int:
         return len(self.stored[1]) + len(self.stored[2])
 
     def unserved(self) -> list[int]:
-        """The groups of the targets that still lack it."""
+        """Return the groups of the targets that have not confirmed this message."""
         groups = (target.record.group for target in self.targets)
         return [group for group in groups if group and group not in self.served]
 
 
 class DeadLetterRouter:
-    """Gives one queue's letters their outgoing form and their targets, by today's bindings."""
+    """Builds each dead letter's outgoing message, and routes it by the current bindings."""
 
     def __init__(
         self, catalog: CatalogView, router: Router, clock: WallClock, log: FilteringBoundLogger
@@ -51,10 +51,13 @@ class DeadLetterRouter:
         self._catalog, self._router, self._clock, self._log = catalog, router, clock, log
 
     def route(
-        self, source: QueueRecord, letters: list[OutgoingDeadLetter], rules: QueueRules
+        self, source: QueueRecord, dead_letters: list[OutgoingDeadLetter], rules: QueueRules
     ) -> None:
-        """Neighbours that differ only in their bodies are composed and routed once."""
-        for _, group in groupby(letters, key=lambda letter: (letter.death, letter.stored[:2])):
+        """Fill in each one's targets.
+
+        Neighbours that differ only in their bodies are routed once.
+        """
+        for _, group in groupby(dead_letters, key=lambda letter: (letter.death, letter.stored[:2])):
             first, *alike = group
             self._route_one(source, first, rules)
             for letter in alike:
@@ -70,7 +73,9 @@ class DeadLetterRouter:
         if exchange is None or vhost not in self._catalog.now.vhosts:
             return
         try:
-            letter.outgoing, keys, barred, bcc = self._compose(source, letter, exchange, rules)
+            letter.outgoing, keys, cycle_queues, bcc = self._compose(
+                source, letter, exchange, rules
+            )
         except BrokerError as error:
             self._log.warning("dead letter dropped", queue=source.name, cause=error.detail)
             return
@@ -80,10 +85,11 @@ class DeadLetterRouter:
         letter.targets = [
             target
             for target in found
-            if isinstance(target, DelayedMessages) or target.record.name not in barred
+            if isinstance(target, DelayedMessages) or target.record.name not in cycle_queues
         ]
-        # Only what a queue acts on, so that as many letters as possible share one operation.
-        # Those that must arrive are persistent, or a classic target could drop them at a restart.
+        # Keep only the metadata that a queue acts on, so that many messages share one operation.
+        # At-least-once dead letters are persistent, or a classic target could drop them at a
+        # restart.
         own = inspect_properties(properties)
         persistent = own.persistent or rules.dead_letter_at_least_once
         letter.metadata = MessageMetadata(persistent, own.priority, own.expiration, bcc=bcc)
@@ -92,6 +98,6 @@ class DeadLetterRouter:
         self, source: QueueRecord, letter: OutgoingDeadLetter, exchange: str, rules: QueueRules
     ) -> DeadLetter:
         if letter.death is DeadLetterReason.DUE:
-            return due_letter(letter.stored)
+            return due_message(letter.stored)
         key, now_ms = rules.dead_letter_routing_key, self._clock()
         return dead_letter(letter.stored, source.name, letter.death, exchange, key, now_ms)

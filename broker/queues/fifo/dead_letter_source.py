@@ -1,4 +1,4 @@
-"""How a queue's leader takes letters out of the queue, parks them and lets go of them."""
+"""Takes dead letters out of a queue, and moves them into and out of its retry queues."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -21,58 +21,65 @@ from broker.queues.fifo.subscription import HolderHandle
 from raft.client import GONE
 from raft.replica import Replica
 
-# Limits on the letters that wait while the machine version is 1, for all targets together.
+# Limits on the dead letters that wait while the machine version is 1, for all targets together.
 MAX_HELD = 2000
 MAX_HELD_BYTES = 8 << 20
 
 
 class DeadLetterBatch(NamedTuple):
-    """The letters that one `TakeDeadLetters` checked out."""
+    """The dead letters that one `TakeDeadLetters` checked out."""
 
-    hold: HolderHandle
+    holder: HolderHandle
     deliveries: list[op.Delivery]
-    letters: list[OutgoingDeadLetter]
+    dead_letters: list[OutgoingDeadLetter]
 
 
 class DeadLetterSource:
-    """Performs a courier's operations on its own queue, and reads the parked letters.
+    """Submits the forwarder's operations to the source queue, and reads its retry queues.
 
-    Machine version 1 has no operations for parking. Until the cluster has version 2, waiting
-    letters stay checked out, and their lines exist only here.
+    Machine version 1 has no operations for retry queues. Until the cluster has version 2, waiting
+    dead letters stay checked out, and the retry queues exist only in this object.
     """
 
     def __init__(self, queue: FifoQueueHandle, replica: Replica, machine: QueueMachine) -> None:
         self.is_gone = False
         self._queue, self._replica, self._machine = queue, replica, machine
         self._local = RetryQueues()
-        self._holds: dict[int, HolderHandle] = {}  # Of the letters in local lines, by id.
-        self._copies: Counter[int] = Counter()  # How many local lines each is in.
+        # By id: the holder of each dead letter in a local retry queue.
+        self._holders: dict[int, HolderHandle] = {}
+        self._copies: Counter[int] = Counter()  # How many local retry queues each id is in.
         self._is_replicated = False
         self.follow_upgrade()
 
     def follow_upgrade(self) -> None:
-        """Letters in local lines go back to the queue, and are then parked there."""
+        """Switch to replicated retry queues once the cluster supports them.
+
+        Dead letters in the local ones are first released to the source queue.
+        """
         version = max(self._replica.state.version, self._queue.cluster_version)
-        if not self._is_replicated and version >= op.PARKING_VERSION:
+        if not self._is_replicated and version >= op.RETRY_QUEUES_VERSION:
             self._is_replicated = True
             self.give_back()
 
     def give_back(self) -> None:
-        for hold in dict.fromkeys(self._holds.values()):
-            hold.withdraw()
-        self._local, self._holds, self._copies = RetryQueues(), {}, Counter()
+        for holder in dict.fromkeys(self._holders.values()):
+            holder.withdraw()
+        self._local, self._holders, self._copies = RetryQueues(), {}, Counter()
 
     @property
-    def lines(self) -> dict[int, RetryQueue]:
+    def retry_queues(self) -> dict[int, RetryQueue]:
         return (self._machine.parking if self._is_replicated else self._local).lines
 
     @property
     def may_take(self) -> bool:
-        has_room = len(self._holds) < MAX_HELD and self._local.size_bytes < MAX_HELD_BYTES
+        has_room = len(self._holders) < MAX_HELD and self._local.size_bytes < MAX_HELD_BYTES
         return has_room and self._machine.state.dead.count > 0
 
     async def _apply(self, operations: list[Any]) -> Any:
-        """The last one's result. There is no deadline: without a majority nothing can be done."""
+        """Submit operations, and return the last one's result.
+
+        There is no deadline, since nothing else can be done without a majority.
+        """
         results, applied = [], trio.Event()
 
         def on_result(result: Any) -> None:
@@ -85,74 +92,75 @@ class DeadLetterSource:
         await applied.wait()
         return results[0]
 
-    # Letters that have just died or fallen due
+    # New dead letters and due messages
 
     async def take(self) -> DeadLetterBatch:
-        hold = HolderHandle(self._queue.holders)
-        result = await self._apply([op.TakeDeadLetters(hold.number)])
+        holder = HolderHandle(self._queue.holders)
+        result = await self._apply([op.TakeDeadLetters(holder.number)])
         deliveries = result.deliveries if isinstance(result, op.DeadLetters) else []
-        letters = [
+        dead_letters = [
             OutgoingDeadLetter(message_id, delivery.death, message, [])
             for delivery in deliveries
             for message_id, message in enumerate(delivery.messages, delivery.first)
             if delivery.death
         ]
-        return DeadLetterBatch(hold, deliveries, letters)
+        return DeadLetterBatch(holder, deliveries, dead_letters)
 
     async def settle(
         self, batch: DeadLetterBatch, waiting: dict[OutgoingDeadLetter, list[int]]
     ) -> None:
-        """Park the letters of `waiting` in the lines that it names, and finish with the others."""
+        """Add each dead letter in `waiting` to its retry queues, and settle the others."""
         ids = {letter.id for letter in waiting}
         if done := [span for each in batch.deliveries for span in _ranges_without(each, ids)]:
-            batch.hold.settle(Outcome.DONE, done)
+            batch.holder.settle(Outcome.DONE, done)
         if not self._is_replicated:
-            for letter, lines in waiting.items():
-                parked = WaitingDeadLetter(
+            for letter, names in waiting.items():
+                record = WaitingDeadLetter(
                     letter.id, letter.size_bytes, letter.death, tuple(letter.served)
                 )
-                self._local.park(parked, lines)
-                self._holds[letter.id], self._copies[letter.id] = batch.hold, len(lines)
+                self._local.add(record, names)
+                self._holders[letter.id], self._copies[letter.id] = batch.holder, len(names)
         elif waiting:
-            letters = [(each.id, lines, tuple(each.served)) for each, lines in waiting.items()]
-            await self._apply([op.Park(batch.hold.number, letters)])
+            dead_letters = [(each.id, names, tuple(each.served)) for each, names in waiting.items()]
+            await self._apply([op.Park(batch.holder.number, dead_letters)])
 
-    # Parked letters
+    # Retry queues
 
     def read(self, name: int, start: int, count: int) -> list[OutgoingDeadLetter]:
-        """From this node's log, and no more than one batch. Raises StorageError."""
-        letters: list[OutgoingDeadLetter] = []
+        """Read at most one batch of a retry queue from this node's log. Raises StorageError."""
+        dead_letters: list[OutgoingDeadLetter] = []
         ids: set[int] = set()
         size_bytes = entries = 0
-        line = self.lines.get(name, RetryQueue())
-        for parked in line.read(start, min(count, DEAD_LETTER_BATCH)):
-            entries += not letters or entry_of(letters[-1].id) != entry_of(parked.id)
+        retry_queue = self.retry_queues.get(name, RetryQueue())
+        for record in retry_queue.read(start, min(count, DEAD_LETTER_BATCH)):
+            entries += not dead_letters or entry_of(dead_letters[-1].id) != entry_of(record.id)
             if size_bytes >= DEAD_LETTER_BATCH_BYTES or entries > DEAD_LETTER_BATCH_RUNS:
                 break
-            if parked.id in ids:  # Rerouting can put it in a line twice, but `Unpark` takes one.
+            # Rerouting can add an id to a retry queue twice, but `Unpark` removes only one.
+            if record.id in ids:
                 break
-            ids.add(parked.id)
-            message = self._machine.read_letter(parked.id, self._replica.operations_at)
-            letters.append(
-                OutgoingDeadLetter(parked.id, parked.death, message, list(parked.served))
+            ids.add(record.id)
+            message = self._machine.read_dead_letter(record.id, self._replica.operations_at)
+            dead_letters.append(
+                OutgoingDeadLetter(record.id, record.death, message, list(record.served))
             )
-            size_bytes += letters[-1].size_bytes
-        return letters
+            size_bytes += dead_letters[-1].size_bytes
+        return dead_letters
 
-    async def unpark(self, operations: list[op.Unpark]) -> None:
+    async def move(self, operations: list[op.Unpark]) -> None:
         if not self._is_replicated:
             for operation in operations:
-                self._unpark_locally(operation)
+                self._move_locally(operation)
         elif operations:
             await self._apply(operations)
 
-    def _unpark_locally(self, unpark: op.Unpark) -> None:
-        moves = dict(unpark.letters)
-        for letter in self._local.unpark(unpark.line, unpark.start, moves):
+    def _move_locally(self, operation: op.Unpark) -> None:
+        moves = dict(operation.dead_letters)
+        for letter in self._local.move(operation.retry_queue, operation.start, moves):
             self._copies[letter.id] += len(moves[letter.id]) - 1
             if not self._copies[letter.id]:
                 del self._copies[letter.id]
-                self._holds.pop(letter.id).settle(Outcome.DONE, [(letter.id, 1)])
+                self._holders.pop(letter.id).settle(Outcome.DONE, [(letter.id, 1)])
 
 
 def _ranges_without(delivery: op.Delivery, ids: set[int]) -> list[tuple[int, int]]:

@@ -12,13 +12,16 @@ from broker.queues.fifo.rules import DeduplicationRule
 
 KEY_BYTES = 16
 NO_KEY = bytes(KEY_BYTES)
-FORGOTTEN_PER_ENTRY = 10_000  # So that a burst which lapses all at once stalls no node.
+FORGOTTEN_PER_ENTRY = 10_000  # Limits the work per entry when many keys expire at once.
 
 _RECORD = struct.Struct(f"<{KEY_BYTES}sq?")  # Key, when its message was stored, persistent.
 
 
 def key_of(properties: bytes, header: str) -> bytes:
-    """Each death makes it a new message, or a retry loop would lose it on its way back."""
+    """Return the message's de-duplication key.
+
+    The key includes the x-death history, or a retry loop would drop the returning message.
+    """
     try:
         headers = read_headers(properties)
     except BrokerError:
@@ -46,7 +49,7 @@ def split_keys(packed: bytes) -> list[bytes]:
 
 
 class SeenKeys:
-    """Oldest first. A repeat does not renew a key."""
+    """Remembers the keys of stored messages, oldest first. A duplicate does not renew its key."""
 
     def __init__(self, packed: bytes = b"") -> None:
         self._seen: OrderedDict[bytes, tuple[int, bool]] = OrderedDict(
@@ -89,5 +92,5 @@ class SeenKeys:
             self._seen.popitem(last=False)
 
     def drop_transient(self) -> None:
-        """Their messages are gone, so a publisher that sends them again must be heard."""
+        """Forget the keys of transient messages, which are gone, so that they can be sent again."""
         self._seen = OrderedDict((key, stamp) for key, stamp in self._seen.items() if stamp[1])

@@ -9,16 +9,19 @@ from msgspec import Struct
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of, pack_sizes, position_of
 
-# When it is due, its entry, its position there, its size. Big-endian, so that the bytes sort.
+# Due time, log entry, position in the entry, and size. Big-endian, so that the bytes sort.
 _RECORD = struct.Struct(">QQII")
 _WIDTH = _RECORD.size
 _BLOCK_BYTES = 1024 * _WIDTH
 
 
 class DelayIndex(Struct, array_like=True):
-    """Sorted records of 24 bytes, in blocks, so that adding one moves few others."""
+    """Keeps delayed messages sorted by due time.
 
-    blocks: list[bytearray] = []  # None is empty.
+    Its 24-byte records are split into blocks, so that an insertion moves few of them.
+    """
+
+    blocks: list[bytearray] = []  # No block is empty.
     count: int = 0
 
     @property
@@ -48,7 +51,7 @@ class DelayIndex(Struct, array_like=True):
             blocks[number : number + 1] = block[: _BLOCK_BYTES // 2], block[_BLOCK_BYTES // 2 :]
 
     def take_due(self, now_ms: int) -> list[MessageRun]:
-        """The earliest of those that are due: at most one block."""
+        """Remove and return the earliest messages that are due, from at most one block."""
         block, taken = self.blocks[0], 0
         stretches: list[tuple[int, list[int]]] = []
         for due_ms, entry, position, size_bytes in _RECORD.iter_unpack(bytes(block)):

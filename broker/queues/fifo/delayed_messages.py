@@ -1,6 +1,6 @@
-"""Where the messages of a delayed exchange wait: a replicated queue that has no name of its own.
+"""Stores the messages of a delayed exchange in a replicated queue that has no name.
 
-Its machine keeps them in a timetable, and its leader forwards them like dead letters.
+Its machine keeps them in a `DelayIndex`, and its leader forwards them like dead letters.
 """
 
 from collections.abc import Sequence
@@ -24,8 +24,11 @@ from raft.client import REQUEST_BYTES
 ENTRY_BYTES = 32 << 10
 
 
-def due_letter(message: Message) -> DeadLetter:
-    """Its x-delay turns negative, as with RabbitMQ's plugin, so that it does not wait again."""
+def due_message(message: Message) -> DeadLetter:
+    """Prepare a due message.
+
+    As in RabbitMQ's plugin, x-delay is negated so it does not wait again.
+    """
     address, properties, body = message
     headers = read_headers(properties)
     blind_keys = keys_in(headers, BCC)
@@ -35,7 +38,7 @@ def due_letter(message: Message) -> DeadLetter:
 
 
 class DelayedMessages(FifoQueueHandle):
-    """One node's use of the group in which a delayed exchange stores its messages."""
+    """Sends this node's publishes to the group that stores a delayed exchange's messages."""
 
     batch_bytes = ENTRY_BYTES
 
@@ -47,7 +50,8 @@ class DelayedMessages(FifoQueueHandle):
         receipt: PublishReceipt,
     ) -> None:
         count, publish = len(messages), super().publish
-        if metadata.bcc:  # No consumer reads from here, so the header is stored in its place.
+        # No consumer reads from here, so the BCC header can stay in the properties.
+        if metadata.bcc:
             messages = [(to, with_bcc(stored, metadata.bcc), body) for to, stored, body in messages]
             metadata = metadata._replace(bcc=b"")
         step = max(1, ENTRY_BYTES // (size_bytes // count + MESSAGE_OVERHEAD_BYTES))
@@ -66,7 +70,8 @@ class DelayedMessages(FifoQueueHandle):
         self, messages: list[Message], metadata: MessageMetadata
     ) -> tuple[Any, int]:
         enqueue, size_bytes = super().enqueue_operation(messages, metadata)
-        share_bytes = size_bytes * REQUEST_BYTES // ENTRY_BYTES  # So few share a request.
+        # Overstating the size keeps requests, and so log entries, small.
+        share_bytes = size_bytes * REQUEST_BYTES // ENTRY_BYTES
         return replace(enqueue, delays=pack_delays(_delays_ms(messages))), share_bytes
 
 

@@ -1,4 +1,4 @@
-"""Publishes letters to a target, and collects its answers."""
+"""Publishes dead letters to a target, and collects its confirms."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,16 +9,21 @@ from broker.queues.fifo.dead_letter_routing import OutgoingDeadLetter
 
 
 class ForwardAttempt:
-    """One try at storing some letters in one target. It notes each confirm in its letter."""
+    """Publishes some dead letters to one target once, and records which were confirmed."""
 
     def __init__(
-        self, target: RouteTarget, letters: list[OutgoingDeadLetter], on_done: Callable[[], None]
+        self,
+        target: RouteTarget,
+        dead_letters: list[OutgoingDeadLetter],
+        on_done: Callable[[], None],
     ) -> None:
-        self.letters = letters
+        self.dead_letters = dead_letters
         self.confirmed: list[OutgoingDeadLetter] = []
         self._group, self._on_done = target.record.group, on_done
-        # A queue stores the beginning of an operation or all of it, which keeps the order.
-        parts = [list(alike) for _, alike in groupby(letters, key=lambda letter: letter.metadata)]
+        # A queue stores all of an operation or a prefix of it, which keeps the order.
+        parts = [
+            list(alike) for _, alike in groupby(dead_letters, key=lambda letter: letter.metadata)
+        ]
         self._unanswered = len(parts)
         for part in parts:
             messages = [letter.outgoing for letter in part]

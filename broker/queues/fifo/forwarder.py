@@ -1,8 +1,8 @@
 """Forwards one queue's dead letters, or a delayed exchange's due messages, target by target.
 
-A new letter goes straight to its targets. If one refuses it or is slow to answer, the letter is
-parked in that target's line, and so are later ones until the line is empty. Each line is retried
-by itself with one attempt at a time, so a stuck target holds up no other.
+A new message goes straight to its targets. If one refuses it or is slow to answer, the message
+joins that target's retry queue, and so do later ones until that is empty. Each retry queue has its
+own attempt, one at a time, so a stuck target holds up no other.
 """
 
 from dataclasses import dataclass
@@ -20,31 +20,31 @@ from broker.queues.fifo.dead_letter_source import DeadLetterBatch, DeadLetterSou
 from broker.queues.fifo.forward_attempt import ForwardAttempt
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
-from broker.queues.fifo.retry_queues import NO_ROUTE, UNCHECKED, UNPARK_REACH
+from broker.queues.fifo.retry_queues import NO_ROUTE, REMOVAL_SEARCH_LIMIT, UNCHECKED
 from broker.queues.fifo.rules import QueueRules
 from cluster.interface import RaftGroups
 from raft.replica import Replica
 from storage.errors import ShortageError, StorageError
 
-PATIENCE_S = 0.5  # How long new letters wait for a target, or for the metadata leader.
+FIRST_ATTEMPT_WAIT_S = 0.5  # How long new messages wait for a target, or for the metadata leader.
 RETRY_S = 1.0
-SCAN_PAUSE_S = 0.1  # After a batch of unroutable letters that still are.
-RESCAN_S = 60  # Even if nothing has changed: a former leader may have parked by an older view.
-BATCHES_PER_ROUND = UNPARK_REACH // DEAD_LETTER_BATCH  # So one `Unpark` covers any attempt.
+SCAN_PAUSE_S = 0.1  # The pause after a batch in which every message is still unroutable.
+RESCAN_S = 60  # Rescan even without a change, since a former leader may have used older bindings.
+BATCHES_PER_ROUND = REMOVAL_SEARCH_LIMIT // DEAD_LETTER_BATCH  # So one `Unpark` covers any attempt.
 
 
 @dataclass
-class _Retry:
-    """The progress of one line."""
+class _RetryProgress:
+    """Tracks the attempts to empty one retry queue."""
 
     attempt: ForwardAttempt | None = None
-    window: int = 1  # How many letters to try next. It follows what the target has accepted.
+    window: int = 1  # How many messages to try next. It adapts to what the target accepts.
     due_s: float = 0
 
 
 @dataclass
-class _Scan:
-    """The progress of a pass over the letters that have no route."""
+class _UnroutableScan:
+    """Tracks one pass over the dead letters that have no route."""
 
     basis: tuple[int, QueueRules] | None = None  # The metadata index and rules when it began.
     began_s: float = -inf
@@ -53,7 +53,7 @@ class _Scan:
 
 
 class DeadLetterForwarder:
-    """Decides where each of one queue's letters goes, and when, for one term of leadership."""
+    """Forwards one queue's dead letters and retries those that fail, for one term of leadership."""
 
     def __init__(
         self,
@@ -69,14 +69,17 @@ class DeadLetterForwarder:
         self._catalog, self._nursery = catalog, nursery
         self._replica, self._leadership, self._machine = replica, replica.leadership, machine
         self._source = DeadLetterSource(queue, replica, machine)
-        self._retries: dict[int, _Retry] = {}  # By line.
-        self._scan = _Scan()
+        self._retries: dict[int, _RetryProgress] = {}  # By retry queue.
+        self._scan = _UnroutableScan()
         self._is_running = False
-        self._news = trio.Event()
+        self._wakeup = trio.Event()
 
     @property
     def is_leader(self) -> bool:
-        """Any other replica's rules and lines may be out of date, or never change again."""
+        """Whether the term continues.
+
+        After it, this replica's rules and retry queues may be stale.
+        """
         return self._replica.leadership is self._leadership
 
     @property
@@ -85,7 +88,7 @@ class DeadLetterForwarder:
 
     @property
     def _rules(self) -> QueueRules:
-        """A former leader finishes the letters in its hands by the policies that it knows."""
+        """The queue's rules. A former leader takes them from the catalog, to finish its batch."""
         if self.is_leader:
             return self._machine.state.rules
         exists = record_of(self._catalog.now, self._replica.id) is not None
@@ -96,77 +99,84 @@ class DeadLetterForwarder:
             self._is_running = True
             self._nursery.start_soon(self._run)
         elif self._source.may_take:
-            self._signal_news()
+            self._wake_loop()
 
-    def _signal_news(self) -> None:
-        self._news.set()
+    def _wake_loop(self) -> None:
+        self._wakeup.set()
 
     async def _run(self) -> None:
         source = self._source
         source.follow_upgrade()
-        while self._is_active and (source.may_take or source.lines or self._retries):
-            self._news = trio.Event()
-            # Rerouted letters are older than new ones, so they reach their new lines first.
-            has_rerouted = await self._scan_unroutable() | await self._retry_lines()
+        while self._is_active and (source.may_take or source.retry_queues or self._retries):
+            self._wakeup = trio.Event()
+            # Rerouted messages are older than new ones, so they must reach their retry queues
+            # first.
+            has_rerouted = await self._scan_unroutable() | await self._retry_due_queues()
             if not has_rerouted and self._is_active and source.may_take:
                 await self._forward_new()
             elif not has_rerouted:
                 with trio.move_on_at(self._next_due_s()):
-                    await self._news.wait()
+                    await self._wakeup.wait()
             source.follow_upgrade()
         source.give_back()
         self._is_running = False
 
     def _next_due_s(self) -> float:
         times_s = [retry.due_s for retry in self._retries.values()]
-        if NO_ROUTE in self._source.lines:
+        if NO_ROUTE in self._source.retry_queues:
             times_s.append(self._scan.due_s)
         return min(times_s, default=0)
 
     # Routing
 
     async def _route(
-        self, letters: list[OutgoingDeadLetter], line: int | None
+        self, dead_letters: list[OutgoingDeadLetter], retry_queue: int | None
     ) -> dict[OutgoingDeadLetter, list[int]]:
-        """Find their targets. Returns the line to wait in for each that has no route yet."""
-        # Letters that must arrive are like confirmed publishes: old bindings could skip a queue.
+        """Fill in the targets. Returns the retry queue for each message that has no route yet."""
+        # At-least-once forwarding needs current bindings, since stale ones could skip a queue.
         while self._is_active and self._rules.dead_letter_at_least_once:
             if await self._catalog.refresh():
                 break
             await trio.sleep(RETRY_S)
-        self._router.route(self._queue.record, letters, self._rules)
-        unroutable = [letter for letter in letters if letter.is_unroutable]
+        self._router.route(self._queue.record, dead_letters, self._rules)
+        unroutable = [letter for letter in dead_letters if letter.is_unroutable]
         if not unroutable:
             return {}
         # A delayed message may be dropped, unless a target has failed to store it before.
-        is_just_due = line in (None, UNCHECKED) and letters[0].death is op.DeadLetterReason.DUE
+        is_just_due = (
+            retry_queue in (None, UNCHECKED) and dead_letters[0].death is op.DeadLetterReason.DUE
+        )
         if self._rules.dead_letter_at_least_once and not is_just_due:
             return {letter: [NO_ROUTE] for letter in unroutable}
-        with trio.move_on_after(PATIENCE_S):  # This node may not know of every binding yet.
+        with trio.move_on_after(
+            FIRST_ATTEMPT_WAIT_S
+        ):  # This node may not know of every binding yet.
             if await self._catalog.catch_up():
-                self._router.route(self._queue.record, letters, self._rules)
+                self._router.route(self._queue.record, dead_letters, self._rules)
                 return {}
         return {letter: [UNCHECKED] for letter in unroutable}
 
-    # New letters
+    # New dead letters
 
     async def _forward_new(self) -> None:
         batches, unroutable = await self._take_and_route()
         if not (self.is_leader or await self._may_finish_as_former_leader()):
             for batch in batches:
-                batch.hold.withdraw()
+                batch.holder.withdraw()
             return
         must_arrive = self._rules.dead_letter_at_least_once
-        tried = await self._try_at_once([letter for batch in batches for letter in batch.letters])
+        tried = await self._try_at_once(
+            [letter for batch in batches for letter in batch.dead_letters]
+        )
         for batch in batches:
             waiting = {}
-            for letter in batch.letters:
-                lines = unroutable.get(letter) or letter.unserved()
+            for letter in batch.dead_letters:
+                names = unroutable.get(letter) or letter.unserved()
                 if not must_arrive:  # No target may get it twice, even if it is rerouted later.
                     letter.served = [target.record.group for target in letter.targets]
-                    lines = [name for name in lines if name not in tried]
-                if lines:
-                    waiting[letter] = lines
+                    names = [name for name in names if name not in tried]
+                if names:
+                    waiting[letter] = names
             await self._source.settle(batch, waiting)
 
     async def _take_and_route(
@@ -175,10 +185,10 @@ class DeadLetterForwarder:
         batches: list[DeadLetterBatch] = []
         unroutable: dict[OutgoingDeadLetter, list[int]] = {}
         size_bytes = 0
-        # While lines are being emptied, new letters must not join them faster than that.
+        # While retry queues are being emptied, new messages must not refill them faster.
         for _ in range(1 if self._retries else BATCHES_PER_ROUND):
             batches.append(batch := await self._source.take())
-            unroutable |= await self._route(batch.letters, None)
+            unroutable |= await self._route(batch.dead_letters, None)
             size_bytes += sum(delivery.size_bytes for delivery in batch.deliveries)
             has_more = batch.deliveries and batch.deliveries[-1].remaining
             if not (has_more and self._is_active and size_bytes < DEAD_LETTER_BATCH_BYTES):
@@ -186,33 +196,38 @@ class DeadLetterForwarder:
         return batches, unroutable
 
     async def _may_finish_as_former_leader(self) -> bool:
-        """The queue drops at-most-once letters that are given back, so these are still sent."""
+        """Whether to send the batch anyway.
+
+        The queue drops at-most-once dead letters that are released, so those are still sent.
+        """
         return await self._catalog.catch_up() and not self._rules.dead_letter_at_least_once
 
-    async def _try_at_once(self, letters: list[OutgoingDeadLetter]) -> dict[int, ForwardAttempt]:
-        """Send to the targets that have no line, and wait a moment for their answers."""
+    async def _try_at_once(
+        self, dead_letters: list[OutgoingDeadLetter]
+    ) -> dict[int, ForwardAttempt]:
+        """Send to the targets that have no retry queue, and wait briefly for their confirms."""
         by_target: dict[RouteTarget, list[OutgoingDeadLetter]] = {}
-        for letter in letters:
+        for letter in dead_letters:
             for target in letter.targets:
                 by_target.setdefault(target, []).append(letter)
         attempts = {}
         for target, addressed in by_target.items():
             name = target.record.group
-            if name not in self._source.lines and name not in self._retries:
-                attempts[name] = ForwardAttempt(target, addressed, self._signal_news)
-        with trio.move_on_after(PATIENCE_S):
+            if name not in self._source.retry_queues and name not in self._retries:
+                attempts[name] = ForwardAttempt(target, addressed, self._wake_loop)
+        with trio.move_on_after(FIRST_ATTEMPT_WAIT_S):
             while not all(attempt.is_done for attempt in attempts.values()):
-                self._news = trio.Event()
-                await self._news.wait()
+                self._wakeup = trio.Event()
+                await self._wakeup.wait()
         for name, attempt in attempts.items():
-            if len(attempt.confirmed) < len(attempt.letters):
-                self._retries[name] = _Retry(attempt)
+            if len(attempt.confirmed) < len(attempt.dead_letters):
+                self._retries[name] = _RetryProgress(attempt)
         return attempts
 
-    # Parked letters
+    # Retry queues
 
     def _read(self, name: int, start: int, count: int) -> list[OutgoingDeadLetter]:
-        """Nothing if they cannot be read now."""
+        """Read from a retry queue. Returns no messages if they cannot be read now."""
         try:
             return self._source.read(name, start, count) if self._is_active else []
         except ShortageError:
@@ -221,14 +236,16 @@ class DeadLetterForwarder:
             self._groups.fail(self._replica, error)
             return []
 
-    async def _retry_lines(self) -> bool:
-        """Give each line its turn, if that is due. Returns whether any letter was rerouted."""
-        lines = self._source.lines
-        self._retries |= {n: _Retry() for n in lines if n not in self._retries and n != NO_ROUTE}
-        await self._source.unpark(self._end_attempts())
+    async def _retry_due_queues(self) -> bool:
+        """Retry each retry queue that is due. Returns whether any message was rerouted."""
+        names = self._source.retry_queues
+        self._retries |= {
+            n: _RetryProgress() for n in names if n not in self._retries and n != NO_ROUTE
+        }
+        await self._source.move(self._end_attempts())
         has_rerouted = False
         for name, retry in list(self._retries.items()):
-            if name not in self._source.lines and retry.attempt is None:
+            if name not in self._source.retry_queues and retry.attempt is None:
                 del self._retries[name]
             elif retry.due_s <= trio.current_time():
                 retry.due_s = trio.current_time() + RETRY_S
@@ -237,8 +254,11 @@ class DeadLetterForwarder:
         return has_rerouted
 
     def _end_attempts(self) -> list[op.Unpark]:
-        """A target that accepted anything is tried again at once, and any other after a pause."""
-        unparks = []
+        """Return the operations that remove what finished attempts have stored.
+
+        A target that accepted anything is tried again at once, and any other after a pause.
+        """
+        removals = []
         for name, retry in self._retries.items():
             if (attempt := retry.attempt) and attempt.is_done:
                 retry.attempt, retry.window = None, max(1, 2 * len(attempt.confirmed))
@@ -246,63 +266,70 @@ class DeadLetterForwarder:
                     retry.due_s = 0
                 else:
                     retry.due_s = trio.current_time() + RETRY_S
-                if attempt.confirmed and name in self._source.lines:
-                    unparks.append(op.Unpark(name, 0, [(e.id, []) for e in attempt.confirmed]))
-        return unparks
+                if attempt.confirmed and name in self._source.retry_queues:
+                    removals.append(op.Unpark(name, 0, [(e.id, []) for e in attempt.confirmed]))
+        return removals
 
-    async def _retry(self, name: int, retry: _Retry) -> bool:
-        """Routes are looked up anew each time, even while the target leaves an attempt open."""
+    async def _retry(self, name: int, retry: _RetryProgress) -> bool:
+        """Start the next attempt on one retry queue, and return whether messages were rerouted.
+
+        Routes are looked up each time, even while an attempt is unanswered.
+        """
         must_arrive = self._rules.dead_letter_at_least_once
         count = retry.window if must_arrive or retry.attempt else DEAD_LETTER_BATCH
-        letters = self._read(name, 0, count)
-        if await self._reroute(name, 0, letters):
+        dead_letters = self._read(name, 0, count)
+        if await self._reroute(name, 0, dead_letters):
             retry.window, retry.due_s = DEAD_LETTER_BATCH, 0
             return True
-        target = _target_of(letters[0], name) if letters else None
+        target = _target_of(dead_letters[0], name) if dead_letters else None
         if target is None or retry.attempt:
             retry.window = 1
             return False
-        if not must_arrive:  # Forget them first, or a new leader might send them again.
-            await self._source.unpark([op.Unpark(name, 0, [(each.id, []) for each in letters])])
+        if not must_arrive:  # Remove them first, or a new leader might send them again.
+            await self._source.move([op.Unpark(name, 0, [(each.id, []) for each in dead_letters])])
         if self._is_active:
-            retry.attempt = ForwardAttempt(target, letters, self._signal_news)
+            retry.attempt = ForwardAttempt(target, dead_letters, self._wake_loop)
         return False
 
-    async def _reroute(self, name: int, start: int, letters: list[OutgoingDeadLetter]) -> int:
-        """Move those that no longer belong in their line. Returns how many there were."""
-        unroutable = await self._route(letters, name)
+    async def _reroute(self, name: int, start: int, dead_letters: list[OutgoingDeadLetter]) -> int:
+        """Move the messages that no longer belong in this retry queue, and return their number."""
+        unroutable = await self._route(dead_letters, name)
         moves = []
-        for letter in letters:
-            lines = unroutable.get(letter) or letter.unserved()
-            if name not in lines and not _target_of(letter, name):
-                moves.append((letter.id, lines))
+        for letter in dead_letters:
+            names = unroutable.get(letter) or letter.unserved()
+            if name not in names and not _target_of(letter, name):
+                moves.append((letter.id, names))
                 for target in letter.targets:
-                    if not target.record.group:  # A direct reply is never stored, so has no line.
-                        ForwardAttempt(target, [letter], self._signal_news)
+                    # A direct reply is never stored, so it is not retried.
+                    if not target.record.group:
+                        ForwardAttempt(target, [letter], self._wake_loop)
         if moves and self._is_active:
-            await self._source.unpark([op.Unpark(name, start, moves)])
+            await self._source.move([op.Unpark(name, start, moves)])
         return len(moves)
 
     async def _scan_unroutable(self) -> bool:
-        """Any of them may get a route, so all are looked at after each change of the metadata."""
+        """Look for routes for the unroutable messages.
+
+        Any change of the metadata starts a new pass, since it may give any of them a route.
+        """
         scan, now_s = self._scan, trio.current_time()
-        if NO_ROUTE not in self._source.lines:
-            self._scan = _Scan()
+        if NO_ROUTE not in self._source.retry_queues:
+            self._scan = _UnroutableScan()
             return False
         basis = self._catalog.applied_index, self._rules
         if scan.position is None and (basis != scan.basis or now_s >= scan.began_s + RESCAN_S):
-            scan = self._scan = _Scan(basis, now_s, position=0)
+            scan = self._scan = _UnroutableScan(basis, now_s, position=0)
         if scan.position is None:
             scan.due_s = now_s + RETRY_S
         if scan.position is None or now_s < scan.due_s:
             return False
-        letters = self._read(NO_ROUTE, scan.position, DEAD_LETTER_BATCH)
-        moved = await self._reroute(NO_ROUTE, scan.position, letters)
+        dead_letters = self._read(NO_ROUTE, scan.position, DEAD_LETTER_BATCH)
+        moved = await self._reroute(NO_ROUTE, scan.position, dead_letters)
         await trio.lowlevel.checkpoint()
-        scan.position += len(letters) - moved
+        scan.position += len(dead_letters) - moved
         scan.due_s = 0 if moved else trio.current_time() + SCAN_PAUSE_S
-        line = self._source.lines.get(NO_ROUTE)
-        if line is None or scan.position >= line.count:
+        retry_queue = self._source.retry_queues.get(NO_ROUTE)
+        if retry_queue is None or scan.position >= retry_queue.count:
             scan.position = None
         return moved > 0
 

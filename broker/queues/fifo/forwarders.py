@@ -35,7 +35,7 @@ class DeadLetterForwarders:
             del self._forwarders[group]
 
     def forward_from(self, replica: Replica, machine: QueueMachine) -> None:
-        """This node leads the queue, which has dead letters that are new or waiting."""
+        """Start or wake the forwarder of a queue that this node leads and that has dead letters."""
         self._forget_unless_leader(replica.id)
         if replica.id not in self._forwarders:
             record = record_of(self._catalog.now, replica.id)

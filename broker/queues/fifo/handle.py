@@ -1,4 +1,4 @@
-"""One node's use of a classic or quorum queue."""
+"""This node's client of a classic or quorum queue."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ from cluster.interface import RaftGroups
 
 
 class FifoQueueHandle(QueueHandle):
-    """Sends this node's operations to a queue machine, and passes its news to consumers."""
+    """Sends this node's operations to a queue machine, and passes its notices to consumers."""
 
     codec = op.CODEC
     closed_result = op.Closed
@@ -52,7 +52,7 @@ class FifoQueueHandle(QueueHandle):
 
     @property
     def rules(self) -> QueueRules:
-        """As this node knows them. The machine may be a moment ahead or behind."""
+        """The queue's rules by this node's catalog. The machine may be a moment ahead or behind."""
         catalog = self._catalog
         if self._known_rules is None or self._known_rules[0] != catalog.now.policy_version:
             self._known_rules = catalog.now.policy_version, rules_now(catalog, self.record)
@@ -67,8 +67,8 @@ class FifoQueueHandle(QueueHandle):
         timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
         return timeout_ms / 1000 if timeout_ms else self._default_consumer_timeout_s
 
-    def on_news(self, news: Any) -> None:
-        self.holders.on_news(news)
+    def on_news(self, notice: Any) -> None:
+        self.holders.on_news(notice)
 
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata
@@ -119,20 +119,21 @@ class FifoQueueHandle(QueueHandle):
 
     async def _fetch(self, get: type[op.Get]) -> FetchedMessage | None:
         while True:
-            hold = HolderHandle(self.holders)
+            holder = HolderHandle(self.holders)
             try:
-                result = await self.call(get(hold.number), hold.on_granted)
+                result = await self.call(get(holder.number), holder.on_granted)
             except BaseException:
-                hold.withdraw()
+                holder.withdraw()
                 raise
             delivery = result.delivery if isinstance(result, op.DeliveryWithBcc) else result
             if delivery is None:
                 return None
-            if delivery.messages:  # Or else it was taken back while this node was cut off.
+            # It is empty if the queue requeued it while this node was cut off.
+            if delivery.messages:
                 [message] = with_delivery_count(self.record, delivery)
                 redelivered = delivery.returns > 0
                 return FetchedMessage(
-                    hold, delivery.first, redelivered, message, delivery.remaining
+                    holder, delivery.first, redelivered, message, delivery.remaining
                 )
 
     async def subscribe(self, options: ConsumerOptions, output: ConsumerOutput) -> FifoSubscription:

@@ -1,4 +1,4 @@
-"""Who has which of a queue's messages, and whose turn it is to get more."""
+"""Tracks who holds which of a queue's messages, and which consumers receive the next ones."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,11 @@ Key = tuple[str, int]  # A node, and the number that it gave the holder.
 
 
 class Holder(Struct, array_like=True):
-    """A consumer, a cancelled one that still owes acks, a channel's gets, or dead-lettering."""
+    """Holds the unsettled messages and the credit of one recipient.
+
+    The recipient is a consumer, a cancelled consumer that still owes acks, a `basic.get` or the
+    dead-letter forwarder.
+    """
 
     node: str
     number: int
@@ -34,8 +38,8 @@ class Holder(Struct, array_like=True):
         self.held.setdefault(entry_of(run.first), []).append(run)
         self.count += run.count
 
-    def let_go(self, first: int, count: int) -> MessageRun | None:
-        """None unless it holds all of these."""
+    def remove_messages(self, first: int, count: int) -> MessageRun | None:
+        """Remove and return these messages, or return None unless all of them are held."""
         runs = self.held.get(entry_of(first), [])
         for position, run in enumerate(runs):
             if run.first <= first and first + count <= run.first + run.count:
@@ -53,25 +57,32 @@ class Holder(Struct, array_like=True):
 
 
 class HoldersState(Struct, array_like=True):
+    """A queue's holders and their order, as they are written to a snapshot."""
+
     holders: list[Holder] = []
-    in_line: list[Key] = []
+    round_robin: list[Key] = []
     watching: list[Key] = []
     active: Key | None = None
 
 
 class Holders:
+    """Keeps a queue's holders, and the round-robin order of the consumers that have credit."""
+
     def __init__(self, state: HoldersState) -> None:
         self.by_key = {holder.key: holder for holder in state.holders}
         self.subscribers = {k: holder for k, holder in self.by_key.items() if holder.is_subscribed}
-        self.watching = {key: self.by_key[key] for key in state.watching}  # For `Available`.
+        # These are sent `Available` when a message is ready.
+        self.watching = {key: self.by_key[key] for key in state.watching}
         self.active = state.active  # The single active consumer.
-        self._lines: dict[int, dict[Key, Holder]] = {}  # Those with credit, by priority.
-        for key in state.in_line:
-            self.line_up(self.by_key[key])
+        self._round_robins: dict[int, dict[Key, Holder]] = {}  # Those with credit, by priority.
+        for key in state.round_robin:
+            self.add_to_round_robin(self.by_key[key])
 
     def state(self) -> HoldersState:
-        in_line = [key for priority in sorted(self._lines) for key in self._lines[priority]]
-        return HoldersState([*self.by_key.values()], in_line, [*self.watching], self.active)
+        round_robin = [
+            key for priority in sorted(self._round_robins) for key in self._round_robins[priority]
+        ]
+        return HoldersState([*self.by_key.values()], round_robin, [*self.watching], self.active)
 
     def ensure(self, node: str, number: int) -> Holder:
         return self.by_key.setdefault((node, number), Holder(node, number))
@@ -83,27 +94,30 @@ class Holders:
         holder.is_subscribed = False
         self.subscribers.pop(holder.key, None)
         self.watching.pop(holder.key, None)
-        self.leave_line(holder)
+        self.remove_from_round_robin(holder)
 
-    def drop_if_spent(self, holder: Holder) -> None:
+    def drop_if_unused(self, holder: Holder) -> None:
         if not holder.is_subscribed and not holder.count:
             del self.by_key[holder.key]
 
-    def line_up(self, holder: Holder) -> None:
+    def add_to_round_robin(self, holder: Holder) -> None:
         if holder.has_credit:
-            self._lines.setdefault(holder.priority, {}).setdefault(holder.key, holder)
+            self._round_robins.setdefault(holder.priority, {}).setdefault(holder.key, holder)
 
-    def leave_line(self, holder: Holder) -> None:
-        line = self._lines.get(holder.priority)
-        if line and line.pop(holder.key, None) and not line:
-            del self._lines[holder.priority]
+    def remove_from_round_robin(self, holder: Holder) -> None:
+        consumers = self._round_robins.get(holder.priority)
+        if consumers and consumers.pop(holder.key, None) and not consumers:
+            del self._round_robins[holder.priority]
 
-    def first_line(self) -> list[Holder]:
-        """Those that share the next messages: the highest priority that has credit."""
-        return [*self._lines[max(self._lines)].values()] if self._lines else []
+    def highest_priority_consumers(self) -> list[Holder]:
+        """Return the consumers that have credit and, among those, the highest priority."""
+        return [*self._round_robins[max(self._round_robins)].values()] if self._round_robins else []
 
-    def sole_consumer(self) -> Holder | None:
-        """The single active consumer, or None while it settles up to make way for a better one."""
+    def choose_active_consumer(self) -> Holder | None:
+        """Choose and return the single active consumer.
+
+        Returns None while a consumer of higher priority waits for the active one to settle.
+        """
         best = max(self.subscribers.values(), key=lambda holder: holder.priority, default=None)
         current = self.subscribers.get(self.active) if self.active else None
         if current and best and current.priority >= best.priority:

@@ -22,7 +22,7 @@ TICK_GAP_S = 0.005  # Messages that expire this close together share an entry.
 
 
 @dataclass
-class _Term:
+class _LeaderTerm:
     """What this node has proposed since it became a queue's leader."""
 
     proposed: QueueRules | None = None  # The machine may not have applied them yet.
@@ -46,7 +46,7 @@ class QueueLeaderTasks:
         self.machine_type = MachineType(lambda: QueueMachine(bodies), op.CODEC)
         self._groups, self._catalog, self._timers = groups, catalog, timers
         self._dead_letters = dead_letters
-        self._terms: dict[int, _Term] = {}
+        self._terms: dict[int, _LeaderTerm] = {}
         self._policy_version: int | None = None
         self._unchecked: list[int] = []  # Queues whose policy may have changed.
         groups.on_deleted.append(self._forget)
@@ -65,7 +65,7 @@ class QueueLeaderTasks:
             self._check_some()
 
     def _check_some(self) -> None:
-        """In pieces, because matching a name against the policies may take a millisecond."""
+        """Check a few queues at a time, because matching one against the policies may take 1 ms."""
         for group in self._unchecked[-QUEUES_PER_TURN:]:
             replica = self._groups.local_replicas.get(group)
             if replica and replica.leadership and group in self._terms:
@@ -89,7 +89,7 @@ class QueueLeaderTasks:
     # As the replicas advance
 
     def on_elected(self, replica: Replica) -> None:
-        term = self._terms[replica.id] = _Term()
+        term = self._terms[replica.id] = _LeaderTerm()
         self._configure(replica)
         if replica.resumes_after_downtime and term.proposed and term.proposed.is_classic:
             replica.propose_as_leader([op.DropTransient()])
@@ -102,7 +102,8 @@ class QueueLeaderTasks:
         if not term.is_established:
             term.is_established = True
             if term.proposed is None or machine.state.rules_index > term.proposed_index:
-                self._configure(replica)  # An earlier leader knew more than this one did then.
+                # An earlier leader had a newer catalog than this one had when it was elected.
+                self._configure(replica)
         if machine.state.is_closed:
             if not term.has_asked_for_deletion:
                 term.has_asked_for_deletion = True

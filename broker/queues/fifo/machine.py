@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 from msgspec.structs import asdict, replace
 
 from broker.model.message import Message, Outcome
@@ -23,12 +23,12 @@ from storage.ranges import IndexRanges
 
 
 class _Stored(Struct, omit_defaults=True):
-    """A snapshot's content. Without parked letters it is what machine version 1 writes."""
+    """A snapshot's content. Without retry queues it is what machine version 1 writes."""
 
     state: QueueState
     holders: HoldersState
     seen_keys: bytes
-    parking: RetryQueues | None = None
+    retry_queues: RetryQueues | None = field(default=None, name="parking")
 
 
 class QueueMachine:
@@ -42,7 +42,7 @@ class QueueMachine:
     def _adopt(self, stored: _Stored) -> None:
         self.state = stored.state
         self.holders = Holders(stored.holders)
-        self.parking = stored.parking or RetryQueues()
+        self.parking = stored.retry_queues or RetryQueues()
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 
@@ -52,27 +52,30 @@ class QueueMachine:
         return _HANDLERS[type(operation)](self, context, operation)
 
     def conclude(self, context: ApplyContext) -> None:
-        """Checkout follows every entry, so replicas agree however entries were grouped."""
+        """Finish an entry.
+
+        Checkout runs after every entry, so replicas agree however they batch entries.
+        """
         self._position = 0
         state = self.state
         if state.is_closed:
             return
         self._catch_up(context)
         if state.rules.expires_ms is not None:
-            lapse_ms = self._lapse_ms()
-            state.is_closed = lapse_ms is not None and context.time_ms >= lapse_ms
+            expiry_ms = self._queue_expiry_ms()
+            state.is_closed = expiry_ms is not None and context.time_ms >= expiry_ms
 
     def _catch_up(self, context: ApplyContext) -> None:
-        """Do all that time, credit and limits call for."""
+        """Release the messages that are due, deliver ready ones, and enforce the length limits."""
         state = self.state
-        if state.retries.count or state.timetable.count:
+        if state.retries.count or state.delay_index.count:
             state.release_due(context.time_ms)
         if state.ready.count:
             self._checkout.dispatch(context)
         if state.ready.count:
-            state.shed_excess()
+            state.drop_overflow()
 
-    def _lapse_ms(self) -> int | None:
+    def _queue_expiry_ms(self) -> int | None:
         expires_ms = self.state.rules.expires_ms
         if expires_ms is None or self.holders.subscribers:
             return None
@@ -81,11 +84,11 @@ class QueueMachine:
     def next_deadline_ms(self) -> int | None:
         """When the machine next needs an entry, even if no client sends one."""
         deadlines_ms = self.state.deadlines_ms()
-        if (lapse_ms := self._lapse_ms()) is not None:
-            deadlines_ms.append(lapse_ms)
+        if (expiry_ms := self._queue_expiry_ms()) is not None:
+            deadlines_ms.append(expiry_ms)
         return min(deadlines_ms) if deadlines_ms else None
 
-    # Arriving
+    # Enqueueing
 
     def _enqueue(self, context: ApplyContext, enqueue: op.Enqueue) -> op.Overflowed | None:
         state, rules = self.state, self.state.rules
@@ -101,24 +104,26 @@ class QueueMachine:
         count = run.count
         self._position += count
         if enqueue.delays:
-            state.timetable.add(run, unpack_delays(enqueue.delays))
+            state.delay_index.add(run, unpack_delays(enqueue.delays))
             state.totals.published += count
             return None
         if enqueue.keys and rules.deduplication:
-            accepted = self._admit_once(context, run, split_keys(enqueue.keys), rules.deduplication)
+            accepted = self._admit_deduplicated(
+                context, run, split_keys(enqueue.keys), rules.deduplication
+            )
         else:
             accepted = self._admit(context, run)
         return op.Overflowed(accepted) if accepted < count else None
 
     def _admit(self, context: ApplyContext, run: MessageRun) -> int:
-        """How many of its first messages were stored."""
+        """Store as much of the run as the limits allow, and return how many messages that was."""
         state, count = self.state, run.count
         if state.rules.overflow == "drop-head":
             state.ready.push(run)
             state.totals.published += count
             return count
         self._checkout.dispatch(context)
-        while run.count and (fitting := state.room_for(run, self.parking)):
+        while run.count and (fitting := state.count_fitting(run, self.parking)):
             state.ready.push(run.split_off(fitting))
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
@@ -128,12 +133,15 @@ class QueueMachine:
 
     def _refuse(self, run: MessageRun) -> None:
         if run.count and self.state.rules.overflow == "reject-publish-dlx":
-            self.state.kill(run, DeadLetterReason.MAXLEN)
+            self.state.dead_letter(run, DeadLetterReason.MAXLEN)
 
-    def _admit_once(
+    def _admit_deduplicated(
         self, context: ApplyContext, run: MessageRun, keys: list[bytes], rule: DeduplicationRule
     ) -> int:
-        """A repeat counts as accepted. A refused message leaves no key, so it can be resent."""
+        """Like `_admit`, but skip duplicates, which count as accepted.
+
+        A refused message leaves no key, so it can be resent.
+        """
         done, now_ms = 0, context.time_ms
         while run.count:
             new = self._seen.count_new(keys, done, rule, now_ms)
@@ -150,7 +158,7 @@ class QueueMachine:
                 break
         return done
 
-    # Leaving
+    # Gets and dead letters
 
     def _get(self, context: ApplyContext, get: op.Get) -> op.Delivery | None:
         self.state.last_used_ms = context.time_ms
@@ -164,21 +172,21 @@ class QueueMachine:
     def _take_dead_letters(self, context: ApplyContext, take: op.TakeDeadLetters) -> op.DeadLetters:
         return self._checkout.take_dead_letters(context, take.holder)
 
-    def _park(self, context: ApplyContext, park: op.Park) -> None:
-        holder = self.holders.by_key.get((context.node, park.holder))
-        if holder is None:  # It was given up on, and its letters were taken back.
+    def _add_to_retry_queues(self, context: ApplyContext, operation: op.Park) -> None:
+        holder = self.holders.by_key.get((context.node, operation.holder))
+        if holder is None:  # Its node was abandoned, which released its dead letters.
             return
-        for message_id, lines, served in park.letters:
-            if run := holder.let_go(message_id, 1):
+        for message_id, names, served in operation.dead_letters:
+            if run := holder.remove_messages(message_id, 1):
                 assert run.death is not None
                 self.state.count_forwarding(run, -1)
-                self.parking.park(
-                    WaitingDeadLetter(message_id, run.body_bytes, run.death, served), lines
+                self.parking.add(
+                    WaitingDeadLetter(message_id, run.body_bytes, run.death, served), names
                 )
-        self.holders.drop_if_spent(holder)
+        self.holders.drop_if_unused(holder)
 
-    def _unpark(self, context: ApplyContext, unpark: op.Unpark) -> None:
-        self.parking.unpark(unpark.line, unpark.start, dict(unpark.letters))
+    def _move_from_retry_queue(self, context: ApplyContext, operation: op.Unpark) -> None:
+        self.parking.move(operation.retry_queue, operation.start, dict(operation.dead_letters))
 
     # Consumers
 
@@ -190,7 +198,7 @@ class QueueMachine:
             Holder(context.node, subscribe.holder, True, subscribe.priority, subscribe.exclusive)
         )
         if self.state.rules.single_active_consumer:
-            self.holders.sole_consumer()
+            self.holders.choose_active_consumer()
         return None
 
     def _credit(self, context: ApplyContext, credit: op.Credit) -> None:
@@ -204,19 +212,19 @@ class QueueMachine:
             if self._checkout.may_receive(holder):
                 self._checkout.deliver(context, holder, credit.messages)
             holder.credit = 0
-            holders.leave_line(holder)
+            holders.remove_from_round_robin(holder)
             holders.watching[holder.key] = holder
         else:
             holders.watching.pop(holder.key, None)
-            holders.line_up(holder)
+            holders.add_to_round_robin(holder)
 
     def _settle(self, context: ApplyContext, settle: op.Settle) -> None:
         holder = self.holders.by_key.get((context.node, settle.holder))
-        if holder is None:  # It was given up on, and its messages are no longer its to settle.
+        if holder is None:  # Its node was abandoned, which requeued its messages.
             return
         state = self.state
         for first, count in settle.ranges:
-            run = holder.let_go(first, count)
+            run = holder.remove_messages(first, count)
             if run is None:
                 continue
             if run.death is not None:
@@ -224,15 +232,15 @@ class QueueMachine:
             elif settle.outcome is Outcome.DONE:
                 state.totals.acknowledged += count
             elif settle.outcome is Outcome.REJECT:
-                state.kill(run, DeadLetterReason.REJECTED)
+                state.dead_letter(run, DeadLetterReason.REJECTED)
             else:
                 state.take_back(run, settle.outcome is Outcome.REQUEUE, context.time_ms)
-        self.holders.drop_if_spent(holder)
+        self.holders.drop_if_unused(holder)
 
     def _cancel(self, context: ApplyContext, cancel: op.Cancel) -> None:
         if holder := self.holders.by_key.get((context.node, cancel.holder)):
             self._unsubscribe(context, holder)
-            self.holders.drop_if_spent(holder)
+            self.holders.drop_if_unused(holder)
 
     def _unsubscribe(self, context: ApplyContext, holder: Holder) -> None:
         if holder.is_subscribed:
@@ -242,9 +250,9 @@ class QueueMachine:
 
     def _release(self, context: ApplyContext, release: op.Release) -> None:
         if holder := self.holders.by_key.get((context.node, release.holder)):
-            self._dismiss(context, holder, release.has_failed)
+            self._remove_holder(context, holder, release.has_failed)
 
-    def _dismiss(self, context: ApplyContext, holder: Holder, has_failed: bool) -> None:
+    def _remove_holder(self, context: ApplyContext, holder: Holder, has_failed: bool) -> None:
         self._unsubscribe(context, holder)
         del self.holders.by_key[holder.key]
         for run in holder.runs():
@@ -256,7 +264,7 @@ class QueueMachine:
     def abandon(self, context: ApplyContext, node: str) -> None:
         if holders := [holder for holder in self.holders.by_key.values() if holder.node == node]:
             for holder in holders:
-                self._dismiss(context, holder, has_failed=False)
+                self._remove_holder(context, holder, has_failed=False)
             context.tell(node, op.Revoked())
 
     # The queue as a whole
@@ -304,9 +312,9 @@ class QueueMachine:
         self._seen.drop_transient()
 
     def _tick(self, context: ApplyContext, _: op.Tick) -> None:
-        """Time has passed, and `conclude` acts on it."""
+        """Do nothing. The entry advances the time, and `conclude` acts on that."""
 
-    # For the host
+    # Reading messages, statistics and snapshots
 
     def attach(self, body: op.Notice, read: EntryReader, node: str) -> op.Notice:
         if isinstance(body, op.Delivery):
@@ -322,19 +330,19 @@ class QueueMachine:
     def _with_messages(
         self, delivery: op.Delivery, read: EntryReader, node: str, show_bcc: bool = False
     ) -> op.Delivery:
-        """A delivery that has been taken back meanwhile goes out empty."""
+        """Add the messages to a delivery. One that was requeued meanwhile stays empty."""
         if (node, delivery.holder) not in self.holders.by_key:
             return delivery
         first, count = delivery.first, delivery.count
         messages = self._bodies.messages(self._cache_key, read, first, count, show_bcc)
         return replace(delivery, messages=messages)
 
-    def read_letter(self, message_id: int, read: EntryReader) -> Message:
-        """A dead letter that is parked or checked out, with its BCC header."""
+    def read_dead_letter(self, message_id: int, read: EntryReader) -> Message:
+        """Read a dead letter that is in a retry queue or checked out, with its BCC header."""
         return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
 
     def messages_from(self, index: int, read: EntryReader) -> Iterator[list[Message]]:
-        """All that are unsettled and came with that entry or later, oldest first, with BCC."""
+        """Yield the unsettled messages from entry `index` onwards, oldest first, with BCC."""
         state = self.state
         runs = [
             *state.ready.in_order(returns_go_first=True),
@@ -343,8 +351,8 @@ class QueueMachine:
             *(run for holder in self.holders.by_key.values() for run in holder.runs()),
         ]
         spans = {(run.first, run.count) for run in runs}
-        for line in self.parking.lines.values():
-            spans.update((letter.id, 1) for letter in line.read(0, line.count))
+        for retry_queue in self.parking.lines.values():
+            spans.update((letter.id, 1) for letter in retry_queue.read(0, retry_queue.count))
         for first, count in sorted(spans):
             if entry_of(first) >= index:
                 yield self._bodies.messages(self._cache_key, read, first, count, show_bcc=True)
@@ -369,9 +377,12 @@ class QueueMachine:
         return found
 
     def figures(self) -> dict[str, int]:
-        """Named as in the HTTP API."""
+        """Return the queue's statistics, named as in the HTTP API."""
         ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
-        retries, delayed = self.state.retries, self.state.retries.count + self.state.timetable.count
+        retries, delayed = (
+            self.state.retries,
+            self.state.retries.count + self.state.delay_index.count,
+        )
         held = [run for holder in self.holders.by_key.values() for run in holder.runs()]
         unacked = [run for run in held if run.death is None]
         unacked_count = sum(run.count for run in unacked)
@@ -393,8 +404,8 @@ class QueueMachine:
         entries = [*self.state.entries(), *self.parking.entries()]
         for holder in self.holders.by_key.values():
             entries += holder.held
-        parking = self.parking if self.parking.count else None
-        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), parking)
+        retry_queues = self.parking if self.parking.count else None
+        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), retry_queues)
         return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
 
     def restore(self, state: bytes) -> None:
@@ -418,6 +429,6 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.Tick: QueueMachine._tick,
     op.EnqueueWithBcc: QueueMachine._enqueue,
     op.GetWithBcc: QueueMachine._get_with_bcc,
-    op.Park: QueueMachine._park,
-    op.Unpark: QueueMachine._unpark,
+    op.Park: QueueMachine._add_to_retry_queues,
+    op.Unpark: QueueMachine._move_from_retry_queue,
 }

@@ -1,4 +1,4 @@
-"""The queue machine's vocabulary. Tags and field order are part of the on-disk format."""
+"""The queue machine's operations and notices. Tags and field order are stored on disk."""
 
 from enum import IntEnum
 
@@ -10,7 +10,7 @@ from raft.machine import MachineCodec
 
 # The machine versions that the cluster must have before the operations named are sent.
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
-PARKING_VERSION = 2  # `Park` and `Unpark`.
+RETRY_QUEUES_VERSION = 2  # `Park` and `Unpark`.
 
 
 class DeadLetterReason(IntEnum):
@@ -20,17 +20,21 @@ class DeadLetterReason(IntEnum):
     EXPIRED = 2
     MAXLEN = 3
     DELIVERY_LIMIT = 4
-    DUE = 5  # No death, but it leaves the same way: its wait in a delayed exchange is over.
+    DUE = 5  # A delayed exchange's message is due. It is forwarded like a dead letter.
 
 
-class _Packed(Struct, array_like=True, gc=False): ...
+class _Packed(Struct, array_like=True, gc=False):
+    """The base of operations and notices, which are encoded as arrays."""
 
 
 # Operations. A holder is a number that the sending node chose, and never uses again.
 
 
 class Enqueue(_Packed, tag=1):
-    """Messages that the machine treats alike. It never looks inside them."""
+    """Adds a batch of messages with the same priority, TTL and persistence.
+
+    The machine never decodes them.
+    """
 
     wire_format: int
     messages: memoryview
@@ -44,95 +48,110 @@ class Enqueue(_Packed, tag=1):
 
 
 class Subscribe(_Packed, tag=2):
+    """Adds a consumer, which has no credit yet."""
+
     holder: int
     priority: int
     exclusive: bool
 
 
 class Credit(_Packed, tag=3):
+    """Lets the queue deliver more messages and bytes to a consumer."""
+
     holder: int
     messages: int
     size_bytes: int
-    at_once: bool = False  # Keep no credit for later: send `Available` when there is a use for it.
+    # If true, unused credit is dropped, and `Available` is sent once a message is ready.
+    at_once: bool = False
 
 
 class Settle(_Packed, tag=4):
+    """Acknowledges, rejects or requeues messages that a holder has."""
+
     holder: int
     outcome: Outcome
     ranges: list[tuple[int, int]]  # First message id and count, each within one delivery.
 
 
 class Cancel(_Packed, tag=5):
-    """Stop delivering. The holder keeps what it has."""
+    """Stops deliveries to a consumer, which keeps its unsettled messages."""
 
     holder: int
 
 
 class Release(_Packed, tag=6):
-    """Stop delivering, and take back what the holder has."""
+    """Removes a holder, and requeues its unsettled messages."""
 
     holder: int
     has_failed: bool = True
 
 
 class Get(_Packed, tag=7):
+    """Checks out one ready message, for a `basic.get`."""
+
     holder: int
 
 
 class TakeDeadLetters(_Packed, tag=8):
+    """Checks out a batch of dead letters, for the leader to forward."""
+
     holder: int
 
 
 class Count(_Packed, tag=9):
-    """A declare, which also counts as a use of the queue."""
+    """Asks for the queue's `Counts`, as a declare does. It also resets the queue's expiry."""
 
 
-class Purge(_Packed, tag=10): ...
+class Purge(_Packed, tag=10):
+    """Discards the messages and dead letters that no holder has, and the de-duplication keys."""
 
 
 class Close(_Packed, tag=11):
-    """The first half of a deletion, so that its conditions hold until the second."""
+    """Checks a deletion's conditions and closes the queue, so they hold until it is deleted."""
 
     if_unused: bool
     if_empty: bool
 
 
 class Configure(_Packed, tag=12):
+    """Replaces the queue's rules, which come from its arguments and policies."""
+
     rules: QueueRules
     metadata_index: int  # So that a leader with an old view cannot undo newer rules.
 
 
 class DropTransient(_Packed, tag=13):
-    """The only replica has restarted."""
+    """Drops transient messages, after a classic queue's only replica has restarted."""
 
 
 class Tick(_Packed, tag=14):
-    """Carries nothing but its entry's time."""
+    """Advances the machine's time, so that it handles expiry and delays."""
 
 
 class EnqueueWithBcc(Enqueue, tag=15):
-    """Messages that were published with the same BCC header, which their properties now lack."""
+    """Adds messages that share a BCC header, which is stored here and not in their properties."""
 
     bcc: bytes = b""
 
 
 class GetWithBcc(Get, tag=16):
-    """For a move to another queue, where the message is to keep its BCC keys."""
+    """Checks out one message with its BCC header, for a move to another queue."""
 
 
 class Park(_Packed, tag=17):
-    """Put dead letters that a holder has into the lines of the targets that lack them."""
+    """Moves a holder's dead letters into the retry queues of the targets that lack them."""
 
     holder: int
-    letters: list[tuple[int, list[int], tuple[int, ...]]]  # Id, lines, and the groups that have it.
+    # For each: its id, its retry queues, and the groups that have confirmed it.
+    dead_letters: list[tuple[int, list[int], tuple[int, ...]]]
 
 
 class Unpark(_Packed, tag=18):
-    """Take letters out of a line, and put each into any others."""
+    """Removes dead letters from one retry queue, and adds each to any others that are named."""
 
-    line: int
+    retry_queue: int
     start: int  # The position from which to look for them.
-    letters: list[tuple[int, list[int]]]  # Id and new lines.
+    dead_letters: list[tuple[int, list[int]]]  # For each: its id and its new retry queues.
 
 
 Operation = (
@@ -157,10 +176,12 @@ Operation = (
 )
 
 
-# Results and news
+# Notices
 
 
 class Delivery(_Packed, tag=1):
+    """Tells a node that consecutive messages were checked out to one of its holders."""
+
     holder: int
     first: int  # Message ids are consecutive from here.
     count: int
@@ -173,31 +194,41 @@ class Delivery(_Packed, tag=1):
 
 
 class Available(_Packed, tag=2):
+    """Tells a consumer that uses shared prefetch that messages are ready."""
+
     holder: int
 
 
 class Revoked(_Packed, tag=3):
-    """The node was given up on: all of its holders are gone, and their messages taken back."""
+    """Tells a node that the queue has dropped its holders and requeued their messages."""
 
 
 class Counts(_Packed, tag=4):
+    """Reports the queue's numbers of messages and consumers."""
+
     messages: int
     consumers: int
 
 
 class Overflowed(_Packed, tag=5):
+    """Reports that the length limit refused all or part of an `Enqueue`."""
+
     accepted: int  # The messages after these were refused.
 
 
 class Denied(_Packed, tag=6):
+    """Reports why a `Subscribe` or a `Close` was refused."""
+
     reason: str
 
 
 class Closed(_Packed, tag=7):
-    """The queue is being deleted."""
+    """Answers any operation once the queue is being deleted."""
 
 
 class DeadLetters(_Packed, tag=8):
+    """Answers `TakeDeadLetters` with the messages that were checked out."""
+
     deliveries: list[Delivery]
 
 

@@ -1,6 +1,6 @@
-"""The dead letters and due messages that wait for a target, in one line for each target.
+"""The dead letters and due messages that wait for a target, in one retry queue for each target.
 
-Parking a letter takes it out of the way of letters for other targets. Its body stays in the log.
+A message that waits here does not block messages for other targets. Its body stays in the log.
 """
 
 import struct
@@ -12,11 +12,11 @@ from msgspec import Struct
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.runs import entry_of
 
-# A line is named by its target's group, or by one of these.
-NO_ROUTE = -1  # Letters that wait until some queue is bound for them.
-UNCHECKED = -2  # Letters to drop as unroutable, once the metadata leader has confirmed that.
+# A retry queue is named by its target's group, or by one of these.
+NO_ROUTE = -1  # Messages that wait until a queue is bound for them.
+UNCHECKED = -2  # Messages to drop as unroutable, once the metadata leader has confirmed that.
 
-UNPARK_REACH = 2000  # How far from its starting position one `Unpark` looks.
+REMOVAL_SEARCH_LIMIT = 2000  # How far from its starting position one `Unpark` looks.
 MAX_SERVED_SETS = 255
 
 _RECORD = struct.Struct("<QIBB")  # Message id, size, death, and an index into `RetryQueue.served`.
@@ -24,7 +24,7 @@ _WIDTH = _RECORD.size
 
 
 class WaitingDeadLetter(NamedTuple):
-    """What a line knows of a letter."""
+    """One dead letter in a retry queue, without its properties and body."""
 
     id: int
     size_bytes: int
@@ -33,7 +33,7 @@ class WaitingDeadLetter(NamedTuple):
 
 
 class RetryQueue(Struct, array_like=True):
-    """The letters that one target is owed, oldest first, in 14 bytes each."""
+    """Holds the dead letters that wait for one target, oldest first, in 14 bytes each."""
 
     records: bytearray = bytearray()
     served: list[tuple[int, ...]] = []  # Each distinct set once. The first is the empty one.
@@ -43,7 +43,11 @@ class RetryQueue(Struct, array_like=True):
         return len(self.records) // _WIDTH
 
     def append(self, letter: WaitingDeadLetter) -> None:
-        """A set that does not fit is forgotten, which at worst repeats a rerouted letter."""
+        """Add a dead letter.
+
+        If `served` is full, its confirms are forgotten, which at worst duplicates it after
+        rerouting.
+        """
         if letter.served not in self.served and len(self.served) < MAX_SERVED_SETS:
             self.served.append(letter.served)
         served = self.served.index(letter.served) if letter.served in self.served else 0
@@ -57,10 +61,10 @@ class RetryQueue(Struct, array_like=True):
             )
 
     def remove(self, start: int, wanted: Iterable[int]) -> list[WaitingDeadLetter]:
-        """Remove the first letter with each id, if it is within reach of position `start`."""
+        """Remove the first record with each id, searching a limited range from position `start`."""
         removed: list[WaitingDeadLetter] = []
         ids, kept, at = set(wanted), bytearray(), start * _WIDTH
-        for letter in self.read(start, UNPARK_REACH):
+        for letter in self.read(start, REMOVAL_SEARCH_LIMIT):
             if not ids:
                 break
             if letter.id in ids:
@@ -74,37 +78,43 @@ class RetryQueue(Struct, array_like=True):
 
 
 class RetryQueues(Struct, array_like=True):
-    """Keeps the lines and their totals. A letter counts once for each line that it is in."""
+    """Keeps a queue's retry queues and their totals.
 
-    lines: dict[int, RetryQueue] = {}  # None is empty.
+    A message counts once for each that it is in.
+    """
+
+    lines: dict[int, RetryQueue] = {}  # No retry queue is empty.
     count: int = 0
     size_bytes: int = 0
 
-    def park(self, letter: WaitingDeadLetter, lines: list[int]) -> None:
-        for name in lines:
+    def add(self, letter: WaitingDeadLetter, names: list[int]) -> None:
+        for name in names:
             if name not in self.lines:
                 self.lines[name] = RetryQueue(served=[()])
             self.lines[name].append(letter)
-        self.count += len(lines)
-        self.size_bytes += len(lines) * letter.size_bytes
+        self.count += len(names)
+        self.size_bytes += len(names) * letter.size_bytes
 
-    def unpark(self, name: int, start: int, moves: dict[int, list[int]]) -> list[WaitingDeadLetter]:
-        """Move letters, by id, from one line to any number of others. Returns those it found."""
-        line = self.lines.get(name)
-        if line is None:
+    def move(self, name: int, start: int, moves: dict[int, list[int]]) -> list[WaitingDeadLetter]:
+        """Move messages, by id, from one retry queue to any number of others.
+
+        Returns those that were found.
+        """
+        retry_queue = self.lines.get(name)
+        if retry_queue is None:
             return []
-        removed = line.remove(start, moves)
-        if not line.count:
+        removed = retry_queue.remove(start, moves)
+        if not retry_queue.count:
             del self.lines[name]
         for letter in removed:
             self.count -= 1
             self.size_bytes -= letter.size_bytes
-            self.park(letter, moves[letter.id])
+            self.add(letter, moves[letter.id])
         return removed
 
     def entries(self) -> set[int]:
         return {
             entry_of(record[0])
-            for line in self.lines.values()
-            for record in _RECORD.iter_unpack(line.records)
+            for retry_queue in self.lines.values()
+            for record in _RECORD.iter_unpack(retry_queue.records)
         }

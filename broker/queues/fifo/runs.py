@@ -39,6 +39,8 @@ def unpack_delays(packed: bytes) -> tuple[int, ...]:
 
 
 class MessageRun(Struct, array_like=True, gc=False):
+    """Describes consecutive messages that were enqueued together, without their bodies."""
+
     first: int
     sizes: bytes
     overhead_bytes: int
@@ -87,7 +89,10 @@ _HEADER = struct.Struct("<QIIqq?")  # First id, count, overhead, enqueued, TTL o
 
 
 class PriorityLane(Struct, array_like=True):
-    """A FIFO of runs that costs 33 bytes a run and 4 a message. Only its head is an object."""
+    """Holds the runs of one priority, or of one dead-letter reason, in FIFO order.
+
+    Only the head is an object. The rest is packed, at 33 bytes a run and 4 a message.
+    """
 
     priority: int = 0
     death: DeadLetterReason | None = None

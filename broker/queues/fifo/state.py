@@ -12,11 +12,13 @@ from broker.queues.fifo.rules import QueueRules
 from broker.queues.fifo.runs import MessageRun, entry_of
 
 RUNS_PER_ENTRY = 2000  # More is left to the next entry, so that no apply stalls the node.
-MAX_DUE = 2000  # While this many wait to be forwarded, the rest stay packed in the timetable.
+MAX_DUE = 2000  # While this many wait to be forwarded, the rest stay packed in the delay index.
 UNLIMITED = 1 << 62
 
 
 class MessageCounters(Struct, array_like=True):
+    """Counts what has happened to a queue's messages since it was created."""
+
     published: int = 0
     delivered: int = 0
     redelivered: int = 0
@@ -26,7 +28,7 @@ class MessageCounters(Struct, array_like=True):
 
 
 class DelayedRetries(Struct, array_like=True):
-    """Returned messages that sit out their delay."""
+    """Holds requeued messages until their retry delay is over."""
 
     heap: list[tuple[int, int, MessageRun]] = []  # By the time when each is due, then by id.
     count: int = 0
@@ -57,7 +59,7 @@ class QueueState(Struct):
     rules_index: int = 0
     ready: Backlog = field(default_factory=Backlog)
     retries: DelayedRetries = field(default_factory=DelayedRetries)
-    timetable: DelayIndex = field(default_factory=DelayIndex)
+    delay_index: DelayIndex = field(default_factory=DelayIndex, name="timetable")
     dead: Backlog = field(default_factory=Backlog)  # All that the leader has to forward.
     forwarding_count: int = 0  # Dead letters that a leader has taken, and not settled yet.
     forwarding_bytes: int = 0
@@ -67,12 +69,12 @@ class QueueState(Struct):
 
     def entries(self) -> list[int]:
         retries = [entry_of(first) for _, first, _ in self.retries.heap]
-        return [*self.ready.entries(), *retries, *self.timetable.entries(), *self.dead.entries()]
+        return [*self.ready.entries(), *retries, *self.delay_index.entries(), *self.dead.entries()]
 
-    def kill(self, run: MessageRun, death: DeadLetterReason) -> None:
+    def dead_letter(self, run: MessageRun, death: DeadLetterReason) -> None:
         if self.rules.dead_letter_exchange is not None:
             self.totals.dead_lettered += run.count
-            self.dead.bury(run, death)
+            self.dead.push_dead_letters(run, death)
 
     def count_forwarding(self, run: MessageRun, step: int) -> None:
         self.forwarding_count += step * run.count
@@ -83,21 +85,21 @@ class QueueState(Struct):
         if run.death is not None:  # It may or may not have been forwarded.
             self.count_forwarding(run, -1)
             if rules.dead_letter_at_least_once:
-                self.dead.give_back(run, to_its_place=False)
+                self.dead.give_back(run, in_original_order=False)
             return
         run.returns += 1
         run.failures += has_failed
         if rules.delivery_limit is not None and run.failures > rules.delivery_limit:
-            self.kill(run, DeadLetterReason.DELIVERY_LIMIT)
+            self.dead_letter(run, DeadLetterReason.DELIVERY_LIMIT)
         elif rules.retry and (delay_ms := rules.retry.delay_ms(has_failed, run.failures)):
             self.retries.push(run, now_ms + delay_ms)
         else:
-            self.ready.give_back(run, to_its_place=rules.is_classic)
+            self.ready.give_back(run, in_original_order=rules.is_classic)
 
     # Length limits
 
-    def _room(self) -> tuple[int, int]:
-        """In messages and in bytes, negative when over the limit."""
+    def _free_capacity(self) -> tuple[int, int]:
+        """Return the capacity left in messages and in bytes, which is negative over the limit."""
         rules, ready, retries = self.rules, self.ready, self.retries
         max_length = UNLIMITED if rules.max_length is None else rules.max_length
         max_bytes = UNLIMITED if rules.max_length_bytes is None else rules.max_length_bytes
@@ -106,27 +108,31 @@ class QueueState(Struct):
             max_bytes - ready.body_bytes - retries.body_bytes,
         )
 
-    def room_for(self, run: MessageRun, parking: RetryQueues) -> int:
-        count, size_bytes = self._room()
+    def count_fitting(self, run: MessageRun, retry_queues: RetryQueues) -> int:
+        count, size_bytes = self._free_capacity()
         if self.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
-            count -= self.dead.count + self.forwarding_count + parking.count
-            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + parking.size_bytes
+            count -= self.dead.count + self.forwarding_count + retry_queues.count
+            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + retry_queues.size_bytes
         return run.count_within(max(0, count), size_bytes)
 
-    def _must_shed(self) -> bool:
-        return self.ready.count > 0 and self.rules.overflow == "drop-head" and min(self._room()) < 0
+    def _must_drop_head(self) -> bool:
+        return (
+            self.ready.count > 0
+            and self.rules.overflow == "drop-head"
+            and min(self._free_capacity()) < 0
+        )
 
-    def shed_excess(self) -> None:
+    def drop_overflow(self) -> None:
         ready = self.ready
         for _ in range(RUNS_PER_ENTRY):
-            if not self._must_shed():
+            if not self._must_drop_head():
                 return
-            room, room_bytes = self._room()
-            source = ready.least_valued()
+            room, room_bytes = self._free_capacity()
+            source = ready.lowest_priority()
             assert source.head is not None
             too_big = source.head.count_within(UNLIMITED, -room_bytes - 1) + 1
             count = max(-room, too_big if room_bytes < 0 else 0)
-            self.kill(ready.take(source, count), DeadLetterReason.MAXLEN)
+            self.dead_letter(ready.take(source, count), DeadLetterReason.MAXLEN)
 
     # Time
 
@@ -151,32 +157,32 @@ class QueueState(Struct):
             first = self._first_to_expire()
             if first is None or first[0] >= now_ms:
                 return ready.front(returns_go_first=not self.rules.is_classic)
-            self.kill(ready.take(first[1], UNLIMITED), DeadLetterReason.EXPIRED)
+            self.dead_letter(ready.take(first[1], UNLIMITED), DeadLetterReason.EXPIRED)
         return None
 
     def release_due(self, now_ms: int) -> None:
-        """End the delays that are over."""
+        """Make ready the retries that are due, and pass due delayed messages on for forwarding."""
         heap = self.retries.heap
         for _ in range(RUNS_PER_ENTRY):
             if not heap or heap[0][0] > now_ms:
                 break
-            self.ready.give_back(self.retries.pop(), to_its_place=self.rules.is_classic)
-        while (due_ms := self._timetable_due_ms()) is not None and due_ms <= now_ms:
-            for run in self.timetable.take_due(now_ms):
+            self.ready.give_back(self.retries.pop(), in_original_order=self.rules.is_classic)
+        while (due_ms := self._next_delayed_due_ms()) is not None and due_ms <= now_ms:
+            for run in self.delay_index.take_due(now_ms):
                 self.dead.push(run)
 
-    def _timetable_due_ms(self) -> int | None:
-        return self.timetable.next_due_ms if self.dead.count < MAX_DUE else None
+    def _next_delayed_due_ms(self) -> int | None:
+        return self.delay_index.next_due_ms if self.dead.count < MAX_DUE else None
 
     def deadlines_ms(self) -> list[int]:
         deadlines = []
         if self.ready.count:
             if first := self._first_to_expire():
                 deadlines.append(first[0] + 1)
-            if self._must_shed():
+            if self._must_drop_head():
                 deadlines.append(0)
         if self.retries.count:
             deadlines.append(self.retries.heap[0][0])
-        if self.timetable.count and (due_ms := self._timetable_due_ms()) is not None:
+        if self.delay_index.count and (due_ms := self._next_delayed_due_ms()) is not None:
             deadlines.append(due_ms)
         return deadlines

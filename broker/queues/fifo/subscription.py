@@ -40,32 +40,35 @@ def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Messa
 
 
 class LocalHolders:
-    """Numbers the holders that this node has in one queue, and passes them the queue's news."""
+    """Numbers the holders that this node has in one queue, and passes them the queue's notices."""
 
     def __init__(self, queue: QueueHandle) -> None:
         self.queue = queue
         self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
         self.numbers = count(1)
-        self.revocations = 0  # How often the queue has taken back all that this node held.
+        self.revocations = 0  # How often the queue has requeued everything that this node held.
 
-    def on_news(self, news: Any) -> None:
-        if isinstance(news, op.Delivery):
-            if news.messages and (subscription := self.subscriptions.get(news.holder)):
-                subscription.on_delivery(news)
-        elif isinstance(news, op.Available):
-            if subscription := self.subscriptions.get(news.holder):
+    def on_news(self, notice: Any) -> None:
+        if isinstance(notice, op.Delivery):
+            if notice.messages and (subscription := self.subscriptions.get(notice.holder)):
+                subscription.on_delivery(notice)
+        elif isinstance(notice, op.Available):
+            if subscription := self.subscriptions.get(notice.holder):
                 subscription.on_available()
         else:
-            self.revocations += isinstance(news, op.Revoked)
+            self.revocations += isinstance(notice, op.Revoked)
             for subscription in list(self.subscriptions.values()):
-                if news is GONE:
+                if notice is GONE:
                     subscription.end()
                 else:
                     subscription.renew()
 
 
 class HolderHandle(TransactionalHolder):
-    """The messages that one of the machine's holders has. Once revoked, it is ignored there."""
+    """Settles and releases the messages of one holder in the queue machine.
+
+    Once the holder is revoked, the machine ignores these operations.
+    """
 
     def __init__(self, holders: LocalHolders) -> None:
         self.queue, self.number, self._holders = holders.queue, next(holders.numbers), holders
@@ -115,19 +118,22 @@ class HolderHandle(TransactionalHolder):
 
 
 class _ConsumerHolder(HolderHandle):
-    """A subscription's hold, from subscribing until it is cancelled or revoked."""
+    """Tracks a consumer's credit and unsettled count, until it is cancelled or revoked."""
 
     def __init__(self, holders: LocalHolders, subscription: "FifoSubscription") -> None:
         super().__init__(holders)
         self.unsettled = 0
         self.credit = 0
         self.window_bytes = self.spent_bytes = WINDOW_BYTES
-        self.is_borrowing = False
+        self.has_shared_credit_pending = False
         self.may_have_messages = True
         self._subscription = holders.subscriptions[self.number] = subscription
 
     def fit_window(self, message_bytes: int) -> None:
-        """It widens with the next credit, and narrows as credit is spent and not renewed."""
+        """Size the byte window for messages of this size.
+
+        It widens with the next credit, and narrows as credit is spent and not renewed.
+        """
         wanted_bytes = LARGE_WINDOW_MESSAGES * message_bytes
         wanted_bytes = min(max(WINDOW_BYTES, wanted_bytes), LARGE_WINDOW_BYTES)
         self.spent_bytes += wanted_bytes - self.window_bytes
@@ -185,7 +191,7 @@ class FifoSubscription:
             self.replenish()
 
     def renew(self) -> None:
-        """The queue gave up on this node and took its messages back. Carry on as a new holder."""
+        """Subscribe again as a new holder, after the queue has revoked this node's holders."""
         if self._is_open and self._is_announced:
             self._holder.withdraw()
             self._holder = _ConsumerHolder(self._holders, self)
@@ -202,7 +208,7 @@ class FifoSubscription:
         holder = self._holder
         try:
             await self._queue.call(op.Cancel(holder.number))
-        except BrokerError:  # What it still sends would have nobody to go to.
+        except BrokerError:  # Later deliveries would have no consumer, so release the holder.
             holder.withdraw()
         self._holders.subscriptions.pop(holder.number, None)
 
@@ -229,7 +235,7 @@ class FifoSubscription:
 
     def replenish(self) -> None:
         holder, options = self._holder, self._options
-        if not (self._is_open and self._is_announced) or holder.is_borrowing:
+        if not (self._is_open and self._is_announced) or holder.has_shared_credit_pending:
             return
         if self._output.is_congested:
             return
@@ -237,7 +243,7 @@ class FifoSubscription:
         if options.prefetch and not options.no_ack:
             room = min(room, options.prefetch - holder.unsettled)
         if self._output.shares_prefetch and not options.no_ack:
-            self._borrow(holder, room)
+            self._grant_shared_prefetch(holder, room)
         elif (
             holder.credit < min(room, WINDOW_MESSAGES // 2)
             or holder.spent_bytes >= WINDOW_BYTES // 2
@@ -245,18 +251,18 @@ class FifoSubscription:
             self._queue.submit(op.Credit(holder.number, room - holder.credit, holder.renew_bytes()))
             holder.credit, holder.may_have_messages = room, True
 
-    def _borrow(self, holder: _ConsumerHolder, room: int) -> None:
-        """Shared prefetch is lent for one entry at a time, so an empty queue never sits on it."""
+    def _grant_shared_prefetch(self, holder: _ConsumerHolder, room: int) -> None:
+        """Grant shared prefetch for one log entry only, so that an empty queue never holds it."""
         if not holder.may_have_messages:
             return
-        borrowed = 0 if holder.credit else self._output.reserve(room)
-        if not borrowed and not holder.credit:
+        reserved = 0 if holder.credit else self._output.reserve(room)
+        if not reserved and not holder.credit:
             return
 
         def give_back(_: Any) -> None:
-            holder.is_borrowing, holder.credit = False, 0
-            self._output.unreserve(borrowed)
+            holder.has_shared_credit_pending, holder.credit = False, 0
+            self._output.unreserve(reserved)
 
-        credit = op.Credit(holder.number, borrowed, holder.renew_bytes(), at_once=True)
-        holder.is_borrowing, holder.may_have_messages = True, False
+        credit = op.Credit(holder.number, reserved, holder.renew_bytes(), at_once=True)
+        holder.has_shared_credit_pending, holder.may_have_messages = True, False
         self._queue.submit(credit, give_back)

@@ -16,8 +16,8 @@ class DeadLetter(NamedTuple):
 
     message: Message
     keys: list[str]
-    barred_queues: list[str]  # Going there would close a cycle in which nobody rejected it.
-    bcc: bytes  # The keys that stay hidden beside it, in case it dies again.
+    cycle_queues: list[str]  # Routing to these would close a cycle that includes no rejection.
+    bcc: bytes  # The BCC keys, kept in case the message is dead-lettered again.
 
 
 def dead_letter(
@@ -32,7 +32,8 @@ def dead_letter(
     old_exchange, old_key = split_address(old_address)
     try:
         headers = read_headers(properties)
-    except BrokerError:  # It cannot carry a history, and without one a cycle could not be cut.
+    # Unreadable headers are dropped, since cycles cannot be detected without x-death.
+    except BrokerError:
         headers, properties = {}, replace_properties(properties, headers=None)
     old_keys, blind_keys = [old_key, *keys_in(headers, "CC")], keys_in(headers, BCC)
     event: Table = {
@@ -52,14 +53,17 @@ def dead_letter(
         changes[f"x-last-death-{part}"] = event[part]
         if f"x-first-death-{part}" not in headers:
             changes[f"x-first-death-{part}"] = event[part]
-    if key is not None:  # It replaces all of the message's own.
+    if key is not None:  # The dead-letter routing key replaces all of the message's keys.
         old_keys, blind_keys = [key], []
     letter = address(exchange, old_keys[0]), edit_headers(properties, changes, remove=[BCC]), body
-    return DeadLetter(letter, old_keys + blind_keys, _barred_queues(history), pack_bcc(blind_keys))
+    return DeadLetter(letter, old_keys + blind_keys, _cycle_queues(history), pack_bcc(blind_keys))
 
 
 def _with_event(history: Any, event: Table) -> list[Table]:
-    """Newest first, one entry per queue and reason. Clients may have put anything there."""
+    """Add an event to the x-death history: newest first, one entry per queue and reason.
+
+    A client may have put anything in that header.
+    """
     entries = history if isinstance(history, list) else []
     others = []
     for entry in entries:
@@ -72,10 +76,10 @@ def _with_event(history: Any, event: Table) -> list[Table]:
     return [event, *others]
 
 
-def _barred_queues(history: list[Table]) -> list[str]:
-    barred = []
+def _cycle_queues(history: list[Table]) -> list[str]:
+    cycle_queues = []
     for entry in history:
         if entry.get("reason") == "rejected":
             break
-        barred.append(str(entry.get("queue")))
-    return barred
+        cycle_queues.append(str(entry.get("queue")))
+    return cycle_queues

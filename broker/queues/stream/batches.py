@@ -1,4 +1,4 @@
-"""Messages into batches, and out of them as AMQP 0-9-1 has them, with their offsets."""
+"""Packs messages into a stream's batches, and unpacks them as AMQP 0-9-1 messages with offsets."""
 
 import struct
 import zlib
@@ -42,7 +42,7 @@ def entry_batch(
     keys: list[bytes],
     filter_values: list[bytes],
 ) -> Batch:
-    """Of the stream protocol's entries. The other arguments have an item for each message."""
+    """Build a batch of stream protocol entries. The other lists have an item for each message."""
     payload = memoryview(b"".join(parts))
     extras = len(parts), zlib.crc32(payload), filter_values
     return Batch(MessageFormat.STREAM_ENTRIES, payload, pack_sizes(sizes), keys, *extras)
@@ -70,7 +70,7 @@ def messages_of(chunk: Chunk, stream: str = "") -> list[Message]:
 
 
 def in_pieces(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
-    """Cuts those in another format, so that converting one does not hold the node up."""
+    """Split chunks that need converting to `wire_format`, so that none stalls the node."""
     return [
         piece
         for chunk in chunks
@@ -80,7 +80,7 @@ def in_pieces(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
     ]
 
 
-def thin(batch: Batch, kept: Sequence[int]) -> Batch:
+def keep_only(batch: Batch, kept: Sequence[int]) -> Batch:
     """A batch of only the messages at those positions. A compacted stream has no sub-batches."""
 
     def pick(items: Sequence[T]) -> list[T]:
@@ -97,8 +97,8 @@ def thin(batch: Batch, kept: Sequence[int]) -> Batch:
 def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list[Message]:
     """Add the offset as the first header, with no decoding.
 
-    Messages have few distinct beginnings up to the size of their headers, and none is a prefix
-    of another, so each is rebuilt once.
+    The bytes before the first header take few distinct values in a batch, and none is a prefix of
+    another, so each distinct value is rebuilt only once.
     """
     if _OFFSET_NAME in b"".join([properties for _, properties, _ in messages]):
         messages = [(to, _without_offset(properties), body) for to, properties, body in messages]
@@ -115,7 +115,7 @@ def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list
 
 
 def _without_offset(properties: bytes) -> bytes:
-    """A message from another stream brings its offset there."""
+    """Remove the offset header that a message from another stream still has."""
     if _OFFSET_NAME in properties:
         with suppress(BrokerError):  # Headers that cannot be read go out as they came in.
             return edit_headers(properties, remove=[OFFSET_HEADER])

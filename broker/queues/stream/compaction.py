@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import trio
 
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import thin
+from broker.queues.stream.batches import keep_only
 from broker.queues.stream.index import Block
 from broker.queues.stream.replicas import LocalStream, StreamReplicas
 from broker.queues.stream.scan import Chunk, chunks_of
@@ -19,16 +19,16 @@ from storage.errors import DamageError
 
 MAX_KEYS = 100_000  # A pass stops taking in blocks once it holds so many, about 13 MB.
 SCAN_BYTES_PER_S = 128 << 20
-PACE_BYTES_PER_S = 4 << 20  # A trickle of writes makes it go over old data no faster than this.
+PACE_BYTES_PER_S = 4 << 20  # Limits how fast old data is scanned again when few writes arrive.
 PACE_CHECK_S = 1.0
 
 
 class _LeadershipLostError(Exception):
-    """The next leader starts the pass again."""
+    """Ends a compaction pass when this node stops leading. The next leader starts it again."""
 
 
 class KeyCompaction:
-    """Lasts for one term of one leader."""
+    """Removes a stream's superseded messages by proposing rewrites, for one term of leadership."""
 
     def __init__(
         self, groups: RaftGroups, replicas: StreamReplicas, stream: LocalStream, lock: trio.Lock
@@ -43,7 +43,7 @@ class KeyCompaction:
                 async with self._lock:  # One table of keys per node.
                     has_more = await self._make_pass()
                 if not has_more:
-                    await self._rest()
+                    await self._pause_between_passes()
         except _LeadershipLostError:
             pass
         except DamageError as error:
@@ -52,7 +52,7 @@ class KeyCompaction:
             self.is_running = False
 
     async def _make_pass(self) -> bool:
-        """Returns whether it had to leave some for the next."""
+        """Compact once, and return whether the key limit left closed segments for the next pass."""
         state = self._stream.machine.state
         newest: dict[bytes, int] = {}
         end_offset = closed_offset = state.index.active_offset
@@ -73,8 +73,8 @@ class KeyCompaction:
         await self._commit(op.Compacted(end_offset))
         return end_offset < closed_offset
 
-    async def _rest(self) -> None:
-        """Until the pace allows another pass, or the stream has doubled."""
+    async def _pause_between_passes(self) -> None:
+        """Wait until the pace allows another pass, or the stream has doubled in size."""
         index = self._stream.machine.state.index
         size_bytes = index.size_bytes
         until = trio.current_time() + size_bytes / PACE_BYTES_PER_S
@@ -83,7 +83,7 @@ class KeyCompaction:
             self._require_leadership()
 
     def _blocks(self, offset: int, end_offset: int) -> Iterator[tuple[Block, list[Chunk]]]:
-        """Each is looked up afresh, since retention goes on between them."""
+        """Yield the blocks in a range. Each is looked up afresh, since retention runs meanwhile."""
         while True:
             self._require_leadership()
             index = self._stream.machine.state.index
@@ -94,7 +94,7 @@ class KeyCompaction:
             offset = block.end_offset
 
     async def _commit(self, operation: op.Rewrite | op.Compacted) -> None:
-        """Waiting for each keeps a pass from crowding out publishers."""
+        """Propose an operation and wait for it, so that a pass does not crowd out publishers."""
         self._require_leadership()
         replica = self._stream.replica
         replica.propose_as_leader([operation])
@@ -134,7 +134,7 @@ def rewrite_of(block: Block, chunks: list[Chunk], newest: dict[bytes, int]) -> o
         return None
     survivors = [
         op.CompactedBatch(
-            thin(chunk.batch, [at for at, _ in own]), chunk.time_ms, [o for _, o in own]
+            keep_only(chunk.batch, [at for at, _ in own]), chunk.time_ms, [o for _, o in own]
         )
         for chunk, own in zip(chunks, kept, strict=True)
         if own

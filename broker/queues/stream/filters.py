@@ -1,4 +1,4 @@
-"""Which messages a consumer wants: by filter value, by header and by place. Always exact."""
+"""Filters a stream's messages by filter value, header or location, with no false positives."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,27 +17,35 @@ Combiner = Callable[[Iterable[bool]], bool]
 
 
 class _Criterion(NamedTuple):
+    """One condition on a message's headers."""
+
     holds: Callable[[Table], bool]
-    needle: bytes  # It cannot hold for properties that lack these bytes.
+    required_bytes: bytes  # The condition cannot hold for properties that lack these bytes.
 
 
 class MessageFilter:
+    """Decides from a message's headers whether an AMQP consumer of a stream gets it."""
+
     def __init__(
         self, wanted: Any, match: Combiner | None, list_match: Combiner, match_unfiltered: bool
     ) -> None:
-        """Without `match`, `list_match` joins a list's items, and all of an item must hold.
+        """`match` combines all criteria. Without it, `list_match` combines a list's items.
 
-        Raises ValueError.
+        All criteria within one item must then hold. Raises ValueError.
         """
         self._groups = [_criteria(item) for item in (wanted if type(wanted) is list else [wanted])]
         self._outer, self._inner = match or list_match, match or all
-        self._needles = [criterion.needle for group in self._groups for criterion in group]
+        self._required_bytes = [
+            criterion.required_bytes for group in self._groups for criterion in group
+        ]
         self._match_unfiltered = match_unfiltered
-        if not self._groups or not all(self._groups) or len(self._needles) > MAX_CRITERIA:
+        if not self._groups or not all(self._groups) or len(self._required_bytes) > MAX_CRITERIA:
             raise ValueError(f"it needs 1 to {MAX_CRITERIA} criteria, none of them empty")
 
     def accepts(self, properties: bytes) -> bool:
-        if not self._match_unfiltered and not any(map(properties.__contains__, self._needles)):
+        if not self._match_unfiltered and not any(
+            map(properties.__contains__, self._required_bytes)
+        ):
             return False  # Far cheaper than decoding the headers.
         headers = headers_of(properties)
         if self._match_unfiltered and headers.get(FILTER_HEADER) is None:
@@ -52,14 +60,14 @@ def _criteria(item: object) -> list[_Criterion]:
         return [_by_value(value) for value in _values(item)]
     if isinstance(item, dict):
         return [
-            _by_place(key, value) if key in SHAPES else _by_header(key, value)
+            _by_location(key, value) if key in SHAPES else _by_header(key, value)
             for key, value in item.items()
         ]
     raise ValueError(f"expected text, a table or a list of them, not {item!r}")
 
 
 def filter_values(properties: bytes) -> list[str]:
-    """A message's header as a whole, and each value in it."""
+    """Return a message's whole filter header, and each comma-separated value in it."""
     text = headers_of(properties).get(FILTER_HEADER) if _HEADER_NAME in properties else None
     return [text, *_values(text)] if isinstance(text, str) and text else []
 
@@ -81,7 +89,7 @@ def _by_header(name: str, value: object) -> _Criterion:
     return _Criterion(holds, to_bytes(value if isinstance(value, str) else name))
 
 
-def _by_place(kind: str, table: object) -> _Criterion:
+def _by_location(kind: str, table: object) -> _Criterion:
     if not isinstance(table, dict):
         raise ValueError(f"{kind} must be a table, not {table!r}")
     shape = SHAPES[kind](table)

@@ -1,4 +1,4 @@
-"""One node's use of a stream."""
+"""This node's client of a stream."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ from raft.replica import WallClock
 
 
 class StreamHandle(QueueHandle):
-    """Sends this node's operations to a stream, and passes its news to consumers."""
+    """Sends this node's operations to a stream, and passes its notices to consumers."""
 
     codec = op.CODEC
     closed_result = op.Closed
@@ -56,8 +56,8 @@ class StreamHandle(QueueHandle):
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
         self._dialect: rules.Dialect | None = None
 
-    def on_news(self, news: Any) -> None:
-        self.subscribers.on_news(news)
+    def on_news(self, notice: Any) -> None:
+        self.subscribers.on_news(notice)
 
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata
@@ -68,7 +68,7 @@ class StreamHandle(QueueHandle):
     def append(
         self, operation: op.Append | op.AppendDeduplicated, on_result: OnResult, size_bytes: int
     ) -> None:
-        """For a batch that is sealed already."""
+        """Submit a batch that the caller has already built."""
         self._client.submit(operation, on_result, size_bytes)
 
     async def depth(self) -> QueueDepth:
@@ -129,7 +129,7 @@ class StreamHandle(QueueHandle):
         raise QueueUnavailableError(f"{self.record} was not read in time")
 
     def last_batch_offset(self) -> int:
-        """As far as this node's replica knows, or 0 without one."""
+        """Return the newest batch's offset by this node's replica, or 0 without a replica."""
         local = self._replicas.find(self.record.group)
         return local.machine.state.index.last_batch_offset if local else 0
 
@@ -151,7 +151,7 @@ class StreamHandle(QueueHandle):
         return subscription
 
     async def dialect(self) -> rules.Dialect:
-        """It never changes, so any replica that has been configured knows it."""
+        """Return the stream's dialect. It never changes, so any configured replica knows it."""
         if self._dialect is None:
             local = self._replicas.find(self.record.group)
             if local and local.machine.state.metadata_index:

@@ -1,8 +1,8 @@
-"""Where a stream's messages are: segments, each a sparse list of blocks of log entries.
+"""Maps a stream's offsets to log entries, through segments that are lists of blocks.
 
-Messages stay in the entries that brought them. A segment is a range of offsets and the unit of
-retention. A block is the unit of seeking and of compaction: its messages are found by scanning
-its entries, in which every append took effect but for the repeats that are noted here.
+Messages stay in the entries that appended them. A segment is a range of offsets and the unit of
+retention. A block is the unit of seeking and of compaction. Its messages are found by scanning its
+entries, in which every append took effect except for the duplicates that are noted here.
 """
 
 import struct
@@ -25,6 +25,8 @@ _newest_ms = attrgetter("newest_ms")
 
 
 class Block(Struct, array_like=True, gc=False):
+    """Maps a range of offsets to the consecutive log entries that hold those messages."""
+
     first_offset: int
     end_offset: int
     first_entry: int
@@ -41,7 +43,7 @@ _decode_blocks = msgpack.Decoder(list[Block]).decode
 
 
 class Segment(Struct, array_like=True, gc=False):
-    """A closed segment, packed."""
+    """Summarises a closed segment, and keeps its blocks in packed form."""
 
     first_offset: int
     end_offset: int
@@ -69,6 +71,8 @@ class Segment(Struct, array_like=True, gc=False):
 
 
 class OffsetIndex(Struct):
+    """Assigns offsets, groups them into blocks and segments, and finds their log entries."""
+
     closed: list[Segment] = field(default_factory=list)
     active: list[Block] = field(default_factory=list)
     active_bytes: int = 0
@@ -79,7 +83,7 @@ class OffsetIndex(Struct):
     entry: int = 0  # The entry being applied, or else the last that was.
     entry_offset: int = 0  # What `next_offset` was before it.
     is_block_open: bool = False  # Whether the last block may take in more entries.
-    # By entry, for each AppendOnce in it: how many of its first messages were not stored.
+    # By entry, for each `AppendDeduplicated` in it: how many of its first messages were not stored.
     repeats: dict[int, list[int]] = {}
 
     @property
@@ -106,7 +110,8 @@ class OffsetIndex(Struct):
 
     def live_entries(self) -> IndexRanges:
         spans = _spans(self.active)
-        if self.is_block_open:  # The next append would take in the entries since its last.
+        # The next append would extend the block over the entries since its last one.
+        if self.is_block_open:
             spans.append((self.active[-1].first_entry, self.entry + 1))
         closed = _SPAN.iter_unpack(b"".join([segment.packed_spans for segment in self.closed]))
         return IndexRanges(_merge(chain(closed, spans)))
@@ -130,7 +135,7 @@ class OffsetIndex(Struct):
         self.repeats.setdefault(self.entry, []).append(count)
 
     def leave(self) -> None:
-        """End an entry. Its repeats are kept only if a scan would meet them."""
+        """End an entry. Its duplicate counts are kept only if a scan will read the entry."""
         counts = self.repeats.get(self.entry)
         if counts and not any(counts):
             del self.repeats[self.entry]
@@ -185,7 +190,8 @@ class OffsetIndex(Struct):
 
     def rewrite(self, rewrite: Rewrite) -> None:
         """Point a block at the present entry, unless it has gone or changed meanwhile."""
-        self.is_block_open = False  # Or it would keep this entry after a later rewrite.
+        # Otherwise the open block would keep this entry alive after a later rewrite.
+        self.is_block_open = False
         at = bisect_right(self.closed, rewrite.first_offset, key=_end_offset)
         blocks = self.closed[at].blocks if at < len(self.closed) else []
         wanted = rewrite.first_offset, rewrite.first_entry

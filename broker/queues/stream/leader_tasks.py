@@ -1,4 +1,4 @@
-"""What a stream's replicas do besides replicating: wake readers, trim and compact."""
+"""Wakes a stream's readers and, on its leader, drives retention, compaction and deletion."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ STREAMS_PER_TURN = 50
 
 
 @dataclass
-class _Term:
+class _LeaderTerm:
     """What this node has proposed and started since it became a stream's leader."""
 
     rules: StreamRules | None = None
@@ -48,7 +48,7 @@ class StreamLeaderTasks:
     ) -> None:
         self._groups, self._catalog, self._replicas = groups, catalog, replicas
         self._timers, self._nursery, self._default_dialect = timers, nursery, default_dialect
-        self._terms: dict[int, _Term] = {}
+        self._terms: dict[int, _LeaderTerm] = {}
         self._policy_version = -1
         self._unchecked: list[int] = []  # Streams whose policy may have changed.
         self._compaction_lock = trio.Lock()
@@ -62,7 +62,7 @@ class StreamLeaderTasks:
     # Rules
 
     def on_elected(self, replica: Replica) -> None:
-        self._terms[replica.id] = _Term()
+        self._terms[replica.id] = _LeaderTerm()
         self._configure(replica)
 
     def _follow_policies(self) -> None:
@@ -114,7 +114,7 @@ class StreamLeaderTasks:
             key = self, replica.id
             self._timers.call_within(key, delay_s, lambda: self._on_deadline(replica.id))
 
-    def _compact(self, stream: LocalStream, term: _Term) -> None:
+    def _compact(self, stream: LocalStream, term: _LeaderTerm) -> None:
         if term.compaction is None:
             lock = self._compaction_lock
             term.compaction = KeyCompaction(self._groups, self._replicas, stream, lock)

@@ -14,7 +14,8 @@ from broker.queues.stream.rules import StreamRules, offset_base
 from raft.machine import ApplyContext, EntryReader
 from storage.ranges import IndexRanges
 
-# Positions, stored offsets and producers, each. Beyond these, the longest unused is forgotten.
+# The limit on positions, on stored offsets and on producers. Beyond it, the one that was written
+# longest ago is forgotten.
 MAX_NAMES = 10_000
 ID_BYTES = 8
 
@@ -22,11 +23,15 @@ T = TypeVar("T")
 
 
 class ProducerState(Struct, array_like=True, gc=False):
+    """The latest claim on a producer's name, and the highest id stored under it."""
+
     claim: int
     sequence: int | None = None  # The highest id that was stored.
 
 
 class StreamState(Struct):
+    """Everything that a stream's replicas agree on, as it is written to a snapshot."""
+
     rules: StreamRules = StreamRules()
     metadata_index: int = 0  # Of the rules; 0 until the first leader has set them.
     index: OffsetIndex = field(default_factory=OffsetIndex)
@@ -48,6 +53,8 @@ def _remember(names: dict[str, T], name: str, value: T) -> None:
 
 
 class StreamMachine:
+    """Applies a stream's operations: appends, retention, de-duplication and subscriptions."""
+
     def __init__(self) -> None:
         self.state = StreamState()
 
@@ -77,7 +84,7 @@ class StreamMachine:
                 return self.resolve(start, context.time_ms)
             case op.ConsumerStopped(consumer, name):
                 if group := state.groups.get(name):
-                    group.on_yielded(context, (context.node, consumer))
+                    group.on_stopped(context, (context.node, consumer))
             case op.Subscribe():
                 return self._subscribe(context, operation)
             case op.Unsubscribe():
@@ -152,10 +159,10 @@ class StreamMachine:
     def conclude(self, context: ApplyContext) -> None:
         index = self.state.index
         index.leave()
-        while index.closed and self._can_spare(index.closed[0], context.time_ms):
+        while index.closed and self._is_past_retention(index.closed[0], context.time_ms):
             index.drop_oldest()
 
-    def _can_spare(self, oldest: Segment, now_ms: int) -> bool:
+    def _is_past_retention(self, oldest: Segment, now_ms: int) -> bool:
         rules, index = self.state.rules, self.state.index
         return any(
             limit is not None and without_it >= limit
@@ -202,7 +209,7 @@ class StreamMachine:
         return position
 
     def resolve(self, start: op.StartPoint, now_ms: int) -> op.Position:
-        """An offset out of range means the nearer end."""
+        """Turn a start point into a position. An offset out of range means the nearer end."""
         index, number = self.state.index, start.number
         if start.origin in (op.StartKind.TIME_MS, op.StartKind.AGE_MS):
             time_ms = number if start.origin is op.StartKind.TIME_MS else max(0, now_ms - number)
@@ -227,9 +234,9 @@ class StreamMachine:
         if operation.group in self.state.groups:
             self._leave(context, operation.group, [(context.node, operation.consumer)])
 
-    def _leave(self, context: ApplyContext, name: str, leavers: list[Member]) -> None:
+    def _leave(self, context: ApplyContext, name: str, leaving: list[Member]) -> None:
         group = self.state.groups[name]
-        group.leave(context, leavers)
+        group.leave(context, leaving)
         if not group.members:
             del self.state.groups[name]
 
@@ -242,7 +249,7 @@ class StreamMachine:
         for name, group in list(self.state.groups.items()):
             self._leave(context, name, [member for member in group.members if member[0] == node])
 
-    # For the group
+    # Statistics and snapshots
 
     def attach(self, body: Any, read: EntryReader, node: str) -> Any:
         return body

@@ -1,4 +1,4 @@
-"""Keeps a consumer's stored position just behind what it has dealt with."""
+"""Stores a consumer's position in the stream as it settles messages."""
 
 from itertools import count
 from typing import Any
@@ -11,7 +11,7 @@ STORE_DELAY_S = 0.1  # Acknowledgements within this time share a log entry.
 
 
 class OffsetTracker:
-    """The position never passes a message that is unacknowledged or was requeued."""
+    """Stores one consumer's position, which never passes an unacknowledged or requeued message."""
 
     def __init__(self, stream: QueueHandle, timers: Timers, name: str, offset: int) -> None:
         self._stream, self._timers, self._name = stream, timers, name
@@ -44,7 +44,7 @@ class OffsetTracker:
             self._stream.submit(StorePosition(self._name, offset), self._on_stored)
 
     def _store_soon(self) -> None:
-        if not self._is_storing:  # Or they would pile up while there is no leader.
+        if not self._is_storing:  # One store at a time, or they would pile up without a leader.
             self._timers.call_within(self, STORE_DELAY_S, self.flush)
 
     def _on_stored(self, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""The stream machine's vocabulary. Tags and field order are part of the on-disk format."""
+"""The stream machine's operations and notices. Tags and field order are stored on disk."""
 
 import struct
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from raft.machine import MachineCodec
 BATCH_OVERHEAD_BYTES = 100  # A log entry's frame and request, which count towards a segment.
 
 
-class _Packed(Struct, array_like=True, gc=False): ...
+class _Packed(Struct, array_like=True, gc=False):
+    """The base of operations, notices and their parts, which are encoded as arrays."""
 
 
 class Batch(_Packed):
@@ -40,7 +41,7 @@ def pack_sizes(sizes: Sequence[int]) -> bytes:
 
 
 class StartKind(IntEnum):
-    """Where a consumer starts. The last four go with a number."""
+    """The kinds of position from which a consumer starts. The last four need a number."""
 
     FIRST = 1
     NEXT = 2
@@ -53,6 +54,8 @@ class StartKind(IntEnum):
 
 
 class StartPoint(_Packed):
+    """Says where a consumer starts: a kind of position, and its offset, count or time."""
+
     origin: StartKind
     number: int = 0
 
@@ -61,17 +64,21 @@ class StartPoint(_Packed):
 
 
 class Append(_Packed, tag=1):
+    """Adds a batch of messages to the end of the stream."""
+
     batch: Batch
 
 
 class GroupMembership(_Packed):
-    """Of a group in which one consumer is active at a time."""
+    """Names the single-active-consumer group that a consumer joins, and its partition."""
 
     group: str
     partition: int
 
 
 class Subscribe(_Packed, tag=2):
+    """Registers a consumer, and asks for the position from which it reads."""
+
     consumer: int  # A number that the sending node chose, and never uses again.
     start: StartPoint
     exclusive: bool = False
@@ -80,13 +87,17 @@ class Subscribe(_Packed, tag=2):
 
 
 class Unsubscribe(_Packed, tag=3):
+    """Removes a consumer from the stream and from its group."""
+
     consumer: int
     group: str | None = None
 
 
 class StorePosition(_Packed, tag=4):
+    """Records where a tracked AMQP consumer will resume."""
+
     name: str
-    offset: int  # The first that has not been dealt with.
+    offset: int  # The first offset that the consumer has not finished with.
 
 
 class CompactedBatch(_Packed):
@@ -106,30 +117,35 @@ class Rewrite(_Packed, tag=5):
 
 
 class Compacted(_Packed, tag=6):
+    """Records how far a finished compaction pass reached."""
+
     end_offset: int  # No two messages before this one share a key.
 
 
 class Configure(_Packed, tag=7):
+    """Replaces the stream's rules, which come from its arguments and policies."""
+
     rules: StreamRules
     metadata_index: int  # So that a leader with an old view cannot undo newer rules.
 
 
-class Describe(_Packed, tag=8): ...
+class Describe(_Packed, tag=8):
+    """Asks for the stream's `Description`."""
 
 
 class Close(_Packed, tag=9):
-    """The first half of a deletion, so that its conditions hold until the second."""
+    """Checks a deletion's conditions and closes the stream, so they hold until it is deleted."""
 
     if_unused: bool
     if_empty: bool
 
 
 class Tick(_Packed, tag=10):
-    """Carries nothing but its entry's time."""
+    """Advances the machine's time, so that retention by age runs."""
 
 
 class ClaimProducerName(_Packed, tag=11):
-    """Takes a producer's name over. What its earlier holders still have under way is denied."""
+    """Takes over a producer's name. Later appends from its earlier owners are denied."""
 
     producer: str
 
@@ -144,26 +160,32 @@ class AppendDeduplicated(_Packed, tag=12):
 
 
 class QuerySequence(_Packed, tag=13):
+    """Asks for the highest id that a named producer has stored."""
+
     producer: str
 
 
 class StoreOffset(_Packed, tag=14):
-    """Unlike a position, this means what the client wants it to mean."""
+    """Stores an offset for a stream client. Unlike a position, the broker never interprets it."""
 
     name: str
     offset: int
 
 
 class QueryOffset(_Packed, tag=15):
+    """Asks for the offset that `StoreOffset` stored under a name."""
+
     name: str
 
 
 class ResolveOffset(_Packed, tag=16):
+    """Asks which position a start point stands for."""
+
     start: StartPoint
 
 
 class ConsumerStopped(_Packed, tag=17):
-    """The active member of a group has stopped, as it was asked to."""
+    """Reports that a group's active member has stopped as asked, so that the next may start."""
 
     consumer: int
     group: str
@@ -190,11 +212,11 @@ Operation = (
 )
 
 
-# Results and news
+# Notices
 
 
 class Position(_Packed, tag=1):
-    """Read from `offset`, passing over what was stored before `not_before_ms`."""
+    """Stores an offset for a stream client. The broker never acts on it, unlike a position."""
 
     offset: int
     not_before_ms: int = 0
@@ -202,6 +224,8 @@ class Position(_Packed, tag=1):
 
 
 class Description(_Packed, tag=2):
+    """Reports a stream's counts, offsets and dialect."""
+
     messages: int
     consumers: int
     dialect: Dialect
@@ -212,25 +236,27 @@ class Description(_Packed, tag=2):
 
 
 class Denied(_Packed, tag=3):
+    """Reports why an operation was refused."""
+
     reason: str
 
 
 class Revoked(_Packed, tag=4):
-    """The node was given up on, and its consumers are no longer counted."""
+    """Tells a node that the stream has dropped its consumers, as after a restart or an outage."""
 
 
 class Closed(_Packed, tag=5):
-    """The stream is being deleted."""
+    """Answers any operation once the stream is being deleted."""
 
 
 class Number(_Packed, tag=6):
-    """A claim, a sequence or an offset."""
+    """Answers an operation whose result is one number: a claim, a sequence or an offset."""
 
     value: int | None
 
 
 class ActiveConsumerChanged(_Packed, tag=7):
-    """A member of a group may start, or must yield."""
+    """Tells a member of a group that it may start reading, or must stop."""
 
     consumer: int
     is_active: bool

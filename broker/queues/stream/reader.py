@@ -13,7 +13,10 @@ from raft.scheduler import Job
 async def read_until(
     replicas: StreamReplicas, group: int, position: Position, end: int
 ) -> list[Chunk]:
-    """One page from `position`, or none if nothing is left before `end`. Callers set a deadline."""
+    """Read one page from `position`, or nothing if none is left before `end`.
+
+    The caller sets a deadline.
+    """
     ready = trio.lowlevel.ParkingLot()
 
     def wake() -> None:
@@ -28,7 +31,7 @@ async def read_until(
 
 
 class StreamReader:
-    """Reads one stream page by page. It holds at most one, and the stream never waits for it."""
+    """Reads one stream page by page. It buffers at most one page, and never slows the stream."""
 
     def __init__(
         self, replicas: StreamReplicas, group: int, position: Position, on_ready: Job
@@ -37,7 +40,8 @@ class StreamReader:
         self._replicas, self._group, self._on_ready = replicas, group, on_ready
         self._remote_page: Page | None = None
         self._is_requesting = False
-        # A replica lags until it reaches an index that the stream had after that replica began.
+        # The local replica counts as lagging until it has applied `_current_index`, which is an
+        # index that the stream reported after this incarnation of the replica began.
         self._incarnation = _incarnation_of(replicas.find(group))
         self._current_index = position.index
 

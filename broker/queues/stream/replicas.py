@@ -17,11 +17,12 @@ from raft.replica import Replica
 from storage.entry import Entry
 from storage.errors import DamageError
 
-RECHECK_S = 1.0  # A replica that is removed says nothing, so those who wait look again.
+RECHECK_S = 1.0  # Removing a replica wakes no reader, so waiting readers check this often.
 LONG_POLL_S = 3.0
 REMOTE_READ_TIMEOUT_S = LONG_POLL_S + 10
 RETRY_S = 0.1
-LINK_BACKLOG_BYTES = 2 << 20  # Pages wait behind this much, so that Raft's messages need not.
+# Pages wait while a link's backlog is above this, so that they do not delay Raft's messages.
+LINK_BACKLOG_BYTES = 2 << 20
 LINK_BACKLOG_WAIT_S = 0.005
 
 
@@ -53,12 +54,15 @@ class LocalStream(NamedTuple):
         return self.machine.state.index.next_offset > offset
 
     def entry(self, index: int) -> Entry:
-        """Unlike `log.entry`, a replay does not push others' entries out of the cache."""
+        """Read a log entry.
+
+        Unlike `log.entry`, this evicts nothing from the cache during a replay.
+        """
         return self.replica.log.entries(index, 0)[0]
 
 
 class StreamReplicas:
-    """Serves readers on this node and on others from the local replicas, and asks for the rest."""
+    """Reads pages from the local replicas for any node, and fetches pages from other nodes."""
 
     def __init__(
         self,
@@ -77,7 +81,7 @@ class StreamReplicas:
     # Local replicas
 
     def find(self, group: int) -> LocalStream | None:
-        """None if readers must use another node's. Not to be kept across an await."""
+        """Return the local replica, or None if it is unusable. Do not keep it across an await."""
         replica = self._groups.local_replicas.get(group)
         if replica and isinstance(replica.machine, StreamMachine) and not replica.is_falling_behind:
             return LocalStream(replica, replica.machine)
@@ -87,7 +91,7 @@ class StreamReplicas:
         return self._groups.is_receiving_snapshot(group)
 
     def read(self, stream: LocalStream, cursor: Cursor) -> Page:
-        """A damaged replica is stopped, to be rebuilt, and gives an empty page."""
+        """Read a page. A damaged replica is stopped, to be rebuilt, and gives an empty page."""
         try:
             return read_page(stream.machine.state, stream.entry, cursor)
         except DamageError as error:
@@ -130,7 +134,7 @@ class StreamReplicas:
         on_answer(response)
 
     def _source_of(self, group: int) -> str | None:
-        """The leader, or without one any replica: none gives more than is committed."""
+        """Choose the leader or, without one, any replica. Each serves only committed messages."""
         if leader := self._groups.leader_of(group):
             return leader
         record, reachable = self._groups.record_of(group), self._peers.reachable()

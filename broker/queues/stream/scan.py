@@ -18,7 +18,7 @@ EntrySource = Callable[[int], Entry]
 
 
 class Cursor(Struct, array_like=True, frozen=True, gc=False):
-    """A reader's place. It means the same on every replica."""
+    """Marks a reader's position in a stream. It is valid on every replica."""
 
     offset: int
     not_before_ms: int = 0
@@ -49,12 +49,17 @@ class Chunk(Struct, array_like=True, gc=False):
 
 
 class Page(Struct, array_like=True, gc=False):
+    """The chunks that one read returned, and the cursor from which to continue."""
+
     chunks: list[Chunk]
     cursor: Cursor  # For the next page.
 
 
 def read_page(state: StreamState, read: EntrySource, cursor: Cursor) -> Page:
-    """The next of what has been applied, skipping what is gone. It may move on with no chunks."""
+    """Read the next applied messages, skipping deleted ones.
+
+    The cursor may advance even if the page has no chunks.
+    """
     index, chunks, budget_bytes = state.index, [], PAGE_BYTES
     while budget_bytes > 0 and (block := index.block_from(cursor.offset)):
         # Without compaction nothing is missing after a block, so its last entry is taken whole.

@@ -14,7 +14,7 @@ INDEX_BYTES_PER_RECORD = 64  # For a block or a segment, in a snapshot.
 
 
 class DiskEstimate(NamedTuple):
-    """The parts of one node's disk, in bytes, and what the leader sends."""
+    """Itemises the disk that a stream needs on one node, and the leader's replication traffic."""
 
     retained: int
     overshoot: int  # Retention drops whole segments.

@@ -1,6 +1,6 @@
 """What operators see of streams, gathered from every node: readers, their lag, and segments."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from broker.catalog.view import CatalogView
 from broker.queues.directory import QueueDirectory
@@ -16,7 +16,7 @@ MAX_SEGMENTS_SHOWN = 1000
 
 
 class StreamExtent(Struct):
-    """A stream, as one replica has it."""
+    """One replica's report of a stream's offset range and its consumers' stored positions."""
 
     group: int
     index: int
@@ -25,20 +25,25 @@ class StreamExtent(Struct):
     next_offset: int
     positions: dict[str, int]
 
-    def lag_of(self, reading: ConsumerProgress) -> int:
-        """A consumer will skip what is gone. One that waits for its turn has no lag."""
-        if reading.next_offset is None:
+    def lag_of(self, consumer: ConsumerProgress) -> int:
+        """Count the retained messages that a consumer has yet to read.
+
+        An inactive one has no lag.
+        """
+        if consumer.next_offset is None:
             return 0
-        return max(0, self.next_offset - max(reading.next_offset, self.first_offset))
+        return max(0, self.next_offset - max(consumer.next_offset, self.first_offset))
 
 
 class ConsumerReport(Struct):
-    readings: list[ConsumerProgress]
+    """One node's report on its consumers and its replicas of some streams."""
+
+    consumers: list[ConsumerProgress] = field(name="readings")
     extents: list[StreamExtent]
 
 
 class SegmentSummary(Struct):
-    """Its offsets are as clients see them."""
+    """Describes one segment for operators, with offsets as clients see them."""
 
     first_offset: int
     next_offset: int
@@ -49,6 +54,8 @@ class SegmentSummary(Struct):
 
 
 class SegmentList(Struct):
+    """One replica's report of a stream's newest segments."""
+
     index: int  # Of the last entry that the replica has applied; 0 if there is none.
     segments: list[SegmentSummary]
 
@@ -68,16 +75,19 @@ class StreamStatistics:
         peers.serve(SEGMENT_LIST, self._list_segments)
 
     async def segments(self, group: int) -> list[SegmentSummary]:
-        """The newest of them, oldest first, from the most advanced replica that answers."""
+        """Return the newest segments, oldest first, from the most advanced replica that answers."""
         answers = (await self._peers.call_all(SEGMENT_LIST, group, TIMEOUT_S)).values()
         return max(answers, key=lambda each: each.index, default=SegmentList(0, [])).segments
 
     async def consumers(self, groups: list[int]) -> list[tuple[ConsumerProgress, StreamExtent]]:
-        """Streams of which no replica answers in time are left out."""
+        """Return each consumer with its stream's extent.
+
+        Streams of which no replica answers in time are left out.
+        """
         reports = (await self._peers.call_all(CONSUMER_REPORT, groups, TIMEOUT_S)).values()
         by_age = sorted((e for report in reports for e in report.extents), key=lambda e: e.index)
         extents = {extent.group: extent for extent in by_age}
-        found = [each for report in reports for each in report.readings if each.group in extents]
+        found = [each for report in reports for each in report.consumers if each.group in extents]
         online = {(each.group, each.tag) for each in found if each.is_tracked}
         found += [
             ConsumerProgress(group, tag, None, offset, is_tracked=True)
@@ -110,10 +120,10 @@ class StreamStatistics:
         return SegmentList(local.replica.state.index, summaries)
 
     async def _report(self, groups: list[int]) -> ConsumerReport:
-        readings = [reading for group in groups for reading in self._readings(group)]
-        return ConsumerReport(readings, [extent for extent in map(self._extent, groups) if extent])
+        consumers = [consumer for group in groups for consumer in self._local_consumers(group)]
+        return ConsumerReport(consumers, [extent for extent in map(self._extent, groups) if extent])
 
-    def _readings(self, group: int) -> list[ConsumerProgress]:
+    def _local_consumers(self, group: int) -> list[ConsumerProgress]:
         record = self._catalog.now.queues.get(group)
         stream = self._queues.open(record) if record else None
         subscribers = (

@@ -38,11 +38,11 @@ class Subscriber(Protocol):
         """The stream has been deleted."""
 
     def renew(self) -> None:
-        """The stream gave up on this node, and no longer counts this consumer."""
+        """Subscribe again, after the stream has dropped this node's consumers."""
 
 
 class LocalSubscribers:
-    """Numbers a stream's consumers on this node, starts them, and passes them the stream's news."""
+    """Numbers a stream's consumers on this node, starts them, and passes them its notices."""
 
     def __init__(self, stream: QueueHandle, replicas: StreamReplicas, clock: WallClock) -> None:
         self.stream, self.node, self.scheduler = stream, replicas.node, replicas.scheduler
@@ -60,13 +60,13 @@ class LocalSubscribers:
         self.by_number.pop(number, None)
         self.on_activation.pop(number, None)
 
-    def on_news(self, news: Any) -> None:
-        if isinstance(news, op.ActiveConsumerChanged):
-            if listener := self.on_activation.get(news.consumer):
-                listener(news.is_active)
+    def on_news(self, notice: Any) -> None:
+        if isinstance(notice, op.ActiveConsumerChanged):
+            if listener := self.on_activation.get(notice.consumer):
+                listener(notice.is_active)
             return
         for subscriber in list(self.by_number.values()):
-            if news is GONE:
+            if notice is GONE:
                 subscriber.end()
             else:
                 subscriber.renew()
@@ -75,7 +75,10 @@ class LocalSubscribers:
         return StreamReader(self._replicas, self.stream.record.group, position, on_ready)
 
     def position_without_leader(self, subscribe: op.Subscribe) -> op.Position | None:
-        """Where to start while there is no leader, if this node's replica cannot be wrong."""
+        """Resolve a start point on the local replica while there is no leader.
+
+        Returns None if the answer could differ from the leader's.
+        """
         local, start = self._replicas.find(self.stream.record.group), subscribe.start
         if local is None or self.stream.leader:
             return None

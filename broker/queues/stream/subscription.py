@@ -32,7 +32,10 @@ MESSAGES_PER_TURN = 2048
 
 
 class StreamSubscription(TransactionalHolder):
-    """It is its own `Holding`, whose message ids count its deliveries."""
+    """Reads a stream for one AMQP consumer, and delivers within its prefetch.
+
+    It is its own `DeliveryHolder`, and its message ids count its deliveries.
+    """
 
     is_taken_back = False  # A stream requeues nothing.
 
@@ -49,19 +52,23 @@ class StreamSubscription(TransactionalHolder):
         self.unsettled = 0
         self._subscribers, self._stream = subscribers, subscribers.stream
         self._scheduler, self._timers, self._output = subscribers.scheduler, timers, output
-        self._pump = output.guarded(self._deliver_some)  # It decodes and converts clients' bytes.
+        self._deliver_job = output.guarded(
+            self._deliver_some
+        )  # It decodes and converts clients' bytes.
         self._reader: StreamReader | None = None
         self._tracker: OffsetTracker | None = None
         self._is_open = True
-        self._chunks: deque[Chunk] = deque()  # The page in hand, but for these messages from it,
-        self._messages: list[Message] = []  # of which `_taken` are dealt with.
+        # The chunks of the current page that are not decoded yet.
+        self._chunks: deque[Chunk] = deque()
+        # Decoded messages. The first `_taken` were delivered or skipped.
+        self._messages: list[Message] = []
         self._offsets: list[int] = []
         self._taken = 0
         self._number = subscribers.add(self)
 
     @property
     def next_offset(self) -> int | None:
-        """The first that it has neither delivered nor passed over; None until it has begun."""
+        """The first offset that is neither delivered nor skipped, or None before reading starts."""
         if self._taken < len(self._offsets):
             return self._offsets[self._taken]
         if self._chunks:
@@ -83,7 +90,7 @@ class StreamSubscription(TransactionalHolder):
         stream, arguments, exclusive = self._stream, self.arguments, self.options.exclusive
         subscribe = op.Subscribe(self._number, arguments.start, exclusive, arguments.tracked_as)
         if position := self._subscribers.position_without_leader(subscribe):
-            stream.submit(subscribe, self._on_counted)
+            stream.submit(subscribe, self._on_registered)
             self._begin(position)
             return
         try:
@@ -108,14 +115,17 @@ class StreamSubscription(TransactionalHolder):
         self.replenish()
 
     def renew(self) -> None:
-        """The stream gave up on this node. Reading went on regardless, so be counted again."""
+        """Register again after the stream has dropped this node's consumers.
+
+        Reading never stopped.
+        """
         self._stream.submit(op.Unsubscribe(self._number))
         subscribe = op.Subscribe(
             self._number, op.StartPoint(op.StartKind.NEXT), self.options.exclusive
         )
-        self._stream.submit(subscribe, self._on_counted)
+        self._stream.submit(subscribe, self._on_registered)
 
-    def _on_counted(self, result: Any) -> None:
+    def _on_registered(self, result: Any) -> None:
         if not isinstance(result, op.Position):
             self.end()
 
@@ -126,7 +136,7 @@ class StreamSubscription(TransactionalHolder):
             self._output.on_queue_gone()
 
     async def cancel(self) -> None:
-        """It waits only a moment for the stream: reading needs no leader, so nor does stopping."""
+        """Stop, and wait only briefly for the stream, so that cancelling works without a leader."""
         applied = trio.Event()
         self.release(lambda _: applied.set())
         with trio.move_on_after(CANCEL_TIMEOUT_S):
@@ -147,7 +157,7 @@ class StreamSubscription(TransactionalHolder):
         self.unsettled -= sum([count for _, count in ranges])
         if self._tracker and not self.arguments.tracks_deliveries:
             self._tracker.settle(ranges, is_done=outcome in (Outcome.DONE, Outcome.REJECT))
-            if not self._is_open:  # Nothing says when its channel closes.
+            if not self._is_open:  # No call follows when the channel closes, so store it now.
                 self._tracker.flush()
         self.replenish()
 
@@ -161,7 +171,7 @@ class StreamSubscription(TransactionalHolder):
             self._stream.submit(op.Describe(), lambda got: on_done(isinstance(got, op.Description)))
 
     def replenish(self) -> None:
-        self._scheduler.soon(self._pump)
+        self._scheduler.soon(self._deliver_job)
 
     def _deliver_some(self) -> None:
         """Read at most one page, and look at a bounded number of messages."""
@@ -175,13 +185,14 @@ class StreamSubscription(TransactionalHolder):
             room = self._output.reserve(room)
             self._deliver(room)
             if room:
-                self._output.unreserve(room)  # What was delivered now counts by itself.
+                # The deliveries now count against the prefetch themselves.
+                self._output.unreserve(room)
         elif has_page:
             self._deliver(room)
         if self._tracker and (next_offset := self.next_offset) is not None:
             self._tracker.advance(next_offset)
         if has_page and room:
-            self._scheduler.next(self._pump)
+            self._scheduler.next(self._deliver_job)
 
     def _read_next_page(self, reader: StreamReader) -> bool:
         self._messages, self._offsets, self._taken = [], [], 0
