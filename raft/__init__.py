@@ -1,1 +1,1 @@
-"""Consensus: a core without I/O, and the host that drives all groups of a node. Internal."""
+"""Raft: an algorithm without I/O, and MultiRaft, which drives all groups of a node. Internal."""

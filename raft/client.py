@@ -1,4 +1,4 @@
-"""This node's end of its session with one group."""
+"""The client side of a node's session with one Raft group."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +19,7 @@ OnResult = Callable[[Any], None]
 
 
 class GroupGone:
-    """A deleted group's last news, and its result for every operation that was unanswered."""
+    """Signals that a group was deleted, as its last event and as each unanswered result."""
 
 
 GONE = GroupGone()
@@ -30,6 +30,8 @@ class GroupGoneError(Exception):
 
 
 class RequestRouter(Protocol):
+    """What a client needs of its node: its identity, and a way to send to a group's leader."""
+
     node: str
     boot_id: int
     version: int
@@ -40,6 +42,8 @@ class RequestRouter(Protocol):
 
 
 class _RequestBatch(Struct):
+    """The operations that travel in one request, with the callbacks for their results."""
+
     operations: list[Any] = []
     callbacks: list[OnResult | None] = []
     size_bytes: int = 0
@@ -49,17 +53,18 @@ class _RequestBatch(Struct):
 
 
 class GroupClient:
-    """Operations apply once each and in order, whatever happens to leaders and links.
+    """Submits a node's operations to one group, and passes results and events back.
 
-    Callers bound what they submit: the client keeps it until it is applied.
+    Operations are applied once each and in order, whatever happens to leaders and links. Callers
+    must limit what they submit, because the client keeps it until it is applied.
     """
 
-    def __init__(self, group: int, codec: MachineCodec, route: RequestRouter) -> None:
+    def __init__(self, group: int, codec: MachineCodec, router: RequestRouter) -> None:
         self.group, self.codec = group, codec
-        self.on_news: Callable[[Any], None] = lambda news: None
+        self.on_news: Callable[[Any], None] = lambda event: None
         self.notices_received = 0
         self.is_gone = False
-        self._route = route
+        self._router = router
         self._waiting: deque[_RequestBatch] = deque()
         self._in_flight: deque[_RequestBatch] = deque()
         self._in_flight_bytes = 0
@@ -80,14 +85,14 @@ class GroupClient:
         size_bytes += OPERATION_OVERHEAD_BYTES
         if not self._waiting or self._waiting[-1].size_bytes + size_bytes > REQUEST_BYTES:
             self._waiting.append(_RequestBatch())
-            self._route.scheduler.soon(self._send)
+            self._router.scheduler.soon(self._send)
         batch = self._waiting[-1]
         batch.operations.append(operation)
         batch.callbacks.append(on_result)
         batch.size_bytes += size_bytes
 
     async def call(self, operation: Any) -> Any:
-        """The operation's result. Cancelling does not withdraw it."""
+        """Submit the operation and return its result. Cancelling does not withdraw it."""
         done, results = trio.Event(), []
 
         def on_result(result: Any) -> None:
@@ -107,29 +112,32 @@ class GroupClient:
         )
 
     def _send(self) -> None:
-        route = self._route
+        router = self._router
         while self._waiting and self._may_send():
             batch = self._waiting.popleft()
             batch.sequence = self._sequence = self._sequence + 1
-            header = route.version, route.node, route.boot_id, batch.sequence
+            header = router.version, router.node, router.boot_id, batch.sequence
             batch.encoded = msgpack.encode(
                 Request(*header, self.notices_received, batch.operations)
             )
             batch.operations = []
             self._in_flight.append(batch)
             self._in_flight_bytes += batch.size_bytes
-            route.forward(self.group, batch.encoded)
+            router.forward(self.group, batch.encoded)
 
     def resend(self) -> None:
-        """There is a new way to the leader, and the old one may have lost anything."""
+        """Send all unanswered requests again, since a change of leader or link may lose them."""
         for batch in self._in_flight:
-            self._route.forward(self.group, batch.encoded)
+            self._router.forward(self.group, batch.encoded)
 
-    def nudge(self) -> None:
-        """Make the leader repeat what this node's replica will now never tell."""
+    def request_missed_notices(self) -> None:
+        """Make the leader push the notices that the local replica can no longer provide.
+
+        Any request has that effect, so an idle client sends an empty one.
+        """
         if self._sequence and not self.is_busy:
             self._waiting.append(_RequestBatch())
-            self._route.scheduler.soon(self._send)
+            self._router.scheduler.soon(self._send)
         self.resend()
 
     def receive(self, number: int, notice: Notice[Any]) -> None:
@@ -140,19 +148,19 @@ class GroupClient:
         if not notice.sequence:
             self.on_news(notice.body)
             return
-        self.handled(notice.sequence - 1)
+        self.on_applied(notice.sequence - 1)
         batch = self._in_flight[0]
         self._answer(batch, notice.position, None)
         self._answer(batch, notice.position + 1, notice.body)
 
-    def handled(self, sequence: int) -> None:
-        """Requests up to `sequence` are applied, and all of their results have been received."""
+    def on_applied(self, sequence: int) -> None:
+        """Complete the requests up to `sequence`, which are applied and have no more results."""
         while self._in_flight and self._in_flight[0].sequence <= sequence:
             batch = self._in_flight.popleft()
             self._in_flight_bytes -= batch.size_bytes
             self._answer(batch, len(batch.callbacks), None)
             if self._waiting:
-                self._route.scheduler.soon(self._send)
+                self._router.scheduler.soon(self._send)
 
     @staticmethod
     def _answer(batch: _RequestBatch, until: int, result: Any) -> None:
@@ -162,7 +170,7 @@ class GroupClient:
                 callback(result)
 
     def close(self) -> None:
-        """The group has been deleted."""
+        """Answer every open operation with GONE, because the group has been deleted."""
         self.is_gone = True
         batches = [*self._in_flight, *self._waiting]
         self._in_flight.clear()

@@ -3,7 +3,7 @@
 import trio
 
 from raft.core import RaftCore
-from raft.machine import blaming_machine
+from raft.machine import as_machine_error
 from raft.sessions import ReplicatedState
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
@@ -13,20 +13,23 @@ MAX_RETAINED_BYTES = 256 << 20  # Kept for a lagging follower, which then needs 
 
 
 class LogCompactor:
+    """Takes a replica's snapshots, and releases the log that no follower still needs."""
+
     def __init__(self, log: ReplicaLog, core: RaftCore, state: ReplicatedState) -> None:
         self.is_wanted = False
-        self.sending: dict[str, int] = {}  # Node: the index of the snapshot on its way there.
+        # By node, the index of the snapshot that is being sent to it.
+        self.sending: dict[str, int] = {}
         self._log, self._core, self._state = log, core, state
         self._not_before = 0.0
         self._retained_bytes = 0
 
     def capture(self) -> Snapshot:
         index = self._state.index
-        with blaming_machine("take a snapshot"):
+        with as_machine_error("take a snapshot"):
             return self._state.snapshot(self._log.term_at(index), self._core.config_at(index))
 
     def compact(self) -> None:
-        """Release what can be released now. `is_wanted` says whether more will follow."""
+        """Take a snapshot if the rate limit allows. `is_wanted` stays set while log remains."""
         log, index = self._log, self._state.index
         self.is_wanted = True
         if trio.current_time() >= self._not_before:

@@ -6,16 +6,16 @@ from msgspec import Struct
 
 
 class Configuration(Struct, frozen=True):
-    """A group's members, by node name.
+    """Lists a group's voters and non-voters, by node name.
 
-    A vote belongs to one incarnation of a replica. A replica that lost its data comes back as
-    another incarnation, so it cannot stand in for the promises of the one before it. The order
+    A vote belongs to one incarnation of a replica. A replica that lost its data returns with a new
+    incarnation, and does not count as the voter whose votes and entries it has forgotten. The order
     of the voters is the order in which they stand for election.
     """
 
-    voters: dict[str, int] = {}
+    voters: dict[str, int] = {}  # By node, the incarnation that may vote.
     non_voters: tuple[str, ...] = ()
-    revision: int = 0  # Of the wishes that it follows. It means nothing to Raft.
+    revision: int = 0  # The revision of the registry's record that this follows. Raft ignores it.
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -26,6 +26,7 @@ class Configuration(Struct, frozen=True):
         return len(self.voters) // 2 + 1
 
     def counts(self, node: str, incarnation: int) -> bool:
+        """Whether this incarnation of the node's replica is a voter."""
         return self.voters.get(node) == incarnation
 
     def reached_by_quorum(self, values: Iterable[int]) -> int:
@@ -48,5 +49,5 @@ class Configuration(Struct, frozen=True):
         )
 
     def overlaps(self, other: "Configuration") -> bool:
-        """Whether every quorum of one meets every quorum of the other: one voter's difference."""
+        """Whether the two differ by at most one voter, so that their quorums always intersect."""
         return len(self.voters.items() ^ other.voters.items()) <= 1

@@ -1,7 +1,7 @@
-"""One replica's part in Raft, without I/O.
+"""The Raft algorithm for one replica, without I/O. Pre-vote and check-quorum are always on.
 
-The host feeds it messages, ticks and news about links, and then calls `advance`, which sends
-whatever has become safe to send. Promises wait until the log reports them synced.
+MultiRaft passes in messages, ticks and link events, and then calls `advance`, which sends whatever
+has become safe to send. Votes and acknowledgements wait until the log has synced them.
 """
 
 from collections.abc import Container
@@ -36,6 +36,11 @@ class ConflictError(SafetyError):
 
 
 class RaftCore:
+    """Holds one replica's Raft state, and runs its elections and its role as a follower.
+
+    While the replica is the leader, `leadership` does the replication.
+    """
+
     def __init__(
         self, node: str, log: Log, snapshot_config: Configuration, peers: PeerLinks, random: Random
     ) -> None:
@@ -49,18 +54,18 @@ class RaftCore:
         self._timer = ElectionTimer(random)
         self._campaign: Campaign | None = None
         self._vote_owed_to: str | None = None
-        self._forget_leaders_log()
+        self._reset_follower_state()
         self.rebase(snapshot_config)
-        self._stagger()
+        self._reset_election_timer()
 
     def restore_commit_index(self, index: int) -> None:
-        """An earlier boot knew the log to be committed up to here."""
+        """Restore the commit index that this node saved before it restarted."""
         self.commit_index = max(self.commit_index, min(index, self.log.last_index))
 
     # Membership
 
     def rebase(self, snapshot_config: Configuration) -> None:
-        """Take note of the log's new snapshot."""
+        """Adopt the configuration and the commit index of the log's new snapshot."""
         self._snapshot_config = snapshot_config
         self.commit_index = max(self.commit_index, self.log.snapshot_index)
         self._derive_config()
@@ -69,7 +74,7 @@ class RaftCore:
         self.config = self.config_at(self.log.last_index)
 
     def config_at(self, index: int) -> Configuration:
-        """A configuration holds from its entry on, committed or not."""
+        """The configuration at `index`. Each takes effect when appended, not when committed."""
         for marked in reversed(self.log.marked_indexes):
             if marked <= index:
                 return msgpack.decode(self.log.entry(marked).data, type=Configuration)
@@ -81,7 +86,10 @@ class RaftCore:
 
     @property
     def may_reconfigure(self) -> bool:
-        """One change at a time. A term opens with a configuration, so that commits first too."""
+        """Whether this replica leads and has no uncommitted configuration.
+
+        Each term opens with a configuration entry, so a new leader must commit in its term first.
+        """
         if self.leadership is None or self.leadership.successor is not None:
             return False
         marked = self.log.marked_indexes
@@ -102,7 +110,7 @@ class RaftCore:
         log.append([Entry(log.last_index + 1, log.term, 0, msgpack.encode(config), marked=True)])
         self.config = config
 
-    # The host's calls
+    # Called by MultiRaft and Replica
 
     def propose(self, data: bytes, time_ms: int) -> None:
         """Append as leader. Only applying the entry tells whether it took effect."""
@@ -115,7 +123,7 @@ class RaftCore:
                 self._on_append(sender, message)
             case AppendEntriesResponse():
                 if self._is_current(message.term) and self.leadership:
-                    self.leadership.on_appended(sender, message)
+                    self.leadership.on_append_response(sender, message)
             case RequestVote():
                 self._on_vote_request(sender, message)
             case RequestVoteResponse():
@@ -123,15 +131,15 @@ class RaftCore:
             case _ if not self._is_current(message.term):
                 pass
             case AppendEntriesRejection() if self.leadership:
-                self.leadership.on_mismatch(sender, message)
+                self.leadership.on_append_rejection(sender, message)
             case TimeoutNow() if self._could_win():
-                self._stand(invited=True)
+                self._start_election(is_transfer=True)
 
     def on_link_up(self, node: str) -> None:
         if self.leadership:
             self.leadership.probe(node, self.log.last_index + 1)
         elif self.leader is None and self._campaign is None:
-            self._stagger()
+            self._reset_election_timer()
 
     def on_link_down(self, node: str) -> None:
         if self.leader == node or (self.leadership and not self.leadership.has_quorum()):
@@ -157,13 +165,14 @@ class RaftCore:
     def tick(self) -> None:
         if self.leadership:
             self.leadership.tick(self.commit_index)
-            if not self.leadership.has_quorum():
+            if not self.leadership.has_quorum():  # This is check-quorum.
                 self._lose_leader()
         elif self.leader is None and self.log.vote_is_synced and self._timer.tick():
-            self.campaign()  # Only once synced, or a slow disk would outlast every election.
+            # The timer waits for the vote's sync, or on a slow disk every election would time out.
+            self.campaign()
 
     def advance(self) -> None:
-        """Act on what the log has synced: keep promises, take office, commit."""
+        """Act on what the log has synced: send votes and acknowledgements, lead, and commit."""
         log = self.log
         if self._vote_owed_to is not None and log.vote_is_synced:
             self._peers.post(
@@ -176,7 +185,7 @@ class RaftCore:
             if self.commit_index < log.last_index:
                 self.commit_index = max(self.commit_index, self.leadership.committable_index())
         elif self.leader is not None:
-            self._report(self.leader)
+            self._acknowledge(self.leader)
 
     def replicate(self, awaiting_commit: Container[str]) -> None:
         if self.leadership:
@@ -191,21 +200,21 @@ class RaftCore:
         """Whether `term` is ours, after moving up to it if it is newer."""
         if term > self.log.term:
             self._enter_term(term, NOBODY)
-            self._timer.await_outcome()
+            self._timer.wait_for_votes()
         return term == self.log.term
 
     def _enter_term(self, term: int, voted_for: int) -> None:
         self.log.save_vote(term, voted_for)
         self.leader = self.leadership = self._campaign = self._vote_owed_to = None
-        self._forget_leaders_log()
+        self._reset_follower_state()
 
-    def _forget_leaders_log(self) -> None:
-        self._received_index = self._reported_index = self._read_round = 0
-        self._report_due = False
+    def _reset_follower_state(self) -> None:
+        self._received_index = self._acknowledged_index = self._read_round = 0
+        self._is_ack_due = False
 
     def _lose_leader(self) -> None:
         self.leader = self.leadership = None
-        self._stagger()
+        self._reset_election_timer()
 
     # Elections
 
@@ -213,58 +222,63 @@ class RaftCore:
         return [n for n in self.config.voters if n == self.node or self._peers.is_reachable(n)]
 
     def _could_win(self) -> bool:
-        may_stand = self.is_voter and self.may_campaign and not self.is_suspended
-        return may_stand and len(self._reachable_voters()) >= self.config.quorum
+        is_eligible = self.is_voter and self.may_campaign and not self.is_suspended
+        return is_eligible and len(self._reachable_voters()) >= self.config.quorum
 
-    def _stagger(self) -> None:
+    def _reset_election_timer(self) -> None:
         self._timer.stagger(self._reachable_voters().index(self.node) if self.is_voter else 0)
 
     def campaign(self) -> None:
-        """Ask first, so that a replica which cannot win never disturbs the term."""
+        """Start a pre-vote, so that a replica which cannot win never raises the term."""
         if self._could_win():
             self._timer.back_off()
-            self._canvass(Campaign(self.log.term + 1, pre=True), invited=False)
+            self._request_votes(Campaign(self.log.term + 1, pre=True), is_transfer=False)
 
     def open_first_term(self) -> None:
-        """A new group has no term to disturb, so its first voter need not ask."""
+        """Start a new group's first election. It skips the pre-vote, as no leader exists."""
         if self._could_win():
-            self._stand(invited=False)
+            self._start_election(is_transfer=False)
 
-    def _stand(self, invited: bool) -> None:
+    def _start_election(self, is_transfer: bool) -> None:
         self._enter_term(self.log.term + 1, self.log.incarnation)
-        self._timer.await_outcome()
-        self._canvass(Campaign(self.log.term, pre=False), invited)
+        self._timer.wait_for_votes()
+        self._request_votes(Campaign(self.log.term, pre=False), is_transfer)
 
-    def _canvass(self, campaign: Campaign, invited: bool) -> None:
+    def _request_votes(self, campaign: Campaign, is_transfer: bool) -> None:
         log = self.log
         self._campaign = campaign
-        campaign.supporters[self.node] = log.incarnation
+        campaign.votes[self.node] = log.incarnation
         header = log.group, log.incarnation, campaign.term
-        request = RequestVote(*header, log.last_index, log.last_term, campaign.pre, invited)
+        request = RequestVote(*header, log.last_index, log.last_term, campaign.pre, is_transfer)
         for node in self.config.voters:
             if node != self.node:
                 self._peers.post(node, request)
 
     def _on_vote_request(self, sender: str, request: RequestVote) -> None:
-        """Answered whatever our own role: we may have been promoted without hearing of it."""
+        """Answer even as a non-voter, since we may have been promoted without knowing it."""
         log = self.log
-        loyal = self.leader is not None and not request.invited
-        complete = (request.last_term, request.last_index) >= (log.last_term, log.last_index)
+        keeps_leader = self.leader is not None and not request.invited
+        is_up_to_date = (request.last_term, request.last_index) >= (log.last_term, log.last_index)
         if request.pre:
-            if not loyal and complete and request.term > log.term:
+            if not keeps_leader and is_up_to_date and request.term > log.term:
                 grant = RequestVoteResponse(
                     log.group, log.incarnation, request.term, pre=True, granted=True
                 )
                 self._peers.post(sender, grant)
                 return
-        elif not loyal and self._is_current(request.term) and complete and self._is_free(request):
+        elif (
+            not keeps_leader
+            and self._is_current(request.term)
+            and is_up_to_date
+            and self._may_vote_for(request)
+        ):
             log.save_vote(log.term, request.incarnation)
             self._vote_owed_to, self._campaign = sender, None
-            self._timer.await_outcome()
+            self._timer.wait_for_votes()
             return
         self._peers.post(sender, RequestVoteResponse(*self._header(), request.pre, granted=False))
 
-    def _is_free(self, request: RequestVote) -> bool:
+    def _may_vote_for(self, request: RequestVote) -> bool:
         return self.log.voted_for in (NOBODY, request.incarnation)
 
     def _on_vote(self, sender: str, vote: RequestVoteResponse) -> None:
@@ -272,17 +286,17 @@ class RaftCore:
         if not vote.granted:
             self._is_current(vote.term)
         elif campaign and (campaign.term, campaign.pre) == (vote.term, vote.pre):
-            campaign.supporters[sender] = vote.incarnation
+            campaign.votes[sender] = vote.incarnation
 
     def _count_votes(self, campaign: Campaign) -> None:
         if not campaign.is_won(self.config):
             return
         if campaign.pre:
-            self._stand(invited=False)
+            self._start_election(is_transfer=False)
         elif self.log.vote_is_synced:
             self._campaign, self.leader = None, self.node
             self.leadership = Leadership(self.node, self.log, self.config, self._peers)
-            self._append_config(self.config)  # Commits the earlier terms' entries with it.
+            self._append_config(self.config)  # Committing it also commits the earlier terms.
             if not self.leadership.has_quorum():
                 self._lose_leader()
 
@@ -303,7 +317,7 @@ class RaftCore:
         Raises ConflictError if a committed entry differs, which means that voters have lost data.
         """
         log = self.log
-        if index < log.base_index:  # Terms never fall, so a higher one cannot be ours.
+        if index < log.base_index:  # Terms never fall, so a term above the base's cannot match.
             agrees = term <= log.term_at(log.base_index)
         else:
             agrees = index <= log.last_index and log.term_at(index) == term
@@ -323,14 +337,14 @@ class RaftCore:
                 sender, AppendEntriesRejection(*self._header(), previous, hint, log.term_at(hint))
             )
             return
-        self._store(append.entries)
+        self._store_entries(append.entries)
         last_index = previous + len(append.entries)
         self._received_index = max(self._received_index, self.commit_index, last_index)
         self.commit_index = max(self.commit_index, min(append.commit_index, self._received_index))
         self._read_round = append.read_round
-        self._report_due |= append.probe
+        self._is_ack_due |= append.probe
 
-    def _store(self, entries: list[Entry]) -> None:
+    def _store_entries(self, entries: list[Entry]) -> None:
         log = self.log
         for position, entry in enumerate(entries):
             if not self.holds(entry.index, entry.term):
@@ -342,11 +356,11 @@ class RaftCore:
                     self._derive_config()
                 return
 
-    def _report(self, leader: str) -> None:
+    def _acknowledge(self, leader: str) -> None:
         synced_index = min(self._received_index, self.log.synced_index)
-        if self._report_due or synced_index > self._reported_index:
+        if self._is_ack_due or synced_index > self._acknowledged_index:
             answer = AppendEntriesResponse(
                 *self._header(), self._received_index, synced_index, self._read_round
             )
             self._peers.post(leader, answer)
-            self._reported_index, self._report_due = synced_index, False
+            self._acknowledged_index, self._is_ack_due = synced_index, False

@@ -24,11 +24,15 @@ from raft.scheduler import BatchScheduler
 
 
 class KnownLeader(NamedTuple):
+    """The node that has announced itself as a group's leader, and its term."""
+
     node: str
     term: int
 
 
 class _PendingRead:
+    """A ReadIndex request of this node that waits for the leader's answer."""
+
     def __init__(self, group: int) -> None:
         self.group = group
         self.index = 0
@@ -36,6 +40,8 @@ class _PendingRead:
 
 
 class LeaderRouter:
+    """Tracks each group's leader, and sends it this node's requests and ReadIndex queries."""
+
     def __init__(
         self,
         node: str,
@@ -45,24 +51,26 @@ class LeaderRouter:
         receive_locally: Callable[[str, Message], None],
     ) -> None:
         self.node, self.boot_id, self.scheduler = node, boot_id, scheduler
-        self.version = FIRST_VERSION  # Of new requests: raised once every node can apply it.
+        # The machine version of new requests. It rises once every node supports it.
+        self.version = FIRST_VERSION
         self.leaders: dict[int, KnownLeader] = {}
         self.clients: dict[int, GroupClient] = {}
         self._outbox, self._receive_locally = outbox, receive_locally
         self._reads: dict[int, _PendingRead] = {}
-        self._tokens = count(boot_id >> 1)  # A late answer to the last boot must match nothing.
+        # Tokens differ between boots, so that a late answer to an earlier boot matches nothing.
+        self._tokens = count(boot_id >> 1)
 
     def use_version(self, version: int) -> None:
         self.version = version
 
     def client(self, group: int, codec: MachineCodec) -> GroupClient:
-        """There is one per group and boot, since it numbers the node's requests."""
+        """The group's client. A node has only one, because it numbers the node's requests."""
         if group not in self.clients:
             self.clients[group] = GroupClient(group, codec, self)
         return self.clients[group]
 
     def forget(self, group: int) -> None:
-        """The group has been deleted."""
+        """Drop the leader and close the client of a group that has been deleted."""
         self.leaders.pop(group, None)
         if client := self.clients.pop(group, None):
             client.close()
@@ -78,7 +86,7 @@ class LeaderRouter:
             self.send(leader.node, ForwardedRequest(group, leader.term, request), len(request))
 
     async def read_index(self, group: int) -> int:
-        """An index that covers everything committed before this call. Waits for a leader."""
+        """Get an index that covers all commits before this call (ReadIndex). Waits for a leader."""
         token = next(self._tokens)
         read = self._reads[token] = _PendingRead(group)
         try:
@@ -89,9 +97,9 @@ class LeaderRouter:
             del self._reads[token]
         return read.index
 
-    # News about leaders
+    # Changes of leader
 
-    def on_leading(self, group: int, leader: KnownLeader) -> None:
+    def on_leader_announced(self, group: int, leader: KnownLeader) -> None:
         known = self.leaders.get(group)
         if known and known.term >= leader.term:
             return
@@ -116,11 +124,11 @@ class LeaderRouter:
             case PushedNotice(boot_id=self.boot_id) if client:
                 client.receive(message.number, client.codec.notice(message.notice))
             case RequestsApplied(boot_id=self.boot_id) if client:
-                client.handled(message.sequence)
+                client.on_applied(message.sequence)
             case ReadIndexResponse() if read := self._reads.get(message.token):
                 read.index = message.index
                 read.answered.set()
             case LeaderAnnouncement():
-                self.on_leading(message.group, KnownLeader(sender, message.term))
+                self.on_leader_announced(message.group, KnownLeader(sender, message.term))
             case LeaderResignation():
                 self.on_resigned(message.group, KnownLeader(sender, message.term))

@@ -1,4 +1,4 @@
-"""One term of office: replication, commitment, reads and the handover."""
+"""The leader's side of Raft: replication, check-quorum, ReadIndex and leadership transfer."""
 
 from collections import deque
 from collections.abc import Container
@@ -19,12 +19,12 @@ APPEND_BYTES = 1 << 20
 ENTRY_OVERHEAD_BYTES = 32
 TICK_S = 0.025
 PROBE_TICKS = 4  # How often a follower that owes an answer is asked again.
-UNRESPONSIVE_TICKS = 80  # After this it no longer supports the leader's quorum.
-HANDOVER_TICKS = 40
+UNRESPONSIVE_TICKS = 80  # A follower that is silent for this long fails check-quorum.
+TRANSFER_TIMEOUT_TICKS = 40
 
 
 class PeerLinks(Protocol):
-    """The host's links, as the core sees them."""
+    """The node's links to its peers, as the Raft algorithm uses them."""
 
     def is_reachable(self, node: str) -> bool: ...
     def is_congested(self, node: str) -> bool: ...
@@ -33,6 +33,8 @@ class PeerLinks(Protocol):
 
 
 class PendingRead(NamedTuple):
+    """A ReadIndex request that waits until a quorum has confirmed the leader."""
+
     round: int
     node: str
     token: int
@@ -40,13 +42,15 @@ class PendingRead(NamedTuple):
 
 
 class Leadership:
+    """Replicates the log and decides what is committed, for one term as leader."""
+
     def __init__(self, node: str, log: Log, config: Configuration, peers: PeerLinks) -> None:
-        self.first_index = log.last_index + 1  # Of this term.
+        self.first_index = log.last_index + 1  # The first entry of this term.
         self.followers: dict[str, FollowerProgress] = {}
-        self.successor: str | None = None
+        self.successor: str | None = None  # The target of a leadership transfer.
         self.node, self._log, self._peers = node, log, peers
-        self._handover_ticks = 0
-        self._invited = False
+        self._transfer_ticks = 0
+        self._has_sent_timeout_now = False
         self._read_round = 0
         self._reads: deque[PendingRead] = deque()
         self.reconfigure(config)
@@ -79,16 +83,17 @@ class Leadership:
         return silent_ticks < UNRESPONSIVE_TICKS and self._peers.is_reachable(node)
 
     def has_quorum(self) -> bool:
+        """Check-quorum: whether a majority of the voters is still responsive."""
         responsive = sum(self.is_responsive(node) for node, _ in self._voting_followers())
         return 1 + responsive >= self._config.quorum
 
-    # Answers
+    # Responses from followers
 
-    def _heard(self, node: str, incarnation: int) -> FollowerProgress | None:
+    def _note_response(self, node: str, incarnation: int) -> FollowerProgress | None:
         progress = self.followers.get(node)
         if progress is None:
             return None
-        if progress.incarnation != incarnation:  # What the one before it held is gone.
+        if progress.incarnation != incarnation:  # The replica was replaced, and its log is gone.
             progress = FollowerProgress(
                 incarnation, self._log.last_index + 1, ReplicationMode.PROBING
             )
@@ -96,26 +101,26 @@ class Leadership:
         progress.silent_ticks = 0
         return progress
 
-    def on_appended(self, node: str, answer: AppendEntriesResponse) -> None:
-        if progress := self._heard(node, answer.incarnation):
+    def on_append_response(self, node: str, answer: AppendEntriesResponse) -> None:
+        if progress := self._note_response(node, answer.incarnation):
             progress.acknowledged(answer.received_index, answer.synced_index)
             progress.read_round = max(progress.read_round, answer.read_round)
 
-    def on_mismatch(self, node: str, answer: AppendEntriesRejection) -> None:
-        progress = self._heard(node, answer.incarnation)
+    def on_append_rejection(self, node: str, answer: AppendEntriesRejection) -> None:
+        progress = self._note_response(node, answer.incarnation)
         if progress is None or progress.mode is ReplicationMode.SNAPSHOT:
             return
         if (
             progress.mode is ReplicationMode.PROBING
             and answer.previous_index != progress.next_index - 1
         ):
-            return  # About an append that was sent before the present probe.
+            return  # This rejects an append from before the current probe.
         index = last_possible_match(self._log, answer.hint_index, answer.hint_term)
         progress.synced_index = min(progress.synced_index, index)
         progress.restart(ReplicationMode.PROBING, index + 1)
         progress.backlog_index = self._log.last_index
 
-    def on_absent(self, node: str) -> None:
+    def on_no_replica(self, node: str) -> None:
         if progress := self.followers.get(node):
             self.probe(node, self._log.last_index + 1)
             progress.probe_due = False  # Asking again at once would spin.
@@ -127,10 +132,14 @@ class Leadership:
     # Sending
 
     def replicate(self, commit_index: int, awaiting_commit: Container[str]) -> None:
-        """Send what each follower lacks. Only `awaiting_commit` get a message just for a commit."""
-        # If only a demoted voter had its demotion, it would neither stand nor vote for the others.
+        """Send each follower the entries that it lacks.
+
+        Only the nodes in `awaiting_commit` get a message whose sole purpose is a new commit index.
+        """
+        # While a configuration is uncommitted, only its voters get entries. If a demoted voter
+        # alone held its demotion, it would neither campaign nor vote for the shorter logs.
         marked = self._log.marked_indexes
-        served = self._config.voters if marked and marked[-1] > commit_index else self.followers
+        recipients = self._config.voters if marked and marked[-1] > commit_index else self.followers
         last_index = self._log.last_index
         for node, progress in self.followers.items():
             is_sent_all = progress.next_index > last_index
@@ -141,28 +150,28 @@ class Leadership:
             if progress.next_index <= self._log.base_index:
                 progress.mode = ReplicationMode.SNAPSHOT
             if progress.mode is ReplicationMode.SNAPSHOT:
-                if progress.probe_due:  # Any agreed point will do to learn that it still follows.
+                if progress.probe_due:  # Index 0 always matches, and shows that it still follows.
                     self._send(node, progress, 0, commit_index, with_entries=False)
                 continue
-            while node in served and self._may_stream(node, progress):
+            while node in recipients and self._may_stream(node, progress):
                 self._send(node, progress, progress.next_index - 1, commit_index, with_entries=True)
             owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
             if progress.probe_due or owes_commit:
                 self._send(node, progress, progress.next_index - 1, commit_index, False)
-        if self.successor is not None and not self._invited:
-            self._invite(self.successor)
+        if self.successor is not None and not self._has_sent_timeout_now:
+            self._send_timeout_now(self.successor)
 
     def _may_stream(self, node: str, progress: FollowerProgress) -> bool:
         return (
             progress.next_index <= self._log.last_index
             and progress.mode is ReplicationMode.STREAMING
             and progress.has_room
-            and progress.rest_s < TICK_S
+            and progress.pause_s < TICK_S
             and not self._peers.is_congested(node)
         )
 
-    def is_paced(self, node: str) -> bool:
-        """Voters are never held back, since a commit may need them."""
+    def is_rate_limited(self, node: str) -> bool:
+        """Whether the copy rate limit applies. Voters are exempt, as commits need them."""
         progress = self.followers.get(node)
         return progress is not None and not self._config.counts(node, progress.incarnation)
 
@@ -170,7 +179,7 @@ class Leadership:
     def _owes_commit(progress: FollowerProgress, commit_index: int) -> bool:
         usable_index = min(commit_index, progress.next_index - 1)
         return (
-            progress.mode is ReplicationMode.STREAMING and progress.told_commit_index < usable_index
+            progress.mode is ReplicationMode.STREAMING and progress.sent_commit_index < usable_index
         )
 
     def _send(
@@ -198,14 +207,14 @@ class Leadership:
         self._peers.post(node, append, size_bytes)
         if entries:
             progress.sent(entries[-1].index, size_bytes)
-            # What is written during the copy is not paced, or a busy group would outrun it.
-            if previous < progress.backlog_index and self.is_paced(node):
-                progress.rest_s = self._peers.charge_copy(size_bytes)
-        progress.told_commit_index = min(commit_index, previous + len(entries))
+            # Only the backlog is rate-limited, or a follower of a busy group would never catch up.
+            if previous < progress.backlog_index and self.is_rate_limited(node):
+                progress.pause_s = self._peers.charge_copy(size_bytes)
+        progress.sent_commit_index = min(commit_index, previous + len(entries))
         progress.probe_due = False
 
     def is_streaming(self, node: str, index: int) -> bool:
-        """Whether the entry at `index` is on its way to `node`, or there."""
+        """Whether the entry at `index` has been sent to `node` in normal replication."""
         progress = self.followers.get(node)
         return bool(
             progress and progress.mode is ReplicationMode.STREAMING and progress.next_index > index
@@ -229,19 +238,19 @@ class Leadership:
 
     def tick(self, commit_index: int) -> None:
         for node, progress in self.followers.items():
-            progress.rest_s = max(0, progress.rest_s - TICK_S)
+            progress.pause_s = max(0, progress.pause_s - TICK_S)
             if self._owes_answer(progress) and self._peers.is_reachable(node):
                 progress.silent_ticks += 1
                 progress.probe_due |= progress.silent_ticks % PROBE_TICKS == 0
-        self._handover_ticks += 1
-        if self._handover_ticks > HANDOVER_TICKS:
+        self._transfer_ticks += 1
+        if self._transfer_ticks > TRANSFER_TIMEOUT_TICKS:
             self.successor = None
         self.replicate(commit_index, self.followers)
 
-    # Handing over
+    # Leadership transfer
 
-    def hand_over(self, node: str) -> None:
-        self.successor, self._handover_ticks, self._invited = node, 0, False
+    def transfer_leadership(self, node: str) -> None:
+        self.successor, self._transfer_ticks, self._has_sent_timeout_now = node, 0, False
 
     def best_successor(self) -> str | None:
         candidates = {
@@ -251,16 +260,20 @@ class Leadership:
         }
         return max(candidates, key=candidates.__getitem__, default=None)
 
-    def _invite(self, successor: str) -> None:
+    def _send_timeout_now(self, successor: str) -> None:
         log = self._log
         if self.followers[successor].synced_index == log.last_index:
             self._peers.post(successor, TimeoutNow(log.group, log.incarnation, log.term))
-            self._invited = True
+            self._has_sent_timeout_now = True
 
-    # Linearizable reads
+    # Linearizable reads (ReadIndex)
 
     def begin_read(self, node: str, token: int, commit_index: int) -> None:
-        """Entries of earlier terms may be committed unknown to us, hence at least our first."""
+        """Start a round of probes that confirms this leader for a read.
+
+        The read index is at least this term's first entry, because a new leader does not know which
+        entries of earlier terms are committed.
+        """
         self._read_round += 1
         self._reads.append(
             PendingRead(self._read_round, node, token, max(commit_index, self.first_index))
@@ -269,7 +282,7 @@ class Leadership:
             progress.probe_due = True
 
     def take_confirmed_reads(self) -> list[PendingRead]:
-        """The reads after whose start a quorum still followed this leader."""
+        """Remove and return the reads whose round of probes a quorum has answered."""
         confirmed = []
         if self._reads:
             rounds = [progress.read_round for _, progress in self._voting_followers()]

@@ -1,4 +1,4 @@
-"""What the core needs of its log. Writes show at once, and become durable later."""
+"""What Raft needs of its log."""
 
 from bisect import bisect_right
 from typing import Protocol
@@ -7,6 +7,8 @@ from storage.entry import Entry
 
 
 class Log(Protocol):
+    """One replica's entries, term and vote. Writes are visible at once, and durable later."""
+
     @property
     def group(self) -> int: ...
     @property
@@ -40,7 +42,7 @@ class Log(Protocol):
 def last_possible_match(log: Log, index: int, term: int) -> int:
     """The highest index at which `log` may agree with one that has `term` at `index`.
 
-    The answer is below the log's base when the compacted part would have to tell.
+    The result is below the log's base if any match would lie in the compacted part.
     """
     candidates = range(log.base_index, min(index, log.last_index) + 1)
     found = bisect_right(candidates, term, key=log.term_at)

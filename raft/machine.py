@@ -1,4 +1,4 @@
-"""What a group replicates: a deterministic machine, and the requests and notices around it."""
+"""The interface of a replicated state machine, and of its requests and notices."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,17 +12,18 @@ from storage.ranges import IndexRanges
 
 FIRST_VERSION = 1
 MACHINE_VERSION = 2  # The newest that this release can apply.
-LEADER = ""  # In place of a node's name, in requests that the leader makes in that capacity.
+LEADER = ""  # The sender of requests that the leader proposes outside any client session.
 
 T = TypeVar("T")
 
 
 class MachineError(Exception):
-    """The machine raised. Carrying on could make replicas differ, so this replica stops."""
+    """A state machine raised an exception. Its replica stops, or replicas could diverge."""
 
 
 @contextmanager
-def blaming_machine(action: str) -> Iterator[None]:
+def as_machine_error(action: str) -> Iterator[None]:
+    """Turn any exception but a storage failure into a MachineError."""
     try:
         yield
     except StorageError:
@@ -40,32 +41,36 @@ class Request(Struct, Generic[T], array_like=True, gc=False):
     sequence: int  # From 1 in each boot, so that a request which is sent again applies once.
     notices_received: int
     operations: list[T]
-    abandoned: dict[str, int] | None = None  # Nodes and boots that the leader has given up on.
+    # By node, the boot whose session the leader has timed out.
+    abandoned: dict[str, int] | None = None
 
 
 class Notice(Struct, Generic[T], array_like=True, gc=False):
-    """Something that the machine tells one node: an operation's result, or news."""
+    """A message from a state machine to one node: an operation's result, or an event."""
 
     body: T
-    sequence: int = 0  # Of the request that it answers; 0 for news.
-    position: int = 0  # Of the operation in that request.
+    sequence: int = 0  # The request that it answers, or 0 for an event.
+    position: int = 0  # The operation's position in that request.
 
 
 class ApplyContext(Protocol):
-    """All that a machine may know and do while it applies an entry."""
+    """Gives a state machine all that it may know and do while it applies an entry."""
 
     index: int
     time_ms: int  # The leader's clock when it took the entry, but never less than before.
     node: str  # Where the entry came from.
-    version: int  # Whose rules hold. The first entry of a newer version switches to it for good.
+    version: int  # The machine version in force. An entry of a newer one raises it for good.
 
-    def tell(self, node: str, news: Any) -> None: ...
+    def tell(self, node: str, event: Any) -> None:
+        """Send `node` an event, such as a delivery, that is not the result of an operation."""
 
 
 EntryReader = Callable[[int], list[Any]]  # The operations of a live entry, by its index.
 
 
 class StateMachine(Protocol):
+    """The deterministic state that a group replicates, such as a queue or the metadata."""
+
     def apply(self, context: ApplyContext, operation: Any) -> Any:
         """Change the state. Any result but None goes back to the operation's sender."""
 
@@ -76,13 +81,13 @@ class StateMachine(Protocol):
         """The nodes that hold something which must be taken back if they vanish."""
 
     def abandon(self, context: ApplyContext, node: str) -> None:
-        """Take it back: the node has restarted, or has been unreachable for too long."""
+        """Release what `node` holds, because it has restarted or been unreachable too long."""
 
     def attach(self, body: Any, read: EntryReader, node: str) -> Any:
-        """A notice's body as `node` needs it, with whatever it refers to in the log."""
+        """Complete a notice's body for `node` with the data that it refers to in the log."""
 
     def figures(self) -> dict[str, int]:
-        """Counts for operators."""
+        """Statistics for operators."""
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
         """The state, and the entries that it still refers to."""
@@ -102,8 +107,8 @@ class MachineCodec:
 
 @dataclass(frozen=True)
 class MachineType:
-    """A kind of group."""
+    """Describes a kind of group: how to create its state machine and decode its entries."""
 
     create: Callable[[], StateMachine]
     codec: MachineCodec
-    read_locally: bool = False  # Every replica has readers, so each hears of commits at once.
+    read_locally: bool = False  # Followers serve reads, so they are told of each commit at once.

@@ -29,21 +29,25 @@ GROUP_FAULTS = (StorageError, MachineError, SafetyError)
 
 
 class ReplicaObserver(Protocol):
-    def on_elected(self, group: Replica) -> None:
-        """Anything that it decrees now goes before every client's request."""
+    """Is told when a local replica is elected, makes progress or fails."""
 
-    def on_advanced(self, group: Replica) -> None: ...
+    def on_elected(self, replica: Replica) -> None:
+        """The replica has become leader. What it proposes now precedes every client request."""
+
+    def on_advanced(self, replica: Replica) -> None: ...
 
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
         """The replica has been stopped. Its data is untouched."""
 
 
 class MultiRaft:
+    """Runs all of a node's replicas, and feeds them messages, ticks and storage events."""
+
     def __init__(
         self,
         node: str,
         boot_id: int,
-        kinds: Mapping[str, MachineType],
+        machine_types: Mapping[str, MachineType],
         transport: Transport,
         observer: ReplicaObserver,
         clock: WallClock,
@@ -56,12 +60,13 @@ class MultiRaft:
         self.outbox = PeerOutbox(transport, self.scheduler)
         self.leader_router = LeaderRouter(node, boot_id, self.scheduler, self.outbox, self.receive)
         self.snapshot_transfers = SnapshotTransfers(self, transport, self.outbox.rate_limiter, log)
-        self._kinds, self._observer = kinds, observer
+        self._machine_types, self._observer = machine_types, observer
         self._clock, self._random = clock, random
         self._touched: dict[int, Replica] = {}
         self._ticking: dict[int, Replica] = {}
         self._to_review: dict[int, Replica] = {}
-        self._held_up: dict[int, Replica] = {}  # By something that passes without telling them.
+        # These wait for disk space, file descriptors or a congested link, and are retried.
+        self._blocked: dict[int, Replica] = {}
         self._ticker = trio.lowlevel.ParkingLot()
         self._reviewer = trio.lowlevel.ParkingLot()
         self._early_requests: dict[int, tuple[str, m.RequestVote]] = {}
@@ -86,165 +91,167 @@ class MultiRaft:
         label = msgpack.decode(log.label, type=ReplicaLabel)
         parts = self.leader_router, self.outbox, self._clock, self._random
         try:
-            group = self.groups[log.group] = Replica(log, label, self._kinds[label.kind], *parts)
+            replica = self.groups[log.group] = Replica(
+                log, label, self._machine_types[label.kind], *parts
+            )
         except GROUP_FAULTS as error:
             self._observer.on_failed(log, error)
             return
-        group.core.may_campaign = may_campaign
-        if next(iter(group.core.config.voters), None) == self.node:
-            (group.core.campaign if log.term else group.core.open_first_term)()
-        if early := self._early_requests.pop(group.id, None):
+        replica.core.may_campaign = may_campaign
+        if next(iter(replica.core.config.voters), None) == self.node:
+            (replica.core.campaign if log.term else replica.core.open_first_term)()
+        if early := self._early_requests.pop(replica.id, None):
             self.receive(*early)
-        self.touch(group)
+        self.touch(replica)
 
     def stop(self, group_id: int) -> None:
-        if group := self.groups.pop(group_id, None):
-            for tracked in (self._touched, self._ticking, self._to_review, self._held_up):
+        if replica := self.groups.pop(group_id, None):
+            for tracked in (self._touched, self._ticking, self._to_review, self._blocked):
                 tracked.pop(group_id, None)
-            group.end_leadership()
-            if group.core.leader:  # An idle leader would go on counting this replica.
-                self.outbox.post(group.core.leader, m.NoReplica(group_id))
+            replica.end_leadership()
+            if replica.core.leader:  # An idle leader would go on counting this replica.
+                self.outbox.post(replica.core.leader, m.NoReplica(group_id))
             if client := self.leader_router.clients.get(group_id):
-                client.nudge()
+                client.request_missed_notices()
 
     def allow_campaigns(self, is_allowed: bool) -> None:
         """Say whether the replicas here may stand for election."""
-        for group in self.groups.values():
-            group.core.may_campaign = is_allowed
+        for replica in self.groups.values():
+            replica.core.may_campaign = is_allowed
             if is_allowed:
-                self.touch(group)
+                self.touch(replica)
 
     def limit_copy_rate(self, bytes_per_s: int) -> None:
         self.outbox.rate_limiter.bytes_per_s = bytes_per_s
 
-    def hand_over(self, group: Replica) -> bool:
-        """Start passing the leadership to another voter, if one can take it."""
-        leadership = group.leadership
+    def transfer_leadership(self, replica: Replica) -> bool:
+        """Start a leadership transfer, if a voter can take over. Returns whether one runs."""
+        leadership = replica.leadership
         if (
             leadership
             and leadership.successor is None
             and (successor := leadership.best_successor())
         ):
-            leadership.hand_over(successor)
-            self.touch(group)
+            leadership.transfer_leadership(successor)
+            self.touch(replica)
         return bool(leadership and leadership.successor)
 
-    def fail(self, group: Replica, error: Exception) -> None:
-        if self.groups.get(group.id) is group:
-            self.stop(group.id)
-            self._observer.on_failed(group.log, error)
+    def fail(self, replica: Replica, error: Exception) -> None:
+        if self.groups.get(replica.id) is replica:
+            self.stop(replica.id)
+            self._observer.on_failed(replica.log, error)
 
-    def touch(self, group: Replica) -> None:
-        """Have the group act, in this turn, on whatever has changed."""
-        if self.groups.get(group.id) is group:
-            self._touched[group.id] = group
+    def touch(self, replica: Replica) -> None:
+        """Schedule the replica to act, in this turn, on whatever has changed."""
+        if self.groups.get(replica.id) is replica:
+            self._touched[replica.id] = replica
             self.scheduler.soon(self._advance)
 
     def _advance(self) -> None:
         touched, self._touched = self._touched, {}
         if self._reviewer:
             self._reviewer.unpark()
-        for group in touched.values():
-            if self.groups.get(group.id) is group:
+        for replica in touched.values():
+            if self.groups.get(replica.id) is replica:
                 try:
-                    self._advance_group(group)
+                    self._advance_replica(replica)
                 except ShortageError:
-                    self._held_up[group.id] = group
+                    self._blocked[replica.id] = replica
                 except GROUP_FAULTS as error:
-                    self.fail(group, error)
+                    self.fail(replica, error)
 
-    def _advance_group(self, group: Replica) -> None:
-        group.advance(self._observer.on_elected)
-        if group.leadership:
-            self.snapshot_transfers.start_due(self._nursery, group, group.leadership)
-            self._to_review[group.id] = group
-        if group.notices.is_held_up and group.state.addressed:
-            self._held_up[group.id] = group
-        if group.state.index < group.core.commit_index:
-            self.scheduler.next(lambda: self.touch(group))
-        if group.id not in self._ticking and group.core.needs_ticks:
-            self._ticking[group.id] = group
+    def _advance_replica(self, replica: Replica) -> None:
+        replica.advance(self._observer.on_elected)
+        if replica.leadership:
+            self.snapshot_transfers.start_due(self._nursery, replica, replica.leadership)
+            self._to_review[replica.id] = replica
+        if replica.notices.is_blocked and replica.state.pending_nodes:
+            self._blocked[replica.id] = replica
+        if replica.state.index < replica.core.commit_index:
+            self.scheduler.next(lambda: self.touch(replica))
+        if replica.id not in self._ticking and replica.core.needs_ticks:
+            self._ticking[replica.id] = replica
             self._ticker.unpark()
-        self._observer.on_advanced(group)
+        self._observer.on_advanced(replica)
 
-    # News from the store
+    # Events from the store
 
     def _on_synced(self, logs: Iterable[ReplicaLog]) -> None:
         for log in logs:
-            if group := self.groups.get(log.group):
-                self.touch(group)
+            if replica := self.groups.get(log.group):
+                self.touch(replica)
 
     def _on_snapshots_wanted(self, logs: Iterable[ReplicaLog]) -> None:
         self._reviewer.unpark()
         for log in list(logs):
-            if group := self.groups.get(log.group):
-                self._compact(group)
+            if replica := self.groups.get(log.group):
+                self._compact(replica)
 
-    def _compact(self, group: Replica) -> None:
+    def _compact(self, replica: Replica) -> None:
         try:
-            group.compactor.compact()
+            replica.compactor.compact()
         except ShortageError:
-            self._to_review[group.id] = group
+            self._to_review[replica.id] = replica
         except GROUP_FAULTS as error:
-            self.fail(group, error)
+            self.fail(replica, error)
             return
-        if group.compactor.is_wanted:
-            self._to_review[group.id] = group
+        if replica.compactor.is_wanted:
+            self._to_review[replica.id] = replica
 
     def _on_damage(self, log: ReplicaLog, error: DamageError) -> None:
-        if (group := self.groups.get(log.group)) and group.log is log:
-            self.fail(group, error)
+        if (replica := self.groups.get(log.group)) and replica.log is log:
+            self.fail(replica, error)
 
-    # News from the links
+    # Events from the links
 
     def on_link_up(self, node: str, boot_id: int) -> None:
         self.outbox.open(node, boot_id)
-        for group in self.groups.values():
-            group.on_link_up(node)
-            self.touch(group)
+        for replica in self.groups.values():
+            replica.on_link_up(node)
+            self.touch(replica)
 
     def on_link_down(self, node: str) -> None:
         self.outbox.close(node)
         self._down_since[node] = trio.current_time()
         self.leader_router.on_link_down(node)
-        for group in self.groups.values():
-            group.core.on_link_down(node)
-            self.touch(group)
+        for replica in self.groups.values():
+            replica.core.on_link_down(node)
+            self.touch(replica)
 
     def on_link_drained(self) -> None:
-        self._retry_held_up()
-        for group in self._ticking.values():
-            self.touch(group)
+        self._retry_blocked()
+        for replica in self._ticking.values():
+            self.touch(replica)
 
     def receive(self, sender: str, message: m.Message) -> None:
         if isinstance(message, m.ClientMessage):
             self.leader_router.receive(sender, message)
             if not isinstance(message, m.LeaderResignation):
                 return
-        group = self.groups.get(message.group)
-        if group is None or (type(message) is m.AppendEntries and group.declines(message)):
+        replica = self.groups.get(message.group)
+        if replica is None or (type(message) is m.AppendEntries and replica.refuses(message)):
             self._receive_without_replica(sender, message)
             return
         try:
-            self._receive_for(group, sender, message)
+            self._dispatch(replica, sender, message)
         except GROUP_FAULTS as error:
-            self.fail(group, error)
-        if not (type(message) is m.AppendEntries and group.may_wait_for_sync(message)):
-            self.touch(group)
+            self.fail(replica, error)
+        if not (type(message) is m.AppendEntries and replica.may_wait_for_sync(message)):
+            self.touch(replica)
 
     @staticmethod
-    def _receive_for(group: Replica, sender: str, message: m.Message) -> None:
-        core = group.core
+    def _dispatch(replica: Replica, sender: str, message: m.Message) -> None:
+        core = replica.core
         if isinstance(message, m.ReplicaMessage):
             core.receive(sender, message)
         elif isinstance(message, m.ForwardedRequest):
-            group.accept(message)
+            replica.accept(message)
         elif isinstance(message, m.LeaderResignation):
             core.on_resigned(sender, message.term)
         elif isinstance(message, m.ReadIndexRequest):
-            group.begin_read(sender, message.token)
+            replica.begin_read(sender, message.token)
         elif core.leadership and isinstance(message, m.NoReplica):
-            core.leadership.on_absent(sender)
+            core.leadership.on_no_replica(sender)
 
     def _receive_without_replica(self, sender: str, message: m.Message) -> None:
         if isinstance(message, m.AppendEntries):
@@ -258,40 +265,40 @@ class MultiRaft:
     # Time
 
     async def _tick_forever(self) -> None:
-        """A stall counts as one tick, however long it was."""
+        """Tick the replicas that need it. A stall of this node counts as only one tick."""
         while True:
             if not self._ticking:
                 await self._ticker.park()
             await trio.sleep(TICK_S)
             ticking, self._ticking = self._ticking, {}
-            for group in ticking.values():
-                if group.core.needs_ticks:
+            for replica in ticking.values():
+                if replica.core.needs_ticks:
                     try:
-                        group.core.tick()
+                        replica.core.tick()
                     except ShortageError:
-                        self._held_up[group.id] = group
+                        self._blocked[replica.id] = replica
                     except GROUP_FAULTS as error:
-                        self.fail(group, error)
-                    self.touch(group)
+                        self.fail(replica, error)
+                    self.touch(replica)
 
     async def _review_forever(self) -> None:
-        """Slow chores, for groups that have been active."""
+        """For recently active replicas, retry blocked work, time out sessions and compact."""
         while True:
-            if not (self._to_review or self._held_up):
+            if not (self._to_review or self._blocked):
                 await self._reviewer.park()
             await trio.sleep(REVIEW_S)
-            self._retry_held_up()
+            self._retry_blocked()
             to_review, self._to_review = self._to_review, {}
-            for group in to_review.values():
-                if group.is_established:
-                    self._abandon_vanished(group)
-                if group.compactor.is_wanted and self.groups.get(group.id) is group:
-                    self._compact(group)
+            for replica in to_review.values():
+                if replica.is_established:
+                    self._abandon_lost_nodes(replica)
+                if replica.compactor.is_wanted and self.groups.get(replica.id) is replica:
+                    self._compact(replica)
 
-    def _retry_held_up(self) -> None:
-        held_up, self._held_up = self._held_up, {}
-        for group in held_up.values():
-            self.touch(group)
+    def _retry_blocked(self) -> None:
+        blocked, self._blocked = self._blocked, {}
+        for replica in blocked.values():
+            self.touch(replica)
 
     def absent_s(self, node: str) -> float:
         """For how long there has been no link to `node`."""
@@ -299,16 +306,16 @@ class MultiRaft:
             return 0.0
         return trio.current_time() - self._down_since.get(node, self._started_at)
 
-    def _abandon_vanished(self, group: Replica) -> None:
+    def _abandon_lost_nodes(self, replica: Replica) -> None:
         boot_ids = {**self.outbox.boot_ids, self.node: self.leader_router.boot_id}
         abandoned = {}
-        for node in group.machine.dependents():
-            boot_id = group.state.sessions[node].boot_id
+        for node in replica.machine.dependents():
+            boot_id = replica.state.sessions[node].boot_id
             if boot_ids.get(node, boot_id) != boot_id or self.absent_s(node) > ABANDON_AFTER_S:
                 abandoned[node] = boot_id
             elif node not in boot_ids:
-                self._to_review[group.id] = group
-        if abandoned and group.state.index > group.abandoned_at:
-            group.abandoned_at = group.state.index
-            group.propose_as_leader(abandoned=abandoned)
-            self.touch(group)
+                self._to_review[replica.id] = replica
+        if abandoned and replica.state.index > replica.abandoned_at:
+            replica.abandoned_at = replica.state.index
+            replica.propose_as_leader(abandoned=abandoned)
+            self.touch(replica)

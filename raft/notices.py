@@ -1,7 +1,7 @@
-"""Takes a machine's notices to the clients that they are meant for.
+"""Delivers a state machine's notices to the clients that they are meant for.
 
-A node with a current replica serves its own client, so bodies cross the network only once.
-The leader pushes to the others.
+A node with a current replica serves its own client, so bodies cross the network only once. The
+leader pushes to the others.
 """
 
 from collections.abc import Iterator
@@ -11,13 +11,15 @@ from msgspec import msgpack
 
 from raft.leader_router import LeaderRouter
 from raft.leadership import Leadership
-from raft.machine import EntryReader, Notice, blaming_machine
+from raft.machine import EntryReader, Notice, as_machine_error
 from raft.messages import PushedNotice, RequestsApplied
 from raft.outbox import PeerOutbox
 from raft.sessions import ReplicatedState
 
 
 class NoticeDispatcher:
+    """Passes one replica's notices to the local client and, as leader, to other nodes."""
+
     def __init__(
         self,
         group: int,
@@ -26,35 +28,35 @@ class NoticeDispatcher:
         leader_router: LeaderRouter,
         outbox: PeerOutbox,
     ) -> None:
-        self.is_held_up = False  # Notices are waiting for a congested link.
+        self.is_blocked = False  # Notices are waiting for a congested link.
         self._group, self._state, self._read = group, state, read
         self._leader_router, self._outbox = leader_router, outbox
-        self._pushed: dict[str, tuple[int, int]] = {}  # Node: its boot, and the last number.
+        # By node, its boot id and the number of the last notice that was pushed to it.
+        self._pushed: dict[str, tuple[int, int]] = {}
 
-    def start_over(self, node: str) -> None:
-        """On a new link or in a new term, nothing is known to have reached `node`."""
+    def resend_to(self, node: str) -> None:
+        """Push all unacknowledged notices to `node` again, after a new link or a new term."""
         self._pushed.pop(node, None)
         if node in self._state.sessions:
-            self._state.addressed[node] = self._state.index
+            self._state.pending_nodes[node] = self._state.index
 
     def serve(self, leadership: Leadership | None) -> None:
-        addressed, self.is_held_up = self._state.addressed, False
-        if self._leader_router.node in addressed:
+        pending_nodes, self.is_blocked = self._state.pending_nodes, False
+        if self._leader_router.node in pending_nodes:
             self._serve_own_client()
-            del addressed[
-                self._leader_router.node
-            ]  # Only now, since a read may have to be retried.
+            # This comes last, because reading a body from the log may fail and be retried.
+            del pending_nodes[self._leader_router.node]
         if leadership is None:
-            addressed.clear()
+            pending_nodes.clear()
             return
-        for node, index in list(addressed.items()):
+        for node, index in list(pending_nodes.items()):
             if not leadership.is_streaming(node, index):
                 if self._push(node):
-                    del addressed[node]
+                    del pending_nodes[node]
                 else:
-                    self.is_held_up = True
+                    self.is_blocked = True
             elif leadership.followers[node].synced_index >= index:
-                del addressed[node]
+                del pending_nodes[node]
 
     def _notices_after(self, node: str, known: int) -> Iterator[tuple[int, Notice[Any]]]:
         session = self._state.sessions[node]
@@ -62,7 +64,7 @@ class NoticeDispatcher:
         first = session.notices_received + skipped + 1
         if skipped >= len(session.notices):
             return
-        with blaming_machine("complete a notice"):
+        with as_machine_error("complete a notice"):
             for number, notice in enumerate(session.notices[skipped:], first):
                 body = self._state.machine.attach(notice.body, self._read, node)
                 yield number, Notice(body, notice.sequence, notice.position)
@@ -74,7 +76,7 @@ class NoticeDispatcher:
         if client and session.boot_id == self._leader_router.boot_id:
             for number, notice in self._notices_after(node, client.notices_received):
                 client.receive(number, notice)
-            client.handled(session.sequence)
+            client.on_applied(session.sequence)
 
     def _push(self, node: str) -> bool:
         """Returns False if the link has no room for all of it."""

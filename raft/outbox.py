@@ -1,4 +1,4 @@
-"""Everything that the groups of one node have to say to the others, gathered per turn."""
+"""Batches the Raft messages that a node sends to its peers."""
 
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
@@ -12,19 +12,26 @@ CONGESTED_BYTES = 8 << 20  # A link with this much waiting takes no more entries
 
 
 class BulkStream(Protocol):
-    """A connection of its own, with back-pressure. Both methods raise OSError when it ends."""
+    """A separate connection for a snapshot. Both methods raise OSError when it ends.
+
+    Sending waits while the receiver is behind.
+    """
 
     async def send(self, payload: bytes, /) -> None: ...
     async def receive(self) -> bytes: ...
 
 
 class Transport(Protocol):
+    """Carries batches of Raft messages, and snapshots, to other nodes."""
+
     def send_batch(self, node: str, messages: list[Message]) -> None: ...
     def backlog_bytes(self, node: str) -> int: ...
     def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]: ...
 
 
 class PeerOutbox:
+    """Collects the messages of all groups for each peer, and sends them in one batch a turn."""
+
     def __init__(self, transport: Transport, scheduler: BatchScheduler) -> None:
         self.boot_ids: dict[str, int] = {}  # Of the nodes to which a link is up.
         self.rate_limiter = CopyRateLimiter()
@@ -49,7 +56,7 @@ class PeerOutbox:
         return self.rate_limiter.charge(size_bytes)
 
     def post(self, node: str, message: Message, size_bytes: int = 0) -> None:
-        """Dropped without a link: whatever still matters is said again when one comes up."""
+        """Queue a message. Without a link it is dropped, and Raft resends when one comes up."""
         batch = self._batches.get(node)
         if batch is None:
             return

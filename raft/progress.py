@@ -8,24 +8,28 @@ WINDOW_APPENDS = 256
 
 
 class ReplicationMode(Enum):
+    """How the leader is bringing one follower up to date."""
+
     PROBING = auto()  # Looking for the point where the two logs agree.
     STREAMING = auto()  # Sending entries ahead of the answers, within the window.
-    SNAPSHOT = auto()  # What it lacks has been compacted away.
+    SNAPSHOT = auto()  # The entries that the follower lacks have been compacted away.
 
 
 class FollowerProgress:
+    """Tracks what the leader has sent to one follower, and what that has acknowledged."""
+
     def __init__(self, incarnation: int, next_index: int, mode: ReplicationMode) -> None:
-        self.incarnation = incarnation  # The one that answered last.
+        self.incarnation = incarnation  # The incarnation that answered last.
         self.mode = mode
         self.next_index = next_index
         self.synced_index = 0
-        self.told_commit_index = 0
+        self.sent_commit_index = 0
         self.read_round = 0
         self.silent_ticks = 0  # Only counted while an answer is due.
         self.probe_due = True
-        self.backlog_index = 0  # Up to here, it is copying what it missed.
-        self.rest_s = 0.0  # Until it may be sent more of that.
-        self.failed_transfers = 0  # Of snapshots, in a row.
+        self.backlog_index = 0  # Entries up to here are a backlog, which may be rate-limited.
+        self.pause_s = 0.0  # How long the rate limit delays the next append.
+        self.failed_transfers = 0  # Consecutive snapshot transfers that failed.
         self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
         self._window_bytes = 0
 
@@ -36,7 +40,7 @@ class FollowerProgress:
     def restart(self, mode: ReplicationMode, next_index: int) -> None:
         self.mode, self.next_index = mode, next_index
         self.probe_due = mode is ReplicationMode.PROBING
-        self.told_commit_index = 0
+        self.sent_commit_index = 0
         self._window.clear()
         self._window_bytes = 0
 

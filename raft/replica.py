@@ -1,4 +1,4 @@
-"""One replica at work: its log, its part in Raft and its machine."""
+"""One replica of a group: its log, its Raft state and its state machine."""
 
 from collections.abc import Callable, Sequence
 from random import Random
@@ -12,7 +12,7 @@ from raft.config import Configuration
 from raft.core import RaftCore
 from raft.leader_router import KnownLeader, LeaderRouter
 from raft.leadership import Leadership
-from raft.machine import LEADER, MachineError, MachineType, Request, blaming_machine
+from raft.machine import LEADER, MachineError, MachineType, Request, as_machine_error
 from raft.messages import (
     AppendEntries,
     ForwardedRequest,
@@ -27,8 +27,8 @@ from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
 APPLY_BYTES_PER_TURN = 1 << 20
-BULKY_BYTES = 16 << 10  # Less than this, such as acks, may use the disk's reserve.
-SIT_OUT_S = 5.0  # Long enough for the leader to stop keeping its log for this replica.
+LARGE_APPEND_BYTES = 16 << 10  # Smaller appends, such as acks, may use the disk's reserve.
+REFUSE_ENTRIES_S = 5.0  # Long enough for the leader to stop keeping its log for this replica.
 # While the wall clock is behind a group's time, that time runs this slowly, until the two meet.
 SLOW_MS_PER_S = 900
 
@@ -36,28 +36,34 @@ WallClock = Callable[[], int]  # Milliseconds since 1970. It may jump either way
 
 
 class ReplicaLabel(Struct, frozen=True):
-    """Stored with a replica when it is created."""
+    """Records, beside a replica's log, its kind of group and its first configuration."""
 
     kind: str
     founders: Configuration  # Empty in a replica that joins a group which already exists.
 
 
 class Replica:
+    """Connects one group's log, Raft core and state machine on this node.
+
+    It proposes forwarded requests, applies committed entries and announces changes of leadership.
+    """
+
     def __init__(
         self,
         log: ReplicaLog,
         label: ReplicaLabel,
-        kind: MachineType,
+        machine_type: MachineType,
         leader_router: LeaderRouter,
         outbox: PeerOutbox,
         clock: WallClock,
         random: Random,
     ) -> None:
         self.id, self.log, self.kind_name = log.group, log, label.kind
-        self.machine = kind.create()
-        self.state = ReplicatedState(self.machine, kind.codec)
+        self.machine = machine_type.create()
+        self.state = ReplicatedState(self.machine, machine_type.codec)
         self.leadership: Leadership | None = None  # The leadership that has been announced.
-        self.abandoned_at = 0  # So that a stalled log does not fill with the same decree.
+        # The applied index at the last proposal to abandon nodes. A stalled log gets no repeats.
+        self.abandoned_at = 0
         snapshot = log.read_snapshot()
         config = self._restore(snapshot) if snapshot else label.founders
         self.core = RaftCore(leader_router.node, log, config, outbox, random)
@@ -65,20 +71,20 @@ class Replica:
         self.notices = NoticeDispatcher(
             self.id, self.state, self.operations_at, leader_router, outbox
         )
-        self._kind, self._clock = kind, clock
+        self._kind, self._clock = machine_type, clock
         self._leader_router, self._outbox = leader_router, outbox
         self._leadership_term = 0
         self._elected_at = 0.0
         self._read_at: dict[str, float] = {}
         self._keeps_following = False
         self._was_down = log.last_index > 0
-        self._sits_out_until: float | None = None
+        self._refuses_until: float | None = None
         self._known_time = 0, trio.current_time()
         self._held_requests: list[bytes] = []
 
     @property
     def is_established(self) -> bool:
-        """Whether it leads, and its machine has everything that earlier leaders committed."""
+        """Whether it leads, and has applied everything that earlier leaders committed."""
         return self.leadership is not None and self.state.index >= self.leadership.first_index
 
     @property
@@ -93,9 +99,9 @@ class Replica:
     def now_ms(self) -> int:
         """The time that an entry would get. It moves on even after a clock has been set back."""
         now_s, (known_ms, known_at_s) = trio.current_time(), self._known_time
-        reckoned_ms = known_ms + int((now_s - known_at_s) * SLOW_MS_PER_S)
-        now_ms = max(self._clock(), self.state.time_ms, reckoned_ms)
-        if now_ms > reckoned_ms:
+        estimated_ms = known_ms + int((now_s - known_at_s) * SLOW_MS_PER_S)
+        now_ms = max(self._clock(), self.state.time_ms, estimated_ms)
+        if now_ms > estimated_ms:
             self._known_time = now_ms, now_s
         return now_ms
 
@@ -104,31 +110,34 @@ class Replica:
         self.core.suspend(is_suspended)
         self._keeps_following = keeps_following
         if client := self._leader_router.clients.get(self.id):
-            client.nudge()
+            client.request_missed_notices()
 
     @property
     def is_falling_behind(self) -> bool:
         """Whether it refuses entries, because its disk is hung or full."""
         if self.core.is_suspended and not self._keeps_following:
             return True
-        return self._sits_out_until is not None and trio.current_time() < self._sits_out_until
+        return self._refuses_until is not None and trio.current_time() < self._refuses_until
 
-    def declines(self, append: AppendEntries) -> bool:
-        """A backlog that does not fit would block the WAL, and with it whatever frees space."""
+    def refuses(self, append: AppendEntries) -> bool:
+        """Whether to refuse this append because the disk is hung or has no room for it.
+
+        A backlog that does not fit would block the WAL, and with it the writes that free space.
+        """
         if self.is_falling_behind:
             return True
         if not append.entries or append.entries[0].index > append.commit_index:
             return False
         size_bytes = sum([len(entry.data) for entry in append.entries])
-        if size_bytes < BULKY_BYTES or self.log.has_room_for(size_bytes):
+        if size_bytes < LARGE_APPEND_BYTES or self.log.has_room_for(size_bytes):
             return False
-        self._sits_out_until = trio.current_time() + SIT_OUT_S
+        self._refuses_until = trio.current_time() + REFUSE_ENTRIES_S
         if client := self._leader_router.clients.get(self.id):
-            client.nudge()
+            client.request_missed_notices()
         return True
 
     def may_wait_for_sync(self, append: AppendEntries) -> bool:
-        """Whether all that `append` calls for can be done after the sync that is on its way."""
+        """Whether acting on `append` can wait for the WAL sync that is under way."""
         if append.probe or self.leadership or self.log.synced_index == self.log.last_index:
             return False
         is_awaited = self._kind.read_locally or self.id in self._leader_router.clients
@@ -142,20 +151,23 @@ class Replica:
             self.core.leadership.begin_read(node, token, self.core.commit_index)
 
     def last_read_at(self, node: str) -> float:
-        """When `node` last asked for a read index, at the latest, of this or an earlier leader."""
+        """The latest time at which `node` may have asked any leader for a read index."""
         return max(self._elected_at, self._read_at.get(node, self._elected_at))
 
     # Proposals
 
     def accept(self, forward: ForwardedRequest) -> None:
-        """A request for another term is dropped: its client resends when it hears of this one."""
+        """Queue a request for proposal.
+
+        A request for another term is dropped. Its client resends it when it learns of this term.
+        """
         if self.core.leadership and forward.term == self.log.term:
             self._held_requests.append(forward.request)
 
     def propose_as_leader(
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
     ) -> None:
-        """Propose as leader, outside any session. Lost with the leadership, and never answered."""
+        """Propose outside any session. There is no answer, and no retry after a new term."""
         request = Request(self._leader_router.version, LEADER, 0, 0, 0, list(operations), abandoned)
         self.accept(ForwardedRequest(self.id, self.log.term, msgpack.encode(request)))
 
@@ -184,13 +196,15 @@ class Replica:
         leadership = core.leadership
         if leadership:
             self._propose(leadership)
-            everyone = self._kind.read_locally
-            core.replicate(leadership.followers if everyone else self.state.addressed)
+            tells_all_followers = self._kind.read_locally
+            core.replicate(
+                leadership.followers if tells_all_followers else self.state.pending_nodes
+            )
             for read in leadership.take_confirmed_reads():
                 self._leader_router.send(
                     read.node, ReadIndexResponse(self.id, read.token, read.log_index)
                 )
-        if self.state.addressed:
+        if self.state.pending_nodes:
             self.notices.serve(leadership)
 
     def _apply(self) -> None:
@@ -205,20 +219,22 @@ class Replica:
                 raise MachineError(f"entry {entry.index} cannot be applied: {error!r}") from error
 
     def install(self, snapshot: Snapshot) -> None:
-        """The log has just been replaced by the leader's snapshot."""
+        """Restore the state from the leader's snapshot, which has just replaced the log."""
         self.core.rebase(self._restore(snapshot))
 
     def _restore(self, snapshot: Snapshot) -> Configuration:
-        with blaming_machine("restore a snapshot"):
+        with as_machine_error("restore a snapshot"):
             return self.state.restore(snapshot)
 
     def _begin_leadership(self, leadership: Leadership) -> None:
         self.leadership, self._leadership_term = leadership, self.log.term
         self._elected_at = trio.current_time()
         for node in self.state.sessions:
-            self.notices.start_over(node)
+            self.notices.resend_to(node)
         self._outbox.broadcast(LeaderAnnouncement(self.id, self._leadership_term))
-        self._leader_router.on_leading(self.id, KnownLeader(self.core.node, self._leadership_term))
+        self._leader_router.on_leader_announced(
+            self.id, KnownLeader(self.core.node, self._leadership_term)
+        )
 
     def end_leadership(self) -> None:
         if self.leadership:
@@ -233,4 +249,4 @@ class Replica:
         self.core.on_link_up(node)
         if self.leadership:
             self._outbox.post(node, LeaderAnnouncement(self.id, self._leadership_term))
-            self.notices.start_over(node)
+            self.notices.resend_to(node)

@@ -10,40 +10,43 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class BatchScheduler:
-    """Runs each requested job once, however often it was asked for."""
+    """Runs each requested job once in a turn, however often it was requested."""
 
     def __init__(self) -> None:
         self._jobs: dict[Job, None] = {}
         self._sends: dict[Job, None] = {}
         self._next_jobs: dict[Job, None] = {}
-        self._sleeper: trio.lowlevel.Task | None = None
-        self._is_borrowed = False  # Another task is about to run the jobs.
+        self._idle_task: trio.lowlevel.Task | None = None
+        self._is_running_inline = False  # Another task is about to run the jobs.
 
     def soon(self, job: Job) -> None:
         self._jobs[job] = None
-        if self._sleeper is not None and not self._is_borrowed:
+        if self._idle_task is not None and not self._is_running_inline:
             self._wake()
 
     def last(self, send: Job) -> None:
-        """After all other jobs, so that one write to a socket carries all of their output."""
+        """Run `send` after all other jobs, so that one socket write carries all of their output."""
         self._sends[send] = None
-        if self._sleeper is not None and not self._is_borrowed:
+        if self._idle_task is not None and not self._is_running_inline:
             self._wake()
 
     def next(self, job: Job) -> None:
-        """After other tasks have had their turn: for long work that is done in pieces."""
+        """Run `job` after other Trio tasks have run.
+
+        This is for long work that is done in pieces.
+        """
         self._next_jobs[job] = None
         self._wake()
 
     def directly_after(self, cause: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Call `cause`, and unless a turn is due anyway, run the jobs that it asks for at once.
 
-        That spares a lone message a round of Trio's scheduler at each of its hops.
+        This saves a single message one round of Trio's scheduler at each hop.
         """
-        if self._sleeper is None or self._is_borrowed:
+        if self._idle_task is None or self._is_running_inline:
             cause(*arguments)
             return
-        self._is_borrowed = True
+        self._is_running_inline = True
         try:
             cause(*arguments)
             self._run_jobs()
@@ -51,7 +54,7 @@ class BatchScheduler:
             self._wake()  # For the jobs that are left.
             raise
         finally:
-            self._is_borrowed = False
+            self._is_running_inline = False
 
     def _run_jobs(self) -> None:
         while self._jobs or self._sends:
@@ -63,12 +66,12 @@ class BatchScheduler:
                 job()
 
     def _wake(self) -> None:
-        if self._sleeper is not None:
-            trio.lowlevel.reschedule(self._sleeper)
-            self._sleeper = None
+        if self._idle_task is not None:
+            trio.lowlevel.reschedule(self._idle_task)
+            self._idle_task = None
 
     def _on_cancel(self, _: object) -> trio.lowlevel.Abort:
-        self._sleeper = None
+        self._idle_task = None
         return trio.lowlevel.Abort.SUCCEEDED
 
     async def run(self) -> None:
@@ -78,5 +81,5 @@ class BatchScheduler:
                 self._jobs, self._next_jobs = self._next_jobs, {}
                 await trio.lowlevel.checkpoint()
             else:
-                self._sleeper = trio.lowlevel.current_task()
+                self._idle_task = trio.lowlevel.current_task()
                 await trio.lowlevel.wait_task_rescheduled(self._on_cancel)

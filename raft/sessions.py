@@ -1,7 +1,7 @@
-"""Exactly-once, ordered conversation between each node and a machine.
+"""Client sessions, which make each node's requests apply exactly once and in order.
 
-Sessions are replicated state. Each one knows the next request to expect and keeps the notices
-that its node has not acknowledged, so any replica can carry on where another stopped.
+Sessions are replicated state. Each one knows the next request to expect and keeps the notices that
+its node has not acknowledged, so any replica can carry on where another stopped.
 """
 
 from typing import Any
@@ -26,6 +26,8 @@ class VersionError(Exception):
 
 
 class ClientSession(Struct):
+    """Holds one node's last applied request number and its unacknowledged notices."""
+
     boot_id: int
     sequence: int  # Of the last request applied.
     notices_received: int
@@ -33,6 +35,8 @@ class ClientSession(Struct):
 
 
 class _StoredSession(Struct):
+    """A client session as a snapshot stores it, with its notices encoded."""
+
     boot_id: int
     sequence: int
     notices_received: int
@@ -40,6 +44,8 @@ class _StoredSession(Struct):
 
 
 class _StoredState(Struct):
+    """The content of a snapshot: the configuration, the sessions and the machine's state."""
+
     version: int
     config: Configuration
     time_ms: int
@@ -53,7 +59,10 @@ def _check_version(version: int) -> None:
 
 
 class ReplicatedState:
-    """A machine with its sessions. It is the machine's `Context` too."""
+    """Applies log entries to a state machine, and keeps the client sessions.
+
+    It also serves as the machine's `ApplyContext`.
+    """
 
     def __init__(self, machine: StateMachine, codec: MachineCodec) -> None:
         self.machine = machine
@@ -62,7 +71,8 @@ class ReplicatedState:
         self.time_ms = 0
         self.version = FIRST_VERSION
         self.node = LEADER
-        self.addressed: dict[str, int] = {}  # Node: the last entry that had anything for it.
+        # By node, the last entry with a result or an event that the node may not have yet.
+        self.pending_nodes: dict[str, int] = {}
         self._codec = codec
 
     def apply(self, entry: Entry) -> None:
@@ -94,7 +104,7 @@ class ReplicatedState:
             if session is not None:
                 self.machine.abandon(self, request.node)
             session = self.sessions[request.node] = ClientSession(request.boot_id, 0, 0, [])
-        self.addressed[request.node] = self.index
+        self.pending_nodes[request.node] = self.index
         if request.sequence != session.sequence + 1:
             return None
         session.sequence = request.sequence
@@ -102,12 +112,12 @@ class ReplicatedState:
         session.notices_received = request.notices_received
         return session
 
-    def tell(self, node: str, news: Any) -> None:
-        self.sessions[node].notices.append(Notice(news))
-        self.addressed[node] = self.index
+    def tell(self, node: str, event: Any) -> None:
+        self.sessions[node].notices.append(Notice(event))
+        self.pending_nodes[node] = self.index
 
     def snapshot(self, term: int, config: Configuration) -> Snapshot:
-        """Equal bytes on every replica at the same index."""
+        """Encode the state. Every replica produces the same bytes at the same index."""
         machine, live = self.machine.snapshot()
         sessions = {
             node: _StoredSession(
@@ -128,6 +138,6 @@ class ReplicatedState:
             )
             for node, s in state.sessions.items()
         }
-        self.addressed = dict.fromkeys(self.sessions, self.index)
+        self.pending_nodes = dict.fromkeys(self.sessions, self.index)
         self.machine.restore(state.machine)
         return state.config

@@ -1,4 +1,4 @@
-"""Sending a snapshot, with the live entries that it names, to a follower that is too far behind."""
+"""InstallSnapshot: sends a snapshot and its live entries to a follower that is too far behind."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +18,8 @@ STALL_S = 300
 
 
 class SnapshotOffer(Struct, tag="Offer"):
+    """Opens a transfer, by naming the last entry that the leader's snapshot covers."""
+
     group: int
     leader_term: int
     index: int
@@ -25,15 +27,19 @@ class SnapshotOffer(Struct, tag="Offer"):
 
 
 class SnapshotAccepted(Struct, tag="Accepted"):
+    """Tells the leader that the follower needs the snapshot."""
+
     held_through: int  # The follower already has the live entries up to here.
 
 
 class SnapshotEntries(Struct, tag="Entries"):
+    """Carries some of the log entries that the snapshot still refers to."""
+
     entries: list[Entry]
 
 
 class SnapshotChunk(Struct, tag="Piece"):
-    """Part of the encoded snapshot."""
+    """Carries part of the encoded snapshot."""
 
     data: bytes
     is_last: bool
@@ -52,14 +58,14 @@ _Step = TypeVar("_Step")
 
 @contextmanager
 def _unless_stalled() -> Iterator[None]:
-    """A transfer holds a slot and pins entries, so it must not hang on a link that is healthy."""
+    """Time out a step, since a transfer that hangs would hold a slot and pin entries."""
     with trio.move_on_after(STALL_S):
         yield
         return
     raise ConnectionError("the snapshot transfer has stalled")
 
 
-async def _say(stream: BulkStream, step: bytes) -> None:
+async def _send(stream: BulkStream, step: bytes) -> None:
     with _unless_stalled():
         await stream.send(step)
 
@@ -75,10 +81,10 @@ async def _expect(stream: BulkStream, *expected: type[_Step]) -> _Step:
     return step
 
 
-def _chunks(group: Replica, indexes: IndexRanges) -> Iterator[list[Entry]]:
+def _chunks(replica: Replica, indexes: IndexRanges) -> Iterator[list[Entry]]:
     chunk, size_bytes = [], 0
     for index in indexes:
-        chunk.append(entry := group.log.entry(index))
+        chunk.append(entry := replica.log.entry(index))
         size_bytes += len(entry.data) + ENTRY_OVERHEAD_BYTES
         if size_bytes >= CHUNK_BYTES:
             yield chunk
@@ -89,36 +95,40 @@ def _chunks(group: Replica, indexes: IndexRanges) -> Iterator[list[Entry]]:
 
 async def send_snapshot(
     stream: BulkStream,
-    group: Replica,
+    replica: Replica,
     node: str,
     check: Callable[[], None],
-    rest: Callable[[int], Awaitable[None]],
+    throttle: Callable[[int], Awaitable[None]],
 ) -> int:
-    """Returns the snapshot's index. `check` raises ConnectionError once the transfer is moot."""
+    """Send a snapshot, and return its index.
+
+    `check` raises ConnectionError once this replica no longer leads. `throttle` applies the rate
+    limit.
+    """
     check()
-    snapshot, leader_term = group.compactor.capture(), group.log.term
-    group.compactor.sending[node] = snapshot.index
+    snapshot, leader_term = replica.compactor.capture(), replica.log.term
+    replica.compactor.sending[node] = snapshot.index
     try:
-        with group.log.pin(snapshot.live):
-            offer = SnapshotOffer(group.id, leader_term, snapshot.index, snapshot.term)
-            await _say(stream, msgpack.encode(offer))
+        with replica.log.pin(snapshot.live):
+            offer = SnapshotOffer(replica.id, leader_term, snapshot.index, snapshot.term)
+            await _send(stream, msgpack.encode(offer))
             answer = await _expect(stream, SnapshotAccepted, SnapshotFinished)
             if not isinstance(answer, SnapshotAccepted):
                 return snapshot.index
             check()
-            for chunk in _chunks(group, snapshot.live.above(answer.held_through)):
-                await _say(stream, payload := msgpack.encode(SnapshotEntries(chunk)))
-                await rest(len(payload))
+            for chunk in _chunks(replica, snapshot.live.above(answer.held_through)):
+                await _send(stream, payload := msgpack.encode(SnapshotEntries(chunk)))
+                await throttle(len(payload))
                 check()
         encoded = msgpack.encode(snapshot)
         for start in range(0, len(encoded), CHUNK_BYTES):
             end = start + CHUNK_BYTES
-            await _say(
+            await _send(
                 stream, msgpack.encode(SnapshotChunk(encoded[start:end], end >= len(encoded)))
             )
         await _expect(stream, SnapshotFinished)
     finally:
-        del group.compactor.sending[node]
+        del replica.compactor.sending[node]
     return snapshot.index
 
 
@@ -127,31 +137,31 @@ async def receive_offer(stream: BulkStream) -> SnapshotOffer:
 
 
 async def receive_snapshot(
-    stream: BulkStream, group: Replica, offer: SnapshotOffer, is_needed: Callable[[], bool]
+    stream: BulkStream, replica: Replica, offer: SnapshotOffer, is_needed: Callable[[], bool]
 ) -> None:
-    """Nothing changes until every live entry is on disk. Then the switch is one log record.
+    """Receive a snapshot. The log switches to it in one record, once all is on disk.
 
     `is_needed` raises ConnectionError if the sender is no longer the group's leader.
     """
     if is_needed():
-        install = group.log.begin_install(group.state.index)
+        install = replica.log.begin_install(replica.state.index)
         installed = False
         try:
-            await _say(stream, msgpack.encode(SnapshotAccepted(install.held_through)))
-            pieces: list[SnapshotChunk] = []
-            while not (pieces and pieces[-1].is_last):
+            await _send(stream, msgpack.encode(SnapshotAccepted(install.held_through)))
+            chunks: list[SnapshotChunk] = []
+            while not (chunks and chunks[-1].is_last):
                 step = await _expect(stream, SnapshotEntries, SnapshotChunk)
                 if isinstance(step, SnapshotEntries):
                     await install.add(step.entries)
                 elif isinstance(step, SnapshotChunk):
-                    pieces.append(step)
-            snapshot = msgpack.decode(b"".join(piece.data for piece in pieces), type=Snapshot)
+                    chunks.append(step)
+            snapshot = msgpack.decode(b"".join(chunk.data for chunk in chunks), type=Snapshot)
             await install.prepare()
             if is_needed():
                 install.commit(snapshot)
                 installed = True
-                group.install(snapshot)
+                replica.install(snapshot)
         finally:
             if not installed:
                 install.abort()
-    await _say(stream, msgpack.encode(SnapshotFinished()))
+    await _send(stream, msgpack.encode(SnapshotFinished()))

@@ -1,4 +1,4 @@
-"""Schedules a node's snapshot transfers, in both directions."""
+"""Schedules a node's snapshot transfers (InstallSnapshot), in both directions."""
 
 from collections import defaultdict
 from typing import Protocol
@@ -18,17 +18,21 @@ from storage.errors import ShortageError, StorageError
 
 TRANSFERS_PER_PEER = 4
 RETRY_S = 0.5
-MOST_DOUBLINGS = 7  # Of the wait between attempts, to about a minute.
+MAX_DOUBLINGS = 7  # The wait between attempts doubles up to about a minute.
 
 
 class ReplicaOwner(Protocol):
+    """The part of MultiRaft that a snapshot transfer uses to find, wake or stop a replica."""
+
     groups: dict[int, Replica]
 
-    def touch(self, group: Replica) -> None: ...
-    def fail(self, group: Replica, error: Exception) -> None: ...
+    def touch(self, replica: Replica) -> None: ...
+    def fail(self, replica: Replica, error: Exception) -> None: ...
 
 
 class SnapshotTransfers:
+    """Starts, limits and retries outgoing snapshot transfers, and accepts incoming ones."""
+
     def __init__(
         self,
         owner: ReplicaOwner,
@@ -43,76 +47,84 @@ class SnapshotTransfers:
         self._slots: defaultdict[str, trio.Semaphore]
         self._slots = defaultdict(lambda: trio.Semaphore(TRANSFERS_PER_PEER))
 
-    def start_due(self, nursery: trio.Nursery, group: Replica, leadership: Leadership) -> None:
+    def start_due(self, nursery: trio.Nursery, replica: Replica, leadership: Leadership) -> None:
         for node, progress in leadership.followers.items():
             is_due = (
-                progress.mode is ReplicationMode.SNAPSHOT and (group.id, node) not in self._sending
+                progress.mode is ReplicationMode.SNAPSHOT
+                and (replica.id, node) not in self._sending
             )
             if is_due and leadership.is_responsive(node):
-                self._sending.add((group.id, node))
-                nursery.start_soon(self._send, group, leadership, node)
+                self._sending.add((replica.id, node))
+                nursery.start_soon(self._send, replica, leadership, node)
 
-    async def _send(self, group: Replica, leadership: Leadership, node: str) -> None:
+    async def _send(self, replica: Replica, leadership: Leadership, node: str) -> None:
         def check() -> None:
-            if self._owner.groups.get(group.id) is not group or group.core.leadership != leadership:
+            if (
+                self._owner.groups.get(replica.id) is not replica
+                or replica.core.leadership != leadership
+            ):
                 raise ConnectionError("this replica no longer leads")
 
-        async def rest(size_bytes: int) -> None:
-            if leadership.is_paced(node):
+        async def throttle(size_bytes: int) -> None:
+            if leadership.is_rate_limited(node):
                 await trio.sleep(self._rate_limiter.charge(size_bytes))
 
         try:
             async with self._slots[node], self._transport.open_bulk(node) as stream:
-                index = await snapshot_protocol.send_snapshot(stream, group, node, check, rest)
+                index = await snapshot_protocol.send_snapshot(
+                    stream, replica, node, check, throttle
+                )
             if progress := leadership.followers.get(node):
                 progress.failed_transfers = 0
         except (OSError, ShortageError) as error:
-            self._log.debug("snapshot not sent", group=group.id, to=node, cause=str(error))
-            await _back_off(group, leadership, node)
-            index = group.log.last_index
+            self._log.debug("snapshot not sent", group=replica.id, to=node, cause=str(error))
+            await _back_off(replica, leadership, node)
+            index = replica.log.last_index
         except (StorageError, MachineError) as error:
-            self._owner.fail(group, error)
+            self._owner.fail(replica, error)
             return
         finally:
-            self._sending.discard((group.id, node))
+            self._sending.discard((replica.id, node))
         leadership.probe(node, index + 1)
-        self._owner.touch(group)
+        self._owner.touch(replica)
 
     async def serve(self, sender: str, stream: BulkStream) -> None:
-        """Take one snapshot. Raises OSError if it is refused or cut short."""
+        """Receive one snapshot. Raises OSError if it is refused or cut short."""
         offer = await snapshot_protocol.receive_offer(stream)
-        group = self._owner.groups.get(offer.group)
-        if group is None or group.id in self.receiving:
+        replica = self._owner.groups.get(offer.group)
+        if replica is None or replica.id in self.receiving:
             raise ConnectionError("no replica is ready for this snapshot")
 
         def is_needed() -> bool:
-            core = group.core
+            core = replica.core
             in_term = core.leader == sender and core.log.term == offer.leader_term
-            if self._owner.groups.get(group.id) is not group or not in_term:
+            if self._owner.groups.get(replica.id) is not replica or not in_term:
                 raise ConnectionError("the sender no longer leads this replica")
-            # With that entry at hand, a switch would drop later ones that we have vouched for.
+            # If we hold that entry, installing would drop later ones that we have acknowledged.
             return not core.holds(offer.index, offer.term)
 
-        self.receiving.add(group.id)
+        self.receiving.add(replica.id)
         try:
-            await snapshot_protocol.receive_snapshot(stream, group, offer, is_needed)
-            self._log.debug("snapshot received", group=group.id, index=offer.index, sender=sender)
+            await snapshot_protocol.receive_snapshot(stream, replica, offer, is_needed)
+            self._log.debug("snapshot received", group=replica.id, index=offer.index, sender=sender)
         except (MachineError, SafetyError) as error:
-            self._owner.fail(group, error)
+            self._owner.fail(replica, error)
         finally:
-            self.receiving.discard(group.id)
-            self._owner.touch(group)
+            self.receiving.discard(replica.id)
+            self._owner.touch(replica)
 
 
-async def _back_off(group: Replica, leadership: Leadership, node: str) -> None:
-    """A snapshot that does not fit fills the follower's disk each time, so try ever less often."""
+async def _back_off(replica: Replica, leadership: Leadership, node: str) -> None:
+    """Wait longer after each failure, since each attempt may fill the follower's disk again."""
     progress = leadership.followers.get(node)
     if progress is None:
         return
     progress.failed_transfers += 1
-    for _ in range(1 << min(progress.failed_transfers - 1, MOST_DOUBLINGS)):
+    for _ in range(1 << min(progress.failed_transfers - 1, MAX_DOUBLINGS)):
         await trio.sleep(RETRY_S)
-        is_same = group.core.leadership is leadership and leadership.followers.get(node) is progress
+        is_same = (
+            replica.core.leadership is leadership and leadership.followers.get(node) is progress
+        )
         if not (is_same and leadership.is_responsive(node)):
             progress.failed_transfers = 0
             return

@@ -1,7 +1,7 @@
 import pytest
 
 from raft.config import Configuration
-from tests.raft.bench import Bench
+from tests.raft.manual_group import ManualGroup
 
 
 def promote(leader, replica):
@@ -9,36 +9,36 @@ def promote(leader, replica):
 
 
 def test_non_voters_get_the_log_but_neither_commit_nor_stand():
-    ann, bob, cat, dan, eve = bench = Bench("abc", non_voters="de")
-    bench.elect(ann)
+    ann, bob, cat, dan, eve = group = ManualGroup("abc", non_voters="de")
+    group.elect(ann)
     bob.syncs = cat.syncs = False
     ann.propose(b"x")
-    bench.settle()
+    group.settle()
     assert dan.log.synced_index == eve.log.synced_index == 2 and ann.committed == []
     for voter in (ann, bob, cat):
-        bench.isolate(voter)
-    bench.run()
-    assert bench.leader() is None and dan.log.term == 1
+        group.isolate(voter)
+    group.run()
+    assert group.leader() is None and dan.log.term == 1
 
 
 def test_one_change_at_a_time_and_none_before_the_terms_first_commit():
-    ann, _, _, dan, eve = bench = Bench("abc", non_voters="de")
+    ann, _, _, dan, eve = group = ManualGroup("abc", non_voters="de")
     ann.core.campaign()
-    bench.settle(until=lambda: ann.leads)
+    group.settle(until=lambda: ann.leads)
     with pytest.raises(ValueError, match="in flight"):
         promote(ann, dan)
-    bench.settle()
+    group.settle()
     promote(ann, dan)
     with pytest.raises(ValueError, match="in flight"):
         promote(ann, eve)
-    bench.settle()
+    group.settle()
     promote(ann, eve)
     assert ann.core.config.quorum == 3
 
 
 def test_a_change_may_touch_one_voter_and_never_the_leader():
-    ann, _, _ = bench = Bench("abc")
-    bench.elect(ann)
+    ann, _, _ = group = ManualGroup("abc")
+    group.elect(ann)
     config = ann.core.config
     for too_much in (Configuration({"a": 1}), config.with_voter("b", 999)):
         with pytest.raises(ValueError, match="only one voter"):
@@ -48,55 +48,55 @@ def test_a_change_may_touch_one_voter_and_never_the_leader():
 
 
 def test_a_truncated_configuration_stops_counting():
-    ann, bob, _, dan = bench = Bench("abc", non_voters="d")
-    bench.elect(ann)
-    bench.isolate(ann, unnoticed=True)
+    ann, bob, _, dan = group = ManualGroup("abc", non_voters="d")
+    group.elect(ann)
+    group.isolate(ann, unnoticed=True)
     promote(ann, dan)
-    bench.elect(bob)
-    bench.heal()
-    bench.run()
+    group.elect(bob)
+    group.heal()
+    group.run()
     assert list(ann.core.config.voters) == ["a", "b", "c"]
 
 
 def test_a_promoted_replica_votes_before_it_has_heard_of_its_promotion():
-    ann, bob, cat = bench = Bench("ab", non_voters="c")
-    bench.elect(ann)
-    bench.isolate(cat)
+    ann, bob, cat = group = ManualGroup("ab", non_voters="c")
+    group.elect(ann)
+    group.isolate(cat)
     promote(ann, cat)
-    bench.settle()
-    bench.isolate(ann)
-    bench.connect(bob, cat)
+    group.settle()
+    group.isolate(ann)
+    group.connect(bob, cat)
     assert not cat.core.is_voter
-    bench.run()
-    assert bench.leader() is bob
+    group.run()
+    assert group.leader() is bob
 
 
 def test_a_wiped_voters_copies_count_only_after_it_is_promoted_again():
-    ann, bob, cat = bench = Bench("abc")
-    bench.elect(ann)
-    bench.restart(bob, wipe=True)
-    bench.heal()
+    ann, bob, cat = group = ManualGroup("abc")
+    group.elect(ann)
+    group.restart(bob, wipe=True)
+    group.heal()
     cat.syncs = False
     ann.propose(b"x")
-    bench.settle()
+    group.settle()
     assert bob.log.synced_index == 2 and ann.committed == []
     cat.syncs = True
     ann.core.reconfigure(ann.core.config.with_non_voter("b"))
-    bench.settle()
+    group.settle()
     promote(ann, bob)
     cat.syncs = False
     ann.propose(b"y")
-    bench.settle()
+    group.settle()
     assert ann.committed == [b"x", b"y"]
 
 
 def test_a_leader_that_dies_while_demoting_a_voter_is_succeeded():
-    ann, _, _, _ = bench = Bench("abcd")
-    bench.elect(ann)
+    ann, _, _, _ = group = ManualGroup("abcd")
+    group.elect(ann)
     ann.core.reconfigure(ann.core.config.with_non_voter("d"))
     ann.advance()
-    while bench.links["a", "d"]:
-        bench.deliver("a", "d")
-    bench.isolate(ann)
-    bench.run()
-    assert bench.leader()
+    while group.links["a", "d"]:
+        group.deliver("a", "d")
+    group.isolate(ann)
+    group.run()
+    assert group.leader()

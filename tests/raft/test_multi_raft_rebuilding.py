@@ -22,7 +22,7 @@ async def test_a_damaged_follower_of_an_idle_queue_is_rebuilt_without_any_traffi
     assert await damaged.parts.cluster.storage.store.checkpoint()
     [segment] = cluster.replicas(QUEUE)[damaged].log.state.segments
     [path] = [path for path in segment_files(damaged) if int(path.stem) == segment.number]
-    async with leader.client() as client:  # The rewrite that this invites will meet the damage.
+    async with leader.client() as client:  # The rewrite that this causes will find the damage.
         consumer = Consumer(client)
         for _ in range(4):
             await client.get(QUEUE, consumer.on_message)

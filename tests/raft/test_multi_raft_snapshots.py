@@ -42,7 +42,7 @@ async def test_a_follower_behind_the_log_gets_the_live_entries_and_serves_them(c
     await caught_up(cluster, behind)
     assert cluster.replicas(QUEUE)[behind].log.base_index >= base_index
 
-    other.crash()  # It misses an entry, so that only `behind` can follow the leader in office.
+    other.crash()  # It misses an entry, so that only `behind` can become the next leader.
     await leader.publish(QUEUE, b"last")
     leader.crash()
     behind.cut_power()

@@ -13,7 +13,9 @@ from storage.ranges import IndexRanges
 CODEC = MachineCodec(str, str)
 
 
-class Diary:
+class RecordingMachine:
+    """A state machine that records its operations, and answers those that end in "?"."""
+
     def __init__(self):
         self.lines, self.abandoned = [], []
 
@@ -34,7 +36,9 @@ class Diary:
         self.lines = msgpack.decode(state)
 
 
-class Route:
+class FakeRouter:
+    """Stands in for a client's router and scheduler, and keeps what the client sends."""
+
     node = "ann"
     version = MACHINE_VERSION
 
@@ -48,17 +52,17 @@ class Route:
     def forward(self, group, request):
         self.sent.append(request)
 
-    def say(self, *lines):
+    def send(self, *lines):
         for line in lines:
             self.client.submit(line, self.results.append)
         while self.jobs:
             self.jobs.pop()()
 
-    def listen(self, state):
+    def receive_notices(self, state):
         session = state.sessions[self.node]
         for number, notice in enumerate(session.notices, session.notices_received + 1):
             self.client.receive(number, notice)
-        self.client.handled(session.sequence)
+        self.client.on_applied(session.sequence)
 
 
 def apply(state, *requests, time_ms=0):
@@ -68,13 +72,13 @@ def apply(state, *requests, time_ms=0):
 
 @pytest.fixture
 def state():
-    return ReplicatedState(Diary(), CODEC)
+    return ReplicatedState(RecordingMachine(), CODEC)
 
 
 def test_resent_requests_apply_once_and_none_overtakes_a_lost_one(state):
-    route = Route()
-    route.say("one")
-    route.say("two")
+    route = FakeRouter()
+    route.send("one")
+    route.send("two")
     apply(state, route.sent[1])
     assert state.machine.lines == []
     route.client.resend()
@@ -83,41 +87,41 @@ def test_resent_requests_apply_once_and_none_overtakes_a_lost_one(state):
 
 
 def test_results_survive_a_snapshot_and_arrive_once_and_in_order(state):
-    route = Route()
-    route.say("a", "b?", "c")
+    route = FakeRouter()
+    route.send("a", "b?", "c")
     apply(state, *route.sent)
-    heir = ReplicatedState(Diary(), CODEC)
+    heir = ReplicatedState(RecordingMachine(), CODEC)
     heir.restore(state.snapshot(1, Configuration()))
-    route.listen(heir)
-    route.listen(state)
+    route.receive_notices(heir)
+    route.receive_notices(state)
     assert route.results == [None, "B?", None]
-    route.say("d")
+    route.send("d")
     apply(heir, *route.sent)
     assert heir.machine.lines == ["a", "b?", "c", "d"] and heir.sessions["ann"].notices == []
 
 
 def test_operations_gather_while_earlier_requests_are_in_flight(state):
-    route = Route()
+    route = FakeRouter()
     for line in "abcde":
-        route.say(line)
+        route.send(line)
     apply(state, *route.sent)
-    route.listen(state)
-    route.say()
+    route.receive_notices(state)
+    route.send()
     assert [CODEC.request(sent).operations for sent in route.sent] == [["a"], ["b"], list("cde")]
 
 
 def test_a_new_boot_starts_a_new_session_and_frees_what_the_old_one_held(state):
     for boot_id in (1, 2):
-        route = Route(boot_id)
-        route.say("hello")
+        route = FakeRouter(boot_id)
+        route.send("hello")
         apply(state, *route.sent)
     assert (state.machine.lines, state.machine.abandoned) == (["hello", "hello"], ["ann"])
 
 
 def test_the_machines_time_never_goes_back(state):
-    route = Route()
-    route.say("a")
-    route.say("b")
+    route = FakeRouter()
+    route.send("a")
+    route.send("b")
     apply(state, route.sent[0], time_ms=500)
     apply(state, route.sent[1], time_ms=100)
     assert state.machine.time_ms == 500
@@ -130,9 +134,9 @@ def test_an_entry_from_a_newer_release_is_refused(state):
 
 
 def test_deleting_the_group_answers_everything():
-    route = Route()
-    route.say("sent")
+    route = FakeRouter()
+    route.send("sent")
     route.client.submit("waiting", route.results.append)
     route.client.close()
-    route.say("late")
+    route.send("late")
     assert route.results == [GONE] * 3

@@ -1,4 +1,4 @@
-"""Bare Raft cores on a workbench: every message, sync and tick happens when a test says so."""
+"""Bare Raft cores for tests. Every message, sync and tick happens when a test says so."""
 
 from collections import deque
 from itertools import combinations, count
@@ -55,20 +55,22 @@ class MemoryLog:
         self.synced_index = self.last_index
 
 
-class Replica:
-    def __init__(self, bench, name, founders):
-        self.bench, self.name = bench, name
+class ManualReplica:
+    """One Raft core with an in-memory log, which also acts as the core's links."""
+
+    def __init__(self, group, name, founders):
+        self.group, self.name = group, name
         self.syncs = True
         self.founders = founders
-        self.log = MemoryLog(founders.voters.get(name) or next(bench.incarnations))
+        self.log = MemoryLog(founders.voters.get(name) or next(group.incarnations))
         self.boot()
 
     def boot(self):
-        self.core = RaftCore(self.name, self.log, self.founders, self, self.bench.random)
+        self.core = RaftCore(self.name, self.log, self.founders, self, self.group.random)
         self.leadership = None
 
     def is_reachable(self, node):
-        return (self.name, node) in self.bench.links
+        return (self.name, node) in self.group.links
 
     def is_congested(self, node):
         return False
@@ -78,16 +80,16 @@ class Replica:
 
     def post(self, node, message, size_bytes=0):
         if self.is_reachable(node):
-            self.bench.links[self.name, node].append(message)
+            self.group.links[self.name, node].append(message)
 
     def advance(self):
         self.core.advance()
         if self.leadership and self.core.leadership is not self.leadership[0]:
-            for node in self.bench.replicas:
+            for node in self.group.replicas:
                 self.post(node, LeaderResignation(self.log.group, self.leadership[1]))
         self.leadership = self.core.leadership and (self.core.leadership, self.log.term)
-        self.core.replicate(self.bench.replicas)
-        self.bench.check(self)
+        self.core.replicate(self.group.replicas)
+        self.group.check(self)
 
     @property
     def leads(self):
@@ -104,14 +106,17 @@ class Replica:
         self.advance()
 
 
-class Bench:
-    """Checks after every step that a term has one leader, and an index one committed entry."""
+class ManualGroup:
+    """Connects the replicas of one group, and delivers their messages on request.
+
+    Checks after every step that a term has one leader, and an index one committed entry.
+    """
 
     def __init__(self, voters, non_voters="", seed=0):
         self.random, self.incarnations = Random(seed), count(100)
         self.links, self.leaders, self.committed = {}, {}, {}
         config = Configuration({name: i for i, name in enumerate(voters, 1)}, tuple(non_voters))
-        self.replicas = {name: Replica(self, name, config) for name in voters + non_voters}
+        self.replicas = {name: ManualReplica(self, name, config) for name in voters + non_voters}
         self.heal()
 
     def __iter__(self):
