@@ -11,37 +11,38 @@ from storage.records import Segment
 from storage.segments import SegmentFiles, SegmentIndex
 from storage.wal_format import split_position
 
-_ENTRY_OVERHEAD_BYTES = 400  # The entry, its integers, and its slots here and in its shelf.
+_ENTRY_OVERHEAD_BYTES = 400  # The entry's objects, and its slots in the queue and the dictionary.
 _INDEX_OVERHEAD_BYTES = 400
 
-Shelf = dict[int, Entry]  # One replica's cached entries by index. It may drop them itself.
+# One replica's cached entries, by index. The replica may remove some itself.
+CachedEntries = dict[int, Entry]
 
 
 class EntryCache:
-    """One budget for all of a node's replicas. The oldest entry leaves first."""
+    """Keeps recent entries of all replicas in memory, within one budget. The oldest go first."""
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
-        self._arrivals: deque[tuple[Shelf, int, int]] = deque()
+        self._arrivals: deque[tuple[CachedEntries, int, int]] = deque()
         self.used_bytes = 0
 
-    def add(self, shelf: Shelf, entry: Entry) -> None:
+    def add(self, cached: CachedEntries, entry: Entry) -> None:
         cost = len(entry.data) + _ENTRY_OVERHEAD_BYTES
         if cost > self._budget_bytes:
             return
-        shelf[entry.index] = entry
-        self._arrivals.append((shelf, entry.index, cost))
+        cached[entry.index] = entry
+        self._arrivals.append((cached, entry.index, cost))
         self.used_bytes += cost
         while self.used_bytes > self._budget_bytes:
-            shelf, index, cost = self._arrivals.popleft()
+            cached, index, cost = self._arrivals.popleft()
             self.used_bytes -= cost
-            shelf.pop(index, None)
-            if not shelf:
-                shelf.clear()  # An emptied dictionary keeps its table otherwise.
+            cached.pop(index, None)
+            if not cached:
+                cached.clear()  # An emptied dictionary keeps its table otherwise.
 
 
 class LogFileReader:
-    """Reads single entries on the Trio thread, verifying each."""
+    """Reads and verifies single entries from WAL and segment files, on the Trio thread."""
 
     def __init__(self, segment_files: SegmentFiles, limits: StorageLimits) -> None:
         self._files = segment_files

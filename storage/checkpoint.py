@@ -21,10 +21,13 @@ _READ_BYTES = MIB
 
 
 class ReplicaCheckpoint:
-    """A copy of one log's bookkeeping, made on the Trio thread, for the worker to act on."""
+    """Writes one replica's part of a checkpoint: new segments, and a large snapshot.
+
+    It copies the log's state on the Trio thread, so that the worker thread can use it safely.
+    """
 
     def __init__(
-        self, log: ReplicaLog, shared: StoreContext, usages: dict[int, SegmentUsage]
+        self, log: ReplicaLog, context: StoreContext, usages: dict[int, SegmentUsage]
     ) -> None:
         self.log = log
         self.captured = self.stored = log.capture()
@@ -33,7 +36,7 @@ class ReplicaCheckpoint:
         self.rewritten: list[Segment] = []
         self.written: list[Segment | SnapshotFile] = []
         self.damage: DamageError | None = None
-        self._shared = shared
+        self._context = context
         self._group = log.group
         self._needed = log.needed()
         self._wal_first = log.state.wal_first
@@ -46,13 +49,13 @@ class ReplicaCheckpoint:
         frames = sum(sum(self._sizes[run.start : run.stop]) for run in self._wal_slots())
         return frames + snapshot_size(self._large_snapshot())
 
-    def survey(self) -> None:
+    def find_rewrites(self) -> None:
         """Find the segments that are worth rewriting."""
         segments = self.captured.segments
         try:
             usages = [
                 measure(
-                    self._shared.files,
+                    self._context.files,
                     self._group,
                     each,
                     self._needed,
@@ -64,7 +67,7 @@ class ReplicaCheckpoint:
             self.damage = error
             return
         self.usages = {each.number: usage for each, usage in zip(segments, usages, strict=True)}
-        self.rewrites = plan_rewrites(segments, usages, self._shared.limits)
+        self.rewrites = plan_rewrites(segments, usages, self._context.limits)
 
     def write(self) -> None:
         """Write and sync new files, and describe the result in `stored`."""
@@ -78,34 +81,35 @@ class ReplicaCheckpoint:
         ordered = sorted(segments.values(), key=lambda segment: segment.first)
         slots = (slot for run in self._wal_slots() for slot in run)
         drained = {self._wal_first + slot: self._sizes[slot] for slot in slots}
-        for sizes in fill_segments(drained, self._shared.limits):
+        for sizes in fill_segments(drained, self._context.limits):
             ordered.append(self._write_segment(sizes, self._drain(sizes)))
         self.stored = replace(self.captured, segments=ordered)
         if snapshot := self._large_snapshot():
-            file = self._shared.files.write_snapshot(next(self._shared.file_numbers), snapshot)
+            file = self._context.files.write_snapshot(next(self._context.file_numbers), snapshot)
             self.written.append(file)
             self.stored = replace(self.stored, snapshot=file)
 
     def _large_snapshot(self) -> Snapshot | None:
         snapshot = self.captured.snapshot
-        is_large = snapshot_size(snapshot) > self._shared.limits.inline_snapshot_bytes
+        is_large = snapshot_size(snapshot) > self._context.limits.inline_snapshot_bytes
         return snapshot if is_large and isinstance(snapshot, Snapshot) else None
 
     def _rewrite(self, rewrite: SegmentRewrite) -> Segment | None:
-        """Damaged segments stay as they are, as evidence."""
+        """Merge the needed entries into a new segment. Damaged segments are kept for inspection."""
         frames: list[Frame] = []
         try:
             for segment in rewrite.segments:
-                found = self._shared.files.read_frames(self._group, segment, self._needed)
-                frames += [(index, bytes(frame)) for index, frame in found]  # Free the gaps.
+                found = self._context.files.read_frames(self._group, segment, self._needed)
+                # Copying the frames frees the gaps between them.
+                frames += [(index, bytes(frame)) for index, frame in found]
         except DamageError as error:
             self.damage = error
             return None
         return self._write_segment(sizes_of(frames), frames) if frames else None
 
     def _write_segment(self, sizes: Sizes, frames: Iterable[Frame]) -> Segment:
-        number = next(self._shared.file_numbers)
-        segment = self._shared.files.write_segment(number, self._group, sizes, frames)
+        number = next(self._context.file_numbers)
+        segment = self._context.files.write_segment(number, self._group, sizes, frames)
         self.written.append(segment)
         return segment
 
@@ -115,7 +119,7 @@ class ReplicaCheckpoint:
             yield range(run.start - first, run.stop - first)
 
     def _drain(self, indexes: Iterable[int]) -> Iterator[Frame]:
-        """Frames are copied with their checksums, so any damage is found when they are read."""
+        """Read frames from the WAL. They keep their checksums, so later reads find any damage."""
         positions, sizes = self._positions, self._sizes
         nearby: list[int] = []
         start = stop = 0
@@ -134,9 +138,9 @@ class ReplicaCheckpoint:
 
     def _read_wal(self, slots: list[int], start: int, stop: int) -> Iterator[Frame]:
         number, offset = split_position(start)
-        path = files.numbered(self._shared.files.directory, number, files.WAL)
+        path = files.numbered(self._context.files.directory, number, files.WAL)
         try:
-            data = files.read_at(self._shared.files.disk, path, offset, stop - start)
+            data = files.read_at(self._context.files.disk, path, offset, stop - start)
         except DamageError as error:
             self.damage, data = error, b""
         data = data.ljust(stop - start, b"\0")  # Frames that are lost fail their checksums.

@@ -1,4 +1,4 @@
-"""Choosing which segments to rewrite: those that are mostly dead, and small neighbours."""
+"""Chooses which segments to rewrite: those that are mostly garbage, and small neighbours."""
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ class SegmentUsage(Struct, frozen=True, gc=False):
 
 
 class SegmentRewrite(Struct):
-    """Neighbouring segments whose needed entries go into one new file."""
+    """A plan to copy the needed entries of neighbouring segments into one new file."""
 
     segments: list[Segment]
     entry_count: int
@@ -37,7 +37,7 @@ def measure(
     needed: IndexRanges,
     earlier: SegmentUsage | None,
 ) -> SegmentUsage:
-    """Blocking. Counts bytes, since one dead entry may outweigh thousands of live ones."""
+    """Read how many bytes are needed, since one dead entry may outweigh many live ones. Blocks."""
     count = needed.count_between(segment.first, segment.last)
     if count >= segment.entry_count:
         return SegmentUsage(segment.entry_count, segment.frame_bytes)
@@ -68,7 +68,7 @@ def plan_rewrites(
 
 
 def _should_merge(older: SegmentRewrite, newer: SegmentRewrite, limits: StorageLimits) -> bool:
-    # A file waits for a neighbour of about its size, so a trickle is not copied over and over.
+    # Only files of similar size merge, so that slow traffic is not copied again and again.
     return (
         max(older.frame_bytes, newer.frame_bytes) < limits.segment_bytes // _SMALL_SHARE
         and older.entry_count + newer.entry_count <= limits.segment_entries

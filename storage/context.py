@@ -15,11 +15,13 @@ from storage.wal import Wal
 
 
 class StoreContext(Struct, kw_only=True):
+    """Holds the WAL, caches and files that a store's logs and its maintenance share."""
+
     limits: StorageLimits
     log: FilteringBoundLogger
     files: SegmentFiles
     file_numbers: Iterator[int]  # An `itertools.count`, so the worker may draw from it too.
-    worker: Worker  # For all but the WAL.
+    worker: Worker  # Does all blocking work except the WAL's.
     wal: Wal
     cache: EntryCache
     reader: LogFileReader
@@ -32,10 +34,10 @@ class StoreContext(Struct, kw_only=True):
         return self.files.disk.free_bytes(self.files.directory)
 
     def spare_bytes(self) -> int:
-        """Free space, less what the ballast has lent."""
-        lent_bytes = self.reserve.size_bytes if self.reserve.is_missing else 0
-        return max(0, self.free_bytes() - lent_bytes)
+        """Free space, not counting a reserve that has been released."""
+        released_bytes = self.reserve.size_bytes if self.reserve.is_missing else 0
+        return max(0, self.free_bytes() - released_bytes)
 
     def retire(self, unneeded: Iterable[Segment | SnapshotFile]) -> None:
-        """Remove files once all that is queued now, including the reason, is durable."""
+        """Remove files once all queued writes are durable, including the one that freed them."""
         self.remover.remove_after(self.wal.last_ticket, map(self.files.path, unneeded))

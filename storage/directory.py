@@ -21,7 +21,7 @@ MARKER = "leveret.format"
 RECORD = ".record"
 STORE = "store"
 _SPOOL = "spool"
-_BALLAST = "ballast"
+_RESERVE_FILE = "ballast"
 _HARMLESS_NAMES = ("lost+found", MARKER + files.TEMPORARY)
 _DEFAULT_LIMITS = StorageLimits()
 _SPOOL_WAL_SHARE = 4  # A spool's checkpoints run on the Trio thread, so they are kept short.
@@ -42,11 +42,11 @@ class DataDirectory:
     @classmethod
     def open(cls, disk: Disk, path: Path) -> Self:
         """Create the directory if it is missing, and lock it."""
-        with files.explained(f"use {path} as the data directory"):
+        with files.as_storage_error(f"use {path} as the data directory"):
             files.make_directories(disk, path)
             lock = lock_directory(disk, path)
             try:
-                _claim(disk, path)
+                _check_or_initialize(disk, path)
             except BaseException:
                 lock.close()
                 raise
@@ -54,7 +54,7 @@ class DataDirectory:
 
     def read_record(self, name: str) -> bytes | None:
         path = self.path / (name + RECORD)
-        with files.explained(f"read {path}"):
+        with files.as_storage_error(f"read {path}"):
             if not self._disk.exists(path):
                 return None
         return formats.unwrap(formats.RECORD_MAGIC, files.read_at(self._disk, path, 0), path)
@@ -62,7 +62,7 @@ class DataDirectory:
     def write_record(self, name: str, data: bytes) -> None:
         """Replace a small file atomically and durably."""
         path = self.path / (name + RECORD)
-        with files.explained(f"write {path}"):
+        with files.as_storage_error(f"write {path}"):
             files.replace_file(self._disk, path, formats.wrap(formats.RECORD_MAGIC, data))
 
     async def save_record(self, name: str, data: bytes) -> None:
@@ -71,7 +71,7 @@ class DataDirectory:
 
     def read_last_ticket(self) -> int:
         """How far the WAL got. It changes no file, and `open_store` reuses what it has read."""
-        with files.explained(f"open {self.path / STORE}"):
+        with files.as_storage_error(f"open {self.path / STORE}"):
             if not self._disk.exists(self.path / STORE):
                 return 0
             self._already_read = StoreRecovery(self._disk, self.path / STORE)
@@ -84,9 +84,9 @@ class DataDirectory:
         cache: EntryCache | None = None,
     ) -> Store:
         """Recover the durable store, or start an empty one."""
-        with files.explained(f"open {self.path / STORE}"):
+        with files.as_storage_error(f"open {self.path / STORE}"):
             reserve = self._reserve = ReservedSpace(
-                self._disk, self.path / _BALLAST, limits.reserve_bytes
+                self._disk, self.path / _RESERVE_FILE, limits.reserve_bytes
             )
             store = self._open(self._disk, STORE, log, limits, cache, reserve)
             reserve.restore()
@@ -101,15 +101,15 @@ class DataDirectory:
         """An empty store that is never synced, for what need not survive a restart."""
         wal_file_bytes = limits.wal_file_bytes // _SPOOL_WAL_SHARE
         limits = replace(limits, wal_file_bytes=wal_file_bytes, wal_padding_bytes=0)
-        with files.explained(f"open {self.path / _SPOOL}"):
+        with files.as_storage_error(f"open {self.path / _SPOOL}"):
             self._disk.remove(self.path / _SPOOL)
-            no_reserve = ReservedSpace(self._disk, self.path / _BALLAST, 0)
+            no_reserve = ReservedSpace(self._disk, self.path / _RESERVE_FILE, 0)
             return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, no_reserve)
 
     def set_aside_store(self) -> Path:
         """Move the store, which must not be open, under `damaged/`. Returns its new place."""
         self._already_read = None
-        with files.explained(f"move {self.path / STORE} aside"):
+        with files.as_storage_error(f"move {self.path / STORE} aside"):
             target = files.next_numbered_directory(self._disk, self.path / DAMAGED)
             self._disk.rename(self.path / STORE, target)
             files.sync_directory(self._disk, target.parent)
@@ -156,7 +156,7 @@ def check_marker(disk: Disk, path: Path) -> None:
     formats.unwrap(formats.DIRECTORY_MAGIC, files.read_at(disk, path / MARKER, 0), path / MARKER)
 
 
-def _claim(disk: Disk, path: Path) -> None:
+def _check_or_initialize(disk: Disk, path: Path) -> None:
     names = disk.names(path)
     if MARKER in names:
         check_marker(disk, path)

@@ -1,4 +1,7 @@
-"""The disk seam: the only module that touches files or threads. Failures are `OSError`s."""
+"""The interface to the disk, which the simulator replaces, and its real implementation.
+
+No other module touches files or threads. Failures raise `OSError`.
+"""
 
 import fcntl
 import os
@@ -20,6 +23,8 @@ Buffer = bytes | memoryview
 
 
 class File(Protocol):
+    """An open file, with blocking reads and writes at given offsets."""
+
     def read(self, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes come back only at the end of the file."""
 
@@ -29,7 +34,7 @@ class File(Protocol):
     def size(self) -> int: ...
 
     def link_count(self) -> int:
-        """How many names it has."""
+        """The number of hard links to the file."""
 
     def truncate(self, size: int) -> None: ...
 
@@ -42,10 +47,14 @@ class File(Protocol):
 
 
 class Lock(Protocol):
+    """An exclusive lock on a directory, which `close` releases."""
+
     def close(self) -> None: ...
 
 
 class Worker(Protocol):
+    """Runs blocking disk jobs for the event loop, one at a time."""
+
     async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         """Run a blocking job. Cancellation can keep it from starting, but never abandons it.
 
@@ -56,6 +65,8 @@ class Worker(Protocol):
 
 
 class Disk(Protocol):
+    """The file system operations that storage uses."""
+
     def create(self, path: Path) -> File:
         """Open a file for writing, emptying it if it exists."""
 
@@ -86,6 +97,8 @@ class Disk(Protocol):
 
 
 class LocalFile:
+    """An open file on the real file system."""
+
     def __init__(self, path: Path, flags: int) -> None:
         self.descriptor = os.open(path, flags, 0o600)
 
@@ -116,7 +129,7 @@ class LocalFile:
             os.posix_fallocate(self.descriptor, 0, size)
 
     def sync(self) -> None:
-        if sys.platform == "darwin":  # There, only this call reaches the medium.
+        if sys.platform == "darwin":  # On macOS, only this call flushes the drive's cache.
             fcntl.fcntl(self.descriptor, fcntl.F_FULLFSYNC)
         else:
             os.fdatasync(self.descriptor)
@@ -132,10 +145,10 @@ _Request = tuple[Callable[[], object], trio.lowlevel.TrioToken, trio.lowlevel.Ta
 
 
 class ThreadWorker:
-    """A thread of its own, so that a sync never queues behind Trio's shared pool.
+    """Runs disk jobs on its own thread, so that a sync never waits for Trio's shared pool.
 
-    On a fast disk, handing a brief job to the thread and back costs more than the job. So those
-    run in place for as long as they are measured to be quick.
+    On a fast disk, handing a brief job to the thread and back costs more than the job. So those run
+    in place for as long as they are measured to be quick.
     """
 
     def __init__(self) -> None:
@@ -232,6 +245,8 @@ class LocalDisk:
 
 
 class UnsyncedFile:
+    """Wraps a file and skips its syncs."""
+
     def __init__(self, file: File) -> None:
         self.read, self.write, self.size = file.read, file.write, file.size
         self.truncate, self.allocate, self.close = file.truncate, file.allocate, file.close
@@ -242,6 +257,8 @@ class UnsyncedFile:
 
 
 class InlineWorker:
+    """Runs disk jobs on the event loop, for a disk that never waits for a sync."""
+
     async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         await trio.lowlevel.checkpoint()
         return job()
@@ -251,7 +268,7 @@ class InlineWorker:
 
 
 class UnsyncedDisk:
-    """Another disk without its syncs, for data that is deleted at the next start."""
+    """Wraps a disk and skips its syncs, for data that is deleted at the next start."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk

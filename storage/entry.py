@@ -1,4 +1,4 @@
-"""What a log holds: entries, and the snapshot that stands for the oldest of them."""
+"""What a log holds: entries, and the snapshot that replaces the oldest of them."""
 
 from typing import Annotated
 

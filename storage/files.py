@@ -1,4 +1,4 @@
-"""Whole-file operations on the disk seam, and what each kind of `OSError` means."""
+"""Whole-file operations on a `Disk`, and the meaning of each kind of `OSError`."""
 
 import errno
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ def is_shortage(error: OSError) -> bool:
 
 
 def read_error(path: Path, offset: int, error: OSError) -> StorageError:
-    """A lost file or sector is damage. A wrong permission, say, is not."""
+    """Classify a failed read. A lost file or sector is damage, but a wrong permission is not."""
     if error.errno in _DAMAGE:
         return DamageError(path, offset, f"it cannot be read ({error.strerror})")
     kind = ShortageError if is_shortage(error) else StorageError
@@ -44,8 +44,8 @@ def read_error(path: Path, offset: int, error: OSError) -> StorageError:
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
-    """Turn an `OSError` into one line that says what was being done."""
+def as_storage_error(action: str) -> Iterator[None]:
+    """Turn an `OSError` into a `StorageError` that says what was being done."""
     try:
         yield
     except OSError as error:
@@ -64,7 +64,7 @@ def read_at(disk: Disk, path: Path, offset: int, size: int | None = None) -> byt
 
 
 def write_all(file: File, offset: int, parts: Sequence[Buffer]) -> None:
-    """Go on after a short write, until all is written or the disk says why not."""
+    """Continue after short writes, until all is written or the disk raises an error."""
     for start in range(0, len(parts), _PARTS_PER_WRITE):
         some = parts[start : start + _PARTS_PER_WRITE]
         while size := sum(map(len, some)):
@@ -90,7 +90,7 @@ def sync_directory(disk: Disk, path: Path) -> None:
 
 
 def write_file(disk: Disk, path: Path, parts: Iterable[Buffer]) -> None:
-    """Create and sync a file, but not its name. One that does not fit is removed again."""
+    """Create and sync a file, but not its directory. If it does not fit, it is removed."""
     try:
         with closing(disk.create(path)) as file:
             offset = 0
@@ -104,7 +104,10 @@ def write_file(disk: Disk, path: Path, parts: Iterable[Buffer]) -> None:
 
 
 def _in_pieces(parts: Iterable[Buffer]) -> Iterator[list[Buffer]]:
-    """At least one. A sync of the WAL waits for whatever the disk was given before it."""
+    """Split `parts` into one or more pieces that are synced separately.
+
+    A sync of the WAL waits for earlier writes to the disk, so those must stay small.
+    """
     piece: list[Buffer] = []
     room = _SYNC_BYTES
     for part in parts:

@@ -38,7 +38,7 @@ def wrap(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
 
 
 def envelope(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
-    """What precedes `payload`, for one that is too large to copy."""
+    """The header that precedes `payload`, for a payload that is too large to copy."""
     return _ENVELOPE.pack(magic, version, len(payload), checksum(payload, version))
 
 

@@ -17,7 +17,9 @@ from storage.state import ReplicaState, snapshot_size
 from storage.store import DAMAGED
 
 
-class Problem(Struct, frozen=True):
+class DamageReport(Struct, frozen=True):
+    """Describes the first damage that was found in one file."""
+
     path: str
     offset: int
     message: str  # One line, which names the path and the offset too.
@@ -25,6 +27,8 @@ class Problem(Struct, frozen=True):
 
 
 class ReplicaReport(Struct, frozen=True):
+    """Describes one replica's Raft state and its use of the disk."""
+
     group: int
     incarnation: int
     label: bytes
@@ -41,8 +45,10 @@ class ReplicaReport(Struct, frozen=True):
 
 
 class InspectionReport(Struct):
+    """Lists what a data directory holds, and any damage in it."""
+
     format_version: int
-    problems: list[Problem] = []
+    problems: list[DamageReport] = []
     records: dict[str, bytes] = {}
     replicas: list[ReplicaReport] = []  # Empty if the WAL or the manifest is damaged.
     stopped_cleanly: bool = False
@@ -55,15 +61,15 @@ class InspectionReport(Struct):
         return not self.problems
 
     def note(self, error: DamageError, group: int | None = None) -> None:
-        problem = Problem(str(error.path), error.offset, str(error), group)
+        problem = DamageReport(str(error.path), error.offset, str(error), group)
         if not any(known.path == problem.path for known in self.problems):
             self.problems.append(problem)
 
 
 def inspect(disk: Disk, path: Path) -> InspectionReport:
-    """Damage goes in the report. A missing, foreign, locked or newer directory is raised."""
+    """Report on a directory and its damage. Raises if it is missing, foreign, locked or newer."""
     report = InspectionReport(formats.VERSION)
-    with files.explained(f"inspect {path}"), closing(lock_directory(disk, path)):
+    with files.as_storage_error(f"inspect {path}"), closing(lock_directory(disk, path)):
         names = disk.names(path)
         if MARKER not in names:
             raise StorageError(f"{path} is not a Leveret data directory: it has no {MARKER}.")

@@ -1,4 +1,4 @@
-"""Receiving a snapshot: stage its live entries in synced segments, then switch in one record."""
+"""The storage side of InstallSnapshot: stage the live entries, then switch in one WAL record."""
 
 import errno
 from collections.abc import Callable, Iterable
@@ -11,27 +11,27 @@ from storage.context import StoreContext
 from storage.entry import Entry, Snapshot
 from storage.errors import SyncError
 from storage.ranges import IndexRanges
-from storage.records import Installed, Segment
+from storage.records import Segment, SnapshotInstalled
 from storage.segments import Frame, sizes_of
 
 
 class SnapshotInstall:
-    """Ends in `commit` or `abort`, also after cancellation.
+    """Stages a received snapshot's entries in segments, and then switches the log to it.
 
-    On a full disk it waits for room and then raises `OSError`, since what it has staged may be
-    the very thing that fills the disk.
+    The caller must end it with `commit` or `abort`, even after cancellation. On a full disk it
+    waits for a while and then raises `OSError`, since the staged files may be what fills the disk.
     """
 
     def __init__(
         self,
         group: int,
         held_through: int,
-        shared: StoreContext,
-        switch: Callable[[Installed], None],
+        context: StoreContext,
+        switch: Callable[[SnapshotInstalled], None],
     ) -> None:
         self.held_through = held_through  # The sender sends the live entries above this.
         self._group = group
-        self._shared = shared
+        self._context = context
         self._switch = switch
         self._last_index = held_through
         self._buffered: list[Frame] = []  # At most one segment's worth, between calls.
@@ -43,7 +43,7 @@ class SnapshotInstall:
 
     async def add(self, entries: Iterable[Entry]) -> None:
         """Stage entries in ascending order. They need not be neighbours."""
-        limits = self._shared.limits
+        limits = self._context.limits
         for entry in entries:
             if entry.index <= self._last_index:
                 raise ValueError(f"entry {entry.index} does not come after {self._last_index}")
@@ -60,23 +60,23 @@ class SnapshotInstall:
     async def prepare(self) -> None:
         """Make all that was added durable."""
         await self._stage_buffered()
-        disk, directory = self._shared.files.disk, self._shared.files.directory
+        disk, directory = self._context.files.disk, self._context.files.directory
         await self._run_when_room(0, partial(files.sync_directory, disk, directory))
         self._is_prepared = True
 
     def commit(self, snapshot: Snapshot) -> None:
-        """Drop all above `held_through`, and continue from `snapshot`."""
+        """Drop all entries above `held_through`, and continue the log from `snapshot`."""
         if self._is_over or not self._is_prepared:
             raise ValueError("an install is committed once, after it is prepared")
         wanted = snapshot.live.above(self.held_through)
         if self._staged_indexes.union(wanted) != self._staged_indexes:
             raise ValueError(f"the snapshot of group {self._group} lacks some of its live entries")
-        self._switch(Installed(snapshot, self.held_through, self._staged))
+        self._switch(SnapshotInstalled(snapshot, self.held_through, self._staged))
         self._is_over, self._staged = True, []
 
     def abort(self) -> None:
         """Remove what was staged. Does nothing after `commit`."""
-        self._shared.remover.remove_soon(map(self._shared.files.path, self._staged))
+        self._context.remover.remove_soon(map(self._context.files.path, self._staged))
         self._is_over, self._staged, self._buffered = True, [], []
 
     async def _stage_buffered(self) -> None:
@@ -87,29 +87,29 @@ class SnapshotInstall:
             self.abort()
 
     def _write(self, frames: list[Frame]) -> None:
-        number = next(self._shared.file_numbers)
-        segment = self._shared.files.write_segment(number, self._group, sizes_of(frames), frames)
+        number = next(self._context.file_numbers)
+        segment = self._context.files.write_segment(number, self._group, sizes_of(frames), frames)
         self._staged.append(segment)
         indexes = IndexRanges.from_sorted(index for index, _ in frames)
         self._staged_indexes = self._staged_indexes.union(indexes)
 
     async def _run_when_room(self, size_bytes: int, job: Callable[[], None]) -> None:
-        shared = self._shared
-        deadline = trio.current_time() + shared.limits.install_patience_s
+        context = self._context
+        deadline = trio.current_time() + context.limits.install_timeout_s
         while not self._is_over:
             try:
-                if shared.spare_bytes() >= size_bytes:
-                    await shared.worker.run(job)
+                if context.spare_bytes() >= size_bytes:
+                    await context.worker.run(job)
                     return
             except SyncError as error:
-                shared.wal.fail(error)
+                context.wal.fail(error)
                 raise
             except OSError as error:
                 if not files.is_shortage(error):
-                    failure = SyncError(shared.files.directory, error)
-                    shared.wal.fail(failure)
+                    failure = SyncError(context.files.directory, error)
+                    context.wal.fail(failure)
                     raise failure from error
             if trio.current_time() >= deadline:
-                shared.log.warning("a snapshot does not fit on the disk", group=self._group)
+                context.log.warning("a snapshot does not fit on the disk", group=self._group)
                 raise OSError(errno.ENOSPC, "there is no room for the snapshot")
-            await trio.sleep(shared.limits.full_retry_s)
+            await trio.sleep(context.limits.full_retry_s)

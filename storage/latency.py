@@ -1,4 +1,4 @@
-"""How long something took, in buckets, for operators' metrics."""
+"""Latency histograms for metrics."""
 
 from bisect import bisect_left
 
@@ -6,6 +6,8 @@ BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 
 
 class LatencyHistogram:
+    """Counts durations in fixed buckets, and keeps their sum."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS_S) + 1)  # The last is for all beyond the bounds.
         self.total_s = 0.0

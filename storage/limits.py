@@ -7,6 +7,8 @@ MIB = 1024 * KIB
 
 
 class StorageLimits(Struct, frozen=True, kw_only=True):
+    """Sets the sizes of a store's files and caches, and the periods of its maintenance."""
+
     # The WAL rolls, and a checkpoint starts, at whichever of these comes first. While a
     # checkpoint runs, writes wait once the new file reaches twice this size.
     wal_file_bytes: int = 64 * MIB
@@ -28,4 +30,4 @@ class StorageLimits(Struct, frozen=True, kw_only=True):
     maintenance_period_s: float = 2.0
     idle_batch_after_s: float = 0.1
     full_retry_s: float = 0.25
-    install_patience_s: float = 10.0  # How long a snapshot that is being received waits for room.
+    install_timeout_s: float = 10.0  # How long a snapshot that is being received waits for room.

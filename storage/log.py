@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from storage import files
-from storage.cache import Shelf
+from storage.cache import CachedEntries
 from storage.context import StoreContext
 from storage.entry import Entry, Snapshot
 from storage.errors import DamageError, StorageError
@@ -13,32 +13,36 @@ from storage.install import SnapshotInstall
 from storage.ranges import IndexRanges
 from storage.records import (
     Change,
-    Installed,
+    LogTruncated,
     ReplicaRecord,
     Segment,
     SnapshotFile,
-    Snapshotted,
-    Truncated,
-    Voted,
+    SnapshotInstalled,
+    SnapshotSaved,
+    VoteSaved,
 )
 from storage.state import ReplicaState, clip_segments, files_of, snapshot_size
 
 
 class ReplicaLog:
-    """Once replaced or deleted, a log is inert: it ignores writes and refuses reads."""
+    """Stores one replica's entries, vote and snapshot, in the shared WAL and in segments.
 
-    def __init__(self, state: ReplicaState, shared: StoreContext) -> None:
+    Once the replica is replaced or deleted, its log is closed: it ignores writes and refuses reads.
+    """
+
+    def __init__(self, state: ReplicaState, context: StoreContext) -> None:
         self.group = state.group
         self.incarnation = state.incarnation
         self.synced_index = state.last_index
-        self.is_inert = False
+        self.is_closed = False
         self.state = state  # For the rest of this package only.
-        self._shared = shared
-        self._wal = shared.wal
-        self._shelf: Shelf = {}
+        self._context = context
+        self._wal = context.wal
+        self._cached: CachedEntries = {}
         self._pins: list[IndexRanges] = []
-        self._vote_ticket = shared.wal.last_ticket
-        self._unsynced: dict[int, int] = {}  # Ticket to the index that its sync vouches for.
+        self._vote_ticket = context.wal.last_ticket
+        # By WAL ticket, the last index that its sync makes durable.
+        self._unsynced: dict[int, int] = {}
         self._unchanged_through = 0  # No entry up to here was dropped since `capture`.
 
     @property
@@ -80,66 +84,62 @@ class ReplicaLog:
         return self.state.snapshot_index
 
     @property
-    def snapshot_term(self) -> int:
-        return self.state.snapshot.term if self.state.snapshot else 0
-
-    @property
     def snapshot_bytes(self) -> int:
         return snapshot_size(self.state.snapshot)
 
     @property
     def appended_bytes(self) -> int:
-        """Since the last snapshot."""
+        """The bytes appended since the last snapshot."""
         return self.state.appended_bytes
 
     @property
     def stored_bytes(self) -> int:
-        """In segments, dead entries included."""
+        """The bytes in this log's segments, including entries that are no longer needed."""
         return sum(segment.frame_bytes for segment in self.state.segments)
 
     def has_room_for(self, size_bytes: int) -> bool:
         """Whether writing this much would leave the disk's reserve untouched."""
-        return self._shared.spare_bytes() - self._wal.pending_bytes >= size_bytes
+        return self._context.spare_bytes() - self._wal.pending_bytes >= size_bytes
 
     def term_at(self, index: int) -> int:
         return self.state.term_at(index)
 
     def entry(self, index: int) -> Entry:
         """Raises `DamageError`, or `IndexError` for an entry that was not to be kept."""
-        entry = self._shelf.get(index)
+        entry = self._cached.get(index)
         if entry is None:
             entry = self._read(index)
-            self._shared.cache.add(self._shelf, entry)
+            self._context.cache.add(self._cached, entry)
         return entry
 
     def entries(self, first: int, max_bytes: int) -> list[Entry]:
-        """At least one entry, and those after it that fit. A scan does not disturb the cache."""
-        entry = self._shelf.get(first) or self._read(first)
+        """Return entry `first`, and those after it that fit. They are not added to the cache."""
+        entry = self._cached.get(first) or self._read(first)
         found = [entry]
         max_bytes -= FRAME_BYTES + len(entry.data)
         for index in range(first + 1, self.state.last_index + 1):
             if max_bytes < FRAME_BYTES:
                 break
-            entry = self._shelf.get(index) or self._read(index)
+            entry = self._cached.get(index) or self._read(index)
             max_bytes -= FRAME_BYTES + len(entry.data)
             if max_bytes >= 0:
                 found.append(entry)
         return found
 
     def read_snapshot(self) -> Snapshot | None:
-        self._refuse_if_inert()
+        self._raise_if_closed()
         if isinstance(self.state.snapshot, SnapshotFile):
-            return self._shared.files.read_snapshot(self.state.snapshot)
+            return self._context.files.read_snapshot(self.state.snapshot)
         return self.state.snapshot
 
     def save_vote(self, term: int, voted_for: int) -> None:
-        self.write(Voted(term, voted_for))
+        self.write(VoteSaved(term, voted_for))
         self._vote_ticket = self._wal.last_ticket
 
     def append(self, entries: Iterable[Entry]) -> None:
-        if self.is_inert:
+        if self.is_closed:
             return
-        state, wal, cache = self.state, self._wal, self._shared.cache
+        state, wal, cache = self.state, self._wal, self._context.cache
         for entry in entries:
             index = entry.index
             if index != state.last_index + 1:
@@ -147,26 +147,26 @@ class ReplicaLog:
             position = wal.add_entry(self.group, entry)
             size = FRAME_BYTES + len(entry.data)
             state.add_entry(index, entry.term, entry.marked, position, size)
-            cache.add(self._shelf, entry)
+            cache.add(self._cached, entry)
             self._unsynced[wal.last_ticket] = index
-            self._shared.changed[self.group] = None
+            self._context.changed[self.group] = None
 
     def truncate(self, first_dropped_index: int) -> None:
         last_index = self.state.last_index
         if first_dropped_index > last_index:
             return
-        self.write(Truncated(first_dropped_index))
+        self.write(LogTruncated(first_dropped_index))
         for index in range(first_dropped_index, last_index + 1):
-            self._shelf.pop(index, None)
-        self._vouch_only_through(first_dropped_index - 1)
+            self._cached.pop(index, None)
+        self._limit_synced_index(first_dropped_index - 1)
         self._unchanged_through = min(self._unchanged_through, first_dropped_index - 1)
 
     def save_snapshot(self, snapshot: Snapshot, base_index: int) -> None:
         """From now on, only `snapshot.live` and the entries above `base_index` need be kept."""
         if not self._has_saved(snapshot):
-            self.write(Snapshotted(snapshot, base_index))
+            self.write(SnapshotSaved(snapshot, base_index))
         elif base_index != self.state.base_index:
-            self.write(Snapshotted(None, base_index))
+            self.write(SnapshotSaved(None, base_index))
 
     @contextmanager
     def pin(self, indexes: IndexRanges) -> Iterator[None]:
@@ -176,35 +176,35 @@ class ReplicaLog:
             yield
         finally:
             self._pins.remove(indexes)
-            if not self.is_inert:
+            if not self.is_closed:
                 self._retire_files(files_of(self.state))
-                self._shared.review(self.group)
+                self._context.review(self.group)
 
     def begin_install(self, applied_index: int) -> SnapshotInstall:
         """Prepare to replace this log by a peer's snapshot. Nothing changes until `commit`."""
 
-        def switch(record: Installed) -> None:
+        def switch(record: SnapshotInstalled) -> None:
             self.write(record)
-            self._shelf.clear()
-            self._vouch_only_through(min(applied_index, max(record.snapshot.index - 1, 0)))
+            self._cached.clear()
+            self._limit_synced_index(min(applied_index, max(record.snapshot.index - 1, 0)))
             self._unsynced[self._wal.last_ticket] = record.snapshot.index
             self._unchanged_through = min(self._unchanged_through, record.held_through)
-            if self.is_inert:
-                self._shared.retire(record.segments)
+            if self.is_closed:
+                self._context.retire(record.segments)
 
         segments = self.state.segments
         held_through = min(applied_index, segments[-1].last if segments else 0)
-        return SnapshotInstall(self.group, held_through, self._shared, switch)
+        return SnapshotInstall(self.group, held_through, self._context, switch)
 
     # The rest is for the store and its maintenance.
 
     def write(self, change: Change) -> None:
-        if self.is_inert:
+        if self.is_closed:
             return
-        before = None if isinstance(change, Voted) else files_of(self.state)
+        before = None if isinstance(change, VoteSaved) else files_of(self.state)
         self.state.apply(change)
         self._wal.add_record(self.group, change)
-        self._shared.changed[self.group] = None
+        self._context.changed[self.group] = None
         if before is not None:
             self._retire_files(before)
 
@@ -223,10 +223,10 @@ class ReplicaLog:
         return self.state.to_record()
 
     def adopt(self, captured: ReplicaRecord, stored: ReplicaRecord) -> None:
-        """Switch to a checkpoint's files, minding all that happened since the capture."""
+        """Switch to a checkpoint's files, allowing for what has changed since the capture."""
         state = self.state
-        if self.is_inert:
-            self._shared.retire(files_of(stored))
+        if self.is_closed:
+            self._context.retire(files_of(stored))
             return
         before = files_of(stored)
         old = {segment.number for segment in captured.segments}
@@ -239,18 +239,18 @@ class ReplicaLog:
             state.snapshot = stored.snapshot
         self._retire_files(before)
 
-    def make_inert(self) -> None:
-        self.is_inert = True
-        self._shelf.clear()
-        self._shared.retire(files_of(self.state))
+    def close(self) -> None:
+        self.is_closed = True
+        self._cached.clear()
+        self._context.retire(files_of(self.state))
 
-    def _vouch_only_through(self, index: int) -> None:
-        """Syncs still under way wrote other entries above `index`, even if they look alike."""
+    def _limit_synced_index(self, index: int) -> None:
+        """Keep pending syncs from counting above `index`, where they wrote replaced entries."""
         self.synced_index = min(self.synced_index, index)
         self._unsynced = {ticket: min(last, index) for ticket, last in self._unsynced.items()}
 
     def _has_saved(self, snapshot: Snapshot) -> bool:
-        if self.is_inert or snapshot.index != self.state.snapshot_index:
+        if self.is_closed or snapshot.index != self.state.snapshot_index:
             return False
         try:
             return self.read_snapshot() == snapshot
@@ -261,11 +261,11 @@ class ReplicaLog:
         if self.state.segments:
             self.state.drop_dead_segments(self.needed())
         in_use = {file.number for file in files_of(self.state)}
-        self._shared.retire(file for file in candidates if file.number not in in_use)
+        self._context.retire(file for file in candidates if file.number not in in_use)
 
     def _read(self, index: int) -> Entry:
-        self._refuse_if_inert()
-        state, reader = self.state, self._shared.reader
+        self._raise_if_closed()
+        state, reader = self.state, self._context.reader
         if state.wal_first <= index <= state.last_index:
             position = state.positions[index - state.wal_first]
             size = state.sizes[index - state.wal_first]
@@ -275,10 +275,10 @@ class ReplicaLog:
         if segment and (entry := reader.from_segment(self.group, index, segment)):
             return entry
         if index in state.needed():
-            manifest = self._shared.files.directory / files.MANIFEST
+            manifest = self._context.files.directory / files.MANIFEST
             raise DamageError(manifest, 0, f"no file holds entry {index} of group {self.group}")
         raise IndexError(f"group {self.group} does not keep entry {index}")
 
-    def _refuse_if_inert(self) -> None:
-        if self.is_inert:
+    def _raise_if_closed(self) -> None:
+        if self.is_closed:
             raise StorageError(f"this replica of group {self.group} was replaced or deleted")

@@ -1,4 +1,4 @@
-"""A set of log indexes, stored as runs so that a million neighbours cost sixteen bytes."""
+"""A set of log indexes, stored as ranges so that a million consecutive ones take 16 bytes."""
 
 import sys
 from array import array
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 
 class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
-    """Sorted ranges that neither touch nor overlap."""
+    """An immutable set of log indexes, kept as sorted ranges that neither touch nor overlap."""
 
     packed: bytes = b""  # Little-endian u64 pairs: the first index, and the one after the last.
 

@@ -1,4 +1,4 @@
-"""What the WAL and the manifest say, as MessagePack. Tags and field order are the format."""
+"""The records of the WAL and the manifest, as MessagePack. Tags and field order are the format."""
 
 import msgspec
 from msgspec import Struct
@@ -7,7 +7,7 @@ from storage.entry import Natural, Snapshot
 
 
 class Segment(Struct, array_like=True, frozen=True, gc=False):
-    """An immutable file that answers for the entries from `first` to `last`, maybe sparsely."""
+    """Describes an immutable file with some or all of the entries from `first` to `last`."""
 
     number: Natural
     first: Natural
@@ -17,6 +17,8 @@ class Segment(Struct, array_like=True, frozen=True, gc=False):
 
 
 class SnapshotFile(Struct, array_like=True, frozen=True, gc=False, tag=2):
+    """Describes a snapshot that is large enough to have a file of its own."""
+
     number: Natural
     index: Natural
     term: int
@@ -51,48 +53,60 @@ class ReplicaRecord(Struct, array_like=True, frozen=True):
 
 
 class Manifest(Struct, array_like=True, frozen=True):
-    """The whole store as it stood when the WAL file `first_wal` began."""
+    """Describes the whole store as it was when the WAL file `first_wal` began."""
 
     first_wal: Natural
     next_file_number: Natural
     replicas: list[ReplicaRecord]
 
 
-class Created(Struct, array_like=True, tag=1):
+class ReplicaCreated(Struct, array_like=True, tag=1):
+    """Records a new, empty replica, which replaces any earlier one of its group."""
+
     incarnation: int
     label: bytes
 
 
-class Deleted(Struct, array_like=True, tag=2):
-    pass
+class ReplicaDeleted(Struct, array_like=True, tag=2):
+    """Records that a replica was deleted."""
 
 
-class Relabelled(Struct, array_like=True, tag=3):
+class LabelChanged(Struct, array_like=True, tag=3):
+    """Records a replica's new label."""
+
     label: bytes
 
 
-class Voted(Struct, array_like=True, tag=4):
+class VoteSaved(Struct, array_like=True, tag=4):
+    """Records a replica's current term and its vote in that term."""
+
     term: int
     voted_for: int
 
 
-class Truncated(Struct, array_like=True, tag=5):
+class LogTruncated(Struct, array_like=True, tag=5):
+    """Records that the entries from an index onwards were dropped."""
+
     first_dropped_index: Natural
 
 
-class Snapshotted(Struct, array_like=True, tag=6):
+class SnapshotSaved(Struct, array_like=True, tag=6):
+    """Records a replica's own snapshot, and how far its log is compacted."""
+
     snapshot: Snapshot | None  # None moves only the base.
     base_index: Natural
 
 
-class Installed(Struct, array_like=True, tag=7):
+class SnapshotInstalled(Struct, array_like=True, tag=7):
+    """Records that a leader's snapshot and its staged segments replaced the log."""
+
     snapshot: Snapshot
     held_through: Natural
     segments: list[Segment]
 
 
-Change = Relabelled | Voted | Truncated | Snapshotted | Installed
-Record = Created | Deleted | Change
+Change = LabelChanged | VoteSaved | LogTruncated | SnapshotSaved | SnapshotInstalled
+Record = ReplicaCreated | ReplicaDeleted | Change
 
 encode = msgspec.msgpack.encode
 decode_record = msgspec.msgpack.Decoder[Record](Record).decode

@@ -1,4 +1,4 @@
-"""Reading a store back: the manifest, then the WAL on top of it.
+"""Recovers a store at startup: reads the manifest, and replays the write-ahead log on top of it.
 
 `StoreRecovery` only reads, so inspection shares it. `repair` is what a starting node does next.
 """
@@ -15,7 +15,13 @@ from storage.disk import Disk
 from storage.errors import DamageError
 from storage.formats import FRAME_FIELDS, FRAME_FIELDS_OFFSET
 from storage.ranges import IndexRanges
-from storage.records import Created, Deleted, Installed, Manifest, SnapshotFile
+from storage.records import (
+    Manifest,
+    ReplicaCreated,
+    ReplicaDeleted,
+    SnapshotFile,
+    SnapshotInstalled,
+)
 from storage.segments import SegmentFiles
 from storage.state import ReplicaState, files_of
 from storage.wal import WalEnd
@@ -31,7 +37,7 @@ _UNUSED = (b"", END_MARK)  # What follows the header of a WAL file without batch
 
 
 def create_store(disk: Disk, directory: Path) -> None:
-    """Make an empty store appear at once, so that one without a manifest is always damaged."""
+    """Create an empty store atomically, so that a missing manifest always means damage."""
     staging = directory.with_name(directory.name + files.TEMPORARY)
     disk.remove(staging)
     disk.make_directory(staging)
@@ -47,7 +53,10 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 class StoreRecovery:
-    """Raises `DamageError` if the manifest or the WAL is damaged, as that may touch any group."""
+    """Rebuilds the state of every replica from the manifest and the WAL.
+
+    It raises `DamageError` if either is damaged, because that may affect any group.
+    """
 
     def __init__(self, disk: Disk, directory: Path) -> None:
         self._disk = disk
@@ -156,7 +165,7 @@ class StoreRecovery:
                 problem = f"a batch does not fit what came before ({error!r})"
                 raise DamageError(self.newest_wal, end.offset, problem) from error
             kind, last_offset, end.offset = header.kind, end.offset, stop
-            end.last_sequence, end.needs_successor = header.sequence, stop > start
+            end.last_sequence, end.needs_idle_batch = header.sequence, stop > start
         if last_offset is not None:
             self._last_batch = self.newest_wal, last_offset, data[last_offset : end.offset]
             self.stopped_cleanly = kind == BatchKind.STOP
@@ -184,18 +193,18 @@ class StoreRecovery:
             offset += size
 
     def _replay_change(self, group: int, record: records.Record) -> None:
-        if isinstance(record, Created):
+        if isinstance(record, ReplicaCreated):
             self.states[group] = ReplicaState(group, record.incarnation, record.label)
-        elif isinstance(record, Deleted):
+        elif isinstance(record, ReplicaDeleted):
             del self.states[group]
         else:
             self.states[group].apply(record)
-        if isinstance(record, Installed):
+        if isinstance(record, SnapshotInstalled):
             for segment in record.segments:
                 self.next_file_number = max(self.next_file_number, segment.number + 1)
 
     def _check_tail(self, data: bytes) -> None:
-        """What follows the last intact batch may be dropped only if nothing was written after."""
+        """Raise if later batches exist, since a bad batch is then damage and not a torn write."""
         end = self.end
         if self._later_file_was_used() or wal_format.has_later_batch(
             data, end.number, end.offset, end.last_sequence + 1

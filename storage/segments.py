@@ -22,11 +22,14 @@ _HEADER = struct.Struct("<QQQQ")  # File number, group, entry count, bytes of fr
 FRAMES_OFFSET = formats.ENVELOPE_BYTES + _HEADER.size
 
 Frame = tuple[int, Buffer]  # An entry's index, and its bytes on disk.
-Sizes = dict[int, int]  # Of frames, by index and in order.
+Sizes = dict[int, int]  # The size of each frame by entry index, in ascending order.
 
 
 class SegmentIndex(Struct):
-    """Entry `indexes[i]` lies from `offsets[i]` to `offsets[i + 1]`."""
+    """Locates the entries in one segment file.
+
+    Entry `indexes[i]` lies from `offsets[i]` to `offsets[i + 1]`.
+    """
 
     indexes: "array[int]"
     offsets: "array[int]"
@@ -37,7 +40,10 @@ class SegmentIndex(Struct):
 
 
 class SegmentFiles:
-    """Blocking reads and writes in one store's directory. Keeps no state, so any thread may."""
+    """Reads and writes a store's segment and snapshot files.
+
+    Its methods block. It keeps no state, so any thread may call them.
+    """
 
     def __init__(self, disk: Disk, directory: Path) -> None:
         self.disk = disk
@@ -50,7 +56,7 @@ class SegmentFiles:
     def write_segment(
         self, number: int, group: int, sizes: Sizes, frames: Iterable[Frame]
     ) -> Segment:
-        """Takes each frame only when it is about to be written, so that few are in memory."""
+        """Write a segment. Frames are taken one by one, so that few are in memory at once."""
         indexes = array("Q", sizes)
         offsets = array("Q", accumulate(sizes.values(), initial=FRAMES_OFFSET))
         segment = Segment(number, indexes[0], indexes[-1], len(sizes), offsets[-1] - FRAMES_OFFSET)

@@ -1,4 +1,4 @@
-"""Giving disk space back: the ballast, and files that nothing needs any more."""
+"""Frees disk space: the reserve for a full disk, and files that are no longer needed."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +13,7 @@ from storage.disk import Disk, Worker
 
 
 class ReservedSpace:
-    """A file of nothing, given up when the disk fills so that acks and votes can be written."""
+    """Reserves space in the file `ballast`, so that a full disk can still take acks and votes."""
 
     def __init__(self, disk: Disk, path: Path, size_bytes: int) -> None:
         self._disk = disk
@@ -25,7 +25,7 @@ class ReservedSpace:
                 self.is_missing = file.size() < size_bytes
 
     def release(self) -> bool:
-        """Returns whether that made room."""
+        """Delete the file, and return whether that freed any space."""
         if self.is_missing or not self.size_bytes:
             return False
         self._disk.remove(self._path)
@@ -33,7 +33,7 @@ class ReservedSpace:
         return True
 
     def restore(self) -> None:
-        """Take the space again, if as much would be left."""
+        """Reserve the space again, if at least as much would stay free."""
         if not self.is_missing or self._disk.free_bytes(self._path.parent) < 2 * self.size_bytes:
             return
         try:
@@ -56,18 +56,18 @@ class ObsoleteFileRemover:
         self._worker = worker
         self._reader = reader
         self._synced_ticket = synced_ticket
-        self._doomed: list[tuple[int, Path]] = []
+        self._pending: list[tuple[int, Path]] = []
         self._held: list[tuple[int, Path]] | None = None
         self._idle = trio.lowlevel.ParkingLot()
 
     def remove_after(self, ticket: int, paths: Iterable[Path]) -> None:
-        doomed = self._doomed if self._held is None else self._held
-        doomed.extend((ticket, path) for path in paths)
+        pending = self._pending if self._held is None else self._held
+        pending.extend((ticket, path) for path in paths)
         self.note_synced(self._synced_ticket)
 
     def remove_soon(self, paths: Iterable[Path]) -> None:
-        """For files that nothing on disk refers to."""
-        self._doomed.extend((0, path) for path in paths)
+        """Remove files that nothing on disk refers to, without waiting for a sync."""
+        self._pending.extend((0, path) for path in paths)
         self.note_synced(self._synced_ticket)
 
     @contextmanager
@@ -79,22 +79,22 @@ class ObsoleteFileRemover:
             yield
         finally:
             self._held = None
-            self._doomed += held
+            self._pending += held
             self.note_synced(self._synced_ticket)
 
     def note_synced(self, ticket: int) -> None:
         self._synced_ticket = ticket
-        if self._doomed:
+        if self._pending:
             self._idle.unpark()
 
     async def run(self) -> None:
-        """If cancelled, leaves orphans for the next start to remove."""
+        """Remove files as they become due. The next start removes any that cancellation leaves."""
         while True:
-            due = [path for ticket, path in self._doomed if ticket <= self._synced_ticket]
+            due = [path for ticket, path in self._pending if ticket <= self._synced_ticket]
             if not due:
                 await self._idle.park()
                 continue
-            self._doomed = [each for each in self._doomed if each[0] > self._synced_ticket]
+            self._pending = [each for each in self._pending if each[0] > self._synced_ticket]
             for path in due:
                 self._reader.forget(path)
             await self._worker.run(partial(self._remove, due))

@@ -11,14 +11,14 @@ from storage.entry import Snapshot
 from storage.ranges import IndexRanges
 from storage.records import (
     Change,
-    Installed,
-    Relabelled,
+    LabelChanged,
+    LogTruncated,
     ReplicaRecord,
     Segment,
     SnapshotFile,
-    Snapshotted,
-    Truncated,
-    Voted,
+    SnapshotInstalled,
+    SnapshotSaved,
+    VoteSaved,
 )
 
 
@@ -37,7 +37,10 @@ def snapshot_size(snapshot: Snapshot | SnapshotFile | None) -> int:
 
 
 class ReplicaState:
-    """Entries below `wal_first` are in `segments`; the rest are at `positions` in the WAL."""
+    """Tracks one replica's term, vote and snapshot, and where each of its entries is stored.
+
+    Entries below `wal_first` are in `segments`. The rest are at `positions` in the WAL.
+    """
 
     def __init__(self, group: int, incarnation: int, label: bytes) -> None:
         self.group = group
@@ -60,7 +63,7 @@ class ReplicaState:
 
     @classmethod
     def from_record(cls, record: ReplicaRecord) -> Self:
-        """`live` stays empty if the snapshot is in a file, until that is read."""
+        """Build the state from the manifest. For a snapshot in a file, the caller sets `live`."""
         state = cls(record.group, record.incarnation, record.label)
         state.term, state.voted_for = record.term, record.voted_for
         state.base_index, state.last_index = record.base_index, record.last_index
@@ -128,15 +131,15 @@ class ReplicaState:
     def apply(self, change: Change) -> None:
         """Raises `ValueError`, having changed nothing, if the change does not fit this log."""
         match change:
-            case Voted(term, voted_for):
+            case VoteSaved(term, voted_for):
                 self.term, self.voted_for = term, voted_for
-            case Relabelled(label):
+            case LabelChanged(label):
                 self.label = label
-            case Truncated(first_dropped_index):
+            case LogTruncated(first_dropped_index):
                 self._truncate(first_dropped_index)
-            case Snapshotted(snapshot, base_index):
+            case SnapshotSaved(snapshot, base_index):
                 self._compact(snapshot, base_index)
-            case Installed(snapshot, held_through, segments):
+            case SnapshotInstalled(snapshot, held_through, segments):
                 self._install(snapshot, held_through, segments)
             case _:
                 assert_never(change)

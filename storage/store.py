@@ -1,4 +1,4 @@
-"""All the replicas of one node, sharing one WAL."""
+"""The logs of all of a node's replicas, which share one write-ahead log (WAL)."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,7 +16,7 @@ from storage.errors import DamageError, StorageError, SyncError
 from storage.limits import StorageLimits
 from storage.log import ReplicaLog
 from storage.maintenance import StoreMaintenance
-from storage.records import Created, Deleted, Relabelled
+from storage.records import LabelChanged, ReplicaCreated, ReplicaDeleted
 from storage.recovery import StoreRecovery, create_store
 from storage.segments import SegmentFiles
 from storage.space import ObsoleteFileRemover, ReservedSpace
@@ -29,7 +29,11 @@ DAMAGED = "damaged"  # Beside the store's own directory.
 
 
 class Store:
-    """Opening recovers. It raises `DamageError`, changing nothing, for a bad WAL or manifest."""
+    """Creates and deletes a node's replica logs, and runs their WAL and checkpoints.
+
+    The constructor recovers from disk. If the WAL or the manifest is damaged, it raises
+    `DamageError` and changes nothing.
+    """
 
     def __init__(
         self,
@@ -41,24 +45,24 @@ class Store:
         reserve: ReservedSpace,
         already_read: StoreRecovery | None = None,
     ) -> None:
-        # After each batch, with the logs that had a write in it.
+        # Called after each sync, with the logs that had a write in that batch.
         self.on_synced: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
-        # When a `save_snapshot` on these logs, made during the call, would save disk.
+        # Called when a `save_snapshot` on these logs, made during the call, would save disk space.
         self.on_snapshots_wanted: Callable[[Iterable[ReplicaLog]], None] = lambda logs: None
-        # Once per replica, when the start or a checkpoint finds one of its files damaged.
+        # Called once per replica, when recovery or a checkpoint finds one of its files damaged.
         self.on_damage: Callable[[ReplicaLog, DamageError], None] = lambda log, error: None
 
         recovery = _recover(disk, directory, already_read, log)
-        self._shared = self._assemble(
+        self._context = self._assemble(
             SegmentFiles(disk, directory), recovery, log, limits, cache, reserve
         )
-        self._wal = self._shared.wal
+        self._wal = self._context.wal
         self.sync_latencies = self._wal.sync_latencies
         self.logs = {
-            group: ReplicaLog(state, self._shared) for group, state in recovery.states.items()
+            group: ReplicaLog(state, self._context) for group, state in recovery.states.items()
         }
         self._maintenance = StoreMaintenance(
-            self._shared,
+            self._context,
             self.logs,
             recovery,
             lambda logs: self.on_snapshots_wanted(logs),
@@ -69,7 +73,7 @@ class Store:
 
     @property
     def pending_bytes(self) -> int:
-        """Queued and not yet synced. It grows when the disk is slow or checkpoints fall behind."""
+        """Bytes queued but not synced. They grow when the disk or the checkpoints are slow."""
         return self._wal.pending_bytes
 
     @property
@@ -79,53 +83,56 @@ class Store:
 
     @property
     def last_written_ticket(self) -> int:
-        """Of the last batch that changed anything and is synced, or 0 if none has in this boot."""
+        """The ticket of the last synced batch with records, or 0 if this boot has none."""
         return self._wal.last_written_ticket
 
     @property
     def awaited_ticket(self) -> int | None:
-        """Of the batch that the disk owes. None if it owes none, or has said that it is full."""
+        """The ticket of the oldest unsynced batch. None if there is none, or the disk is full."""
         wal = self._wal
         is_owing = wal.synced_ticket < wal.last_ticket and not wal.is_full
         return wal.synced_ticket + 1 if is_owing else None
 
     def free_bytes(self) -> int:
         """Free space, not counting the reserve for acks and votes."""
-        return self._shared.spare_bytes()
+        return self._context.spare_bytes()
 
     def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
         """Start an empty replica, which atomically replaces any earlier one of the group."""
-        self._wal.add_record(group, Created(incarnation, label))
-        self._shared.changed[group] = None
+        self._wal.add_record(group, ReplicaCreated(incarnation, label))
+        self._context.changed[group] = None
         if earlier := self.logs.get(group):
-            earlier.make_inert()
-        log = self.logs[group] = ReplicaLog(ReplicaState(group, incarnation, label), self._shared)
+            earlier.close()
+        log = self.logs[group] = ReplicaLog(ReplicaState(group, incarnation, label), self._context)
         return log
 
     def delete(self, group: int) -> None:
         if log := self.logs.pop(group, None):
-            self._wal.add_record(group, Deleted())
-            log.make_inert()
+            self._wal.add_record(group, ReplicaDeleted())
+            log.close()
 
     def relabel(self, group: int, label: bytes) -> None:
-        """Durable with the next write of any kind, or once the WAL has been idle a moment."""
-        self.logs[group].state.apply(change := Relabelled(label))
+        """Change a label.
+
+        It is synced with the next write, or once the WAL has been idle briefly.
+        """
+        self.logs[group].state.apply(change := LabelChanged(label))
         self._wal.add_deferred_record(group, change)
-        self._shared.changed[group] = None
+        self._context.changed[group] = None
 
     def set_aside(self, group: int) -> Path:
         """Keep a replica's files under `damaged/`, so that they outlive its replacement."""
-        state, segment_files = self.logs[group].state, self._shared.files
+        state, segment_files = self.logs[group].state, self._context.files
         disk, directory = segment_files.disk, segment_files.directory
         wal_numbers = sorted({split_position(position)[0] for position in state.positions})
         paths = [directory / files.MANIFEST, *map(segment_files.path, files_of(state))]
         paths += [files.numbered(directory, number, files.WAL) for number in wal_numbers]
-        with files.explained(f"keep the damaged files of group {group}"):
+        with files.as_storage_error(f"keep the damaged files of group {group}"):
             target = files.next_numbered_directory(disk, directory.parent / DAMAGED)
             files.make_directories(disk, target)
             try:
                 for path in paths:
-                    with suppress(FileNotFoundError):  # That may be the very damage.
+                    with suppress(FileNotFoundError):  # The damage may be that the file is missing.
                         disk.link(path, target / path.name)
                 files.sync_directory(disk, target)
             except OSError:
@@ -138,11 +145,11 @@ class Store:
 
         Cancellation loses nothing: `close` still writes what is queued.
         """
-        shared = self._shared
+        context = self._context
         tasks = (
             self._wal.run,
-            self._wal.follow_last_batch,
-            shared.remover.run,
+            self._wal.write_idle_batches,
+            context.remover.run,
             self._maintenance.run,
         )
         async with self._running:
@@ -174,8 +181,8 @@ class Store:
         try:
             await self._wal.close()
         finally:
-            self._shared.reader.close()
-            self._shared.worker.close()
+            self._context.reader.close()
+            self._context.worker.close()
             self._running.release()
 
     def _assemble(
@@ -214,20 +221,20 @@ class Store:
         except StorageError as error:
             self._wal.fail(error)
         except OSError as error:
-            self._wal.fail(SyncError(self._shared.files.directory, error))
+            self._wal.fail(SyncError(self._context.files.directory, error))
         others.cancel()
 
     def _note_synced(self, batch: WalBatch) -> None:
         logs = [self.logs[group] for group in batch.groups if group in self.logs]
         for log in logs:
             log.note_synced(batch.sequence)
-        self._shared.remover.note_synced(batch.sequence)
+        self._context.remover.note_synced(batch.sequence)
         self._maintenance.note_activity(batch.groups)
         if logs:
             self.on_synced(logs)
 
     def _review(self, group: int) -> None:
-        self._shared.changed[group] = None
+        self._context.changed[group] = None
         self._maintenance.note_activity({group: None})
 
 

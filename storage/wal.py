@@ -1,6 +1,7 @@
-"""The WAL's writer: one batch in flight, one sync per batch, and no timer in the way.
+"""The write-ahead log (WAL), which all groups of a node share.
 
-A batch's sequence number is the ticket for every write in it.
+One batch is written and synced at a time, and writes that arrive meanwhile form the next. A write's
+*ticket* is the sequence number of its batch, and tells when the write is durable.
 """
 
 from collections import deque
@@ -24,7 +25,7 @@ from storage.wal_file import WalBatch, WalFile
 from storage.wal_format import FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
-_MOST_UNJOINED_PARTS = 256  # Copying a few large parts costs more than handling each.
+_MAX_UNJOINED_PARTS = 256  # Copying a few large parts costs more than handling each.
 
 
 class WalEnd(Struct):
@@ -35,10 +36,12 @@ class WalEnd(Struct):
     last_sequence: int
     record_count: int = 0  # In the newest file.
     older_bytes: int = 0  # In the files before it.
-    needs_successor: bool = False
+    needs_idle_batch: bool = False
 
 
 class Wal:
+    """Queues the writes of all replicas, and syncs them to the write-ahead log in batches."""
+
     def __init__(
         self,
         disk: Disk,
@@ -64,7 +67,7 @@ class Wal:
         self._record_count = end.record_count
         self.older_bytes = end.older_bytes
         self.last_ticket = self.synced_ticket = end.last_sequence
-        self.last_written_ticket = 0  # Of the last synced batch that had records, in this boot.
+        self.last_written_ticket = 0  # The last synced batch with records, in this boot.
         self.written_bytes = 0
         self.spare: Path | None = None  # A file that nothing needs, for the next roll to reuse.
         self.is_full = False
@@ -73,12 +76,10 @@ class Wal:
 
         self._queue: deque[WalBatch] = deque()  # Unsynced, oldest first.
         self._open: WalBatch | None = None  # The last of the queue, while it takes records.
-        self._deferred_records: dict[
-            int, records.Record
-        ] = {}  # By group. They open the next batch.
+        self._deferred_records: dict[int, records.Record] = {}  # By group, for the next batch.
         self._is_writing = False
         self._is_throttled = False
-        self._needs_successor = end.needs_successor
+        self._needs_idle_batch = end.needs_idle_batch
         self._awaiting_work = trio.lowlevel.ParkingLot()
         self._awaiting_progress = trio.lowlevel.ParkingLot()
 
@@ -114,7 +115,10 @@ class Wal:
         self._add(group, (header, payload), len(payload))
 
     def add_deferred_record(self, group: int, record: records.Record) -> None:
-        """A record that is not worth a sync of its own. A group's later one replaces it."""
+        """Add a record to the next batch, without causing a sync.
+
+        A later deferred record of the same group replaces it.
+        """
         if self._open:
             self.add_record(group, record)
         else:
@@ -128,7 +132,7 @@ class Wal:
         return None
 
     def roll(self) -> None:
-        """End the file here, unless it is empty. It is done once `last_ticket` is synced."""
+        """Start a new file, unless this one is empty. That is done once `last_ticket` is synced."""
         if self._record_count:
             seal = self._open or self._begin_batch()
             seal.kind, seal.spare, self.spare = BatchKind.SEAL, self.spare, None
@@ -137,7 +141,7 @@ class Wal:
             self.number, self._offset, self._record_count = self.number + 1, FIRST_BATCH_OFFSET, 0
 
     def drop_leftovers(self) -> None:
-        """With the next batch, give back what a reused file has beyond its end."""
+        """With the next batch, truncate the old content at the end of a reused file."""
         if self._file.has_leftovers:
             (self._open or self._begin_batch()).drops_leftovers = True
 
@@ -159,15 +163,18 @@ class Wal:
                 await self._awaiting_work.park()
             await self.flush()
 
-    async def follow_last_batch(self) -> None:
-        """Once idle, write an empty batch: then damage to the last one cannot pass for a tear."""
+    async def write_idle_batches(self) -> None:
+        """Write an empty batch whenever the WAL falls idle.
+
+        Recovery can then tell damage to the last real batch from a torn write.
+        """
         while True:
-            if not (self._needs_successor or self._deferred_records):
+            if not (self._needs_idle_batch or self._deferred_records):
                 await self._awaiting_progress.park()
             ticket = self.last_ticket
             await trio.sleep(self._limits.idle_batch_after_s)
             is_idle = self.synced_ticket == self.last_ticket == ticket
-            if is_idle and (self._needs_successor or self._deferred_records):
+            if is_idle and (self._needs_idle_batch or self._deferred_records):
                 self._begin_batch()
 
     async def flush(self, *, wait_for_room: bool = True) -> None:
@@ -229,7 +236,7 @@ class Wal:
         batch = self._queue[0]
         if batch is self._open:
             self._open = None
-        is_bulky = batch.size > _BRIEF_BYTES and len(batch.parts) <= _MOST_UNJOINED_PARTS
+        is_bulky = batch.size > _BRIEF_BYTES and len(batch.parts) <= _MAX_UNJOINED_PARTS
         body = batch.parts if is_bulky else [b"".join(batch.parts)]
         header = wal_format.encode_batch_header(
             batch.number, batch.offset, batch.kind, batch.sequence, body
@@ -253,7 +260,7 @@ class Wal:
         return True
 
     def _recover_from(self, error: OSError, batch: WalBatch) -> bool:
-        """Returns whether there is any point in going on at once."""
+        """Try to free space after a failed write. Returns False if the caller should wait."""
         if not files.is_shortage(error):
             self.fail(SyncError(files.numbered(self._directory, batch.number, files.WAL), error))
             return True
@@ -281,7 +288,7 @@ class Wal:
         self._queue.popleft()
         self.synced_ticket = batch.sequence
         self.written_bytes += batch.size
-        self._needs_successor = bool(batch.parts)
+        self._needs_idle_batch = bool(batch.parts)
         if batch.parts:
             self.last_written_ticket = batch.sequence
         if self.is_full:

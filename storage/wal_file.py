@@ -1,4 +1,4 @@
-"""The blocking half of the WAL, which runs on its worker: batches into files.
+"""The blocking half of the WAL, which writes batches to files on the worker.
 
 Overwriting an old file takes half the CPU of growing a new one, and its syncs change no metadata.
 """
@@ -15,6 +15,8 @@ _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batch
 
 
 class WalBatch:
+    """Holds the records that are written to the WAL together, with one sync."""
+
     def __init__(self, number: int, offset: int, sequence: int) -> None:
         self.number = number
         self.offset = offset
@@ -25,16 +27,18 @@ class WalBatch:
         self.entries: dict[int, Entry] = {}  # By position, until the file can serve them.
         self.groups: dict[int, None] = {}
         self.drops_leftovers = False
-        self.spare: Path | None = None  # Of a seal: an old file that may become the next one.
+        self.spare: Path | None = None  # In a SEAL batch, an old file to reuse as the next one.
 
 
 class WalFile:
+    """Writes and syncs batches to the newest WAL file, and switches to the next file."""
+
     def __init__(self, disk: Disk, path: Path, size_bytes: int, padding_bytes: int) -> None:
         self._disk = disk
         self._path = path
         self._file = disk.open(path, writable=True)
-        self._end = self._size = size_bytes  # Of the last batch, and of the file.
-        self._leftovers_end = 0  # Up to here, a reused file held batches of its earlier life.
+        self._end = self._size = size_bytes  # The ends of the last batch and of the file.
+        self._leftovers_end = 0  # A reused file holds old batches up to here.
         self._padding = bytes(padding_bytes)
 
     @property
@@ -42,7 +46,7 @@ class WalFile:
         return self._end < self._leftovers_end
 
     def write(self, batch: WalBatch, parts: list[bytes]) -> None:
-        """May be called again after a shortage, since that always comes before the sync."""
+        """Write and sync a batch. A shortage comes before the sync, so it is safe to retry then."""
         if (batch.drops_leftovers or batch.kind is BatchKind.STOP) and self.has_leftovers:
             self._drop_leftovers()
         if batch.kind is BatchKind.SEAL:
@@ -63,7 +67,7 @@ class WalFile:
             self._size, self._leftovers_end = self._end, 0
 
     def _seal(self, batch: WalBatch, parts: list[bytes]) -> None:
-        """The next file comes first, so a sealed file without a successor means one was lost."""
+        """End this file. The next is created first, so if recovery misses it, it was lost."""
         path = files.numbered(self._path.parent, batch.number + 1, files.WAL)
         header = wal_format.encode_file_header(batch.number + 1, batch.sequence + 1)
         spare, batch.spare = batch.spare, None
@@ -80,10 +84,13 @@ class WalFile:
             successor.close()
 
     def _reuse(self, spare: Path, path: Path, header: bytes) -> bool:
-        """Whatever happens, the name `spare` is gone afterwards."""
+        """Try to make `spare` the file at `path`.
+
+        Either way, `spare` no longer exists afterwards.
+        """
         try:
             with closing(self._disk.open(spare, writable=True)) as file:
-                if file.link_count() > 1:  # It was set aside as evidence, or is in a backup.
+                if file.link_count() > 1:  # It is also under `damaged/`, or in a backup.
                     return False
                 files.write_all(file, 0, [header, END_MARK])
                 files.sync_file(file, spare)

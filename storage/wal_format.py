@@ -1,4 +1,4 @@
-"""The layout of a WAL file: a header, then batches of records, then perhaps zeros or leftovers."""
+"""The layout of a WAL file: a header, then batches of records, then perhaps zeros or old data."""
 
 import struct
 from enum import IntEnum
@@ -19,7 +19,7 @@ _BATCH_FIELDS = struct.Struct("<4sBQQQ")  # Magic, kind, sequence, body size, bo
 _BATCH_HEADER = struct.Struct(_BATCH_FIELDS.format + "Q")  # And a checksum of those.
 BATCH_HEADER_BYTES = _BATCH_HEADER.size
 
-END_MARK = b"LVRT.END"  # In a reused file: what follows is left over from its earlier life.
+END_MARK = b"LVRT.END"  # In a reused file, what follows this mark is old data.
 
 RECORD_HEADER = struct.Struct("<BQI")  # Kind, group, size of what follows.
 ENTRY_RECORD = 0
@@ -29,12 +29,16 @@ _OFFSET_BITS = 36
 
 
 class BatchKind(IntEnum):
+    """Says whether a batch is an ordinary one, ends its file, or marks a clean stop."""
+
     PLAIN = 0
     SEAL = 1  # The last of its file. The next file already exists.
     STOP = 2  # The node stopped cleanly here.
 
 
 class BatchHeader(NamedTuple):
+    """The decoded header of one WAL batch."""
+
     kind: int
     sequence: int
     body_bytes: int
@@ -94,5 +98,6 @@ def has_later_batch(data: bytes, number: int, offset: int, sequence: int) -> boo
 
 
 def _seed(number: int, offset: int) -> int:
-    # Tying a batch to its place keeps stale blocks, or a WAL sent as a message, from passing.
+    # The checksum depends on the position, so that neither stale blocks nor a WAL file inside a
+    # message body can pass for a batch.
     return ((number << 32) + offset) & 0xFFFF_FFFF_FFFF_FFFF

@@ -49,6 +49,8 @@ def read_all(log):
 
 
 class Node:
+    """Starts, stops and damages one node's store on a simulated disk."""
+
     def __init__(self, seed=0, limits=TINY):
         self.disk = SimulatedDisk(Random(seed), sector_bytes=64)
         self.limits = limits

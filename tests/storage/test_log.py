@@ -8,7 +8,9 @@ from storage.ranges import IndexRanges
 from tests.storage.support import entries, entry, read_all, snapshot
 
 
-async def test_writes_are_visible_at_once_and_vouched_for_only_after_the_sync(node, autojump_clock):
+async def test_writes_are_visible_at_once_and_reported_synced_only_after_the_sync(
+    node, autojump_clock
+):
     store = node.start()
     log = store.create(1, 7, b"orders")
     log.save_vote(3, 42)
@@ -36,7 +38,7 @@ async def test_all_groups_share_one_sync(node, autojump_clock):
 
 
 @pytest.mark.parametrize("replacement_terms", [[2], [2, 1]], ids=["A-B", "A-B-A"])
-async def test_a_late_sync_notice_does_not_vouch_for_replacements(
+async def test_a_late_sync_notice_does_not_cover_replacements(
     node, autojump_clock, replacement_terms
 ):
     store, vouched = node.start(), []
@@ -52,7 +54,7 @@ async def test_a_late_sync_notice_does_not_vouch_for_replacements(
     assert vouched == [1, 3]
 
 
-async def test_a_late_sync_notice_does_not_vouch_for_a_newer_vote(node, autojump_clock):
+async def test_a_late_sync_notice_does_not_cover_a_newer_vote(node, autojump_clock):
     store, vouched = node.start(), []
     log = store.create(1, 1, b"")
     log.save_vote(1, 10)
@@ -83,7 +85,7 @@ async def test_truncation_and_deletion_override_segments_and_spare_other_groups(
     assert read_all(logs[3]) == entries(1, 10)
 
 
-async def test_a_replaced_log_is_inert(node, autojump_clock):
+async def test_a_replaced_log_is_closed(node, autojump_clock):
     store = node.start()
     old = store.create(1, 1, b"old")
     old.append(entries(1, 3))

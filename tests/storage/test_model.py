@@ -19,7 +19,9 @@ from storage.ranges import IndexRanges
 from tests.storage.support import DATA, Node
 
 
-class Replica(Struct, frozen=True):
+class ModelReplica(Struct, frozen=True):
+    """What the model expects one replica's log to hold."""
+
     incarnation: int
     label: bytes
     vote: tuple = (0, 0)
@@ -58,16 +60,21 @@ def observe(log):
         index for index in above_base if entries[index].marked and index > log.snapshot_index
     ]
     base = log.base_index, log.term_at(log.base_index)
-    return Replica(log.incarnation, log.label, (log.term, log.voted_for), snapshot, base, entries)
+    return ModelReplica(
+        log.incarnation, log.label, (log.term, log.voted_for), snapshot, base, entries
+    )
 
 
-class Trial:
+class ModelCheck:
+    """Runs random work on a store and on the model, and compares them after each fault."""
+
     def __init__(self, seed, fault_seed=0):
         self.random = Random(seed)
         self.node = Node(f"{seed}/{fault_seed}")
         self.history = [{}]  # The states that recovery may find, oldest first.
         self.had_segments = False
-        self.vouched = {}  # By group and incarnation: entries reported synced, and never dropped.
+        # By group and incarnation: entries reported synced, and never dropped.
+        self.reported_synced = {}
 
     @property
     def model(self):
@@ -95,9 +102,9 @@ class Trial:
         found = {group: observe(log) for group, log in store.logs.items()}
         assert found in self.history
         for group, replica in found.items():
-            for entry in self.vouched.get((group, replica.incarnation), ()):
+            for entry in self.reported_synced.get((group, replica.incarnation), ()):
                 assert entry.index <= replica.base[0] or replica.entries[entry.index] == entry
-        self.history, self.vouched = [found], {}
+        self.history, self.reported_synced = [found], {}
         store.on_synced = self.note_synced
         store.on_snapshots_wanted = lambda logs: [self.save_snapshot(log.group) for log in logs]
 
@@ -106,11 +113,13 @@ class Trial:
             self.had_segments |= log.stored_bytes > 0
             entries = self.model[log.group].entries.values()
             synced = [entry for entry in entries if entry.index <= log.synced_index]
-            self.vouched[log.group, log.incarnation] = synced
+            self.reported_synced[log.group, log.incarnation] = synced
 
     def unvouch_above(self, group, index):
         key = group, self.model[group].incarnation
-        self.vouched[key] = [entry for entry in self.vouched.get(key, ()) if entry.index <= index]
+        self.reported_synced[key] = [
+            entry for entry in self.reported_synced.get(key, ()) if entry.index <= index
+        ]
 
     def check_memory(self):
         assert {group: observe(log) for group, log in self.store.logs.items()} == self.model
@@ -141,7 +150,7 @@ class Trial:
     def create(self, group):
         incarnation = self.random.getrandbits(64)
         self.store.create(group, incarnation, b"new")
-        self.update(group, Replica(incarnation, b"new"))
+        self.update(group, ModelReplica(incarnation, b"new"))
 
     def delete(self, group):
         self.store.delete(group)
@@ -249,16 +258,16 @@ class Trial:
 
 @pytest.mark.parametrize("seed", [*range(15), 39])
 async def test_the_store_follows_its_model_through_many_faults(seed, autojump_clock):
-    trial = Trial(seed)
-    disk, random = trial.node.disk, trial.random
+    model_check = ModelCheck(seed)
+    disk, random = model_check.node.disk, model_check.random
     for _ in range(8):
         disk.crash_after(random.choice((None, random.randrange(12), random.randrange(200))))
         disk.fail_sync_after(random.choice((None, None, random.randrange(60))))
-        await trial.live(steps=80)
+        await model_check.live(steps=80)
         random.choice((disk.crash, disk.power_cut))()
     disk.fail_sync_after(None)
-    assert await trial.live(steps=20)
-    await trial.node.stop()
+    assert await model_check.live(steps=20)
+    await model_check.node.stop()
     report = inspect(disk, DATA)
     assert (report.problems, report.stopped_cleanly, disk.open_file_count) == ([], True, 0)
 
@@ -267,13 +276,13 @@ async def test_the_store_follows_its_model_through_many_faults(seed, autojump_cl
 async def test_the_store_survives_dying_at_every_file_operation(seed, fault, autojump_clock):
     operations, survived = 0, False
     while not survived:
-        trial = Trial(seed, fault_seed=operations)
-        trial.node.disk.crash_after(operations)
-        survived = await trial.live(steps=70)
-        getattr(trial.node.disk, fault)()
-        trial.recover()
-        trial.node.disk.power_cut()  # What recovery showed, it has promised.
-        trial.recover()
+        model_check = ModelCheck(seed, fault_seed=operations)
+        model_check.node.disk.crash_after(operations)
+        survived = await model_check.live(steps=70)
+        getattr(model_check.node.disk, fault)()
+        model_check.recover()
+        model_check.node.disk.power_cut()  # What recovery showed, it has promised.
+        model_check.recover()
         operations += 1
     assert operations > 100
-    assert trial.had_segments
+    assert model_check.had_segments

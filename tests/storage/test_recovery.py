@@ -49,7 +49,7 @@ async def test_damage_before_an_intact_batch_is_reported_and_nothing_is_changed(
 
 
 @pytest.mark.parametrize("ending", ["idle", "clean stop", "restart, then idle"])
-async def test_the_last_real_batch_cannot_pass_for_a_tear(node, autojump_clock, ending):
+async def test_the_last_real_batch_cannot_pass_for_a_torn_write(node, autojump_clock, ending):
     wal = await write_one_batch_each(node, 3)
     if ending == "clean stop":
         await node.stop()
@@ -63,7 +63,9 @@ async def test_the_last_real_batch_cannot_pass_for_a_tear(node, autojump_clock, 
         node.cut_power_and_start()
 
 
-async def test_a_wal_sent_as_a_message_does_not_make_a_tear_look_like_damage(node, autojump_clock):
+async def test_a_wal_sent_as_a_message_does_not_make_a_torn_write_look_like_damage(
+    node, autojump_clock
+):
     other = Node()
     stolen = other.read(await write_one_batch_each(other, 5))
     wal = await write_one_batch_each(node, 1)
@@ -145,7 +147,7 @@ async def test_files_that_replace_the_wal_do_not_vanish_in_a_power_cut(autojump_
     assert log.read_snapshot() == snapshot(5, live=[2], state=bytes(500))
 
 
-async def test_a_segment_is_kept_until_the_snapshot_that_kills_it_is_synced(node, autojump_clock):
+async def test_a_segment_is_kept_until_the_snapshot_that_frees_it_is_synced(node, autojump_clock):
     store = node.start()
     log = store.create(1, 1, b"")
     log.append(entries(1, 10))
@@ -228,7 +230,9 @@ async def test_damage_met_by_compaction_does_not_stop_the_other_replicas(node, a
     assert store.logs[2].entry(4) == entry(4, term=2)
 
 
-async def test_an_entry_that_rots_in_the_wal_stays_damaged_in_its_segment(node, autojump_clock):
+async def test_an_entry_that_is_corrupted_in_the_wal_stays_damaged_in_its_segment(
+    node, autojump_clock
+):
     wal = await write_one_batch_each(node, 20)
     node.flip(wal, b"<1/1>")
     await node.store.checkpoint()
@@ -239,9 +243,9 @@ async def test_an_entry_that_rots_in_the_wal_stays_damaged_in_its_segment(node, 
 async def test_entries_cut_off_the_wal_stay_damaged_in_a_whole_segment(node, autojump_clock):
     wal = await write_one_batch_each(node, 3)
     node.disk.open(wal, writable=True).truncate(node.read(wal).index(b"<3/1>"))
-    part = ReplicaCheckpoint(node.store.logs[1], node.store._shared, {})
+    part = ReplicaCheckpoint(node.store.logs[1], node.store._context, {})
     part.write()
-    [segment], segment_files = part.stored.segments, node.store._shared.files
+    [segment], segment_files = part.stored.segments, node.store._context.files
     assert len(segment_files.read_frames(1, segment, IndexRanges.span(1, 2))) == 2
     with pytest.raises(DamageError, match="entry 3 of group 1"):
         segment_files.read_frames(1, segment, IndexRanges.span(3, 3))

@@ -1,4 +1,4 @@
-"""A busy WAL overwrites its old files, and nothing of their earlier life comes back."""
+"""A busy WAL overwrites its old files, and none of their old content comes back."""
 
 import errno
 from contextlib import suppress
@@ -42,7 +42,7 @@ async def write_into_a_reused_file(node):
     return node.paths(".wal")[-1]
 
 
-async def test_leftovers_are_neither_replayed_nor_taken_for_a_tear(autojump_clock):
+async def test_leftovers_are_neither_replayed_nor_taken_for_a_torn_write(autojump_clock):
     node = busy_node()
     async with node.running():
         wal = await write_into_a_reused_file(node)
@@ -52,7 +52,7 @@ async def test_leftovers_are_neither_replayed_nor_taken_for_a_tear(autojump_cloc
     assert node.events() == []
 
 
-async def test_a_tear_in_a_reused_file_is_dropped_and_damage_is_not(autojump_clock):
+async def test_a_torn_write_in_a_reused_file_is_dropped_and_damage_is_not(autojump_clock):
     node = busy_node()
     async with node.running():
         wal = await write_into_a_reused_file(node)

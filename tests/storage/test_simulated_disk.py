@@ -1,4 +1,4 @@
-"""The simulated disk must really be unkind, or the tests that use it prove nothing."""
+"""The simulated disk must really lose and reorder writes, or its tests prove nothing."""
 
 from pathlib import Path
 from random import Random

@@ -96,7 +96,7 @@ async def test_writes_wait_for_a_slow_checkpoint_rather_than_grow_the_wal(node, 
     assert logs[0].synced_index == 31
 
 
-async def test_on_a_full_disk_acks_use_the_ballast_and_free_whole_segments(node, autojump_clock):
+async def test_on_a_full_disk_acks_use_the_reserve_and_free_whole_segments(node, autojump_clock):
     store = node.start()
     log = store.create(1, 1, b"")
     async with node.running():
