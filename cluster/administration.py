@@ -1,4 +1,4 @@
-"""What operators do to replicas and nodes, and the checks that keep them from costing a quorum."""
+"""Operators' commands on replicas and nodes, with the checks that protect each group's quorum."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
@@ -14,10 +14,12 @@ from cluster.upgrades import UpgradeHold
 from raft.replica import Replica
 
 ASK_TIMEOUT_S = 2.0
-ELECTION_PATIENCE_S = 1.0
+ELECTION_WAIT_S = 1.0
 
 
 class ReplicaStatus(Struct):
+    """Reports one replica's Raft state to operators."""
+
     group: int
     node: str
     is_leader: bool
@@ -29,11 +31,11 @@ class ReplicaStatus(Struct):
     snapshot_index: int
     voters: list[str]
     non_voters: list[str]
-    online: list[str]  # Only a leader knows.
+    online: list[str]  # The members that respond. Only a leader fills this in.
 
 
 class QuorumError(RefusedError):
-    """These groups lack a working majority, or would afterwards."""
+    """A change was refused, because these groups have no quorum or would lose it."""
 
     def __init__(self, groups: Sequence[int]) -> None:
         super().__init__(f"{len(groups)} group(s) would have no quorum")
@@ -49,7 +51,10 @@ def has_majority(voters: Collection[str], running: Collection[str]) -> bool:
 
 
 class ClusterAdmin:
-    """Raises RefusedError. Callers set a deadline, after which a change may yet apply."""
+    """Carries out operators' commands, such as moving replicas and draining nodes.
+
+    Its methods raise RefusedError. Callers set a deadline, after which a change may still apply.
+    """
 
     def __init__(
         self,
@@ -61,13 +66,13 @@ class ClusterAdmin:
     ) -> None:
         self._messenger, self._membership_controller = messenger, membership_controller
         self._upgrade, self._registry, self._change = upgrade, registry, change
-        messenger.serve(REPLICAS, self._report)
-        messenger.serve(REBALANCE, self._hand_over)
+        messenger.serve(REPLICAS, self._local_statuses)
+        messenger.serve(REBALANCE, self._transfer_leaderships)
 
-    # Looking
+    # Status
 
     async def replicas(self, groups: list[int]) -> list[ReplicaStatus]:
-        """Of every node that answers in time. One that is asked in vain is not online."""
+        """The statuses from all nodes that answer in time. The others do not count as online."""
         asked = list(self._messenger.peers)
         answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
         statuses = [status for node in sorted(answers) for status in answers[node]]
@@ -76,28 +81,28 @@ class ClusterAdmin:
         return statuses
 
     async def leaders(self, groups: list[int]) -> dict[int, ReplicaStatus]:
-        """A group is missing if it has no leader even after the time that an election takes."""
+        """Each group's leader. A group that has none after the time of an election is left out."""
         found: dict[int, ReplicaStatus] = {}
-        deadline = trio.current_time() + ELECTION_PATIENCE_S
+        deadline = trio.current_time() + ELECTION_WAIT_S
         while missing := [group for group in groups if group not in found]:
             replicas = sorted(await self.replicas(missing), key=lambda status: status.term)
             found |= {status.group: status for status in replicas if status.is_leader}
             if len(found) == len(groups) or trio.current_time() > deadline:
                 break
-            await trio.sleep(ELECTION_PATIENCE_S / 4)
+            await trio.sleep(ELECTION_WAIT_S / 4)
         return found
 
-    async def _report(self, groups: list[int]) -> list[ReplicaStatus]:
+    async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
         held = self._messenger.raft.groups
         return [_status(held[group]) for group in groups if group in held]
 
-    def _shared_by(self, node: str) -> list[int]:
+    def _replicated_groups_on(self, node: str) -> list[int]:
         groups = self._registry().groups.values()
         return [group.id for group in groups if group.is_held_by(node) and len(group.holders) > 1]
 
     async def critical_groups(self, node: str) -> list[int]:
         """The replicated groups left without a quorum if `node` and all drained ones stopped."""
-        groups = self._shared_by(node)
+        groups = self._replicated_groups_on(node)
         leaders = await self.leaders(groups)
         nodes = self._registry().nodes
         staying = [name for name, each in nodes.items() if name != node and not each.is_draining]
@@ -113,7 +118,7 @@ class ClusterAdmin:
     # Replicas
 
     async def add_replica(self, group: int, node: str, votes: bool) -> None:
-        """It starts without a vote in any case, and gets one when it has caught up."""
+        """Add a replica. It starts as a non-voter, and if `votes`, is promoted once caught up."""
         leader = (await self.leaders([group])).get(group)
         if leader is None or not (votes or self._survives_removal(leader, node)):
             raise QuorumError([group])
@@ -126,11 +131,18 @@ class ClusterAdmin:
         await self._change(metadata.DeleteReplica(group, node, self._votes(leader, node)))
 
     async def move(self, group: int, nodes: list[str], voters: int) -> None:
-        """Old replicas go only once the new ones can do without them."""
+        """Move a group to `nodes`.
+
+        Old replicas are removed only after the new ones have caught up.
+        """
         await self._change(metadata.MoveGroup(group, nodes, voters))
 
     def _survives_removal(self, leader: ReplicaStatus | None, node: str) -> bool:
-        """A sole voter passes its vote on before it goes. Dead ones that are leaving go first."""
+        """Whether the group keeps a quorum without `node`.
+
+        A sole voter passes its vote on before it is removed. Dead voters that are already leaving
+        are removed first, so they do not count.
+        """
         if leader is None:
             return False
         record = self._registry().groups.get(leader.group)
@@ -157,12 +169,12 @@ class ClusterAdmin:
         await self._change(metadata.DrainNode(node, False))
 
     async def forget(self, node: str, force: bool = False) -> None:
-        groups = self._shared_by(node)
+        groups = self._replicated_groups_on(node)
         leaders = await self.leaders(groups)
         stuck = [g for g in groups if not self._survives_removal(leaders.get(g), node)]
         if stuck and (not force or METADATA_GROUP in stuck):
             raise QuorumError(stuck)
-        # One that only this node cannot reach is not dead, and its only copies need not be lost.
+        # A node that any leader can reach is alive, so its only copies can still be moved.
         seen = [name for leader in leaders.values() for name in leader.online]
         reachable = dict.fromkeys([self._messenger.name, *self._messenger.peers, *seen])
         await self._change(metadata.ForgetNode(node, list(reachable)))
@@ -182,35 +194,35 @@ class ClusterAdmin:
         """Start to even out these groups' leaders. Returns the new leader of each that moves."""
         leaders = await self.leaders(groups)
         serving = [name for name, node in self._registry().nodes.items() if node.is_in_service]
-        able = {
+        eligible = {
             group: [node for node in leader.voters if node in leader.online and node in serving]
             for group, leader in leaders.items()
         }
-        moves = balance({group: leader.node for group, leader in leaders.items()}, able)
+        moves = balance({group: leader.node for group, leader in leaders.items()}, eligible)
         await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
         return moves
 
-    async def _hand_over(self, moves: dict[int, str]) -> bool:
-        for group, heir in moves.items():
-            self._membership_controller.hand_over(group, heir)
+    async def _transfer_leaderships(self, moves: dict[int, str]) -> bool:
+        for group, successor in moves.items():
+            self._membership_controller.transfer_leadership(group, successor)
         self._membership_controller.reclaim_votes()
         return True
 
 
-def _status(group: Replica) -> ReplicaStatus:
-    core, log, leadership = group.core, group.log, group.leadership
+def _status(replica: Replica) -> ReplicaStatus:
+    core, log, leadership = replica.core, replica.log, replica.leadership
     online = (
         [core.node, *filter(leadership.is_responsive, leadership.followers)] if leadership else []
     )
     return ReplicaStatus(
-        group.id,
+        replica.id,
         core.node,
-        group.is_established,
+        replica.is_established,
         log.term,
         log.last_index,
         log.synced_index,
         core.commit_index,
-        group.state.index,
+        replica.state.index,
         log.snapshot_index,
         list(core.config.voters),
         list(core.config.non_voters),

@@ -1,4 +1,4 @@
-"""A small value that every node keeps its peers told of. It is forgotten with their link."""
+"""Shares a small value of each node with all of its peers."""
 
 from typing import Generic, TypeVar
 
@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class PeerBroadcast(Generic[T]):
+    """Sends this node's value to its peers, and keeps theirs while their links are up."""
+
     def __init__(self, messenger: PeerMessenger, signal: Signal[T]) -> None:
         self.by_node: dict[str, T] = {}  # This node's own too.
         self._messenger, self._signal = messenger, signal

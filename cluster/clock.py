@@ -25,7 +25,8 @@ SAVE_EVERY_S = 60.0
 TOLERANCE_MS = 1000  # Clocks that are this close count as equal.
 SKEW_ALARM_MS = 5000
 SETTLE_S = 1.0  # A large step waits this long, in case one of the readings is out of date.
-TRUSTED_DOWNTIME_MS = 5 * 60_000  # The most that a restarted node believes of its own clock alone.
+# After a restart, a node's own clock may move the saved time forward by at most this much.
+TRUSTED_DOWNTIME_MS = 5 * 60_000
 
 
 class ClockReading(NamedTuple):
@@ -166,12 +167,12 @@ class AgreedClock:
         self._reading_wanted.set()
 
     async def _answer(self, _: bool) -> ClockReading:
-        """With the offset of the last review, so that every jump which peers see is announced."""
+        """Answer from the last review, so that peers never see a jump that was not announced."""
         offsets = ClockReading(self._own_offset_ms, self._offset_ms if self._is_confirmed else None)
         return offsets.shifted(_monotonic_ms())
 
     async def save_forever(self) -> None:
-        """So that a node which restarts without a majority has a time to start from."""
+        """Save the time regularly, for a node that restarts and finds no majority."""
         while True:
             if not (self._is_confirmed and self._storage.identity.others):
                 await trio.sleep(SETTLE_S)

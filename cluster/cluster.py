@@ -157,7 +157,7 @@ class Cluster(Generic[CatalogT]):
         self.admin = ClusterAdmin(messenger, self._members, self._upgrade, registry, change)
         self._marks = MarkExchange(messenger, storage, registry, lambda why: self.on_expelled(why))
         messenger.links.on_greeted = self._marks.compare
-        messenger.links.is_welcome = self._is_welcome
+        messenger.links.accepts_peer = self._accepts_peer
         JoinHandler(messenger, storage, self._current_registry, change)
         self._address_book = AddressBook(messenger, storage, options.peers, options.seed, log)
         founders = [] if options.seed or identity.others else list(options.peers)
@@ -171,14 +171,14 @@ class Cluster(Generic[CatalogT]):
     def move_messages_with(self, mover: MessageMover) -> None:
         self._unleased.mover = mover
 
-    # How this node presents itself
+    # What this node tells others about itself
 
     def _hello(self) -> Hello:
         identity, report = self.storage.identity, self._marks.report()
         cluster_id = identity.founding.cluster_id if identity.founding else 0
         return Hello(self.name, identity.node_id, self.storage.boot_id, cluster_id, report)
 
-    def _is_welcome(self, hello: Hello) -> bool:
+    def _accepts_peer(self, hello: Hello) -> bool:
         is_forgotten = hello.node_id in self.metadata.registry.state.forgotten
         return not is_forgotten and self._marks.may_link(hello)
 
@@ -189,7 +189,7 @@ class Cluster(Generic[CatalogT]):
             self.name, node_id, *options.address, options.zone, options.role, version, free_bytes
         )
 
-    def _application(self) -> metadata.NodeStarted:
+    def _join_request(self) -> metadata.NodeStarted:
         identity, version = self.storage.identity, self._upgrade.supported_version
         return metadata.NodeStarted(
             self._own_record(), identity.loss, version, not identity.is_new, self.storage.boot_id
@@ -210,7 +210,7 @@ class Cluster(Generic[CatalogT]):
         """
         nursery = self._nursery
         await self._start_tasks(listener)
-        founding = self.storage.identity.founding or await self._enter()
+        founding = self.storage.identity.founding or await self._found_or_join()
         self._start_replicas()
         self.metadata.submit(metadata.FoundCluster(founding.nodes))
         self.metadata.submit(bootstrap)
@@ -243,14 +243,14 @@ class Cluster(Generic[CatalogT]):
         nursery.start_soon(self.clock.save_forever)
 
     def _start_replicas(self) -> None:
-        """A queue's leader needs the catalog, so those replicas stand for election only later."""
+        """Start the stored replicas. Queues may not campaign yet, as leaders need the catalog."""
         for log in list(self.storage.store.logs.values()):
             self.raft.start(log, may_campaign=log.group == METADATA_GROUP)
         if replica := self.raft.groups.get(METADATA_GROUP):
             label = msgpack.decode(replica.log.label, type=_MetadataLabel)
             replica.core.restore_commit_index(label.applied_index)
 
-    async def _enter(self) -> FoundingRecord:
+    async def _found_or_join(self) -> FoundingRecord:
         storage = self.storage
         founding = await self._founder.find_cluster(self._random, self._log)
         self._reconciler.create(found_metadata_group(founding.nodes), storage.identity.node_id)
@@ -263,7 +263,7 @@ class Cluster(Generic[CatalogT]):
 
     async def _register(self, done: trio.Event) -> None:
         try:
-            await self.metadata.register(self._application())
+            await self.metadata.register(self._join_request())
         except RefusedError as refusal:
             self.on_expelled(str(refusal))
             return
@@ -278,9 +278,9 @@ class Cluster(Generic[CatalogT]):
         await self._report_disk_forever()
 
     async def _register_again(self) -> None:
-        application, own = self._application(), self.health.own_record
-        application.node.is_draining = bool(own and own.is_draining)
-        await self.metadata.change(application)
+        request, own = self._join_request(), self.health.own_record
+        request.node.is_draining = bool(own and own.is_draining)
+        await self.metadata.change(request)
 
     def _begin_serving(self) -> None:
         self.metadata.has_joined = True
@@ -292,7 +292,7 @@ class Cluster(Generic[CatalogT]):
         while True:
             if not self._partitions.has_leader:
                 try:
-                    accepted = await self._address_book.apply(self._application())
+                    accepted = await self._address_book.ask_to_join(self._join_request())
                 except RefusedError as refusal:
                     self.on_expelled(str(refusal))
                     return
@@ -315,7 +315,7 @@ class Cluster(Generic[CatalogT]):
                     await self.metadata.change(metadata.ReportDisk(self.name, free_bytes))
 
     async def leave(self) -> None:
-        """Pass on every leadership that another node can take, and let last requests land."""
+        """Transfer every leadership that another node can take, and wait for open requests."""
         if not self.health.is_disk_hung:
             await self._marks.store()
         clients, leader_of = self.raft.leader_router.clients, self.groups.leader_of
@@ -324,7 +324,7 @@ class Cluster(Generic[CatalogT]):
                 self.raft.allow_campaigns(False)
                 is_busy = any(each.is_busy and leader_of(each.group) for each in clients.values())
                 if (
-                    not sum(map(self.raft.hand_over, list(self.raft.groups.values())))
+                    not sum(map(self.raft.transfer_leadership, list(self.raft.groups.values())))
                     and not is_busy
                 ):
                     return
@@ -365,7 +365,7 @@ class Cluster(Generic[CatalogT]):
         registry = self._reconciled_registry = view.registry
         self._address_book.follow(registry.nodes.values())
         for hello in self.messenger.peers.values():
-            if not self._is_welcome(hello):
+            if not self._accepts_peer(hello):
                 self.messenger.links.disconnect(hello.name)
         changed, registry.changed_groups = registry.changed_groups, {}
         for group in self._reconciler.known_groups(registry) if everything else changed:

@@ -1,6 +1,6 @@
 """Finds the peers that reach every node which this one does, and more.
 
-A node works with a group through a link to its leader, so in a partial cut those should lead.
+A node needs a link to a group's leader, so in a partial partition those peers should lead.
 """
 
 import trio
@@ -16,6 +16,8 @@ STEADY_LINKS = Signal("steady-links", list[str])
 
 
 class ConnectivityMonitor:
+    """Exchanges lists of stable links with the peers, to find better connected nodes."""
+
     def __init__(self, messenger: PeerMessenger) -> None:
         self._messenger = messenger
         self._links = PeerBroadcast(messenger, STEADY_LINKS)
@@ -23,14 +25,17 @@ class ConnectivityMonitor:
         messenger.on_peer_change.append(self._on_peer_change)
 
     def steady_s(self, node: str) -> float:
-        """For how long the link to `node` has been as it is now."""
+        """For how long the link to `node` has stayed up, or stayed down."""
         return trio.current_time() - self._changed_at.get(node, 0)
 
     def announce(self) -> None:
-        """Called regularly, once this node is fit to lead."""
+        """Tell the peers which links are stable.
+
+        Called regularly, once this node is fit to lead.
+        """
         self._links.post([n for n in self._messenger.peers if self.steady_s(n) >= STEADY_S])
 
-    def find(self) -> list[str]:
+    def better_connected_peers(self) -> list[str]:
         raft = self._messenger.raft
         near = {raft.node, *self._messenger.peers}
         return [

@@ -22,7 +22,7 @@ class DiskMonitor:
         self._waited_s = 0.0
 
     def check(self, elapsed_s: float) -> None:
-        """The caller counts a freeze of the whole process as one tick, so that is no hang."""
+        """Look for a hang. A freeze of the whole process counts as one tick, so it is not one."""
         ticket = self._store.awaited_ticket
         is_stalled = ticket is not None and ticket == self._awaited_ticket
         self._awaited_ticket = ticket
@@ -37,8 +37,8 @@ class DiskMonitor:
             self._update_replicas()
 
     def _update_replicas(self) -> None:
-        for group in self._raft.groups.values():
-            if group.id in self._store.logs and group.core.is_suspended != self.is_hung:
+        for replica in self._raft.groups.values():
+            if replica.id in self._store.logs and replica.core.is_suspended != self.is_hung:
                 # The clients here are served by other replicas, but still need the metadata.
-                group.suspend(self.is_hung, keeps_following=group.id == METADATA_GROUP)
-                self._raft.touch(group)
+                replica.suspend(self.is_hung, keeps_following=replica.id == METADATA_GROUP)
+                self._raft.touch(replica)

@@ -15,7 +15,10 @@ REMINDER_S = 10
 
 
 class FoundingStatus(Struct):
-    """Told to each peer when a link comes up, and again when it changes."""
+    """Tells a peer which cluster this node is in, or with whom it expects to found one.
+
+    It is sent when a link comes up, and again when it changes.
+    """
 
     node: NodeRecord
     peers: list[str]
@@ -26,6 +29,8 @@ FOUNDING_STATUS = Signal("standing", FoundingStatus)
 
 
 class ClusterFounder:
+    """Founds a cluster once all configured peers agree, or learns of one that exists."""
+
     def __init__(
         self,
         node: NodeRecord,
@@ -35,38 +40,38 @@ class ClusterFounder:
     ) -> None:
         """With no `peers`, it never founds a cluster and only waits to hear of one."""
         self._own = FoundingStatus(node, sorted(peers), founding)
-        self._told: FoundingRecord | None = None
+        self._admitted_to: FoundingRecord | None = None
         self._messenger = messenger
-        self._heard: dict[str, FoundingStatus] = {}
-        self._news = trio.lowlevel.ParkingLot()
-        messenger.listen(FOUNDING_STATUS, self._on_standing)
+        self._peer_statuses: dict[str, FoundingStatus] = {}
+        self._changed = trio.lowlevel.ParkingLot()
+        messenger.listen(FOUNDING_STATUS, self._on_status)
         messenger.on_peer_change.append(self._on_peer_change)
 
     def _on_peer_change(self, name: str) -> None:
-        self._heard.pop(name, None)
+        self._peer_statuses.pop(name, None)
         self._messenger.tell(name, FOUNDING_STATUS, self._own)
 
-    def _on_standing(self, sender: str, standing: FoundingStatus) -> None:
-        self._heard[sender] = standing
-        self._news.unpark_all()
-        self._part_from_strangers()
+    def _on_status(self, sender: str, status: FoundingStatus) -> None:
+        self._peer_statuses[sender] = status
+        self._changed.unpark_all()
+        self._disconnect_other_clusters()
 
-    def _part_from_strangers(self) -> None:
-        """A link may have come up before either end belonged to a cluster."""
+    def _disconnect_other_clusters(self) -> None:
+        """Drop links to other clusters, which can form before either end has joined one."""
         ours = self._own.founding
-        for name, standing in self._heard.items():
-            if ours and standing.founding and standing.founding.cluster_id != ours.cluster_id:
+        for name, status in self._peer_statuses.items():
+            if ours and status.founding and status.founding.cluster_id != ours.cluster_id:
                 self._messenger.links.disconnect(name)
 
     def on_admitted(self, founding: FoundingRecord) -> None:
-        self._told = founding
-        self._news.unpark_all()
+        self._admitted_to = founding
+        self._changed.unpark_all()
 
     async def find_cluster(self, random: Random, log: FilteringBoundLogger) -> FoundingRecord:
-        """The caller stores the result, and then calls `announce`."""
+        """Wait until a cluster is found or founded. The caller stores it and calls `announce`."""
         while not (founding := self._decide(random)):
             with trio.move_on_after(REMINDER_S) as wait:
-                await self._news.park()
+                await self._changed.park()
             if wait.cancelled_caught and self._own.peers:
                 log.warning(
                     "a cluster is founded only when all of --peers answer with the same list",
@@ -77,23 +82,26 @@ class ClusterFounder:
     def announce(self, founding: FoundingRecord) -> None:
         self._own.founding = founding
         self._messenger.tell_all(FOUNDING_STATUS, self._own)
-        self._part_from_strangers()
+        self._disconnect_other_clusters()
 
     def _missing(self) -> list[str]:
         own = self._own
-        agreeing = [own.node.name, *(n for n, s in self._heard.items() if s.peers == own.peers)]
+        agreeing = [
+            own.node.name,
+            *(n for n, s in self._peer_statuses.items() if s.peers == own.peers),
+        ]
         return [name for name in own.peers if name not in agreeing]
 
     def _decide(self, random: Random) -> FoundingRecord | None:
-        """Only the first of the peers founds, so that there cannot be two foundings."""
-        if self._told:
-            return self._told
-        for standing in self._heard.values():
-            if standing.founding:
-                return standing.founding
+        """Only the peer whose name sorts first founds, so that two clusters cannot arise."""
+        if self._admitted_to:
+            return self._admitted_to
+        for status in self._peer_statuses.values():
+            if status.founding:
+                return status.founding
         own = self._own
         if own.peers[:1] != [own.node.name] or self._missing():
             return None
         return FoundingRecord(
-            new_id(random), [own.node, *(self._heard[n].node for n in own.peers[1:])]
+            new_id(random), [own.node, *(self._peer_statuses[n].node for n in own.peers[1:])]
         )

@@ -18,7 +18,7 @@ from raft.replica import Replica
 
 
 class LeaderTasks(Protocol):
-    """Does for one type of group what needs a timer or a client, which a state machine lacks."""
+    """Runs one type of group's work that needs a timer or a client, on the leader's node."""
 
     machine_type: MachineType
 
@@ -70,7 +70,7 @@ class RaftGroups:
     # Availability
 
     def outage(self, group: int, subject: object) -> str | None:
-        """Why there is no point in waiting for the group, if so. The text calls it `subject`."""
+        """Explain why the group is unavailable, calling it `subject`. None if waiting may help."""
         record = self._metadata.registry.groups.get(group)
         if record and record.lost:
             return f"{subject} has lost its only copy; delete it to start over: {record.lost}"
@@ -104,11 +104,11 @@ class RaftGroups:
     # Local replicas
 
     def wake(self, replica: Replica) -> None:
-        """Have it act, in this turn, on what has been proposed to it."""
+        """Make the replica act, in this turn, on what has been proposed to it."""
         self._raft.touch(replica)
 
     def fail(self, replica: Replica, error: Exception) -> None:
-        """Stop it. If the error is damage, it is rebuilt from its peers."""
+        """Stop the replica. If the error is damage, the replica is rebuilt from its peers."""
         self._raft.fail(replica, error)
 
     def is_receiving_snapshot(self, group: int) -> bool:

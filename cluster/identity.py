@@ -13,17 +13,22 @@ RECORD_NAME = "identity"
 
 
 class FoundingRecord(Struct, frozen=True):
-    """How a cluster began. It lists ids, so a founder that hears of it late is still one."""
+    """Records a cluster's id and its founders.
+
+    It lists their node ids, so that a founder which learns of it late still recognizes itself.
+    """
 
     cluster_id: int
     nodes: list[NodeRecord]
 
 
 class NodeIdentity(Struct, frozen=True):
+    """Records who this node is, which cluster it is in, and where the other members are."""
+
     name: str
-    node_id: int  # Changes when the node loses its data, so that nobody relies on its old word.
+    node_id: int  # It changes when the node loses its data, so that its old votes do not count.
     founding: FoundingRecord | None = None
-    loss: str = ""  # What became of the data that it held under the id before.
+    loss: str = ""  # Why the data of its previous node id was lost.
     others: dict[str, Address] = {}  # The other members, to be dialled before the log is read.
     is_recovering: bool = False  # `leveret recover` has begun and not finished.
     is_new: bool = False  # The cluster has not registered this id yet.
@@ -40,7 +45,7 @@ def save_identity(directory: DataDirectory, identity: NodeIdentity) -> NodeIdent
 
 
 def load_identity(directory: DataDirectory, name: str, random: Random) -> NodeIdentity:
-    """A new node's id is stored before anyone can hear of it."""
+    """Read the identity, or create one. A new id is stored before any peer can learn it."""
     record = directory.read_record(RECORD_NAME)
     if record is None:
         return save_identity(directory, NodeIdentity(name, new_id(random), is_new=True))

@@ -1,6 +1,6 @@
-"""How a node that nobody dials gets in: it visits a member, and tells where it can be reached.
+"""Joining: a node that nobody dials calls a member, and says where it can be reached.
 
-A new node does so, and so does one that has moved, or that has lost touch and may be forgotten.
+A new node does this. So does one that has moved, or that has no leader and may be forgotten.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -17,28 +17,34 @@ from cluster.network import Address
 from cluster.node_storage import NodeStorage
 from cluster.registry import NodeRecord, RefusedError, Registry
 
-VISITS_PER_WARNING = 10
+ATTEMPTS_PER_WARNING = 10
 
 
 class JoinAccepted(Struct, tag="Admitted"):
+    """Admits a node, and tells it the cluster's founding record and members."""
+
     founding: FoundingRecord
     nodes: list[NodeRecord]
 
 
 class JoinRefused(Struct, tag="Refused"):
+    """Tells a node why it may not join."""
+
     reason: str
 
 
 class JoinDeferred(Struct, tag="NotNow"):
-    """The visited node cannot speak for a cluster at present."""
+    """Tells a node to try again, because the asked node has no current metadata."""
 
 
 class _Answer(Struct):
+    """Wraps the answer to a join request for encoding."""
+
     verdict: JoinAccepted | JoinRefused | JoinDeferred
 
 
 class JoinHandler:
-    """The member's half."""
+    """Answers a node's request to join the cluster."""
 
     def __init__(
         self,
@@ -49,7 +55,7 @@ class JoinHandler:
     ) -> None:
         self._messenger, self._storage = messenger, storage
         self._current_registry, self._change = current_registry, change
-        messenger.links.answer_visit = self._answer
+        messenger.links.answer_call = self._answer
 
     async def _answer(self, request: bytes) -> bytes:
         try:
@@ -58,41 +64,42 @@ class JoinHandler:
             answer = _Answer(JoinRefused(str(refusal)))
         return msgpack.encode(answer)
 
-    async def _admit(self, application: metadata.NodeStarted) -> JoinAccepted | JoinDeferred:
-        node, founding = application.node, self._storage.identity.founding
+    async def _admit(self, join_request: metadata.NodeStarted) -> JoinAccepted | JoinDeferred:
+        node, founding = join_request.node, self._storage.identity.founding
         registry = self._current_registry()
         if registry is None or founding is None:
             return JoinDeferred()
         node_changes.check_admissible(
-            registry, node, application.supported_version, application.was_member
+            registry, node, join_request.supported_version, join_request.was_member
         )
         known, linked = registry.nodes.get(node.name), self._messenger.peers.get(node.name)
         if known and linked and known.node_id == linked.node_id:
             # The first release sends no boot id.
-            is_other = linked.node_id != node.node_id or application.boot_id not in (
-                0,
-                linked.boot_id,
-            )
+            is_other_boot = join_request.boot_id not in (0, linked.boot_id)
+            is_other = linked.node_id != node.node_id or is_other_boot
             if is_other and await self._is_running(node.name):
                 raise RefusedError(f"a running node is already named {node.name}; change --name")
-        if known is None or _whereabouts(known) != _whereabouts(node):
-            await self._change(application)
+        if known is None or _id_and_address(known) != _id_and_address(node):
+            await self._change(join_request)
         return JoinAccepted(founding, list(registry.nodes.values()))
 
     async def _is_running(self, node: str) -> bool:
-        """A link alone proves nothing: it outlives a machine that lost power by a second."""
+        """Call the node, because a link stays up for a second after its peer has lost power."""
         try:
             return await self._messenger.call(node, AWAIT_APPLIED, 0)
         except ConnectionError:
             return False
 
 
-def _whereabouts(node: NodeRecord) -> tuple[int, str, int]:
+def _id_and_address(node: NodeRecord) -> tuple[int, str, int]:
     return node.node_id, node.host, node.port
 
 
 class AddressBook:
-    """Where the other nodes are. It is stored, since the log cannot be trusted without them."""
+    """Keeps the other nodes' addresses for dialling, and sends them join requests.
+
+    The addresses are stored outside the log, which cannot be trusted until the peers are reached.
+    """
 
     def __init__(
         self,
@@ -104,8 +111,8 @@ class AddressBook:
     ) -> None:
         self._links, self._storage, self._seed, self._log = messenger.links, storage, seed, log
         self._name = storage.identity.name
-        self._visits = 0
-        # Until the cluster has spoken, the flags win: all nodes may have moved at once.
+        self._attempts = 0
+        # The flags win until the registry is current, because all nodes may have moved at once.
         self._dial({**storage.identity.others, **peers})
 
     def _dial(self, addresses: Mapping[str, Address]) -> None:
@@ -118,15 +125,15 @@ class AddressBook:
         if others != self._addresses:
             self._dial(others)
 
-    async def apply(self, application: metadata.NodeStarted) -> JoinAccepted | None:
-        """Visit the next known address. Raises RefusedError if the cluster will not have us."""
+    async def ask_to_join(self, join_request: metadata.NodeStarted) -> JoinAccepted | None:
+        """Send a join request to the next known address. Raises RefusedError if it is refused."""
         addresses = [*filter(None, [self._seed]), *self._addresses.values()]
         if not addresses:
             return None
-        address = addresses[self._visits % len(addresses)]
-        self._visits += 1
+        address = addresses[self._attempts % len(addresses)]
+        self._attempts += 1
         try:
-            answer = await self._links.visit(address, msgpack.encode(application))
+            answer = await self._links.call_address(address, msgpack.encode(join_request))
             verdict = decode(answer, _Answer).verdict
         except (ConnectionError, MalformedMessage) as error:
             self._note_failure(address, str(error))
@@ -140,6 +147,6 @@ class AddressBook:
         return verdict
 
     def _note_failure(self, address: Address, cause: str) -> None:
-        is_first = self._visits % VISITS_PER_WARNING == 1
+        is_first = self._attempts % ATTEMPTS_PER_WARNING == 1
         if is_first and address == self._seed and not self._storage.identity.founding:
             self._log.warning("cannot join yet", through=str(address), cause=cause)

@@ -16,7 +16,7 @@ from cluster.messenger import PeerMessenger, Procedure
 from cluster.registry import METADATA_GROUP, Registry
 
 RENEW_S = 1.0
-LEASE_S = 3.0  # What is left before a renewal outlasts the replacement of a frozen leader.
+LEASE_S = 3.0  # Long enough to replace a frozen leader before a renewal is overdue.
 HOLD_S = 0.98 * LEASE_S  # The holder's clock may run slower than the others'.
 SPREAD_TIMEOUT_S = 2.0  # How long a change waits for a node that is reachable but behind.
 
@@ -56,7 +56,7 @@ class RoutingLease:
 
 
 class ChangeBarrier:
-    """Holds back the answer to a change until no node can confirm a message without it."""
+    """Delays the answer to a change until every node has applied it or lost its lease."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ChangeBarrier:
         self._messenger, self._registry = messenger, registry
         self._wait_applied, self._working_nodes = wait_applied, working_nodes
         self._passed_index = 0
-        messenger.serve(AWAIT_LEASES, self._outwait_leases)
+        messenger.serve(AWAIT_LEASES, self._wait_for_leases)
 
     async def reach_nodes(self, index: int) -> list[str]:
         """Wait for the reachable nodes to apply `index`. Returns the members that have not."""
@@ -79,9 +79,10 @@ class ChangeBarrier:
         return [node for node in self._registry().nodes if node != own and node not in applied]
 
     async def wait(self, index: int, committed_by: float) -> None:
-        """`committed_by` is a time at which the entry at `index` was already committed.
+        """Wait until no node can hold a lease without the entry at `index`.
 
-        Any lease that lacks the entry was asked for before then, which bounds the wait.
+        The entry was already committed at the time `committed_by`. Any lease that lacks it was
+        requested before then, which bounds the wait.
         """
         if index <= self._passed_index or trio.current_time() >= committed_by + LEASE_S:
             await self._wait_applied(index)
@@ -98,14 +99,17 @@ class ChangeBarrier:
                 return await self._messenger.call(leader.node, AWAIT_LEASES, unconfirmed)
         return False
 
-    async def _outwait_leases(self, unconfirmed: NodesBehind) -> bool:
-        """Only the leader knows when each node last asked, so a node long dead delays nothing."""
+    async def _wait_for_leases(self, unconfirmed: NodesBehind) -> bool:
+        """On the leader, wait until each node has applied the entry or its lease has expired.
+
+        Only the leader knows when each node last renewed, so that a long-dead node delays nothing.
+        """
         await self._wait_applied(unconfirmed.index)
-        group = self._messenger.raft.groups.get(METADATA_GROUP)
-        if group is None or group.leadership is None:
+        replica = self._messenger.raft.groups.get(METADATA_GROUP)
+        if replica is None or replica.leadership is None:
             return False
 
-        async def outwait(node: str, expires_at: float) -> None:
+        async def wait_for_node(node: str, expires_at: float) -> None:
             with trio.move_on_at(expires_at):
                 try:
                     await self._messenger.call(node, AWAIT_APPLIED, unconfirmed.index)
@@ -114,5 +118,5 @@ class ChangeBarrier:
 
         async with trio.open_nursery() as nursery:
             for node in unconfirmed.nodes:
-                nursery.start_soon(outwait, node, group.last_read_at(node) + LEASE_S)
+                nursery.start_soon(wait_for_node, node, replica.last_read_at(node) + LEASE_S)
         return True

@@ -30,11 +30,11 @@ class LossDetector:
         self._messenger, self._registry, self._catch_up = messenger, registry, catch_up
         self._leader_router = messenger.raft.leader_router
         self._metadata = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
-        self._damage: dict[int, str] = {}  # By group: the latest that any node has found.
+        self._damage: dict[int, str] = {}  # By group, the latest damage that any node has found.
         messenger.listen(DAMAGE_FOUND, lambda sender, found: self._damage.update([found]))
 
     def note_damage(self, group: int, cause: str) -> None:
-        """So that whichever node reports the loss can name the file."""
+        """Tell all nodes of the damage, so that whichever reports the loss can name the file."""
         self._damage[group] = cause
         self._messenger.tell_all(DAMAGE_FOUND, (group, cause))
 
@@ -47,12 +47,12 @@ class LossDetector:
             if (
                 leader
                 and leader.node == self._leader_router.node
-                and (suspects := self._suspects())
+                and (leaderless := self._leaderless_groups())
             ):
                 with trio.move_on_after(SWEEP_S + 2 * ASK_TIMEOUT_S):
-                    await self._sweep(suspects)
+                    await self._report_lost(leaderless)
 
-    def _suspects(self) -> list[int]:
+    def _leaderless_groups(self) -> list[int]:
         registry, linked = self._registry(), (self._leader_router.node, *self._messenger.peers)
         return [
             group.id
@@ -65,9 +65,9 @@ class LossDetector:
     def _holders(self, group: GroupRecord) -> list[str]:
         return sorted(node for node in group.holders if node in self._registry().nodes)
 
-    async def _sweep(self, suspects: list[int]) -> None:
+    async def _report_lost(self, leaderless: list[int]) -> None:
         # A vote may pass between two nodes' answers. Equal answers to a second round rule that out.
-        first, second = await self._find_voteless(suspects), await self._find_voteless(suspects)
+        first, second = await self._find_voteless(leaderless), await self._find_voteless(leaderless)
         for group, replicas in second.items():
             if first.get(group) == replicas:
                 cause = self._damage.get(group, "no node has a complete copy of it any more")

@@ -48,9 +48,9 @@ class MarkExchange:
         return msgpack.encode(report)
 
     def compare(self, hello: Hello) -> None:
-        """Stop this node if the peer has a mark that its disk does not reach.
+        """Stop this node if the peer remembers writes that are missing from this disk.
 
-        That peer was out of reach when this node started, or the start would have shown it.
+        The startup check missed this only if that peer was unreachable at the time.
         """
         report = report_in(hello)
         mark = report and report.mark_ahead_of(self._stored.history)
@@ -72,7 +72,7 @@ class MarkExchange:
     async def run(self) -> None:
         while True:
             await self.store()
-            # A mark that names a boot which this disk could forget would make it look restored.
+            # This boot is stored first. If a crash lost it, its mark would look like a restore.
             if self._is_boot_stored:
                 self._send_own_mark()
             await trio.sleep(EXCHANGE_S)

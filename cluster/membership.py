@@ -1,7 +1,8 @@
-"""The next single step from a group's present members towards those that the registry wants.
+"""Chooses the next membership change, such as promoting a non-voter or demoting a voter.
 
-A vote changes hands in two steps: the new voter is promoted, and then the least valuable one is
-demoted. The second follows from the configuration alone, so a new leader finishes the swap.
+Each step moves a group towards the members that the registry wants. A vote moves in two steps: the
+new voter is promoted, and then the least valuable one is demoted. The second follows from the
+configuration alone, so a new leader finishes the swap.
 """
 
 from collections import Counter
@@ -27,19 +28,22 @@ class MemberStatus(NamedTuple):
 
 
 class MembershipView(NamedTuple):
+    """Holds what a leader knows when it chooses a change: actual and wanted members."""
+
     config: Configuration
     wanted: GroupRecord
     members: Mapping[str, MemberStatus]
     leader: str
-    reclaims_votes: bool = False  # From replicas that got theirs only in an outage.
+    # Whether to demote replicas that were promoted only for an outage.
+    reclaims_votes: bool = False
 
     @property
     def voters(self) -> list[str]:
-        """Those that are staying."""
+        """The voters that the registry wants to keep as members."""
         return [node for node in self.config.voters if node in self.wanted.nodes]
 
     @property
-    def standbys(self) -> list[str]:
+    def staying_non_voters(self) -> list[str]:
         return [node for node in self.config.non_voters if node in self.wanted.nodes]
 
     def is_meant_to_vote(self, node: str) -> bool:
@@ -52,25 +56,33 @@ class MembershipView(NamedTuple):
         return self.config.with_voter(node, self.members[node].incarnation)
 
 
-def next_configuration(now: MembershipView) -> Configuration | None:
-    """None when there is nothing to do, or nothing that can safely be done yet.
+def next_configuration(view: MembershipView) -> Configuration | None:
+    """Return the next configuration, or None if no change is both needed and safe.
 
-    A step that takes the leader's own vote means that it should hand over first.
+    If the result takes away the leader's own vote, the leader should transfer leadership first.
     """
-    revision = now.wanted.revision
-    if revision < now.config.revision:  # It could bring back replicas that are being deleted.
+    revision = view.wanted.revision
+    if revision < view.config.revision:  # It could bring back replicas that are being deleted.
         return None
-    for step in (_unseat_replaced, _admit, _promote, _dismiss, _demote, _stand_in, _respread):
-        changed = step(now)
-        if changed and _has_working_quorum(changed, now.members):
+    for step in (
+        _demote_wiped_voter,
+        _add_non_voter,
+        _promote,
+        _remove_member,
+        _demote,
+        _replace_failed_voter,
+        _spread_over_zones,
+    ):
+        changed = step(view)
+        if changed and _has_working_quorum(changed, view.members):
             return replace(changed, revision=revision)
-    return replace(now.config, revision=revision) if revision > now.config.revision else None
+    return replace(view.config, revision=revision) if revision > view.config.revision else None
 
 
-def released(now: MembershipView) -> list[str]:
+def released(view: MembershipView) -> list[str]:
     """The nodes that may delete their replica, given that `now.config` is committed."""
-    is_current = now.config.revision == now.wanted.revision
-    return [node for node in now.wanted.leaving if is_current and node not in now.members]
+    is_current = view.config.revision == view.wanted.revision
+    return [node for node in view.wanted.leaving if is_current and node not in view.members]
 
 
 def _has_working_quorum(config: Configuration, members: Mapping[str, MemberStatus]) -> bool:
@@ -82,52 +94,59 @@ def _has_working_quorum(config: Configuration, members: Mapping[str, MemberStatu
     return len(working) >= config.quorum
 
 
-def _unseat_replaced(now: MembershipView) -> Configuration | None:
-    """A voter that lost its data starts again without a vote."""
-    config = now.config
-    replaced = (n for n in config.voters if not config.counts(n, now.members[n].incarnation))
+def _demote_wiped_voter(view: MembershipView) -> Configuration | None:
+    """Make a voter that has lost its data a non-voter."""
+    config = view.config
+    replaced = (n for n in config.voters if not config.counts(n, view.members[n].incarnation))
     return next(map(config.with_non_voter, replaced), None)
 
 
-def _admit(now: MembershipView) -> Configuration | None:
-    newcomers = (node for node in now.wanted.nodes if node not in now.members)
-    return next(map(now.config.with_non_voter, newcomers), None)
+def _add_non_voter(view: MembershipView) -> Configuration | None:
+    newcomers = (node for node in view.wanted.nodes if node not in view.members)
+    return next(map(view.config.with_non_voter, newcomers), None)
 
 
-def _promote(now: MembershipView) -> Configuration | None:
-    """Fill a vacancy. It is kept for a replica that is meant to vote, unless those are gone."""
-    if len(now.voters) >= now.wanted.voters:
+def _promote(view: MembershipView) -> Configuration | None:
+    """Promote a non-voter if voters are lacking.
+
+    Wait for one that is meant to vote, if any lives.
+    """
+    if len(view.voters) >= view.wanted.voters:
         return None
-    members, zones = now.members, now.zones(now.voters)
-    meant = [n for n in now.standbys if now.is_meant_to_vote(n) and not members[n].is_gone]
-    named = [node for node in meant if node in now.wanted.pinned]
-    ready = [node for node in named or meant or now.standbys if members[node].is_caught_up]
-    return now.promoted(min(ready, key=lambda n: zones[members[n].zone])) if ready else None
+    members, zones = view.members, view.zones(view.voters)
+    meant = [
+        n for n in view.staying_non_voters if view.is_meant_to_vote(n) and not members[n].is_gone
+    ]
+    named = [node for node in meant if node in view.wanted.pinned]
+    ready = [
+        node for node in named or meant or view.staying_non_voters if members[node].is_caught_up
+    ]
+    return view.promoted(min(ready, key=lambda n: zones[members[n].zone])) if ready else None
 
 
-def _dismiss(now: MembershipView) -> Configuration | None:
-    """A voter goes only once its replacement votes."""
-    is_staffed = len(now.voters) >= now.wanted.voters
+def _remove_member(view: MembershipView) -> Configuration | None:
+    """Remove an unwanted member. A voter is removed only once its replacement votes."""
+    has_enough_voters = len(view.voters) >= view.wanted.voters
     leaving = [
         node
-        for node in now.config.members
-        if node not in now.wanted.nodes and (is_staffed or node not in now.config.voters)
+        for node in view.config.members
+        if node not in view.wanted.nodes and (has_enough_voters or node not in view.config.voters)
     ]
-    leaving.sort(key=lambda node: (now.members[node].is_responsive, node == now.leader))
-    return next(map(now.config.without, leaving), None)
+    leaving.sort(key=lambda node: (view.members[node].is_responsive, node == view.leader))
+    return next(map(view.config.without, leaving), None)
 
 
-def _demote(now: MembershipView) -> Configuration | None:
-    if len(now.voters) <= now.wanted.voters:
+def _demote(view: MembershipView) -> Configuration | None:
+    if len(view.voters) <= view.wanted.voters:
         return None
-    return now.config.with_non_voter(_least_valuable(now, now.voters))
+    return view.config.with_non_voter(_least_valuable(view, view.voters))
 
 
-def _least_valuable(now: MembershipView, voters: Sequence[str]) -> str:
-    zones = now.zones(voters)
+def _least_valuable(view: MembershipView, voters: Sequence[str]) -> str:
+    zones = view.zones(voters)
 
     def value(node: str) -> tuple[int, ...]:
-        member, pin = now.members[node], now.wanted.pinned.get(node)
+        member, pin = view.members[node], view.wanted.pinned.get(node)
         return (
             not member.is_gone,
             pin is not False,
@@ -135,38 +154,40 @@ def _least_valuable(now: MembershipView, voters: Sequence[str]) -> str:
             pin is True,
             -zones[member.zone],
             member.may_vote,
-            node == now.leader,
+            node == view.leader,
         )
 
     return min(voters, key=value)
 
 
-def _stand_in(now: MembershipView) -> Configuration | None:
-    """A gone voter's place is taken from its own zone, or else from the emptiest."""
-    members = now.members
-    gone = [node for node in now.voters if members[node].is_gone]
-    ready = [node for node in now.standbys if members[node].is_caught_up]
-    if not gone or not ready or len(now.voters) > now.wanted.voters:
+def _replace_failed_voter(view: MembershipView) -> Configuration | None:
+    """Promote a non-voter to replace a failed voter, from its zone or the one with fewest votes."""
+    members = view.members
+    gone = [node for node in view.voters if members[node].is_gone]
+    ready = [node for node in view.staying_non_voters if members[node].is_caught_up]
+    if not gone or not ready or len(view.voters) > view.wanted.voters:
         return None
-    vacated, zones = now.zones(gone), now.zones([n for n in now.voters if n not in gone])
+    vacated, zones = view.zones(gone), view.zones([n for n in view.voters if n not in gone])
 
     def cost(node: str) -> tuple[bool, int, bool]:
         zone = members[node].zone
-        return zone not in vacated, zones[zone], not now.is_meant_to_vote(node)
+        return zone not in vacated, zones[zone], not view.is_meant_to_vote(node)
 
-    return now.promoted(min(ready, key=cost))
+    return view.promoted(min(ready, key=cost))
 
 
-def _respread(now: MembershipView) -> Configuration | None:
-    """Once all is well, begin a swap that leaves the votes in more zones."""
-    members, voters = now.members, now.voters
-    if len(voters) != now.wanted.voters or not all(members[n].is_responsive for n in voters):
+def _spread_over_zones(view: MembershipView) -> Configuration | None:
+    """When all voters respond, begin a swap that spreads the votes over more zones."""
+    members, voters = view.members, view.voters
+    if len(voters) != view.wanted.voters or not all(members[n].is_responsive for n in voters):
         return None
-    for node in now.standbys:
+    for node in view.staying_non_voters:
         member = members[node]
-        if member.is_caught_up and member.is_steady and now.is_meant_to_vote(node):
-            loser, zones = _least_valuable(now, [*voters, node]), now.zones([*voters, node])
-            gain = zones[members[loser].zone] - zones[member.zone]
-            if gain > 0 or (gain == 0 and now.reclaims_votes and not now.is_meant_to_vote(loser)):
-                return now.promoted(node)
+        if member.is_caught_up and member.is_steady and view.is_meant_to_vote(node):
+            demoted, zones = _least_valuable(view, [*voters, node]), view.zones([*voters, node])
+            gain = zones[members[demoted].zone] - zones[member.zone]
+            if gain > 0 or (
+                gain == 0 and view.reclaims_votes and not view.is_meant_to_vote(demoted)
+            ):
+                return view.promoted(node)
     return None

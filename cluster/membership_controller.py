@@ -14,13 +14,18 @@ from raft.leadership import TICK_S, Leadership
 from raft.multi_raft import MultiRaft
 from raft.replica import Replica
 
-STEP_S = 0.05  # Groups are looked at this long after they moved, and not at every entry.
+STEP_S = 0.05  # A group is checked this long after it advanced, and not at every entry.
 GROUPS_PER_TURN = 256
 STEADY_S = 10.0
 RECLAIM_S = 30.0
 
 
 class MembershipController:
+    """Changes the voters and non-voters of the groups that this node leads.
+
+    It also starts a leadership transfer when this node is drained or another is better connected.
+    """
+
     def __init__(
         self,
         raft: MultiRaft,
@@ -41,24 +46,24 @@ class MembershipController:
         self._sleeper = trio.lowlevel.ParkingLot()
         self._retiring: set[tuple[int, str]] = set()
         self._better_linked: list[str] = []
-        self._outlook: list[tuple[str, bool, bool, bool]] = []
+        self._node_states: list[tuple[str, bool, bool, bool]] = []
         self._reclaim_until = 0.0
 
-    def on_advanced(self, group: Replica) -> None:
-        if group.id not in self._due:
-            self._due[group.id] = None
+    def on_advanced(self, replica: Replica) -> None:
+        if replica.id not in self._due:
+            self._due[replica.id] = None
             self._sleeper.unpark()
 
     def review_nodes(self) -> None:
-        """An idle group has no timer, so wake all when a node's standing has changed."""
-        outlook = [
-            (name, self._is_overdue(name), self._is_steady(name), node.is_in_service)
+        """Check all led groups if any node's state has changed, since idle groups have no timer."""
+        node_states = [
+            (name, self._has_failed_too_long(name), self._is_steady(name), node.is_in_service)
             for name, node in self._registry().nodes.items()
         ]
         self._connectivity.announce()
-        better_linked = self._connectivity.find()
-        if (outlook, better_linked) != (self._outlook, self._better_linked):
-            self._outlook, self._better_linked = outlook, better_linked
+        better_linked = self._connectivity.better_connected_peers()
+        if (node_states, better_linked) != (self._node_states, self._better_linked):
+            self._node_states, self._better_linked = node_states, better_linked
             self._wake_all()
 
     def reclaim_votes(self) -> None:
@@ -66,11 +71,11 @@ class MembershipController:
         self._wake_all()
 
     def _wake_all(self) -> None:
-        for group in self._raft.groups.values():
-            if group.leadership:
-                self.on_advanced(group)
+        for replica in self._raft.groups.values():
+            if replica.leadership:
+                self.on_advanced(replica)
 
-    def _is_overdue(self, node: str) -> bool:
+    def _has_failed_too_long(self, node: str) -> bool:
         failed_s = max(self._raft.absent_s(node), self._alarms.raised_s(node, DISK_HUNG))
         return failed_s >= self._promote_after_s
 
@@ -84,39 +89,41 @@ class MembershipController:
             await trio.sleep(STEP_S)
             due, self._due = self._due, {}
             for count, group_id in enumerate(due, 1):
-                group, record = (
+                replica, record = (
                     self._raft.groups.get(group_id),
                     self._registry().groups.get(group_id),
                 )
-                if group and record and group.is_established and group.core.may_reconfigure:
-                    self._adjust_members(group, record)
+                if replica and record and replica.is_established and replica.core.may_reconfigure:
+                    self._adjust_members(replica, record)
                 if count % GROUPS_PER_TURN == 0:
                     await trio.lowlevel.checkpoint()
 
-    def _adjust_members(self, group: Replica, record: GroupRecord) -> None:
-        core, leadership = group.core, group.core.leadership
+    def _adjust_members(self, replica: Replica, record: GroupRecord) -> None:
+        core, leadership = replica.core, replica.core.leadership
         if leadership is None or (not leadership.followers and record.holders == [core.node]):
             return
-        members = self._members(group, leadership)
+        members = self._members(replica, leadership)
         reclaims_votes = trio.current_time() < self._reclaim_until
-        now = MembershipView(core.config, record, members, core.node, reclaims_votes)
-        config = next_configuration(now)
+        view = MembershipView(core.config, record, members, core.node, reclaims_votes)
+        config = next_configuration(view)
         if config is None:
-            for node in released(now):
+            for node in released(view):
                 self._retire(record, node)
             if not self._is_in_service(core.node):
-                self._step_aside(group, now, now.voters, may_settle=False)
+                self._transfer_to_one_of(replica, view, view.voters, allows_drained=False)
             elif self._better_linked:
-                self._step_aside(group, now, self._better_linked, may_settle=False)
+                self._transfer_to_one_of(replica, view, self._better_linked, allows_drained=False)
         elif core.node not in config.voters:
-            self._step_aside(group, now, now.voters, may_settle=True)
+            self._transfer_to_one_of(replica, view, view.voters, allows_drained=True)
         else:
             core.reconfigure(config)
-            self._raft.touch(group)
+            self._raft.touch(replica)
             voters, non_voters = list(config.voters), list(config.non_voters)
-            self._log.info("members changed", group=group.id, voters=voters, non_voters=non_voters)
+            self._log.info(
+                "members changed", group=replica.id, voters=voters, non_voters=non_voters
+            )
 
-    def _members(self, group: Replica, leadership: Leadership) -> dict[str, MemberStatus]:
+    def _members(self, replica: Replica, leadership: Leadership) -> dict[str, MemberStatus]:
         nodes = self._registry().nodes
 
         def member(name: str, incarnation: int) -> MemberStatus:
@@ -125,19 +132,21 @@ class MembershipController:
                 return MemberStatus(incarnation, "")
             return MemberStatus(incarnation, node.zone, may_vote=node.role == VOTER)
 
-        members = {leadership.node: member(leadership.node, group.log.incarnation)}
+        members = {leadership.node: member(leadership.node, replica.log.incarnation)}
         for name, progress in leadership.followers.items():
             is_responsive = leadership.is_responsive(name) and DISK_HUNG not in self._alarms.of(
                 name
             )
             is_current = progress.synced_index >= leadership.first_index
-            is_mute = not is_responsive and progress.silent_ticks * TICK_S >= self._promote_after_s
+            is_silent = (
+                not is_responsive and progress.silent_ticks * TICK_S >= self._promote_after_s
+            )
             members[name] = member(name, progress.incarnation)._replace(
                 is_responsive=is_responsive,
                 is_caught_up=is_responsive
                 and is_current
-                and leadership.is_streaming(name, group.core.commit_index),
-                is_gone=is_mute or self._is_overdue(name),
+                and leadership.is_streaming(name, replica.core.commit_index),
+                is_gone=is_silent or self._has_failed_too_long(name),
                 is_steady=self._is_steady(name),
             )
         return members
@@ -146,33 +155,39 @@ class MembershipController:
         node = self._registry().nodes.get(name)
         return node is not None and node.is_in_service
 
-    def _step_aside(
-        self, group: Replica, now: MembershipView, among: list[str], may_settle: bool
+    def _transfer_to_one_of(
+        self, replica: Replica, view: MembershipView, among: list[str], allows_drained: bool
     ) -> None:
-        """A drained node still stands for election, since it may have the only complete log."""
-        others = [node for node in now.voters if node != now.leader and node in among]
-        able = [node for node in others if now.members[node].is_caught_up]
-        heirs = [node for node in able if self._is_in_service(node)] or (able if may_settle else [])
-        if heirs:
-            self.hand_over(group.id, heirs[group.id % len(heirs)])
+        """Transfer leadership to a caught-up voter in `among`, preferring one that is in service.
 
-    def hand_over(self, group_id: int, heir: str) -> None:
-        group = self._raft.groups.get(group_id)
-        leadership = group.core.leadership if group else None
+        A drained node may need this, because it still campaigns in case it has the only complete
+        log.
+        """
+        others = [node for node in view.voters if node != view.leader and node in among]
+        caught_up = [node for node in others if view.members[node].is_caught_up]
+        successors = [node for node in caught_up if self._is_in_service(node)] or (
+            caught_up if allows_drained else []
+        )
+        if successors:
+            self.transfer_leadership(replica.id, successors[replica.id % len(successors)])
+
+    def transfer_leadership(self, group_id: int, successor: str) -> None:
+        replica = self._raft.groups.get(group_id)
+        leadership = replica.core.leadership if replica else None
         if (
-            group
+            replica
             and leadership
-            and heir in leadership.followers
-            and heir in group.core.config.voters
+            and successor in leadership.followers
+            and successor in replica.core.config.voters
         ):
-            leadership.hand_over(heir)
-            self._raft.touch(group)
+            leadership.transfer_leadership(successor)
+            self._raft.touch(replica)
 
     def _retire(self, record: GroupRecord, node: str) -> None:
         def on_result(_: object) -> None:
             self._retiring.discard(key)
-            if group := self._raft.groups.get(record.id):
-                self.on_advanced(group)
+            if replica := self._raft.groups.get(record.id):
+                self.on_advanced(replica)
 
         if (key := (record.id, node)) not in self._retiring:
             self._retiring.add(key)

@@ -22,7 +22,7 @@ Out = TypeVar("Out")
 
 @dataclass(frozen=True)
 class Procedure(Generic[In, Out]):
-    """Something that one node can ask of another. The types are msgspec's."""
+    """Names a remote call between nodes, with the msgspec types of its request and answer."""
 
     name: str
     request_type: type[In]
@@ -31,28 +31,36 @@ class Procedure(Generic[In, Out]):
 
 @dataclass(frozen=True)
 class Signal(Generic[In]):
-    """Something that one node can tell another, at most once and in order."""
+    """Names a one-way message between nodes, which arrives at most once and in order."""
 
     name: str
     type: type[In]
 
 
 class RaftBatch(Struct, array_like=True, tag=1, gc=False):
+    """Carries the Raft messages of all groups that one node has for another in one turn."""
+
     messages: list[Message]
 
 
 class _CallPacket(Struct, array_like=True, tag=2):
+    """Carries the request of a remote call."""
+
     number: int
     name: str
     request: bytes
 
 
 class _AnswerPacket(Struct, array_like=True, tag=3):
+    """Carries the answer to the call with the same number."""
+
     number: int
     answer: bytes | None  # None if the node cannot answer.
 
 
 class _SignalPacket(Struct, array_like=True, tag=4):
+    """Carries the value of a signal."""
+
     name: str
     value: bytes
 
@@ -78,13 +86,18 @@ def decode(data: bytes, kind: type[In]) -> In:
 
 
 class _PendingCall:
+    """A call of this node that waits for its answer."""
+
     def __init__(self) -> None:
         self.done = trio.Event()
         self.answer: bytes | None = None
 
 
 class PeerMessenger:
-    """The links' handler and the host's transport. Both are attached after they are built."""
+    """Sends and dispatches Raft batches, remote calls and signals over the links.
+
+    `links` and `raft` need the messenger when they are built, so they are set afterwards.
+    """
 
     links: Links
     raft: MultiRaft
@@ -213,7 +226,7 @@ class PeerMessenger:
         with suppress(OSError):  # The sender tries again.
             await self.raft.snapshot_transfers.serve(name, stream)
 
-    # For the host
+    # For MultiRaft
 
     def send_batch(self, node: str, messages: list[Message]) -> None:
         self.links.send(node, msgpack.encode(RaftBatch(messages)))

@@ -13,7 +13,7 @@ from storage.ranges import IndexRanges
 
 
 class Catalog(Protocol):
-    """What the groups are for. Deterministic, like the machine that it is part of."""
+    """The broker's part of the metadata, such as queues and users. It must be deterministic."""
 
     def apply(self, context: ApplyContext, registry: Registry, change: bytes) -> bytes: ...
     def dependents(self) -> Iterable[str]: ...
@@ -26,76 +26,100 @@ CatalogT = TypeVar("CatalogT", bound=Catalog)
 
 
 class FoundCluster(Struct, tag="Found"):
+    """Registers the founding nodes, unless the registry already has nodes."""
+
     nodes: list[NodeRecord]
 
 
 class NodeStarted(Struct, tag="NodeStarted"):
+    """Registers a node that has started, or that asks to join."""
+
     node: NodeRecord
     loss: str
     supported_version: int = 0  # Above `node.version` while the node holds an upgrade back.
-    was_member: bool = False  # Under this node id.
+    was_member: bool = False  # Whether the cluster has registered this node id before.
     boot_id: int = 0
 
 
 class ReportDisk(Struct, tag="ReportDisk"):
+    """Updates a node's free disk space, which placement uses."""
+
     node: str
     free_bytes: int
 
 
 class DrainNode(Struct, tag="DrainNode"):
+    """Starts or ends a node's maintenance mode."""
+
     node: str
     is_draining: bool
 
 
 class ForgetNode(Struct, tag="ForgetNode"):
-    """A node among `reachable` passes its replicas on first."""
+    """Removes a node from the cluster. If it is in `reachable`, its replicas move first."""
 
     node: str
     reachable: list[str]
 
 
 class ClusterRecovered(Struct, tag="Recovered"):
+    """Makes one survivor the whole cluster, after `leveret recover`."""
+
     survivor: NodeRecord
     held: list[int]
 
 
 class SetReplicaCounts(Struct, tag="AimGroup"):
+    """Sets how many voters and non-voters a group should have."""
+
     group: int
     goal: ReplicaCounts
     reachable: list[str]
 
 
 class MoveGroup(Struct, tag="MoveGroup"):
+    """Moves a group's replicas to the nodes that an operator named."""
+
     group: int
     nodes: list[str]
     voters: int
 
 
 class AddReplica(Struct, tag="AddReplica"):
+    """Adds a replica on one node, or changes whether it should vote."""
+
     group: int
     node: str
     votes: bool
-    voted: bool  # Only the group's own log knows, so whoever asks says.
+    voted: bool  # Whether it votes now. The registry does not know, so the sender says.
 
 
 class DeleteReplica(Struct, tag="DeleteReplica"):
+    """Starts to remove a group's replica from one node."""
+
     group: int
     node: str
     voted: bool
 
 
 class RetireReplica(Struct, tag="RetireReplica"):
+    """Reports that a node has left a group's configuration, so its replica may be deleted."""
+
     group: int
     node: str
     revision: int
 
 
 class MarkGroupLost(Struct, tag="LoseGroup"):
+    """Records that no complete copy of a group exists any more."""
+
     group: int
     reason: str
 
 
 class ChangeCatalog(Struct, tag="ChangeCatalog"):
+    """Carries an encoded change for the catalog."""
+
     change: bytes
 
 
@@ -107,24 +131,30 @@ Operation = NodeOperation | GroupOperation | ChangeCatalog
 
 
 class ChangeResult(Struct, tag="Outcome"):
+    """Answers an operation with its log index, and its result or the reason for refusal."""
+
     index: int
     result: bytes = b""
     refusal: str = ""
 
 
 class NodeAbandoned(Struct, tag="Revoked"):
-    """News for a node that was away too long: what would end with it has been deleted."""
+    """Tells a node that it was away too long, and its non-durable queues were deleted."""
 
 
 CODEC = MachineCodec(Operation, ChangeResult | NodeAbandoned)
 
 
 class _State(Struct):
+    """The content of a metadata snapshot."""
+
     registry: RegistryState
     catalog: bytes
 
 
 class MetadataMachine(Generic[CatalogT]):
+    """Applies the metadata group's operations to the registry and the catalog."""
+
     def __init__(self, catalog: CatalogT) -> None:
         self.registry = Registry()
         self.catalog = catalog
@@ -156,7 +186,7 @@ class MetadataMachine(Generic[CatalogT]):
             case DrainNode(name, is_draining):
                 registry.node(name).is_draining = is_draining
             case ForgetNode(name, reachable):
-                (node_changes.dismiss if name in reachable else node_changes.forget)(
+                (node_changes.begin_departure if name in reachable else node_changes.forget)(
                     registry, name, reachable
                 )
                 self.catalog.abandon(registry, name)

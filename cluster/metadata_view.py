@@ -21,7 +21,7 @@ class MetadataView(Generic[CatalogT]):
 
     def __init__(self, catalog: CatalogT, messenger: PeerMessenger, alarms: FaultAlarms) -> None:
         self.applied_index = 0
-        self.has_joined = False  # Whether the view is fit to serve from, if perhaps cut off.
+        self.has_joined = False  # Whether clients may be served from it, even if cut off.
         self.on_change: list[Callable[[], None]] = []
         self.on_group_changed: list[Callable[[int], None]] = []
         self.on_group_deleted: list[Callable[[int], None]] = []
@@ -31,7 +31,7 @@ class MetadataView(Generic[CatalogT]):
         self._machine = MetadataMachine(catalog)
         self._leader_router = messenger.raft.leader_router
         self._client = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
-        self._client.on_news = self._on_news
+        self._client.on_news = self._on_event
         self._barrier = ChangeBarrier(
             messenger, lambda: self.registry, self.wait_applied, alarms.working_nodes
         )
@@ -90,9 +90,12 @@ class MetadataView(Generic[CatalogT]):
 
     # For the node's own start, and its replica
 
-    async def register(self, application: metadata.NodeStarted) -> None:
-        """Return once the view has this entry, and all that was promised. Raises RefusedError."""
-        await self.wait_applied((await self._commit(application)).index)
+    async def register(self, request: metadata.NodeStarted) -> None:
+        """Register this node, and wait until the view is current. Raises RefusedError.
+
+        That includes every index that `_promise_applied` confirmed while the node was starting.
+        """
+        await self.wait_applied((await self._commit(request)).index)
         while self.applied_index < self._promised_index:
             await self.wait_applied(self._promised_index)
 
@@ -108,12 +111,16 @@ class MetadataView(Generic[CatalogT]):
         self._applied.unpark_all()
 
     async def _promise_applied(self, index: int) -> bool:
-        """A node that is still starting holds up no change: it catches up before it serves."""
+        """Confirm `index` once it is applied.
+
+        A starting node confirms at once, so that it delays no change. It catches up before it
+        serves.
+        """
         self._promised_index = max(self._promised_index, index)
         if self.has_joined:
             await self.wait_applied(index)
         return True
 
-    def _on_news(self, _: object) -> None:
+    def _on_event(self, _: object) -> None:
         for listener in self.on_abandoned:
             listener()

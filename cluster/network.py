@@ -1,4 +1,4 @@
-"""The network seam: all that a node knows of TCP, and its implementation on real sockets."""
+"""The interface to TCP, which the simulator replaces, and its implementation on real sockets."""
 
 import errno
 import socket
@@ -18,6 +18,8 @@ _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -62,6 +64,8 @@ class Socket(Protocol):
 
 
 class Listener(Protocol):
+    """A listening TCP socket."""
+
     @property
     def local_address(self) -> Address: ...
 
@@ -72,7 +76,10 @@ class Listener(Protocol):
 
 
 class Network(Protocol):
-    """Both methods raise OSError. Callers set the deadline of `connect`."""
+    """Opens listeners and connections.
+
+    Both methods raise OSError. Callers set the deadline of `connect`.
+    """
 
     async def listen(self, address: Address) -> Listener: ...
 
@@ -80,7 +87,10 @@ class Network(Protocol):
 
 
 class SocketWriter:
-    """Sends at once and keeps what the socket does not take. Its owner bounds `backlog_bytes`."""
+    """Writes to a socket without blocking, and queues what the socket does not take.
+
+    Its owner must keep `backlog_bytes` within a limit.
+    """
 
     def __init__(self, socket: Socket) -> None:
         self.backlog_bytes = 0
@@ -160,7 +170,7 @@ class SocketWriter:
 
 
 class LocalNetwork:
-    """The operating system's network. Connections leave from `bind_host` unless a wildcard."""
+    """Opens real sockets. Connections come from `bind_host`, unless that is a wildcard."""
 
     def __init__(self, bind_host: str) -> None:
         self._bind_host = bind_host
@@ -212,6 +222,8 @@ def _close(raw: socket.socket) -> None:
 
 
 class _LocalSocket:
+    """A TCP connection on a real, non-blocking socket."""
+
     def __init__(self, raw: socket.socket, remote: Any, scratch: memoryview) -> None:
         raw.setblocking(False)
         with suppress(OSError):  # Some systems refuse this once the peer has reset.
@@ -222,7 +234,7 @@ class _LocalSocket:
         self._scratch = scratch
 
     async def receive(self, max_bytes: int) -> bytes:
-        # Waiting first is the one yield, and spares the recv that would find nothing.
+        # Waiting first yields exactly once, and avoids a recv that would find nothing.
         while (descriptor := self._raw.fileno()) != -1:
             try:
                 await trio.lowlevel.wait_readable(descriptor)
@@ -253,6 +265,8 @@ class _LocalSocket:
 
 
 class _LocalListener:
+    """Accepts connections on a real socket, and waits when descriptors run out."""
+
     def __init__(self, raw: socket.socket, scratch: memoryview) -> None:
         raw.setblocking(False)
         self.local_address = Address(*raw.getsockname()[:2])
@@ -265,7 +279,7 @@ class _LocalListener:
             try:
                 raw, remote = self._raw.accept()
                 return _LocalSocket(raw, remote, self._scratch)
-            except OSError as error:  # Any other error belongs to one stillborn connection.
+            except OSError as error:  # Other errors concern only the one failed connection.
                 if error.errno in _OUT_OF_RESOURCES:
                     await trio.sleep(_ACCEPT_RETRY_S)
         raise trio.ClosedResourceError("the listener is closed")

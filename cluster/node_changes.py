@@ -1,4 +1,4 @@
-"""What becomes of the registry as nodes come and go. Part of the metadata machine."""
+"""Updates the registry as nodes join and leave. This is part of the metadata's state machine."""
 
 from collections.abc import Collection, Sequence
 
@@ -51,7 +51,7 @@ def register(
     supported_version: int = 0,
     was_member: bool = False,
 ) -> None:
-    """A node has started or asks to join. That ends a drain, as it does in RabbitMQ."""
+    """Record a node that has started or asks to join. That ends a drain, as in RabbitMQ."""
     check_admissible(registry, node, supported_version, was_member)
     known = registry.nodes.get(node.name)
     registry.nodes[node.name] = node
@@ -66,7 +66,7 @@ def register(
     _agree_on_version(registry)
 
 
-def dismiss(registry: Registry, name: str, reachable: Collection[str]) -> None:
+def begin_departure(registry: Registry, name: str, reachable: Collection[str]) -> None:
     """Move every replica off a running node. `forget_departed` forgets it afterwards."""
     _check_not_last(registry, name)
     registry.nodes[name].is_departing = True
@@ -75,7 +75,7 @@ def dismiss(registry: Registry, name: str, reachable: Collection[str]) -> None:
 
 
 def forget_departed(registry: Registry) -> None:
-    """Forget the departing nodes that every group has let go."""
+    """Forget the departing nodes that no longer hold any replica."""
     for name in [name for name, node in registry.nodes.items() if node.is_departing]:
         if not registry.holds_data(name):
             registry.replan(group := registry.groups[METADATA_GROUP], registry.nodes)
@@ -142,7 +142,10 @@ def _agree_on_version(registry: Registry) -> None:
 
 
 def _choose_partition_handling(registry: Registry) -> None:
-    """By where the votes would be if all nodes ran, so that an outage does not change it."""
+    """Choose between pause-minority and autoheal for the setting `auto`.
+
+    It goes by where the voters would be if all nodes ran, so that an outage does not change it.
+    """
     nodes = list(registry.nodes.values())
     voters = found_metadata_group(nodes).founders
     zones = [registry.nodes[name].zone for name in voters]

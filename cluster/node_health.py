@@ -47,7 +47,7 @@ class NodeHealth:
 
     @property
     def own_record(self) -> NodeRecord | None:
-        """This node as the registry has it, unless that tells of an earlier disk."""
+        """This node's record in the registry, or None if that is of an earlier node id."""
         identity = self._storage.identity
         node = self._metadata.registry.nodes.get(identity.name)
         return node if node and node.node_id == identity.node_id else None
@@ -76,7 +76,7 @@ class NodeHealth:
         return self._partitions.unreachable()
 
     async def partition_statuses(self) -> dict[str, PartitionStatus]:
-        """Of every node that answers in time, this one included."""
+        """The status of every node that answers in time, this one included."""
         return await self._partitions.statuses()
 
     # Faults

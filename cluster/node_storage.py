@@ -48,9 +48,10 @@ async def open_node_storage(
     random: Random,
     log: FilteringBoundLogger,
 ) -> NodeStorage:
-    """A damaged or outdated WAL may lack any vote, so the node then starts over as a new one.
+    """Open the stores, after checking them against what the peers remember.
 
-    Raises StorageError if the node must not run, or has nobody to copy from.
+    A damaged or outdated WAL may have lost a vote, so the node then starts over with a new id.
+    Raises StorageError if the node must not run, or has no peer to copy from.
     """
     identity, boot_id = load_identity(directory, name, random), new_id(random)
     _check_usable(directory, identity)

@@ -1,7 +1,7 @@
 """Finds the groups whose leader works but is out of this node's reach.
 
-In a partial cut a leader hands over to a voter that reaches more nodes. Where there is none,
-the clients of the stranded nodes must be told, or they would wait until the cut heals.
+In a partial partition, leadership moves to a voter that reaches more nodes. If there is none,
+clients on the nodes without a link to the leader must be told, or they would wait indefinitely.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ import trio
 from cluster.messenger import PeerMessenger, Procedure
 
 ASK_EVERY_S = 1.0
-PATIENCE_ROUNDS = 5  # Long enough for a handover.
+ROUNDS_BEFORE_OUTAGE = 5  # Long enough for a leadership transfer.
 
 KNOWN_LEADERS = Procedure("known-leaders", list[int], dict[int, str])
 
@@ -29,7 +29,7 @@ class UnreachableLeaders:
 
     def leader_of(self, group: int) -> str | None:
         """The group's leader, if it has been out of reach for too long to wait for it."""
-        if self._rounds[group] < PATIENCE_ROUNDS or group in self._leader_router.leaders:
+        if self._rounds[group] < ROUNDS_BEFORE_OUTAGE or group in self._leader_router.leaders:
             return None
         return self._leaders[group]
 

@@ -16,7 +16,7 @@ ASK_TIMEOUT_S = 0.5
 
 
 class PartitionStatus(Struct):
-    """What one node sees, and what it has made of that."""
+    """Reports which nodes one node cannot reach, and whether it serves clients."""
 
     unreachable_since_ms: dict[str, int]
     is_cut_off: bool
@@ -31,6 +31,8 @@ PARTITION_STATUS = Procedure("sighting", bool, PartitionStatus)
 
 
 class PartitionMonitor:
+    """Decides whether this node is cut off, and whether pause-minority then pauses it."""
+
     def __init__(
         self,
         messenger: PeerMessenger,
@@ -69,7 +71,7 @@ class PartitionMonitor:
         return [name for name in self._registry().nodes if name not in near]
 
     async def check(self, elapsed_s: float) -> None:
-        """The caller counts a stall of this node as one tick, however long it was."""
+        """Update the state. A stall of this node counts as one tick, however long it was."""
         if (unreachable := self.unreachable()) != self._reported:
             self._reported = unreachable
             if unreachable:
@@ -85,8 +87,8 @@ class PartitionMonitor:
             self.adopt(state)
 
     def adopt(self, state: partitions.PartitionState) -> None:
-        is_news, self.state = state.is_cut_off != self.is_cut_off, state
-        if is_news:
+        has_changed, self.state = state.is_cut_off != self.is_cut_off, state
+        if has_changed:
             self._decided_at_ms = self._clock()
             self.pauses += self.is_paused
             mode = self.choice.mode
@@ -109,5 +111,5 @@ class PartitionMonitor:
         return self.status()
 
     async def statuses(self) -> dict[str, PartitionStatus]:
-        """Of every node that answers in time, this one included."""
+        """The status of every node that answers in time, this one included."""
         return await self._messenger.call_all(PARTITION_STATUS, True, ASK_TIMEOUT_S)

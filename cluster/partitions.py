@@ -1,4 +1,4 @@
-"""What a node does when it is cut off. Pure functions of what it sees.
+"""The rules of the partition modes, pause-minority and autoheal, as pure functions.
 
 They govern client connections only. Raft keeps the data safe in every mode.
 """
@@ -13,10 +13,12 @@ PAUSE_MINORITY, AUTOHEAL, AUTO = "pause-minority", "autoheal", "auto"
 MODES = (PAUSE_MINORITY, AUTOHEAL, AUTO)
 
 CUT_OFF_S = 2.5  # Well above the length of an election.
-RECOVERY_RATE = 2  # A second of contact makes up for this many without.
+RECOVERY_RATE = 2  # Each second with a leader cancels this many seconds without one.
 
 
 class ModeChoice(Struct, frozen=True):
+    """A partition mode, with the reason why it was chosen."""
+
     mode: str
     reason: str
 
@@ -39,12 +41,14 @@ def resolve(setting: str, automatic: ModeChoice) -> ModeChoice:
 
 
 class PartitionState(NamedTuple):
-    """Time without a metadata leader builds up strain, and time with one relieves it.
+    """Tracks whether a node is cut off, by a score of its time without a metadata leader.
 
-    So a brief stall changes nothing, and a flapping link does not flap the clients.
+    The score rises by one for each second without a leader, and falls by RECOVERY_RATE for each
+    second with one. The node is cut off from when it reaches CUT_OFF_S until it is back at zero. So
+    a brief stall changes nothing, and a flapping link does not keep disconnecting clients.
     """
 
-    strain_s: float = 0
+    score_s: float = 0
     is_cut_off: bool = False
 
 
@@ -52,10 +56,10 @@ CUT_OFF = PartitionState(CUT_OFF_S, is_cut_off=True)
 
 
 def step(state: PartitionState, has_leader: bool, elapsed_s: float) -> PartitionState:
-    """`has_leader`: there is a link to a metadata leader, which resigns without its quorum."""
+    """Update the score. A leader resigns without a quorum, so `has_leader` implies a majority."""
     change_s = -RECOVERY_RATE * elapsed_s if has_leader else elapsed_s
-    strain_s = min(max(state.strain_s + change_s, 0), CUT_OFF_S)
-    return PartitionState(strain_s, strain_s > 0 if state.is_cut_off else strain_s >= CUT_OFF_S)
+    score_s = min(max(state.score_s + change_s, 0), CUT_OFF_S)
+    return PartitionState(score_s, score_s > 0 if state.is_cut_off else score_s >= CUT_OFF_S)
 
 
 def is_paused(mode: str, state: PartitionState) -> bool:

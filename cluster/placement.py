@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-CRAMPED_RATIO = 4  # A node with this many times less free disk than another is chosen late.
+LOW_DISK_RATIO = 4  # Placement avoids a node with this many times less free disk than another.
 
 
 class ReplicaCounts(Struct, frozen=True):
@@ -19,6 +19,8 @@ class ReplicaCounts(Struct, frozen=True):
 
 
 class CandidateNode(NamedTuple):
+    """Describes a node that could get a replica: its zone, load and free disk."""
+
     name: str
     zone: str
     is_reachable: bool = True
@@ -29,12 +31,14 @@ class CandidateNode(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Lists the nodes that should hold a group, and how many of them vote."""
+
     nodes: list[str]  # Those that could vote come first.
     voters: int
 
 
-def _is_cramped(candidate: CandidateNode, candidates: Sequence[CandidateNode]) -> bool:
-    return 0 < candidate.free_bytes * CRAMPED_RATIO < max(c.free_bytes for c in candidates)
+def _is_low_on_disk(candidate: CandidateNode, candidates: Sequence[CandidateNode]) -> bool:
+    return 0 < candidate.free_bytes * LOW_DISK_RATIO < max(c.free_bytes for c in candidates)
 
 
 def place(
@@ -45,8 +49,8 @@ def place(
 
     def cost(c: CandidateNode) -> tuple[bool, bool, bool, bool, int]:
         is_local = c.name == first and (c.may_vote or is_alone)
-        is_cramped = _is_cramped(c, candidates)
-        return not is_local, not c.may_vote, not c.is_reachable, is_cramped, c.leaders
+        is_low_on_disk = _is_low_on_disk(c, candidates)
+        return not is_local, not c.may_vote, not c.is_reachable, is_low_on_disk, c.leaders
 
     leader = min(candidates, key=cost).name
     return plan(candidates, goal, Placement([], 0), {leader: True})
@@ -55,7 +59,7 @@ def place(
 def plan(
     candidates: Sequence[CandidateNode],
     goal: ReplicaCounts,
-    now: Placement,
+    current: Placement,
     pinned: Mapping[str, bool],
 ) -> Placement:
     """The layout nearest to `now` that meets the goal. `pinned` nodes stay, voting or not."""
@@ -63,31 +67,35 @@ def plan(
     if goal.only:
         pool = [c for c in pool if c.name in goal.only or c.name in pinned]
     if not pool:
-        return now
+        return current
     count = len(pool) if goal.everywhere else min(len(pool), goal.voters + goal.non_voters)
     chosen = [c for c in pool if c.name in pinned]
     left = [c for c in pool if c.name not in pinned]
     while len(chosen) < count:
         needs_voter = count > 1 and sum(c.may_vote for c in chosen) < goal.voters
-        best = _next_seat(left, chosen, now.nodes, needs_voter)
+        best = _choose_next_node(left, chosen, current.nodes, needs_voter)
         left.remove(best)
         chosen.append(best)
     chosen.sort(key=lambda c: not c.may_vote)
-    # Votes that promotion gave to non-voter nodes are not taken away for want of other nodes.
-    able = max(sum(c.may_vote for c in chosen), now.voters, 1)
+    # Keep voters that were promoted on non-voter nodes, if no other node can replace them.
+    able = max(sum(c.may_vote for c in chosen), current.voters, 1)
     voters = min(goal.voters, len(chosen), able)
     if goal.everywhere and voters > 2 and voters % 2 == 0:
         voters -= 1  # An even split must leave one side with a majority.
     return Placement([c.name for c in chosen], voters)
 
 
-def _next_seat(
+def _choose_next_node(
     left: Sequence[CandidateNode],
     chosen: Sequence[CandidateNode],
     holders: list[str],
     needs_voter: bool,
 ) -> CandidateNode:
-    """Data stays where it is. Then come running nodes, unused zones, free disk and light load."""
+    """Choose the node for one more replica.
+
+    Nodes that already hold one come first. Then it prefers running nodes, unused zones, free disk
+    and light load, in that order.
+    """
     zones = Counter(c.zone for c in chosen if c.may_vote or not needs_voter)
 
     def cost(c: CandidateNode) -> tuple[int, ...]:
@@ -97,7 +105,7 @@ def _next_seat(
             not c.is_reachable,
             zones[c.zone],
             holders.index(c.name) if c.name in holders else 0,
-            _is_cramped(c, [*left, *chosen]),
+            _is_low_on_disk(c, [*left, *chosen]),
             c.may_vote,
             c.replicas,
         )
@@ -106,7 +114,7 @@ def _next_seat(
 
 
 def balance(leaders: Mapping[int, str], able: Mapping[int, Sequence[str]]) -> dict[int, str]:
-    """The groups to hand over, and to whom, until no single move would even out the leaders."""
+    """Choose new leaders for groups, until no single move would spread them more evenly."""
     after, load = dict(leaders), Counter(leaders.values())
     has_moved = True
     while has_moved:

@@ -31,6 +31,8 @@ HALTED = Signal("halted", dict[int, str])
 
 
 class Reconciler:
+    """Creates, deletes and rebuilds this node's replicas, as the registry requires."""
+
     def __init__(
         self,
         messenger: PeerMessenger,
@@ -73,7 +75,7 @@ class Reconciler:
         self._alarms.set(LOG_CONFLICT, any(isinstance(e, ConflictError) for _, e in failures))
 
     def halted_replicas(self, group_id: int) -> dict[str, str]:
-        """Why each has stopped, by node."""
+        """By node, the reason why the group's replica there has stopped."""
         reports = self._halted.by_node.items()
         return {node: halted[group_id] for node, halted in reports if group_id in halted}
 
@@ -86,7 +88,10 @@ class Reconciler:
         return {**registry.groups, **self._store.logs, **self._spool.logs, **clients}
 
     def reconcile(self, registry: Registry, group_id: int, node_id: int) -> None:
-        """`registry` must be no older than any that this node acted on, in any boot."""
+        """Bring one group's local replica in line with the registry.
+
+        `registry` must be no older than any that this node has acted on, in any boot.
+        """
         record = registry.groups.get(group_id)
         if record is None:
             if registry.is_deleted(group_id):
@@ -100,13 +105,13 @@ class Reconciler:
             self._delete(group_id)
         elif isinstance(failure := self.failures.get(group_id), DamageError):
             self._recover(record, failure)
-        elif group := self._raft.groups.get(group_id):
-            self._raft.touch(group)
+        elif replica := self._raft.groups.get(group_id):
+            self._raft.touch(replica)
         elif group_id not in self.failures:
             self._raft.start(self.create(record, node_id))
 
     def create(self, record: GroupRecord, node_id: int) -> ReplicaLog:
-        """Only a founder's first replica has a vote from the start. Any other must earn it."""
+        """Create a replica. Only a founder's first one starts as a voter; others are promoted."""
         node = self._raft.node
         if record.founders.get(node) != node_id or node in record.retired:
             return self._create_newcomer(record.id, record.kind)

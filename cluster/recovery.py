@@ -30,7 +30,10 @@ class GroupRecoveryPlan(NamedTuple):
 
 
 class ClusterRecovery(Generic[CatalogT]):
-    """Reading the survivor changes nothing. Raises StorageError."""
+    """Rewrites a stopped node's logs so that it forms a cluster alone.
+
+    Nothing changes until `carry_out`. Its methods raise StorageError.
+    """
 
     def __init__(self, directory: DataDirectory, store: Store, catalog: CatalogT) -> None:
         self._directory, self._store = directory, store
@@ -49,14 +52,14 @@ class ClusterRecovery(Generic[CatalogT]):
             )
 
     def prospects(self) -> list[GroupRecoveryPlan]:
-        prospects = []
+        plans = []
         for group in self.metadata.registry.groups.values():
             log = self._store.logs.get(group.id)
             if log and log.last_index and not group.lost:
-                prospects.append(GroupRecoveryPlan(group, True, _last_write_ms(log)))
+                plans.append(GroupRecoveryPlan(group, True, _last_write_ms(log)))
             elif group.durable:
-                prospects.append(GroupRecoveryPlan(group, False, 0))
-        return prospects
+                plans.append(GroupRecoveryPlan(group, False, 0))
+        return plans
 
     async def carry_out(self, random: Random) -> None:
         """The store must be running. If interrupted, it must run again before the node starts.
@@ -68,8 +71,8 @@ class ClusterRecovery(Generic[CatalogT]):
         founding = FoundingRecord(new_id(random), [survivor])
         identity = replace(self.identity, founding=founding, others={}, is_copy=False)
         save_identity(self._directory, replace(identity, is_recovering=True))
-        save_marks(self._directory, StoredMarks())  # This disk is now the measure for all others.
-        held = [prospect.group.id for prospect in self.prospects() if prospect.is_held]
+        save_marks(self._directory, StoredMarks())  # The old marks no longer apply to this disk.
+        held = [plan.group.id for plan in self.prospects() if plan.is_held]
         for group in held:
             log = self._store.logs[group]
             log.save_vote(log.term + 1, log.incarnation)
@@ -82,7 +85,7 @@ class ClusterRecovery(Generic[CatalogT]):
 
 
 def _replay(log: ReplicaLog, state: ReplicatedState) -> None:
-    """Everything in the log is about to count as committed."""
+    """Apply the whole log, since recovery makes all of it count as committed."""
     if snapshot := log.read_snapshot():
         state.restore(snapshot)
     for index in range(state.index + 1, log.last_index + 1):

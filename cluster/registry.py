@@ -19,6 +19,8 @@ class RefusedError(Exception):
 
 
 class NodeRecord(Struct):
+    """Describes one member of the cluster: its address, zone, role and state."""
+
     name: str
     node_id: int
     host: str
@@ -36,6 +38,8 @@ class NodeRecord(Struct):
 
 
 class GroupRecord(Struct):
+    """Describes one Raft group: its kind, and the nodes that should hold its replicas."""
+
     id: int
     kind: str
     nodes: list[str]  # Where its replicas belong.
@@ -43,13 +47,11 @@ class GroupRecord(Struct):
     founders: dict[str, int]  # The first voters, with their node ids. It never changes.
     goal: ReplicaCounts
     durable: bool = True
-    leaving: list[str] = []  # These keep their replica until the group has let them go.
+    leaving: list[str] = []  # These keep their replica until they have left the configuration.
     retired: list[str] = []  # Founders that have left, and could return only as newcomers.
     lost: str = ""  # Why its only copy is gone.
     revision: int = 0  # Counts the changes of `nodes`.
-    override: ReplicaCounts | None = (
-        None  # The size that an operator gave it, until the goal changes.
-    )
+    override: ReplicaCounts | None = None  # An operator's choice, until the goal changes.
     pinned: dict[str, bool] = {}  # Replicas that an operator added, and whether to vote.
     barred: list[str] = []  # Nodes from which an operator deleted its replica.
 
@@ -62,6 +64,8 @@ class GroupRecord(Struct):
 
 
 class RegistryState(Struct):
+    """Holds the part of the registry that snapshots store."""
+
     nodes: dict[str, NodeRecord] = {}
     groups: dict[int, GroupRecord] = {}
     next_group: int = METADATA_GROUP + 1  # Ids are never reused.
@@ -71,7 +75,7 @@ class RegistryState(Struct):
 
 
 def found_metadata_group(nodes: Sequence[NodeRecord]) -> GroupRecord:
-    """Every founder works this out alike, before there is a log to agree through."""
+    """Place the metadata group. Every founder gets the same result, without a log."""
     candidates = [
         CandidateNode(node.name, node.zone, may_vote=node.role == VOTER) for node in nodes
     ]
@@ -84,7 +88,10 @@ def found_metadata_group(nodes: Sequence[NodeRecord]) -> GroupRecord:
 
 
 class Registry:
-    """A method that raises RefusedError has changed nothing."""
+    """Keeps the cluster's nodes and groups, and decides where each group's replicas go.
+
+    A method that raises RefusedError has changed nothing.
+    """
 
     def __init__(self, state: RegistryState | None = None) -> None:
         self.state = state or RegistryState()
@@ -117,7 +124,10 @@ class Registry:
     def _candidates(
         self, reachable: Collection[str], is_metadata: bool = False
     ) -> list[CandidateNode]:
-        """A departing node needs the metadata to give up its other replicas, so that goes last."""
+        """The nodes that may hold a replica.
+
+        A departing node keeps the metadata until last, as it needs that to give up the others.
+        """
         return [
             CandidateNode(
                 name,
@@ -173,7 +183,7 @@ class Registry:
         if group.lost or not group.durable:
             return
         candidates = self._candidates(reachable, group.id == METADATA_GROUP)
-        # A ban gives way when there is nowhere else to live.
+        # Barred nodes are used if there are no others.
         allowed = [c for c in candidates if c.name not in group.barred] or candidates
         known = [c.name for c in allowed]
         goal = group.override or group.goal
@@ -191,7 +201,7 @@ class Registry:
         self.add(group)
 
     def retire(self, group_id: int, node: str, revision: int) -> None:
-        """The group has let `node` go. Had it been wanted since, that may no longer be so."""
+        """Record that `node` has left the group, unless the placement has changed since."""
         group = self.groups.get(group_id)
         if group and group.revision == revision and node in group.leaving:
             group.leaving.remove(node)
@@ -207,7 +217,7 @@ class Registry:
     # An operator's choices
 
     def add_replica(self, group_id: int, name: str, votes: bool, voted: bool) -> None:
-        """Add a replica, or change the part of one. `voted` is its part until now."""
+        """Add a replica, or change whether one votes. `voted` says whether it did until now."""
         group = self._movable(group_id)
         self._check_staying(name)
         is_new = name not in group.nodes

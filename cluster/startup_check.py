@@ -44,9 +44,9 @@ class StartupCheck:
     ) -> None:
         self._identity, self._log = identity, log
         self._own = DiskReport(stored.history, list(stored.marks.values()), is_starting=True)
-        self._heard: dict[str, tuple[float, DiskReport | None]] = {}
+        self._reports: dict[str, tuple[float, DiskReport | None]] = {}
         self._since: dict[StartupVerdict, float] = {}
-        # A peer's claim is believed once it has outlasted a dead link.
+        # A peer's report is believed once it has lasted longer than a dead link would.
         self._certain_after_s = 3 * max(silence_s, 1)
         self._remind_at = 0.0
         cluster_id = identity.founding.cluster_id if identity.founding else 0
@@ -62,7 +62,7 @@ class StartupCheck:
             nursery.start_soon(self._answer_forever, listener, nursery)
             while True:
                 await self._ask_all(addresses, nursery)
-                if verdict := self._judge(may_start_alone=trio.current_time() >= start_alone_at):
+                if verdict := self._decide(may_start_alone=trio.current_time() >= start_alone_at):
                     break
                 await trio.sleep(ASK_EVERY_S)
             nursery.cancel_scope.cancel()
@@ -70,12 +70,12 @@ class StartupCheck:
 
     # Deciding
 
-    def _judge(self, may_start_alone: bool) -> StartupVerdict | None:
-        """None while it must go on asking."""
+    def _decide(self, may_start_alone: bool) -> StartupVerdict | None:
+        """Return the verdict, or None if the peers must be asked again."""
         name, node_count = self._identity.name, 1 + len(self._identity.others)
-        heard = self._heard_within(REPORT_LIFETIME_S)
-        behind = nodes_behind({n: r for n, r in {**heard, name: self._own}.items() if r})
-        fresh = list(filter(None, self._heard_within(ASK_EVERY_S + ASK_TIMEOUT_S).values()))
+        reports = self._reports_within(REPORT_LIFETIME_S)
+        behind = nodes_behind({n: r for n, r in {**reports, name: self._own}.items() if r})
+        fresh = list(filter(None, self._reports_within(ASK_EVERY_S + ASK_TIMEOUT_S).values()))
 
         is_linked = any(self._identity.node_id in report.linked_ids for report in fresh)
         if self._has_lasted(StartupVerdict.DUPLICATE, is_linked):
@@ -90,12 +90,12 @@ class StartupCheck:
                 return StartupVerdict.BEHIND
             self._remind()
             return None
-        current_count = 1 + sum(node not in behind for node in heard)
+        current_count = 1 + sum(node not in behind for node in reports)
         return StartupVerdict.CURRENT if 2 * current_count > node_count or may_start_alone else None
 
-    def _heard_within(self, age_s: float) -> dict[str, DiskReport | None]:
+    def _reports_within(self, age_s: float) -> dict[str, DiskReport | None]:
         oldest = trio.current_time() - age_s
-        return {node: report for node, (at, report) in self._heard.items() if at >= oldest}
+        return {node: report for node, (at, report) in self._reports.items() if at >= oldest}
 
     def _has_lasted(self, verdict: StartupVerdict, is_indicated: bool) -> bool:
         if not is_indicated:
@@ -138,7 +138,7 @@ class StartupCheck:
             self._note((await self._connector.answer(connection)).hello)
 
     def _note(self, hello: Hello) -> None:
-        self._heard[hello.name] = trio.current_time(), report_in(hello)
+        self._reports[hello.name] = trio.current_time(), report_in(hello)
 
 
 def _majority_is_behind(behind: list[str]) -> StorageError:

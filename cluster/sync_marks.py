@@ -5,6 +5,7 @@ forgotten votes and entries that others rely on, so it must not take part with t
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import DecodeError, Struct, msgpack
@@ -21,7 +22,7 @@ REMEMBERED_MARKS = 32
 
 
 class SyncMark(NamedTuple):
-    """In this boot, the node had synced its WAL up to this ticket."""
+    """Says how far a node had synced its WAL in one boot."""
 
     node_id: int
     boot_id: int
@@ -36,9 +37,9 @@ class Boot(NamedTuple):
 
 
 class BootHistory(Struct, frozen=True):
-    """The latest boots of one node id, oldest first.
+    """Lists the latest boots of one node id, oldest first.
 
-    Tickets alone would not do: a restored node reuses them, and soon passes its old mark.
+    Tickets alone are not enough, because a restored node reuses them and soon passes its old mark.
     """
 
     node_id: int = 0
@@ -55,15 +56,15 @@ class BootHistory(Struct, frozen=True):
         """Whether `mark` tells of writes by this node that its disk does not have."""
         if mark.node_id != self.node_id or mark.boot_id == self.boots[-1].id:
             return False
-        last_tickets = {
-            boot.id: following.first_ticket
-            for boot, following in zip(self.boots, self.boots[1:], strict=False)
-        }
+        last_tickets = {boot.id: following.first_ticket for boot, following in pairwise(self.boots)}
         return mark.ticket > last_tickets.get(mark.boot_id, self.forgotten_through)
 
 
 class StoredMarks(Struct):
-    """The record in the data directory. It is outside the WAL, so storing it advances no mark."""
+    """Holds this node's boot history and its peers' marks, as stored in the data directory.
+
+    The record is outside the WAL, so that storing it does not advance this node's own mark.
+    """
 
     history: BootHistory = BootHistory()
     marks: dict[int, SyncMark] = {}  # By node id. The most recently updated comes last.
@@ -76,7 +77,7 @@ class StoredMarks(Struct):
 
 
 class DiskReport(Struct):
-    """What a node says in each handshake, so that both ends compare before anything else."""
+    """Carries a node's boots and marks in each handshake, so that both ends can compare."""
 
     history: BootHistory
     marks: list[SyncMark]
@@ -89,7 +90,7 @@ class DiskReport(Struct):
 
 
 def report_in(hello: Hello) -> DiskReport | None:
-    """None for a peer whose release sends no report."""
+    """Decode the peer's disk report. Returns None if its release sends none."""
     try:
         report = msgpack.decode(hello.disk_report, type=DiskReport)
     except DecodeError:

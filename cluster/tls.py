@@ -6,7 +6,10 @@ _RECORD_BYTES = 16 << 10
 
 
 class TlsEngine:
-    """One end of a TLS session. It fails with ConnectionError, unless `_failure` says otherwise."""
+    """Encrypts and decrypts for one end of a TLS session.
+
+    It raises ConnectionError, unless a subclass overrides `_failure`.
+    """
 
     def __init__(self, context: ssl.SSLContext, *, is_dialler: bool) -> None:
         self.is_established = False
@@ -41,7 +44,7 @@ class TlsEngine:
                 if record := read(_RECORD_BYTES):
                     records.append(record)
                 elif records:
-                    break  # Last words count. The end is found again by the next read.
+                    break  # Return these first. The next read finds the end again.
                 else:
                     raise ConnectionError("the peer ended the TLS session")
         except ssl.SSLWantReadError:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
 from cluster.node_storage import NodeStorage
-from raft.machine import MachineError, MachineType, StateMachine, blaming_machine
+from raft.machine import MachineError, MachineType, StateMachine, as_machine_error
 from raft.replica import Replica, ReplicaLabel
 from raft.sessions import ReplicatedState
 from storage.errors import ShortageError, StorageError
@@ -26,7 +26,10 @@ RETRY_S = 1.0
 
 
 class _MarkedLabel(ReplicaLabel, frozen=True, omit_defaults=True):
-    """A replica's label. It is synced with the first entry that has no lease."""
+    """A replica's label, which also records where its writes without a lease began.
+
+    It is synced together with the first such entry.
+    """
 
     unleased_from: bytes = b""  # From `MessageMover.describe`.
     has_led: bool = False  # Only a leader moves messages, so that followers do not repeat them.
@@ -35,7 +38,7 @@ class _MarkedLabel(ReplicaLabel, frozen=True, omit_defaults=True):
 class MessageMover(Protocol):
     """Moves messages out of a deleted group. It knows what the machines hold."""
 
-    def describe(self, group: Replica) -> bytes:
+    def describe(self, replica: Replica) -> bytes:
         """The group's name and present position. Empty if nothing of it is ever moved."""
 
     async def move(self, description: bytes, log: ReplicaLog, machine: StateMachine) -> None:
@@ -43,35 +46,35 @@ class MessageMover(Protocol):
 
 
 class UnleasedWrites:
-    """Marks those replicas, and holds back their deletion until their messages have moved."""
+    """Marks replicas written without a lease, and saves their messages before deletion."""
 
     mover: MessageMover  # Attached by the layer above.
 
     def __init__(
         self,
         storage: NodeStorage,
-        kinds: Mapping[str, MachineType],
+        machine_types: Mapping[str, MachineType],
         nursery: trio.Nursery,
         log: FilteringBoundLogger,
     ) -> None:
-        self._stores, self._kinds = (storage.store, storage.spool), kinds
+        self._stores, self._machine_types = (storage.store, storage.spool), machine_types
         self._nursery, self._log = nursery, log
         labels = {group: _label_of(replica) for group, replica in storage.store.logs.items()}
         self._marked = {group: label for group, label in labels.items() if label.unleased_from}
         self._moving: set[int] = set()
 
-    def note(self, group: Replica) -> None:
-        """The group has advanced, and this node has no lease."""
-        label, is_leader = self._marked.get(group.id), group.leadership is not None
-        if label is None and group.log.last_index > group.state.index:
-            if description := self.mover.describe(group):
+    def note(self, replica: Replica) -> None:
+        """Mark a replica that has advanced while this node has no lease."""
+        label, is_leader = self._marked.get(replica.id), replica.leadership is not None
+        if label is None and replica.log.last_index > replica.state.index:
+            if description := self.mover.describe(replica):
                 marks = {"unleased_from": description, "has_led": is_leader}
-                self._store_label(group.id, replace(_label_of(group.log), **marks))
+                self._store_label(replica.id, replace(_label_of(replica.log), **marks))
         elif label and is_leader and not label.has_led:
-            self._store_label(group.id, replace(label, has_led=True))
+            self._store_label(replica.id, replace(label, has_led=True))
 
     def clear(self) -> None:
-        """This node has a lease again, so any later deletion comes after those confirms."""
+        """Remove the marks. The lease is back, so any deletion comes after those confirms."""
         for group, label in list(self._marked.items()):
             if group not in self._moving:
                 self._store_label(group, _MarkedLabel(label.kind, label.founders))
@@ -112,10 +115,10 @@ class UnleasedWrites:
         del self._marked[log.group]
 
     async def _replay(self, log: ReplicaLog, label: ReplicaLabel) -> StateMachine:
-        """The whole log, because after a restart nobody can tell how much of it was committed."""
-        kind = self._kinds[label.kind]
+        """Apply the whole log, because after a restart its commit index is unknown."""
+        kind = self._machine_types[label.kind]
         state = ReplicatedState(kind.create(), kind.codec)
-        with blaming_machine("replay its log"):
+        with as_machine_error("replay its log"):
             if snapshot := log.read_snapshot():
                 state.restore(snapshot)
             for index in range(state.index + 1, log.last_index + 1):

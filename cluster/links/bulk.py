@@ -10,7 +10,10 @@ _FINISH_TIMEOUT_S = 30.0
 
 
 class BulkStream:
-    """Whole messages in both directions. A failure, or the end, raises ConnectionError."""
+    """Sends and receives whole messages on a separate connection, for a snapshot.
+
+    A failure, or the end of the stream, raises ConnectionError.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -8,7 +8,7 @@ import trio
 from cluster.links.credentials import Credentials
 from cluster.links.framing import Outbox, Payload, Reassembler
 from cluster.links.http2 import Http2Stream
-from cluster.links.tls import Tls
+from cluster.links.tls import LinkTls
 from cluster.network import Socket
 
 # A piece passes through every layer at once, and should stay in the processor's cache meanwhile.
@@ -18,7 +18,10 @@ _READ_BYTES = 256 << 10
 
 
 class Connection:
-    """Its owner starts `run_writer`, reads from one task, and calls `close` in the end."""
+    """Sends and receives framed messages on one socket to a peer.
+
+    Its owner starts `run_writer`, reads from one task, and calls `close` in the end.
+    """
 
     def __init__(self, socket: Socket, credentials: Credentials, *, is_dialler: bool) -> None:
         self.remote_address = socket.remote_address
@@ -27,7 +30,7 @@ class Connection:
         self.has_received = False  # For the failure detector, which clears it.
         self.on_drained: Callable[[], object] | None = None
         self._socket = socket
-        self._tls = Tls(credentials, is_dialler=is_dialler)
+        self._tls = LinkTls(credentials, is_dialler=is_dialler)
         self._stream = Http2Stream(is_dialler=is_dialler)
         self._reassembler = Reassembler()
         self._outbox = Outbox()
@@ -93,7 +96,7 @@ class Connection:
             self.flush()
 
     async def linger(self) -> None:
-        """Discard input until the peer hangs up, since a reset could destroy our last words."""
+        """Discard input until the peer hangs up, since a reset could destroy our last message."""
         while await self._socket.receive(_READ_BYTES):
             pass
 

@@ -1,4 +1,4 @@
-"""Turns sockets into authenticated connections, and says once why when it cannot."""
+"""Turns sockets into authenticated connections, and logs each cause of refusal once."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -17,12 +17,14 @@ from cluster.network import Address, Network, Socket
 MAX_PENDING_HANDSHAKES = 256
 SILENT_REDIAL_S = 1.0
 _CONNECT_TIMEOUT_S = 10.0
-_HANDSHAKE_SILENCES = 5
+_HANDSHAKE_TIMEOUT_FACTOR = 5
 _LINGER_S = 1.0
 _MAX_REMEMBERED_REFUSALS = 1024
 
 
 class LinkConnector:
+    """Dials peers, and runs the TLS and greeting handshake on new connections."""
+
     def __init__(
         self,
         network: Network,
@@ -37,12 +39,12 @@ class LinkConnector:
         self._hello = hello
         self._log = log
         self._silence_s = max(silence_s, SILENT_REDIAL_S)
-        self._handshake_s = _HANDSHAKE_SILENCES * self._silence_s
+        self._handshake_s = _HANDSHAKE_TIMEOUT_FACTOR * self._silence_s
         self._pending: dict[Connection, None] = {}  # Oldest first, like the refusals.
         self._logged_refusals: dict[tuple[str, str], None] = {}
 
     async def connect(self, address: Address) -> Socket:
-        """Try anew each silent second, while the earlier attempts go on: DNS can be slow."""
+        """Connect, with a new attempt each second. Earlier ones go on, since DNS can be slow."""
         sockets: list[Socket] = []
         failure = ConnectionError(f"{address} does not answer")
 
@@ -99,7 +101,7 @@ class LinkConnector:
             self._pending.pop(connection, None)
 
     def forget_refusals(self, name: str) -> None:
-        """After a success, an old cause is news again."""
+        """Let the causes of this peer's earlier refusals be logged again, after a success."""
         self._logged_refusals = {key: None for key in self._logged_refusals if key[0] != name}
 
     def _greeting(self, expected_name: str | None = None, is_bulk: bool = False) -> Greeting:

@@ -1,4 +1,4 @@
-"""What a node shows and trusts in mutual TLS. Any certificate of the CA admits its holder."""
+"""A node's certificate and trusted CA for mutual TLS. Any certificate of the CA is admitted."""
 
 import os
 import ssl
@@ -28,6 +28,8 @@ class CredentialsError(ValueError):
 
 @dataclass(frozen=True)
 class Credentials:
+    """Holds a node's TLS contexts for dialling and accepting links."""
+
     dialling: ssl.SSLContext
     accepting: ssl.SSLContext
 
@@ -121,7 +123,7 @@ def _authority_certificate(key: Ed25519PrivateKey) -> x509.Certificate:
         decipher_only=False,
     )
     return (
-        _draft(_AUTHORITY_NAME, key)
+        _certificate_builder(_AUTHORITY_NAME, key)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(usage, critical=True)
         .sign(key, None)
@@ -131,14 +133,14 @@ def _authority_certificate(key: Ed25519PrivateKey) -> x509.Certificate:
 def _node_certificate(key: Ed25519PrivateKey, authority_key: Ed25519PrivateKey) -> x509.Certificate:
     issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
     return (
-        _draft("Leveret node", key)
+        _certificate_builder("Leveret node", key)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(issuer, critical=False)
         .sign(authority_key, None)
     )
 
 
-def _draft(subject: str, key: Ed25519PrivateKey) -> x509.CertificateBuilder:
+def _certificate_builder(subject: str, key: Ed25519PrivateKey) -> x509.CertificateBuilder:
     identifier = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
     return (
         x509.CertificateBuilder()

@@ -1,4 +1,4 @@
-"""Why a connection ends, when it is more than the network's doing."""
+"""The errors that end a connection for a reason other than a network failure."""
 
 
 class MalformedMessage(Exception):

@@ -7,13 +7,13 @@ from cluster.links.errors import PeerError
 
 MAX_PAYLOAD_BYTES = 140 << 20
 _LENGTH = struct.Struct(">I")
-_HEARTBEAT_LENGTH = 0xFFFF_FFFF  # Stands alone, and is no message.
+_HEARTBEAT_LENGTH = 0xFFFF_FFFF  # This length marks a heartbeat, which has no payload.
 
 Payload = bytes | memoryview
 
 
 class Outbox:
-    """Framed messages that wait to be encrypted. Each byte is copied once, on its way out."""
+    """Queues framed messages until they are encrypted. Each byte is copied only once."""
 
     def __init__(self) -> None:
         self.size_bytes = 0
@@ -52,7 +52,7 @@ class Outbox:
 
 
 class Reassembler:
-    """Finds the messages in chunks cut anywhere. Memory grows only as payload arrives."""
+    """Splits received bytes into messages. Its memory grows only as payload arrives."""
 
     def __init__(self) -> None:
         self._partial_length = b""

@@ -1,6 +1,6 @@
-"""Who is at the other end, and whether to talk to it.
+"""The handshake that identifies a peer, and decides whether to accept its connection.
 
-After TLS the dialler greets, the acceptor greets back, and the dialler confirms. Both judge the
+After TLS the dialler greets, the acceptor greets back, and the dialler confirms. Both check the
 same two greetings by the same rules, so both can say why a connection is refused.
 """
 
@@ -19,6 +19,8 @@ _MAX_GREETING_BYTES = 4096
 
 
 class Hello(msgspec.Struct, frozen=True):
+    """Identifies a node to a peer: its name, its ids and its cluster."""
+
     name: str
     node_id: int
     boot_id: int
@@ -27,25 +29,29 @@ class Hello(msgspec.Struct, frozen=True):
 
 
 class Greeting(msgspec.Struct, frozen=True):
-    """JSON whose unknown fields are ignored, so that any two versions can read each other's."""
+    """Opens a connection with the sender's `Hello`, its versions and the connection's purpose.
+
+    It is JSON whose unknown fields are ignored, so that any two versions can read each other's.
+    """
 
     hello: Hello
     port: int  # Where the sender listens.
     oldest_version: int
     newest_version: int
-    expected_name: str | None = None  # Set by the dialler, like `is_bulk`. None on a visit.
+    # The dialler sets these two. The name is None if it calls an address and wants no link.
+    expected_name: str | None = None
     is_bulk: bool = False
 
 
 async def greet(connection: Connection, ours: Callable[[], Greeting], silence_s: float) -> Greeting:
-    """The dialler's half. Raises ConnectionError, or TooSlowError after `silence_s` of silence."""
+    """Run the dialler's side. Raises ConnectionError, or TooSlowError after `silence_s`."""
     connection.flush()
     while not connection.is_secure:
         await _read(connection, silence_s)
     greeting = ours()
     connection.send(msgspec.json.encode(greeting))
     answer = _decode(await _next_message(connection, silence_s))
-    _judge(dialler=greeting, acceptor=answer, peer=answer.hello.name)
+    _check_compatible(dialler=greeting, acceptor=answer, peer=answer.hello.name)
     connection.send(b"")
     return answer
 
@@ -53,16 +59,16 @@ async def greet(connection: Connection, ours: Callable[[], Greeting], silence_s:
 async def answer(
     connection: Connection, ours: Callable[[], Greeting], silence_s: float
 ) -> Greeting:
-    """The acceptor's half, which fails like `greet`."""
+    """Run the acceptor's side. It raises the same errors as `greet`."""
     greeting = _decode(await _next_message(connection, silence_s))
     reply = ours()
     connection.send(msgspec.json.encode(reply))
-    _judge(dialler=greeting, acceptor=reply, peer=greeting.hello.name)
+    _check_compatible(dialler=greeting, acceptor=reply, peer=greeting.hello.name)
     await _next_message(connection, silence_s)  # A dialler that has given up never confirms.
     return greeting
 
 
-def _judge(dialler: Greeting, acceptor: Greeting, peer: str) -> None:
+def _check_compatible(dialler: Greeting, acceptor: Greeting, peer: str) -> None:
     caller, callee = dialler.hello, acceptor.hello
     if caller.name == callee.name:
         cause = f"both ends are named {caller.name!r}: each node needs its own name and address"

@@ -1,8 +1,8 @@
 """One long-lived HTTP/2 stream as a two-way pipe of bytes, without I/O.
 
-h2 opens the connection and the stream, and judges every frame but two kinds: DATA and the
-WINDOW_UPDATE that pays for it are packed here. Through h2 a DATA frame costs 50 microseconds
-and several copies, and a confirm takes four such frames.
+h2 opens the connection and the stream, and checks all frames but DATA and WINDOW_UPDATE, which are
+packed here. Through h2 a DATA frame costs 50 microseconds and several copies, and a confirm takes
+four such frames.
 """
 
 import struct
@@ -32,6 +32,8 @@ _REQUEST = [(":method", "POST"), (":scheme", "https"), (":authority", "leveret")
 
 
 class Http2Stream:
+    """Wraps bytes in HTTP/2 DATA frames and unwraps them, with flow control."""
+
     def __init__(self, *, is_dialler: bool) -> None:
         self.is_ended_by_peer = False
         self._h2 = _open_connection(is_dialler)
@@ -141,7 +143,7 @@ class Http2Stream:
         self._control_output += self._h2.data_to_send()
 
     def _on_event(self, event: events.Event) -> None:
-        """Nothing that wants an answer may come twice, so answers cannot pile up unsent."""
+        """Accept each frame that needs an answer only once, so that answers cannot pile up."""
         if isinstance(event, events.RemoteSettingsChanged) and not self._has_peer_settings:
             self._has_peer_settings = True
             settings = self._h2.remote_settings

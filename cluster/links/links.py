@@ -20,12 +20,15 @@ from cluster.network import Address, Listener, Network, Socket
 
 _FIRST_REDIAL_S = 0.05
 _SLOWEST_REDIAL_S = 0.25
-_LAST_LOOK_S = 0.001
-VISIT_TIMEOUT_S = 10
+_FINAL_READ_S = 0.001
+CALL_TIMEOUT_S = 10
 
 
 class Links:
-    """Between `on_up` and `on_down`, a peer's messages arrive whole, in order and without gaps."""
+    """Keeps one link to each peer: dials, accepts, and detects failures.
+
+    Between `on_up` and `on_down`, a peer's messages arrive whole, in order and without gaps.
+    """
 
     def __init__(
         self,
@@ -36,9 +39,10 @@ class Links:
         log: FilteringBoundLogger,
         silence_s: float = 1.0,
     ) -> None:
-        self.on_greeted: Callable[[Hello], None] = lambda hello: None  # On visits too.
-        self.is_welcome: Callable[[Hello], bool] = lambda hello: True
-        self.answer_visit: Callable[[bytes], Awaitable[bytes]] | None = None
+        # Called after every handshake, even on a connection that is not a link.
+        self.on_greeted: Callable[[Hello], None] = lambda hello: None
+        self.accepts_peer: Callable[[Hello], bool] = lambda hello: True
+        self.answer_call: Callable[[bytes], Awaitable[bytes]] | None = None
         self._connector = LinkConnector(network, credentials, hello, log, silence_s)
         self._hello = hello
         self._handler = handler
@@ -59,7 +63,7 @@ class Links:
                 self._nursery = nursery
                 try:
                     self._start_diallers()
-                    nursery.start_soon(self._watch)
+                    nursery.start_soon(self._detect_failures)
                     while True:
                         socket = await listener.accept()
                         nursery.start_soon(self._serve, socket, next(self._serials), nursery)
@@ -111,9 +115,9 @@ class Links:
                 yield stream
                 await stream.finish()
 
-    async def visit(self, address: Address, request: bytes) -> bytes:
+    async def call_address(self, address: Address, request: bytes) -> bytes:
         """Ask whichever node is at `address`, without a link. Raises ConnectionError."""
-        with trio.move_on_after(VISIT_TIMEOUT_S):
+        with trio.move_on_after(CALL_TIMEOUT_S):
             socket = await self._connector.connect(address)
             if (nursery := self._nursery) is None:
                 socket.close()
@@ -126,10 +130,10 @@ class Links:
                 return await _next_message(connection)
         raise ConnectionError(f"{address} does not answer")
 
-    async def _receive_visit(self, connection: Connection) -> None:
-        if self.answer_visit:
-            with trio.move_on_after(VISIT_TIMEOUT_S), suppress(ConnectionError, MalformedMessage):
-                connection.send(await self.answer_visit(await _next_message(connection)))
+    async def _serve_call(self, connection: Connection) -> None:
+        if self.answer_call:
+            with trio.move_on_after(CALL_TIMEOUT_S), suppress(ConnectionError, MalformedMessage):
+                connection.send(await self.answer_call(await _next_message(connection)))
                 await connection.linger()
 
     def _start_diallers(self) -> None:
@@ -164,7 +168,7 @@ class Links:
             except ConnectionError:
                 return False
             self.on_greeted(greeting.hello)
-            if not self.is_welcome(greeting.hello):
+            if not self.accepts_peer(greeting.hello):
                 return False
             await self._hold_link(connection, greeting, serial)
             return True
@@ -177,9 +181,9 @@ class Links:
                 return
             self.on_greeted(greeting.hello)
             if greeting.expected_name is None:
-                await self._receive_visit(connection)
+                await self._serve_call(connection)
             elif not greeting.is_bulk:
-                if self.is_welcome(greeting.hello):
+                if self.accepts_peer(greeting.hello):
                     await self._hold_link(connection, greeting, serial)
             elif (session := self._sessions.get(greeting.hello.name)) is not None:
                 with (
@@ -200,7 +204,7 @@ class Links:
     async def _hold_link(self, connection: Connection, greeting: Greeting, serial: int) -> None:
         name = greeting.hello.name
         old = self._sessions.get(name)
-        # The running holder of a name keeps it. If that one is dead, its link soon falls silent.
+        # The linked process keeps its name. If it is dead, its link soon times out.
         if old and old.hello.boot_id != greeting.hello.boot_id and not old.connection.close_reason:
             return
         # A peer dials one connection at a time, so it has abandoned all before its newest.
@@ -229,12 +233,12 @@ class Links:
         report("link down", peer=name, cause=session.connection.close_reason)
         self._handler.on_down(name)
 
-    async def _watch(self) -> None:
-        """Silence is counted in ticks, so a stall of this node counts once however long it is."""
+    async def _detect_failures(self) -> None:
+        """Send heartbeats and time out silent links. A stall of this node counts as one tick."""
         while True:
             await trio.sleep(self._tick_s)
             if any(session.is_about_to_expire for session in self._sessions.values()):
-                await trio.sleep(_LAST_LOOK_S)  # What came during a stall is read first.
+                await trio.sleep(_FINAL_READ_S)  # What came during a stall is read first.
             for session in self._sessions.values():
                 session.tick()
 

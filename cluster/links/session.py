@@ -1,4 +1,4 @@
-"""One link from up to down: its messages, its signs of life and its bulk streams."""
+"""One link from up to down: its messages, its heartbeats and its bulk streams."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,10 @@ TICKS_PER_SILENCE = 5
 
 
 class LinkHandler(Protocol):
-    """Called from the links' own tasks, never from inside a method of `Links`."""
+    """Receives the messages and events of all links.
+
+    It is called from the links' own tasks, never from inside a method of `Links`.
+    """
 
     def on_up(self, hello: Hello, /) -> None: ...
 
@@ -34,6 +37,8 @@ class LinkHandler(Protocol):
 
 
 class LinkSession:
+    """Delivers the messages of one established link, and closes it if the peer falls silent."""
+
     def __init__(self, connection: Connection, greeting: Greeting) -> None:
         self.connection = connection
         self.hello = greeting.hello

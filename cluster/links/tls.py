@@ -9,8 +9,8 @@ from cluster.tls import TlsEngine, reason_of
 _ADVICE = "give every node the same cluster secret, or valid certificates from the same CA"
 
 
-class Tls(TlsEngine):
-    """It fails with PeerError."""
+class LinkTls(TlsEngine):
+    """Runs the TLS of a link: requires h2, and explains failures as a PeerError."""
 
     def __init__(self, credentials: Credentials, *, is_dialler: bool) -> None:
         context = credentials.dialling if is_dialler else credentials.accepting
