@@ -13,6 +13,8 @@ CACHED_NAMES = 200_000
 
 
 class AppliedPolicies(NamedTuple):
+    """Names the policies that a queue or exchange follows, and holds their merged keys."""
+
     policy: str | None
     operator_policy: str | None
     definition: Definition
@@ -22,12 +24,16 @@ NOTHING_APPLIED = AppliedPolicies(None, None, {})
 
 
 class _Compiled(NamedTuple):
+    """Holds a policy with its pattern compiled and its definition decoded."""
+
     record: PolicyRecord
     pattern: Pattern
     definition: Definition
 
 
 class PolicyMatcher:
+    """Finds the policies of a queue or exchange, and caches them until a policy changes."""
+
     def __init__(self) -> None:
         self.skipped: dict[PolicyRecord, str] = {}  # Each with a name on which it timed out.
         self._version = -1

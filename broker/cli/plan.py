@@ -44,7 +44,8 @@ def plan(
     replicas: int,
 ) -> None:
     """Print the most disk and replication traffic that a stream can need."""
-    from broker.queues.stream.rules import StreamRules, interval_ms
+    from broker.model.option_values import interval_ms
+    from broker.queues.stream.rules import StreamRules
     from broker.queues.stream.sizing import plan_for
     from storage.limits import StorageLimits
 

@@ -8,10 +8,11 @@ from broker.catalog import changes
 from broker.catalog.records import Binding, Destination, ExchangeRecord
 from broker.catalog.vhost import Exchange, VHost
 from broker.catalog.view import CatalogView
-from broker.core.topology import RESERVED_PREFIX, TYPE_ARGUMENT, QueueDeclaration, Topology
+from broker.core.topology import RESERVED_PREFIX, QueueDeclaration, Topology
 from broker.formats.primitives import short_string
 from broker.formats.tables import Table, canonical
 from broker.model.errors import InvalidRequestError
+from broker.model.queue_options import TYPE_ARGUMENT
 from broker.queues.stream.types import StreamType
 
 MAX_PARTITIONS = 1000

@@ -17,6 +17,8 @@ from broker.catalog.records import (
 from broker.catalog.view import CatalogView
 from broker.formats.tables import Table, canonical, decode_table
 from broker.model.errors import AccessRefusedError, BrokerError
+from broker.model.option_values import NAME
+from broker.model.queue_options import TYPE_ARGUMENT
 from broker.queues import arguments
 from broker.queues.base import QueueClosedError, QueueDepth, QueueHandle
 from broker.queues.delays import delay_queue_record
@@ -24,7 +26,6 @@ from broker.queues.directory import QueueDirectory
 from broker.routing import DELAYED_TYPE, matcher_for
 
 RESERVED_PREFIX = "amq."
-TYPE_ARGUMENT = "x-queue-type"
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
 
 
@@ -91,7 +92,7 @@ class Topology:
         _refuse_default_exchange(wanted.name)
         table = decode_table(wanted.arguments)
         matcher_for(wanted.type, table)
-        arguments.check_arguments(table, dict.fromkeys(ALTERNATE_ARGUMENTS, arguments.name), wanted)
+        arguments.check_arguments(table, dict.fromkeys(ALTERNATE_ARGUMENTS, NAME), wanted)
         if wanted.type != DELAYED_TYPE:
             return changes.DeclareExchange(wanted, None)
         queue = delay_queue_record(wanted)

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from broker.auth.passwords import HASHING, SALT_BYTES, new_user
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
-from broker.catalog.policy_keys import APPLY_TO, QUEUE_TYPES, check_definition
+from broker.catalog.policy_keys import APPLY_TO, check_definition
 from broker.catalog.records import (
     Binding,
     Destination,
@@ -25,6 +25,7 @@ from broker.catalog.records import (
 from broker.core.topology import QueueDeclaration
 from broker.formats.tables import Table, canonical, decode_table, from_json, to_json
 from broker.http.calls import Json, bad_request, checked_name
+from broker.model.queue_options import QUEUE_TYPES
 from broker.routing import DELAYED_TYPE
 
 HASHING_PREFIX = "rabbit_password_hashing_"

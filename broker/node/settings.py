@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 import msgspec
 
 from broker.model.errors import FatalError
+from broker.model.queue_options import Dialect
 from broker.node.setting_values import (
     ip_address,
     one_of,
@@ -28,7 +29,6 @@ from broker.node.setting_values import (
     parse_zone,
 )
 from broker.node.sizes import MIB, parse_size
-from broker.queues.stream.rules import Dialect
 from broker.textfiles import read_text
 from cluster.network import Address
 from cluster.partitions import AUTO, MODES

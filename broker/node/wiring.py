@@ -18,7 +18,7 @@ from broker.core.flow_control import FlowControl, ResourceLimits
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
-from broker.http import bindings, permissions, policies
+from broker.http import bindings, permissions, policies, queue_options
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
@@ -218,6 +218,7 @@ class NodeWiring:
             *UserRoutes(env.random).routes(),
             *permissions.ROUTES,
             *policies.ROUTES,
+            *queue_options.ROUTES,
             *ParameterRoutes(metadata).routes(),
             *ExchangeRoutes(statistics).routes(),
             *QueueRoutes(statistics, clients, metadata, peers).routes(),

@@ -4,7 +4,7 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.records import ExchangeRecord, QueueRecord
 from broker.formats.properties import read_headers
 from broker.model.errors import BrokerError
-from broker.queues.arguments import MAX_MILLISECONDS
+from broker.model.option_values import MAX_MILLISECONDS
 from broker.routing import DELAYED_TYPE
 
 

@@ -9,28 +9,31 @@ from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
+from broker.model.queue_options import DEFAULT_VOTERS, OPTIONS
 from broker.queues.directory import QueueDirectory
 from cluster.interface import METADATA_GROUP, NodeHealth, RaftGroups, ReplicaCounts
 
-DEFAULT_VOTERS = 3
 MAX_REPLICAS = 255
 QUEUES_PER_TURN = 50
-_SIZE_ARGUMENTS = ("x-quorum-initial-group-size", "x-initial-cluster-size")
-_SIZE_KEYS = ("target-group-size", "initial-cluster-size")
 
 
 def replicated_counts(record: QueueRecord, policy: Definition) -> ReplicaCounts:
-    """Of a quorum queue or a stream. Where an argument and a policy differ, the larger wins."""
-    sizes = *map(decode_table(record.arguments).get, _SIZE_ARGUMENTS), *map(policy.get, _SIZE_KEYS)
-    return ReplicaCounts(_largest(*sizes) or DEFAULT_VOTERS, wanted_non_voters(record, policy))
+    """Of a quorum queue or a stream."""
+    voters = _wanted("voters", record, policy) or DEFAULT_VOTERS
+    return ReplicaCounts(voters, wanted_non_voters(record, policy))
 
 
 def wanted_non_voters(record: QueueRecord, policy: Definition) -> int:
-    return _largest(decode_table(record.arguments).get("x-non-voters"), policy.get("non-voters"))
+    return _wanted("non-voters", record, policy)
 
 
-def _largest(*values: object) -> int:
-    return min(max([0, *(value for value in values if isinstance(value, int))]), MAX_REPLICAS)
+def _wanted(replicas: str, record: QueueRecord, policy: Definition) -> int:
+    """The most replicas of this kind that any option asks for, or 0."""
+    # A quorum queue follows a stream's `x-initial-cluster-size` too, though it does not check it.
+    numbers = {k: v for k, v in decode_table(record.arguments).items() if isinstance(v, int)}
+    options = [option for option in OPTIONS.values() if option.replicas == replicas]
+    counts = [option.given(record.type, numbers, policy) or 0 for option in options]
+    return min(max(0, *counts), MAX_REPLICAS)
 
 
 class ReplicaCountController:

@@ -8,6 +8,7 @@ from broker.core.stream_session import StreamSession
 from broker.core.super_streams import Partition
 from broker.formats.tables import Table
 from broker.model.errors import AccessRefusedError, InvalidRequestError
+from broker.model.queue_options import argument_values
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.locator import StreamLocator
@@ -18,23 +19,14 @@ LEADER_WAIT_S = 3  # An election takes less, and clients give up on a stream wit
 LEADER_CHECK_S = 0.02
 NO_LEADER = 0xFFFF
 
-_NUMBERS = (
-    "max-length",
-    "max-length-bytes",
-    "stream-max-segment-size-bytes",
-    "stream-filter-size-bytes",
-    "initial-cluster-size",
-    "non-voters",
-)
-_TEXTS = ("max-age", "queue-leader-locator", "stream-compaction-key", "stream-dialect")
-
 
 def queue_arguments(given: Mapping[str, str]) -> Table:
     """A value that should be a number and is not stays text, so that its check refuses it."""
+    known = argument_values("stream")
     return {
-        f"x-{key}": int(value) if key in _NUMBERS and _is_number(value) else value
+        name: int(value) if known[name].type == "integer" and _is_number(value) else value
         for key, value in given.items()
-        if key in _NUMBERS or key in _TEXTS
+        if (name := f"x-{key}") in known
     }
 
 

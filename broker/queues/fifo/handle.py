@@ -10,7 +10,7 @@ from broker.formats.convert import pack_amqp091
 from broker.formats.tables import Table
 from broker.model.errors import InvalidRequestError
 from broker.model.message import Message, MessageFormat, MessageMetadata
-from broker.queues.arguments import MAX_MILLISECONDS
+from broker.model.option_values import MAX_MILLISECONDS
 from broker.queues.base import (
     ConsumerOptions,
     ConsumerOutput,

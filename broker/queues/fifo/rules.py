@@ -19,12 +19,16 @@ class RetryRule(Struct, frozen=True):
 
 
 class DeduplicationRule(Struct, frozen=True):
+    """Says which header identifies a message, and how many keys are remembered for how long."""
+
     header: str
     max_keys: int
     ttl_ms: int | None
 
 
 class QueueRules(Struct, frozen=True):
+    """Holds the settings by which a classic or quorum queue's state machine works."""
+
     is_classic: bool = False  # Returned messages resume their place; transient ones may be lost.
     auto_delete: bool = False
     single_active_consumer: bool = False

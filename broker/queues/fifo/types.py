@@ -7,16 +7,12 @@ from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
+from broker.model.queue_options import DEFAULT_VOTERS, EffectiveOptions, compared_arguments
 from broker.queues import arguments
 from broker.queues.base import QueueHandle
 from broker.queues.fifo.delayed_messages import DelayedMessages
 from broker.queues.fifo.handle import FifoQueueHandle
-from broker.queues.replica_counts import (
-    DEFAULT_VOTERS,
-    MAX_REPLICAS,
-    replicated_counts,
-    wanted_non_voters,
-)
+from broker.queues.replica_counts import MAX_REPLICAS, replicated_counts, wanted_non_voters
 from broker.routing import DELAYED_TYPE
 from cluster.interface import METADATA_REPLICA_COUNTS, NodeHealth, RaftGroups, ReplicaCounts
 
@@ -26,7 +22,7 @@ MACHINE_TYPE = "queue"
 class _FifoType:
     """Opens handles on the queues of one type."""
 
-    significant_arguments = tuple(arguments.CHECKS)
+    significant_arguments: tuple[str, ...] = ()
     handle_class = FifoQueueHandle
 
     def __init__(
@@ -52,6 +48,7 @@ class ClassicType(_FifoType):
     """Places a classic queue on the node where it is declared. A mirroring policy adds replicas."""
 
     name = "classic"
+    significant_arguments = compared_arguments(name)
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         arguments.check_declaration(record)
@@ -67,13 +64,14 @@ class QuorumType(_FifoType):
     """Places a quorum queue's replicas, three unless an argument or a policy says otherwise."""
 
     name = "quorum"
+    significant_arguments = compared_arguments(name)
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         arguments.require_lasting(record)
         arguments.check_declaration(record)
-        get = decode_table(record.arguments).get
-        voters = get("x-quorum-initial-group-size", DEFAULT_VOTERS)
-        return self._placement(voters, is_local=get("x-queue-leader-locator") == "client-local")
+        options = EffectiveOptions(self.name, decode_table(record.arguments), {})
+        is_local = options["queue-leader-locator"] == "client-local"
+        return self._placement(options["quorum-initial-group-size"], is_local)
 
     def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:
         return replicated_counts(record, policy)

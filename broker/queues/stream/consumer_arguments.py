@@ -3,25 +3,30 @@
 from typing import NamedTuple
 
 from broker.formats.tables import Table, Timestamp
-from broker.queues.arguments import boolean, check_arguments, invalid, name, one_of
+from broker.model.option_values import BOOLEAN, NAME, interval_ms, one_of
+from broker.model.queue_options import Dialect
+from broker.queues.arguments import check_arguments, invalid
 from broker.queues.base import GENERATED_TAG_PREFIX, ConsumerOptions
 from broker.queues.stream.filters import MessageFilter
 from broker.queues.stream.operations import StartKind, StartPoint
-from broker.queues.stream.rules import Dialect, interval_ms, offset_base
+from broker.queues.stream.rules import offset_base
 
 OFFSET, FILTER, MATCH_TYPE = "x-stream-offset", "x-stream-filter", "x-filter-match-type"
 TRACKING = "x-stream-automatic-offset-tracking"
 MAX_TIME_MS = (1 << 63) - 1
 
+_MATCH_TYPES = one_of("all", "any")
 _CHECKS = {
-    TRACKING: lambda value: None if value in ("true", "false") else boolean(value),
-    "x-stream-track-on": one_of(("ack", "delivery")),
-    "x-stream-match-unfiltered": boolean,
-    MATCH_TYPE: lambda value: one_of(("all", "any"))(str(value).lower()),
+    TRACKING: BOOLEAN._replace(accepts=lambda v: v in ("true", "false") or BOOLEAN.accepts(v)),
+    "x-stream-track-on": one_of("ack", "delivery"),
+    "x-stream-match-unfiltered": BOOLEAN,
+    MATCH_TYPE: _MATCH_TYPES._replace(accepts=lambda v: _MATCH_TYPES.accepts(str(v).lower())),
 }
 
 
 class ConsumerArguments(NamedTuple):
+    """Says where a stream's consumer starts, which messages it gets and how it is tracked."""
+
     start: StartPoint
     filter: MessageFilter | None
     tracked_as: str | None
@@ -37,7 +42,7 @@ def parse_consumer_arguments(
     if "x-priority" in table:
         raise invalid("x-priority", subject, "every consumer of a stream reads all of it")
     check_arguments(table, _CHECKS, subject)
-    is_named = not tag.startswith(GENERATED_TAG_PREFIX) and not name(tag)
+    is_named = not tag.startswith(GENERATED_TAG_PREFIX) and NAME.accepts(tag)
     resumes = dialect == "lavinmq" and is_named and table.get(OFFSET) is None
     is_tracked = table.get(TRACKING, resumes) in (True, "true")
     if is_tracked and not is_named:

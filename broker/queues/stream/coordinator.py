@@ -10,7 +10,8 @@ from broker.catalog.changes import PlacementRequest
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
 from broker.formats.tables import decode_table
-from broker.queues.replica_counts import DEFAULT_VOTERS, replicated_counts
+from broker.model.queue_options import EffectiveOptions
+from broker.queues.replica_counts import replicated_counts
 from cluster.interface import NodeHealth, RaftGroups, ReplicaCounts
 
 MACHINE_TYPE = "stream"
@@ -24,10 +25,9 @@ class StreamCoordinator:
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         """For a new stream. Nodes that are down or whose disk hangs are chosen last."""
-        arguments = decode_table(record.arguments)
-        is_local = arguments.get("x-queue-leader-locator") == "client-local"
-        voters = arguments.get("x-initial-cluster-size", DEFAULT_VOTERS)
-        first = self._node if is_local else None
+        options = EffectiveOptions(record.type, decode_table(record.arguments), {})
+        voters = options["initial-cluster-size"]
+        first = self._node if options["queue-leader-locator"] == "client-local" else None
         return PlacementRequest(MACHINE_TYPE, voters, self._health.working_nodes(), first)
 
     def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:

@@ -14,6 +14,7 @@ from broker.model.errors import (
     UnavailableError,
 )
 from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.model.queue_options import Dialect
 from broker.queues.base import (
     CALL_TIMEOUT_S,
     ConsumerOptions,
@@ -54,7 +55,7 @@ class StreamHandle(QueueHandle):
         self.subscribers = LocalSubscribers(self, replicas, clock)
         self._replicas, self._timers = replicas, timers
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
-        self._dialect: rules.Dialect | None = None
+        self._dialect: Dialect | None = None
 
     def on_news(self, notice: Any) -> None:
         self.subscribers.on_news(notice)
@@ -150,7 +151,7 @@ class StreamHandle(QueueHandle):
         await subscription.start()
         return subscription
 
-    async def dialect(self) -> rules.Dialect:
+    async def dialect(self) -> Dialect:
         """Return the stream's dialect. It never changes, so any configured replica knows it."""
         if self._dialect is None:
             local = self._replicas.find(self.record.group)

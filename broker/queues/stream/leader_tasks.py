@@ -7,11 +7,12 @@ import trio
 from broker.catalog.changes import DeleteQueue
 from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
+from broker.model.queue_options import Dialect
 from broker.queues.stream import operations as op
 from broker.queues.stream.compaction import KeyCompaction
 from broker.queues.stream.machine import StreamMachine
 from broker.queues.stream.replicas import LocalStream, StreamReplicas
-from broker.queues.stream.rules import Dialect, StreamRules, rules_of
+from broker.queues.stream.rules import StreamRules, rules_of
 from broker.timers import Timers
 from cluster.interface import RaftGroups
 from raft.machine import MachineType

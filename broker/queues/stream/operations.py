@@ -6,7 +6,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from broker.queues.stream.rules import Dialect, StreamRules
+from broker.model.queue_options import Dialect
+from broker.queues.stream.rules import StreamRules
 from raft.machine import MachineCodec
 
 BATCH_OVERHEAD_BYTES = 100  # A log entry's frame and request, which count towards a segment.

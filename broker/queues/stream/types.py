@@ -3,10 +3,9 @@
 from broker.catalog.changes import PlacementRequest
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
-from broker.formats.tables import decode_table
-from broker.queues.arguments import require_lasting
+from broker.model.queue_options import compared_arguments
+from broker.queues.arguments import check_declaration, require_lasting
 from broker.queues.base import QueueHandle
-from broker.queues.stream import rules
 from broker.queues.stream.coordinator import StreamCoordinator
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.replicas import StreamReplicas
@@ -19,7 +18,7 @@ class StreamType:
     """Checks the declaration of a stream, and opens handles on streams."""
 
     name = "stream"
-    significant_arguments = tuple(rules.CHECKS)
+    significant_arguments = compared_arguments(name)
 
     def __init__(
         self,
@@ -34,7 +33,7 @@ class StreamType:
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         require_lasting(record)
-        rules.check_arguments(decode_table(record.arguments), record)
+        check_declaration(record)
         return self._coordinator.placement_for(record)
 
     def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:

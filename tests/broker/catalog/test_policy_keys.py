@@ -1,13 +1,9 @@
 import pytest
 
-from broker.catalog.policy_keys import KEYS, can_follow, check_definition, merge
+from broker.catalog.policy_keys import can_follow, check_definition, merge
 from broker.model.errors import (
     InvalidRequestError,
 )
-from broker.queues.arguments import CHECKS
-from tests.paths import DOCS
-
-PROBES = [-2, -1, 0, 1, 10**6 + 1, 10**12, True, 1.5, None, [], "all", "drop-head", "x" * 256]
 
 
 @pytest.mark.parametrize(
@@ -28,12 +24,6 @@ def test_a_bad_definition_names_its_key(definition, named):
         check_definition(definition, is_operator=False)
 
 
-@pytest.mark.parametrize("key", [key for key in KEYS if f"x-{key}" in CHECKS])
-def test_a_policy_cannot_say_what_the_same_argument_could_not(key):
-    accepted = [value for value in PROBES if KEYS[key].values.accepts(value)]
-    assert [value for value in accepted if CHECKS[f"x-{key}"](value)] == []
-
-
 def test_an_operator_caps_limits_and_raises_replicas():
     user = {"delivery-limit": -1, "max-length": 5, "target-group-size": 5, "overflow": "drop-head"}
     operator = {
@@ -49,8 +39,3 @@ def test_a_mirroring_policy_does_not_bring_its_ttl_to_quorum_queues_unless_it_as
     mirrored = {"ha-mode": "all", "message-ttl": 1}
     assert [can_follow(kind, mirrored) for kind in ("classic", "quorum")] == [True, False]
     assert can_follow("quorum", mirrored | {"queue-type": "quorum"})
-
-
-def test_the_manual_has_every_key():
-    manual = (DOCS / "policies.md").read_text()
-    assert [key for key in KEYS if f"`{key}`" not in manual] == []

@@ -62,6 +62,33 @@ def test_a_refused_queue_form_says_why_and_keeps_what_was_typed(console, node, n
     expect(console.banners).to_contain_text(f"no queue '{name}'")
 
 
+def test_the_forms_suggest_and_explain_the_options_that_the_node_lists(console):
+    def suggested(key):
+        return console.dialog.locator(f"datalist option[value='{key}']")
+
+    console.open("queues")
+    console.button("Add queue").click()
+    console.enter("x-delayed-retry-type", "all")
+    expect(console.dialog).to_contain_text("It takes one of disabled, all, failed, returned.")
+    expect(suggested("x-max-age")).to_have_count(0)
+    console.choose("Type", "stream")
+    expect(suggested("x-max-age")).to_have_count(1)
+    expect(console.dialog).not_to_contain_text("It takes")
+    console.choose("Type", "classic")
+    console.fill(Name="unused", Voters=3)
+    expect(console.refusal("Add")).to_have_text("A classic queue has one voter.")
+
+    console.open("policies")
+    console.button("Add policy").click()
+    expect(suggested("dead-letter-exchange")).to_have_count(1)
+    console.page.keyboard.press("Escape")
+    console.page.get_by_role("link", name="Operator policies").click()
+    expect(console.page).to_have_title("Operator policies · Leveret")
+    console.button("Add policy").click()
+    expect(suggested("max-length")).to_have_count(1)
+    expect(suggested("dead-letter-exchange")).to_have_count(0)
+
+
 def test_replicas_are_shown_added_promoted_and_removed(console, node, declare, name):
     path = declare(name, "quorum", {"x-quorum-initial-group-size": 2})
     [spare] = {"n1", "n2", "n3"} - set(node.api("GET", path)["members"])

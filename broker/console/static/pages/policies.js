@@ -2,6 +2,7 @@
 
 import { create, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { QueueOptions } from "../core/queue-options.js";
 import { choice, entries, number, text } from "../widgets/fields.js";
 import { ask, askToDestroy } from "../widgets/form.js";
 import { Listing } from "../widgets/listing.js";
@@ -18,27 +19,6 @@ import {
 import { actionColumn, numberColumn, textColumn } from "../widgets/table.js";
 
 const QUEUES = ["queues", "classic_queues", "quorum_queues", "streams"];
-const CAPS = [
-  "delivery-limit",
-  "expires",
-  "max-length",
-  "max-length-bytes",
-  "message-ttl",
-  "non-voters",
-  "overflow",
-  "target-group-size",
-];
-const OTHER_KEYS = [
-  "alternate-exchange",
-  "consumer-timeout",
-  "dead-letter-exchange",
-  "dead-letter-routing-key",
-  "dead-letter-strategy",
-  "max-age",
-  "message-deduplication",
-  "queue-leader-locator",
-  "stream-max-segment-size-bytes",
-];
 
 const POLICIES = {
   list: "policies",
@@ -47,7 +27,6 @@ const POLICIES = {
   editor: "policymaker",
   about: "Of those that match, the one with the highest priority applies.",
   targets: [...QUEUES, "exchanges", "all"],
-  keys: [...CAPS, ...OTHER_KEYS].sort(),
 };
 const OPERATOR_POLICIES = {
   list: "operator-policies",
@@ -56,7 +35,6 @@ const OPERATOR_POLICIES = {
   editor: "administrator",
   about: "They cap what arguments and policies ask for.",
   targets: QUEUES,
-  keys: CAPS,
 };
 
 export function policiesPage(app) {
@@ -66,7 +44,8 @@ export function policiesPage(app) {
     ? link(["policies"], POLICIES.title)
     : link(["policies"], OPERATOR_POLICIES.title, { operator: true });
   const listing = new Listing(app, kind.list, kind.title.toLowerCase(), { byVhost: true });
-  const edit = (policy) => askToSave(app, kind, listing, policy);
+  const options = new QueueOptions();
+  const edit = (policy) => askToSave(app, kind, listing, options.policyKeys(isOperator), policy);
   const mayEdit = app.may(kind.editor);
   const columns = [
     textColumn("Name", "name"),
@@ -83,7 +62,7 @@ export function policiesPage(app) {
   ];
   return {
     title: kind.title,
-    load: () => listing.load(),
+    load: async () => (await Promise.all([listing.load(), options.load()]))[0],
     view: (page) => [
       heading(
         kind.title,
@@ -95,7 +74,7 @@ export function policiesPage(app) {
   };
 }
 
-function askToSave(app, kind, listing, old) {
+function askToSave(app, kind, listing, keys, old) {
   const targets = [...new Set([...kind.targets, old?.["apply-to"] ?? "queues"])];
   ask(app, {
     title: old ? `Edit ${old.name}` : `Add ${kind.noun}`,
@@ -108,7 +87,7 @@ function askToSave(app, kind, listing, old) {
       }),
       choice("apply-to", "Applies to", targets, { value: old?.["apply-to"] }),
       number("priority", "Priority", { value: old?.priority, placeholder: "0" }),
-      entries("definition", "Definition", { keys: kind.keys, value: old?.definition }),
+      entries("definition", "Definition", { keys, value: old?.definition }),
     ],
     verb: "Save",
     async submit({ name = old.name, vhost = old.vhost, ...body }) {

@@ -2,6 +2,7 @@
 
 import { create, path } from "../core/api.js";
 import { bytes } from "../core/format.js";
+import { QueueOptions } from "../core/queue-options.js";
 import { go } from "../core/route.js";
 import { choice, entries, number, text } from "../widgets/fields.js";
 import { ask } from "../widgets/form.js";
@@ -9,25 +10,6 @@ import { Listing } from "../widgets/listing.js";
 import { heading, primaryButton, queueLink, tag } from "../widgets/parts.js";
 import { queueState, replicaChips } from "../widgets/replicas.js";
 import { numberColumn, rateColumn, textColumn } from "../widgets/table.js";
-
-const ARGUMENTS = [
-  "x-dead-letter-exchange",
-  "x-dead-letter-routing-key",
-  "x-dead-letter-strategy",
-  "x-delivery-limit",
-  "x-expires",
-  "x-max-age",
-  "x-max-length",
-  "x-max-length-bytes",
-  "x-max-priority",
-  "x-message-deduplication",
-  "x-message-ttl",
-  "x-overflow",
-  "x-single-active-consumer",
-  "x-stream-compaction-key",
-  "x-stream-max-segment-size-bytes",
-];
-const VOTERS_ARGUMENT = { quorum: "x-quorum-initial-group-size", stream: "x-initial-cluster-size" };
 
 const deliveries = rateColumn("Deliver", "deliver_get"); // A stream's are not counted.
 
@@ -47,37 +29,44 @@ export const queueColumns = (withVhost) => [
 
 export function queuesPage(app) {
   const listing = new Listing(app, "queues", "queues", { byVhost: true });
+  const options = new QueueOptions();
   return {
     title: "Queues",
-    load: () => listing.load(),
+    load: async () => (await Promise.all([listing.load(), options.load()]))[0],
     view: (page) => [
       heading(
         "Queues and streams",
         null,
-        primaryButton("Add queue", () => askToAdd(app, listing)),
+        primaryButton("Add queue", () => askToAdd(app, listing, options)),
       ),
       listing.view(page, queueColumns(listing.vhosts.length > 1)),
     ],
   };
 }
 
-function askToAdd(app, { vhosts, vhost: value }) {
+function askToAdd(app, { vhosts, vhost: value }, options) {
+  const typeField = choice("type", "Type", options.types, { value: "quorum" });
+  const tableField = entries("table", "Arguments");
+  const suggest = () => tableField.suggest(options.argumentKeys(typeField.read()));
+  typeField.element.addEventListener("change", suggest);
+  suggest();
   ask(app, {
     title: "Add a queue",
     fields: [
       text("name", "Name", { required: true }),
       choice("vhost", "Virtual host", vhosts, { value }),
-      choice("type", "Type", ["quorum", "stream", "classic"]),
+      typeField,
       number("voters", "Voters", { min: 1, placeholder: "3, or every node if fewer" }),
       number("nonVoters", "Non-voters", { min: 0, placeholder: "0" }),
-      entries("table", "Arguments", { keys: ARGUMENTS }),
+      tableField,
     ],
     verb: "Add",
     async submit({ name, vhost, type, voters, nonVoters, table }) {
-      if (voters && type === "classic") throw new Error("A classic queue has one voter.");
+      const votersArgument = options.replicaArgument(type, "voters");
+      if (voters && !votersArgument) throw new Error(`A ${type} queue has one voter.`);
       table["x-queue-type"] = type;
-      if (voters) table[VOTERS_ARGUMENT[type]] = voters;
-      if (nonVoters) table["x-non-voters"] = nonVoters;
+      if (voters) table[votersArgument] = voters;
+      if (nonVoters) table[options.replicaArgument(type, "non-voters")] = nonVoters;
       await create(path`queues/${vhost}/${name}`, { durable: true, arguments: table });
       go(["queues", vhost, name]);
       return `Added ${name}.`;

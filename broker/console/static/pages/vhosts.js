@@ -2,6 +2,7 @@
 
 import { create, path, put, remove, request } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { QueueOptions } from "../core/queue-options.js";
 import { choice, file, text } from "../widgets/fields.js";
 import { ask, askToDestroy } from "../widgets/form.js";
 import { Listing } from "../widgets/listing.js";
@@ -10,6 +11,7 @@ import { actionColumn, numberColumn, rateColumn, textColumn } from "../widgets/t
 
 export function vhostsPage(app) {
   const listing = new Listing(app, "vhosts", "virtual hosts");
+  const options = new QueueOptions();
   const columns = [
     { label: "Name", sort: "name", cell: ({ name }) => link(["queues"], name, { vhost: name }) },
     textColumn("Description", "description"),
@@ -19,28 +21,27 @@ export function vhostsPage(app) {
     rateColumn("Publish", "publish"),
     rateColumn("Deliver", "deliver_get"),
     actionColumn((vhost) => [
-      button("Edit", () => askToSave(app, vhost)),
+      button("Edit", () => askToSave(app, options, vhost)),
       dangerButton("Delete", () => askToDelete(app, vhost)),
     ]),
   ];
   return {
     title: "Virtual hosts",
-    load: () => listing.load(),
+    load: async () => (await Promise.all([listing.load(), options.load()]))[0],
     view: (page) => [
       heading(
         "Virtual hosts",
         null,
         button("Export definitions", () => askToExport(app)),
         button("Import definitions", () => askToImport(app)),
-        primaryButton("Add virtual host", () => askToSave(app)),
+        primaryButton("Add virtual host", () => askToSave(app, options)),
       ),
       listing.view(page, columns),
     ],
   };
 }
 
-function askToSave(app, old) {
-  const types = ["classic", "quorum", "stream"];
+function askToSave(app, { types }, old) {
   ask(app, {
     title: old ? `Edit ${old.name}` : "Add a virtual host",
     fields: [

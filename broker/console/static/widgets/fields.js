@@ -49,35 +49,46 @@ export function file(name, label) {
   return field(name, label, input, null, () => input.files[0]);
 }
 
-/** An AMQP table, as rows of a key and a value. `keys` are suggestions. */
+/**
+ * An AMQP table, as rows of a key and a value. `keys` are suggestions, which `suggest` replaces.
+ * Each is a key, or a pair of a key and a hint that appears under a row with that key.
+ */
 export function entries(name, label, { keys = [], value = {} } = {}) {
   const rows = h("div", { class: "entries" });
+  const list = h("datalist", { id: name });
+  let hints = new Map();
+  const showHints = () => {
+    for (const row of rows.children) row.lastChild.textContent = hints.get(row.firstChild.value);
+  };
+  const suggest = (suggestions) => {
+    hints = new Map(suggestions.map((each) => [each].flat()));
+    list.replaceChildren(...[...hints.keys()].map((key) => h("option", { value: key })));
+    showHints();
+  };
   const addRow = (key, typed) => {
     const row = h(
       "div",
-      {},
+      { oninput: showHints },
       h("input", { ...VERBATIM, "aria-label": "Key", placeholder: "key", value: key, list: name }),
       h("input", { ...VERBATIM, "aria-label": "Value", placeholder: "value", value: typed }),
       button("Remove", () => row.remove(), { class: "quiet" }),
+      h("small", {}),
     );
     return rows.appendChild(row);
   };
   for (const [key, each] of Object.entries(value)) addRow(key, toTyped(each));
   if (!rows.firstChild) addRow();
+  suggest(keys);
   const element = h(
     "fieldset",
     {},
     h("legend", {}, label),
     rows,
-    h(
-      "datalist",
-      { id: name },
-      keys.map((key) => h("option", { value: key })),
-    ),
+    list,
     button("Add a row", () => addRow().firstChild.focus()),
     h("small", {}, ' 5 is a number, true is a boolean, "5" and all else is text.'),
   );
-  return { name, element, read: () => readEntries(rows) };
+  return { name, element, suggest, read: () => readEntries(rows) };
 }
 
 function readEntries(rows) {

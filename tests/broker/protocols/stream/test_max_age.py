@@ -2,9 +2,9 @@
 
 import pytest
 
+from broker.model.option_values import LONGEST_INTERVAL_MS
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, ResponseCode
-from broker.queues.stream.rules import LONGEST_INTERVAL_MS
 from chaos.sim.clients import Consumer
 from chaos.sim.story import story
 from tests.cluster.support import api
