@@ -78,7 +78,7 @@ async def replace_machine(nemesis: Nemesis) -> None:
         old.crash()
     async with nemesis.alone():
         if new.is_ready:
-            await _require_refusal(nemesis, old, new)
+            await _require_refusal(nemesis, old, new, is_holder_down=random.random() < 0.5)
         else:
             nemesis.violations.append(f"the machine that replaces {new} does not serve")
     nemesis.end_reservation()
@@ -96,14 +96,22 @@ async def clone_machine(nemesis: Nemesis) -> None:
 
 
 async def _require_refusal(
-    nemesis: Nemesis, intruder: SimulatedNode, holder: SimulatedNode
+    nemesis: Nemesis, intruder: SimulatedNode, holder: SimulatedNode, is_holder_down: bool = False
 ) -> None:
+    """While the holder of the name is down, only the metadata can tell the two apart."""
+    if is_holder_down:
+        holder.crash()
+        await trio.sleep(2)
     process, exits = holder.process, len(intruder.exits)
     intruder.start()
     await _until(lambda: not intruder.is_running)
     if len(intruder.exits) == exits:
         nemesis.violations.append(f"{intruder} was not refused within {_TIMEOUT_S} s")
     intruder.crash()
+    if is_holder_down:
+        holder.start()
+        process = holder.process
+        await _until(lambda: holder.is_ready)
     await trio.sleep(1)
     observer = nemesis.cluster.best_informed()
     assert observer, "no node is running"
