@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from chaos.history import (
     Acked,
-    Calm,
     Confirmed,
     Deleted,
     Deleting,
     Delivered,
     Disconnected,
+    FaultsEnded,
     Finished,
     History,
     Misbehaved,
@@ -118,7 +118,7 @@ def the_broker_keeps_to_the_protocol(history: History) -> Iterator[Violation]:
 
 def work_resumes_after_the_faults(history: History) -> Iterator[Violation]:
     """Once the faults stop, new messages are confirmed and all work gets finished."""
-    faults_ended = next(select(history, Calm), None)
+    faults_ended = next(select(history, FaultsEnded), None)
     if faults_ended is None:
         yield Violation(history[-1].at_s if history else 0, "the faults never stopped")
         return

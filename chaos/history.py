@@ -87,7 +87,7 @@ class Misbehaved(Event, frozen=True):
     what: str
 
 
-class Calm(Event, frozen=True):
+class FaultsEnded(Event, frozen=True):
     """The last fault has been healed."""
 
 

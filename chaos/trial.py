@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from chaos.checkers import Violation
-from chaos.history import Calm, Finished, History
+from chaos.history import FaultsEnded, Finished, History
 from chaos.workloads.base import TargetCluster, Workload, WorkloadContext
 
 _VIOLATIONS_SHOWN = 3
@@ -66,7 +66,7 @@ async def run_trial(
                 await context.ready.wait()
         await nemesis()
         for context in contexts:
-            context.record(Calm())
+            context.record(FaultsEnded())
             context.faults_ended.set()
         nursery.cancel_scope.relative_deadline = timeout_s
     histories = {

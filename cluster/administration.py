@@ -93,7 +93,7 @@ class ClusterAdmin:
         return found
 
     async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
-        held = self._messenger.raft.groups
+        held = self._messenger.raft.replicas
         return [_status(held[group]) for group in groups if group in held]
 
     def _replicated_groups_on(self, node: str) -> list[int]:

@@ -246,7 +246,7 @@ class Cluster(Generic[CatalogT]):
         """Start the stored replicas. Queues may not campaign yet, as leaders need the catalog."""
         for log in list(self.storage.store.logs.values()):
             self.raft.start(log, may_campaign=log.group == METADATA_GROUP)
-        if replica := self.raft.groups.get(METADATA_GROUP):
+        if replica := self.raft.replicas.get(METADATA_GROUP):
             label = msgpack.decode(replica.log.label, type=_MetadataLabel)
             replica.core.restore_commit_index(label.applied_index)
 
@@ -324,7 +324,7 @@ class Cluster(Generic[CatalogT]):
                 self.raft.allow_campaigns(False)
                 is_busy = any(each.is_busy and leader_of(each.group) for each in clients.values())
                 if (
-                    not sum(map(self.raft.transfer_leadership, list(self.raft.groups.values())))
+                    not sum(map(self.raft.transfer_leadership, list(self.raft.replicas.values())))
                     and not is_busy
                 ):
                     return

@@ -37,7 +37,7 @@ class DiskMonitor:
             self._update_replicas()
 
     def _update_replicas(self) -> None:
-        for replica in self._raft.groups.values():
+        for replica in self._raft.replicas.values():
             if replica.id in self._store.logs and replica.core.is_suspended != self.is_hung:
                 # The clients here are served by other replicas, but still need the metadata.
                 replica.suspend(self.is_hung, keeps_following=replica.id == METADATA_GROUP)

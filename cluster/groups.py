@@ -39,7 +39,7 @@ class RaftGroups:
         alarms: FaultAlarms,
     ) -> None:
         self.scheduler = raft.scheduler
-        self.local_replicas: Mapping[int, Replica] = raft.groups
+        self.local_replicas: Mapping[int, Replica] = raft.replicas
         self.on_changed = metadata.on_group_changed  # Listeners, which get the group's id.
         self.on_deleted = metadata.on_group_deleted
         self._raft, self._metadata, self._partitions = raft, metadata, partitions

@@ -105,7 +105,7 @@ class ChangeBarrier:
         Only the leader knows when each node last renewed, so that a long-dead node delays nothing.
         """
         await self._wait_applied(unconfirmed.index)
-        replica = self._messenger.raft.groups.get(METADATA_GROUP)
+        replica = self._messenger.raft.replicas.get(METADATA_GROUP)
         if replica is None or replica.leadership is None:
             return False
 

@@ -79,7 +79,7 @@ def next_configuration(view: MembershipView) -> Configuration | None:
     return replace(view.config, revision=revision) if revision > view.config.revision else None
 
 
-def released(view: MembershipView) -> list[str]:
+def removed_nodes(view: MembershipView) -> list[str]:
     """The nodes that may delete their replica, given that `now.config` is committed."""
     is_current = view.config.revision == view.wanted.revision
     return [node for node in view.wanted.leaving if is_current and node not in view.members]

@@ -8,7 +8,7 @@ from structlog.typing import FilteringBoundLogger
 from cluster import metadata
 from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.connectivity import ConnectivityMonitor
-from cluster.membership import MembershipView, MemberStatus, next_configuration, released
+from cluster.membership import MembershipView, MemberStatus, next_configuration, removed_nodes
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
 from raft.leadership import TICK_S, Leadership
 from raft.multi_raft import MultiRaft
@@ -71,7 +71,7 @@ class MembershipController:
         self._wake_all()
 
     def _wake_all(self) -> None:
-        for replica in self._raft.groups.values():
+        for replica in self._raft.replicas.values():
             if replica.leadership:
                 self.on_advanced(replica)
 
@@ -90,7 +90,7 @@ class MembershipController:
             due, self._due = self._due, {}
             for count, group_id in enumerate(due, 1):
                 replica, record = (
-                    self._raft.groups.get(group_id),
+                    self._raft.replicas.get(group_id),
                     self._registry().groups.get(group_id),
                 )
                 if replica and record and replica.is_established and replica.core.may_reconfigure:
@@ -107,7 +107,7 @@ class MembershipController:
         view = MembershipView(core.config, record, members, core.node, reclaims_votes)
         config = next_configuration(view)
         if config is None:
-            for node in released(view):
+            for node in removed_nodes(view):
                 self._retire(record, node)
             if not self._is_in_service(core.node):
                 self._transfer_to_one_of(replica, view, view.voters, allows_drained=False)
@@ -172,7 +172,7 @@ class MembershipController:
             self.transfer_leadership(replica.id, successors[replica.id % len(successors)])
 
     def transfer_leadership(self, group_id: int, successor: str) -> None:
-        replica = self._raft.groups.get(group_id)
+        replica = self._raft.replicas.get(group_id)
         leadership = replica.core.leadership if replica else None
         if (
             replica
@@ -186,7 +186,7 @@ class MembershipController:
     def _retire(self, record: GroupRecord, node: str) -> None:
         def on_result(_: object) -> None:
             self._retiring.discard(key)
-            if replica := self._raft.groups.get(record.id):
+            if replica := self._raft.replicas.get(record.id):
                 self.on_advanced(replica)
 
         if (key := (record.id, node)) not in self._retiring:

@@ -215,7 +215,7 @@ class MetadataMachine(Generic[CatalogT]):
             case _:
                 assert_never(operation)
 
-    def conclude(self, context: ApplyContext) -> None:
+    def finish_entry(self, context: ApplyContext) -> None:
         node_changes.forget_departed(self.registry)
 
     def dependents(self) -> Iterable[str]:
@@ -225,7 +225,7 @@ class MetadataMachine(Generic[CatalogT]):
         self.catalog.abandon(self.registry, node)
         context.tell(node, NodeAbandoned())
 
-    def attach(self, body: Any, read: EntryReader, node: str) -> Any:
+    def attach_bodies(self, body: Any, read: EntryReader, node: str) -> Any:
         return body
 
     def figures(self) -> dict[str, int]:

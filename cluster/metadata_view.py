@@ -31,7 +31,7 @@ class MetadataView(Generic[CatalogT]):
         self._machine = MetadataMachine(catalog)
         self._leader_router = messenger.raft.leader_router
         self._client = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
-        self._client.on_news = self._on_event
+        self._client.on_notice = self._on_event
         self._barrier = ChangeBarrier(
             messenger, lambda: self.registry, self.wait_applied, alarms.working_nodes
         )

@@ -105,7 +105,7 @@ class Reconciler:
             self._delete(group_id)
         elif isinstance(failure := self.failures.get(group_id), DamageError):
             self._recover(record, failure)
-        elif replica := self._raft.groups.get(group_id):
+        elif replica := self._raft.replicas.get(group_id):
             self._raft.touch(replica)
         elif group_id not in self.failures:
             self._raft.start(self.create(record, node_id))

@@ -32,7 +32,7 @@ class GroupRecoveryPlan(NamedTuple):
 class ClusterRecovery(Generic[CatalogT]):
     """Rewrites a stopped node's logs so that it forms a cluster alone.
 
-    Nothing changes until `carry_out`. Its methods raise StorageError.
+    Nothing changes until `apply`. Its methods raise StorageError.
     """
 
     def __init__(self, directory: DataDirectory, store: Store, catalog: CatalogT) -> None:
@@ -51,7 +51,7 @@ class ClusterRecovery(Generic[CatalogT]):
                 f"{directory.path} has no complete copy of the metadata; choose another survivor"
             )
 
-    def prospects(self) -> list[GroupRecoveryPlan]:
+    def plan_groups(self) -> list[GroupRecoveryPlan]:
         plans = []
         for group in self.metadata.registry.groups.values():
             log = self._store.logs.get(group.id)
@@ -61,7 +61,7 @@ class ClusterRecovery(Generic[CatalogT]):
                 plans.append(GroupRecoveryPlan(group, False, 0))
         return plans
 
-    async def carry_out(self, random: Random) -> None:
+    async def apply(self, random: Random) -> None:
         """The store must be running. If interrupted, it must run again before the node starts.
 
         The new cluster id comes first, so that no old node can ever link to the altered logs.
@@ -72,7 +72,7 @@ class ClusterRecovery(Generic[CatalogT]):
         identity = replace(self.identity, founding=founding, others={}, is_copy=False)
         save_identity(self._directory, replace(identity, is_recovering=True))
         save_marks(self._directory, StoredMarks())  # The old marks no longer apply to this disk.
-        held = [plan.group.id for plan in self.prospects() if plan.is_held]
+        held = [plan.group.id for plan in self.plan_groups() if plan.is_held]
         for group in held:
             log = self._store.logs[group]
             log.save_vote(log.term + 1, log.incarnation)

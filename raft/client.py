@@ -61,7 +61,7 @@ class GroupClient:
 
     def __init__(self, group: int, codec: MachineCodec, router: RequestRouter) -> None:
         self.group, self.codec = group, codec
-        self.on_news: Callable[[Any], None] = lambda event: None
+        self.on_notice: Callable[[Any], None] = lambda event: None
         self.notices_received = 0
         self.is_gone = False
         self._router = router
@@ -146,7 +146,7 @@ class GroupClient:
             return
         self.notices_received = number
         if not notice.sequence:
-            self.on_news(notice.body)
+            self.on_notice(notice.body)
             return
         self.on_applied(notice.sequence - 1)
         batch = self._in_flight[0]
@@ -177,4 +177,4 @@ class GroupClient:
         self._waiting.clear()
         for batch in batches:
             self._answer(batch, len(batch.callbacks), GONE)
-        self.on_news(GONE)
+        self.on_notice(GONE)

@@ -257,7 +257,7 @@ class RaftCore:
     def _on_vote_request(self, sender: str, request: RequestVote) -> None:
         """Answer even as a non-voter, since we may have been promoted without knowing it."""
         log = self.log
-        keeps_leader = self.leader is not None and not request.invited
+        keeps_leader = self.leader is not None and not request.is_transfer
         is_up_to_date = (request.last_term, request.last_index) >= (log.last_term, log.last_index)
         if request.pre:
             if not keeps_leader and is_up_to_date and request.term > log.term:

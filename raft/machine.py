@@ -74,7 +74,7 @@ class StateMachine(Protocol):
     def apply(self, context: ApplyContext, operation: Any) -> Any:
         """Change the state. Any result but None goes back to the operation's sender."""
 
-    def conclude(self, context: ApplyContext) -> None:
+    def finish_entry(self, context: ApplyContext) -> None:
         """Called after the last operation of each entry."""
 
     def dependents(self) -> Iterable[str]:
@@ -83,7 +83,7 @@ class StateMachine(Protocol):
     def abandon(self, context: ApplyContext, node: str) -> None:
         """Release what `node` holds, because it has restarted or been unreachable too long."""
 
-    def attach(self, body: Any, read: EntryReader, node: str) -> Any:
+    def attach_bodies(self, body: Any, read: EntryReader, node: str) -> Any:
         """Complete a notice's body for `node` with the data that it refers to in the log."""
 
     def figures(self) -> dict[str, int]:

@@ -31,7 +31,7 @@ class RequestVote(ReplicaMessage, tag=1):
     last_index: int
     last_term: int
     pre: bool  # A pre-vote only asks whether an election in `term` could be won.
-    invited: bool  # The leader asked for this election, in a leadership transfer.
+    is_transfer: bool  # The leader asked for this election, in a leadership transfer.
 
 
 class RequestVoteResponse(ReplicaMessage, tag=2):

@@ -55,7 +55,7 @@ class MultiRaft:
         log: FilteringBoundLogger,
     ) -> None:
         self.node = node
-        self.groups: dict[int, Replica] = {}
+        self.replicas: dict[int, Replica] = {}
         self.scheduler = BatchScheduler()
         self.outbox = PeerOutbox(transport, self.scheduler)
         self.leader_router = LeaderRouter(node, boot_id, self.scheduler, self.outbox, self.receive)
@@ -91,7 +91,7 @@ class MultiRaft:
         label = msgpack.decode(log.label, type=ReplicaLabel)
         parts = self.leader_router, self.outbox, self._clock, self._random
         try:
-            replica = self.groups[log.group] = Replica(
+            replica = self.replicas[log.group] = Replica(
                 log, label, self._machine_types[label.kind], *parts
             )
         except GROUP_FAULTS as error:
@@ -105,7 +105,7 @@ class MultiRaft:
         self.touch(replica)
 
     def stop(self, group_id: int) -> None:
-        if replica := self.groups.pop(group_id, None):
+        if replica := self.replicas.pop(group_id, None):
             for tracked in (self._touched, self._ticking, self._to_review, self._blocked):
                 tracked.pop(group_id, None)
             replica.end_leadership()
@@ -116,7 +116,7 @@ class MultiRaft:
 
     def allow_campaigns(self, is_allowed: bool) -> None:
         """Say whether the replicas here may stand for election."""
-        for replica in self.groups.values():
+        for replica in self.replicas.values():
             replica.core.may_campaign = is_allowed
             if is_allowed:
                 self.touch(replica)
@@ -137,13 +137,13 @@ class MultiRaft:
         return bool(leadership and leadership.successor)
 
     def fail(self, replica: Replica, error: Exception) -> None:
-        if self.groups.get(replica.id) is replica:
+        if self.replicas.get(replica.id) is replica:
             self.stop(replica.id)
             self._observer.on_failed(replica.log, error)
 
     def touch(self, replica: Replica) -> None:
         """Schedule the replica to act, in this turn, on whatever has changed."""
-        if self.groups.get(replica.id) is replica:
+        if self.replicas.get(replica.id) is replica:
             self._touched[replica.id] = replica
             self.scheduler.soon(self._advance)
 
@@ -152,7 +152,7 @@ class MultiRaft:
         if self._reviewer:
             self._reviewer.unpark()
         for replica in touched.values():
-            if self.groups.get(replica.id) is replica:
+            if self.replicas.get(replica.id) is replica:
                 try:
                     self._advance_replica(replica)
                 except ShortageError:
@@ -178,13 +178,13 @@ class MultiRaft:
 
     def _on_synced(self, logs: Iterable[ReplicaLog]) -> None:
         for log in logs:
-            if replica := self.groups.get(log.group):
+            if replica := self.replicas.get(log.group):
                 self.touch(replica)
 
     def _on_snapshots_wanted(self, logs: Iterable[ReplicaLog]) -> None:
         self._reviewer.unpark()
         for log in list(logs):
-            if replica := self.groups.get(log.group):
+            if replica := self.replicas.get(log.group):
                 self._compact(replica)
 
     def _compact(self, replica: Replica) -> None:
@@ -199,14 +199,14 @@ class MultiRaft:
             self._to_review[replica.id] = replica
 
     def _on_damage(self, log: ReplicaLog, error: DamageError) -> None:
-        if (replica := self.groups.get(log.group)) and replica.log is log:
+        if (replica := self.replicas.get(log.group)) and replica.log is log:
             self.fail(replica, error)
 
     # Events from the links
 
     def on_link_up(self, node: str, boot_id: int) -> None:
         self.outbox.open(node, boot_id)
-        for replica in self.groups.values():
+        for replica in self.replicas.values():
             replica.on_link_up(node)
             self.touch(replica)
 
@@ -214,7 +214,7 @@ class MultiRaft:
         self.outbox.close(node)
         self._down_since[node] = trio.current_time()
         self.leader_router.on_link_down(node)
-        for replica in self.groups.values():
+        for replica in self.replicas.values():
             replica.core.on_link_down(node)
             self.touch(replica)
 
@@ -228,7 +228,7 @@ class MultiRaft:
             self.leader_router.receive(sender, message)
             if not isinstance(message, m.LeaderResignation):
                 return
-        replica = self.groups.get(message.group)
+        replica = self.replicas.get(message.group)
         if replica is None or (type(message) is m.AppendEntries and replica.refuses(message)):
             self._receive_without_replica(sender, message)
             return
@@ -292,7 +292,7 @@ class MultiRaft:
             for replica in to_review.values():
                 if replica.is_established:
                     self._abandon_lost_nodes(replica)
-                if replica.compactor.is_wanted and self.groups.get(replica.id) is replica:
+                if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:
                     self._compact(replica)
 
     def _retry_blocked(self) -> None:

@@ -66,7 +66,7 @@ class NoticeDispatcher:
             return
         with as_machine_error("complete a notice"):
             for number, notice in enumerate(session.notices[skipped:], first):
-                body = self._state.machine.attach(notice.body, self._read, node)
+                body = self._state.machine.attach_bodies(notice.body, self._read, node)
                 yield number, Notice(body, notice.sequence, notice.position)
 
     def _serve_own_client(self) -> None:

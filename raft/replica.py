@@ -71,7 +71,7 @@ class Replica:
         self.notices = NoticeDispatcher(
             self.id, self.state, self.operations_at, leader_router, outbox
         )
-        self._kind, self._clock = machine_type, clock
+        self._machine_type, self._clock = machine_type, clock
         self._leader_router, self._outbox = leader_router, outbox
         self._leadership_term = 0
         self._elected_at = 0.0
@@ -94,7 +94,7 @@ class Replica:
 
     def operations_at(self, index: int) -> list[Any]:
         entry = self.log.entry(index)
-        return [] if entry.marked else self._kind.codec.request(entry.data).operations
+        return [] if entry.marked else self._machine_type.codec.request(entry.data).operations
 
     def now_ms(self) -> int:
         """The time that an entry would get. It moves on even after a clock has been set back."""
@@ -140,7 +140,7 @@ class Replica:
         """Whether acting on `append` can wait for the WAL sync that is under way."""
         if append.probe or self.leadership or self.log.synced_index == self.log.last_index:
             return False
-        is_awaited = self._kind.read_locally or self.id in self._leader_router.clients
+        is_awaited = self._machine_type.read_locally or self.id in self._leader_router.clients
         return not is_awaited or self.state.index >= self.core.commit_index
 
     # Reads
@@ -196,7 +196,7 @@ class Replica:
         leadership = core.leadership
         if leadership:
             self._propose(leadership)
-            tells_all_followers = self._kind.read_locally
+            tells_all_followers = self._machine_type.read_locally
             core.replicate(
                 leadership.followers if tells_all_followers else self.state.pending_nodes
             )

@@ -95,7 +95,7 @@ class ReplicatedState:
                 result = self.machine.apply(self, operation)
                 if result is not None:
                     session.notices.append(Notice(result, request.sequence, position))
-        self.machine.conclude(self)
+        self.machine.finish_entry(self)
 
     def _admit(self, request: Request[Any]) -> ClientSession | None:
         """The request's session, unless it is a repeat or would overtake one that was lost."""

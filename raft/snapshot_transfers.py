@@ -24,7 +24,7 @@ MAX_DOUBLINGS = 7  # The wait between attempts doubles up to about a minute.
 class ReplicaOwner(Protocol):
     """The part of MultiRaft that a snapshot transfer uses to find, wake or stop a replica."""
 
-    groups: dict[int, Replica]
+    replicas: dict[int, Replica]
 
     def touch(self, replica: Replica) -> None: ...
     def fail(self, replica: Replica, error: Exception) -> None: ...
@@ -60,7 +60,7 @@ class SnapshotTransfers:
     async def _send(self, replica: Replica, leadership: Leadership, node: str) -> None:
         def check() -> None:
             if (
-                self._owner.groups.get(replica.id) is not replica
+                self._owner.replicas.get(replica.id) is not replica
                 or replica.core.leadership != leadership
             ):
                 raise ConnectionError("this replica no longer leads")
@@ -91,14 +91,14 @@ class SnapshotTransfers:
     async def serve(self, sender: str, stream: BulkStream) -> None:
         """Receive one snapshot. Raises OSError if it is refused or cut short."""
         offer = await snapshot_protocol.receive_offer(stream)
-        replica = self._owner.groups.get(offer.group)
+        replica = self._owner.replicas.get(offer.group)
         if replica is None or replica.id in self.receiving:
             raise ConnectionError("no replica is ready for this snapshot")
 
         def is_needed() -> bool:
             core = replica.core
             in_term = core.leader == sender and core.log.term == offer.leader_term
-            if self._owner.groups.get(replica.id) is not replica or not in_term:
+            if self._owner.replicas.get(replica.id) is not replica or not in_term:
                 raise ConnectionError("the sender no longer leads this replica")
             # If we hold that entry, installing would drop later ones that we have acknowledged.
             return not core.holds(offer.index, offer.term)

@@ -16,7 +16,7 @@ from broker.queues.fifo import operations as queue_operations
 from broker.queues.stream import machine as stream_machine
 from broker.queues.stream import operations as stream_operations
 from broker.queues.stream.index import Block
-from broker.queues.successors import _Origin
+from broker.queues.successors import _UnleasedWritesStart
 from cluster import cluster, identity, joining, messenger, metadata, sync_marks, unleased_writes
 from cluster.links import handshake
 from cluster.messenger import Procedure, Signal
@@ -37,7 +37,7 @@ ROOTS = {
     "sync marks": sync_marks.StoredMarks,
     "metadata label": cluster._MetadataLabel,
     "queue label": unleased_writes._MarkedLabel,
-    "queue label's origin": _Origin,
+    "queue label's origin": _UnleasedWritesStart,
     "configuration": Configuration,
     "request": Request,
     "notice": Notice,

@@ -247,7 +247,7 @@ class Catalog:
     ) -> bool:
         if queue.name in self.vhost(queue.vhost).queues:
             return False
-        self.vhosts[queue.vhost].require_room_for(queue.name)
+        self.vhosts[queue.vhost].require_within_queue_limit(queue.name)
         group = _create_group(registry, placement, queue.survives_restart)
         self._add_queue(replace(queue, group=group))
         if not queue.survives_restart:

@@ -67,7 +67,7 @@ class VHost:
     def bindings_to(self, destination: Destination) -> list[Binding]:
         return list(self._bindings_to.get(destination, ()))
 
-    def require_room_for(self, queue: str, count: int = 1) -> None:
+    def require_within_queue_limit(self, queue: str, count: int = 1) -> None:
         limit = self.record.limits.get("max-queues")
         if limit is not None and len(self.queues) + count > limit:
             raise InvalidRequestError(

@@ -37,7 +37,7 @@ def path(template: str, *names: str) -> str:
     return template.format(*(quote(name, safe="", errors="surrogateescape") for name in names))
 
 
-class Api:
+class ManagementClient:
     """Sends requests to one node's management API, and turns failures into readable errors."""
 
     def __init__(

@@ -9,7 +9,7 @@ from broker.cli import manifests
 from broker.cli.api import Json, RefusalError
 from broker.cli.documents import Document, read_documents
 from broker.cli.manifests import DefinitionEntry
-from broker.cli.remote import Remote, RemoteCommand, common_options
+from broker.cli.remote import CommandContext, RemoteCommand, common_options
 from broker.model.errors import FatalError
 
 # The cluster names an entry by its position in the request, as in "queues[3] (name 'jobs')".
@@ -32,7 +32,7 @@ Sections = dict[str, list[DefinitionEntry]]
     help="A file, a directory of them, or - for standard input. May be repeated.",
 )
 @click.option("--dry-run", is_flag=True, help="Check everything, and show what would be created.")
-def apply(remote: Remote, files: tuple[str, ...], dry_run: bool) -> None:
+def apply(remote: CommandContext, files: tuple[str, ...], dry_run: bool) -> None:
     """Declare a definitions export or rabbitmq.com/v1beta1 manifests.
 
     The cluster checks all entries first, so a bad one changes nothing. Nothing is ever deleted.
@@ -41,7 +41,7 @@ def apply(remote: Remote, files: tuple[str, ...], dry_run: bool) -> None:
     declare(remote, files, dry_run)
 
 
-def declare(remote: Remote, files: Sequence[str], dry_run: bool) -> None:
+def declare(remote: CommandContext, files: Sequence[str], dry_run: bool) -> None:
     sections: Sections = {}
     for document in [document for file in files for document in read_documents(file)]:
         for entry in _entries(document, remote):
@@ -63,7 +63,7 @@ def declare(remote: Remote, files: Sequence[str], dry_run: bool) -> None:
     _report(remote, sections, steps, dry_run)
 
 
-def _entries(document: Document, remote: Remote) -> Iterator[DefinitionEntry]:
+def _entries(document: Document, remote: CommandContext) -> Iterator[DefinitionEntry]:
     content = document.content
     if isinstance(content, dict) and content.keys() & {"apiVersion", "kind", "spec"}:
         return manifests.entries(content, document.place, remote.vhost)
@@ -94,7 +94,7 @@ def _located(message: str, sections: Sections) -> str:
     return message.replace(found[0], sections[found[1]][int(found[2])].origin, 1)
 
 
-def _report(remote: Remote, sections: Sections, steps: list[Json], dry_run: bool) -> None:
+def _report(remote: CommandContext, sections: Sections, steps: list[Json], dry_run: bool) -> None:
     is_new = {step["entry"].partition(" ")[0]: step["new"] for step in steps}
     rows = [
         {

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from broker.cli.api import DEFAULT_URL, Api
+from broker.cli.api import DEFAULT_URL, ManagementClient
 from broker.cli.output import FORMATTERS, Output
 from broker.model.errors import FatalError
 
@@ -45,14 +45,14 @@ def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
         ctx.meta.setdefault(__name__, {})[option.name] = value
 
 
-class Remote:
+class CommandContext:
     """Gives a command its API client, its output and the values of the shared options."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
         self._timeout_s: float | None = given.get("timeout")
         self._started = time.monotonic()
-        self.api = Api(url, os.environ, given.get("cacert"), self._timeout_s)
+        self.api = ManagementClient(url, os.environ, given.get("cacert"), self._timeout_s)
         self.out = Output(
             "json" if "json" in given else given.get("formatter", "table"),
             is_quiet="quiet" in given or "silent" in given,
@@ -96,8 +96,8 @@ class Remote:
 
 
 class RemoteCommand(click.Command):
-    """A click command that passes a `Remote` to its function as the first argument."""
+    """A click command that passes a `CommandContext` to its function as the first argument."""
 
     def invoke(self, ctx: click.Context) -> Any:
         assert self.callback is not None
-        return ctx.invoke(self.callback, Remote(ctx.meta.get(__name__, {})), **ctx.params)
+        return ctx.invoke(self.callback, CommandContext(ctx.meta.get(__name__, {})), **ctx.params)

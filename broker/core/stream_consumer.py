@@ -10,7 +10,7 @@ from broker.formats.convert import CONVERTED_PER_TURN
 from broker.model.errors import AccessRefusedError, BrokerError, QueueUnavailableError
 from broker.model.message import MessageFormat
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import in_pieces
+from broker.queues.stream.batches import split_for_conversion
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.reader import StreamReader
 from broker.queues.stream.scan import PAGE_BYTES, Chunk
@@ -192,7 +192,7 @@ class StreamConsumer(Generic[Encoded]):
         if self._reader is None or not self.credit or sink.is_congested(self._wake):
             return
         if not (encoded or chunks):
-            chunks += in_pieces(self._reader.read(), MessageFormat.STREAM_ENTRIES)
+            chunks += split_for_conversion(self._reader.read(), MessageFormat.STREAM_ENTRIES)
             if not chunks:
                 return
         last_batch_offset, budget_bytes = self.stream.last_batch_offset(), 2 * PAGE_BYTES

@@ -138,7 +138,7 @@ class StreamSession:
     async def last_sequence(self, name: str, producer: str) -> int:
         stream = await self.open(name, "read")
         _require_name(producer, "a producer")
-        sequence: op.Number = await stream.call(op.QuerySequence(producer))
+        sequence: op.NumberResult = await stream.call(op.QuerySequence(producer))
         return sequence.value or 0
 
     # Consuming
@@ -184,7 +184,7 @@ class StreamSession:
     async def stored_offset(self, name: str, reference: str) -> int | None:
         stream = await self.open(name, "read")
         _require_name(reference, "a stored offset")
-        offset: op.Number = await stream.call(op.QueryOffset(reference))
+        offset: op.NumberResult = await stream.call(op.QueryOffset(reference))
         return offset.value
 
     async def describe(self, name: str) -> op.Description:

@@ -101,7 +101,7 @@ async def create(
     vhost = catalog.now.vhost(access.vhost)
     if name in vhost.exchanges or not streams.isdisjoint(vhost.queues):
         return False
-    vhost.require_room_for(name, len(partitions))
+    vhost.require_within_queue_limit(name, len(partitions))
     exchange = ExchangeRecord(
         vhost.name, name, "direct", arguments=canonical({MARKER_ARGUMENT: True})
     )

@@ -37,7 +37,7 @@ async def recover(
                 return False
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(store.run)
-                await recovery.carry_out(random)
+                await recovery.apply(random)
                 nursery.cancel_scope.cancel()
             return True
         finally:
@@ -50,7 +50,7 @@ def _consequences(recovery: ClusterRecovery[Catalog]) -> Iterator[str]:
     yield f"{name} becomes the only node of a new cluster."
     if others:
         yield f"These are forgotten, and can return only with empty data directories: {others}."
-    for plan in recovery.prospects():
+    for plan in recovery.plan_groups():
         yield f"  {metadata.catalog.describe_group(plan.group.id)}: {_outcome(plan, name)}"
 
 

@@ -177,12 +177,12 @@ class QueueHandle(ABC):
     def __init__(self, record: QueueRecord, groups: RaftGroups) -> None:
         self.record, self._groups = record, groups
         self._client = groups.client(record.group, self.codec)
-        self._client.on_news = self.on_news
+        self._client.on_notice = self.on_notice
         self._batch: _PendingBatch | None = None
         self._unconfirmed: dict[_PendingBatch, None] = {}
 
     @abstractmethod
-    def on_news(self, notice: Any) -> None: ...
+    def on_notice(self, notice: Any) -> None: ...
 
     @abstractmethod
     def enqueue_operation(

@@ -19,7 +19,7 @@ from broker.queues.base import PublishReceipt, QueueHandle
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.fifo.machine import QueueMachine
-from broker.queues.stream.batches import in_pieces, messages_of
+from broker.queues.stream.batches import messages_of, split_for_conversion
 from broker.queues.stream.machine import StreamMachine
 from broker.queues.stream.scan import Cursor, read_page
 from raft.machine import StateMachine
@@ -29,7 +29,7 @@ from storage.log import ReplicaLog
 RETRY_S = 1.0
 
 
-class _Origin(Struct):
+class _UnleasedWritesStart(Struct):
     """Names a queue, and the log index or offset from which it was written without a lease."""
 
     vhost: str
@@ -52,10 +52,10 @@ class SuccessorMover:
         position = replica.state.index + 1
         if isinstance(machine, StreamMachine):
             position = machine.state.index.next_offset
-        return msgpack.encode(_Origin(record.vhost, record.name, position))
+        return msgpack.encode(_UnleasedWritesStart(record.vhost, record.name, position))
 
     async def move(self, description: bytes, log: ReplicaLog, machine: StateMachine) -> None:
-        origin = msgpack.decode(description, type=_Origin)
+        origin = msgpack.decode(description, type=_UnleasedWritesStart)
         while not await self._catalog.catch_up():  # The declare may follow the deletion closely.
             await trio.sleep(RETRY_S)
         moved = dropped = 0
@@ -75,7 +75,7 @@ class SuccessorMover:
             )
 
     async def _store(
-        self, origin: _Origin, messages: list[Message], metadata: MessageMetadata
+        self, origin: _UnleasedWritesStart, messages: list[Message], metadata: MessageMetadata
     ) -> int:
         """Retry while a queue of that name exists, and return how many messages were stored."""
         stored = 0
@@ -89,7 +89,9 @@ class SuccessorMover:
         return stored
 
 
-def _read(origin: _Origin, log: ReplicaLog, machine: StateMachine) -> Iterator[list[Message]]:
+def _read(
+    origin: _UnleasedWritesStart, log: ReplicaLog, machine: StateMachine
+) -> Iterator[list[Message]]:
     """Yield the messages to move.
 
     A closed replica has none: it took part in the deletion, so all its messages predate that.
@@ -103,7 +105,7 @@ def _read(origin: _Origin, log: ReplicaLog, machine: StateMachine) -> Iterator[l
         cursor = Cursor(origin.position)
         while machine.state.index.block_from(cursor.offset):
             page = read_page(machine.state, log.entry, cursor)
-            for chunk in in_pieces(page.chunks, MessageFormat.AMQP_0_9_1):
+            for chunk in split_for_conversion(page.chunks, MessageFormat.AMQP_0_9_1):
                 yield messages_of(chunk, origin.name)
             cursor = page.cursor
 

@@ -8,7 +8,7 @@ from msgspec import msgpack
 from chaos.fuzz import pieces
 from cluster.links import MalformedMessage, Payload
 from cluster.links.errors import PeerError
-from cluster.links.framing import Outbox, Reassembler
+from cluster.links.framing import Reassembler, SendBuffer
 from cluster.links.http2 import Http2Stream
 from cluster.messenger import RaftBatch, decode_packet
 from raft import messages
@@ -20,12 +20,12 @@ _BARE_PACKET, _AS_DIALLER = 0x80, 0x40
 def examples() -> list[bytes]:
     said: list[messages.Message] = [
         messages.AppendEntries(2, 1, 3, 7, 3, [Entry(8, 3, 1000, b"data")], 7, 0, True),
-        messages.RequestVote(2, 1, 4, 8, 3, pre=True, invited=False),
+        messages.RequestVote(2, 1, 4, 8, 3, pre=True, is_transfer=False),
         messages.ForwardedRequest(2, 3, b"request"),
         messages.PushedNotice(2, 5, 1, b"notice"),
     ]
     packet = msgpack.encode(RaftBatch(said))
-    outbox = Outbox()
+    outbox = SendBuffer()
     outbox.add_heartbeat()
     outbox.add(packet)
     framed = outbox.take(outbox.size_bytes)

@@ -18,9 +18,14 @@ from broker.model.errors import (
 )
 from broker.model.message import Message
 from broker.protocols.stream import wire
-from broker.protocols.stream.chunks import narrowed, wire_chunks_of
+from broker.protocols.stream.chunks import trim_to_filter, wire_chunks_of
 from broker.protocols.stream.commands import Create, read_command
-from broker.protocols.stream.publish_frames import Publish, batch_of, joined, with_rising_ids
+from broker.protocols.stream.publish_frames import (
+    Publish,
+    batch_of,
+    join_publishes,
+    with_rising_ids,
+)
 from broker.protocols.stream.topology_commands import queue_arguments
 from broker.protocols.stream.wire import RESPONSE, CommandKey, FrameError, OffsetType
 from broker.queues.stream.batches import messages_of, with_offsets
@@ -78,7 +83,9 @@ def check(data: bytes) -> None:
                     queue_arguments(command.arguments)
             assert framer.buffered_bytes < 4 + FRAME_MAX
     plain = [each for each in publishes if not each.counts]
-    for publish in [each for each in publishes if each.counts] + ([joined(plain)] if plain else []):
+    for publish in [each for each in publishes if each.counts] + (
+        [join_publishes(plain)] if plain else []
+    ):
         _store_and_read(with_rising_ids(publish))
 
 
@@ -92,7 +99,7 @@ def _store_and_read(publish: Publish) -> None:
         assert sum(each.messages for each in deliveries) == count
         assert b"".join(each.data for each in deliveries) == batch.payload
         assert all(zlib.crc32(each.data) == each.checksum for each in deliveries)
-        narrowed(chunk, frozenset([b"red"]))
+        trim_to_filter(chunk, frozenset([b"red"]))
         last = chunk.pieces(MESSAGES_READ)[-1]
         for message in with_offsets(messages_of(last), list(last.offsets), 0):
             decode_properties(message[1])

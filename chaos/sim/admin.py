@@ -77,7 +77,7 @@ class SimulatedAdmin:
 
         def start_and_watch(log: Any, *arguments: Any, **keywords: Any) -> None:
             start(log, *arguments, **keywords)
-            if (group := raft.groups.get(log.group)) and isinstance(group.machine, QueueMachine):
+            if (group := raft.replicas.get(log.group)) and isinstance(group.machine, QueueMachine):
                 self._watch_machine(group.id, group.machine)
 
         def learn_names() -> None:

@@ -23,7 +23,7 @@ class InvariantError(BaseException):
 
 
 @dataclass
-class _Ledger:
+class _GroupHistory:
     """Records the leaders, votes, commits and states seen so far in one group.
 
     Replicas are identified by their incarnation.
@@ -45,7 +45,7 @@ class RaftInvariantChecker:
     """
 
     def __init__(self) -> None:
-        self.ledgers: dict[int, _Ledger] = {}
+        self.ledgers: dict[int, _GroupHistory] = {}
         self.comparisons = 0
         self._checked_index: dict[Replica, int] = {}
         self._last_elected: SimulatedNode
@@ -73,7 +73,7 @@ class RaftInvariantChecker:
         await self._awaiting_proposal.park()
 
     def _audit(self, node: SimulatedNode, group: Replica) -> None:
-        ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _Ledger())
+        ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _GroupHistory())
         if group not in self._checked_index:
             self._checked_index[group] = 0
             self._sample_states(ledger, group)
@@ -88,7 +88,7 @@ class RaftInvariantChecker:
         if group.core.commit_index > self._checked_index[group]:
             self._check_commit(ledger, group)
 
-    def _check_promises(self, ledger: _Ledger, group: Replica) -> None:
+    def _check_promises(self, ledger: _GroupHistory, group: Replica) -> None:
         log = group.log
         if log.synced_index > ledger.synced.get(log.incarnation, 0):
             ledger.synced[log.incarnation] = log.synced_index
@@ -99,7 +99,7 @@ class RaftInvariantChecker:
             if log.voted_for:
                 ledger.votes[key] = log.voted_for
 
-    def _check_leader(self, ledger: _Ledger, group: Replica) -> None:
+    def _check_leader(self, ledger: _GroupHistory, group: Replica) -> None:
         log, node = group.log, group.core.node
         if (leader := ledger.leaders.setdefault(log.term, node)) != node:
             raise _broken(group, f"leads term {log.term}, as {leader} does")
@@ -108,7 +108,7 @@ class RaftInvariantChecker:
         if is_bound and (index > log.last_index or log.term_at(index) != ledger.committed[index]):
             raise _broken(group, f"leads term {log.term} without committed entry {index}")
 
-    def _check_commit(self, ledger: _Ledger, group: Replica) -> None:
+    def _check_commit(self, ledger: _GroupHistory, group: Replica) -> None:
         log, commit_index = group.log, group.core.commit_index
         for index in range(max(self._checked_index[group] + 1, log.base_index), commit_index + 1):
             if ledger.committed.setdefault(index, term := log.term_at(index)) != term:
@@ -125,7 +125,7 @@ class RaftInvariantChecker:
             if log.term_at(commit_index) != log.term:
                 raise _broken(group, f"committed {commit_index}, of an older term, by its copies")
 
-    def _sample_states(self, ledger: _Ledger, group: Replica) -> None:
+    def _sample_states(self, ledger: _GroupHistory, group: Replica) -> None:
         state, apply = group.state, group.state.apply
 
         def apply_and_compare(entry: Entry) -> None:
@@ -136,7 +136,7 @@ class RaftInvariantChecker:
 
         vars(state)["apply"] = apply_and_compare
 
-    def _compare(self, ledger: _Ledger, group: Replica, snapshot: Snapshot) -> None:
+    def _compare(self, ledger: _GroupHistory, group: Replica, snapshot: Snapshot) -> None:
         index, own = snapshot.index, xxh3_64_intdigest(snapshot.state)
         if index not in ledger.digests:
             ledger.digests[index] = own, group.core.node
@@ -150,7 +150,7 @@ class RaftInvariantChecker:
 
 
 def _check_restore(group: Replica, snapshot: Snapshot) -> None:
-    kind = group._kind
+    kind = group._machine_type
     copy = ReplicatedState(kind.create(), kind.codec)
     again = copy.snapshot(snapshot.term, copy.restore(snapshot))
     if again.state != snapshot.state or list(again.live) != list(snapshot.live):

@@ -10,7 +10,7 @@ from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.health import group_records, missing_copies
 from chaos.sim.invariants import RaftInvariantChecker
 from chaos.sim.node import SimulatedNode
-from chaos.sim.timeline import ERROR_LEVELS, Line
+from chaos.sim.timeline import ERROR_LEVELS, TimelineEntry
 
 # These straddle the lengths of a batch, an election, the silence timeout and a consumer's grace.
 _DURATIONS_S = (0.005, 0.1, 0.5, 1.5, 2.5, 4.5)
@@ -196,6 +196,6 @@ class Nemesis:
     def explains(self, node_name: str, error: str) -> bool:
         return any(text in error for text in self._allowed_errors.get(node_name, ()))
 
-    def unexplained_errors(self) -> list[Line]:
+    def unexplained_errors(self) -> list[TimelineEntry]:
         errors = [line for line in self.cluster.timeline.lines if line.level in ERROR_LEVELS]
         return [line for line in errors if not self.explains(line.node, str(line))]

@@ -129,7 +129,7 @@ class SimulatedNode:
         """Its running replicas, by group id."""
         if not (self.is_running and hasattr(self.process, "parts")):
             return {}
-        return self.parts.cluster.raft.groups
+        return self.parts.cluster.raft.replicas
 
     @property
     def amqp_address(self) -> Address:

@@ -11,7 +11,7 @@ FAULT = "fault"  # The level of lines that the simulator writes itself.
 ERROR_LEVELS = ("error", "critical")
 
 
-class Line(NamedTuple):
+class TimelineEntry(NamedTuple):
     """One line that a node logged, or one action of the simulator."""
 
     at_s: float
@@ -29,12 +29,12 @@ class Timeline:
     """Collects the nodes' log lines and the simulator's actions in one ordered list."""
 
     def __init__(self) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[TimelineEntry] = []
 
     def note(self, node: str, event: str, level: str = FAULT, **details: Any) -> None:
-        self.lines.append(Line(trio.current_time(), node, level, event, details))
+        self.lines.append(TimelineEntry(trio.current_time(), node, level, event, details))
 
-    def find(self, text: str, node: str | None = None) -> list[Line]:
+    def find(self, text: str, node: str | None = None) -> list[TimelineEntry]:
         return [line for line in self.lines if text in str(line) and node in (None, line.node)]
 
     def tail(self, count: int) -> str:
@@ -47,7 +47,9 @@ class Timeline:
             if is_alive():
                 level = "error" if level == "exception" else level
                 message = event.pop("event")
-                self.lines.append(Line(trio.current_time(), node, level, message, dict(event)))
+                self.lines.append(
+                    TimelineEntry(trio.current_time(), node, level, message, dict(event))
+                )
             raise structlog.DropEvent
 
         log: FilteringBoundLogger = structlog.wrap_logger(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import trio
 
 from cluster.links.credentials import Credentials
-from cluster.links.framing import Outbox, Payload, Reassembler
+from cluster.links.framing import Payload, Reassembler, SendBuffer
 from cluster.links.http2 import Http2Stream
 from cluster.links.tls import LinkTls
 from cluster.network import Socket
@@ -33,7 +33,7 @@ class Connection:
         self._tls = LinkTls(credentials, is_dialler=is_dialler)
         self._stream = Http2Stream(is_dialler=is_dialler)
         self._reassembler = Reassembler()
-        self._outbox = Outbox()
+        self._outbox = SendBuffer()
         self._unsent: Payload = b""  # Ciphertext that the socket did not take.
         self._is_backlogged = False  # While so, only the writer task writes.
         self._writer = trio.lowlevel.ParkingLot()

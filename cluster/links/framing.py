@@ -12,7 +12,7 @@ _HEARTBEAT_LENGTH = 0xFFFF_FFFF  # This length marks a heartbeat, which has no p
 Payload = bytes | memoryview
 
 
-class Outbox:
+class SendBuffer:
     """Queues framed messages until they are encrypted. Each byte is copied only once."""
 
     def __init__(self) -> None:

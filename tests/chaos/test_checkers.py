@@ -11,7 +11,7 @@ Published, Confirmed, Delivered, Acked, Deleting, Deleted, Disconnected, Misbeha
         *(history.Deleting, history.Deleted, history.Disconnected, history.Misbehaved),
     )
 )
-CALM, FINISHED = history.Calm(at_s=0.0), history.Finished(at_s=0.0)
+CALM, FINISHED = history.FaultsEnded(at_s=0.0), history.Finished(at_s=0.0)
 ONE, TWO = Published("one", "q", "ann", 1), Published("two", "q", "ann", 2)
 
 

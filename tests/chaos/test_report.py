@@ -2,7 +2,7 @@ import re
 
 from chaos.checkers import Violation
 from chaos.experiment import ExperimentResult
-from chaos.history import Calm, Confirmed, Published
+from chaos.history import Confirmed, FaultsEnded, Published
 from chaos.nemesis import FaultRecord, LeaderChange
 from chaos.report import figures, render
 from chaos.trial import CheckerResult, TrialOutcome
@@ -12,7 +12,7 @@ HISTORY = [
     Confirmed("one", at_s=100.5),
     Published("two", "quorum", "ann", 2, at_s=101.0),
     Confirmed("two", at_s=103.0),
-    Calm(at_s=104.0),
+    FaultsEnded(at_s=104.0),
 ]
 
 
@@ -48,4 +48,4 @@ def test_a_violation_or_a_node_failure_fails_the_run():
 
 
 def test_a_run_without_a_single_confirm_still_gets_its_report():
-    assert "nothing worked" in report([Calm(at_s=100.0)], node_failures=["nothing worked"])
+    assert "nothing worked" in report([FaultsEnded(at_s=100.0)], node_failures=["nothing worked"])

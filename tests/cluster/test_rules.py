@@ -3,7 +3,7 @@
 import pytest
 
 from cluster import node_changes, partitions
-from cluster.membership import MembershipView, MemberStatus, next_configuration, released
+from cluster.membership import MembershipView, MemberStatus, next_configuration, removed_nodes
 from cluster.partitions import AUTOHEAL, PAUSE_MINORITY, PartitionState
 from cluster.placement import CandidateNode, Placement, ReplicaCounts, balance, place, plan
 from cluster.registry import (
@@ -113,9 +113,9 @@ def test_a_leader_with_an_old_registry_cannot_bring_back_a_released_replica():
         return MembershipView(config, wanted, {"a1": MemberStatus(1, "a")}, "a1")
 
     config = Configuration({"a1": 1})
-    assert released(situation(config, ["a1"], ["b1"], 2)) == []
+    assert removed_nodes(situation(config, ["a1"], ["b1"], 2)) == []
     config = next_configuration(situation(config, ["a1"], ["b1"], 2))
-    assert released(situation(config, ["a1"], ["b1"], 2)) == ["b1"]
+    assert removed_nodes(situation(config, ["a1"], ["b1"], 2)) == ["b1"]
     assert next_configuration(situation(config, ["a1", "b1"], [], 1)) is None
 
 

@@ -13,18 +13,21 @@ from tests.sim.support import cast, healed
 async def test_new_rules_hold_from_one_entry_on_once_every_node_knows_them(cluster, monkeypatch):
     monkeypatch.setattr("cluster.upgrades.MACHINE_VERSION", 1)
     nodes = await cast(cluster)
-    rules, conclude = {}, QueueMachine.conclude  # The versions under which each entry was applied.
+    rules, finish_entry = (
+        {},
+        QueueMachine.finish_entry,
+    )  # The versions under which each entry was applied.
 
     def note_version(machine, context):
         rules.setdefault(context.index, set()).add(context.version)
-        conclude(machine, context)
+        finish_entry(machine, context)
 
     async def install(node, version):
         monkeypatch.setattr("cluster.upgrades.MACHINE_VERSION", version)
         node.restart()
         await cluster.until(lambda: node.is_ready or node.exits)
 
-    monkeypatch.setattr(QueueMachine, "conclude", note_version)
+    monkeypatch.setattr(QueueMachine, "finish_entry", note_version)
     for node in nodes:
         await nodes[0].publish("orders", b"old rules")
         assert set().union(*rules.values()) == {1}

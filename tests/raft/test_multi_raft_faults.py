@@ -43,7 +43,7 @@ async def test_a_snapshot_that_cannot_be_restored(cluster, monkeypatch, cause):
 
 
 @story(errors=["replica stopped"])
-@pytest.mark.parametrize("method", ["snapshot", "attach"])
+@pytest.mark.parametrize("method", ["snapshot", "attach_bodies"])
 async def test_a_machine_that_raises_outside_apply(cluster, method):
     leader, _, faulty = await start_with_queue(cluster)
     setattr(cluster.replicas(QUEUE)[faulty].machine, method, fault)
@@ -59,7 +59,7 @@ async def test_clients_on_every_node_hear_that_a_fault_has_stopped_their_queue(c
     await nodes[0].declare(QUEUE, kind)
     await nodes[0].publish(QUEUE, b"kept")
     for replica in cluster.replicas(QUEUE).values():
-        replica.machine.conclude = fault
+        replica.machine.finish_entry = fault
 
     for node in reversed(nodes):
         async with node.client(stall_s=3) as client:

@@ -23,7 +23,7 @@ class RecordingMachine:
         self.lines.append(line)
         return line.upper() if line.endswith("?") else None
 
-    def conclude(self, context):
+    def finish_entry(self, context):
         self.time_ms = context.time_ms
 
     def abandon(self, context, node):

@@ -47,15 +47,15 @@ async def test_an_entry_that_cannot_be_applied_stops_its_group_only(cluster, mon
     (node,) = await cluster.start(1)
     await node.declare("orders")
     await node.declare("other")
-    orders, conclude = cluster.group_id("orders"), QueueMachine.conclude
+    orders, finish_entry = cluster.group_id("orders"), QueueMachine.finish_entry
 
     def choke_on_two(machine, context):
         if machine.state.ready.count == 2:
             raise ZeroDivisionError
-        conclude(machine, context)
+        finish_entry(machine, context)
 
     with monkeypatch.context() as planted:
-        planted.setattr(QueueMachine, "conclude", choke_on_two)
+        planted.setattr(QueueMachine, "finish_entry", choke_on_two)
         async with node.client() as client:
             publisher = await Publisher.on(client)
             publisher.send("orders", b"one", b"two")

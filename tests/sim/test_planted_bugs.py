@@ -234,12 +234,12 @@ def test_confirming_after_the_first_of_several_queues(monkeypatch):
 
 
 def test_accepting_a_fenced_producer(monkeypatch):
-    append = StreamMachine._append_once
+    append = StreamMachine._append_deduplicated
 
     def honour_any_claim(machine, context, operation):
         return append(machine, context, replace(operation, claim=machine.state.claims))
 
-    monkeypatch.setattr(StreamMachine, "_append_once", honour_any_claim)
+    monkeypatch.setattr(StreamMachine, "_append_deduplicated", honour_any_claim)
     assert_caught("of a fenced producer was accepted", "crash", workload=lambda _: Fencing("s"))
 
 

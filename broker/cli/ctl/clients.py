@@ -5,7 +5,7 @@ import click
 from broker.cli.api import RefusalError, path
 from broker.cli.ctl.verbs import Columns, VerbSection
 from broker.cli.output import count
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 
 section = VerbSection("Clients")
 
@@ -76,12 +76,12 @@ section.listing(
 )
 
 
-def _close(remote: Remote, name: str, explanation: str) -> None:
+def _close(remote: CommandContext, name: str, explanation: str) -> None:
     reason = ascii(explanation)[1:-1]  # A header holds only ASCII, on one line.
     remote.api.call("DELETE", path("connections/{}", name), headers={"X-Reason": reason})
 
 
-def _close_each(remote: Remote, names: list[str], explanation: str) -> None:
+def _close_each(remote: CommandContext, names: list[str], explanation: str) -> None:
     with remote.out.progress("Closing connections", len(names)) as show:
         for done, name in enumerate(names, 1):
             try:
@@ -96,7 +96,7 @@ def _close_each(remote: Remote, names: list[str], explanation: str) -> None:
 @section.verb()
 @click.argument("name")
 @click.argument("explanation")
-def close_connection(remote: Remote, name: str, explanation: str) -> None:
+def close_connection(remote: CommandContext, name: str, explanation: str) -> None:
     """Close the connection that `list_connections name` calls NAME."""
     _close(remote, name, explanation)
     remote.out.done(f"Closed connection '{name}'.")
@@ -106,7 +106,9 @@ def close_connection(remote: Remote, name: str, explanation: str) -> None:
 @click.argument("explanation")
 @click.option("--global", "everywhere", is_flag=True, help="Whatever their vhost.")
 @click.option("--limit", type=click.IntRange(0), default=0, help="At most so many. 0: all.")
-def close_all_connections(remote: Remote, explanation: str, everywhere: bool, limit: int) -> None:
+def close_all_connections(
+    remote: CommandContext, explanation: str, everywhere: bool, limit: int
+) -> None:
     """Close a node's connections to a vhost."""
     node = remote.node()
     names = [
@@ -120,7 +122,7 @@ def close_all_connections(remote: Remote, explanation: str, everywhere: bool, li
 @section.verb()
 @click.argument("user")
 @click.argument("explanation")
-def close_all_user_connections(remote: Remote, user: str, explanation: str) -> None:
+def close_all_user_connections(remote: CommandContext, user: str, explanation: str) -> None:
     """Close a user's connections, on all nodes."""
     connections = remote.api.get("connections", columns="name,user")
     _close_each(remote, [each["name"] for each in connections if each["user"] == user], explanation)

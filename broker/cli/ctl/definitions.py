@@ -8,7 +8,7 @@ import click
 
 from broker.cli.api import path
 from broker.cli.ctl.verbs import VerbSection
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 
 section = VerbSection("Definitions")
@@ -16,7 +16,7 @@ section = VerbSection("Definitions")
 
 @section.verb()
 @click.argument("file", metavar="FILE|-")
-def export_definitions(remote: Remote, file: str) -> None:
+def export_definitions(remote: CommandContext, file: str) -> None:
     """Save users, vhosts, policies and topology; with --vhost, one vhost's."""
     vhost = remote.named_vhost
     definitions = remote.api.get("definitions" if vhost is None else path("definitions/{}", vhost))
@@ -51,7 +51,7 @@ def _save_privately(target: Path, text: str) -> None:
 
 @section.verb()
 @click.argument("file", metavar="[FILE]", default="-")
-def import_definitions(remote: Remote, file: str) -> None:
+def import_definitions(remote: CommandContext, file: str) -> None:
     """Declare what FILE or standard input holds, as `leveret apply` does."""
     from broker.cli.apply import declare
 

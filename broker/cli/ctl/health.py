@@ -7,7 +7,7 @@ import click
 from broker.cli.api import RefusalError, UnreachableError
 from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 
 section = VerbSection("Health")
@@ -17,7 +17,7 @@ _READY = "ready-to-serve-clients"
 _QUORUM_CRITICAL = "node-is-quorum-critical"
 
 
-def _check(remote: Remote, check: str) -> None:
+def _check(remote: CommandContext, check: str) -> None:
     """Raises RefusalError, naming what is wrong."""
     if remote.named_node and remote.named_node != remote.api.get("overview")["node"]:
         raise FatalError(f"only '{remote.named_node}' can say that of itself; point --url at it")
@@ -36,7 +36,7 @@ def _check(remote: Remote, check: str) -> None:
 
 def _declare_check(name: str, check: str, verdict: str) -> None:
     @section.verb(name, f"Check that {verdict}.")
-    def run(remote: Remote) -> None:
+    def run(remote: CommandContext) -> None:
         _check(remote, check)
         remote.out.done(f"OK: {verdict}.")
 
@@ -48,12 +48,12 @@ _declare_check("check_if_node_is_quorum_critical", _QUORUM_CRITICAL, "no quorum 
 
 
 @section.verb()
-def ping(remote: Remote) -> None:
+def ping(remote: CommandContext) -> None:
     """Check that the node answers and accepts the login."""
     remote.out.done(f"OK: {remote.api.address} knows '{remote.api.get('whoami')['name']}'.")
 
 
-def _await(remote: Remote, what: str, check: Callable[[], None]) -> None:
+def _await(remote: CommandContext, what: str, check: Callable[[], None]) -> None:
     """Repeat the check while the node is unreachable or answers 503. Other errors are raised."""
     told = ""
     for _ in remote.polls(what):
@@ -68,7 +68,7 @@ def _await(remote: Remote, what: str, check: Callable[[], None]) -> None:
 
 
 @section.verb()
-def await_startup(remote: Remote) -> None:
+def await_startup(remote: CommandContext) -> None:
     """Wait until the node serves clients."""
     _await(remote, "the node to serve clients", lambda: _check(remote, _READY))
     remote.out.done("The node serves clients.")
@@ -76,7 +76,7 @@ def await_startup(remote: Remote) -> None:
 
 @section.verb()
 @click.argument("wanted", metavar="COUNT", type=click.IntRange(1))
-def await_online_nodes(remote: Remote, wanted: int) -> None:
+def await_online_nodes(remote: CommandContext, wanted: int) -> None:
     """Wait until COUNT nodes are running."""
 
     def check() -> None:
@@ -88,7 +88,7 @@ def await_online_nodes(remote: Remote, wanted: int) -> None:
 
 
 @section.verb()
-def await_online_quorum_plus_one(remote: Remote) -> None:
+def await_online_quorum_plus_one(remote: CommandContext) -> None:
     """Wait until the node can stop without costing a quorum."""
     _await(remote, "every quorum to have a spare voter", lambda: _check(remote, _QUORUM_CRITICAL))
     remote.out.done("No quorum needs this node.")

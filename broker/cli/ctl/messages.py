@@ -5,7 +5,7 @@ import click
 from broker.cli.api import path
 from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 
 section = VerbSection("Messages")
@@ -16,7 +16,7 @@ _MOVE_BATCH = 1000
 @section.verb()
 @click.argument("queue")
 @click.argument("position", type=click.IntRange(1), default=1)
-def peek(remote: Remote, queue: str, position: int) -> None:
+def peek(remote: CommandContext, queue: str, position: int) -> None:
     """Show a ready message without taking it. The first has POSITION 1."""
     route = path("queues/{}/{}", remote.vhost, queue)
     offset = remote.api.get(route).get("first_offset", 0) + position - 1
@@ -30,7 +30,7 @@ def peek(remote: Remote, queue: str, position: int) -> None:
 @click.argument("source")
 @click.argument("destination")
 @click.option("--count", "limit", type=click.IntRange(1), help="Default: all that are ready now.")
-def move_messages(remote: Remote, source: str, destination: str, limit: int | None) -> None:
+def move_messages(remote: CommandContext, source: str, destination: str, limit: int | None) -> None:
     """Move messages to another queue, each only once that has confirmed it."""
     route = path("queues/{}/{}", remote.vhost, source)
     if (ready := remote.api.get(route).get("messages_ready")) is None:

@@ -6,7 +6,7 @@ from broker.cli.api import Json, RefusalError, UnreachableError, path
 from broker.cli.ctl.replicas import replicated_queues
 from broker.cli.ctl.verbs import Columns, VerbSection
 from broker.cli.output import count
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 
 section = VerbSection("Cluster")
 
@@ -34,7 +34,7 @@ def _summary(node: Json) -> Json:
 
 
 @section.verb()
-def cluster_status(remote: Remote) -> None:
+def cluster_status(remote: CommandContext) -> None:
     """Show the nodes, their alarms, and who cannot reach whom."""
     name, nodes = remote.api.get("cluster-name")["name"], remote.api.get("nodes")
     running = [node["name"] for node in nodes if node["running"]]
@@ -53,7 +53,7 @@ def cluster_status(remote: Remote) -> None:
 
 
 @section.verb()
-def status(remote: Remote) -> None:
+def status(remote: CommandContext) -> None:
     """Show a node's version, listeners, memory and disk."""
     overview = remote.api.get("overview")
     node = _summary(remote.find_node(remote.named_node or overview["node"]))
@@ -71,7 +71,7 @@ def status(remote: Remote) -> None:
 
 @section.verb()
 @click.argument("name")
-def set_cluster_name(remote: Remote, name: str) -> None:
+def set_cluster_name(remote: CommandContext, name: str) -> None:
     """Name the cluster."""
     remote.api.call("PUT", "cluster-name", {"name": name})
     remote.out.done(f"The cluster is now called '{name}'.")
@@ -85,7 +85,7 @@ def _can_hand_over(queue: Json, node: str, serving: set[str]) -> bool:
 @section.verb()
 @click.argument("name", metavar="[NODE]", required=False)
 @click.option("--force", is_flag=True, help="Even if stopping it would cost a quorum.")
-def drain(remote: Remote, name: str | None, force: bool) -> None:
+def drain(remote: CommandContext, name: str | None, force: bool) -> None:
     """Move a node's leaders and clients away, until revive or its next start."""
     node = remote.node() if name is None else name
     remote.api.call("POST", path("nodes/{}/drain", node), query={"force": "true"} if force else {})
@@ -100,7 +100,7 @@ def drain(remote: Remote, name: str | None, force: bool) -> None:
 
 @section.verb()
 @click.argument("name", metavar="[NODE]", required=False)
-def revive(remote: Remote, name: str | None) -> None:
+def revive(remote: CommandContext, name: str | None) -> None:
     """Let a drained node serve again."""
     node = remote.node() if name is None else name
     remote.api.call("POST", path("nodes/{}/revive", node))
@@ -111,7 +111,7 @@ def revive(remote: Remote, name: str | None) -> None:
 @click.argument("name", metavar="NODE")
 @click.option("--force", is_flag=True, help="Even if queues are then left without a quorum.")
 @click.option("--no-wait", is_flag=True, help="Do not wait for a running node to leave.")
-def forget_cluster_node(remote: Remote, name: str, force: bool, no_wait: bool) -> None:
+def forget_cluster_node(remote: CommandContext, name: str, force: bool, no_wait: bool) -> None:
     """Remove a node for good. A running one first hands over its replicas."""
     node, is_asked = remote.find_node(name), remote.api.get("overview")["node"] == name
     remote.api.call("DELETE", path("nodes/{}", name), query={"force": "true"} if force else {})
@@ -135,7 +135,7 @@ def forget_cluster_node(remote: Remote, name: str, force: bool, no_wait: bool) -
 
 
 @section.verb()
-def finalize_upgrade(remote: Remote) -> None:
+def finalize_upgrade(remote: CommandContext) -> None:
     """End --hold-upgrade. After this, no node can return to the old release."""
     remote.api.call("POST", "upgrade/finalize")
     remote.out.done("The upgrade is final.")
@@ -151,7 +151,7 @@ section.listing(
 
 @section.verb()
 @click.argument("flag")
-def enable_feature_flag(remote: Remote, flag: str) -> None:
+def enable_feature_flag(remote: CommandContext, flag: str) -> None:
     """Change nothing, for the sake of upgrade scripts."""
     remote.api.call("PUT", path("feature-flags/{}/enable", flag), {})
     remote.out.done("All feature flags are always enabled.")

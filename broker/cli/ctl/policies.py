@@ -4,7 +4,7 @@ import click
 
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, VerbSection, parse_json, parse_object
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 
 section = VerbSection("Policies and parameters")
 
@@ -21,7 +21,7 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
         help="all, exchanges, queues, classic_queues, quorum_queues or streams.",
     )
     def set_policy(
-        remote: Remote,
+        remote: CommandContext,
         name: str,
         pattern: str,
         definition: str,
@@ -37,7 +37,7 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
 
     @section.verb(f"clear_{noun}".replace(" ", "_"), f"Delete the {noun} NAME.")
     @click.argument("name")
-    def clear_policy(remote: Remote, name: str) -> None:
+    def clear_policy(remote: CommandContext, name: str) -> None:
         remote.api.call("DELETE", path(route + "/{}/{}", remote.vhost, name))
         remote.out.done(f"Cleared {noun} '{name}' in vhost '{remote.vhost}'.")
 
@@ -53,7 +53,7 @@ _declare_verbs("operator policy", "operator policies", "operator-policies")
 @section.verb()
 @click.argument("name")
 @click.argument("value")
-def set_global_parameter(remote: Remote, name: str, value: str) -> None:
+def set_global_parameter(remote: CommandContext, name: str, value: str) -> None:
     """Store a JSON value for the whole cluster."""
     body = {"value": parse_json(value, "the value")}
     remote.api.call("PUT", path("global-parameters/{}", name), body)
@@ -62,7 +62,7 @@ def set_global_parameter(remote: Remote, name: str, value: str) -> None:
 
 @section.verb()
 @click.argument("name")
-def clear_global_parameter(remote: Remote, name: str) -> None:
+def clear_global_parameter(remote: CommandContext, name: str) -> None:
     """Delete such a value."""
     remote.api.call("DELETE", path("global-parameters/{}", name))
     remote.out.done(f"Cleared global parameter '{name}'.")

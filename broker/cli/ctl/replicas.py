@@ -9,7 +9,7 @@ import click
 from broker.cli.api import Json, RefusalError, path
 from broker.cli.ctl.verbs import VerbSection
 from broker.cli.output import count
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 
 section = VerbSection("Replicas")
@@ -48,13 +48,13 @@ _vhost_pattern = click.option("--vhost-pattern", type=_RegexParameter(), default
 _queue_pattern = click.option("--queue-pattern", type=_RegexParameter(), default=".*")
 
 
-def replicated_queues(remote: Remote) -> list[Json]:
+def replicated_queues(remote: CommandContext) -> list[Json]:
     """Return the replicated queues of all vhosts, with the nodes of their replicas."""
     queues = remote.api.get("queues", columns=_FIELDS)
     return [queue for queue in queues if queue["type"] != "classic" or len(queue["members"]) > 1]
 
 
-def _find(remote: Remote, name: str) -> Json:
+def _find(remote: CommandContext, name: str) -> Json:
     queue: Json = remote.api.get(path("queues/{}/{}", remote.vhost, name))
     return queue
 
@@ -65,7 +65,7 @@ def _route(queue: Json, action: str) -> str:
 
 
 def _await_all(
-    remote: Remote, label: str, queues: list[Json], is_done: Callable[[Json], bool]
+    remote: CommandContext, label: str, queues: list[Json], is_done: Callable[[Json], bool]
 ) -> None:
     """Wait until `is_done` holds for every queue. A queue that is deleted counts as done."""
     names = {(queue["vhost"], queue["name"]) for queue in queues}
@@ -78,7 +78,7 @@ def _await_all(
     remote.wait(label, len(queues), remaining)
 
 
-def _await_added(remote: Remote, queues: list[Json], node: Json, membership: str) -> None:
+def _await_added(remote: CommandContext, queues: list[Json], node: Json, membership: str) -> None:
     name = node["name"]
     if not node["running"]:
         remote.out.remark(f"'{name}' is down, and will copy when it is back.")
@@ -93,7 +93,7 @@ def _await_added(remote: Remote, queues: list[Json], node: Json, membership: str
     _await_all(remote, f"Copying to '{name}'", queues, is_done)
 
 
-def _await_removed(remote: Remote, queues: list[Json], node: str) -> None:
+def _await_removed(remote: CommandContext, queues: list[Json], node: str) -> None:
     _await_all(remote, f"Leaving '{node}'", queues, lambda queue: node not in queue["members"])
 
 
@@ -102,7 +102,7 @@ def _await_removed(remote: Remote, queues: list[Json], node: str) -> None:
 
 @section.verb()
 @click.argument("queue")
-def quorum_status(remote: Remote, queue: str) -> None:
+def quorum_status(remote: CommandContext, queue: str) -> None:
     """Show how far each replica of a queue is."""
     replicas = remote.api.get(_route(_find(remote, queue), "status"))
     remote.out.table(replicas, _REPLICA_COLUMNS.split())
@@ -110,7 +110,7 @@ def quorum_status(remote: Remote, queue: str) -> None:
 
 @section.verb()
 @click.argument("stream")
-def stream_status(remote: Remote, stream: str) -> None:
+def stream_status(remote: CommandContext, stream: str) -> None:
     """Show a stream's offsets and size, and how far each replica is."""
     found = _find(remote, stream)
     if found["type"] != "stream":
@@ -131,7 +131,9 @@ def _declare_member_verbs(noun: str, holder: str) -> None:
     @click.argument("target", metavar="NODE")
     @_membership
     @_no_wait
-    def add(remote: Remote, queue: str, target: str, membership: str, no_wait: bool) -> None:
+    def add(
+        remote: CommandContext, queue: str, target: str, membership: str, no_wait: bool
+    ) -> None:
         found, node = _find(remote, queue), remote.find_node(target)
         body = {"node": target, "membership": membership}
         remote.api.call("POST", _route(found, "replicas/add"), body)
@@ -143,7 +145,7 @@ def _declare_member_verbs(noun: str, holder: str) -> None:
     @click.argument("queue")
     @click.argument("target", metavar="NODE")
     @_no_wait
-    def delete(remote: Remote, queue: str, target: str, no_wait: bool) -> None:
+    def delete(remote: CommandContext, queue: str, target: str, no_wait: bool) -> None:
         found = _find(remote, queue)
         remote.api.call("DELETE", _route(found, "replicas/delete"), {"node": target})
         if not no_wait:
@@ -159,7 +161,7 @@ _declare_member_verbs("replica", "stream")
 
 
 def _change_each(
-    remote: Remote, queues: list[Json], method: str, action: str, body: Json
+    remote: CommandContext, queues: list[Json], method: str, action: str, body: Json
 ) -> list[Json]:
     """Send the request for each queue, note its result, and return those that succeeded."""
     with remote.out.progress("Asking the queues", len(queues)) as show:
@@ -173,14 +175,14 @@ def _change_each(
     return [queue for queue in queues if queue["result"] == "ok"]
 
 
-def _report(remote: Remote, queues: list[Json], errors_only: bool) -> None:
+def _report(remote: CommandContext, queues: list[Json], errors_only: bool) -> None:
     refused = [queue for queue in queues if queue["result"] != "ok"]
     remote.out.table(refused if errors_only else queues, ["vhost", "name", "result"])
     if refused:
         raise FatalError(f"{len(refused):,} of {count(len(queues), 'queue')} refused")
 
 
-def _of_type(remote: Remote, streams: bool) -> list[Json]:
+def _of_type(remote: CommandContext, streams: bool) -> list[Json]:
     kinds = ("quorum", "stream") if streams else ("quorum",)
     return [queue for queue in replicated_queues(remote) if queue["type"] in kinds]
 
@@ -195,7 +197,7 @@ def _of_type(remote: Remote, streams: bool) -> list[Json]:
 @_errors_only
 @_no_wait
 def grow(
-    remote: Remote,
+    remote: CommandContext,
     target: str,
     selector: str,
     vhost_pattern: re.Pattern[str],
@@ -223,7 +225,9 @@ def grow(
 @_streams
 @_errors_only
 @_no_wait
-def shrink(remote: Remote, target: str, streams: bool, errors_only: bool, no_wait: bool) -> None:
+def shrink(
+    remote: CommandContext, target: str, streams: bool, errors_only: bool, no_wait: bool
+) -> None:
     """Remove all quorum queues' replicas from NODE."""
     remote.find_node(target)
     queues = [queue for queue in _of_type(remote, streams) if target in queue["members"]]
@@ -237,7 +241,7 @@ def shrink(remote: Remote, target: str, streams: bool, errors_only: bool, no_wai
 @click.argument("kind", type=click.Choice(["all", "quorum", "stream", "classic"]), default="all")
 @click.option("--vhost-pattern", metavar="PATTERN", default=".*")
 @click.option("--queue-pattern", metavar="PATTERN", default=".*")
-def rebalance(remote: Remote, kind: str, **patterns: str) -> None:
+def rebalance(remote: CommandContext, kind: str, **patterns: str) -> None:
     """Spread the leaders evenly over the nodes."""
     remote.api.call("POST", "rebalance/queues", {"type": kind, **patterns})
     remote.out.remark("Waiting for the leaders to settle ...")

@@ -7,7 +7,7 @@ import click
 
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, VerbSection
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 from broker.node.sizes import parse_size
 
@@ -34,7 +34,7 @@ _QUEUE_COLUMNS = Columns(
 @click.option("--offline", is_flag=True, help="Those that have none.")
 @click.option("--local", is_flag=True, help="Those that this node leads.")
 def list_queues(
-    remote: Remote, chosen: tuple[str, ...], online: bool, offline: bool, local: bool
+    remote: CommandContext, chosen: tuple[str, ...], online: bool, offline: bool, local: bool
 ) -> None:
     """List a vhost's queues and streams."""
     fields = ",".join(["state", "node", *_QUEUE_COLUMNS.fields(chosen).values()])
@@ -66,7 +66,7 @@ _BINDING_COLUMNS = Columns(
 
 @section.verb(epilog=_BINDING_COLUMNS.describe())
 @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
-def list_bindings(remote: Remote, chosen: tuple[str, ...]) -> None:
+def list_bindings(remote: CommandContext, chosen: tuple[str, ...]) -> None:
     """List a vhost's bindings."""
     bindings = remote.api.get(path("bindings/{}", remote.vhost))
     _BINDING_COLUMNS.show(
@@ -76,7 +76,7 @@ def list_bindings(remote: Remote, chosen: tuple[str, ...]) -> None:
 
 @section.verb()
 @click.argument("queue")
-def purge_queue(remote: Remote, queue: str) -> None:
+def purge_queue(remote: CommandContext, queue: str) -> None:
     """Remove a queue's ready messages."""
     remote.api.call("DELETE", path("queues/{}/{}/contents", remote.vhost, queue))
     remote.out.done(f"Purged queue '{queue}' in vhost '{remote.vhost}'.")
@@ -86,7 +86,7 @@ def purge_queue(remote: Remote, queue: str) -> None:
 @click.argument("queue")
 @click.option("-e", "--if-empty", is_flag=True, help="Only if it has no messages.")
 @click.option("-u", "--if-unused", is_flag=True, help="Only if it has no consumers.")
-def delete_queue(remote: Remote, queue: str, if_empty: bool, if_unused: bool) -> None:
+def delete_queue(remote: CommandContext, queue: str, if_empty: bool, if_unused: bool) -> None:
     """Delete a queue or stream, with its messages."""
     conditions = {"if-empty": if_empty, "if-unused": if_unused}
     query = {name: "true" for name, is_set in conditions.items() if is_set}
@@ -104,7 +104,11 @@ def delete_queue(remote: Remote, queue: str, if_empty: bool, if_unused: bool) ->
 @click.option("--leader-locator", metavar="client-local|balanced")
 @click.option("--initial-cluster-size", type=int, help="Voters of each partition.")
 def add_super_stream(
-    remote: Remote, name: str, partitions: int | None, binding_keys: str | None, **given: Any
+    remote: CommandContext,
+    name: str,
+    partitions: int | None,
+    binding_keys: str | None,
+    **given: Any,
 ) -> None:
     """Create a partitioned stream: an exchange, and a stream for each key."""
     arguments = dict(_stream_argument(*each) for each in given.items() if each[1] is not None)
@@ -132,7 +136,7 @@ def _stream_argument(option: str, value: Any) -> tuple[str, Any]:
 
 @section.verb()
 @click.argument("name")
-def delete_super_stream(remote: Remote, name: str) -> None:
+def delete_super_stream(remote: CommandContext, name: str) -> None:
     """Delete a super stream, with its partitions and their messages."""
     remote.api.call("DELETE", path("stream/super-streams/{}/{}", remote.vhost, name))
     remote.out.done(f"Deleted super stream '{name}' in vhost '{remote.vhost}'.")

@@ -6,7 +6,7 @@ import click
 
 from broker.cli.api import RefusalError, path
 from broker.cli.ctl.verbs import Columns, VerbSection, parse_object
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
 from broker.textfiles import decode_text
 
@@ -34,7 +34,7 @@ def _password(given: str | None) -> str:
     return given
 
 
-def _change(remote: Remote, user: str, **changes: object) -> None:
+def _change(remote: CommandContext, user: str, **changes: object) -> None:
     route = path("users/{}", user)
     current = remote.api.get(route)  # A PUT alone would create a misspelt user.
     remote.api.call("PUT", route, {"tags": current["tags"], **changes})
@@ -44,7 +44,9 @@ def _change(remote: Remote, user: str, **changes: object) -> None:
 @click.argument("user")
 @click.argument("password", required=False)
 @click.option("--pre-hashed-password", is_flag=True, help="PASSWORD is a salted hash, in base64.")
-def add_user(remote: Remote, user: str, password: str | None, pre_hashed_password: bool) -> None:
+def add_user(
+    remote: CommandContext, user: str, password: str | None, pre_hashed_password: bool
+) -> None:
     """Create a user, with no tags or permissions."""
     route = path("users/{}", user)
     try:
@@ -61,7 +63,7 @@ def add_user(remote: Remote, user: str, password: str | None, pre_hashed_passwor
 
 @section.verb()
 @click.argument("user")
-def delete_user(remote: Remote, user: str) -> None:
+def delete_user(remote: CommandContext, user: str) -> None:
     """Delete a user and its permissions."""
     remote.api.call("DELETE", path("users/{}", user))
     remote.out.done(f"Deleted user '{user}'.")
@@ -70,7 +72,7 @@ def delete_user(remote: Remote, user: str) -> None:
 @section.verb()
 @click.argument("user")
 @click.argument("password", required=False)
-def change_password(remote: Remote, user: str, password: str | None) -> None:
+def change_password(remote: CommandContext, user: str, password: str | None) -> None:
     """Give a user a new password."""
     _change(remote, user, password=_password(password))
     remote.out.done(f"Changed the password of '{user}'.")
@@ -78,7 +80,7 @@ def change_password(remote: Remote, user: str, password: str | None) -> None:
 
 @section.verb()
 @click.argument("user")
-def clear_password(remote: Remote, user: str) -> None:
+def clear_password(remote: CommandContext, user: str) -> None:
     """Turn off a user's logins by password."""
     _change(remote, user, password_hash="")
     remote.out.done(f"Cleared the password of '{user}'.")
@@ -87,7 +89,7 @@ def clear_password(remote: Remote, user: str) -> None:
 @section.verb()
 @click.argument("user")
 @click.argument("tags", nargs=-1)
-def set_user_tags(remote: Remote, user: str, tags: tuple[str, ...]) -> None:
+def set_user_tags(remote: CommandContext, user: str, tags: tuple[str, ...]) -> None:
     """Replace a user's tags, such as administrator or monitoring."""
     _change(remote, user, tags=",".join(tags))
     remote.out.done(f"Set the tags of '{user}' to [{', '.join(tags)}].")
@@ -96,7 +98,7 @@ def set_user_tags(remote: Remote, user: str, tags: tuple[str, ...]) -> None:
 # Permissions
 
 
-def _grant(remote: Remote, vhosts: list[str], user: str, patterns: dict[str, str]) -> None:
+def _grant(remote: CommandContext, vhosts: list[str], user: str, patterns: dict[str, str]) -> None:
     for vhost in vhosts:
         remote.api.call("PUT", path("permissions/{}/{}", vhost, user), patterns)
     remote.out.done(f"Set the permissions of '{user}' in {', '.join(map(repr, vhosts))}.")
@@ -107,7 +109,7 @@ def _grant(remote: Remote, vhosts: list[str], user: str, patterns: dict[str, str
 @click.argument("configure")
 @click.argument("write")
 @click.argument("read")
-def set_permissions(remote: Remote, user: str, **patterns: str) -> None:
+def set_permissions(remote: CommandContext, user: str, **patterns: str) -> None:
     """Let a user use a vhost, as far as three patterns of names allow."""
     _grant(remote, [remote.vhost], user, patterns)
 
@@ -117,14 +119,14 @@ def set_permissions(remote: Remote, user: str, **patterns: str) -> None:
 @click.argument("configure")
 @click.argument("write")
 @click.argument("read")
-def set_permissions_globally(remote: Remote, user: str, **patterns: str) -> None:
+def set_permissions_globally(remote: CommandContext, user: str, **patterns: str) -> None:
     """The same, in every vhost that exists now."""
     _grant(remote, [vhost["name"] for vhost in remote.api.get("vhosts")], user, patterns)
 
 
 @section.verb()
 @click.argument("user")
-def clear_permissions(remote: Remote, user: str) -> None:
+def clear_permissions(remote: CommandContext, user: str) -> None:
     """Shut a user out of a vhost."""
     remote.api.call("DELETE", path("permissions/{}/{}", remote.vhost, user))
     remote.out.done(f"Cleared the permissions of '{user}' in '{remote.vhost}'.")
@@ -140,7 +142,7 @@ section.listing(
 
 @section.verb()
 @click.argument("user")
-def list_user_permissions(remote: Remote, user: str) -> None:
+def list_user_permissions(remote: CommandContext, user: str) -> None:
     """List the vhosts that a user may use."""
     permissions = remote.api.get(path("users/{}/permissions", user))
     remote.out.table(permissions, ["vhost", "configure", "write", "read"])
@@ -151,7 +153,7 @@ def list_user_permissions(remote: Remote, user: str) -> None:
 @click.argument("exchange")
 @click.argument("write")
 @click.argument("read")
-def set_topic_permissions(remote: Remote, user: str, **permission: str) -> None:
+def set_topic_permissions(remote: CommandContext, user: str, **permission: str) -> None:
     """Limit a user's routing keys on a topic exchange."""
     remote.api.call("PUT", path("topic-permissions/{}/{}", remote.vhost, user), permission)
     remote.out.done(f"Set the topic permissions of '{user}' on '{permission['exchange']}'.")
@@ -160,7 +162,7 @@ def set_topic_permissions(remote: Remote, user: str, **permission: str) -> None:
 @section.verb()
 @click.argument("user")
 @click.argument("exchange", required=False)
-def clear_topic_permissions(remote: Remote, user: str, exchange: str | None) -> None:
+def clear_topic_permissions(remote: CommandContext, user: str, exchange: str | None) -> None:
     """Lift those limits, on one exchange or on all."""
     route = path("topic-permissions/{}/{}", remote.vhost, user)
     remote.api.call("DELETE", route if exchange is None else route + path("/{}", exchange))
@@ -177,7 +179,7 @@ section.listing(
 
 @section.verb()
 @click.argument("user")
-def list_user_topic_permissions(remote: Remote, user: str) -> None:
+def list_user_topic_permissions(remote: CommandContext, user: str) -> None:
     """List a user's topic permissions."""
     permissions = remote.api.get(path("users/{}/topic-permissions", user))
     remote.out.table(permissions, ["vhost", "exchange", "write", "read"])
@@ -189,7 +191,7 @@ def list_user_topic_permissions(remote: Remote, user: str) -> None:
 @section.verb()
 @click.argument("user")
 @click.argument("definition")
-def set_user_limits(remote: Remote, user: str, definition: str) -> None:
+def set_user_limits(remote: CommandContext, user: str, definition: str) -> None:
     """Set max-connections or max-channels, given as JSON."""
     for limit, value in parse_object(definition, "the definition").items():
         remote.api.call("PUT", path("user-limits/{}/{}", user, limit), {"value": value})
@@ -199,7 +201,7 @@ def set_user_limits(remote: Remote, user: str, definition: str) -> None:
 @section.verb()
 @click.argument("user")
 @click.argument("limit", metavar="LIMIT|all")
-def clear_user_limits(remote: Remote, user: str, limit: str) -> None:
+def clear_user_limits(remote: CommandContext, user: str, limit: str) -> None:
     """Lift one of a user's limits, or all."""
     for name in remote.api.get(path("users/{}", user))["limits"] if limit == "all" else [limit]:
         remote.api.call("DELETE", path("user-limits/{}/{}", user, name))
@@ -209,7 +211,7 @@ def clear_user_limits(remote: Remote, user: str, limit: str) -> None:
 @section.verb()
 @click.option("--user", help="Only this user's.")
 @click.option("--global", is_flag=True, expose_value=False, help="Everyone's: the default.")
-def list_user_limits(remote: Remote, user: str | None) -> None:
+def list_user_limits(remote: CommandContext, user: str | None) -> None:
     """List users' limits."""
     limits = remote.api.get("user-limits" if user is None else path("user-limits/{}", user))
     Columns("user limits", fields={"limits": "value"}).show(remote, limits)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from broker.cli.api import Json, path
-from broker.cli.remote import Remote, RemoteCommand, common_options
+from broker.cli.remote import CommandContext, RemoteCommand, common_options
 from broker.model.errors import FatalError
 
 _EPILOG = "The options that all verbs share are in `leveret ctl --help`."
@@ -39,7 +39,7 @@ class VerbSection:
 
         @self.verb(name, help, epilog=columns.describe())
         @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
-        def show(remote: Remote, chosen: tuple[str, ...]) -> None:
+        def show(remote: CommandContext, chosen: tuple[str, ...]) -> None:
             columns.show(remote, remote.api.get(path(route, remote.vhost)), chosen)
 
 
@@ -63,7 +63,7 @@ class Columns:
         names = [name for word in chosen for name in word.replace(",", " ").split()]
         return {name: self._fields.get(name, name) for name in names or self._default}
 
-    def show(self, remote: Remote, items: list[Json], chosen: tuple[str, ...] = ()) -> None:
+    def show(self, remote: CommandContext, items: list[Json], chosen: tuple[str, ...] = ()) -> None:
         fields, known = self.fields(chosen), self._default + self._more
         for name, field in fields.items():
             if name not in known and items and all(_lookup(item, field) is ... for item in items):

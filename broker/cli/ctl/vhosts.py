@@ -6,7 +6,7 @@ import click
 
 from broker.cli.api import path
 from broker.cli.ctl.verbs import Columns, VerbSection, parse_object
-from broker.cli.remote import Remote
+from broker.cli.remote import CommandContext
 
 section = VerbSection("Virtual hosts")
 
@@ -29,14 +29,14 @@ def _with_metadata(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _put(remote: Remote, name: str, metadata: dict[str, str | None]) -> None:
+def _put(remote: CommandContext, name: str, metadata: dict[str, str | None]) -> None:
     given = {key: value for key, value in metadata.items() if value is not None}
     remote.api.call("PUT", path("vhosts/{}", name), given)
 
 
 @section.verb()
 @_with_metadata
-def add_vhost(remote: Remote, name: str, **metadata: str | None) -> None:
+def add_vhost(remote: CommandContext, name: str, **metadata: str | None) -> None:
     """Create a vhost, in which you get every permission."""
     _put(remote, name, metadata)
     remote.out.done(f"Added vhost '{name}'.")
@@ -44,7 +44,7 @@ def add_vhost(remote: Remote, name: str, **metadata: str | None) -> None:
 
 @section.verb()
 @_with_metadata
-def update_vhost_metadata(remote: Remote, name: str, **metadata: str | None) -> None:
+def update_vhost_metadata(remote: CommandContext, name: str, **metadata: str | None) -> None:
     """Change a vhost's description, tags or default queue type."""
     remote.api.get(path("vhosts/{}", name))  # A PUT alone would create a misspelt one.
     _put(remote, name, metadata)
@@ -53,13 +53,13 @@ def update_vhost_metadata(remote: Remote, name: str, **metadata: str | None) -> 
 
 @section.verb()
 @click.argument("name", metavar="VHOST")
-def delete_vhost(remote: Remote, name: str) -> None:
+def delete_vhost(remote: CommandContext, name: str) -> None:
     """Delete a vhost and everything in it."""
     remote.api.call("DELETE", path("vhosts/{}", name))
     remote.out.done(f"Deleted vhost '{name}'.")
 
 
-def _replace_limits(remote: Remote, limits: dict[str, object]) -> None:
+def _replace_limits(remote: CommandContext, limits: dict[str, object]) -> None:
     for limit, value in limits.items():
         remote.api.call("PUT", path("vhost-limits/{}/{}", remote.vhost, limit), {"value": value})
     for entry in remote.api.get(path("vhost-limits/{}", remote.vhost)):
@@ -69,14 +69,14 @@ def _replace_limits(remote: Remote, limits: dict[str, object]) -> None:
 
 @section.verb()
 @click.argument("definition")
-def set_vhost_limits(remote: Remote, definition: str) -> None:
+def set_vhost_limits(remote: CommandContext, definition: str) -> None:
     """Replace a vhost's max-connections and max-queues, given as JSON."""
     _replace_limits(remote, parse_object(definition, "the definition"))
     remote.out.done(f"Set the limits of vhost '{remote.vhost}'.")
 
 
 @section.verb()
-def clear_vhost_limits(remote: Remote) -> None:
+def clear_vhost_limits(remote: CommandContext) -> None:
     """Lift a vhost's limits."""
     _replace_limits(remote, {})
     remote.out.done(f"Cleared the limits of vhost '{remote.vhost}'.")
@@ -84,7 +84,7 @@ def clear_vhost_limits(remote: Remote) -> None:
 
 @section.verb()
 @click.option("--global", "everywhere", is_flag=True, help="Those of every vhost.")
-def list_vhost_limits(remote: Remote, everywhere: bool) -> None:
+def list_vhost_limits(remote: CommandContext, everywhere: bool) -> None:
     """List a vhost's limits."""
     route = "vhost-limits" if everywhere else path("vhost-limits/{}", remote.vhost)
     Columns("vhost limits", fields={"limits": "value"}).show(remote, remote.api.get(route))

@@ -57,7 +57,7 @@ def wanted_values(properties: Mapping[str, str]) -> frozenset[bytes] | None:
     return frozenset([value.encode() for value in values if value] + unfiltered)
 
 
-def narrowed(chunk: Chunk, wanted: frozenset[bytes]) -> Chunk | None:
+def trim_to_filter(chunk: Chunk, wanted: frozenset[bytes]) -> Chunk | None:
     """Trim a chunk to the range from its first match to its last, or return None.
 
     It is not split, because clients filter again and each chunk costs a credit.

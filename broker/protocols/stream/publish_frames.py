@@ -88,7 +88,7 @@ def _read_any(frame: bytes, publisher: int, count: int, has_filter_values: bool)
     return publish
 
 
-def joined(publishes: list[Publish]) -> Publish:
+def join_publishes(publishes: list[Publish]) -> Publish:
     """Join publishes into one. A publish with sub-batches must be passed alone."""
     if len(publishes) == 1:
         return publishes[0]

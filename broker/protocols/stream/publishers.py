@@ -15,7 +15,7 @@ from broker.protocols.stream import wire
 from broker.protocols.stream.publish_frames import (
     Publish,
     batch_of,
-    joined,
+    join_publishes,
     per_message,
     with_rising_ids,
 )
@@ -105,7 +105,7 @@ class PublisherCommands:
             self._append(next(iter(self._with_frames)))
 
     def _append(self, publisher: DeclaredPublisher) -> None:
-        publish, core = joined(publisher.frames), publisher.core
+        publish, core = join_publishes(publisher.frames), publisher.core
         publisher.frames, publisher.frame_bytes = [], 0
         del self._with_frames[publisher]
         # The publisher ended when its last batch failed.

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from broker.core.clients import Json
 from broker.core.stream_consumer import StreamConsumer
-from broker.protocols.stream.chunks import WireChunk, narrowed, wanted_values, wire_chunks_of
+from broker.protocols.stream.chunks import WireChunk, trim_to_filter, wanted_values, wire_chunks_of
 from broker.protocols.stream.commands import OffsetSpec, Subscribe
 from broker.protocols.stream.mapping import start_of
 from broker.protocols.stream.wire import OffsetType
@@ -62,7 +62,7 @@ class Subscription:
         return self._output.is_congested(on_drained)
 
     def encode(self, chunk: Chunk) -> list[WireChunk]:
-        wanted = chunk if self._wanted is None else narrowed(chunk, self._wanted)
+        wanted = chunk if self._wanted is None else trim_to_filter(chunk, self._wanted)
         return wire_chunks_of(wanted, self._owner.frame_max) if wanted else []
 
     def send(self, chunk: WireChunk, last_batch_offset: int) -> None:

@@ -36,7 +36,7 @@ class OutgoingDeadLetter:
     def size_bytes(self) -> int:
         return len(self.stored[1]) + len(self.stored[2])
 
-    def unserved(self) -> list[int]:
+    def unconfirmed_targets(self) -> list[int]:
         """Return the groups of the targets that have not confirmed this message."""
         groups = (target.record.group for target in self.targets)
         return [group for group in groups if group and group not in self.served]

@@ -68,7 +68,7 @@ class DeadLetterSource:
 
     @property
     def retry_queues(self) -> dict[int, RetryQueue]:
-        return (self._machine.parking if self._is_replicated else self._local).lines
+        return (self._machine.retry_queues if self._is_replicated else self._local).lines
 
     @property
     def may_take(self) -> bool:
@@ -122,7 +122,7 @@ class DeadLetterSource:
                 self._holders[letter.id], self._copies[letter.id] = batch.holder, len(names)
         elif waiting:
             dead_letters = [(each.id, names, tuple(each.served)) for each, names in waiting.items()]
-            await self._apply([op.Park(batch.holder.number, dead_letters)])
+            await self._apply([op.AddToRetryQueues(batch.holder.number, dead_letters)])
 
     # Retry queues
 
@@ -147,14 +147,14 @@ class DeadLetterSource:
             size_bytes += dead_letters[-1].size_bytes
         return dead_letters
 
-    async def move(self, operations: list[op.Unpark]) -> None:
+    async def move(self, operations: list[op.MoveFromRetryQueue]) -> None:
         if not self._is_replicated:
             for operation in operations:
                 self._move_locally(operation)
         elif operations:
             await self._apply(operations)
 
-    def _move_locally(self, operation: op.Unpark) -> None:
+    def _move_locally(self, operation: op.MoveFromRetryQueue) -> None:
         moves = dict(operation.dead_letters)
         for letter in self._local.move(operation.retry_queue, operation.start, moves):
             self._copies[letter.id] += len(moves[letter.id]) - 1

@@ -171,7 +171,7 @@ class DeadLetterForwarder:
         for batch in batches:
             waiting = {}
             for letter in batch.dead_letters:
-                names = unroutable.get(letter) or letter.unserved()
+                names = unroutable.get(letter) or letter.unconfirmed_targets()
                 if not must_arrive:  # No target may get it twice, even if it is rerouted later.
                     letter.served = [target.record.group for target in letter.targets]
                     names = [name for name in names if name not in tried]
@@ -253,7 +253,7 @@ class DeadLetterForwarder:
                 await trio.lowlevel.checkpoint()
         return has_rerouted
 
-    def _end_attempts(self) -> list[op.Unpark]:
+    def _end_attempts(self) -> list[op.MoveFromRetryQueue]:
         """Return the operations that remove what finished attempts have stored.
 
         A target that accepted anything is tried again at once, and any other after a pause.
@@ -267,7 +267,9 @@ class DeadLetterForwarder:
                 else:
                     retry.due_s = trio.current_time() + RETRY_S
                 if attempt.confirmed and name in self._source.retry_queues:
-                    removals.append(op.Unpark(name, 0, [(e.id, []) for e in attempt.confirmed]))
+                    removals.append(
+                        op.MoveFromRetryQueue(name, 0, [(e.id, []) for e in attempt.confirmed])
+                    )
         return removals
 
     async def _retry(self, name: int, retry: _RetryProgress) -> bool:
@@ -286,7 +288,9 @@ class DeadLetterForwarder:
             retry.window = 1
             return False
         if not must_arrive:  # Remove them first, or a new leader might send them again.
-            await self._source.move([op.Unpark(name, 0, [(each.id, []) for each in dead_letters])])
+            await self._source.move(
+                [op.MoveFromRetryQueue(name, 0, [(each.id, []) for each in dead_letters])]
+            )
         if self._is_active:
             retry.attempt = ForwardAttempt(target, dead_letters, self._wake_loop)
         return False
@@ -296,7 +300,7 @@ class DeadLetterForwarder:
         unroutable = await self._route(dead_letters, name)
         moves = []
         for letter in dead_letters:
-            names = unroutable.get(letter) or letter.unserved()
+            names = unroutable.get(letter) or letter.unconfirmed_targets()
             if name not in names and not _target_of(letter, name):
                 moves.append((letter.id, names))
                 for target in letter.targets:
@@ -304,7 +308,7 @@ class DeadLetterForwarder:
                     if not target.record.group:
                         ForwardAttempt(target, [letter], self._wake_loop)
         if moves and self._is_active:
-            await self._source.move([op.Unpark(name, start, moves)])
+            await self._source.move([op.MoveFromRetryQueue(name, start, moves)])
         return len(moves)
 
     async def _scan_unroutable(self) -> bool:

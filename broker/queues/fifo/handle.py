@@ -67,8 +67,8 @@ class FifoQueueHandle(QueueHandle):
         timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
         return timeout_ms / 1000 if timeout_ms else self._default_consumer_timeout_s
 
-    def on_news(self, notice: Any) -> None:
-        self.holders.on_news(notice)
+    def on_notice(self, notice: Any) -> None:
+        self.holders.on_notice(notice)
 
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata

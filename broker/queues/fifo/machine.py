@@ -42,7 +42,7 @@ class QueueMachine:
     def _adopt(self, stored: _Stored) -> None:
         self.state = stored.state
         self.holders = Holders(stored.holders)
-        self.parking = stored.retry_queues or RetryQueues()
+        self.retry_queues = stored.retry_queues or RetryQueues()
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 
@@ -51,7 +51,7 @@ class QueueMachine:
             return op.Closed()
         return _HANDLERS[type(operation)](self, context, operation)
 
-    def conclude(self, context: ApplyContext) -> None:
+    def finish_entry(self, context: ApplyContext) -> None:
         """Finish an entry.
 
         Checkout runs after every entry, so replicas agree however they batch entries.
@@ -123,7 +123,7 @@ class QueueMachine:
             state.totals.published += count
             return count
         self._checkout.dispatch(context)
-        while run.count and (fitting := state.count_fitting(run, self.parking)):
+        while run.count and (fitting := state.count_fitting(run, self.retry_queues)):
             state.ready.push(run.split_off(fitting))
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
@@ -172,7 +172,7 @@ class QueueMachine:
     def _take_dead_letters(self, context: ApplyContext, take: op.TakeDeadLetters) -> op.DeadLetters:
         return self._checkout.take_dead_letters(context, take.holder)
 
-    def _add_to_retry_queues(self, context: ApplyContext, operation: op.Park) -> None:
+    def _add_to_retry_queues(self, context: ApplyContext, operation: op.AddToRetryQueues) -> None:
         holder = self.holders.by_key.get((context.node, operation.holder))
         if holder is None:  # Its node was abandoned, which released its dead letters.
             return
@@ -180,13 +180,15 @@ class QueueMachine:
             if run := holder.remove_messages(message_id, 1):
                 assert run.death is not None
                 self.state.count_forwarding(run, -1)
-                self.parking.add(
+                self.retry_queues.add(
                     WaitingDeadLetter(message_id, run.body_bytes, run.death, served), names
                 )
         self.holders.drop_if_unused(holder)
 
-    def _move_from_retry_queue(self, context: ApplyContext, operation: op.Unpark) -> None:
-        self.parking.move(operation.retry_queue, operation.start, dict(operation.dead_letters))
+    def _move_from_retry_queue(
+        self, context: ApplyContext, operation: op.MoveFromRetryQueue
+    ) -> None:
+        self.retry_queues.move(operation.retry_queue, operation.start, dict(operation.dead_letters))
 
     # Consumers
 
@@ -282,7 +284,7 @@ class QueueMachine:
         state = self.state
         counts.messages += state.retries.count
         state.ready, state.retries, state.dead = Backlog(), DelayedRetries(), Backlog()
-        self._seen, self.parking = SeenKeys(), RetryQueues()
+        self._seen, self.retry_queues = SeenKeys(), RetryQueues()
         return counts
 
     def _close(self, context: ApplyContext, close: op.Close) -> op.Counts | op.Denied:
@@ -312,11 +314,11 @@ class QueueMachine:
         self._seen.drop_transient()
 
     def _tick(self, context: ApplyContext, _: op.Tick) -> None:
-        """Do nothing. The entry advances the time, and `conclude` acts on that."""
+        """Do nothing. The entry advances the time, and `finish_entry` acts on that."""
 
     # Reading messages, statistics and snapshots
 
-    def attach(self, body: op.Notice, read: EntryReader, node: str) -> op.Notice:
+    def attach_bodies(self, body: op.Notice, read: EntryReader, node: str) -> op.Notice:
         if isinstance(body, op.Delivery):
             return self._with_messages(body, read, node)
         if isinstance(body, op.DeadLetters):
@@ -351,7 +353,7 @@ class QueueMachine:
             *(run for holder in self.holders.by_key.values() for run in holder.runs()),
         ]
         spans = {(run.first, run.count) for run in runs}
-        for retry_queue in self.parking.lines.values():
+        for retry_queue in self.retry_queues.lines.values():
             spans.update((letter.id, 1) for letter in retry_queue.read(0, retry_queue.count))
         for first, count in sorted(spans):
             if entry_of(first) >= index:
@@ -392,7 +394,7 @@ class QueueMachine:
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
-            "messages_dlx": dead.count + self.state.forwarding_count + self.parking.count,
+            "messages_dlx": dead.count + self.state.forwarding_count + self.retry_queues.count,
             "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,
@@ -401,10 +403,10 @@ class QueueMachine:
         }
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
-        entries = [*self.state.entries(), *self.parking.entries()]
+        entries = [*self.state.entries(), *self.retry_queues.entries()]
         for holder in self.holders.by_key.values():
             entries += holder.held
-        retry_queues = self.parking if self.parking.count else None
+        retry_queues = self.retry_queues if self.retry_queues.count else None
         stored = _Stored(self.state, self.holders.state(), self._seen.pack(), retry_queues)
         return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
 
@@ -429,6 +431,6 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.Tick: QueueMachine._tick,
     op.EnqueueWithBcc: QueueMachine._enqueue,
     op.GetWithBcc: QueueMachine._get_with_bcc,
-    op.Park: QueueMachine._add_to_retry_queues,
-    op.Unpark: QueueMachine._move_from_retry_queue,
+    op.AddToRetryQueues: QueueMachine._add_to_retry_queues,
+    op.MoveFromRetryQueue: QueueMachine._move_from_retry_queue,
 }

@@ -10,7 +10,7 @@ from raft.machine import MachineCodec
 
 # The machine versions that the cluster must have before the operations named are sent.
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
-RETRY_QUEUES_VERSION = 2  # `Park` and `Unpark`.
+RETRY_QUEUES_VERSION = 2  # `AddToRetryQueues` and `MoveFromRetryQueue`.
 
 
 class DeadLetterReason(IntEnum):
@@ -138,7 +138,7 @@ class GetWithBcc(Get, tag=16):
     """Checks out one message with its BCC header, for a move to another queue."""
 
 
-class Park(_Packed, tag=17):
+class AddToRetryQueues(_Packed, tag=17):
     """Moves a holder's dead letters into the retry queues of the targets that lack them."""
 
     holder: int
@@ -146,7 +146,7 @@ class Park(_Packed, tag=17):
     dead_letters: list[tuple[int, list[int], tuple[int, ...]]]
 
 
-class Unpark(_Packed, tag=18):
+class MoveFromRetryQueue(_Packed, tag=18):
     """Removes dead letters from one retry queue, and adds each to any others that are named."""
 
     retry_queue: int
@@ -171,8 +171,8 @@ Operation = (
     | Tick
     | EnqueueWithBcc
     | GetWithBcc
-    | Park
-    | Unpark
+    | AddToRetryQueues
+    | MoveFromRetryQueue
 )
 
 

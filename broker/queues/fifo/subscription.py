@@ -48,7 +48,7 @@ class LocalHolders:
         self.numbers = count(1)
         self.revocations = 0  # How often the queue has requeued everything that this node held.
 
-    def on_news(self, notice: Any) -> None:
+    def on_notice(self, notice: Any) -> None:
         if isinstance(notice, op.Delivery):
             if notice.messages and (subscription := self.subscriptions.get(notice.holder)):
                 subscription.on_delivery(notice)

@@ -69,7 +69,7 @@ def messages_of(chunk: Chunk, stream: str = "") -> list[Message]:
     return as_amqp091(batch.wire_format, batch.payload, part, batch.filter_values, stream)
 
 
-def in_pieces(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
+def split_for_conversion(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
     """Split chunks that need converting to `wire_format`, so that none stalls the node."""
     return [
         piece

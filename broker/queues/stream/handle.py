@@ -25,7 +25,7 @@ from broker.queues.base import (
 )
 from broker.queues.stream import operations as op
 from broker.queues.stream import rules
-from broker.queues.stream.batches import batch_of, in_pieces, messages_of
+from broker.queues.stream.batches import batch_of, messages_of, split_for_conversion
 from broker.queues.stream.consumer_arguments import parse_consumer_arguments
 from broker.queues.stream.reader import read_until
 from broker.queues.stream.replicas import StreamReplicas
@@ -57,8 +57,8 @@ class StreamHandle(QueueHandle):
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
         self._dialect: Dialect | None = None
 
-    def on_news(self, notice: Any) -> None:
-        self.subscribers.on_news(notice)
+    def on_notice(self, notice: Any) -> None:
+        self.subscribers.on_notice(notice)
 
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata
@@ -105,7 +105,7 @@ class StreamHandle(QueueHandle):
             while chunks := await read_until(
                 self._replicas, self.record.group, op.Position(offset, 0, stream.index), end
             ):
-                for chunk in in_pieces(chunks, MessageFormat.AMQP_0_9_1):
+                for chunk in split_for_conversion(chunks, MessageFormat.AMQP_0_9_1):
                     messages = messages_of(chunk, self.record.name)
                     for at, message in zip(chunk.offsets, messages, strict=True):
                         if len(found) >= count or max_bytes <= 0:

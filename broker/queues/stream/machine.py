@@ -67,19 +67,19 @@ class StreamMachine:
             case op.Append(batch):
                 state.index.append(batch.unpack_sizes(), context.time_ms, state.rules.segment_bytes)
             case op.AppendDeduplicated():
-                return self._append_once(context, operation)
+                return self._append_deduplicated(context, operation)
             case op.ClaimProducerName(name):
                 state.claims += 1
                 _remember(
                     state.producers, name, ProducerState(state.claims, self._sequence_of(name))
                 )
-                return op.Number(state.claims)
+                return op.NumberResult(state.claims)
             case op.QuerySequence(name):
-                return op.Number(self._sequence_of(name))
+                return op.NumberResult(self._sequence_of(name))
             case op.StoreOffset(name, offset):
                 _remember(state.offsets, name, offset)
             case op.QueryOffset(name):
-                return op.Number(state.offsets.get(name))
+                return op.NumberResult(state.offsets.get(name))
             case op.ResolveOffset(start):
                 return self.resolve(start, context.time_ms)
             case op.ConsumerStopped(consumer, name):
@@ -133,7 +133,7 @@ class StreamMachine:
         producer = self.state.producers.get(name)
         return producer.sequence if producer else None
 
-    def _append_once(
+    def _append_deduplicated(
         self, context: ApplyContext, operation: op.AppendDeduplicated
     ) -> op.Denied | None:
         state, batch = self.state, operation.batch
@@ -156,7 +156,7 @@ class StreamMachine:
 
     # Retention
 
-    def conclude(self, context: ApplyContext) -> None:
+    def finish_entry(self, context: ApplyContext) -> None:
         index = self.state.index
         index.leave()
         while index.closed and self._is_past_retention(index.closed[0], context.time_ms):
@@ -251,7 +251,7 @@ class StreamMachine:
 
     # Statistics and snapshots
 
-    def attach(self, body: Any, read: EntryReader, node: str) -> Any:
+    def attach_bodies(self, body: Any, read: EntryReader, node: str) -> Any:
         return body
 
     def figures(self) -> dict[str, int]:

@@ -250,7 +250,7 @@ class Closed(_Packed, tag=5):
     """Answers any operation once the stream is being deleted."""
 
 
-class Number(_Packed, tag=6):
+class NumberResult(_Packed, tag=6):
     """Answers an operation whose result is one number: a claim, a sequence or an offset."""
 
     value: int | None
@@ -263,6 +263,6 @@ class ActiveConsumerChanged(_Packed, tag=7):
     is_active: bool
 
 
-Notice = Position | Description | Denied | Revoked | Closed | Number | ActiveConsumerChanged
+Notice = Position | Description | Denied | Revoked | Closed | NumberResult | ActiveConsumerChanged
 
 CODEC = MachineCodec(Operation, Notice)

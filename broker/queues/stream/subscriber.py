@@ -60,7 +60,7 @@ class LocalSubscribers:
         self.by_number.pop(number, None)
         self.on_activation.pop(number, None)
 
-    def on_news(self, notice: Any) -> None:
+    def on_notice(self, notice: Any) -> None:
         if isinstance(notice, op.ActiveConsumerChanged):
             if listener := self.on_activation.get(notice.consumer):
                 listener(notice.is_active)

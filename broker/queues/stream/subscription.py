@@ -17,7 +17,7 @@ from broker.queues.base import (
     TransactionalHolder,
 )
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import in_pieces, messages_of, with_offsets
+from broker.queues.stream.batches import messages_of, split_for_conversion, with_offsets
 from broker.queues.stream.consumer_arguments import ConsumerArguments
 from broker.queues.stream.offset_tracking import OffsetTracker
 from broker.queues.stream.reader import StreamReader
@@ -197,7 +197,7 @@ class StreamSubscription(TransactionalHolder):
     def _read_next_page(self, reader: StreamReader) -> bool:
         self._messages, self._offsets, self._taken = [], [], 0
         if not self._chunks:
-            self._chunks += in_pieces(reader.read(), MessageFormat.AMQP_0_9_1)
+            self._chunks += split_for_conversion(reader.read(), MessageFormat.AMQP_0_9_1)
         size_bytes = 0  # Compressed messages may grow a lot.
         while self._chunks and len(self._offsets) < MESSAGES_PER_TURN and size_bytes < PAGE_BYTES:
             chunk = self._chunks.popleft()

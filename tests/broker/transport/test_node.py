@@ -14,7 +14,7 @@ import pytest
 import requests
 import rstream
 
-from broker.cli.api import Api
+from broker.cli.api import ManagementClient
 from chaos.clusters.base import wait_for
 from chaos.clusters.processes import leveret_nodes, loopback_hosts
 from tests.broker.transport.conftest import Authority
@@ -45,7 +45,7 @@ def node(authority):
 
 @pytest.fixture
 def api(node, authority):
-    return Api(f"https://{node.public}:15671", {}, str(authority.ca_file), None)
+    return ManagementClient(f"https://{node.public}:15671", {}, str(authority.ca_file), None)
 
 
 def connect(node, context, **options):

@@ -12,7 +12,7 @@ from hyperframe import frame
 
 from cluster.links import MAX_PAYLOAD_BYTES, http2
 from cluster.links.errors import PeerError
-from cluster.links.framing import Outbox, Reassembler
+from cluster.links.framing import Reassembler, SendBuffer
 from cluster.links.http2 import Http2Stream
 
 
@@ -25,7 +25,7 @@ def cut_up(data, random, max_bytes):
 
 @pytest.mark.parametrize("max_bytes", [1, 3, 7, 500])
 def test_messages_survive_being_cut_anywhere(max_bytes):
-    random, outbox, reassembler, messages = Random(max_bytes), Outbox(), Reassembler(), deque()
+    random, outbox, reassembler, messages = Random(max_bytes), SendBuffer(), Reassembler(), deque()
     payloads = [random.randbytes(random.randrange(12)) for _ in range(300)]
     for payload in payloads:
         outbox.add(payload)

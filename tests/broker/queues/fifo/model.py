@@ -84,7 +84,7 @@ class Model:
         if self.rules.is_classic:
             self.returned.sort(key=lambda each: (-each.priority, each.id))
 
-    def conclude(self):
+    def finish_entry(self):
         for letter in sorted(self.retrying, key=lambda each: (each.due_ms, each.id)):
             if letter.due_ms <= self.now_ms:
                 self.retrying.remove(letter)
@@ -118,7 +118,7 @@ class Model:
         return len(letters)
 
     def get(self, holder):
-        self.conclude()
+        self.finish_entry()
         if letter := self._next():
             self._deliver(letter, holder)
 

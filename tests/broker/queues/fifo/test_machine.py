@@ -36,7 +36,7 @@ class Replicas:
             for operation in operations:
                 if (result := machine.apply(self, operation)) is not None:
                     self._notices.append(result)
-            machine.conclude(self)
+            machine.finish_entry(self)
             outputs.append(self._notices)
         assert outputs[0] == outputs[1]
         assert self.machine.snapshot() == self.twin.snapshot()
@@ -93,7 +93,7 @@ class Comparison:
     def apply(self, *operations):
         model, machine = self.model, self.replicas.machine
         notices = self.replicas.apply(*operations)
-        model.conclude()
+        model.finish_entry()
         assert ids_of(notices) == model.delivered
         model.delivered.clear()
         figures = machine.figures()
@@ -152,7 +152,7 @@ class Comparison:
         expected, self.model.dead = self.model.dead, []
         holder = self.replicas.index
         [taken, *_] = notices = self.replicas.apply(op.TakeDeadLetters(holder))
-        self.model.conclude()
+        self.model.finish_entry()
         assert ids_of(notices) == self.model.delivered
         self.model.delivered.clear()
         found = [(d.first + n, d.death) for d in taken.deliveries for n in range(d.count)]
@@ -239,13 +239,17 @@ def test_parked_letters_pin_their_entries_fill_their_queue_and_survive_a_restore
     replicas.apply(op.Tick())
     assert b"parking" not in replicas.machine.snapshot()[0], "version 1 has no such field"
     parked = [(first, [7, 8], (9,)), (first + 1, [7], ()), (first + 2, [7], ())]
-    replicas.apply(op.TakeDeadLetters(1), op.Park(1, parked), op.Park(1, parked))
+    replicas.apply(
+        op.TakeDeadLetters(1), op.AddToRetryQueues(1, parked), op.AddToRetryQueues(1, parked)
+    )
     replicas.restore_twin()
     assert (replicas.machine.figures()["messages_dlx"], [*replicas.twin.dependents()]) == (4, [])
     assert replicas.apply(enqueue([1])) == [op.Overflowed(0)]
 
-    replicas.apply(op.Unpark(7, 1, [(first, []), (first + 2, [8])]))  # The first is before `start`.
-    lines = {name: [*line.read(0, 9)] for name, line in replicas.twin.parking.lines.items()}
+    replicas.apply(
+        op.MoveFromRetryQueue(7, 1, [(first, []), (first + 2, [8])])
+    )  # The first is before `start`.
+    lines = {name: [*line.read(0, 9)] for name, line in replicas.twin.retry_queues.lines.items()}
     assert {name: [(each.id - first, each.served) for each in lines[name]] for name in lines} == {
         7: [(0, (9,)), (1, ())],
         8: [(0, (9,)), (2, ())],
