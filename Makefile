@@ -4,10 +4,16 @@ WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint setup
+QUICK := $(addprefix tests/broker/,catalog core formats model protocols queues routing) \
+	tests/raft tests/storage tests/test_docs.py tests/test_pinned_formats.py
+
+.PHONY: run quick test lint setup
 
 run: $(INSTALLED)
 	$(BIN)/leveret dev
+
+quick:
+	$(MAKE) test TESTS='$(QUICK)'
 
 # The tests start many nodes, and each would otherwise compile the whole source again.
 test: export PYTHONDONTWRITEBYTECODE :=
