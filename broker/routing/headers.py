@@ -1,6 +1,7 @@
 """Headers exchanges: a binding's arguments are conditions, of which all or any must hold.
 
-Bindings are indexed by condition, so a message costs only those that share a header with it.
+Bindings are indexed by condition. One that needs all of its conditions is listed under only one of
+them, so a condition that thousands share does not make each message cost thousands of comparisons.
 """
 
 import math
@@ -28,7 +29,9 @@ class _Rule(Generic[D]):
             for name, value in arguments.items()
             if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
         ]
-        self.hits_needed = len(self.conditions) if mode.startswith("all") else 1
+        self.required = frozenset(self.conditions if mode.startswith("all") else ())
+        self.is_unconditional = mode.startswith("all") and not self.conditions
+        self.indexed_by: list[_Condition] = []
         self.destinations: Destinations[D] = Destinations()
 
 
@@ -54,43 +57,50 @@ class HeadersMatcher(Matcher[D]):
         raise InvalidRequestError(f"Invalid x-match field {problem}")
 
     def add(self, key: str, arguments: Table, destination: D) -> None:
-        rule = self._rules.setdefault(canonical(arguments), _Rule(arguments))
+        identity = canonical(arguments)
+        if identity not in self._rules:
+            self._index(self._rules.setdefault(identity, _Rule(arguments)))
+        rule = self._rules[identity]
         rule.destinations.add(destination)
-        if not rule.hits_needed:
+        if rule.is_unconditional:
             self._unconditional.add(destination)
-        for condition in rule.conditions:
+
+    def _index(self, rule: _Rule[D]) -> None:
+        rule.indexed_by = rule.conditions
+        if rule.required:
+            rarest = min(rule.conditions, key=lambda each: len(self._by_condition.get(each, ())))
+            rule.indexed_by = [rarest]
+        for condition in rule.indexed_by:
             self._by_condition.setdefault(condition, {})[rule] = None
 
     def remove(self, key: str, arguments: Table, destination: D) -> None:
         identity = canonical(arguments)
         rule = self._rules[identity]
         rule.destinations.remove(destination)
-        if not rule.hits_needed:
+        if rule.is_unconditional:
             self._unconditional.remove(destination)
         if rule.destinations:
             return
         del self._rules[identity]
-        for condition in rule.conditions:
+        for condition in rule.indexed_by:
             del self._by_condition[condition][rule]
             if not self._by_condition[condition]:
                 del self._by_condition[condition]
 
     def match(self, keys: Sequence[str], properties: bytes) -> list[D]:
-        hits: dict[_Rule[D], int] = {}
-        for condition in _conditions_met(properties):
-            for rule in self._by_condition.get(condition, ()):
-                hits[rule] = hits.get(rule, 0) + 1
-        matched = [rule.destinations for rule, count in hits.items() if count >= rule.hits_needed]
+        met = _conditions_met(properties)
+        candidates = {rule for condition in met for rule in self._by_condition.get(condition, ())}
+        matched = [rule.destinations for rule in candidates if rule.required <= met]
         return union([*matched, self._unconditional] if self._unconditional else matched)
 
 
-def _conditions_met(properties: bytes) -> list[_Condition]:
+def _conditions_met(properties: bytes) -> set[_Condition]:
     try:
         headers = read_headers(properties)
     except BrokerError:
-        return []
+        return set()
     equal = [(name, _comparable(value)) for name, value in headers.items() if value is not None]
-    return [*equal, *((name, None) for name in headers)]
+    return {*equal, *((name, None) for name in headers)}
 
 
 def _comparable(value: object) -> Hashable:

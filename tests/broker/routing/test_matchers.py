@@ -11,6 +11,7 @@ from broker.model.errors import (
     InvalidRequestError,
 )
 from broker.routing import matcher_for
+from tests.work import counting_lines
 
 
 def words(key):
@@ -116,6 +117,21 @@ def test_header_values_are_compared_across_field_types(bound, sent):
     matcher = matcher_for("headers")
     matcher.add("", {"k": bound}, "q")
     assert matcher.match([""], with_headers({"k": sent})) == ["q"]
+
+
+@pytest.mark.parametrize("shared", ["a-type", "z-type"])
+def test_a_condition_that_all_bindings_share_does_not_make_a_message_cost_them_all(shared):
+    def lines_to_route(bindings):
+        matcher = matcher_for("headers")
+        for tenant in range(bindings):
+            matcher.add("", dict(sorted({shared: "order", "tenant": tenant}.items())), tenant)
+        properties = with_headers({shared: "order", "tenant": 7})
+        with counting_lines() as work:
+            found = matcher.match([""], properties)
+        assert found == [7]
+        return work.lines
+
+    assert lines_to_route(4000) == lines_to_route(400)
 
 
 def test_malformed_headers_count_as_none():
