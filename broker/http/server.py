@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
 from broker.transport.certificates import Certificates
+from broker.transport.descriptors import SocketBudget
 from broker.transport.tls import HANDSHAKE_TIMEOUT_S
 from cluster.network import Address
 
@@ -28,6 +29,7 @@ LISTEN_BACKLOG = 1024
 async def serve(
     application: ASGIApp,
     sockets: Mapping[trio.socket.SocketType, Certificates | None],
+    budget: SocketBudget,
     log: FilteringBoundLogger,
 ) -> None:
     """Each listening socket that has certificates speaks HTTPS."""
@@ -35,6 +37,8 @@ async def serve(
     config, context = _config(), WorkerContext(max_requests=None)
 
     async def serve_connection(certificates: Certificates | None, plain: trio.SocketStream) -> None:
+        if not budget.take(is_http=True):
+            return  # Trio closes the socket.
         stream = _secured(plain, certificates) if certificates else plain
         try:
             async with trio.open_nursery() as nursery:
@@ -43,6 +47,8 @@ async def serve(
                 nursery.cancel_scope.cancel()
         except Exception:
             log.debug("HTTP connection failed", exc_info=True)
+        finally:
+            budget.release()
 
     async with trio.open_nursery() as nursery:
         for listening, certificates in sockets.items():

@@ -23,6 +23,7 @@ class Environment:
     random: Random
     memory_used_bytes: Callable[[], int]
     memory_limit_bytes: int
+    descriptor_limit: int
     log: FilteringBoundLogger
     storage_limits: StorageLimits = field(default_factory=StorageLimits)
     certificates: Certificates | None = None  # For clients, if they are served TLS.

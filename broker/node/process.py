@@ -3,6 +3,7 @@
 import gc
 import resource
 import signal
+import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -19,10 +20,12 @@ from broker.node.environment import Environment
 from broker.node.node import Node, cannot_listen
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.transport.certificates import Certificates, TlsOptions
+from broker.transport.descriptors import own_descriptors
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
 from storage.disk import LocalDisk
 from storage.errors import StorageError
+from storage.limits import StorageLimits
 
 MEMORY_SHARE = 0.6
 CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -95,7 +98,7 @@ async def _serve_http(node: Node, environment: Environment) -> None:
                 sockets[stack.enter_context(server.listen(address))] = port_certificates
             except OSError as error:
                 raise cannot_listen(address, setting, error) from error
-        await server.serve(node.http_app, sockets, environment.log)
+        await server.serve(node.http_app, sockets, node.parts.sockets, environment.log)
 
 
 def tls_options(settings: Settings) -> TlsOptions | None:
@@ -112,6 +115,11 @@ def tls_options(settings: Settings) -> TlsOptions | None:
 
 def _environment(settings: Settings) -> Environment:
     process, log = psutil.Process(), structlog.get_logger().bind()
+    descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptor_limit == resource.RLIM_INFINITY:
+        descriptor_limit = sys.maxsize
+    # Each of the two stores may keep a quarter of the node's own descriptors open for reading.
+    open_files = max(1, own_descriptors(descriptor_limit) // 4)
     return Environment(
         network=LocalNetwork(settings.bind),
         disk=LocalDisk(),
@@ -119,7 +127,9 @@ def _environment(settings: Settings) -> Environment:
         random=SystemRandom(),
         memory_used_bytes=lambda: process.memory_info().rss,
         memory_limit_bytes=settings.memory_limit_bytes or int(_memory_bytes() * MEMORY_SHARE),
+        descriptor_limit=descriptor_limit,
         log=log,
+        storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
     )
 

@@ -56,6 +56,7 @@ from broker.queues.stream.statistics import StreamStatistics
 from broker.queues.stream.types import StreamType
 from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
+from broker.transport.descriptors import SocketBudget
 from broker.transport.server import ClientServer, FrontEnd
 from cluster.cluster import Cluster, ClusterOptions
 from cluster.links import Credentials
@@ -179,8 +180,13 @@ class NodeWiring:
         endpoints = StreamEndpoints(settings.stream_address(False), settings.stream_address(True))
         locator = StreamLocator(cluster.messenger, cluster.metadata, endpoints)
         watcher = StreamWatcher(cluster.metadata, cluster.health)
+        self.sockets = SocketBudget(self._env.descriptor_limit, log)
         self.server = ClientServer(
-            self.clients, self.admission, cluster.groups.scheduler, cluster.clock.now_ms
+            self.clients,
+            self.admission,
+            self.sockets,
+            cluster.groups.scheduler,
+            cluster.clock.now_ms,
         )
         self.front_ends: dict[str, FrontEnd] = {
             "amqp": partial(AmqpConnection, self.broker, log),

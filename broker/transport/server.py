@@ -8,6 +8,7 @@ from broker.core.admission import AdmissionControl
 from broker.core.clients import ClientRegistry
 from broker.transport.client_info import ClientInfo
 from broker.transport.connection import ClientConnection
+from broker.transport.descriptors import SocketBudget
 from broker.transport.output import SocketOutput
 from cluster.network import Listener
 from raft.replica import WallClock
@@ -23,10 +24,11 @@ class ClientServer:
         self,
         clients: ClientRegistry,
         admission: AdmissionControl,
+        sockets: SocketBudget,
         scheduler: BatchScheduler,
         clock: WallClock,
     ) -> None:
-        self._clients, self._admission = clients, admission
+        self._clients, self._admission, self._sockets = clients, admission, sockets
         self._scheduler, self._clock = scheduler, clock
 
     async def run(self, listener: Listener, front_end: FrontEnd) -> None:
@@ -37,7 +39,7 @@ class ClientServer:
                     socket = await listener.accept()
                 except trio.ClosedResourceError:
                     return
-                if self._admission.refusal:
+                if self._admission.refusal or not self._sockets.take():
                     socket.close()
                     continue
                 output = SocketOutput(socket, self._scheduler)
@@ -50,3 +52,4 @@ class ClientServer:
             await connection.run()
         finally:
             self._clients.remove(connection)
+            self._sockets.release()

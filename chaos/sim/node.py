@@ -31,6 +31,7 @@ from storage.limits import StorageLimits
 CLIENTS_IP = "10.0.1.1"
 EPOCH_MS = 1_800_000_000_000
 MEMORY_LIMIT_BYTES = 1 << 30
+DESCRIPTOR_LIMIT = 65_536
 
 
 @dataclass
@@ -234,6 +235,7 @@ class SimulatedNode:
             random=Random(shared.random.getrandbits(64)),
             memory_used_bytes=lambda: self.memory_used_bytes,
             memory_limit_bytes=MEMORY_LIMIT_BYTES,
+            descriptor_limit=DESCRIPTOR_LIMIT,
             log=shared.timeline.logger(self.label, lambda: boot.is_alive),
             storage_limits=self.limits,
         )

@@ -6,6 +6,7 @@ any as a new entry. The entries that held the block are then dead, and storage r
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import trio
 
@@ -15,7 +16,7 @@ from broker.queues.stream.index import Block
 from broker.queues.stream.replicas import LocalStream, StreamReplicas
 from broker.queues.stream.scan import Chunk, chunks_of
 from cluster.interface import RaftGroups
-from storage.errors import DamageError
+from storage.errors import DamageError, ShortageError
 
 MAX_KEYS = 100_000  # A pass stops taking in blocks once it holds so many, about 13 MB.
 SCAN_BYTES_PER_S = 128 << 20
@@ -40,8 +41,10 @@ class KeyCompaction:
     async def run(self) -> None:
         try:
             while self._stream.machine.needs_compaction:
+                has_more = False
                 async with self._lock:  # One table of keys per node.
-                    has_more = await self._make_pass()
+                    with suppress(ShortageError):  # The next pass starts over.
+                        has_more = await self._make_pass()
                 if not has_more:
                     await self._pause_between_passes()
         except _LeadershipLostError:

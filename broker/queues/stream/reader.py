@@ -60,7 +60,9 @@ class StreamReader:
     def _read_locally(self) -> Page | None:
         stream = self._replicas.find(self._group)
         if stream and stream.has_from(self.cursor.offset):
-            return self._replicas.read(stream, self.cursor)
+            if (page := self._replicas.read(stream, self.cursor)) is None:
+                self._replicas.call_on_change(self._group, self._on_ready)
+            return page
         if stream:
             self._replicas.call_on_change(self._group, self._on_ready)
         if not (stream and self._is_current(stream)) and not self._is_requesting:

@@ -15,7 +15,7 @@ from broker.timers import Timers
 from cluster.interface import Peers, Procedure, RaftGroups
 from raft.replica import Replica
 from storage.entry import Entry
-from storage.errors import DamageError
+from storage.errors import DamageError, ShortageError
 
 RECHECK_S = 1.0  # Removing a replica wakes no reader, so waiting readers check this often.
 LONG_POLL_S = 3.0
@@ -37,7 +37,7 @@ class PageRequest(Struct, array_like=True):
 class PageResponse(Struct, array_like=True):
     """A page from another node, and how far that node's replica had applied its log."""
 
-    page: Page | None  # None if the node has no replica.
+    page: Page | None  # None if the node has no replica, or cannot read it now.
     index: int = 0
 
 
@@ -90,10 +90,15 @@ class StreamReplicas:
     def is_receiving_snapshot(self, group: int) -> bool:
         return self._groups.is_receiving_snapshot(group)
 
-    def read(self, stream: LocalStream, cursor: Cursor) -> Page:
-        """Read a page. A damaged replica is stopped, to be rebuilt, and gives an empty page."""
+    def read(self, stream: LocalStream, cursor: Cursor) -> Page | None:
+        """Read a page, or return None while the node has no file descriptor to spare.
+
+        A damaged replica is stopped, to be rebuilt, and gives an empty page.
+        """
         try:
             return read_page(stream.machine.state, stream.entry, cursor)
+        except ShortageError:
+            return None
         except DamageError as error:
             self._groups.fail(stream.replica, error)
             return Page([], cursor)
