@@ -52,6 +52,7 @@ class Publisher:
         self.transaction: list[PublishRun] | None = None
         self._splitter, self._catalog, self._window = splitter, catalog, window
         self._on_unroutable = guard(on_unroutable)
+        # `_confirm(f, n)` calls the front end's `f(n)` under the guard.
         self._confirm: Callable[[Callable[[int], None], int], None] = guard(call)
         self._transaction_bytes = 0
         self._in_flight = 0
@@ -66,9 +67,11 @@ class Publisher:
     # Publishing
 
     def try_publish(self, batch: PublishBatch, check: CatalogCheck = CatalogCheck.NOT_MADE) -> bool:
-        """False, with nothing done, if the caller must first `check_catalog` and pass its result.
+        """Returns True once every message is on its way to its queues, unroutable or nacked.
 
-        That is so if a message has no route, or if it needs a confirm and this node has no lease.
+        Returns False, with nothing done, if the bindings may be out of date: a message has no
+        route, or it needs a confirm and this node has no routing lease. The caller must then await
+        `check_catalog`, and call again with its result.
         """
         catalog = self._catalog
         is_promised = self.confirms is not None or self.transaction is not None

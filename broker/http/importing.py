@@ -83,7 +83,7 @@ class ImportPlan:
         random: Random,
         vhost: str | None,
     ) -> None:
-        """With `vhost`, only that one's sections are read, whichever vhost their entries name."""
+        """With `vhost`, everything goes into that vhost, and users and vhosts are not imported."""
         self._node, self._topology, self._random, self._vhost = node, topology, random, vhost
         self._catalog, self._policies = Catalog(), PolicyMatcher()
         self._catalog.restore(metadata.catalog.snapshot())

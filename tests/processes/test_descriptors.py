@@ -44,4 +44,6 @@ def test_a_node_refuses_surplus_clients_and_goes_on_storing(new_nodes, channel_t
     assert "Too many open files" not in node.log()
     with ExitStack() as stack:
         wait_for(lambda: is_answered(node, AMQP_PORT, greeting, stack), "the sockets to be freed")
-    assert channel_to(node.amqp_url).queue_declare("orders", passive=True).method.message_count == 79
+    assert (
+        channel_to(node.amqp_url).queue_declare("orders", passive=True).method.message_count == 79
+    )

@@ -14,7 +14,7 @@ from broker.queues.base import RouteTarget
 from broker.queues.fifo.delayed_messages import DelayedMessages, due_message
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.rules import QueueRules
-from broker.queues.fifo.x_death import DeadLetter, dead_letter
+from broker.queues.fifo.x_death import RepublishedMessage, dead_letter
 from broker.queues.router import Router
 from raft.replica import WallClock
 
@@ -26,7 +26,7 @@ class OutgoingDeadLetter:
     id: int
     death: DeadLetterReason
     stored: Message
-    served: list[int]  # The groups that have confirmed their copy.
+    confirmed_by: list[int]  # The groups that have confirmed their copy.
     outgoing: Message = (b"", b"", b"")
     metadata: MessageMetadata = PERSISTENT
     targets: list[RouteTarget] = field(default_factory=list)
@@ -39,7 +39,7 @@ class OutgoingDeadLetter:
     def unconfirmed_targets(self) -> list[int]:
         """Return the groups of the targets that have not confirmed this message."""
         groups = (target.record.group for target in self.targets)
-        return [group for group in groups if group and group not in self.served]
+        return [group for group in groups if group and group not in self.confirmed_by]
 
 
 class DeadLetterRouter:
@@ -96,7 +96,7 @@ class DeadLetterRouter:
 
     def _compose(
         self, source: QueueRecord, letter: OutgoingDeadLetter, exchange: str, rules: QueueRules
-    ) -> DeadLetter:
+    ) -> RepublishedMessage:
         if letter.death is DeadLetterReason.DUE:
             return due_message(letter.stored)
         key, now_ms = rules.dead_letter_routing_key, self._clock()

@@ -1,4 +1,4 @@
-"""Takes dead letters out of a queue, and moves them into and out of its retry queues."""
+"""Takes dead letters out of a queue, and moves them into and out of its backlogs."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -13,9 +13,13 @@ from broker.queues.fifo.checkout import (
     DEAD_LETTER_BATCH_RUNS,
 )
 from broker.queues.fifo.dead_letter_routing import OutgoingDeadLetter
+from broker.queues.fifo.forwarding_backlogs import (
+    ForwardingBacklog,
+    ForwardingBacklogs,
+    WaitingDeadLetter,
+)
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
-from broker.queues.fifo.retry_queues import RetryQueue, RetryQueues, WaitingDeadLetter
 from broker.queues.fifo.runs import entry_of
 from broker.queues.fifo.subscription import HolderHandle
 from raft.client import GONE
@@ -35,40 +39,40 @@ class DeadLetterBatch(NamedTuple):
 
 
 class DeadLetterSource:
-    """Submits the forwarder's operations to the source queue, and reads its retry queues.
+    """Submits the forwarder's operations to the source queue, and reads its backlogs.
 
-    Machine version 1 has no operations for retry queues. Until the cluster has version 2, waiting
-    dead letters stay checked out, and the retry queues exist only in this object.
+    Machine version 1 has no operations for backlogs. Until the cluster has version 2, waiting
+    dead letters stay checked out, and the backlogs exist only in this object.
     """
 
     def __init__(self, queue: FifoQueueHandle, replica: Replica, machine: QueueMachine) -> None:
         self.is_gone = False
         self._queue, self._replica, self._machine = queue, replica, machine
-        self._local = RetryQueues()
-        # By id: the holder of each dead letter in a local retry queue.
+        self._local = ForwardingBacklogs()
+        # By id: the holder of each dead letter in a local backlog.
         self._holders: dict[int, HolderHandle] = {}
-        self._copies: Counter[int] = Counter()  # How many local retry queues each id is in.
+        self._copies: Counter[int] = Counter()  # How many local backlogs each id is in.
         self._is_replicated = False
         self.follow_upgrade()
 
     def follow_upgrade(self) -> None:
-        """Switch to replicated retry queues once the cluster supports them.
+        """Switch to replicated backlogs once the cluster supports them.
 
         Dead letters in the local ones are first released to the source queue.
         """
         version = max(self._replica.state.version, self._queue.cluster_version)
-        if not self._is_replicated and version >= op.RETRY_QUEUES_VERSION:
+        if not self._is_replicated and version >= op.FORWARDING_BACKLOGS_VERSION:
             self._is_replicated = True
             self.give_back()
 
     def give_back(self) -> None:
         for holder in dict.fromkeys(self._holders.values()):
             holder.withdraw()
-        self._local, self._holders, self._copies = RetryQueues(), {}, Counter()
+        self._local, self._holders, self._copies = ForwardingBacklogs(), {}, Counter()
 
     @property
-    def retry_queues(self) -> dict[int, RetryQueue]:
-        return (self._machine.retry_queues if self._is_replicated else self._local).lines
+    def backlogs(self) -> dict[int, ForwardingBacklog]:
+        return (self._machine.forwarding if self._is_replicated else self._local).by_target
 
     @property
     def may_take(self) -> bool:
@@ -109,54 +113,56 @@ class DeadLetterSource:
     async def settle(
         self, batch: DeadLetterBatch, waiting: dict[OutgoingDeadLetter, list[int]]
     ) -> None:
-        """Add each dead letter in `waiting` to its retry queues, and settle the others."""
+        """Add each dead letter in `waiting` to its backlogs, and settle the others."""
         ids = {letter.id for letter in waiting}
         if done := [span for each in batch.deliveries for span in _ranges_without(each, ids)]:
             batch.holder.settle(Outcome.DONE, done)
         if not self._is_replicated:
             for letter, names in waiting.items():
                 record = WaitingDeadLetter(
-                    letter.id, letter.size_bytes, letter.death, tuple(letter.served)
+                    letter.id, letter.size_bytes, letter.death, tuple(letter.confirmed_by)
                 )
                 self._local.add(record, names)
                 self._holders[letter.id], self._copies[letter.id] = batch.holder, len(names)
         elif waiting:
-            dead_letters = [(each.id, names, tuple(each.served)) for each, names in waiting.items()]
-            await self._apply([op.AddToRetryQueues(batch.holder.number, dead_letters)])
+            dead_letters = [
+                (each.id, names, tuple(each.confirmed_by)) for each, names in waiting.items()
+            ]
+            await self._apply([op.AddToForwardingBacklogs(batch.holder.number, dead_letters)])
 
-    # Retry queues
+    # Backlogs
 
     def read(self, name: int, start: int, count: int) -> list[OutgoingDeadLetter]:
-        """Read at most one batch of a retry queue from this node's log. Raises StorageError."""
+        """Read at most one batch of a backlog from this node's log. Raises StorageError."""
         dead_letters: list[OutgoingDeadLetter] = []
         ids: set[int] = set()
         size_bytes = entries = 0
-        retry_queue = self.retry_queues.get(name, RetryQueue())
-        for record in retry_queue.read(start, min(count, DEAD_LETTER_BATCH)):
+        backlog = self.backlogs.get(name, ForwardingBacklog())
+        for record in backlog.read(start, min(count, DEAD_LETTER_BATCH)):
             entries += not dead_letters or entry_of(dead_letters[-1].id) != entry_of(record.id)
             if size_bytes >= DEAD_LETTER_BATCH_BYTES or entries > DEAD_LETTER_BATCH_RUNS:
                 break
-            # Rerouting can add an id to a retry queue twice, but `Unpark` removes only one.
+            # Rerouting can add an id to a backlog twice, but a move removes only one.
             if record.id in ids:
                 break
             ids.add(record.id)
             message = self._machine.read_dead_letter(record.id, self._replica.operations_at)
             dead_letters.append(
-                OutgoingDeadLetter(record.id, record.death, message, list(record.served))
+                OutgoingDeadLetter(record.id, record.death, message, list(record.confirmed_by))
             )
             size_bytes += dead_letters[-1].size_bytes
         return dead_letters
 
-    async def move(self, operations: list[op.MoveFromRetryQueue]) -> None:
+    async def move(self, operations: list[op.MoveFromForwardingBacklog]) -> None:
         if not self._is_replicated:
             for operation in operations:
                 self._move_locally(operation)
         elif operations:
             await self._apply(operations)
 
-    def _move_locally(self, operation: op.MoveFromRetryQueue) -> None:
+    def _move_locally(self, operation: op.MoveFromForwardingBacklog) -> None:
         moves = dict(operation.dead_letters)
-        for letter in self._local.move(operation.retry_queue, operation.start, moves):
+        for letter in self._local.move(operation.backlog, operation.start, moves):
             self._copies[letter.id] += len(moves[letter.id]) - 1
             if not self._copies[letter.id]:
                 del self._copies[letter.id]

@@ -17,14 +17,14 @@ from broker.queues.base import MESSAGE_OVERHEAD_BYTES, PublishReceipt
 from broker.queues.delays import delay_ms_of
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.runs import pack_delays
-from broker.queues.fifo.x_death import DeadLetter
+from broker.queues.fifo.x_death import RepublishedMessage
 from raft.client import REQUEST_BYTES
 
 # Messages fall due in any order, and reading one decodes its whole entry. So entries stay small.
 ENTRY_BYTES = 32 << 10
 
 
-def due_message(message: Message) -> DeadLetter:
+def due_message(message: Message) -> RepublishedMessage:
     """Prepare a due message.
 
     As in RabbitMQ's plugin, x-delay is negated so it does not wait again.
@@ -34,7 +34,7 @@ def due_message(message: Message) -> DeadLetter:
     blind_keys = keys_in(headers, BCC)
     keys = [split_address(address)[1], *keys_in(headers, "CC"), *blind_keys]
     properties = edit_headers(properties, {"x-delay": -delay_ms_of(properties)}, remove=[BCC])
-    return DeadLetter((address, properties, body), keys, [], pack_bcc(blind_keys))
+    return RepublishedMessage((address, properties, body), keys, [], pack_bcc(blind_keys))
 
 
 class DelayedMessages(FifoQueueHandle):

@@ -37,7 +37,7 @@ class ForwardAttempt:
 
     def _on_answer(self, part: list[OutgoingDeadLetter], receipt: PublishReceipt) -> None:
         for letter in part[: receipt.accepted]:
-            letter.served.append(self._group)
+            letter.confirmed_by.append(self._group)
             self.confirmed.append(letter)
         self._unanswered -= 1
         if self.is_done:

@@ -1,7 +1,7 @@
 """Forwards one queue's dead letters, or a delayed exchange's due messages, target by target.
 
 A new message goes straight to its targets. If one refuses it or is slow to answer, the message
-joins that target's retry queue, and so do later ones until that is empty. Each retry queue has its
+joins that target's backlog, and so do later ones until that is empty. Each backlog has its
 own attempt, one at a time, so a stuck target holds up no other.
 """
 
@@ -18,9 +18,9 @@ from broker.queues.fifo.checkout import DEAD_LETTER_BATCH, DEAD_LETTER_BATCH_BYT
 from broker.queues.fifo.dead_letter_routing import DeadLetterRouter, OutgoingDeadLetter
 from broker.queues.fifo.dead_letter_source import DeadLetterBatch, DeadLetterSource
 from broker.queues.fifo.forward_attempt import ForwardAttempt
+from broker.queues.fifo.forwarding_backlogs import NO_ROUTE, REMOVAL_SEARCH_LIMIT, UNCHECKED
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
-from broker.queues.fifo.retry_queues import NO_ROUTE, REMOVAL_SEARCH_LIMIT, UNCHECKED
 from broker.queues.fifo.rules import QueueRules
 from cluster.interface import RaftGroups
 from raft.replica import Replica
@@ -30,12 +30,12 @@ FIRST_ATTEMPT_WAIT_S = 0.5  # How long new messages wait for a target, or for th
 RETRY_S = 1.0
 SCAN_PAUSE_S = 0.1  # The pause after a batch in which every message is still unroutable.
 RESCAN_S = 60  # Rescan even without a change, since a former leader may have used older bindings.
-BATCHES_PER_ROUND = REMOVAL_SEARCH_LIMIT // DEAD_LETTER_BATCH  # So one `Unpark` covers any attempt.
+BATCHES_PER_ROUND = REMOVAL_SEARCH_LIMIT // DEAD_LETTER_BATCH  # One removal covers an attempt.
 
 
 @dataclass
 class _RetryProgress:
-    """Tracks the attempts to empty one retry queue."""
+    """Tracks the attempts to empty one backlog."""
 
     attempt: ForwardAttempt | None = None
     window: int = 1  # How many messages to try next. It adapts to what the target accepts.
@@ -69,7 +69,7 @@ class DeadLetterForwarder:
         self._catalog, self._nursery = catalog, nursery
         self._replica, self._leadership, self._machine = replica, replica.leadership, machine
         self._source = DeadLetterSource(queue, replica, machine)
-        self._retries: dict[int, _RetryProgress] = {}  # By retry queue.
+        self._retries: dict[int, _RetryProgress] = {}  # By backlog.
         self._scan = _UnroutableScan()
         self._is_running = False
         self._wakeup = trio.Event()
@@ -78,7 +78,7 @@ class DeadLetterForwarder:
     def is_leader(self) -> bool:
         """Whether the term continues.
 
-        After it, this replica's rules and retry queues may be stale.
+        After it, this replica's rules and backlogs may be stale.
         """
         return self._replica.leadership is self._leadership
 
@@ -107,9 +107,9 @@ class DeadLetterForwarder:
     async def _run(self) -> None:
         source = self._source
         source.follow_upgrade()
-        while self._is_active and (source.may_take or source.retry_queues or self._retries):
+        while self._is_active and (source.may_take or source.backlogs or self._retries):
             self._wakeup = trio.Event()
-            # Rerouted messages are older than new ones, so they must reach their retry queues
+            # Rerouted messages are older than new ones, so they must reach their backlogs
             # first.
             has_rerouted = await self._scan_unroutable() | await self._retry_due_queues()
             if not has_rerouted and self._is_active and source.may_take:
@@ -123,16 +123,16 @@ class DeadLetterForwarder:
 
     def _next_due_s(self) -> float:
         times_s = [retry.due_s for retry in self._retries.values()]
-        if NO_ROUTE in self._source.retry_queues:
+        if NO_ROUTE in self._source.backlogs:
             times_s.append(self._scan.due_s)
         return min(times_s, default=0)
 
     # Routing
 
     async def _route(
-        self, dead_letters: list[OutgoingDeadLetter], retry_queue: int | None
+        self, dead_letters: list[OutgoingDeadLetter], backlog: int | None
     ) -> dict[OutgoingDeadLetter, list[int]]:
-        """Fill in the targets. Returns the retry queue for each message that has no route yet."""
+        """Fill in the targets. Returns the backlog for each message that has no route yet."""
         # At-least-once forwarding needs current bindings, since stale ones could skip a queue.
         while self._is_active and self._rules.dead_letter_at_least_once:
             if await self._catalog.refresh():
@@ -144,7 +144,7 @@ class DeadLetterForwarder:
             return {}
         # A delayed message may be dropped, unless a target has failed to store it before.
         is_just_due = (
-            retry_queue in (None, UNCHECKED) and dead_letters[0].death is op.DeadLetterReason.DUE
+            backlog in (None, UNCHECKED) and dead_letters[0].death is op.DeadLetterReason.DUE
         )
         if self._rules.dead_letter_at_least_once and not is_just_due:
             return {letter: [NO_ROUTE] for letter in unroutable}
@@ -173,7 +173,7 @@ class DeadLetterForwarder:
             for letter in batch.dead_letters:
                 names = unroutable.get(letter) or letter.unconfirmed_targets()
                 if not must_arrive:  # No target may get it twice, even if it is rerouted later.
-                    letter.served = [target.record.group for target in letter.targets]
+                    letter.confirmed_by = [target.record.group for target in letter.targets]
                     names = [name for name in names if name not in tried]
                 if names:
                     waiting[letter] = names
@@ -185,7 +185,7 @@ class DeadLetterForwarder:
         batches: list[DeadLetterBatch] = []
         unroutable: dict[OutgoingDeadLetter, list[int]] = {}
         size_bytes = 0
-        # While retry queues are being emptied, new messages must not refill them faster.
+        # While backlogs are being emptied, new messages must not refill them faster.
         for _ in range(1 if self._retries else BATCHES_PER_ROUND):
             batches.append(batch := await self._source.take())
             unroutable |= await self._route(batch.dead_letters, None)
@@ -205,7 +205,7 @@ class DeadLetterForwarder:
     async def _try_at_once(
         self, dead_letters: list[OutgoingDeadLetter]
     ) -> dict[int, ForwardAttempt]:
-        """Send to the targets that have no retry queue, and wait briefly for their confirms."""
+        """Send to the targets that have no backlog, and wait briefly for their confirms."""
         by_target: dict[RouteTarget, list[OutgoingDeadLetter]] = {}
         for letter in dead_letters:
             for target in letter.targets:
@@ -213,7 +213,7 @@ class DeadLetterForwarder:
         attempts = {}
         for target, addressed in by_target.items():
             name = target.record.group
-            if name not in self._source.retry_queues and name not in self._retries:
+            if name not in self._source.backlogs and name not in self._retries:
                 attempts[name] = ForwardAttempt(target, addressed, self._wake_loop)
         with trio.move_on_after(FIRST_ATTEMPT_WAIT_S):
             while not all(attempt.is_done for attempt in attempts.values()):
@@ -224,10 +224,10 @@ class DeadLetterForwarder:
                 self._retries[name] = _RetryProgress(attempt)
         return attempts
 
-    # Retry queues
+    # Backlogs
 
     def _read(self, name: int, start: int, count: int) -> list[OutgoingDeadLetter]:
-        """Read from a retry queue. Returns no messages if they cannot be read now."""
+        """Read from a backlog. Returns no messages if they cannot be read now."""
         try:
             return self._source.read(name, start, count) if self._is_active else []
         except ShortageError:
@@ -237,15 +237,15 @@ class DeadLetterForwarder:
             return []
 
     async def _retry_due_queues(self) -> bool:
-        """Retry each retry queue that is due. Returns whether any message was rerouted."""
-        names = self._source.retry_queues
+        """Retry each backlog that is due. Returns whether any message was rerouted."""
+        names = self._source.backlogs
         self._retries |= {
             n: _RetryProgress() for n in names if n not in self._retries and n != NO_ROUTE
         }
         await self._source.move(self._end_attempts())
         has_rerouted = False
         for name, retry in list(self._retries.items()):
-            if name not in self._source.retry_queues and retry.attempt is None:
+            if name not in self._source.backlogs and retry.attempt is None:
                 del self._retries[name]
             elif retry.due_s <= trio.current_time():
                 retry.due_s = trio.current_time() + RETRY_S
@@ -253,7 +253,7 @@ class DeadLetterForwarder:
                 await trio.lowlevel.checkpoint()
         return has_rerouted
 
-    def _end_attempts(self) -> list[op.MoveFromRetryQueue]:
+    def _end_attempts(self) -> list[op.MoveFromForwardingBacklog]:
         """Return the operations that remove what finished attempts have stored.
 
         A target that accepted anything is tried again at once, and any other after a pause.
@@ -266,14 +266,16 @@ class DeadLetterForwarder:
                     retry.due_s = 0
                 else:
                     retry.due_s = trio.current_time() + RETRY_S
-                if attempt.confirmed and name in self._source.retry_queues:
+                if attempt.confirmed and name in self._source.backlogs:
                     removals.append(
-                        op.MoveFromRetryQueue(name, 0, [(e.id, []) for e in attempt.confirmed])
+                        op.MoveFromForwardingBacklog(
+                            name, 0, [(e.id, []) for e in attempt.confirmed]
+                        )
                     )
         return removals
 
     async def _retry(self, name: int, retry: _RetryProgress) -> bool:
-        """Start the next attempt on one retry queue, and return whether messages were rerouted.
+        """Start the next attempt on one backlog, and return whether messages were rerouted.
 
         Routes are looked up each time, even while an attempt is unanswered.
         """
@@ -289,14 +291,14 @@ class DeadLetterForwarder:
             return False
         if not must_arrive:  # Remove them first, or a new leader might send them again.
             await self._source.move(
-                [op.MoveFromRetryQueue(name, 0, [(each.id, []) for each in dead_letters])]
+                [op.MoveFromForwardingBacklog(name, 0, [(each.id, []) for each in dead_letters])]
             )
         if self._is_active:
             retry.attempt = ForwardAttempt(target, dead_letters, self._wake_loop)
         return False
 
     async def _reroute(self, name: int, start: int, dead_letters: list[OutgoingDeadLetter]) -> int:
-        """Move the messages that no longer belong in this retry queue, and return their number."""
+        """Move the messages that no longer belong in this backlog, and return their number."""
         unroutable = await self._route(dead_letters, name)
         moves = []
         for letter in dead_letters:
@@ -308,7 +310,7 @@ class DeadLetterForwarder:
                     if not target.record.group:
                         ForwardAttempt(target, [letter], self._wake_loop)
         if moves and self._is_active:
-            await self._source.move([op.MoveFromRetryQueue(name, start, moves)])
+            await self._source.move([op.MoveFromForwardingBacklog(name, start, moves)])
         return len(moves)
 
     async def _scan_unroutable(self) -> bool:
@@ -317,7 +319,7 @@ class DeadLetterForwarder:
         Any change of the metadata starts a new pass, since it may give any of them a route.
         """
         scan, now_s = self._scan, trio.current_time()
-        if NO_ROUTE not in self._source.retry_queues:
+        if NO_ROUTE not in self._source.backlogs:
             self._scan = _UnroutableScan()
             return False
         basis = self._catalog.applied_index, self._rules
@@ -332,8 +334,8 @@ class DeadLetterForwarder:
         await trio.lowlevel.checkpoint()
         scan.position += len(dead_letters) - moved
         scan.due_s = 0 if moved else trio.current_time() + SCAN_PAUSE_S
-        retry_queue = self._source.retry_queues.get(NO_ROUTE)
-        if retry_queue is None or scan.position >= retry_queue.count:
+        backlog = self._source.backlogs.get(NO_ROUTE)
+        if backlog is None or scan.position >= backlog.count:
             scan.position = None
         return moved > 0
 

@@ -109,7 +109,7 @@ class QueueLeaderTasks:
                 term.has_asked_for_deletion = True
                 self._catalog.submit(DeleteQueue(replica.id))
             return
-        if machine.state.dead.count or machine.retry_queues.count:
+        if machine.state.dead.count or machine.forwarding.count:
             self._dead_letters.forward_from(replica, machine)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and replica.state.index >= term.tick_index:

@@ -12,9 +12,9 @@ from broker.queues.fifo.backlog import Backlog
 from broker.queues.fifo.bodies import BodyCache
 from broker.queues.fifo.checkout import Checkout
 from broker.queues.fifo.deduplication import SeenKeys, split_keys
+from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
 from broker.queues.fifo.operations import DeadLetterReason
-from broker.queues.fifo.retry_queues import RetryQueues, WaitingDeadLetter
 from broker.queues.fifo.rules import DeduplicationRule
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of, unpack_delays
 from broker.queues.fifo.state import DelayedRetries, QueueState
@@ -23,12 +23,12 @@ from storage.ranges import IndexRanges
 
 
 class _Stored(Struct, omit_defaults=True):
-    """A snapshot's content. Without retry queues it is what machine version 1 writes."""
+    """A snapshot's content. Without backlogs it is what machine version 1 writes."""
 
     state: QueueState
     holders: HoldersState
     seen_keys: bytes
-    retry_queues: RetryQueues | None = field(default=None, name="parking")
+    backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
 
 
 class QueueMachine:
@@ -42,7 +42,7 @@ class QueueMachine:
     def _adopt(self, stored: _Stored) -> None:
         self.state = stored.state
         self.holders = Holders(stored.holders)
-        self.retry_queues = stored.retry_queues or RetryQueues()
+        self.forwarding = stored.backlogs or ForwardingBacklogs()
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 
@@ -123,7 +123,7 @@ class QueueMachine:
             state.totals.published += count
             return count
         self._checkout.dispatch(context)
-        while run.count and (fitting := state.count_fitting(run, self.retry_queues)):
+        while run.count and (fitting := state.count_fitting(run, self.forwarding)):
             state.ready.push(run.split_off(fitting))
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
@@ -172,7 +172,9 @@ class QueueMachine:
     def _take_dead_letters(self, context: ApplyContext, take: op.TakeDeadLetters) -> op.DeadLetters:
         return self._checkout.take_dead_letters(context, take.holder)
 
-    def _add_to_retry_queues(self, context: ApplyContext, operation: op.AddToRetryQueues) -> None:
+    def _add_to_backlogs(
+        self, context: ApplyContext, operation: op.AddToForwardingBacklogs
+    ) -> None:
         holder = self.holders.by_key.get((context.node, operation.holder))
         if holder is None:  # Its node was abandoned, which released its dead letters.
             return
@@ -180,15 +182,15 @@ class QueueMachine:
             if run := holder.remove_messages(message_id, 1):
                 assert run.death is not None
                 self.state.count_forwarding(run, -1)
-                self.retry_queues.add(
+                self.forwarding.add(
                     WaitingDeadLetter(message_id, run.body_bytes, run.death, served), names
                 )
         self.holders.drop_if_unused(holder)
 
-    def _move_from_retry_queue(
-        self, context: ApplyContext, operation: op.MoveFromRetryQueue
+    def _move_from_backlog(
+        self, context: ApplyContext, operation: op.MoveFromForwardingBacklog
     ) -> None:
-        self.retry_queues.move(operation.retry_queue, operation.start, dict(operation.dead_letters))
+        self.forwarding.move(operation.backlog, operation.start, dict(operation.dead_letters))
 
     # Consumers
 
@@ -267,7 +269,7 @@ class QueueMachine:
         if holders := [holder for holder in self.holders.by_key.values() if holder.node == node]:
             for holder in holders:
                 self._remove_holder(context, holder, has_failed=False)
-            context.tell(node, op.Revoked())
+            context.tell(node, op.HoldersDropped())
 
     # The queue as a whole
 
@@ -284,7 +286,7 @@ class QueueMachine:
         state = self.state
         counts.messages += state.retries.count
         state.ready, state.retries, state.dead = Backlog(), DelayedRetries(), Backlog()
-        self._seen, self.retry_queues = SeenKeys(), RetryQueues()
+        self._seen, self.forwarding = SeenKeys(), ForwardingBacklogs()
         return counts
 
     def _close(self, context: ApplyContext, close: op.Close) -> op.Counts | op.Denied:
@@ -340,7 +342,7 @@ class QueueMachine:
         return replace(delivery, messages=messages)
 
     def read_dead_letter(self, message_id: int, read: EntryReader) -> Message:
-        """Read a dead letter that is in a retry queue or checked out, with its BCC header."""
+        """Read a dead letter that is in a backlog or checked out, with its BCC header."""
         return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
 
     def messages_from(self, index: int, read: EntryReader) -> Iterator[list[Message]]:
@@ -353,8 +355,8 @@ class QueueMachine:
             *(run for holder in self.holders.by_key.values() for run in holder.runs()),
         ]
         spans = {(run.first, run.count) for run in runs}
-        for retry_queue in self.retry_queues.lines.values():
-            spans.update((letter.id, 1) for letter in retry_queue.read(0, retry_queue.count))
+        for backlog in self.forwarding.by_target.values():
+            spans.update((letter.id, 1) for letter in backlog.read(0, backlog.count))
         for first, count in sorted(spans):
             if entry_of(first) >= index:
                 yield self._bodies.messages(self._cache_key, read, first, count, show_bcc=True)
@@ -394,7 +396,7 @@ class QueueMachine:
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
-            "messages_dlx": dead.count + self.state.forwarding_count + self.retry_queues.count,
+            "messages_dlx": dead.count + self.state.forwarding_count + self.forwarding.count,
             "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,
@@ -403,11 +405,11 @@ class QueueMachine:
         }
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
-        entries = [*self.state.entries(), *self.retry_queues.entries()]
+        entries = [*self.state.entries(), *self.forwarding.entries()]
         for holder in self.holders.by_key.values():
             entries += holder.held
-        retry_queues = self.retry_queues if self.retry_queues.count else None
-        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), retry_queues)
+        backlogs = self.forwarding if self.forwarding.count else None
+        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), backlogs)
         return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
 
     def restore(self, state: bytes) -> None:
@@ -431,6 +433,6 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.Tick: QueueMachine._tick,
     op.EnqueueWithBcc: QueueMachine._enqueue,
     op.GetWithBcc: QueueMachine._get_with_bcc,
-    op.AddToRetryQueues: QueueMachine._add_to_retry_queues,
-    op.MoveFromRetryQueue: QueueMachine._move_from_retry_queue,
+    op.AddToForwardingBacklogs: QueueMachine._add_to_backlogs,
+    op.MoveFromForwardingBacklog: QueueMachine._move_from_backlog,
 }

@@ -10,7 +10,7 @@ from raft.machine import MachineCodec
 
 # The machine versions that the cluster must have before the operations named are sent.
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
-RETRY_QUEUES_VERSION = 2  # `AddToRetryQueues` and `MoveFromRetryQueue`.
+FORWARDING_BACKLOGS_VERSION = 2  # `AddToForwardingBacklogs` and `MoveFromForwardingBacklog`.
 
 
 class DeadLetterReason(IntEnum):
@@ -138,20 +138,20 @@ class GetWithBcc(Get, tag=16):
     """Checks out one message with its BCC header, for a move to another queue."""
 
 
-class AddToRetryQueues(_Packed, tag=17):
-    """Moves a holder's dead letters into the retry queues of the targets that lack them."""
+class AddToForwardingBacklogs(_Packed, tag=17):
+    """Makes a holder's dead letters wait for the targets that have not confirmed them."""
 
     holder: int
-    # For each: its id, its retry queues, and the groups that have confirmed it.
+    # For each: its id, its backlogs, and the groups that have confirmed it.
     dead_letters: list[tuple[int, list[int], tuple[int, ...]]]
 
 
-class MoveFromRetryQueue(_Packed, tag=18):
-    """Removes dead letters from one retry queue, and adds each to any others that are named."""
+class MoveFromForwardingBacklog(_Packed, tag=18):
+    """Removes dead letters from one backlog, and adds each to any others that are named."""
 
-    retry_queue: int
+    backlog: int
     start: int  # The position from which to look for them.
-    dead_letters: list[tuple[int, list[int]]]  # For each: its id and its new retry queues.
+    dead_letters: list[tuple[int, list[int]]]  # For each: its id and its new backlogs.
 
 
 Operation = (
@@ -171,8 +171,8 @@ Operation = (
     | Tick
     | EnqueueWithBcc
     | GetWithBcc
-    | AddToRetryQueues
-    | MoveFromRetryQueue
+    | AddToForwardingBacklogs
+    | MoveFromForwardingBacklog
 )
 
 
@@ -199,7 +199,7 @@ class Available(_Packed, tag=2):
     holder: int
 
 
-class Revoked(_Packed, tag=3):
+class HoldersDropped(_Packed, tag=3):
     """Tells a node that the queue has dropped its holders and requeued their messages."""
 
 
@@ -241,7 +241,7 @@ class DeliveryWithBcc(_Packed, tag=9):
 Notice = (
     Delivery
     | Available
-    | Revoked
+    | HoldersDropped
     | Counts
     | Overflowed
     | Denied

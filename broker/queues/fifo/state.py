@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from broker.queues.fifo.backlog import Backlog, RunSource
 from broker.queues.fifo.delay_index import DelayIndex
+from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.operations import DeadLetterReason
-from broker.queues.fifo.retry_queues import RetryQueues
 from broker.queues.fifo.rules import QueueRules
 from broker.queues.fifo.runs import MessageRun, entry_of
 
@@ -108,11 +108,11 @@ class QueueState(Struct):
             max_bytes - ready.body_bytes - retries.body_bytes,
         )
 
-    def count_fitting(self, run: MessageRun, retry_queues: RetryQueues) -> int:
+    def count_fitting(self, run: MessageRun, backlogs: ForwardingBacklogs) -> int:
         count, size_bytes = self._free_capacity()
         if self.rules.dead_letter_at_least_once:  # Or stuck dead letters would be unbounded.
-            count -= self.dead.count + self.forwarding_count + retry_queues.count
-            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + retry_queues.size_bytes
+            count -= self.dead.count + self.forwarding_count + backlogs.count
+            size_bytes -= self.dead.body_bytes + self.forwarding_bytes + backlogs.size_bytes
         return run.count_within(max(0, count), size_bytes)
 
     def _must_drop_head(self) -> bool:

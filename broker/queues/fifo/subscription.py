@@ -56,7 +56,7 @@ class LocalHolders:
             if subscription := self.subscriptions.get(notice.holder):
                 subscription.on_available()
         else:
-            self.revocations += isinstance(notice, op.Revoked)
+            self.revocations += isinstance(notice, op.HoldersDropped)
             for subscription in list(self.subscriptions.values()):
                 if notice is GONE:
                     subscription.end()

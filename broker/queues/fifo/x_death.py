@@ -11,7 +11,7 @@ from broker.model.message import Message
 from broker.queues.fifo.operations import DeadLetterReason
 
 
-class DeadLetter(NamedTuple):
+class RepublishedMessage(NamedTuple):
     """A message as it is forwarded, with what decides where it goes."""
 
     message: Message
@@ -27,7 +27,7 @@ def dead_letter(
     exchange: str,
     key: str | None,
     now_ms: int,
-) -> DeadLetter:
+) -> RepublishedMessage:
     old_address, properties, body = message
     old_exchange, old_key = split_address(old_address)
     try:
@@ -56,7 +56,9 @@ def dead_letter(
     if key is not None:  # The dead-letter routing key replaces all of the message's keys.
         old_keys, blind_keys = [key], []
     letter = address(exchange, old_keys[0]), edit_headers(properties, changes, remove=[BCC]), body
-    return DeadLetter(letter, old_keys + blind_keys, _cycle_queues(history), pack_bcc(blind_keys))
+    return RepublishedMessage(
+        letter, old_keys + blind_keys, _cycle_queues(history), pack_bcc(blind_keys)
+    )
 
 
 def _with_event(history: Any, event: Table) -> list[Table]:

@@ -245,7 +245,7 @@ class StreamMachine:
 
     def abandon(self, context: ApplyContext, node: str) -> None:
         if self.state.consumers.pop(node, None):
-            context.tell(node, op.Revoked())
+            context.tell(node, op.ConsumersDropped())
         for name, group in list(self.state.groups.items()):
             self._leave(context, name, [member for member in group.members if member[0] == node])
 

@@ -242,7 +242,7 @@ class Denied(_Packed, tag=3):
     reason: str
 
 
-class Revoked(_Packed, tag=4):
+class ConsumersDropped(_Packed, tag=4):
     """Tells a node that the stream has dropped its consumers, as after a restart or an outage."""
 
 
@@ -263,6 +263,14 @@ class ActiveConsumerChanged(_Packed, tag=7):
     is_active: bool
 
 
-Notice = Position | Description | Denied | Revoked | Closed | NumberResult | ActiveConsumerChanged
+Notice = (
+    Position
+    | Description
+    | Denied
+    | ConsumersDropped
+    | Closed
+    | NumberResult
+    | ActiveConsumerChanged
+)
 
 CODEC = MachineCodec(Operation, Notice)

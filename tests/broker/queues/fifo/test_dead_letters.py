@@ -192,12 +192,10 @@ async def test_letters_are_parked_in_the_log_only_once_the_upgrade_is_finalized(
     await kill(n1, "healthy", [b"m"])
     await trio.sleep(5)
     replicas = cluster.replicas("source").values()
-    assert {(each.state.version, each.machine.retry_queues.count) for each in replicas} == {(1, 0)}
+    assert {(each.state.version, each.machine.forwarding.count) for each in replicas} == {(1, 0)}
 
     await n1.parts.cluster.admin.finalize_upgrade()
     await trio.sleep(5)
     assert await n1.drain("healthy") == [b"m"]
-    assert {(each.state.version, each.machine.retry_queues.count) for each in replicas} == {
-        (2, 4999)
-    }
+    assert {(each.state.version, each.machine.forwarding.count) for each in replicas} == {(2, 4999)}
     assert await consume_all(n1, "full") == numbers(5000)

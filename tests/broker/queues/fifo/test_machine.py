@@ -240,17 +240,21 @@ def test_parked_letters_pin_their_entries_fill_their_queue_and_survive_a_restore
     assert b"parking" not in replicas.machine.snapshot()[0], "version 1 has no such field"
     parked = [(first, [7, 8], (9,)), (first + 1, [7], ()), (first + 2, [7], ())]
     replicas.apply(
-        op.TakeDeadLetters(1), op.AddToRetryQueues(1, parked), op.AddToRetryQueues(1, parked)
+        op.TakeDeadLetters(1),
+        op.AddToForwardingBacklogs(1, parked),
+        op.AddToForwardingBacklogs(1, parked),
     )
     replicas.restore_twin()
     assert (replicas.machine.figures()["messages_dlx"], [*replicas.twin.dependents()]) == (4, [])
     assert replicas.apply(enqueue([1])) == [op.Overflowed(0)]
 
     replicas.apply(
-        op.MoveFromRetryQueue(7, 1, [(first, []), (first + 2, [8])])
+        op.MoveFromForwardingBacklog(7, 1, [(first, []), (first + 2, [8])])
     )  # The first is before `start`.
-    lines = {name: [*line.read(0, 9)] for name, line in replicas.twin.retry_queues.lines.items()}
-    assert {name: [(each.id - first, each.served) for each in lines[name]] for name in lines} == {
+    lines = {name: [*line.read(0, 9)] for name, line in replicas.twin.forwarding.by_target.items()}
+    assert {
+        name: [(each.id - first, each.confirmed_by) for each in lines[name]] for name in lines
+    } == {
         7: [(0, (9,)), (1, ())],
         8: [(0, (9,)), (2, ())],
     }

@@ -1,4 +1,4 @@
-"""The dead letters and due messages that wait for a target, in one retry queue for each target.
+"""The dead letters and due messages that wait for a target, in one backlog for each target.
 
 A message that waits here does not block messages for other targets. Its body stays in the log.
 """
@@ -12,31 +12,31 @@ from msgspec import Struct
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.runs import entry_of
 
-# A retry queue is named by its target's group, or by one of these.
+# A backlog's name is the id of its target's group, or one of these.
 NO_ROUTE = -1  # Messages that wait until a queue is bound for them.
 UNCHECKED = -2  # Messages to drop as unroutable, once the metadata leader has confirmed that.
 
-REMOVAL_SEARCH_LIMIT = 2000  # How far from its starting position one `Unpark` looks.
-MAX_SERVED_SETS = 255
+REMOVAL_SEARCH_LIMIT = 2000  # How far from its starting position one removal looks.
+MAX_CONFIRMED_SETS = 255
 
-_RECORD = struct.Struct("<QIBB")  # Message id, size, death, and an index into `RetryQueue.served`.
+_RECORD = struct.Struct("<QIBB")  # Message id, size, death, and an index into `confirmed_by`.
 _WIDTH = _RECORD.size
 
 
 class WaitingDeadLetter(NamedTuple):
-    """One dead letter in a retry queue, without its properties and body."""
+    """One dead letter in a backlog, without its properties and body."""
 
     id: int
     size_bytes: int
     death: DeadLetterReason
-    served: tuple[int, ...]  # The groups that have confirmed their copy.
+    confirmed_by: tuple[int, ...]  # The groups that have confirmed their copy.
 
 
-class RetryQueue(Struct, array_like=True):
+class ForwardingBacklog(Struct, array_like=True):
     """Holds the dead letters that wait for one target, oldest first, in 14 bytes each."""
 
     records: bytearray = bytearray()
-    served: list[tuple[int, ...]] = []  # Each distinct set once. The first is the empty one.
+    confirmed_by: list[tuple[int, ...]] = []  # Each distinct set once. The first is the empty one.
 
     @property
     def count(self) -> int:
@@ -45,19 +45,26 @@ class RetryQueue(Struct, array_like=True):
     def append(self, letter: WaitingDeadLetter) -> None:
         """Add a dead letter.
 
-        If `served` is full, its confirms are forgotten, which at worst duplicates it after
-        rerouting.
+        If `confirmed_by` is full, the groups that confirmed it are forgotten. At worst, one of them
+        gets it twice after its route has changed.
         """
-        if letter.served not in self.served and len(self.served) < MAX_SERVED_SETS:
-            self.served.append(letter.served)
-        served = self.served.index(letter.served) if letter.served in self.served else 0
+        if (
+            letter.confirmed_by not in self.confirmed_by
+            and len(self.confirmed_by) < MAX_CONFIRMED_SETS
+        ):
+            self.confirmed_by.append(letter.confirmed_by)
+        served = (
+            self.confirmed_by.index(letter.confirmed_by)
+            if letter.confirmed_by in self.confirmed_by
+            else 0
+        )
         self.records += _RECORD.pack(letter.id, letter.size_bytes, letter.death, served)
 
     def read(self, start: int, count: int) -> Iterator[WaitingDeadLetter]:
         records = self.records[start * _WIDTH : (start + count) * _WIDTH]
         for message_id, size_bytes, death, served in _RECORD.iter_unpack(records):
             yield WaitingDeadLetter(
-                message_id, size_bytes, DeadLetterReason(death), self.served[served]
+                message_id, size_bytes, DeadLetterReason(death), self.confirmed_by[served]
             )
 
     def remove(self, start: int, wanted: Iterable[int]) -> list[WaitingDeadLetter]:
@@ -77,35 +84,35 @@ class RetryQueue(Struct, array_like=True):
         return removed
 
 
-class RetryQueues(Struct, array_like=True):
-    """Keeps a queue's retry queues and their totals.
+class ForwardingBacklogs(Struct, array_like=True):
+    """Keeps the dead letters that wait for their targets, in one backlog for each target.
 
-    A message counts once for each that it is in.
+    The totals count a message once for each target that it waits for.
     """
 
-    lines: dict[int, RetryQueue] = {}  # No retry queue is empty.
+    by_target: dict[int, ForwardingBacklog] = {}  # No backlog is empty.
     count: int = 0
     size_bytes: int = 0
 
     def add(self, letter: WaitingDeadLetter, names: list[int]) -> None:
         for name in names:
-            if name not in self.lines:
-                self.lines[name] = RetryQueue(served=[()])
-            self.lines[name].append(letter)
+            if name not in self.by_target:
+                self.by_target[name] = ForwardingBacklog(confirmed_by=[()])
+            self.by_target[name].append(letter)
         self.count += len(names)
         self.size_bytes += len(names) * letter.size_bytes
 
     def move(self, name: int, start: int, moves: dict[int, list[int]]) -> list[WaitingDeadLetter]:
-        """Move messages, by id, from one retry queue to any number of others.
+        """Move messages, by id, from one backlog to any number of others.
 
         Returns those that were found.
         """
-        retry_queue = self.lines.get(name)
-        if retry_queue is None:
+        backlog = self.by_target.get(name)
+        if backlog is None:
             return []
-        removed = retry_queue.remove(start, moves)
-        if not retry_queue.count:
-            del self.lines[name]
+        removed = backlog.remove(start, moves)
+        if not backlog.count:
+            del self.by_target[name]
         for letter in removed:
             self.count -= 1
             self.size_bytes -= letter.size_bytes
@@ -115,6 +122,6 @@ class RetryQueues(Struct, array_like=True):
     def entries(self) -> set[int]:
         return {
             entry_of(record[0])
-            for retry_queue in self.lines.values()
-            for record in _RECORD.iter_unpack(retry_queue.records)
+            for backlog in self.by_target.values()
+            for record in _RECORD.iter_unpack(backlog.records)
         }
