@@ -263,11 +263,12 @@ class Cluster(Generic[CatalogT]):
 
     async def _register(self, done: trio.Event) -> None:
         try:
-            await self.metadata.register(self._join_request())
+            registered = await self.metadata.commit(self._join_request())
         except RefusedError as refusal:
             self.on_expelled(str(refusal))
             return
         self.storage.amend_identity(is_new=False)
+        await self.metadata.catch_up_after_start(registered.index)
         self._has_caught_up = True
         self._partitions.adopt(partitions.PartitionState())
         self._follow_registry(everything=True)
@@ -312,7 +313,7 @@ class Cluster(Generic[CatalogT]):
             low, high = sorted((free_bytes, own.free_bytes if own else free_bytes))
             if high > low * DISK_REPORT_RATIO:
                 with suppress(RefusedError):  # This node has just been forgotten.
-                    await self.metadata.change(metadata.ReportDisk(self.name, free_bytes))
+                    await self.metadata.commit(metadata.ReportDisk(self.name, free_bytes))
 
     async def leave(self) -> None:
         """Transfer every leadership that another node can take, and wait for open requests."""

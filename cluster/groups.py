@@ -98,7 +98,8 @@ class RaftGroups:
     @property
     def may_have_outages(self) -> bool:
         """False while all is well, so that nobody need ask about each group."""
-        has_failed_node = len(self._alarms.working_nodes()) < len(self._metadata.registry.nodes)
+        working = self._alarms.working_nodes()
+        has_failed_node = any(node not in working for node in self._metadata.registry.nodes)
         return has_failed_node or self._partitions.is_cut_off or self._reconciler.knows_of_halts
 
     # Local replicas

@@ -67,7 +67,7 @@ class MetadataView(Generic[CatalogT]):
         A change of the catalog also waits for the routing leases of the other nodes to run out.
         Raises RefusedError if the registry refuses it.
         """
-        result = await self._commit(operation)
+        result = await self.commit(operation)
         if isinstance(operation, metadata.ChangeCatalog):
             await self._barrier.wait(result.index, trio.current_time())
         else:
@@ -82,7 +82,8 @@ class MetadataView(Generic[CatalogT]):
         """Wait as the callers of `change` do, for the changes that this node has applied."""
         await self._barrier.wait(*self._last_catalog_change)
 
-    async def _commit(self, operation: metadata.Operation) -> metadata.ChangeResult:
+    async def commit(self, operation: metadata.Operation) -> metadata.ChangeResult:
+        """Return once it is committed, whoever has applied it. Raises RefusedError."""
         result: metadata.ChangeResult = await self._client.call(operation)
         if result.refusal:
             raise RefusedError(result.refusal)
@@ -90,12 +91,9 @@ class MetadataView(Generic[CatalogT]):
 
     # For the node's own start, and its replica
 
-    async def register(self, request: metadata.NodeStarted) -> None:
-        """Register this node, and wait until the view is current. Raises RefusedError.
-
-        That includes every index that `_promise_applied` confirmed while the node was starting.
-        """
-        await self.wait_applied((await self._commit(request)).index)
+    async def catch_up_after_start(self, registered_at: int) -> None:
+        """Apply the node's own registration, and each index that it promised while starting."""
+        await self.wait_applied(registered_at)
         while self.applied_index < self._promised_index:
             await self.wait_applied(self._promised_index)
 

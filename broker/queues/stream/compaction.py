@@ -16,7 +16,7 @@ from broker.queues.stream.index import Block
 from broker.queues.stream.replicas import LocalStream, StreamReplicas
 from broker.queues.stream.scan import Chunk, chunks_of
 from cluster.interface import RaftGroups
-from storage.errors import DamageError, ShortageError
+from storage.errors import ShortageError, StorageError
 
 MAX_KEYS = 100_000  # A pass stops taking in blocks once it holds so many, about 13 MB.
 SCAN_BYTES_PER_S = 128 << 20
@@ -49,7 +49,7 @@ class KeyCompaction:
                     await self._pause_between_passes()
         except _LeadershipLostError:
             pass
-        except DamageError as error:
+        except StorageError as error:
             self._groups.fail(self._stream.replica, error)
         finally:
             self.is_running = False

@@ -15,7 +15,7 @@ from broker.timers import Timers
 from cluster.interface import Peers, Procedure, RaftGroups
 from raft.replica import Replica
 from storage.entry import Entry
-from storage.errors import DamageError, ShortageError
+from storage.errors import ShortageError, StorageError
 
 RECHECK_S = 1.0  # Removing a replica wakes no reader, so waiting readers check this often.
 LONG_POLL_S = 3.0
@@ -93,13 +93,13 @@ class StreamReplicas:
     def read(self, stream: LocalStream, cursor: Cursor) -> Page | None:
         """Read a page, or return None while the node has no file descriptor to spare.
 
-        A damaged replica is stopped, to be rebuilt, and gives an empty page.
+        A replica that cannot be read is stopped, so that others take over, and gives an empty page.
         """
         try:
             return read_page(stream.machine.state, stream.entry, cursor)
         except ShortageError:
             return None
-        except DamageError as error:
+        except StorageError as error:
             self._groups.fail(stream.replica, error)
             return Page([], cursor)
 

@@ -7,6 +7,7 @@ import trio
 
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
+from storage.errors import StorageError
 
 FROM_FIRST = {"x-stream-offset": "first"}
 
@@ -73,3 +74,20 @@ async def test_compaction_resumes_once_there_are_descriptors(cluster, monkeypatc
         await trio.sleep(30)
         assert retained() == 7
     await cluster.until(lambda: retained() == 4)
+
+
+@story(errors=["replica stopped"])
+async def test_any_other_failure_to_read_stops_the_replica_and_not_its_reader(cluster, monkeypatch):
+    def no_permission(*_, **__):
+        raise StorageError("Permission denied")
+
+    nodes = await cluster.start(3)
+    await nodes[0].declare("log", "stream")
+    await nodes[0].publish("log", b"old")
+    faulty = cluster.others(await cluster.leader("log"))[0]
+    await trio.sleep(1)
+    monkeypatch.setattr(faulty.groups[cluster.group_id("log")].log, "entries", no_permission)
+
+    async with faulty.client() as client:
+        await (await Consumer.on(client, "log", 9, arguments=FROM_FIRST)).received(1)
+    assert cluster.timeline.find("replica stopped") and not faulty.exits
