@@ -78,6 +78,8 @@ class LeaderRouter:
     def send(self, node: str, message: Message, size_bytes: int = 0) -> None:
         if node == self.node:
             self._receive_locally(node, message)
+        elif isinstance(message, ForwardedRequest):
+            self._outbox.post_when_room(node, message, size_bytes)
         else:
             self._outbox.post(node, message, size_bytes)
 

@@ -219,6 +219,7 @@ class MultiRaft:
             self.touch(replica)
 
     def on_link_drained(self) -> None:
+        self.outbox.post_waiting()
         self._retry_blocked()
         for replica in self._ticking.values():
             self.touch(replica)

@@ -1,5 +1,6 @@
 """Batches the Raft messages that a node sends to its peers."""
 
+from collections import deque
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from raft.scheduler import BatchScheduler
 
 BATCH_BYTES = 2 << 20
 CONGESTED_BYTES = 8 << 20  # A link with this much waiting takes no more entries.
+REQUEST_BACKLOG_BYTES = 32 << 20  # With this much, it takes no more requests of clients either.
 
 
 class BulkStream(Protocol):
@@ -38,6 +40,7 @@ class PeerOutbox:
         self._transport, self._scheduler = transport, scheduler
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
+        self._waiting: dict[str, deque[tuple[Message, int]]] = {}  # Only nodes that have any.
 
     def open(self, node: str, boot_id: int) -> None:
         self.boot_ids[node] = boot_id
@@ -45,6 +48,7 @@ class PeerOutbox:
 
     def close(self, node: str) -> None:
         del self.boot_ids[node], self._batches[node], self._batch_bytes[node]
+        self._waiting.pop(node, None)
 
     def is_reachable(self, node: str) -> bool:
         return node in self.boot_ids
@@ -67,11 +71,30 @@ class PeerOutbox:
         if self._batch_bytes[node] >= BATCH_BYTES:
             self._send(node)
 
+    def post_when_room(self, node: str, message: Message, size_bytes: int) -> None:
+        """Like `post`, but while the link is full, such messages wait here in their order.
+
+        Overfilling the link would reset it, and the same messages would then be sent again.
+        """
+        if node in self._waiting or self._transport.backlog_bytes(node) >= REQUEST_BACKLOG_BYTES:
+            self._waiting.setdefault(node, deque()).append((message, size_bytes))
+        else:
+            self.post(node, message, size_bytes)
+
+    def post_waiting(self) -> None:
+        for node, waiting in list(self._waiting.items()):
+            while waiting and self._transport.backlog_bytes(node) < REQUEST_BACKLOG_BYTES:
+                self.post(node, *waiting.popleft())
+            if not waiting:
+                self._waiting.pop(node, None)
+
     def broadcast(self, message: Message) -> None:
         for node in self.boot_ids:
             self.post(node, message)
 
     def _send_all(self) -> None:
+        if self._waiting:  # A link that stays busy has room without ever being drained.
+            self.post_waiting()
         for node, batch in self._batches.items():
             if batch:
                 self._send(node)
