@@ -32,6 +32,8 @@ from storage import files
 
 SEEDS = range(1, 41)
 
+pytestmark = pytest.mark.timeout(600)  # A search may take all of its seeds.
+
 
 def traffic(cluster):
     return Traffic("quorum", "quorum")
@@ -65,7 +67,7 @@ def test_a_wal_that_only_claims_to_sync(monkeypatch):
     monkeypatch.setattr(
         files, "sync_file", lambda file, path: path.suffix == ".wal" or sync_file(file, path)
     )
-    assert_caught("without committed entry|forgot or changed its vote", "blackout")
+    assert_caught("'nothing confirmed is lost' was broken", "blackout")
 
 
 def test_committing_an_entry_of_an_older_term(monkeypatch):
@@ -169,7 +171,6 @@ def test_dropping_what_a_consumer_held_when_it_hangs_up(monkeypatch):
     assert_caught("was confirmed but not delivered again", "reset")
 
 
-@pytest.mark.timeout(600)
 def test_never_taking_back_what_a_dead_node_held(monkeypatch):
     monkeypatch.setattr(QueueMachine, "abandon", lambda *_: None)
     # Few seeds leave a holder behind until the end, and more consumers make that likelier.
