@@ -3,29 +3,26 @@
 from collections.abc import Iterable
 from typing import Generic, Self, TypeVar
 
-import trio
-
-ITEMS_PER_TURN = 200
+from raft.turns import current_turn
 
 T = TypeVar("T")
 
 
 class paced(Generic[T]):
-    """Iterates over items with `async for`, and lets other tasks run now and then.
+    """Iterates over items with `async for`, and waits for a later turn when this one is over.
 
-    Give it a copy of anything that those tasks may change.
+    Give it a copy of anything that other tasks may change.
     """
 
-    def __init__(self, items: Iterable[T], per_turn: int = ITEMS_PER_TURN) -> None:
-        self._items, self._per_turn, self._count = iter(items), per_turn, 0
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items, self._turn = iter(items), current_turn()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        self._count += 1
-        if self._count % self._per_turn == 0:
-            await trio.lowlevel.checkpoint()
+        if self._turn.is_over():
+            await self._turn.wait()
         for item in self._items:
             return item
         raise StopAsyncIteration

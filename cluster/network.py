@@ -53,6 +53,12 @@ class Socket(Protocol):
     async def receive(self, max_bytes: int) -> bytes:
         """Wait for some bytes. Returns b"" after EOF, a reset or `close`. Always yields."""
 
+    async def wait_readable(self) -> None:
+        """Wait until `try_receive` may have something. Always yields."""
+
+    def try_receive(self, max_bytes: int) -> bytes | None:
+        """As `receive`, but it returns None instead of waiting."""
+
     def try_send(self, data: bytes | memoryview) -> int:
         """Send what fits without blocking and say how much. Raises OSError when broken."""
 
@@ -234,18 +240,29 @@ class _LocalSocket:
         self._scratch = scratch
 
     async def receive(self, max_bytes: int) -> bytes:
-        # Waiting first yields exactly once, and avoids a recv that would find nothing.
-        while (descriptor := self._raw.fileno()) != -1:
-            try:
-                await trio.lowlevel.wait_readable(descriptor)
-                size_bytes = self._raw.recv_into(self._scratch, min(max_bytes, MAX_RECEIVE_BYTES))
-            except BlockingIOError:
-                continue
-            except (OSError, trio.ClosedResourceError):
-                break
-            return self._scratch[:size_bytes].tobytes()
-        await trio.lowlevel.checkpoint()
-        return b""
+        data = None
+        while data is None:
+            await self.wait_readable()  # This avoids a recv that would find nothing.
+            data = self.try_receive(max_bytes)
+        return data
+
+    async def wait_readable(self) -> None:
+        if (descriptor := self._raw.fileno()) == -1:
+            await trio.lowlevel.checkpoint()
+            return
+        try:  # noqa: SIM105 (`suppress` costs more, on the path of every message)
+            await trio.lowlevel.wait_readable(descriptor)
+        except trio.ClosedResourceError:
+            pass
+
+    def try_receive(self, max_bytes: int) -> bytes | None:
+        try:
+            size_bytes = self._raw.recv_into(self._scratch, min(max_bytes, MAX_RECEIVE_BYTES))
+        except BlockingIOError:
+            return None
+        except OSError:
+            return b""
+        return self._scratch[:size_bytes].tobytes()
 
     def try_send(self, data: bytes | memoryview) -> int:
         try:

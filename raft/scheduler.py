@@ -5,17 +5,23 @@ from typing import TypeVarTuple
 
 import trio
 
+from raft.turns import current_turn
+
 Job = Callable[[], None]
 Arguments = TypeVarTuple("Arguments")
 
 
 class BatchScheduler:
-    """Runs each requested job once in a turn, however often it was requested."""
+    """Runs each requested job once in a turn, however often it was requested.
+
+    Jobs for which the turn has no time left keep their order, and run in the next.
+    """
 
     def __init__(self) -> None:
         self._jobs: dict[Job, None] = {}
         self._sends: dict[Job, None] = {}
         self._next_jobs: dict[Job, None] = {}
+        self.turn = current_turn()
         self._idle_task: trio.lowlevel.Task | None = None
         self._is_running_inline = False  # Another task is about to run the jobs.
 
@@ -50,20 +56,24 @@ class BatchScheduler:
         try:
             cause(*arguments)
             self._run_jobs()
-        except BaseException:
-            self._wake()  # For the jobs that are left.
-            raise
         finally:
             self._is_running_inline = False
+            if self._jobs or self._sends:
+                self._wake()
 
     def _run_jobs(self) -> None:
-        while self._jobs or self._sends:
-            if self._jobs:
-                jobs, self._jobs = self._jobs, {}
+        is_over, has_time = self.turn.is_over, True
+        while (self._jobs and has_time) or self._sends:
+            if self._jobs and has_time:
+                jobs, self._jobs = iter(self._jobs), {}
+                for job in jobs:
+                    job()
+                    if is_over():
+                        self._jobs, has_time = dict.fromkeys(jobs) | self._jobs, False
             else:
-                jobs, self._sends = self._sends, {}
-            for job in jobs:
-                job()
+                sends, self._sends = self._sends, {}
+                for send in sends:
+                    send()
 
     def _wake(self) -> None:
         if self._idle_task is not None:
@@ -76,9 +86,11 @@ class BatchScheduler:
 
     async def run(self) -> None:
         while True:
+            self.turn.begin_slice()
             self._run_jobs()
-            if self._next_jobs:
-                self._jobs, self._next_jobs = self._next_jobs, {}
+            if self._jobs or self._next_jobs:
+                self._jobs |= self._next_jobs
+                self._next_jobs = {}
                 await trio.lowlevel.checkpoint()
             else:
                 self._idle_task = trio.lowlevel.current_task()

@@ -168,7 +168,7 @@ class ClusterClients:
                 except Exception:  # A fault in a front end must not end the node.
                     self._log.exception("a connection cannot be described", connection=client.name)
 
-        return [item async for item in paced(items(), per_turn=50)]
+        return [item async for item in paced(items())]
 
     async def _active_holders(self, groups: list[int]) -> list[tuple[int, str, int]]:
         replicas = [self._groups.local_replicas.get(group) for group in groups]

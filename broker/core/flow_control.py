@@ -1,16 +1,15 @@
 """When publishers must wait: a resource alarm on any node, or too much that is unconfirmed."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from broker.core.memory import ALLOWANCE_BYTES, MemoryBudget, Reservation
 from cluster.interface import NodeHealth, Peers, Signal
 from storage.latency import LatencyHistogram
 
 CONNECTION_UNCONFIRMED_BYTES = 8 << 20
-NODE_UNCONFIRMED_BYTES = 256 << 20
 MAX_UNSYNCED_BYTES = 256 << 20  # A disk that is this far behind counts as low on memory.
 BLOCKED_NOTICE_S = 1  # A shorter wait for confirms is ordinary back-pressure.
 
@@ -18,35 +17,32 @@ ALARMS = Signal("alarms", list[str])
 DISK, MEMORY = "disk", "memory"
 
 
-class ResourceLimits(NamedTuple):
-    """The levels at which a node raises its memory and disk alarms."""
-
-    memory_bytes: int
-    disk_free_bytes: int
-
-
 class FlowControl:
-    """Tracks every node's resource alarms and this node's unconfirmed bytes."""
+    """Tracks every node's resource alarms, and wakes the publishers that wait for them."""
 
     def __init__(
         self,
         peers: Peers,
         health: NodeHealth,
-        limits: ResourceLimits,
-        memory_used_bytes: Callable[[], int],
+        memory: MemoryBudget,
+        disk_free_limit_bytes: int,
         log: FilteringBoundLogger,
     ) -> None:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
-        self.unconfirmed_bytes = 0
         self.confirm_latencies = LatencyHistogram()
-        self.limits, self.memory_used_bytes = limits, memory_used_bytes
+        self.memory, self.disk_free_limit_bytes = memory, disk_free_limit_bytes
         self._peers, self._health, self._log = peers, health, log
         self._waiting = trio.lowlevel.ParkingLot()
         peers.listen(ALARMS, self._set_alarms)
         peers.on_peer_change.append(self._on_peer_change)
         health.on_check.append(self.check)
 
+    @property
+    def unconfirmed_bytes(self) -> int:
+        return self.memory.unconfirmed.used_bytes
+
     def check(self) -> None:
+        self.memory.check(nodes=len(self._peers.reachable()))
         name, alarms = self._peers.name, self._measure()
         if alarms != self.alarms.get(name, []):
             if alarms:
@@ -61,9 +57,8 @@ class FlowControl:
     def _measure(self) -> list[str]:
         disk = self._health.disk_usage()
         is_low = {
-            DISK: disk.is_full or disk.free_bytes < self.limits.disk_free_bytes,
-            MEMORY: self.memory_used_bytes() > self.limits.memory_bytes
-            or disk.unsynced_bytes > MAX_UNSYNCED_BYTES,
+            DISK: disk.is_full or disk.free_bytes < self.disk_free_limit_bytes,
+            MEMORY: self.memory.is_low or disk.unsynced_bytes > MAX_UNSYNCED_BYTES,
         }
         return [resource for resource, low in is_low.items() if low]
 
@@ -88,62 +83,77 @@ class FlowControl:
             for resource in low
         ]
 
-    def confirmed(self, size_bytes: int) -> None:
-        self.unconfirmed_bytes -= size_bytes
-        if self._waiting and not self.blocking_alarms:
-            self._waiting.unpark_all()
-
-    async def wait_for_change(self) -> None:
-        await self._waiting.park()
+    async def wait_until_unblocked(self) -> None:
+        while self.blocking_alarms:
+            await self._waiting.park()
 
 
 class PublishWindow:
-    """Counts one session's unconfirmed bytes, and says when that session must stop publishing."""
+    """Counts one session's unconfirmed bytes, and says when that session must stop publishing.
+
+    A message counts against the session once for each of its queues, which bounds the work that
+    one client has under way. It counts against the node by the memory that it holds.
+    """
 
     def __init__(self, flow: FlowControl) -> None:
         self.unconfirmed_bytes = 0
-        self._flow = flow
+        self._flow, self._share = flow, flow.memory.unconfirmed
+        self._memory = Reservation(self._share)
+        self._confirmed = trio.lowlevel.ParkingLot()
 
-    def obstacle(self) -> str | None:
-        """Why the session may not publish now."""
-        flow = self._flow
-        if flow.alarms and (resources := flow.blocking_alarms):
-            return f"low on {' & '.join(sorted(set(resources)))}"
-        if (
-            self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES
-            or flow.unconfirmed_bytes > NODE_UNCONFIRMED_BYTES
-        ):
+    def obstacle(self, size_bytes: int) -> str | None:
+        """Why the session may not publish that much now."""
+        if self._flow.alarms and (alarm := self.alarm):
+            return alarm
+        if self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES or not self.has_memory(size_bytes):
             return "waiting for a majority of a queue's replicas"
         return None
 
-    async def wait_until_open(self, on_blocked: Callable[[str | None], None]) -> None:
+    @property
+    def alarm(self) -> str | None:
+        resources = sorted(set(self._flow.blocking_alarms))
+        return f"low on {' & '.join(resources)}" if resources else None
+
+    def has_memory(self, size_bytes: int) -> bool:
+        is_little = self._memory.size_bytes + size_bytes <= ALLOWANCE_BYTES
+        return is_little or self._share.has_room_for(0)
+
+    async def wait_for_memory(self, size_bytes: int) -> None:
+        """Publish right afterwards. What is published may take the share beyond its limit."""
+        if not self.has_memory(size_bytes):
+            await self._share.wait_in_line(min(size_bytes, self._share.limit_bytes // 4))
+
+    async def wait_until_open(
+        self, size_bytes: int, on_blocked: Callable[[str | None], None]
+    ) -> None:
         """`on_blocked` gets the reason of a long wait or an alarm, and None at its end."""
-        flow = self._flow
-        with trio.move_on_after(BLOCKED_NOTICE_S):
-            while self.obstacle() and not flow.blocking_alarms:
-                await flow.wait_for_change()
-        if reason := self.obstacle():
+        if not self.alarm:
+            with trio.move_on_after(BLOCKED_NOTICE_S):
+                await self._wait_for_confirms(size_bytes)
+                if not self.alarm:
+                    return
+        if reason := self.obstacle(size_bytes):
             on_blocked(reason)
-            while self.obstacle():
-                await flow.wait_for_change()
+            await self._flow.wait_until_unblocked()
+            await self._wait_for_confirms(size_bytes)
+            await self._flow.wait_until_unblocked()
             on_blocked(None)
 
-    def charge(self, size_bytes: int) -> None:
-        self.unconfirmed_bytes += size_bytes
-        self._flow.unconfirmed_bytes += size_bytes
+    async def _wait_for_confirms(self, size_bytes: int) -> None:
+        while self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES:
+            await self._confirmed.park()
+        await self.wait_for_memory(size_bytes)
 
-    def release(self, size_bytes: int) -> None:
-        """The queues have answered for these bytes."""
-        self.unconfirmed_bytes -= size_bytes
-        self._flow.confirmed(size_bytes)
+    def charge(self, work_bytes: int, memory_bytes: int) -> None:
+        self.unconfirmed_bytes += work_bytes
+        self._memory.force(self._memory.size_bytes + memory_bytes)
 
-    def abandon(self, size_bytes: int) -> None:
-        """The session no longer waits for these bytes. They count against the node until stored."""
-        self.unconfirmed_bytes -= size_bytes
-        self._flow.confirmed(0)
-
-    def release_abandoned(self, size_bytes: int) -> None:
-        self._flow.confirmed(size_bytes)
+    def release(self, work_bytes: int, memory_bytes: int) -> None:
+        """The queues have answered, or the session no longer waits for the work."""
+        self.unconfirmed_bytes -= work_bytes
+        self._memory.force(self._memory.size_bytes - memory_bytes)
+        if self._confirmed and self.unconfirmed_bytes <= CONNECTION_UNCONFIRMED_BYTES:
+            self._confirmed.unpark_all()
 
     def note_confirm(self, sent_at: float, count: int) -> None:
         self._flow.confirm_latencies.observe(trio.current_time() - sent_at, count)

@@ -127,12 +127,12 @@ class Publisher:
                     window.note_confirm(sent_at, count)
             self._refused += count - receipt.accepted
             self._in_flight -= 1
-            window.release(cost_bytes)
+            window.release(cost_bytes, cost_bytes)
             if self._settled and not self._in_flight:
                 self._settled.unpark_all()
 
         self._in_flight += 1
-        window.charge(cost_bytes)
+        window.charge(cost_bytes, cost_bytes)
         receipt = PublishReceipt(count, len(queues), on_done)
         for queue in queues:
             queue.publish(messages, size_bytes, metadata, receipt)
@@ -187,16 +187,16 @@ async def publish_and_wait(
     metadata: MessageMetadata,
 ) -> int:
     """For a caller that cannot be blocked. Returns how many of the first all queues confirmed."""
-    if obstacle := window.obstacle():
+    if obstacle := window.obstacle(0):
         raise UnavailableError(f"publishers are blocked: {obstacle}")
     answered = trio.Event()
     size_bytes = sum(len(properties) + len(body) for _, properties, body in messages)
 
     def on_done(_: PublishReceipt) -> None:
-        window.release(size_bytes)
+        window.release(size_bytes, size_bytes)
         answered.set()
 
-    window.charge(size_bytes)
+    window.charge(size_bytes, size_bytes)
     receipt = PublishReceipt(len(messages), len(queues), on_done)
     for queue in queues:
         queue.publish(messages, size_bytes, metadata, receipt)

@@ -15,6 +15,7 @@ from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import DeliverySink, DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
+from broker.core.memory import MemoryBudget
 from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
 from broker.core.stream_session import StreamSession
@@ -50,6 +51,7 @@ class Session:
         replies: DirectReplyTo,
         flow: FlowControl,
         limits: ConnectionLimits,
+        memory: MemoryBudget,
         max_message_bytes: int,
         scheduler: BatchScheduler,
         timers: Timers,
@@ -57,7 +59,10 @@ class Session:
     ) -> None:
         self.access, self.connection = access, connection
         self.user, self.vhost = access.user, access.vhost
-        self.max_message_bytes = max_message_bytes
+        self.memory = memory
+        self.max_message_bytes = min(max_message_bytes, memory.largest_message_bytes)
+        is_lowered = self.max_message_bytes < max_message_bytes
+        self.size_limit_origin = ", an eighth of --memory-limit-bytes" if is_lowered else ""
         self.has_exclusive_queues = False
         self.window = PublishWindow(flow)
         self.streams = StreamSession(access, catalog, topology, queues, self.window, guard)
@@ -150,7 +155,7 @@ class Session:
     def require_message_size(self, body_bytes: int) -> None:
         """A front end calls this as soon as it knows the size, so that it buffers no more."""
         if body_bytes > self.max_message_bytes:
-            raise MessageTooLargeError(body_bytes, self.max_message_bytes)
+            raise MessageTooLargeError(body_bytes, self.max_message_bytes, self.size_limit_origin)
 
     def open_channel(
         self,

@@ -40,14 +40,14 @@ class StreamPublisher:
         cost_bytes = size_bytes + ID_BYTES * count + BATCH_COST_BYTES
         self.published += count
         self.unconfirmed_bytes += cost_bytes
-        window.charge(cost_bytes)
+        window.charge(cost_bytes, cost_bytes)
 
         def on_result(refusal: object) -> None:
             if self._is_closed:
-                window.release_abandoned(cost_bytes)
+                window.release(0, cost_bytes)
                 return
             self.unconfirmed_bytes -= cost_bytes
-            window.release(cost_bytes)
+            window.release(cost_bytes, cost_bytes)
             if refusal is None:
                 self.confirmed += count
                 window.note_confirm(sent_at, count)
@@ -58,4 +58,4 @@ class StreamPublisher:
     def close(self) -> None:
         """What it has under way may still be stored."""
         self._is_closed = True
-        self._window.abandon(self.unconfirmed_bytes)
+        self._window.release(self.unconfirmed_bytes, 0)

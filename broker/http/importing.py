@@ -106,7 +106,7 @@ class ImportPlan:
         self._check_sections(document)
         steps = []
         for section in VHOST_SECTIONS if self._vhost else self._readers:
-            async for index, entry in paced(enumerate(document.get(section) or ()), per_turn=20):
+            async for index, entry in paced(enumerate(document.get(section) or ())):
                 steps += self._try_entry(section, _label(section, index, entry), entry)
         return steps
 

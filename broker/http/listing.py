@@ -65,7 +65,7 @@ async def _filtered(call: ApiRequest, things: list[T], name_of: Callable[[T], st
         text = text.lower()
         return [thing async for thing in paced(things) if text in name_of(thing).lower()]
     pattern, matching = Pattern(f"(?i){text}"), []
-    async for thing in paced(things, per_turn=20):
+    async for thing in paced(things):
         if (matches := pattern.search(name_of(thing))) is None:
             raise pattern.too_slow(name_of(thing))
         if matches:

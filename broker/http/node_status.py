@@ -82,10 +82,10 @@ class NodeStatusReporter:
         )
         return NodeStatus(
             trio.current_time() - self._started_at,
-            flow.memory_used_bytes(),
-            flow.limits.memory_bytes,
+            flow.memory.measure_used_bytes(),
+            flow.memory.limit_bytes,
             self._health.disk_usage().free_bytes,
-            flow.limits.disk_free_bytes,
+            flow.disk_free_limit_bytes,
             len(replicas),
             sum(replica.leadership is not None for replica in replicas.values()),
             dict(self._limits.connections_by_vhost),

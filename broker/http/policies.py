@@ -36,7 +36,7 @@ async def put_policy(is_operator: bool, call: ApiRequest) -> Response:
     body = await call.body(PolicyBody)
     policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
     pattern = Pattern(policy.pattern)
-    async for name in paced([*call.vhost.queues, *call.vhost.exchanges], per_turn=20):
+    async for name in paced([*call.vhost.queues, *call.vhost.exchanges]):
         if pattern.search(name) is None:
             raise pattern.too_slow(name)
     return await call.put(changes.PutPolicy(policy))

@@ -18,11 +18,11 @@ from broker.model.product import VERSION
 from broker.pacing import paced
 from broker.queues.stream.statistics import StreamStatistics
 from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, Peers
+from raft.turns import TurnStatistics
 from storage.latency import BOUNDS_S, LatencyHistogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "leveret_"
-SAMPLES_PER_TURN = 1000
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Labels = str  # Already as text: the library would escape a queue's again for each of its series.
@@ -116,11 +116,11 @@ def _labels(**values: str) -> Labels:
 async def _render(family: MetricFamily, with_names: bool) -> bytes:
     name, samples = PREFIX + family.name, family.samples
     if family.is_per_object and not with_names:
-        values = [value async for _, value in paced(samples, SAMPLES_PER_TURN)]
+        values = [value async for _, value in paced(samples)]
         samples = [("", family.combine(values))]
     lines = [
         f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
-        async for labels, value in paced(samples, SAMPLES_PER_TURN)
+        async for labels, value in paced(samples)
     ]
     kind = "counter" if name.endswith("_total") else "gauge"
     comments = _text(Metric(name.removesuffix("_total"), family.help, kind))
@@ -146,12 +146,13 @@ class MetricsCollector:
         metadata: MetadataView[Catalog],
         peers: Peers,
         authenticator: Authenticator,
+        turns: TurnStatistics,
     ) -> None:
         self._node, self._reporter = node, reporter
         self._groups, self._streams = groups, streams
         self._flow, self._health = flow, health
         self._metadata, self._peers = metadata, peers
-        self._authenticator = authenticator
+        self._authenticator, self._turns = authenticator, turns
 
     async def exposition(self, with_names: bool) -> bytes:
         families: list[MetricFamily] = []
@@ -172,6 +173,7 @@ class MetricsCollector:
         histograms = (
             _histogram("confirm_latency", "From publish to confirm.", self._flow.confirm_latencies),
             _histogram("fsync_latency", "A WAL write with its sync.", self._health.sync_latencies),
+            _histogram("event_loop_lag", "One turn of the event loop.", self._turns.durations),
         )
         return b"".join([*parts, *map(_text, histograms)])
 
@@ -229,7 +231,20 @@ class MetricsCollector:
             "When the certificate that clients are shown runs out.",
             [("", expiry)] if (expiry := status.certificate_expires_at_s) else [],
         )
+        shares = {_labels(share=share.name): share for share in self._flow.memory.shares}
+        yield MetricFamily(
+            "memory_share_used_bytes",
+            "What is charged to one share of the memory budget.",
+            [(labels, share.used_bytes) for labels, share in shares.items()],
+        )
+        yield MetricFamily(
+            "memory_share_limit_bytes",
+            "The size of one share of the memory budget.",
+            [(labels, share.limit_bytes) for labels, share in shares.items()],
+        )
         for name, help_text, value in (
+            ("longest_turn_seconds", "The event loop's longest turn.", self._turns.longest_s),
+            ("longest_turn_cpu_seconds", "The most CPU in one turn.", self._turns.longest_cpu_s),
             (
                 "unreachable_nodes",
                 "Nodes that this one cannot reach.",

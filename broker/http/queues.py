@@ -94,7 +94,7 @@ class QueueRoutes:
         """Leaves out those that are deleted meanwhile."""
         statuses = await self._statistics.gather([record.group for record in records])
         descriptions = []
-        async for record in paced(records, per_turn=50):
+        async for record in paced(records):
             if (group := self._metadata.registry.groups.get(record.group)) is None:
                 continue
             status, applied = statuses.get(record.group), call.catalog.policies_of(record)

@@ -40,10 +40,15 @@ class InvalidRequestError(BrokerError):
 class MessageTooLargeError(InvalidRequestError):
     """A message's body is above the node's limit."""
 
-    def __init__(self, size_bytes: int, limit_bytes: int) -> None:
+    def __init__(self, size_bytes: int, limit_bytes: int, origin: str = "") -> None:
+        """`origin` ends the sentence, if the limit does not come from --max-message-bytes."""
         detail = f"message size {size_bytes} is larger than configured max size {limit_bytes}"
-        super().__init__(detail)
-        self.limit_bytes = limit_bytes
+        super().__init__(detail + origin)
+        self.limit_bytes, self.origin = limit_bytes, origin
+
+
+class MemoryLimitError(UnavailableError):
+    """The node has no memory for this now. `detail` names the limit."""
 
 
 class MalformedDataError(BrokerError):

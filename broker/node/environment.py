@@ -9,6 +9,7 @@ from structlog.typing import FilteringBoundLogger
 from broker.transport.certificates import Certificates
 from cluster.network import Network
 from raft.replica import WallClock
+from raft.turns import TurnStatistics
 from storage.disk import Disk
 from storage.limits import StorageLimits
 
@@ -23,7 +24,9 @@ class Environment:
     random: Random
     memory_used_bytes: Callable[[], int]
     memory_limit_bytes: int
+    machine_memory_bytes: int
     descriptor_limit: int
     log: FilteringBoundLogger
     storage_limits: StorageLimits = field(default_factory=StorageLimits)
+    turns: TurnStatistics = field(default_factory=TurnStatistics)
     certificates: Certificates | None = None  # For clients, if they are served TLS.

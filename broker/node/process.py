@@ -6,10 +6,8 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from random import SystemRandom
 
-import psutil
 import structlog
 import trio
 
@@ -17,6 +15,8 @@ from broker.http import server
 from broker.model.errors import FatalError
 from broker.node import watchdog
 from broker.node.environment import Environment
+from broker.node.loop_monitor import LoopMonitor
+from broker.node.machine_memory import ResidentMemory, machine_bytes
 from broker.node.node import Node, cannot_listen
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.transport.certificates import Certificates, TlsOptions
@@ -28,7 +28,6 @@ from storage.errors import StorageError
 from storage.limits import StorageLimits
 
 MEMORY_SHARE = 0.6
-CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections find nothing.
 
 
@@ -66,7 +65,12 @@ def serve(settings: Settings) -> None:
 async def _run(settings: Settings) -> None:
     environment = _environment(settings)
     node = Node(settings, environment)
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    monitor = LoopMonitor(environment.turns, environment.log)
+    monitor.install()
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
+        monitor.finding_causes(),
+    ):
         async with trio.open_nursery() as nursery:
 
             async def run_node(task_status: trio.TaskStatus[None]) -> None:
@@ -114,7 +118,8 @@ def tls_options(settings: Settings) -> TlsOptions | None:
 
 
 def _environment(settings: Settings) -> Environment:
-    process, log = psutil.Process(), structlog.get_logger().bind()
+    log, total_bytes = structlog.get_logger().bind(), machine_bytes()
+    limit_bytes = settings.memory_limit_bytes or int(total_bytes * MEMORY_SHARE)
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor_limit == resource.RLIM_INFINITY:
         descriptor_limit = sys.maxsize
@@ -125,21 +130,14 @@ def _environment(settings: Settings) -> Environment:
         disk=LocalDisk(),
         clock=lambda: time.time_ns() // 1_000_000,
         random=SystemRandom(),
-        memory_used_bytes=lambda: process.memory_info().rss,
-        memory_limit_bytes=settings.memory_limit_bytes or int(_memory_bytes() * MEMORY_SHARE),
+        memory_used_bytes=ResidentMemory(limit_bytes).used_bytes,
+        memory_limit_bytes=limit_bytes,
+        machine_memory_bytes=total_bytes,
         descriptor_limit=descriptor_limit,
         log=log,
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
     )
-
-
-def _memory_bytes() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in CGROUP_LIMIT_FILES:
-        with suppress(OSError, ValueError):  # No such cgroup, or "max".
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def _raise_file_limit() -> None:

@@ -14,7 +14,8 @@ from broker.core.broker import Broker
 from broker.core.browsing import QueueBrowser
 from broker.core.clients import ClientRegistry, ClusterClients
 from broker.core.connection_limits import ConnectionLimits
-from broker.core.flow_control import FlowControl, ResourceLimits
+from broker.core.flow_control import FlowControl
+from broker.core.memory import MemoryBudget
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
@@ -75,6 +76,11 @@ class NodeWiring:
         nursery: trio.Nursery,
     ) -> None:
         self._settings, self._env, self.nursery = settings, environment, nursery
+        self.memory = MemoryBudget(
+            environment.memory_limit_bytes,
+            environment.machine_memory_bytes,
+            environment.memory_used_bytes,
+        )
         self._build_cluster(storage, credentials)
         self._build_queues()
         self._build_core()
@@ -144,8 +150,7 @@ class NodeWiring:
         settings, env, cluster, catalog = self._settings, self._env, self.cluster, self.catalog
         peers, groups, health = cluster.messenger, cluster.groups, cluster.health
 
-        limits = ResourceLimits(env.memory_limit_bytes, settings.disk_free_limit_bytes)
-        self.flow = FlowControl(peers, health, limits, env.memory_used_bytes, env.log)
+        self.flow = FlowControl(peers, health, self.memory, settings.disk_free_limit_bytes, env.log)
         self.topology = Topology(catalog, self.queues)
         self.connection_limits = ConnectionLimits(peers, catalog)
         self.authenticator = Authenticator(lambda: catalog.now, env.log)
@@ -158,6 +163,7 @@ class NodeWiring:
             replies=self.replies,
             flow=self.flow,
             limits=self.connection_limits,
+            memory=self.memory,
             max_message_bytes=settings.max_message_bytes,
             scheduler=groups.scheduler,
             timers=self.timers,
@@ -180,11 +186,12 @@ class NodeWiring:
         endpoints = StreamEndpoints(settings.stream_address(False), settings.stream_address(True))
         locator = StreamLocator(cluster.messenger, cluster.metadata, endpoints)
         watcher = StreamWatcher(cluster.metadata, cluster.health)
-        self.sockets = SocketBudget(self._env.descriptor_limit, log)
+        self.sockets = SocketBudget(self._env.descriptor_limit, self.memory, log)
         self.server = ClientServer(
             self.clients,
             self.admission,
             self.sockets,
+            self.memory,
             cluster.groups.scheduler,
             cluster.clock.now_ms,
         )
@@ -235,7 +242,16 @@ class NodeWiring:
         ]
         streams, authenticator = self.stream_statistics, self.authenticator
         collector = MetricsCollector(
-            node, reporter, statistics, streams, flow, health, metadata, peers, authenticator
+            node,
+            reporter,
+            statistics,
+            streams,
+            flow,
+            health,
+            metadata,
+            peers,
+            authenticator,
+            env.turns,
         )
         self.nursery.start_soon(statistics.sample_forever)
         logins = RequestAuthenticator(self.broker, self.catalog, node)

@@ -2,22 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import ClassVar
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.clients import Json
+from broker.core.flow_control import BLOCKED_NOTICE_S
 from broker.core.guard import Parameters
 from broker.core.session import Session
 from broker.model.errors import BrokerError, InternalError
 from broker.transport.client_info import ClientInfo
+from broker.transport.input import SocketInput
 from broker.transport.output import SocketOutput
 from broker.transport.tls import describe_security
+from raft.turns import current_turn
 
 HANDSHAKE_TIMEOUT_S = 10
 GOODBYE_TIMEOUT_S = 3
-READ_BYTES = 256 << 10
 MAX_UNSENT_BYTES = 64 << 20  # A client that reads nothing is then no longer read from.
 SILENT_PERIODS = 4  # Of half a heartbeat each.
 
@@ -28,8 +31,15 @@ class ClientConnection(ABC):
     heartbeat_frame: ClassVar[bytes]
     nursery: trio.Nursery
 
-    def __init__(self, client: ClientInfo, output: SocketOutput, log: FilteringBoundLogger) -> None:
-        self.client, self.output, self.name = client, output, client.name
+    def __init__(
+        self,
+        client: ClientInfo,
+        socket_input: SocketInput,
+        output: SocketOutput,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self.client, self.input, self.output, self.name = client, socket_input, output, client.name
+        socket_input.on_stalled = self.close_with
         self.session: Session | None = None  # Set by the subclass, after its handshake.
         self.is_blocked = False
         self._socket, self._log = client.socket, log.bind(connection=self.name)
@@ -89,6 +99,7 @@ class ClientConnection(ABC):
         except Exception:
             self._on_fault()
         self.guard(self._stop)()
+        self.input.close()
         await self._close_session()
 
     async def _close_session(self) -> None:
@@ -120,20 +131,41 @@ class ClientConnection(ABC):
 
     # Reading
 
-    async def _receive(self) -> bytes:
-        """Returns no bytes once the client has gone."""
+    async def _receive(self, needed_bytes: int, held_bytes: int) -> bytes:
+        """Returns no bytes once the client has gone.
+
+        The front end has `held_bytes` of unfinished input, which will grow to `needed_bytes`.
+        """
         writer, self._is_reading_paused = self.output.writer, False
         if writer.backlog_bytes > MAX_UNSENT_BYTES:
             await writer.drain()
-        data = await self._socket.receive(READ_BYTES)
+        if not self.input.try_admit(needed_bytes):
+            self.input.hold(held_bytes)
+            await self._wait_for_memory(needed_bytes)
+        data = await self.input.receive()
         self._has_heard = True
-        self.client.received_bytes += len(data)
         return data
 
-    async def _wait_to_publish(self, session: Session) -> None:
+    async def _wait_for_memory(self, needed_bytes: int) -> None:
+        self._is_reading_paused = True
+        with trio.move_on_after(BLOCKED_NOTICE_S if self.session else inf) as quietly:
+            await self.input.admit(needed_bytes)
+        if quietly.cancelled_caught:
+            self._set_blocked("waiting for memory for a message that is arriving")
+            await self.input.admit(needed_bytes)
+            self._set_blocked(None)
+        self._is_reading_paused = False
+
+    async def _wait_to_publish(self, session: Session, size_bytes: int, held_bytes: int) -> None:
         """Read no further while flow control says so. A client that only consumes never waits."""
         self._is_reading_paused = True
-        await session.window.wait_until_open(self._set_blocked)
+        self.input.hold(held_bytes)
+        await session.window.wait_until_open(size_bytes, self._set_blocked)
+
+    async def _wait_for_turn(self, held_bytes: int) -> None:
+        self._is_reading_paused = True
+        self.input.hold(held_bytes)
+        await current_turn().wait()
 
     def _set_blocked(self, reason: str | None) -> None:
         self.is_blocked = reason is not None

@@ -6,15 +6,17 @@ import trio
 
 from broker.core.admission import AdmissionControl
 from broker.core.clients import ClientRegistry
+from broker.core.memory import MemoryBudget
 from broker.transport.client_info import ClientInfo
 from broker.transport.connection import ClientConnection
 from broker.transport.descriptors import SocketBudget
+from broker.transport.input import SocketInput
 from broker.transport.output import SocketOutput
 from cluster.network import Listener
 from raft.replica import WallClock
 from raft.scheduler import BatchScheduler
 
-FrontEnd = Callable[[ClientInfo, SocketOutput], ClientConnection]
+FrontEnd = Callable[[ClientInfo, SocketInput, SocketOutput], ClientConnection]
 
 
 class ClientServer:
@@ -25,11 +27,12 @@ class ClientServer:
         clients: ClientRegistry,
         admission: AdmissionControl,
         sockets: SocketBudget,
+        memory: MemoryBudget,
         scheduler: BatchScheduler,
         clock: WallClock,
     ) -> None:
         self._clients, self._admission, self._sockets = clients, admission, sockets
-        self._scheduler, self._clock = scheduler, clock
+        self._memory, self._scheduler, self._clock = memory, scheduler, clock
 
     async def run(self, listener: Listener, front_end: FrontEnd) -> None:
         """Returns once the listener is closed and its connections have ended."""
@@ -43,7 +46,8 @@ class ClientServer:
                     socket.close()
                     continue
                 output = SocketOutput(socket, self._scheduler)
-                connection = front_end(ClientInfo(socket, self._clock()), output)
+                client = ClientInfo(socket, self._clock())
+                connection = front_end(client, SocketInput(client, self._memory), output)
                 self._clients.add(connection)
                 nursery.start_soon(self._serve, connection)
 

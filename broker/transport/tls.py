@@ -11,12 +11,12 @@ from cluster.network import Address, Listener, Socket
 from cluster.tls import TlsEngine
 
 HANDSHAKE_TIMEOUT_S = 5
-READ_BYTES = 256 << 10
+HANDSHAKE_READ_BYTES = 16 << 10
 SEAL_BYTES = 256 << 10  # The most that is held encrypted and unsent.
 
 
 class TlsListener:
-    """Wraps accepted sockets in TLS. The first `receive` shakes hands, so accepting never waits."""
+    """Wraps accepted sockets in TLS. The first read shakes hands, so accepting never waits."""
 
     def __init__(
         self, listener: Listener, certificates: Certificates, log: FilteringBoundLogger
@@ -48,6 +48,7 @@ class TlsSocket:
         self._tls = TlsEngine(certificates.current.messaging, is_dialler=False)
         self._handshake_deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
         self._unread = b""
+        self._has_ended = False
         self._unsent = memoryview(b"")
         self._sealed_bytes = 0  # The plaintext in `_unsent`. It counts as taken once it has left.
 
@@ -75,37 +76,50 @@ class TlsSocket:
         return None
 
     async def receive(self, max_bytes: int) -> bytes:
-        if self._unread:
+        data = None
+        while data is None:
+            await self.wait_readable()
+            data = self.try_receive(max_bytes)
+        return data
+
+    async def wait_readable(self) -> None:
+        if self._unread or self._has_ended:
             await trio.lowlevel.checkpoint()
-        try:
-            if not self._tls.is_established:
+        elif self._tls.is_established:
+            await self._socket.wait_readable()
+        else:
+            try:
                 await self._shake_hands()
-            while not self._unread:
-                await self._read()
-        except EOFError:
-            return b""
-        except OSError as error:
-            if not self._tls.is_established:
+            except OSError as error:
                 client = str(self.remote_address)
                 self._log.warning("TLS handshake failed", client=client, cause=str(error))
-            self.close()
-            return b""
+                self.close()
+
+    def try_receive(self, max_bytes: int) -> bytes | None:
+        if not (self._unread or self._has_ended):
+            try:
+                self._decrypt(self._socket.try_receive(max_bytes))
+            except OSError:
+                self.close()
+        if not self._unread:
+            return b"" if self._has_ended else None
         data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
         return data
 
     async def _shake_hands(self) -> None:
         with trio.move_on_at(self._handshake_deadline):
-            while not self._tls.is_established:
-                await self._read()
+            while not (self._tls.is_established or self._has_ended):
+                self._decrypt(await self._socket.receive(HANDSHAKE_READ_BYTES))
                 while not self._flush():
                     await self._socket.wait_writable()
             return
         raise TimeoutError(f"it took longer than {HANDSHAKE_TIMEOUT_S} s")
 
-    async def _read(self) -> None:
-        if not (ciphertext := await self._socket.receive(READ_BYTES)):
-            raise EOFError
-        self._unread = self._tls.decrypt(ciphertext)
+    def _decrypt(self, ciphertext: bytes | None) -> None:
+        if ciphertext:
+            self._unread = self._tls.decrypt(ciphertext)
+        elif ciphertext is not None:
+            self._has_ended = True
 
     def try_send(self, data: bytes | memoryview) -> int:
         if not self._tls.is_established:
@@ -133,6 +147,7 @@ class TlsSocket:
         await self._socket.wait_writable()
 
     def close(self) -> None:
+        self._has_ended = True
         with suppress(OSError):  # It would go on to wait for the client's own close_notify.
             if self._tls.is_established:
                 self._tls.session.unwrap()

@@ -266,10 +266,18 @@ class _Socket:
             await self._reader.park()
 
     async def receive(self, max_bytes: int) -> bytes:
+        await self.wait_readable()
+        return self.try_receive(max_bytes) or b""
+
+    async def wait_readable(self) -> None:
         if self._received or self._is_at_end:
             await trio.lowlevel.checkpoint()
         while not (self._received or self._is_at_end):
             await self._reader.park()
+
+    def try_receive(self, max_bytes: int) -> bytes | None:
+        if not (self._received or self._is_at_end):
+            return None
         data = bytes(self._received[:max_bytes])
         del self._received[:max_bytes]
         if self.peer is not None:

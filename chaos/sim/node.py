@@ -30,7 +30,7 @@ from storage.limits import StorageLimits
 
 CLIENTS_IP = "10.0.1.1"
 EPOCH_MS = 1_800_000_000_000
-MEMORY_LIMIT_BYTES = 1 << 30
+MEMORY_LIMIT_BYTES = 4 << 30
 DESCRIPTOR_LIMIT = 65_536
 
 
@@ -97,6 +97,8 @@ class SimulatedNode:
         self.disk = SimulatedDisk(Random(shared.random.getrandbits(64)))
         self.clock_offset_ms = 0
         self.memory_used_bytes = 0
+        self.memory_limit_bytes = MEMORY_LIMIT_BYTES  # These two count from the next start.
+        self.machine_memory_bytes = 1 << 60
         self.stays_off = False  # Set it, and no nemesis starts this node again.
         self.exits: list[Exception] = []  # Why it stopped by itself, each time that it did.
         self._shared = shared
@@ -234,7 +236,8 @@ class SimulatedNode:
             clock=lambda: EPOCH_MS + int(trio.current_time() * 1000) + self.clock_offset_ms,
             random=Random(shared.random.getrandbits(64)),
             memory_used_bytes=lambda: self.memory_used_bytes,
-            memory_limit_bytes=MEMORY_LIMIT_BYTES,
+            memory_limit_bytes=self.memory_limit_bytes,
+            machine_memory_bytes=self.machine_memory_bytes,
             descriptor_limit=DESCRIPTOR_LIMIT,
             log=shared.timeline.logger(self.label, lambda: boot.is_alive),
             storage_limits=self.limits,

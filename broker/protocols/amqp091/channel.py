@@ -22,6 +22,7 @@ from broker.protocols.amqp091.events import AckFrames, BadInput, Event, MethodFr
 from broker.queues.base import GENERATED_TAG_PREFIX, ConsumerOptions
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
+from raft.turns import current_turn
 
 CLOSE_TIMEOUT_S = 5  # How long a closing channel waits for its queues to answer.
 EVENT_COST_BYTES = 200
@@ -92,6 +93,7 @@ class Channel:
             self._connection.nursery.start_soon(self._work_through_backlog, event, work)
 
     async def _work_through_backlog(self, event: Event, work: Work | None) -> None:
+        turn = current_turn()
         while work or self._backlog:
             if work:
                 try:
@@ -100,6 +102,8 @@ class Channel:
                     if not self._is_closing:  # A consumer timeout may have closed it meanwhile.
                         self._fail(AmqpError.of(error), _cause(event))
                 work = None
+            elif turn.is_over():
+                work = turn.wait()
             else:
                 event, cost_bytes = self._backlog.popleft()
                 self._connection.backlog_bytes -= cost_bytes

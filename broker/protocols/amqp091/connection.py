@@ -1,16 +1,17 @@
 """One AMQP 0-9-1 client's connection: reading, channels and closing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Collection, Iterator
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.broker import Broker
 from broker.core.clients import Json
+from broker.core.memory import LARGE_INPUT_BYTES
 from broker.core.session import Session
 from broker.model.errors import BrokerError, NotAllowedError
 from broker.protocols.amqp091 import methods as m
-from broker.protocols.amqp091.channel import Channel
+from broker.protocols.amqp091.channel import EVENT_COST_BYTES, Channel
 from broker.protocols.amqp091.descriptions import describe_channel, describe_consumers
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import BadInput, Event, MethodFrame, PublishFrames
@@ -18,8 +19,10 @@ from broker.protocols.amqp091.frames import HEARTBEAT_FRAME
 from broker.protocols.amqp091.handshake import FRAME_MAX, Handshake
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.transport.client_info import ClientInfo
-from broker.transport.connection import HANDSHAKE_TIMEOUT_S, READ_BYTES, ClientConnection
+from broker.transport.connection import HANDSHAKE_TIMEOUT_S, ClientConnection
+from broker.transport.input import READ_BYTES, SocketInput
 from broker.transport.output import SocketOutput
+from raft.turns import current_turn
 
 FINISH_TIMEOUT_S = 20  # For what a client sent just before it closed.
 MAX_BACKLOG_BYTES = 8 << 20  # Read, and waiting behind a slow method on its channel.
@@ -33,13 +36,18 @@ class AmqpConnection(ClientConnection):
     heartbeat_frame = HEARTBEAT_FRAME
 
     def __init__(
-        self, broker: Broker, log: FilteringBoundLogger, client: ClientInfo, output: SocketOutput
+        self,
+        broker: Broker,
+        log: FilteringBoundLogger,
+        client: ClientInfo,
+        socket_input: SocketInput,
+        output: SocketOutput,
     ) -> None:
-        super().__init__(client, output, log)
+        super().__init__(client, socket_input, output, log)
         self.channels: dict[int, Channel] = {}
         self.backlog_bytes = 0
         self._scanner = FrameScanner(FRAME_MAX, 0)  # No content is buffered before the login.
-        self._handshake = Handshake(broker, client, output, self._scanner)
+        self._handshake = Handshake(broker, client, output, self._scanner, self._receive_frames)
         self._last_method: m.Method | None = None  # Set once the connection is closing.
         self._backlog_shrunk = trio.lowlevel.ParkingLot()
 
@@ -54,8 +62,10 @@ class AmqpConnection(ClientConnection):
             self._log.debug("connection not opened", cause=str(error) or "the handshake timed out")
             return
         self._scanner.message_max_bytes = session.max_message_bytes
+        self._scanner.size_limit_origin = session.size_limit_origin
         self._start_heartbeats()
         await self._read(session, self._handshake.early_events)
+        self.input.keep_only(self.backlog_bytes)
         self._is_reading_paused = True
         with trio.move_on_after(FINISH_TIMEOUT_S):
             async with trio.open_nursery() as finishing:
@@ -67,26 +77,61 @@ class AmqpConnection(ClientConnection):
 
     # Reading
 
-    async def _read(self, session: Session, events: Iterable[Event]) -> None:
-        window, channels = session.window, self.channels
+    async def _read(self, session: Session, events: Collection[Event]) -> None:
+        scanner, read_bytes = self._scanner, 0
         while True:
-            for event in events:
-                if isinstance(event, PublishFrames) and window.obstacle():
-                    await self._wait_to_publish(session)
-                if channel := channels.get(event.channel):
-                    channel.handle(event)
-                else:
-                    self._handle_without_channel(session, event)
-                if self._last_method:
-                    return
+            if await self._handle(session, events, read_bytes):
+                self.input.keep_only(scanner.held_bytes + self.backlog_bytes)
+            if self._last_method:
+                return
+            events = ()  # An idle connection must not keep its last messages alive.
             while self.backlog_bytes > MAX_BACKLOG_BYTES:
                 self._is_reading_paused = True
+                self.input.hold(scanner.held_bytes + self.backlog_bytes)
                 await self._backlog_shrunk.park()
-            if not (data := await self._receive()):
+            needed_bytes = scanner.needed_bytes
+            is_new_and_large = needed_bytes > LARGE_INPUT_BYTES and not self.input.has_large_message
+            if is_new_and_large and session.window.obstacle(needed_bytes):
+                # It would keep the memory for large messages from others while it is blocked.
+                await self._wait_to_publish(session, needed_bytes, scanner.held_bytes)
+            if not (data := await self._receive_frames()):
                 return
-            events = self._scanner.feed(data)
+            events, read_bytes = scanner.feed(data), len(data)
+            del data
+
+    def _receive_frames(self) -> Awaitable[bytes]:
+        scanner, waiting_bytes = self._scanner, self.backlog_bytes
+        # The backlog waits for this node, so the client has not stalled if it sends nothing.
+        self.input.may_stall = not waiting_bytes
+        return self._receive(
+            scanner.needed_bytes + waiting_bytes, scanner.held_bytes + waiting_bytes
+        )
+
+    async def _handle(self, session: Session, events: Collection[Event], read_bytes: int) -> bool:
+        """Returns whether any event was a publish."""
+        window, channels, turn = session.window, self.channels, current_turn()
+        held_bytes, has_published = read_bytes + EVENT_COST_BYTES * len(events), False
+        for position, event in enumerate(events):
+            if position and turn.is_over():
+                await self._wait_for_turn(held_bytes + self.backlog_bytes)
+            if isinstance(event, PublishFrames):
+                has_published = True
+                if window.obstacle(event.size_bytes):
+                    await self._wait_to_publish(
+                        session, event.size_bytes, held_bytes + self.backlog_bytes
+                    )
+            if channel := channels.get(event.channel):
+                channel.handle(event)
+            else:
+                self._handle_without_channel(session, event)
+            if self._last_method:
+                break
+        return has_published
 
     def on_backlog_shrunk(self) -> None:
+        if not (self.backlog_bytes or self._is_reading_paused):
+            self.input.try_admit(self._scanner.needed_bytes)  # This only gives memory back.
+            self.input.may_stall = True
         if self._backlog_shrunk and self.backlog_bytes <= MAX_BACKLOG_BYTES // 2:
             self._backlog_shrunk.unpark()
 

@@ -38,6 +38,7 @@ _REPLY_CODES = {
     errors.NotAllowedError: ReplyCode.NOT_ALLOWED,
     errors.QueueLockedError: ReplyCode.RESOURCE_LOCKED,
     errors.InvalidRequestError: ReplyCode.PRECONDITION_FAILED,
+    errors.MemoryLimitError: ReplyCode.RESOURCE_ERROR,
     errors.MalformedDataError: ReplyCode.FRAME_ERROR,
     errors.NotSupportedError: ReplyCode.NOT_IMPLEMENTED,
     errors.ForcedCloseError: ReplyCode.CONNECTION_FORCED,

@@ -1,6 +1,7 @@
 """Opens a connection, from the protocol header to connection.open-ok."""
 
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from broker.auth.credentials import (
@@ -48,12 +49,17 @@ class Handshake:
     """Greets an AMQP client, logs it in, agrees on limits and opens its session."""
 
     def __init__(
-        self, broker: Broker, client: ClientInfo, output: SocketOutput, scanner: FrameScanner
+        self,
+        broker: Broker,
+        client: ClientInfo,
+        output: SocketOutput,
+        scanner: FrameScanner,
+        receive: Callable[[], Awaitable[bytes]],
     ) -> None:
         self.channel_max = 0
         self.early_events: deque[Event] = deque()  # Events that were read but not yet handled.
         self._broker, self._client, self._output, self._scanner = broker, client, output, scanner
-        self._socket = client.socket
+        self._socket, self._receive_some = client.socket, receive
 
     async def run(self, guard: Guard) -> Session:
         """Raises BrokerError to refuse the client, and ConnectionError if it has gone."""
@@ -70,8 +76,7 @@ class Handshake:
         self._output.write(m.method_frame(0, method))
 
     async def _receive(self) -> bytes:
-        if data := await self._socket.receive(FRAME_MAX):
-            self._client.received_bytes += len(data)
+        if data := await self._receive_some():
             return data
         raise ConnectionError("the client hung up during the handshake")
 

@@ -22,6 +22,8 @@ from broker.protocols.amqp091.methods import BasicAck, BasicPublish, decode_meth
 from broker.protocols.amqp091.runs import ACK_IDS, PUBLISH_IDS, scan_acks, scan_publishes
 
 _PUBLISH = (BasicPublish.CLASS_ID, BasicPublish.METHOD_ID)
+_PARTIAL_COST_BYTES = 600  # The objects of a half-read message.
+_MAX_PARTIALS = 2047  # One on each channel.
 
 
 class _PartialPublish(Struct):
@@ -49,11 +51,25 @@ class FrameScanner:
     def __init__(self, frame_max: int, message_max_bytes: int) -> None:
         self.frame_max = frame_max
         self.message_max_bytes = message_max_bytes
+        self.size_limit_origin = ""
         self.buffered_bytes = 0  # The properties and bodies of half-read messages.
+        self._announced_bytes = 0  # What those messages will take once they are whole.
         self._contents: dict[int, _PartialPublish] = {}
         self._half_frame = bytearray()
         self._wanted_bytes = 0  # The half-read frame is parsed again once it has this length.
         self._failed = False
+
+    @property
+    def held_bytes(self) -> int:
+        return self.buffered_bytes + len(self._half_frame)
+
+    @property
+    def needed_bytes(self) -> int:
+        """What the half-read frame and messages will take before they become events."""
+        if not self._contents:
+            return self._wanted_bytes
+        announced_bytes = min(self._announced_bytes, 2 * self.message_max_bytes + self.frame_max)
+        return max(self._wanted_bytes, announced_bytes + _PARTIAL_COST_BYTES * len(self._contents))
 
     def feed(self, data: bytes) -> list[Event]:
         """The events that `data` completes, in wire order. An error is an event, never raised."""
@@ -139,6 +155,9 @@ class FrameScanner:
                 raise AmqpError(
                     ReplyCode.CHANNEL_ERROR, "basic.publish needs a channel other than 0"
                 )
+            if len(self._contents) >= _MAX_PARTIALS:
+                detail = f"over {_MAX_PARTIALS} messages on this connection are half-sent"
+                raise AmqpError(ReplyCode.RESOURCE_ERROR, detail)
             self._contents[channel] = _PartialPublish(method, BytesIO())
             return None
         if isinstance(method, BasicAck) and channel and method.delivery_tag and not method.multiple:
@@ -157,9 +176,10 @@ class FrameScanner:
         content.missing_bytes = body_bytes
         if body_bytes > self.message_max_bytes:
             content.properties, content.refused = b"", True
-            raise MessageTooLargeError(body_bytes, self.message_max_bytes)
+            raise MessageTooLargeError(body_bytes, self.message_max_bytes, self.size_limit_origin)
         self._reserve(len(payload) - CONTENT_HEADER.size)
         content.properties = payload[CONTENT_HEADER.size :]
+        self._announced_bytes += len(content.properties) + body_bytes
         return None if body_bytes else self._finish(channel)
 
     def _on_body(self, channel: int, content: _PartialPublish, payload: bytes) -> Event | None:
@@ -191,6 +211,7 @@ class FrameScanner:
             return None
         publish, size_bytes = content.publish, content.held_bytes
         self.buffered_bytes -= size_bytes
+        self._announced_bytes -= size_bytes
         to = address(publish.exchange, publish.routing_key)
         message = (to, content.properties or b"", content.body.getvalue())
         return PublishFrames(
@@ -203,7 +224,7 @@ class FrameScanner:
         if fault.error.closes_connection:
             self._failed = True
             self._contents.clear()
-            self.buffered_bytes = 0
+            self.buffered_bytes = self._announced_bytes = 0
 
 
 def _add(event: Event, events: list[Event]) -> None:

@@ -20,9 +20,11 @@ from broker.protocols.stream.topology_commands import TopologyCommands
 from broker.protocols.stream.wire import CommandKey, FrameError, RefusalError, ResponseCode
 from broker.queues.stream.coordinator import StreamCoordinator
 from broker.transport.client_info import ClientInfo
-from broker.transport.connection import HANDSHAKE_TIMEOUT_S, READ_BYTES, ClientConnection
+from broker.transport.connection import HANDSHAKE_TIMEOUT_S, ClientConnection
+from broker.transport.input import READ_BYTES, SocketInput
 from broker.transport.output import SocketOutput
 from broker.transport.tls import TlsSocket
+from raft.turns import current_turn
 
 MAX_REASON_CHARACTERS = 255
 
@@ -43,9 +45,10 @@ class StreamConnection(ClientConnection):
         watcher: StreamWatcher,
         log: FilteringBoundLogger,
         client: ClientInfo,
+        socket_input: SocketInput,
         output: SocketOutput,
     ) -> None:
-        super().__init__(client, output, log)
+        super().__init__(client, socket_input, output, log)
         self.dispatcher: CommandDispatcher | None = None  # Once the connection is open.
         self._coordinator, self._locator, self._watcher = coordinator, locator, watcher
         self._handshake = Handshake(broker, client, output, self.guard)
@@ -56,26 +59,43 @@ class StreamConnection(ClientConnection):
     async def _serve_client(self) -> None:
         self._serving.deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
         try:
-            while data := await self._receive():
-                for frame in self._splitter.feed(data):
-                    await self._handle(c.read_command(frame))
-                    if self._serving.cancel_called:
-                        return
-                if self.dispatcher:
-                    self.dispatcher.publishers.flush()
+            while await self._read_once():
+                pass
         except MessageTooLargeError as error:
             detail = f"a message is larger than the configured limit of {error.limit_bytes} bytes"
-            self._close(FrameError(ResponseCode.FRAME_TOO_LARGE, detail))
+            self._close(FrameError(ResponseCode.FRAME_TOO_LARGE, detail + error.origin))
         except FrameError as error:
             self._close(error)
+
+    async def _read_once(self) -> bool:
+        """Handle the frames that one read completes. Returns whether to go on."""
+        splitter, turn, has_handled = self._splitter, current_turn(), False
+        data = await self._receive(splitter.wanted_bytes, splitter.buffered_bytes)
+        for frame in splitter.feed(data):
+            if has_handled and turn.is_over():
+                self._flush()
+                await self._wait_for_turn(splitter.buffered_bytes)
+            await self._handle(c.read_command(frame))
+            if self._serving.cancel_called:
+                return False
+            has_handled = True
+        if has_handled:
+            self._flush()
+            self.input.keep_only(splitter.buffered_bytes)
+        return bool(data)
+
+    def _flush(self) -> None:
+        if self.dispatcher:
+            self.dispatcher.publishers.flush()
 
     async def _handle(self, command: c.Command) -> None:
         dispatcher = self.dispatcher
         if dispatcher and isinstance(command, Publish):
-            publishers = dispatcher.publishers
-            if publishers.is_draining or dispatcher.session.window.obstacle():
+            publishers, size_bytes = dispatcher.publishers, command.weight_bytes
+            if publishers.is_draining or dispatcher.session.window.obstacle(size_bytes):
                 publishers.flush()
-                await self._wait_to_publish(dispatcher.session)
+                held_bytes = self._splitter.buffered_bytes
+                await self._wait_to_publish(dispatcher.session, size_bytes, held_bytes)
                 await publishers.wait_until_drained()
             publishers.take(command)
         elif dispatcher and isinstance(command, c.Credit):
@@ -84,6 +104,7 @@ class StreamConnection(ClientConnection):
             self._end_with(wire.response(CommandKey.CLOSE, command.correlation, ResponseCode.OK))
         elif not isinstance(command, c.Heartbeat):
             self._is_reading_paused = True
+            self.input.hold(self._splitter.buffered_bytes)
             try:
                 await (self._carry_out(dispatcher, command) if dispatcher else self._open(command))
             except BrokerError as error:

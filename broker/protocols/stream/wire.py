@@ -115,27 +115,29 @@ class FrameSplitter:
     def __init__(self, frame_max: int) -> None:
         self.frame_max = frame_max
         self.buffered_bytes = 0
-        self._pieces: list[bytes] = []
-        self._wanted_bytes = 0
+        self.wanted_bytes = 0  # The size of the incomplete frame, once that is known.
+        self._partial = bytearray()
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Frames without their size. Exhaust this before feeding more."""
-        self._pieces.append(data)
         self.buffered_bytes += len(data)
-        if self.buffered_bytes < self._wanted_bytes:
+        if self.buffered_bytes < self.wanted_bytes:
+            self._partial += data
             return
-        data, at, self._wanted_bytes = b"".join(self._pieces), 0, 0
+        if self._partial:
+            data = b"".join((self._partial, data))
+        at = self.wanted_bytes = 0
         while at + 4 <= len(data):
             (size,) = _read_size(data, at)
             if size > self.frame_max:
                 detail = f"a frame of {size} bytes is over the limit of {self.frame_max}"
                 raise FrameError(ResponseCode.FRAME_TOO_LARGE, detail)
             if at + 4 + size > len(data):
-                self._wanted_bytes = 4 + size
+                self.wanted_bytes = 4 + size
                 break
             yield data[at + 4 : (at := at + 4 + size)]
         self.buffered_bytes = len(data) - at
-        self._pieces = [data[at:]] if self.buffered_bytes else []
+        self._partial = bytearray(memoryview(data)[at:])
 
 
 class FieldReader:

@@ -1,0 +1,184 @@
+"""The node's one memory budget. What a client makes a node hold is charged here beforehand.
+
+The budget is divided into shares by purpose, so that clients which fill one share cannot stop the
+work that would free another.
+"""
+
+from collections.abc import Callable
+
+import trio
+
+from broker.model.errors import MemoryLimitError
+from raft.scheduler import Job
+
+SMALLEST_BUDGET_BYTES = 128 << 20  # A lower limit moves only the alarm.
+MAX_UNCONFIRMED_BYTES = 256 << 20
+# Each connection may hold this much input, output and unconfirmed data even when a share is full.
+# So a client with small messages is not held up by those with large ones.
+ALLOWANCE_BYTES = 8 << 10
+CONNECTION_COST_BYTES = 64 << 10  # Its objects and its allowances.
+LARGE_INPUT_BYTES = (1 << 20) + (256 << 10)  # Above the largest frame of any protocol.
+NEARLY_FULL = 0.8  # Of the machine or cgroup.
+
+# While others wait for its memory, a client that moves less than this in that time has stalled.
+STALL_BYTES = 100 << 10
+STALL_S = 10
+
+
+class Reservation:
+    """Holds one owner's bytes of a share. The owner must release it in the end."""
+
+    def __init__(self, share: "MemoryShare", on_stalled: Job | None = None) -> None:
+        self.share, self.size_bytes = share, 0
+        # `on_stalled` must free the memory. It is called only while `awaits_client` is set, and
+        # the owner adds what its client sends or takes to `moved_bytes`.
+        self.on_stalled, self.awaits_client, self.moved_bytes = on_stalled, False, 0
+
+    def try_resize(self, size_bytes: int, on_granted: Job | None = None) -> bool:
+        """Returns whether it has that size now. If not, `on_granted` is called once it has."""
+        return self.share.request(self, size_bytes, on_granted)
+
+    async def resize(self, size_bytes: int) -> None:
+        """Wait until it has that size. If cancelled, it keeps its place until it is released."""
+        granted = trio.Event()
+        if not self.try_resize(size_bytes, granted.set):
+            await granted.wait()
+
+    def force(self, size_bytes: int) -> None:
+        """Take that size at once, for memory that is allocated already or that is being freed."""
+        self.share.assign(self, size_bytes)
+
+    def release(self) -> None:
+        self.share.assign(self, 0)
+
+
+class MemoryShare:
+    """Grants one purpose's memory in the order of the requests.
+
+    The oldest holder may grow beyond the limit. Otherwise holders that each need more before they
+    can finish would wait for each other for ever.
+    """
+
+    def __init__(self, name: str, limit_bytes: int) -> None:
+        self.name, self.limit_bytes, self.used_bytes = name, limit_bytes, 0
+        self._holders: dict[Reservation, None] = {}
+        self._waiting: dict[Reservation, tuple[int, Job]] = {}
+        self._watched: dict[Reservation, int] = {}  # What each had moved at `_watched_at`.
+        self._watched_at: float | None = None
+
+    def has_room_for(self, size_bytes: int) -> bool:
+        return self.used_bytes + size_bytes <= self.limit_bytes and not self._waiting
+
+    async def wait_in_line(self, size_bytes: int) -> None:
+        """Wait until there is room for that much, behind earlier requests, and keep nothing."""
+        place = Reservation(self)
+        try:
+            await place.resize(size_bytes)
+        finally:
+            place.release()
+
+    def exhausted(self) -> str:
+        """Names this limit to a client."""
+        return (
+            f"the '{self.name}' share of this node's --memory-limit-bytes "
+            f"is {self.limit_bytes} bytes"
+        )
+
+    def request(self, reservation: Reservation, size_bytes: int, on_granted: Job | None) -> bool:
+        growth_bytes = size_bytes - reservation.size_bytes
+        if growth_bytes <= 0 or self.has_room_for(growth_bytes) or self._is_first(reservation):
+            self.assign(reservation, size_bytes)
+            return True
+        if on_granted:
+            self._waiting[reservation] = size_bytes, on_granted
+        return False
+
+    def assign(self, reservation: Reservation, size_bytes: int) -> None:
+        """Also withdraws the reservation's waiting request."""
+        self._set(reservation, size_bytes)
+        while self._waiting and (granted := self._next_to_grant()):
+            size_bytes, on_granted = self._waiting[granted]
+            self._set(granted, size_bytes)
+            on_granted()
+
+    def _set(self, reservation: Reservation, size_bytes: int) -> None:
+        self._waiting.pop(reservation, None)
+        self.used_bytes += size_bytes - reservation.size_bytes
+        reservation.size_bytes = size_bytes
+        if size_bytes:
+            self._holders[reservation] = None
+        else:
+            self._holders.pop(reservation, None)
+
+    def _is_first(self, reservation: Reservation) -> bool:
+        return next(iter(self._holders or self._waiting), reservation) is reservation
+
+    def _next_to_grant(self) -> Reservation | None:
+        oldest = next(iter(self._holders or self._waiting))
+        if oldest in self._waiting:
+            return oldest
+        first, (size_bytes, _) = next(iter(self._waiting.items()))
+        fits = self.used_bytes + size_bytes - first.size_bytes <= self.limit_bytes
+        return first if fits else None
+
+    def end_stalls(self) -> None:
+        """Take memory back from stalled clients, but only while others wait for it."""
+        now = trio.current_time()
+        if not self._waiting:
+            self._watched, self._watched_at = {}, None
+        elif self._watched_at is None or now - self._watched_at >= STALL_S:
+            stalled = [
+                each.on_stalled
+                for each, moved_bytes in self._watched.items()
+                if each.on_stalled and each.awaits_client and each.size_bytes
+                if each.moved_bytes - moved_bytes < STALL_BYTES
+            ]
+            self._watched = {each: each.moved_bytes for each in self._holders if each.awaits_client}
+            self._watched_at = now
+            for on_stalled in stalled:
+                on_stalled()
+
+
+class MemoryBudget:
+    """Divides `--memory-limit-bytes` into shares, and says when the node has too little left."""
+
+    def __init__(
+        self, limit_bytes: int, machine_bytes: int, measure_used_bytes: Callable[[], int]
+    ) -> None:
+        self.limit_bytes, self.measure_used_bytes = limit_bytes, measure_used_bytes
+        self._budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
+        # A message exists several times over while it is encoded, replicated and delivered.
+        self.largest_message_bytes = budget_bytes // 8
+        self.most_connections = budget_bytes // CONNECTION_COST_BYTES
+        self.unsynced_bytes = budget_bytes // 8
+        self.small_input = MemoryShare("small_input", budget_bytes // 16)
+        self.large_input = MemoryShare("large_input", budget_bytes // 8)
+        self.transactions = MemoryShare("transactions", budget_bytes // 6)
+        self.output = MemoryShare("output", budget_bytes // 8)
+        self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(nodes=1))
+        self._held_for_clients = self.small_input, self.large_input, self.transactions, self.output
+        self.shares = *self._held_for_clients, self.unconfirmed
+        self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
+        self.is_low = self.is_nearly_full = False
+
+    def _unconfirmed_bytes(self, nodes: int) -> int:
+        """What one node may have unconfirmed. A leader holds that of all nodes together."""
+        return min(MAX_UNCONFIRMED_BYTES, self._budget_bytes // 4 // nodes)
+
+    def check(self, nodes: int) -> None:
+        self.unconfirmed.limit_bytes = self._unconfirmed_bytes(nodes)
+        used_bytes = self.measure_used_bytes()
+        self.is_nearly_full = used_bytes > self._nearly_full_bytes
+        # What waits for a client must not raise the alarm, which would stop reading from it.
+        awaited_bytes = sum(share.used_bytes for share in self._held_for_clients)
+        self.is_low = self.is_nearly_full or used_bytes - awaited_bytes > self.limit_bytes
+        for share in self._held_for_clients:
+            share.end_stalls()
+
+    def require_room(self, things: str) -> None:
+        """Call this before creating what a client may keep for as long as it likes."""
+        if self.is_nearly_full:
+            raise MemoryLimitError(
+                f"this node takes no more {things} while it uses over {self._nearly_full_bytes} "
+                "bytes of memory, which is nearly all that it has"
+            )

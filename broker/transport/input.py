@@ -1,0 +1,111 @@
+"""What is read from one client's socket."""
+
+from collections.abc import Callable
+from functools import partial
+
+from broker.core.memory import (
+    ALLOWANCE_BYTES,
+    LARGE_INPUT_BYTES,
+    STALL_S,
+    MemoryBudget,
+    MemoryShare,
+    Reservation,
+)
+from broker.model.errors import BrokerError, MemoryLimitError
+from broker.transport.client_info import ClientInfo
+from raft.turns import current_turn
+
+READ_BYTES = 256 << 10
+SMALL_READ_BYTES = 4 << 10  # When memory or the turn's time is short.
+
+
+class SocketInput:
+    """Reads from a client only as far as the memory budget and the event loop have room."""
+
+    def __init__(self, client: ClientInfo, memory: MemoryBudget) -> None:
+        self.on_stalled: Callable[[BrokerError], None] = lambda error: None
+        self.may_stall = True
+        self._client, self._socket, self._turn = client, client.socket, current_turn()
+        self._small, self._large = (
+            Reservation(share, partial(self._report_stall, share))
+            for share in (memory.small_input, memory.large_input)
+        )
+        self._is_bulk_sender = False
+
+    def try_admit(self, needed_bytes: int) -> bool:
+        """Reserve what the client's unfinished input will take once all of it has arrived."""
+        if needed_bytes <= ALLOWANCE_BYTES:
+            self.release()
+            return True
+        wanted, other = self._reservations_for(needed_bytes)
+        if is_admitted := wanted.try_resize(needed_bytes):
+            other.release()
+        return is_admitted
+
+    async def admit(self, needed_bytes: int) -> None:
+        """As `try_admit`, but it waits."""
+        wanted, other = self._reservations_for(needed_bytes)
+        await wanted.resize(needed_bytes)
+        other.release()
+
+    def _reservations_for(self, size_bytes: int) -> tuple[Reservation, Reservation]:
+        is_large = size_bytes > LARGE_INPUT_BYTES or self._large.size_bytes > 0
+        return (self._large, self._small) if is_large else (self._small, self._large)
+
+    def hold(self, size_bytes: int) -> None:
+        """Charge input that has been read and must wait, unless that much is reserved."""
+        if size_bytes > max(ALLOWANCE_BYTES, self._small.size_bytes + self._large.size_bytes):
+            self._small.force(size_bytes - self._large.size_bytes)
+
+    def keep_only(self, held_bytes: int) -> None:
+        """Give back what is reserved beyond this, so that others get their turn."""
+        if held_bytes <= ALLOWANCE_BYTES:
+            self.release()
+        elif held_bytes <= LARGE_INPUT_BYTES:
+            self._large.release()
+            self._small.force(held_bytes)
+        elif held_bytes < self._large.size_bytes:
+            self._large.force(held_bytes)
+
+    def release(self) -> None:
+        if self._small.size_bytes or self._large.size_bytes:
+            self.close()
+
+    def close(self) -> None:
+        """Release all, and stop waiting for more."""
+        self._small.release()
+        self._large.release()
+
+    @property
+    def has_large_message(self) -> bool:
+        return self._large.size_bytes > 0
+
+    async def receive(self) -> bytes:
+        """Returns no bytes once the client has gone."""
+        small, large, turn = self._small, self._large, self._turn
+        data = None
+        while data is None:
+            small.awaits_client = large.awaits_client = True
+            await self._socket.wait_readable()
+            small.awaits_client = large.awaits_client = False
+            is_late = turn.is_over()
+            if is_late and self._is_bulk_sender:
+                await turn.wait()
+                is_late = False
+            data = self._socket.try_receive(SMALL_READ_BYTES if is_late else self._read_bytes())
+        size_bytes = len(data)
+        self._is_bulk_sender = size_bytes >= SMALL_READ_BYTES
+        self._client.received_bytes += size_bytes
+        small.moved_bytes = large.moved_bytes = self._client.received_bytes
+        return data
+
+    def _read_bytes(self) -> int:
+        if self._large.size_bytes or self._small.share.has_room_for(READ_BYTES):
+            return READ_BYTES
+        return min(READ_BYTES, max(SMALL_READ_BYTES, self._small.size_bytes))
+
+    def _report_stall(self, share: MemoryShare) -> None:
+        if not self.may_stall:
+            return
+        cause = f"a half-sent message has stalled for {STALL_S} s while other clients wait"
+        self.on_stalled(MemoryLimitError(f"{cause}, and {share.exhausted()}"))
