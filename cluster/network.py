@@ -3,7 +3,7 @@
 import errno
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -11,6 +11,7 @@ import trio
 
 MAX_RECEIVE_BYTES = 1 << 20
 _COALESCE_BYTES = 64 << 10
+_MAX_UNSENT_LIMIT_BYTES = 1 << 30  # The option is a C int.
 _LISTEN_BACKLOG = 4096
 _ACCEPT_RETRY_S = 0.1
 _WILDCARD_HOSTS = ("", "0.0.0.0", "::")
@@ -65,6 +66,9 @@ class Socket(Protocol):
     async def wait_writable(self) -> None:
         """Wait until `try_send` would take something, or raise."""
 
+    def limit_unsent(self, size_bytes: int) -> None:
+        """Let the kernel queue only about this much beyond what is on its way."""
+
     def close(self) -> None:
         """Hang up and wake whoever waits. May be called again."""
 
@@ -103,6 +107,8 @@ class SocketWriter:
         self.is_broken = False
         # Called from `run`, never from `send`, each time that a backlog has emptied.
         self.on_drained: Callable[[], object] | None = None
+        # Called from `run` whenever a backlog may have shrunk, and when it ends.
+        self.on_progress: Callable[[], object] = lambda: None
         self._socket = socket
         self._backlog: deque[bytes | memoryview] = deque()
         self._writer = trio.lowlevel.ParkingLot()
@@ -120,6 +126,14 @@ class SocketWriter:
                 self.backlog_bytes = len(data) - sent_bytes
                 self._writer.unpark()
 
+    def send_each(self, parts: Iterable[bytes | memoryview]) -> None:
+        """As `send`, but it leaves the parts to `run`, and so need not join them."""
+        if not self.is_broken:
+            for part in parts:
+                self._backlog.append(part)
+                self.backlog_bytes += len(part)
+            self._writer.unpark()
+
     async def run(self) -> None:
         """Write backlogs until a write fails. Any exit drops the rest, so close the socket then."""
         try:
@@ -127,10 +141,12 @@ class SocketWriter:
                 if self._backlog:
                     await self._socket.wait_writable()
                     self._flush()
+                    self.on_progress()
                 else:
                     await self._writer.park()
         finally:
             self._break()
+            self.on_progress()
 
     async def drain(self) -> None:
         """Wait until the backlog is empty or the socket broken. Yields only if it must wait."""
@@ -276,6 +292,11 @@ class _LocalSocket:
             return
         with suppress(trio.ClosedResourceError):
             await trio.lowlevel.wait_writable(self._raw)
+
+    def limit_unsent(self, size_bytes: int) -> None:
+        with suppress(OSError):
+            size_bytes = min(size_bytes, _MAX_UNSENT_LIMIT_BYTES)
+            self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
 
     def close(self) -> None:
         _close(self._raw)

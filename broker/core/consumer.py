@@ -33,6 +33,13 @@ class DeliverySink(Protocol):
     @property
     def unsent_bytes(self) -> int: ...
 
+    @property
+    def room_bytes(self) -> int:
+        """How much `has_room_for` would allow now."""
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
+
     def is_congested(self, on_drained: Job) -> bool:
         """Whether the client should get no more for now. If so, `on_drained` is called later."""
 
@@ -101,6 +108,13 @@ class Consumer:
     @property
     def is_congested(self) -> bool:
         return self._tracker.sink.is_congested(self._tracker.replenish)
+
+    @property
+    def room_bytes(self) -> int:
+        return self._tracker.sink.room_bytes
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        return self._tracker.sink.has_room_for(size_bytes, on_room)
 
     @property
     def shares_prefetch(self) -> bool:

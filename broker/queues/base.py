@@ -85,6 +85,13 @@ class ConsumerOutput(Protocol):
     def is_congested(self) -> bool: ...
 
     @property
+    def room_bytes(self) -> int:
+        """How much `has_room_for` would allow now."""
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        """Whether that much may be read and delivered now. If not, `on_room` must ask again."""
+
+    @property
     def shares_prefetch(self) -> bool: ...
 
     def reserve(self, count: int) -> int:

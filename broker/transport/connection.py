@@ -21,7 +21,7 @@ from raft.turns import current_turn
 
 HANDSHAKE_TIMEOUT_S = 10
 GOODBYE_TIMEOUT_S = 3
-MAX_UNSENT_BYTES = 64 << 20  # A client that reads nothing is then no longer read from.
+UNREAD_REPLIES_CHECK_S = 1  # Others may free the memory that they lack.
 SILENT_PERIODS = 4  # Of half a heartbeat each.
 
 
@@ -39,7 +39,7 @@ class ClientConnection(ABC):
         log: FilteringBoundLogger,
     ) -> None:
         self.client, self.input, self.output, self.name = client, socket_input, output, client.name
-        socket_input.on_stalled = self.close_with
+        socket_input.on_stalled = output.on_stalled = self.close_with
         self.session: Session | None = None  # Set by the subclass, after its handshake.
         self.is_blocked = False
         self._socket, self._log = client.socket, log.bind(connection=self.name)
@@ -83,6 +83,7 @@ class ClientConnection(ABC):
             self._log.exception("connection failed")
         finally:
             self._socket.close()
+            self.output.close()
         await self._close_session()
 
     async def _write(self) -> None:
@@ -136,9 +137,10 @@ class ClientConnection(ABC):
 
         The front end has `held_bytes` of unfinished input, which will grow to `needed_bytes`.
         """
-        writer, self._is_reading_paused = self.output.writer, False
-        if writer.backlog_bytes > MAX_UNSENT_BYTES:
-            await writer.drain()
+        self._is_reading_paused = False
+        while self.output.has_too_many_replies:
+            with trio.move_on_after(UNREAD_REPLIES_CHECK_S):
+                await self.output.writer.drain()
         if not self.input.try_admit(needed_bytes):
             self.input.hold(held_bytes)
             await self._wait_for_memory(needed_bytes)
@@ -183,7 +185,7 @@ class ClientConnection(ABC):
             if not output.has_sent:
                 output.write(self.heartbeat_frame)
                 output.flush()
-            is_taking = MAX_UNSENT_BYTES < unsent_bytes != output.writer.backlog_bytes
+            is_taking = output.has_too_many_replies and unsent_bytes != output.writer.backlog_bytes
             is_alive = self._has_heard or self._is_reading_paused or is_taking
             silent_periods = 0 if is_alive else silent_periods + 1
             output.has_sent = self._has_heard = False

@@ -1,43 +1,172 @@
 """What is written to one client's socket."""
 
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from broker.core.memory import ALLOWANCE_BYTES, STALL_S, MemoryShare, Reservation
+from broker.model.errors import BrokerError, MemoryLimitError
 from cluster.network import Socket, SocketWriter
 from raft.scheduler import BatchScheduler, Job
 
-CONGESTED_BYTES = 1 << 20  # With this much unsent, consumers get no more credit.
+CONGESTED_BYTES = 1 << 20  # With this much unsent, a client gets no more deliveries.
+MAX_REPLY_BYTES = 64 << 20  # Or a quarter of the share. Its requests are then no longer read.
+KERNEL_FRACTION = 128  # Of the share. A cgroup also counts what the kernel has yet to send.
 
 
 class SocketOutput:
-    """Gathers a connection's frames into few system calls, and tells when the client lags."""
+    """Gathers a connection's frames into few system calls, and charges them to the memory budget.
 
-    def __init__(self, socket: Socket, scheduler: BatchScheduler) -> None:
+    A write always succeeds, so whoever has much to send must ask `has_room_for` first.
+    """
+
+    def __init__(self, socket: Socket, scheduler: BatchScheduler, share: MemoryShare) -> None:
         self.writer, self.scheduler = SocketWriter(socket), scheduler
+        self.on_stalled: Callable[[BrokerError], None] = lambda error: None
         self.sent_bytes = 0
         self.has_sent = False  # Since the heartbeat task last looked.
-        self.writer.on_drained = self._on_drained
+        self.writer.on_progress = self._on_progress
+        socket.limit_unsent(share.limit_bytes // KERNEL_FRACTION)
         self._frames: list[bytes | memoryview] = []
-        self._waiting_for_drain: dict[Job, None] = {}
+        self._gathered_bytes = 0
+        # A buffer lives as long as any slice of it, so this falls only when the backlog is empty.
+        self._backlog_bytes = 0
+        self._reply_bytes = 0  # The part of it that was written in spite of congestion.
+        self._share, self._unsent = share, Reservation(share, self._report_stall)
+        self._waiting: OrderedDict[Job, int] = OrderedDict()  # With the room that each needs.
+        self._room = Reservation(share)  # For the first that waits, and then for `_woken`.
+        self._woken: Job | None = None
+
+    # Asking for room
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._gathered_bytes + self._backlog_bytes
+
+    @property
+    def room_bytes(self) -> int:
+        """How much `has_room_for` would allow now, for a caller that can cut its work to size."""
+        share = self._share
+        if self._is_congested or not share.has_room_for(ALLOWANCE_BYTES):
+            return max(0, ALLOWANCE_BYTES - self.unsent_bytes)
+        return share.limit_bytes - share.used_bytes
+
+    @property
+    def _is_congested(self) -> bool:
+        """When memory is short, a client must take all that it was sent before it gets more."""
+        if self._backlog_bytes and 2 * self._share.used_bytes > self._share.limit_bytes:
+            return True
+        return self._gathered_bytes + self._backlog_bytes > CONGESTED_BYTES
 
     def is_congested(self, on_drained: Job) -> bool:
         """If so, `on_drained` is called once the client has caught up."""
-        if self.writer.backlog_bytes <= CONGESTED_BYTES:
+        if not self._is_congested:
             return False
-        self._waiting_for_drain[on_drained] = None
+        self._waiting.setdefault(on_drained, 0)
         return True
 
-    def _on_drained(self) -> None:
-        waiting, self._waiting_for_drain = self._waiting_for_drain, {}
-        for callback in waiting:
-            callback()
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        """Whether about that much may be read, encoded and written now, without an await between.
+
+        If not, `on_room` is called once it may. It must then ask again, at once or from a job that
+        it schedules with `soon`, and pass an equal `on_room`.
+        """
+        if self.unsent_bytes + size_bytes <= ALLOWANCE_BYTES:
+            return True
+        if not self._is_congested:
+            if on_room == self._woken and size_bytes <= self._room.size_bytes:
+                self._woken = None
+                return True
+            if self._share.has_room_for(size_bytes):
+                return True
+            self._wake_soon()
+        self._waiting[on_room] = size_bytes
+        return False
+
+    def _wake_soon(self) -> None:
+        self.scheduler.next(self._wake)
+
+    def _wake(self) -> None:
+        """Call those that wait, in order, for as long as there is room."""
+        self._woken = None
+        while self._waiting and not self._is_congested:
+            on_room, size_bytes = next(iter(self._waiting.items()))
+            is_free = not size_bytes or self.unsent_bytes + size_bytes <= ALLOWANCE_BYTES
+            if not (is_free or self._room.try_resize(size_bytes, self._wake_soon)):
+                return
+            del self._waiting[on_room]
+            self._woken = None if is_free else on_room
+            on_room()
+            if self._woken or self.scheduler.turn.is_over():
+                self._wake_soon()  # It keeps its room until the jobs that it scheduled have run.
+                return
+            self._room.release()
+        self._room.release()
+
+    # Writing
 
     def write(self, frames: bytes | memoryview) -> None:
         """Everything written in one turn of the scheduler leaves in one system call."""
         if not self._frames:
             self.scheduler.last(self.flush)
+        if self._backlog_bytes and self._is_congested:
+            self._reply_bytes += len(frames)
         self._frames.append(frames)
+        self._gathered_bytes += len(frames)
+        if self._gathered_bytes > ALLOWANCE_BYTES:
+            self._charge()
+
+    def write_uncopied(self, parts: Sequence[bytes | memoryview]) -> None:
+        """For the frames of a large message, which are slices of its body."""
+        size_bytes = sum(map(len, parts))
+        if self._backlog_bytes and self._is_congested:
+            self._reply_bytes += size_bytes
+        self.flush()
+        self.writer.send_each(parts)
+        self._on_sent(size_bytes)
 
     def flush(self) -> None:
         if self._frames:
-            frames, self._frames = self._frames, []
+            frames, self._frames, self._gathered_bytes = self._frames, [], 0
             self.writer.send(data := b"".join(frames))
-            self.sent_bytes += len(data)
-            self.has_sent = True
+            self._on_sent(len(data))
+
+    def _on_sent(self, size_bytes: int) -> None:
+        self.sent_bytes += size_bytes
+        self.has_sent = True
+        if self.writer.backlog_bytes:
+            self._backlog_bytes += size_bytes
+        if self._backlog_bytes or self._unsent.size_bytes or self._waiting:
+            self._on_progress()
+
+    def _on_progress(self) -> None:
+        backlog_bytes = self.writer.backlog_bytes
+        self._unsent.awaits_client = backlog_bytes > 0
+        self._unsent.moved_bytes = self.sent_bytes - backlog_bytes
+        if not backlog_bytes:
+            self._backlog_bytes = self._reply_bytes = 0
+        self._charge()
+        if self._waiting:
+            self._wake_soon()
+
+    def _charge(self) -> None:
+        unsent_bytes = self.unsent_bytes
+        self._unsent.force(unsent_bytes if unsent_bytes > ALLOWANCE_BYTES else 0)
+
+    # Clients that do not read
+
+    @property
+    def has_too_many_replies(self) -> bool:
+        """Whether to read no more requests, because the client has not taken the answers."""
+        if self._reply_bytes <= ALLOWANCE_BYTES:
+            return False
+        most_bytes = min(MAX_REPLY_BYTES, self._share.limit_bytes // 4)
+        return self._reply_bytes > most_bytes or not self._share.has_room_for(0)
+
+    def _report_stall(self) -> None:
+        cause = f"this client has stopped reading for {STALL_S} s while other clients wait"
+        self.on_stalled(MemoryLimitError(f"{cause}, and {self._share.exhausted()}"))
+
+    def close(self) -> None:
+        """Stop waiting for room. The writer's end gives back the memory of the backlog."""
+        self._waiting.clear()
+        self._room.release()

@@ -45,7 +45,7 @@ class ClientServer:
                 if self._admission.refusal or not self._sockets.take():
                     socket.close()
                     continue
-                output = SocketOutput(socket, self._scheduler)
+                output = SocketOutput(socket, self._scheduler, self._memory.output)
                 client = ClientInfo(socket, self._clock())
                 connection = front_end(client, SocketInput(client, self._memory), output)
                 self._clients.add(connection)

@@ -146,6 +146,9 @@ class TlsSocket:
     async def wait_writable(self) -> None:
         await self._socket.wait_writable()
 
+    def limit_unsent(self, size_bytes: int) -> None:
+        self._socket.limit_unsent(size_bytes)
+
     def close(self) -> None:
         self._has_ended = True
         with suppress(OSError):  # It would go on to wait for the client's own close_notify.

@@ -300,6 +300,9 @@ class _Socket:
             self.transmit(rest)
         return len(taken)
 
+    def limit_unsent(self, size_bytes: int) -> None:
+        """The network's `buffer_bytes` is the limit."""
+
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
         while self._window_bytes < self._writable_bytes and not self._is_broken:

@@ -27,7 +27,14 @@ class ChannelOutput:
 
     @property
     def unsent_bytes(self) -> int:
-        return self._output.writer.backlog_bytes
+        return self._output.unsent_bytes
+
+    @property
+    def room_bytes(self) -> int:
+        return self._output.room_bytes
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        return self._output.has_room_for(size_bytes, on_room)
 
     def is_congested(self, on_drained: Job) -> bool:
         return self._output.is_congested(on_drained)
