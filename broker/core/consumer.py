@@ -120,6 +120,10 @@ class Consumer:
     def shares_prefetch(self) -> bool:
         return self._tracker.shared_prefetch > 0
 
+    @property
+    def channel(self) -> "DeliveryTracker":
+        return self._tracker
+
     def guarded(self, job: Job) -> Job:
         return self._tracker.guard(job)
 

@@ -1,7 +1,7 @@
 """The interface that every queue type offers to the core, and the publish path that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import inf
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -93,6 +93,10 @@ class ConsumerOutput(Protocol):
 
     @property
     def shares_prefetch(self) -> bool: ...
+
+    @property
+    def channel(self) -> Hashable:
+        """Identifies the consumers that would share one prefetch."""
 
     def reserve(self, count: int) -> int:
         """Take up to `count` of the prefetch that the channel's consumers share."""

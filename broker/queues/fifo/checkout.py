@@ -3,7 +3,7 @@
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog, RunSource
 from broker.queues.fifo.holders import Holder, Holders
-from broker.queues.fifo.state import QueueState
+from broker.queues.fifo.state import RUNS_PER_ENTRY, QueueState
 from raft.machine import ApplyContext
 
 DEAD_LETTER_BATCH = 500
@@ -16,48 +16,92 @@ class Checkout:
 
     def __init__(self, state: QueueState, holders: Holders) -> None:
         self._state, self._holders = state, holders
+        self._ready_before = state.ready.count  # When the entry began.
+        self._runs = 0  # How many it has delivered in this entry.
 
     def may_receive(self, holder: Holder) -> bool:
         is_shared = not self._state.rules.single_active_consumer
         return is_shared or holder is self._holders.choose_active_consumer()
 
-    def _eligible_consumers(self) -> list[Holder]:
+    def _next_consumers(self, count: int) -> list[Holder]:
         if not self._state.rules.single_active_consumer:
-            return self._holders.highest_priority_consumers()
+            return self._holders.round_robin.highest(count)
         active = self._holders.choose_active_consumer()
         return [active] if active and active.has_credit else []
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a consumer has credit for a message that is ready."""
+        if not (self._holders.round_robin.priorities and self._state.ready.count):
+            return False
+        if not self._state.rules.single_active_consumer:
+            return True
+        active = self._holders.rightful_active_consumer()
+        return active is not None and active.has_credit
+
+    def is_exhausted(self, context: ApplyContext) -> bool:
+        """Whether further deliveries must wait for the next entry."""
+        return self._runs >= RUNS_PER_ENTRY and context.version >= op.BOUNDED_CHECKOUT_VERSION
+
+    def allow(self, count: int) -> None:
+        """Let this entry deliver that many more runs."""
+        self._runs -= count
 
     def dispatch(self, context: ApplyContext) -> None:
         state = self._state
         while state.next_live(context.time_ms):
-            consumers = self._eligible_consumers()
+            consumers = self._next_consumers(state.ready.count)
             if not consumers:
-                self._tell_watchers(context)
+                if self._holders.watchers.by_node and context.version < op.BOUNDED_CHECKOUT_VERSION:
+                    self._tell_watchers(context, None)
                 return
-            ready_count = state.ready.count
-            share = -(-ready_count // len(consumers))
-            for holder in consumers[:ready_count]:
+            share = -(-state.ready.count // len(consumers))
+            for holder in consumers:
+                if self.is_exhausted(context):
+                    return
                 self.deliver(context, holder, share)
                 if not state.ready.count:
                     return
 
-    def _tell_watchers(self, context: ApplyContext) -> None:
-        watching = self._holders.watching
-        for holder in [holder for holder in watching.values() if self.may_receive(holder)]:
-            del watching[holder.key]
-            context.tell(holder.node, op.Available(holder.number))
+    def finish_entry(self, context: ApplyContext) -> None:
+        """If messages are left, tell each node's watchers: one for each new message, or else one.
+
+        `idle_consumers.py` explains why that strands no message.
+        """
+        count, watchers = self._state.ready.count, self._holders.watchers
+        if count and watchers.by_node and context.version >= op.BOUNDED_CHECKOUT_VERSION:
+            self._tell_watchers(context, max(1, count - self._ready_before))
+        self._ready_before, self._runs = count, 0
+
+    def _tell_watchers(self, context: ApplyContext, most_per_node: int | None) -> None:
+        holders = self._holders
+        if self._state.rules.single_active_consumer:
+            active = holders.choose_active_consumer()
+            keys = [active.key] if active else []
+        else:
+            keys = holders.watchers.keys(most_per_node)
+        for node, number in filter(holders.watchers.remove, keys):
+            context.tell(node, op.Available(number))
 
     def deliver(self, context: ApplyContext, holder: Holder, share: int) -> None:
         state = self._state
-        while share > 0 and holder.has_credit and (source := state.next_live(context.time_ms)):
+        while share > 0 and holder.has_credit and not self.is_exhausted(context):
+            source = state.next_live(context.time_ms)
+            if source is None:
+                if state.ready.count:  # Expiring messages has used up this entry's work.
+                    self._runs += RUNS_PER_ENTRY
+                break
             count = min(share, holder.credit)
             delivery = self._check_out(state.ready, source, holder, count, holder.credit_bytes)
+            self._runs += 1
             share -= delivery.count
             holder.credit -= delivery.count
             holder.credit_bytes -= delivery.size_bytes
             context.tell(holder.node, delivery)
-        self._holders.remove_from_round_robin(holder)
-        self._holders.add_to_round_robin(holder)
+        if holder.has_credit:
+            self._holders.round_robin.move_to_end(holder)
+        else:
+            self._holders.round_robin.remove(holder)
 
     def get(self, context: ApplyContext, number: int) -> op.Delivery | None:
         if source := self._state.next_live(context.time_ms):
@@ -84,13 +128,16 @@ class Checkout:
         count = max(1, head.count_within(max_count, max_bytes, head.overhead_bytes))
         bytes_before = backlog.body_bytes
         run = backlog.take(source, count)
+        body_bytes = bytes_before - backlog.body_bytes
         holder.hold(run)
         if run.death is None:
+            self._holders.unacked_count += count
+            self._holders.unacked_bytes += body_bytes
             totals.delivered += count
             totals.redelivered += count if run.returns else 0
         else:
             self._state.count_forwarding(run, 1)
-        size_bytes = bytes_before - backlog.body_bytes + count * run.overhead_bytes
+        size_bytes = body_bytes + count * run.overhead_bytes
         history = run.returns, run.failures
         return op.Delivery(
             holder.number, run.first, count, size_bytes, *history, backlog.count, run.death

@@ -1,12 +1,18 @@
 """Tracks who holds which of a queue's messages, and which consumers receive the next ones."""
 
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from operator import attrgetter
 
 from msgspec import Struct
 
 from broker.queues.fifo.runs import MessageRun, entry_of
 
 Key = tuple[str, int]  # A node, and the number that it gave the holder.
+
+_first_id = attrgetter("first")
 
 
 class Holder(Struct, array_like=True):
@@ -24,7 +30,7 @@ class Holder(Struct, array_like=True):
     credit: int = 0
     credit_bytes: int = 0
     count: int = 0
-    held: dict[int, list[MessageRun]] = {}  # By entry.
+    held: dict[int, list[MessageRun]] = {}  # By entry, and then in order of id.
 
     @property
     def key(self) -> Key:
@@ -35,25 +41,30 @@ class Holder(Struct, array_like=True):
         return self.is_subscribed and self.credit > 0 and self.credit_bytes > 0
 
     def hold(self, run: MessageRun) -> None:
-        self.held.setdefault(entry_of(run.first), []).append(run)
+        insort(self.held.setdefault(entry_of(run.first), []), run, key=_first_id)
         self.count += run.count
 
     def remove_messages(self, first: int, count: int) -> MessageRun | None:
-        """Remove and return these messages, or return None unless all of them are held."""
+        """Remove and return these messages, or return None unless one run has them all."""
         runs = self.held.get(entry_of(first), [])
-        for position, run in enumerate(runs):
-            if run.first <= first and first + count <= run.first + run.count:
-                if first > run.first:
-                    runs.append(run.split_off(first - run.first))
-                taken = run.split_off(count) if count < run.count else runs.pop(position)
-                if not runs:
-                    del self.held[entry_of(first)]
-                self.count -= count
-                return taken
-        return None
+        position = bisect_right(runs, first, key=_first_id) - 1
+        if position < 0:
+            return None
+        run = runs[position]
+        following = run.first + run.count - first - count
+        if following < 0:
+            return None
+        if first > run.first:
+            runs.insert(position, run.split_off(first - run.first))
+            position += 1
+        taken = run.split_off(count) if following else runs.pop(position)
+        if not runs:
+            del self.held[entry_of(first)]
+        self.count -= count
+        return taken
 
     def runs(self) -> list[MessageRun]:
-        return sorted((run for runs in self.held.values() for run in runs), key=lambda r: r.first)
+        return [run for entry in sorted(self.held) for run in self.held[entry]]
 
 
 class HoldersState(Struct, array_like=True):
@@ -65,67 +76,143 @@ class HoldersState(Struct, array_like=True):
     active: Key | None = None
 
 
+class RankedConsumers:
+    """Keeps consumers by priority, and those of one priority in the order in which they came."""
+
+    def __init__(self, holders: Iterable[Holder]) -> None:
+        self._by_priority: dict[int, OrderedDict[Key, Holder]] = {}
+        self.priorities: list[int] = []  # Ascending.
+        for holder in holders:
+            self.add(holder)
+
+    def add(self, holder: Holder) -> None:
+        """Add it as the last of its priority, unless it has a place already."""
+        if holder.priority not in self._by_priority:
+            self._by_priority[holder.priority] = OrderedDict()
+            insort(self.priorities, holder.priority)
+        self._by_priority[holder.priority][holder.key] = holder
+
+    def remove(self, holder: Holder) -> None:
+        consumers = self._by_priority.get(holder.priority)
+        if consumers and consumers.pop(holder.key, None) and not consumers:
+            del self._by_priority[holder.priority]
+            del self.priorities[bisect_left(self.priorities, holder.priority)]
+
+    def move_to_end(self, holder: Holder) -> None:
+        self.add(holder)
+        self._by_priority[holder.priority].move_to_end(holder.key)
+
+    def highest(self, count: int) -> list[Holder]:
+        """Return the first `count` consumers of the highest priority."""
+        if not self.priorities:
+            return []
+        return [*islice(self._by_priority[self.priorities[-1]].values(), count)]
+
+    def keys(self) -> Iterator[Key]:
+        return chain.from_iterable(self._by_priority[each] for each in self.priorities)
+
+
+class Watchers:
+    """Keeps, for each node, the consumers that wait to be sent `Available`, the oldest first."""
+
+    def __init__(self, keys: Iterable[Key]) -> None:
+        self.by_node: dict[str, OrderedDict[int, None]] = {}  # None of these is empty.
+        for key in keys:
+            self.add(key)
+
+    def add(self, key: Key) -> None:
+        self.by_node.setdefault(key[0], OrderedDict())[key[1]] = None
+
+    def remove(self, key: Key) -> bool:
+        """Returns whether it was watching."""
+        node, number = key
+        if number not in self.by_node.get(node, ()):
+            return False
+        del self.by_node[node][number]
+        if not self.by_node[node]:
+            del self.by_node[node]
+        return True
+
+    def keys(self, most_per_node: int | None = None) -> list[Key]:
+        return [
+            (node, number)
+            for node, numbers in self.by_node.items()
+            for number in islice(numbers, most_per_node)
+        ]
+
+
 class Holders:
     """Keeps a queue's holders, and the round-robin order of the consumers that have credit."""
 
     def __init__(self, state: HoldersState) -> None:
         self.by_key = {holder.key: holder for holder in state.holders}
         self.subscribers = {k: holder for k, holder in self.by_key.items() if holder.is_subscribed}
-        # These are sent `Available` when a message is ready.
-        self.watching = {key: self.by_key[key] for key in state.watching}
+        self.ranking = RankedConsumers(self.subscribers.values())
+        self.round_robin = RankedConsumers(self.by_key[key] for key in state.round_robin)
+        self.watchers = Watchers(state.watching)
         self.active = state.active  # The single active consumer.
-        self._round_robins: dict[int, dict[Key, Holder]] = {}  # Those with credit, by priority.
-        for key in state.round_robin:
-            self.add_to_round_robin(self.by_key[key])
+        self.unacked_count = self.unacked_bytes = 0  # Without dead letters.
+        self._count_by_node = Counter(node for node, _ in self.by_key)
+        for runs in (runs for holder in state.holders for runs in holder.held.values()):
+            runs.sort(key=_first_id)  # The first release stored them in any order.
+            for run in runs:
+                self.count_unacked(run, 1)
 
     def state(self) -> HoldersState:
-        round_robin = [
-            key for priority in sorted(self._round_robins) for key in self._round_robins[priority]
-        ]
-        return HoldersState([*self.by_key.values()], round_robin, [*self.watching], self.active)
+        return HoldersState(
+            [*self.by_key.values()], [*self.round_robin.keys()], self.watchers.keys(), self.active
+        )
+
+    def count_unacked(self, run: MessageRun, step: int) -> None:
+        if run.death is None:
+            self.unacked_count += step * run.count
+            self.unacked_bytes += step * run.body_bytes
 
     def ensure(self, node: str, number: int) -> Holder:
-        return self.by_key.setdefault((node, number), Holder(node, number))
+        return self.by_key.get((node, number)) or self._add(Holder(node, number))
+
+    def _add(self, holder: Holder) -> Holder:
+        self.by_key[holder.key] = holder
+        self._count_by_node[holder.node] += 1
+        return holder
+
+    def remove(self, holder: Holder) -> None:
+        del self.by_key[holder.key]
+        self._count_by_node[holder.node] -= 1
+
+    def drop_if_unused(self, holder: Holder) -> None:
+        if not holder.is_subscribed and not holder.count:
+            self.remove(holder)
+
+    def nodes(self) -> list[str]:
+        return sorted(+self._count_by_node)
 
     def subscribe(self, holder: Holder) -> None:
-        self.by_key[holder.key] = self.subscribers[holder.key] = holder
+        self.subscribers[holder.key] = self._add(holder)
+        self.ranking.add(holder)
 
     def unsubscribe(self, holder: Holder) -> None:
         holder.is_subscribed = False
         self.subscribers.pop(holder.key, None)
-        self.watching.pop(holder.key, None)
-        self.remove_from_round_robin(holder)
+        self.ranking.remove(holder)
+        self.round_robin.remove(holder)
+        self.watchers.remove(holder.key)
 
-    def drop_if_unused(self, holder: Holder) -> None:
-        if not holder.is_subscribed and not holder.count:
-            del self.by_key[holder.key]
-
-    def add_to_round_robin(self, holder: Holder) -> None:
-        if holder.has_credit:
-            self._round_robins.setdefault(holder.priority, {}).setdefault(holder.key, holder)
-
-    def remove_from_round_robin(self, holder: Holder) -> None:
-        consumers = self._round_robins.get(holder.priority)
-        if consumers and consumers.pop(holder.key, None) and not consumers:
-            del self._round_robins[holder.priority]
-
-    def highest_priority_consumers(self) -> list[Holder]:
-        """Return the consumers that have credit and, among those, the highest priority."""
-        return [*self._round_robins[max(self._round_robins)].values()] if self._round_robins else []
-
-    def choose_active_consumer(self) -> Holder | None:
-        """Choose and return the single active consumer.
+    def rightful_active_consumer(self) -> Holder | None:
+        """Return who should be the single active consumer now. It changes nothing.
 
         Returns None while a consumer of higher priority waits for the active one to settle.
         """
-        best = max(self.subscribers.values(), key=lambda holder: holder.priority, default=None)
-        current = self.subscribers.get(self.active) if self.active else None
-        if current and best and current.priority >= best.priority:
-            return current
-        if current and current.count:
+        if not self.subscribers:
             return None
-        self.active = best.key if best else None
-        return best
+        current = self.subscribers.get(self.active) if self.active else None
+        if current and current.priority >= self.ranking.priorities[-1]:
+            return current
+        return None if current and current.count else self.ranking.highest(1)[0]
 
-    def nodes(self) -> Iterable[str]:
-        return dict.fromkeys(node for node, _ in self.by_key)
+    def choose_active_consumer(self) -> Holder | None:
+        """As `rightful_active_consumer`, and record the choice."""
+        chosen = self.rightful_active_consumer()
+        if chosen or not self.subscribers:
+            self.active = chosen.key if chosen else None
+        return chosen

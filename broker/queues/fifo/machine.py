@@ -61,18 +61,20 @@ class QueueMachine:
         if state.is_closed:
             return
         self._catch_up(context)
+        self._checkout.finish_entry(context)
         if state.rules.expires_ms is not None:
             expiry_ms = self._queue_expiry_ms()
             state.is_closed = expiry_ms is not None and context.time_ms >= expiry_ms
 
     def _catch_up(self, context: ApplyContext) -> None:
         """Release the messages that are due, deliver ready ones, and enforce the length limits."""
-        state = self.state
+        state, checkout = self.state, self._checkout
         if state.retries.count or state.delay_index.count:
             state.release_due(context.time_ms)
         if state.ready.count:
-            self._checkout.dispatch(context)
-        if state.ready.count:
+            checkout.dispatch(context)
+        # What a consumer is about to take does not count against the limits.
+        if state.ready.count and not (checkout.is_exhausted(context) and checkout.is_unfinished):
             state.drop_overflow()
 
     def _queue_expiry_ms(self) -> int | None:
@@ -83,6 +85,8 @@ class QueueMachine:
 
     def next_deadline_ms(self) -> int | None:
         """When the machine next needs an entry, even if no client sends one."""
+        if self._checkout.is_unfinished:
+            return 0
         deadlines_ms = self.state.deadlines_ms()
         if (expiry_ms := self._queue_expiry_ms()) is not None:
             deadlines_ms.append(expiry_ms)
@@ -125,6 +129,7 @@ class QueueMachine:
         self._checkout.dispatch(context)
         while run.count and (fitting := state.count_fitting(run, self.forwarding)):
             state.ready.push(run.split_off(fitting))
+            self._checkout.allow(fitting)
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
         state.totals.published += accepted
@@ -195,8 +200,8 @@ class QueueMachine:
     # Consumers
 
     def _subscribe(self, context: ApplyContext, subscribe: op.Subscribe) -> op.Denied | None:
-        other = next(iter(self.holders.subscribers.values()), None)
-        if other and (other.exclusive or subscribe.exclusive):
+        others = self.holders.ranking.highest(1)  # An exclusive consumer is the only one.
+        if others and (others[0].exclusive or subscribe.exclusive):
             return op.Denied("in exclusive use")
         self.holders.subscribe(
             Holder(context.node, subscribe.holder, True, subscribe.priority, subscribe.exclusive)
@@ -216,11 +221,13 @@ class QueueMachine:
             if self._checkout.may_receive(holder):
                 self._checkout.deliver(context, holder, credit.messages)
             holder.credit = 0
-            holders.remove_from_round_robin(holder)
-            holders.watching[holder.key] = holder
+            holders.round_robin.remove(holder)
+            holders.watchers.add(holder.key)
         else:
-            holders.watching.pop(holder.key, None)
-            holders.add_to_round_robin(holder)
+            if holders.watchers.by_node:
+                holders.watchers.remove(holder.key)
+            if holder.has_credit:
+                holders.round_robin.add(holder)
 
     def _settle(self, context: ApplyContext, settle: op.Settle) -> None:
         holder = self.holders.by_key.get((context.node, settle.holder))
@@ -231,6 +238,7 @@ class QueueMachine:
             run = holder.remove_messages(first, count)
             if run is None:
                 continue
+            self.holders.count_unacked(run, -1)
             if run.death is not None:
                 state.count_forwarding(run, -1)
             elif settle.outcome is Outcome.DONE:
@@ -258,8 +266,9 @@ class QueueMachine:
 
     def _remove_holder(self, context: ApplyContext, holder: Holder, has_failed: bool) -> None:
         self._unsubscribe(context, holder)
-        del self.holders.by_key[holder.key]
+        self.holders.remove(holder)
         for run in holder.runs():
+            self.holders.count_unacked(run, -1)
             self.state.take_back(run, has_failed, context.time_ms)
 
     def dependents(self) -> Iterable[str]:
@@ -309,7 +318,7 @@ class QueueMachine:
             state.rules, state.rules_index = configure.rules, configure.metadata_index
 
     def _drop_transient(self, context: ApplyContext, _: op.DropTransient) -> None:
-        for node in self.dependents():
+        for node in dict.fromkeys(node for node, _ in self.holders.by_key):
             self.abandon(context, node)
         self.state.ready.drop_transient()
         self.state.retries.drop_transient()
@@ -387,10 +396,7 @@ class QueueMachine:
             self.state.retries,
             self.state.retries.count + self.state.delay_index.count,
         )
-        held = [run for holder in self.holders.by_key.values() for run in holder.runs()]
-        unacked = [run for run in held if run.death is None]
-        unacked_count = sum(run.count for run in unacked)
-        unacked_bytes = sum(run.body_bytes for run in unacked)
+        unacked_count, unacked_bytes = self.holders.unacked_count, self.holders.unacked_bytes
         return {
             "messages": ready.count + unacked_count + delayed,
             "messages_ready": ready.count,

@@ -11,6 +11,8 @@ from raft.machine import MachineCodec
 # The machine versions that the cluster must have before the operations named are sent.
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
 FORWARDING_BACKLOGS_VERSION = 2  # `AddToForwardingBacklogs` and `MoveFromForwardingBacklog`.
+# From this version, one entry makes a limited number of deliveries and sends few `Available`.
+BOUNDED_CHECKOUT_VERSION = 2
 
 
 class DeadLetterReason(IntEnum):
@@ -125,7 +127,7 @@ class DropTransient(_Packed, tag=13):
 
 
 class Tick(_Packed, tag=14):
-    """Advances the machine's time, so that it handles expiry and delays."""
+    """Advances the machine's time, so that it handles expiry, delays and leftover work."""
 
 
 class EnqueueWithBcc(Enqueue, tag=15):

@@ -58,7 +58,9 @@ class MessageRun(Struct, array_like=True, gc=False):
 
     @property
     def body_bytes(self) -> int:
-        return sum(self.each_size())
+        if len(self.sizes) == _SIZE_BYTES:  # Far cheaper, and common under light load.
+            return int.from_bytes(self.sizes, "little")
+        return sum(_unpack_sizes(self.sizes))
 
     def each_size(self) -> tuple[int, ...]:
         return _unpack_sizes(self.sizes)

@@ -4,7 +4,7 @@ The machine spends only credit that is granted here. That one mechanism bounds p
 prefetch, consumers that do not acknowledge, and sockets that are slow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -16,6 +16,7 @@ from broker.model.message import Message, Outcome
 from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
 from broker.queues.base import ConsumerOptions, ConsumerOutput, QueueHandle, TransactionalHolder
 from broker.queues.fifo import operations as op
+from broker.queues.fifo.idle_consumers import IdleConsumers
 from raft.client import GONE, OnResult
 
 WINDOW_MESSAGES = 4000
@@ -45,6 +46,7 @@ class LocalHolders:
     def __init__(self, queue: QueueHandle) -> None:
         self.queue = queue
         self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
+        self.idle = IdleConsumers()
         self.numbers = count(1)
         self.revocations = 0  # How often the queue has requeued everything that this node held.
 
@@ -54,7 +56,7 @@ class LocalHolders:
                 subscription.on_delivery(notice)
         elif isinstance(notice, op.Available):
             if subscription := self.subscriptions.get(notice.holder):
-                subscription.on_available()
+                self.idle.offer(subscription)
         else:
             self.revocations += isinstance(notice, op.HoldersDropped)
             for subscription in list(self.subscriptions.values()):
@@ -199,12 +201,14 @@ class FifoSubscription:
 
     def end(self) -> None:
         self._holders.subscriptions.pop(self._holder.number, None)
+        self._holders.idle.remove(self)
         was_open, self._is_open = self._is_open, False
         if was_open and self._is_announced:
             self._output.on_queue_gone()
 
     async def cancel(self) -> None:
         self._is_open = False
+        self._holders.idle.remove(self)
         holder = self._holder
         try:
             await self._queue.call(op.Cancel(holder.number))
@@ -214,6 +218,7 @@ class FifoSubscription:
 
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_open = False
+        self._holders.idle.remove(self)
         self._holder.release(on_done)
 
     def on_delivery(self, delivery: op.Delivery) -> None:
@@ -229,9 +234,22 @@ class FifoSubscription:
         else:
             self.replenish()
 
-    def on_available(self) -> None:
-        self._holder.may_have_messages = True
+    def on_available(self) -> bool:
+        holder = self._holder
+        was_pending, holder.may_have_messages = holder.has_shared_credit_pending, True
         self.replenish()
+        return holder.has_shared_credit_pending and not was_pending
+
+    @property
+    def channel(self) -> Hashable:
+        return self._output.channel
+
+    @property
+    def waits_for_channel(self) -> bool:
+        holder, prefetch = self._holder, self._options.prefetch
+        if not self._is_open or holder.has_shared_credit_pending:
+            return False
+        return self._output.shares_prefetch and (not prefetch or holder.unsettled < prefetch)
 
     def replenish(self) -> None:
         holder, options = self._holder, self._options
@@ -265,4 +283,5 @@ class FifoSubscription:
 
         credit = op.Credit(holder.number, reserved, holder.renew_bytes(), at_once=True)
         holder.has_shared_credit_pending, holder.may_have_messages = True, False
+        self._holders.idle.add(self)
         self._queue.submit(credit, give_back)

@@ -18,7 +18,7 @@ from tests.broker.queues.fifo.model import Letter, Model
 class Replicas:
     """Two machines that apply the same entries. It is their context, too."""
 
-    node = "ann"
+    node, version = "ann", 2
 
     def __init__(self):
         self.machine, self.twin = QueueMachine(BodyCache()), QueueMachine(BodyCache())
