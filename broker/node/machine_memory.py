@@ -1,24 +1,51 @@
 """How much memory the machine has, and how much of it this process uses."""
 
 import ctypes
+import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+CGROUPS = Path("sys/fs/cgroup")
 TRIM_ABOVE = 0.75  # Of the memory limit.
 TRIM_EVERY_S = 0.2
 
 
-def machine_bytes() -> int:
-    """The machine's memory, or the limit of the container if that is lower."""
+def machine_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit of this process's cgroups if that is lower."""
     limits = [psutil.virtual_memory().total]
-    for path in CGROUP_LIMIT_FILES:
+    for path in _cgroup_limit_files(root):
         with suppress(OSError, ValueError):  # No such cgroup, or "max".
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits)
+
+
+def _cgroup_limit_files(root: Path) -> Iterator[Path]:
+    """Those of the process's cgroup and its ancestors, in both versions of cgroups.
+
+    A container may see its own cgroup as the top one, under a path that it does not have.
+    """
+    own = own_cgroups(root)
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        cgroup = own.get(controller, Path())
+        for each in (cgroup, *cgroup.parents):
+            yield root / CGROUPS / controller / each / name
+
+
+def own_cgroups(root: Path = Path("/")) -> dict[str, Path]:
+    """This process's cgroups by controller, as relative paths. That of version 2 is under ""."""
+    try:
+        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
+    except OSError:
+        return {}
+    return {
+        controller: Path(path.lstrip("/"))
+        for _, controllers, path in (line.split(":", 2) for line in lines)
+        for controller in controllers.split(",")
+    }
 
 
 class ResidentMemory:
