@@ -70,6 +70,8 @@ class StreamClient(BaseClient):
     It grants one new credit for each chunk, unless `returns_credit` is false.
     """
 
+    vhost = "/"
+
     def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
         super().__init__(socket, login, stall_s, nursery)
         self.confirmed: list[int] = []
@@ -166,7 +168,7 @@ class StreamClient(BaseClient):
             CommandKey.SASL_AUTHENTICATE, wire.text("PLAIN"), stream_entries.entry_of(secret)
         )
         self.send(wire.frame(CommandKey.TUNE, wire.FRAME_MAX.to_bytes(4), HEARTBEAT_S.to_bytes(4)))
-        await self.request(CommandKey.OPEN, wire.text("/"))
+        await self.request(CommandKey.OPEN, wire.text(self.vhost))
 
     def _flush(self) -> None:
         output, self._output = self._output, []

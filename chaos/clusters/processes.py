@@ -101,6 +101,20 @@ class ProcessNode(Node):
     def rss_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._process_tree())
 
+    def peak_rss_bytes(self) -> int:
+        """The most since the start or the last `reset_peak`, and 0 once it has exited."""
+        if self._process is None or not self.is_running():
+            return 0
+        with contextlib.suppress(OSError, IndexError):  # It is exiting.
+            status = Path(f"/proc/{self._process.pid}/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) << 10
+        return 0
+
+    def reset_peak(self) -> None:
+        if self._process is not None and self.is_running():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+
     def _process_tree(self) -> list[psutil.Process]:
         if self._process is None or not self.is_running():
             return []

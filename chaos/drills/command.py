@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 import click
 
@@ -13,11 +14,13 @@ from chaos.drills import identities, membership, non_voters, restored_disks
 from chaos.drills.drill import Drill
 from chaos.drills.hung_disk import hung_disk, hung_event_loop
 from chaos.drills.long_stream import long_stream
+from chaos.drills.overload.drill import overload
+from chaos.drills.overload.plan import KINDS
 from chaos.drills.partitions import partition
 from chaos.drills.wrong_clock import wrong_clock
 from cluster.partitions import MODES
 
-DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
+DRILLS: Mapping[str, Callable[..., None]] = MappingProxyType(
     {
         "frozen-non-voters": non_voters.frozen_non_voters,
         "promotion": non_voters.promotion,
@@ -33,6 +36,7 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
         "hung-disk": hung_disk,
         "hung-event-loop": hung_event_loop,
         "wrong-clock": wrong_clock,
+        "overload": overload,
         **{f"partition-{mode}": partial(partition, mode) for mode in MODES},
     }
 )
@@ -43,14 +47,31 @@ DRILLS: Mapping[str, Callable[[Drill], None]] = MappingProxyType(
 @click.option(
     "--rate", type=click.FloatRange(1, 10_000), default=50, help="Messages/s per publisher."
 )
-def drill(name: str, rate: float) -> None:
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, min_open=True),
+    help="overload: start rounds for this long.  [default: 30]",
+)
+@click.option("--seed", type=int, help="overload: what draws the rounds.  [default: a fresh one]")
+@click.option("--first-round", type=click.IntRange(1), help="overload: skip the earlier rounds.")
+@click.option(
+    "--kind",
+    "kinds",
+    type=click.Choice(list(KINDS)),
+    multiple=True,
+    help="overload: use only this kind of client. It may be repeated.",
+)
+def drill(name: str, rate: float, **options: Any) -> None:
     """Run an operation or an outage under load, and check that the cluster keeps its limits.
 
     The partition drills need root and nftables. A C compiler is needed for hung-disk,
     hung-event-loop, wrong-clock and long-stream, and the last also needs 6 GiB of disk.
     """
+    given = {key: value for key, value in options.items() if value not in (None, ())}
+    if given and name != "overload":
+        raise click.UsageError("only overload takes --minutes, --seed, --first-round and --kind")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
-        DRILLS[name](running_drill := Drill(stack, rate, click.echo))
+        DRILLS[name](running_drill := Drill(stack, rate, click.echo), **given)
     click.echo("FAILED." if running_drill.failures else "Passed.")
     sys.exit(bool(running_drill.failures))

@@ -59,7 +59,7 @@ class Drill:
     ) -> None:
         self.stack, self.echo, self._is_timed = stack, echo, is_timed
         self.failures: list[str] = []
-        self._messages_per_s = messages_per_s
+        self.messages_per_s = messages_per_s
         self._probes: list[ConfirmProbe] = []
 
     def expect(self, what: str, holds: bool) -> None:
@@ -158,7 +158,7 @@ class Drill:
                 self._probing.cancel_scope.cancel()
 
         addresses = [node.amqp_address for node in nodes]
-        target = TargetCluster(LocalNetwork(""), addresses, nodes[0].login, self._messages_per_s)
+        target = TargetCluster(LocalNetwork(""), addresses, nodes[0].login, self.messages_per_s)
         outcome = await run_trial([WORKLOADS[LOADED_QUEUE]], target, act_with_probes, Random())
         confirmed = len(list(select(outcome.histories[LOADED_QUEUE], Confirmed)))
         summary = f"every guarantee holds for {confirmed:,} confirmed messages"

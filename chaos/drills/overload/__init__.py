@@ -1,0 +1,1 @@
+"""The overload drill: seeded mixes of demanding clients, against nodes with little memory."""
