@@ -8,11 +8,13 @@ from typing import Any, Generic, TypeVar
 
 import trio
 from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import replace
 
 from cluster.links import Hello, Links, MalformedMessage, Payload
-from raft.messages import Message
+from raft.messages import AppendEntries, Message
 from raft.multi_raft import MultiRaft
-from raft.outbox import BulkStream
+from raft.outbox import BATCH_BYTES, BulkStream
+from raft.splicing import encode_around
 
 SERVE_TIMEOUT_S = 60
 
@@ -229,7 +231,15 @@ class PeerMessenger:
     # For MultiRaft
 
     def send_batch(self, node: str, messages: list[Message]) -> None:
-        self.links.send(node, msgpack.encode(RaftBatch(messages)))
+        # A large entry travels alone. A copy for each follower would multiply its memory.
+        last = messages[-1]
+        if type(last) is AppendEntries and last.entries and len(last.entries[0].data) > BATCH_BYTES:
+            first, *rest = last.entries
+            without_data = replace(last, entries=[replace(first, data=object()), *rest])
+            head, tail = encode_around(RaftBatch([*messages[:-1], without_data]), len(first.data))
+            self.links.send(node, head, first.data, tail)
+        else:
+            self.links.send(node, msgpack.encode(RaftBatch(messages)))
 
     def backlog_bytes(self, node: str) -> int:
         return self.links.backlog_bytes(node)

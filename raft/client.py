@@ -9,6 +9,8 @@ from msgspec import Struct, msgpack
 
 from raft.machine import MachineCodec, Notice, Request
 from raft.scheduler import BatchScheduler
+from raft.shared_payloads import SharedPayload, SplicedRequest
+from raft.splicing import encode_around
 
 REQUEST_BYTES = 1 << 20  # One operation may be larger; it then travels alone.
 OPERATION_OVERHEAD_BYTES = 64
@@ -37,7 +39,7 @@ class RequestRouter(Protocol):
     version: int
     scheduler: BatchScheduler
 
-    def forward(self, group: int, request: bytes) -> None:
+    def forward(self, group: int, request: bytes | SplicedRequest) -> None:
         """Send to the leader, if one is known."""
 
 
@@ -48,7 +50,8 @@ class _RequestBatch(Struct):
     callbacks: list[OnResult | None] = []
     size_bytes: int = 0
     sequence: int = 0
-    encoded: bytes = b""
+    shared: SharedPayload | None = None  # In its first operation.
+    encoded: bytes | SplicedRequest = b""
     answered: int = 0
 
 
@@ -75,16 +78,25 @@ class GroupClient:
         return bool(self._in_flight or self._waiting)
 
     def submit(
-        self, operation: Any, on_result: OnResult | None = None, size_bytes: int = 0
+        self,
+        operation: Any,
+        on_result: OnResult | None = None,
+        size_bytes: int = 0,
+        shared: SharedPayload | None = None,
     ) -> None:
-        """`on_result` is called in a later turn, or with GONE at once."""
+        """`on_result` is called in a later turn, or with GONE at once.
+
+        If `shared` is given, the operation has that object in place of one field's bytes.
+        """
         if self.is_gone:
             if on_result:
                 on_result(GONE)
             return
         size_bytes += OPERATION_OVERHEAD_BYTES
-        if not self._waiting or self._waiting[-1].size_bytes + size_bytes > REQUEST_BYTES:
-            self._waiting.append(_RequestBatch())
+        if shared or not self._waiting or self._waiting[-1].size_bytes + size_bytes > REQUEST_BYTES:
+            self._waiting.append(_RequestBatch(shared=shared))
+            if shared:
+                shared.retain()
             self._router.scheduler.soon(self._send)
         batch = self._waiting[-1]
         batch.operations.append(operation)
@@ -117,9 +129,12 @@ class GroupClient:
             batch = self._waiting.popleft()
             batch.sequence = self._sequence = self._sequence + 1
             header = router.version, router.node, router.boot_id, batch.sequence
-            batch.encoded = msgpack.encode(
-                Request(*header, self.notices_received, batch.operations)
-            )
+            request = Request(*header, self.notices_received, batch.operations)
+            if shared := batch.shared:
+                head, tail = encode_around(request, len(shared))
+                batch.encoded = SplicedRequest(head, shared, tail)
+            else:
+                batch.encoded = msgpack.encode(request)
             batch.operations = []
             self._in_flight.append(batch)
             self._in_flight_bytes += batch.size_bytes
@@ -158,6 +173,8 @@ class GroupClient:
         while self._in_flight and self._in_flight[0].sequence <= sequence:
             batch = self._in_flight.popleft()
             self._in_flight_bytes -= batch.size_bytes
+            if batch.shared:
+                batch.shared.release()
             self._answer(batch, len(batch.callbacks), None)
             if self._waiting:
                 self._router.scheduler.soon(self._send)
@@ -176,5 +193,7 @@ class GroupClient:
         self._in_flight.clear()
         self._waiting.clear()
         for batch in batches:
+            if batch.shared:
+                batch.shared.release()
             self._answer(batch, len(batch.callbacks), GONE)
         self.on_notice(GONE)

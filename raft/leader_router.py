@@ -21,6 +21,7 @@ from raft.messages import (
 )
 from raft.outbox import PeerOutbox
 from raft.scheduler import BatchScheduler
+from raft.shared_payloads import SHARED_PAYLOADS_VERSION, PayloadExchange, SplicedRequest
 
 
 class KnownLeader(NamedTuple):
@@ -55,6 +56,7 @@ class LeaderRouter:
         self.version = FIRST_VERSION
         self.leaders: dict[int, KnownLeader] = {}
         self.clients: dict[int, GroupClient] = {}
+        self.payloads = PayloadExchange(self._send_request)
         self._outbox, self._receive_locally = outbox, receive_locally
         self._reads: dict[int, _PendingRead] = {}
         # Tokens differ between boots, so that a late answer to an earlier boot matches nothing.
@@ -75,17 +77,30 @@ class LeaderRouter:
         if client := self.clients.pop(group, None):
             client.close()
 
-    def send(self, node: str, message: Message, size_bytes: int = 0) -> None:
+    def send(self, node: str, message: Message) -> None:
         if node == self.node:
             self._receive_locally(node, message)
-        elif isinstance(message, ForwardedRequest):
-            self._outbox.post_when_room(node, message, size_bytes)
         else:
-            self._outbox.post(node, message, size_bytes)
+            self._outbox.post(node, message)
 
-    def forward(self, group: int, request: bytes) -> None:
-        if leader := self.leaders.get(group):
-            self.send(leader.node, ForwardedRequest(group, leader.term, request), len(request))
+    def _send_request(self, node: str, message: Message, size_bytes: int) -> None:
+        if node == self.node:
+            self._receive_locally(node, message)
+        else:
+            self._outbox.post_when_room(node, message, size_bytes)
+
+    def forward(self, group: int, request: bytes | SplicedRequest) -> None:
+        if (leader := self.leaders.get(group)) is None:
+            return
+        node, term = leader
+        if isinstance(request, bytes):
+            self._send_request(node, ForwardedRequest(group, term, request), len(request))
+        elif self.version >= SHARED_PAYLOADS_VERSION or node == self.node:
+            self.payloads.forward(node, group, term, request)
+        else:
+            self._outbox.post_when_room(
+                node, lambda: ForwardedRequest(group, term, request.join()), request.size_bytes
+            )
 
     async def read_index(self, group: int) -> int:
         """Get an index that covers all commits before this call (ReadIndex). Waits for a leader."""
@@ -117,6 +132,7 @@ class LeaderRouter:
             del self.leaders[group]
 
     def on_link_down(self, node: str) -> None:
+        self.payloads.on_link_down(node)
         for group in [group for group, leader in self.leaders.items() if leader.node == node]:
             del self.leaders[group]
 

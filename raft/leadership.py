@@ -13,7 +13,7 @@ from raft.messages import (
     CoreMessage,
     TimeoutNow,
 )
-from raft.progress import FollowerProgress, ReplicationMode
+from raft.progress import BULK_BYTES, FollowerProgress, ReplicationMode
 
 APPEND_BYTES = 1 << 20
 ENTRY_OVERHEAD_BYTES = 32
@@ -28,6 +28,7 @@ class PeerLinks(Protocol):
 
     def is_reachable(self, node: str) -> bool: ...
     def is_congested(self, node: str) -> bool: ...
+    def has_room_for_bulk(self, node: str) -> bool: ...
     def charge_copy(self, size_bytes: int) -> float: ...
     def post(self, node: str, message: CoreMessage, size_bytes: int = 0) -> None: ...
 
@@ -48,6 +49,8 @@ class Leadership:
         self.first_index = log.last_index + 1  # The first entry of this term.
         self.followers: dict[str, FollowerProgress] = {}
         self.successor: str | None = None  # The target of a leadership transfer.
+        self.has_sent_bulk = False  # And the followers may not have synced it yet.
+        self.is_waiting_for_room = False  # The last `replicate` held entries back for a busy peer.
         self.node, self._log, self._peers = node, log, peers
         self._transfer_ticks = 0
         self._has_sent_timeout_now = False
@@ -140,7 +143,7 @@ class Leadership:
         # alone held its demotion, it would neither campaign nor vote for the shorter logs.
         marked = self._log.marked_indexes
         recipients = self._config.voters if marked and marked[-1] > commit_index else self.followers
-        last_index = self._log.last_index
+        last_index, self.is_waiting_for_room = self._log.last_index, False
         for node, progress in self.followers.items():
             is_sent_all = progress.next_index > last_index
             if is_sent_all and not progress.probe_due and node not in awaiting_commit:
@@ -151,24 +154,42 @@ class Leadership:
                 progress.mode = ReplicationMode.SNAPSHOT
             if progress.mode is ReplicationMode.SNAPSHOT:
                 if progress.probe_due:  # Index 0 always matches, and shows that it still follows.
-                    self._send(node, progress, 0, commit_index, with_entries=False)
+                    self._send(node, progress, 0, commit_index)
                 continue
-            while node in recipients and self._may_stream(node, progress):
-                self._send(node, progress, progress.next_index - 1, commit_index, with_entries=True)
+            while node in recipients and (max_bytes := self._room_bytes(node, progress)):
+                self._send(node, progress, progress.next_index - 1, commit_index, max_bytes)
             owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
             if progress.probe_due or owes_commit:
-                self._send(node, progress, progress.next_index - 1, commit_index, False)
+                self._send(node, progress, progress.next_index - 1, commit_index)
         if self.successor is not None and not self._has_sent_timeout_now:
             self._send_timeout_now(self.successor)
 
-    def _may_stream(self, node: str, progress: FollowerProgress) -> bool:
-        return (
+    def _room_bytes(self, node: str, progress: FollowerProgress) -> int:
+        """How large the next append to that follower may be. 0 if there should be none."""
+        if not (
             progress.next_index <= self._log.last_index
             and progress.mode is ReplicationMode.STREAMING
             and progress.has_room
             and progress.pause_s < TICK_S
-            and not self._peers.is_congested(node)
-        )
+        ):
+            return 0
+        if self._peers.has_room_for_bulk(node):
+            return APPEND_BYTES
+        size_bytes = self._log.size_of(progress.next_index) or BULK_BYTES
+        if size_bytes + progress.window_bytes < BULK_BYTES and not self._peers.is_congested(node):
+            return BULK_BYTES
+        self.is_waiting_for_room = True
+        return 0
+
+    def take_unsynced_bytes(self) -> dict[str, int]:
+        """What each reachable follower has been sent and has not synced, if that is much."""
+        unsynced = {
+            node: progress.window_bytes
+            for node, progress in self.followers.items()
+            if progress.window_bytes >= BULK_BYTES and self._peers.is_reachable(node)
+        }
+        self.has_sent_bulk = bool(unsynced)
+        return unsynced
 
     def is_rate_limited(self, node: str) -> bool:
         """Whether the copy rate limit applies. Voters are exempt, as commits need them."""
@@ -188,10 +209,10 @@ class Leadership:
         progress: FollowerProgress,
         previous: int,
         commit_index: int,
-        with_entries: bool,
+        max_bytes: int = 0,
     ) -> None:
         log = self._log
-        entries = log.entries(previous + 1, APPEND_BYTES) if with_entries else []
+        entries = log.entries(previous + 1, max_bytes) if max_bytes else []
         size_bytes = sum([len(entry.data) + ENTRY_OVERHEAD_BYTES for entry in entries])
         append = AppendEntries(
             log.group,
@@ -207,6 +228,7 @@ class Leadership:
         self._peers.post(node, append, size_bytes)
         if entries:
             progress.sent(entries[-1].index, size_bytes)
+            self.has_sent_bulk |= progress.window_bytes >= BULK_BYTES
             # Only the backlog is rate-limited, or a follower of a busy group would never catch up.
             if previous < progress.backlog_index and self.is_rate_limited(node):
                 progress.pause_s = self._peers.charge_copy(size_bytes)

@@ -123,6 +123,31 @@ class ReadIndexResponse(ClientMessage, tag=14):
     index: int
 
 
+class PayloadMessage(Struct, array_like=True, gc=False):
+    """The base of the messages about a payload that the requests of several groups share."""
+
+    number: int
+
+
+class PayloadOffer(PayloadMessage, tag=15):
+    """Carries a shared payload, which the receiver keeps until its release or the link's end."""
+
+    data: bytes
+
+
+class PayloadRelease(PayloadMessage, tag=16):
+    """Says that no more requests will name a shared payload."""
+
+
+class ForwardedSplice(GroupMessage, tag=17):
+    """Like `ForwardedRequest`, for a request that has a shared payload between two parts."""
+
+    term: int
+    head: bytes
+    payload_number: int
+    tail: bytes
+
+
 CoreMessage = (
     RequestVote
     | RequestVoteResponse
@@ -141,4 +166,7 @@ Message = (
     | RequestsApplied
     | ReadIndexRequest
     | ReadIndexResponse
+    | PayloadOffer
+    | PayloadRelease
+    | ForwardedSplice
 )

@@ -65,7 +65,7 @@ class MultiRaft:
         self._touched: dict[int, Replica] = {}
         self._ticking: dict[int, Replica] = {}
         self._to_review: dict[int, Replica] = {}
-        # These wait for disk space, file descriptors or a congested link, and are retried.
+        # These wait for the disk, file descriptors or a busy peer, and are retried.
         self._blocked: dict[int, Replica] = {}
         self._ticker = trio.lowlevel.ParkingLot()
         self._reviewer = trio.lowlevel.ParkingLot()
@@ -124,6 +124,10 @@ class MultiRaft:
     def limit_copy_rate(self, bytes_per_s: int) -> None:
         self.outbox.rate_limiter.bytes_per_s = bytes_per_s
 
+    def limit_unsynced(self, size_bytes: int) -> None:
+        """Bound what this node's leaders write ahead of its own disk, and of each peer's."""
+        self.outbox.windows.limit_bytes = size_bytes
+
     def transfer_leadership(self, replica: Replica) -> bool:
         """Start a leadership transfer, if a voter can take over. Returns whether one runs."""
         leadership = replica.leadership
@@ -148,10 +152,10 @@ class MultiRaft:
             self.scheduler.soon(self._advance)
 
     def _advance(self) -> None:
-        touched, self._touched = self._touched, {}
+        touched, self._touched = iter(self._touched.values()), {}
         if self._reviewer:
             self._reviewer.unpark()
-        for replica in touched.values():
+        for replica in touched:
             if self.replicas.get(replica.id) is replica:
                 try:
                     self._advance_replica(replica)
@@ -159,13 +163,16 @@ class MultiRaft:
                     self._blocked[replica.id] = replica
                 except GROUP_FAULTS as error:
                     self.fail(replica, error)
+            if self.scheduler.turn.is_over():
+                self._touched = {each.id: each for each in touched} | self._touched
+                self.scheduler.soon(self._advance)
 
     def _advance_replica(self, replica: Replica) -> None:
         replica.advance(self._observer.on_elected)
         if replica.leadership:
             self.snapshot_transfers.start_due(self._nursery, replica, replica.leadership)
             self._to_review[replica.id] = replica
-        if replica.notices.is_blocked and replica.state.pending_nodes:
+        if replica.is_waiting_for_room:
             self._blocked[replica.id] = replica
         if replica.state.index < replica.core.commit_index:
             self.scheduler.next(lambda: self.touch(replica))
@@ -177,6 +184,8 @@ class MultiRaft:
     # Events from the store
 
     def _on_synced(self, logs: Iterable[ReplicaLog]) -> None:
+        if self._blocked:
+            self._retry_blocked()
         for log in logs:
             if replica := self.replicas.get(log.group):
                 self.touch(replica)
@@ -221,14 +230,15 @@ class MultiRaft:
     def on_link_drained(self) -> None:
         self.outbox.post_waiting()
         self._retry_blocked()
-        for replica in self._ticking.values():
-            self.touch(replica)
 
     def receive(self, sender: str, message: m.Message) -> None:
         if isinstance(message, m.ClientMessage):
             self.leader_router.receive(sender, message)
             if not isinstance(message, m.LeaderResignation):
                 return
+        elif isinstance(message, m.PayloadMessage):
+            self.leader_router.payloads.receive(sender, message)
+            return
         replica = self.replicas.get(message.group)
         if replica is None or (type(message) is m.AppendEntries and replica.refuses(message)):
             self._receive_without_replica(sender, message)
@@ -240,13 +250,19 @@ class MultiRaft:
         if not (type(message) is m.AppendEntries and replica.may_wait_for_sync(message)):
             self.touch(replica)
 
-    @staticmethod
-    def _dispatch(replica: Replica, sender: str, message: m.Message) -> None:
+    def _dispatch(self, replica: Replica, sender: str, message: m.Message) -> None:
         core = replica.core
         if isinstance(message, m.ReplicaMessage):
             core.receive(sender, message)
+            if self._blocked and replica.leadership and replica.leadership.has_sent_bulk:
+                # The room that this answer frees goes first to those that have waited for it.
+                replica.report_unsynced(replica.leadership)
+                if self.outbox.has_room_for_bulk(sender):
+                    self._retry_blocked()
         elif isinstance(message, m.ForwardedRequest):
-            replica.accept(message)
+            replica.accept(message.term, message.request)
+        elif isinstance(message, m.ForwardedSplice):
+            replica.accept(message.term, self.leader_router.payloads.request_of(sender, message))
         elif isinstance(message, m.LeaderResignation):
             core.on_resigned(sender, message.term)
         elif isinstance(message, m.ReadIndexRequest):
@@ -297,8 +313,8 @@ class MultiRaft:
                     self._compact(replica)
 
     def _retry_blocked(self) -> None:
-        blocked, self._blocked = self._blocked, {}
-        for replica in blocked.values():
+        blocked, self._blocked = list(self._blocked.values()), {}
+        for replica in blocked[1:] + blocked[:1]:  # Or one busy group could always take the room.
             self.touch(replica)
 
     def absent_s(self, node: str) -> float:

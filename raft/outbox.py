@@ -1,16 +1,24 @@
 """Batches the Raft messages that a node sends to its peers."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from raft.messages import Message
+from raft.progress import PeerWindows
 from raft.rate_limit import CopyRateLimiter
 from raft.scheduler import BatchScheduler
 
 BATCH_BYTES = 2 << 20
-CONGESTED_BYTES = 8 << 20  # A link with this much waiting takes no more entries.
-REQUEST_BACKLOG_BYTES = 32 << 20  # With this much, it takes no more requests of clients either.
+BATCH_MESSAGES = 500  # The receiver handles a batch in one turn.
+# As more waits on a link, it takes no more large appends, then no more small appends or notices,
+# and last no more requests of clients.
+BULK_BACKLOG_BYTES = 2 << 20
+CONGESTED_BYTES = 6 << 20
+REQUEST_BACKLOG_BYTES = 8 << 20
+
+LazyMessage = Message | Callable[[], Message]  # One that is costly to hold is built at the end.
 
 
 class BulkStream(Protocol):
@@ -40,7 +48,8 @@ class PeerOutbox:
         self._transport, self._scheduler = transport, scheduler
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
-        self._waiting: dict[str, deque[tuple[Message, int]]] = {}  # Only nodes that have any.
+        self._waiting: dict[str, deque[tuple[LazyMessage, int]]] = {}  # Only nodes that have any.
+        self.windows = PeerWindows()
 
     def open(self, node: str, boot_id: int) -> None:
         self.boot_ids[node] = boot_id
@@ -49,12 +58,17 @@ class PeerOutbox:
     def close(self, node: str) -> None:
         del self.boot_ids[node], self._batches[node], self._batch_bytes[node]
         self._waiting.pop(node, None)
+        self.windows.forget_node(node)
 
     def is_reachable(self, node: str) -> bool:
         return node in self.boot_ids
 
     def is_congested(self, node: str) -> bool:
         return self._transport.backlog_bytes(node) >= CONGESTED_BYTES
+
+    def has_room_for_bulk(self, node: str) -> bool:
+        is_clear = self._transport.backlog_bytes(node) < BULK_BACKLOG_BYTES
+        return is_clear and self.windows.has_room(node)
 
     def charge_copy(self, size_bytes: int) -> float:
         return self.rate_limiter.charge(size_bytes)
@@ -64,14 +78,17 @@ class PeerOutbox:
         batch = self._batches.get(node)
         if batch is None:
             return
+        if size_bytes > BATCH_BYTES and batch:  # So large a message travels alone.
+            self._send(node)
+            batch = self._batches[node]
         if not batch:
             self._scheduler.last(self._send_all)
         batch.append(message)
         self._batch_bytes[node] += size_bytes
-        if self._batch_bytes[node] >= BATCH_BYTES:
+        if self._batch_bytes[node] >= BATCH_BYTES or len(batch) >= BATCH_MESSAGES:
             self._send(node)
 
-    def post_when_room(self, node: str, message: Message, size_bytes: int) -> None:
+    def post_when_room(self, node: str, message: LazyMessage, size_bytes: int) -> None:
         """Like `post`, but while the link is full, such messages wait here in their order.
 
         Overfilling the link would reset it, and the same messages would then be sent again.
@@ -79,12 +96,13 @@ class PeerOutbox:
         if node in self._waiting or self._transport.backlog_bytes(node) >= REQUEST_BACKLOG_BYTES:
             self._waiting.setdefault(node, deque()).append((message, size_bytes))
         else:
-            self.post(node, message, size_bytes)
+            self.post(node, message() if callable(message) else message, size_bytes)
 
     def post_waiting(self) -> None:
         for node, waiting in list(self._waiting.items()):
             while waiting and self._transport.backlog_bytes(node) < REQUEST_BACKLOG_BYTES:
-                self.post(node, *waiting.popleft())
+                message, size_bytes = waiting.popleft()
+                self.post(node, message() if callable(message) else message, size_bytes)
             if not waiting:
                 self._waiting.pop(node, None)
 

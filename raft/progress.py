@@ -1,10 +1,11 @@
-"""A leader's view of one follower."""
+"""A leader's view of one follower, and a node's view of what all its leaders have sent."""
 
 from collections import deque
 from enum import Enum, auto
 
 WINDOW_BYTES = 8 << 20  # Sent to one follower and not yet on its disk.
 WINDOW_APPENDS = 256
+BULK_BYTES = 16 << 10  # Smaller writes, such as acks, never wait for room among the larger ones.
 
 
 class ReplicationMode(Enum):
@@ -31,27 +32,56 @@ class FollowerProgress:
         self.pause_s = 0.0  # How long the rate limit delays the next append.
         self.failed_transfers = 0  # Consecutive snapshot transfers that failed.
         self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
-        self._window_bytes = 0
+        self.window_bytes = 0
 
     @property
     def has_room(self) -> bool:
-        return self._window_bytes < WINDOW_BYTES and len(self._window) < WINDOW_APPENDS
+        return self.window_bytes < WINDOW_BYTES and len(self._window) < WINDOW_APPENDS
 
     def restart(self, mode: ReplicationMode, next_index: int) -> None:
         self.mode, self.next_index = mode, next_index
         self.probe_due = mode is ReplicationMode.PROBING
         self.sent_commit_index = 0
         self._window.clear()
-        self._window_bytes = 0
+        self.window_bytes = 0
 
     def sent(self, last_index: int, size_bytes: int) -> None:
         self.next_index = last_index + 1
         self._window.append((last_index, size_bytes))
-        self._window_bytes += size_bytes
+        self.window_bytes += size_bytes
 
     def acknowledged(self, received_index: int, synced_index: int) -> None:
         self.synced_index = max(self.synced_index, synced_index)
         if self.mode is ReplicationMode.PROBING and received_index >= self.next_index - 1:
             self.restart(ReplicationMode.STREAMING, received_index + 1)
         while self._window and self._window[0][0] <= synced_index:
-            self._window_bytes -= self._window.popleft()[1]
+            self.window_bytes -= self._window.popleft()[1]
+
+
+class PeerWindows:
+    """Bounds what all of a node's groups together have sent to a peer that it has not synced.
+
+    Each group's own window would let thousands of groups fill the memory of a slow follower.
+    """
+
+    def __init__(self) -> None:
+        self.limit_bytes = 8 * WINDOW_BYTES
+        self._by_group: dict[int, dict[str, int]] = {}
+        self._by_node: dict[str, int] = {}
+
+    def has_room(self, node: str) -> bool:
+        return self._by_node.get(node, 0) < self.limit_bytes
+
+    def report(self, group: int, sent_bytes: dict[str, int]) -> None:
+        """Replace what `group` has outstanding, by follower."""
+        for node, size_bytes in self._by_group.pop(group, {}).items():
+            self._by_node[node] -= size_bytes
+        for node, size_bytes in sent_bytes.items():
+            self._by_node[node] = self._by_node.get(node, 0) + size_bytes
+        if sent_bytes:
+            self._by_group[group] = sent_bytes
+
+    def forget_node(self, node: str) -> None:
+        self._by_node.pop(node, None)
+        for sent_bytes in self._by_group.values():
+            sent_bytes.pop(node, None)

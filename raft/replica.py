@@ -1,5 +1,6 @@
 """One replica of a group: its log, its Raft state and its state machine."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
@@ -15,14 +16,15 @@ from raft.leadership import Leadership
 from raft.machine import LEADER, MachineError, MachineType, Request, as_machine_error
 from raft.messages import (
     AppendEntries,
-    ForwardedRequest,
     LeaderAnnouncement,
     LeaderResignation,
     ReadIndexResponse,
 )
 from raft.notices import NoticeDispatcher
 from raft.outbox import PeerOutbox
+from raft.progress import BULK_BYTES
 from raft.sessions import ReplicatedState
+from raft.shared_payloads import SplicedRequest
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
@@ -80,7 +82,7 @@ class Replica:
         self._was_down = log.last_index > 0
         self._refuses_until: float | None = None
         self._known_time = 0, trio.current_time()
-        self._held_requests: list[bytes] = []
+        self._held_requests: deque[bytes | SplicedRequest] = deque()
 
     @property
     def is_established(self) -> bool:
@@ -156,27 +158,45 @@ class Replica:
 
     # Proposals
 
-    def accept(self, forward: ForwardedRequest) -> None:
+    def accept(self, term: int, request: bytes | SplicedRequest) -> None:
         """Queue a request for proposal.
 
         A request for another term is dropped. Its client resends it when it learns of this term.
         """
-        if self.core.leadership and forward.term == self.log.term:
-            self._held_requests.append(forward.request)
+        if self.core.leadership and term == self.log.term:
+            self._held_requests.append(request)
 
     def propose_as_leader(
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
     ) -> None:
         """Propose outside any session. There is no answer, and no retry after a new term."""
         request = Request(self._leader_router.version, LEADER, 0, 0, 0, list(operations), abandoned)
-        self.accept(ForwardedRequest(self.id, self.log.term, msgpack.encode(request)))
+        self.accept(self.log.term, msgpack.encode(request))
 
     def _propose(self, leadership: Leadership) -> None:
         if self._held_requests and leadership.successor is None:
             time_ms = self.now_ms()
-            for request in self._held_requests:
-                self.core.propose(request, time_ms)
-            self._held_requests.clear()
+            while self._held_requests and self._may_propose(self._held_requests[0]):
+                request = self._held_requests.popleft()
+                self.core.propose(
+                    request if isinstance(request, bytes) else request.join(), time_ms
+                )
+
+    def _may_propose(self, request: bytes | SplicedRequest) -> bool:
+        """Large requests wait while the disk is behind, since the WAL would hold a copy of each."""
+        size_bytes = len(request) if isinstance(request, bytes) else request.size_bytes
+        return size_bytes < BULK_BYTES or self.log.unsynced_bytes < self._outbox.windows.limit_bytes
+
+    @property
+    def is_waiting_for_room(self) -> bool:
+        """Whether it holds work back for its disk or for a link."""
+        if self.notices.is_blocked and self.state.pending_nodes:
+            return True
+        leadership = self.leadership
+        return bool(leadership and (leadership.is_waiting_for_room or self._held_requests))
+
+    def report_unsynced(self, leadership: Leadership) -> None:
+        self._outbox.windows.report(self.id, leadership.take_unsynced_bytes())
 
     # One turn
 
@@ -200,6 +220,8 @@ class Replica:
             core.replicate(
                 leadership.followers if tells_all_followers else self.state.pending_nodes
             )
+            if leadership.has_sent_bulk:
+                self.report_unsynced(leadership)
             for read in leadership.take_confirmed_reads():
                 self._leader_router.send(
                     read.node, ReadIndexResponse(self.id, read.token, read.log_index)
@@ -240,6 +262,7 @@ class Replica:
         if self.leadership:
             self.leadership = None
             self._held_requests.clear()
+            self._outbox.windows.report(self.id, {})
             self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
             self._leader_router.on_resigned(
                 self.id, KnownLeader(self.core.node, self._leadership_term)

@@ -101,6 +101,16 @@ class ReplicaLog:
         """Whether writing this much would leave the disk's reserve untouched."""
         return self._context.spare_bytes() - self._wal.pending_bytes >= size_bytes
 
+    @property
+    def unsynced_bytes(self) -> int:
+        """What all logs together have written that is still held in memory."""
+        return self._wal.pending_bytes
+
+    def size_of(self, index: int) -> int | None:
+        """An entry's size on disk, or None if only reading a segment could tell."""
+        slot = index - self.state.wal_first
+        return self.state.sizes[slot] if slot >= 0 else None
+
     def term_at(self, index: int) -> int:
         return self.state.term_at(index)
 

@@ -6,14 +6,16 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.memory import ALLOWANCE_BYTES, MemoryBudget, Reservation
+from broker.model.errors import InvalidRequestError
 from cluster.interface import NodeHealth, Peers, Signal
 from storage.latency import LatencyHistogram
 
 CONNECTION_UNCONFIRMED_BYTES = 8 << 20
-MAX_UNSYNCED_BYTES = 256 << 20  # A disk that is this far behind counts as low on memory.
+UNSYNCED_ALARM_BYTES = 256 << 20  # A disk that is this far behind counts as low on memory.
 BLOCKED_NOTICE_S = 1  # A shorter wait for confirms is ordinary back-pressure.
 
 ALARMS = Signal("alarms", list[str])
+WAITING_FOR_CONFIRMS = "waiting for a majority of a queue's replicas"
 DISK, MEMORY = "disk", "memory"
 
 
@@ -26,12 +28,14 @@ class FlowControl:
         health: NodeHealth,
         memory: MemoryBudget,
         disk_free_limit_bytes: int,
+        limit_unsynced: Callable[[int], None],
         log: FilteringBoundLogger,
     ) -> None:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
         self.confirm_latencies = LatencyHistogram()
         self.memory, self.disk_free_limit_bytes = memory, disk_free_limit_bytes
         self._peers, self._health, self._log = peers, health, log
+        self._limit_unsynced = limit_unsynced
         self._waiting = trio.lowlevel.ParkingLot()
         peers.listen(ALARMS, self._set_alarms)
         peers.on_peer_change.append(self._on_peer_change)
@@ -43,6 +47,7 @@ class FlowControl:
 
     def check(self) -> None:
         self.memory.check(nodes=len(self._peers.reachable()))
+        self._limit_unsynced(self.memory.unsynced_bytes)
         name, alarms = self._peers.name, self._measure()
         if alarms != self.alarms.get(name, []):
             if alarms:
@@ -58,7 +63,7 @@ class FlowControl:
         disk = self._health.disk_usage()
         is_low = {
             DISK: disk.is_full or disk.free_bytes < self.disk_free_limit_bytes,
-            MEMORY: self.memory.is_low or disk.unsynced_bytes > MAX_UNSYNCED_BYTES,
+            MEMORY: self.memory.is_low or disk.unsynced_bytes > UNSYNCED_ALARM_BYTES,
         }
         return [resource for resource, low in is_low.items() if low]
 
@@ -98,29 +103,33 @@ class PublishWindow:
     def __init__(self, flow: FlowControl) -> None:
         self.unconfirmed_bytes = 0
         self._flow, self._share = flow, flow.memory.unconfirmed
-        self._memory = Reservation(self._share)
+        self._memory, self._staged = Reservation(self._share), Reservation(flow.memory.transactions)
         self._confirmed = trio.lowlevel.ParkingLot()
 
     def obstacle(self, size_bytes: int) -> str | None:
         """Why the session may not publish that much now."""
         if self._flow.alarms and (alarm := self.alarm):
             return alarm
-        if self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES or not self.has_memory(size_bytes):
-            return "waiting for a majority of a queue's replicas"
-        return None
+        return None if self.has_room(size_bytes) else WAITING_FOR_CONFIRMS
 
     @property
     def alarm(self) -> str | None:
         resources = sorted(set(self._flow.blocking_alarms))
         return f"low on {' & '.join(resources)}" if resources else None
 
-    def has_memory(self, size_bytes: int) -> bool:
-        is_little = self._memory.size_bytes + size_bytes <= ALLOWANCE_BYTES
-        return is_little or self._share.has_room_for(0)
+    def has_room(self, size_bytes: int) -> bool:
+        """Whether few enough messages are unconfirmed, of this session and of the node."""
+        is_open = self.unconfirmed_bytes <= CONNECTION_UNCONFIRMED_BYTES
+        return is_open and (self._is_within_allowance(size_bytes) or self._share.has_room_for(0))
 
-    async def wait_for_memory(self, size_bytes: int) -> None:
-        """Publish right afterwards. What is published may take the share beyond its limit."""
-        if not self.has_memory(size_bytes):
+    def _is_within_allowance(self, size_bytes: int) -> bool:
+        return self._memory.size_bytes + size_bytes <= ALLOWANCE_BYTES
+
+    async def wait_for_room(self, size_bytes: int) -> None:
+        """Publish right afterwards. That may take the node's share beyond its limit."""
+        while self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES:
+            await self._confirmed.park()
+        if not self.has_room(size_bytes):
             await self._share.wait_in_line(min(size_bytes, self._share.limit_bytes // 4))
 
     async def wait_until_open(
@@ -129,20 +138,15 @@ class PublishWindow:
         """`on_blocked` gets the reason of a long wait or an alarm, and None at its end."""
         if not self.alarm:
             with trio.move_on_after(BLOCKED_NOTICE_S):
-                await self._wait_for_confirms(size_bytes)
+                await self.wait_for_room(size_bytes)
                 if not self.alarm:
                     return
         if reason := self.obstacle(size_bytes):
             on_blocked(reason)
             await self._flow.wait_until_unblocked()
-            await self._wait_for_confirms(size_bytes)
+            await self.wait_for_room(size_bytes)
             await self._flow.wait_until_unblocked()
             on_blocked(None)
-
-    async def _wait_for_confirms(self, size_bytes: int) -> None:
-        while self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES:
-            await self._confirmed.park()
-        await self.wait_for_memory(size_bytes)
 
     def charge(self, work_bytes: int, memory_bytes: int) -> None:
         self.unconfirmed_bytes += work_bytes
@@ -154,6 +158,22 @@ class PublishWindow:
         self._memory.force(self._memory.size_bytes - memory_bytes)
         if self._confirmed and self.unconfirmed_bytes <= CONNECTION_UNCONFIRMED_BYTES:
             self._confirmed.unpark_all()
+
+    def stage(self, size_bytes: int, transaction_bytes: int) -> None:
+        """Charge more to a transaction that then has `transaction_bytes`, or refuse it.
+
+        Waiting is no use, because the clients of other transactions may never end them.
+        """
+        share, total_bytes = self._staged.share, self._staged.size_bytes + size_bytes
+        if transaction_bytes > (limit_bytes := share.limit_bytes * 3 // 4):
+            detail = f"a transaction may take at most {limit_bytes} bytes of memory"
+            raise InvalidRequestError(f"{detail}, because {share.exhausted()}")
+        if total_bytes > ALLOWANCE_BYTES and not share.has_room_for(size_bytes):
+            raise InvalidRequestError(f"too many transactions are open: {share.exhausted()}")
+        self._staged.force(total_bytes)
+
+    def unstage(self, size_bytes: int) -> None:
+        self._staged.force(self._staged.size_bytes - size_bytes)
 
     def note_confirm(self, sent_at: float, count: int) -> None:
         self._flow.confirm_latencies.observe(trio.current_time() - sent_at, count)

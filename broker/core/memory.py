@@ -13,6 +13,7 @@ from raft.scheduler import Job
 
 SMALLEST_BUDGET_BYTES = 128 << 20  # A lower limit moves only the alarm.
 MAX_UNCONFIRMED_BYTES = 256 << 20
+MAX_UNSYNCED_BYTES = 64 << 20
 # Each connection may hold this much input, output and unconfirmed data even when a share is full.
 # So a client with small messages is not held up by those with large ones.
 ALLOWANCE_BYTES = 8 << 10
@@ -150,10 +151,9 @@ class MemoryBudget:
         # A message exists several times over while it is encoded, replicated and delivered.
         self.largest_message_bytes = budget_bytes // 8
         self.most_connections = budget_bytes // CONNECTION_COST_BYTES
-        self.unsynced_bytes = budget_bytes // 8
         self.small_input = MemoryShare("small_input", budget_bytes // 16)
         self.large_input = MemoryShare("large_input", budget_bytes // 8)
-        self.transactions = MemoryShare("transactions", budget_bytes // 6)
+        self.transactions = MemoryShare("transactions", budget_bytes // 5)
         self.output = MemoryShare("output", budget_bytes // 8)
         self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(nodes=1))
         self._held_for_clients = self.small_input, self.large_input, self.transactions, self.output
@@ -164,6 +164,11 @@ class MemoryBudget:
     def _unconfirmed_bytes(self, nodes: int) -> int:
         """What one node may have unconfirmed. A leader holds that of all nodes together."""
         return min(MAX_UNCONFIRMED_BYTES, self._budget_bytes // 4 // nodes)
+
+    @property
+    def unsynced_bytes(self) -> int:
+        """How far this node's leaders may write ahead of its disk, and of each peer's."""
+        return min(MAX_UNSYNCED_BYTES, self.unconfirmed.limit_bytes)
 
     def check(self, nodes: int) -> None:
         self.unconfirmed.limit_bytes = self._unconfirmed_bytes(nodes)

@@ -1,22 +1,30 @@
 """Routes a client's messages to queues, and confirms each once all of its queues have it."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
 from enum import Enum, auto
+from math import inf
 from operator import call
-from typing import Protocol
+from typing import Any, Protocol
 
 import trio
 
 from broker.catalog.view import CatalogView
-from broker.core.flow_control import PublishWindow
+from broker.core.fan_out import MESSAGE_COST_BYTES, FanOut, cost_of, memory_for
+from broker.core.flow_control import WAITING_FOR_CONFIRMS, PublishWindow
 from broker.core.guard import Guard
-from broker.core.run_splitter import PublishBatch, PublishRun, RunSplitter
+from broker.core.run_splitter import MAX_RUNS, PublishBatch, PublishRun, RunSplitter
 from broker.model.errors import InvalidRequestError, NotFoundError, UnavailableError
 from broker.model.message import Message, MessageMetadata
 from broker.queues.base import CALL_TIMEOUT_S, PublishReceipt, RouteTarget
+from raft.turns import current_turn
 
 MAX_TRANSACTION_BYTES = 256 << 20
-MESSAGE_COST_BYTES = 100  # Charged per message, so that empty ones are bounded too.
+COMMIT_STEP_BYTES = 1 << 20
+ROOM_TIMEOUT_S = 5  # For a caller that cannot be blocked.
+ROUTE_COST_BYTES = 8  # For each queue of a run in a transaction.
+
+_UNREAD = MessageMetadata(persistent=False)
 
 
 class CatalogCheck(Enum):
@@ -25,6 +33,14 @@ class CatalogCheck(Enum):
     NOT_MADE = auto()
     CAUGHT_UP = auto()
     FAILED = auto()  # The majority is out of reach.
+
+
+class _Wait(Enum):
+    """What the rest of a batch must wait for."""
+
+    CATALOG = auto()
+    ROOM = auto()
+    TURN = auto()
 
 
 class ConfirmListener(Protocol):
@@ -49,12 +65,14 @@ class Publisher:
         on_unroutable: Callable[[list[Message]], None],
     ) -> None:
         self.confirms: ConfirmListener | None = None
-        self.transaction: list[PublishRun] | None = None
+        self.transaction: deque[PublishRun] | None = None
         self._splitter, self._catalog, self._window = splitter, catalog, window
         self._on_unroutable = guard(on_unroutable)
         # `_confirm(f, n)` calls the front end's `f(n)` under the guard.
         self._confirm: Callable[[Callable[[int], None], int], None] = guard(call)
-        self._transaction_bytes = 0
+        self._transaction_bytes = 0  # Of its messages.
+        self._staged_bytes = 0  # The memory that it takes.
+        self._wanted_bytes = 0  # By the runs that last had to wait for room.
         self._in_flight = 0
         self._refused = 0
         self._settled = trio.lowlevel.ParkingLot()
@@ -66,80 +84,135 @@ class Publisher:
 
     # Publishing
 
-    def try_publish(self, batch: PublishBatch, check: CatalogCheck = CatalogCheck.NOT_MADE) -> bool:
-        """Returns True once every message is on its way to its queues, unroutable or nacked.
+    def publish(
+        self, batch: PublishBatch, check: CatalogCheck, is_admitted: bool
+    ) -> Coroutine[Any, Any, CatalogCheck] | None:
+        """Returns None once every message is on its way to its queues, unroutable or nacked.
 
-        Returns False, with nothing done, if the bindings may be out of date: a message has no
-        route, or it needs a confirm and this node has no routing lease. The caller must then await
-        `check_catalog`, and call again with its result.
+        Otherwise the caller must await the result before its next request. That gives the check of
+        the catalog that was made, which holds for every publish that arrived before this call.
+        `is_admitted` says that the window has just had no obstacle to the batch.
+        """
+        wait = self._publish_some(batch, check, free_operations=1 if is_admitted else 0)
+        return self._publish_rest(batch, check, wait) if wait else None
+
+    async def _publish_rest(
+        self, batch: PublishBatch, check: CatalogCheck, wait: _Wait | FanOut | None
+    ) -> CatalogCheck:
+        while wait:
+            if isinstance(wait, FanOut):
+                await wait.finish()
+            elif wait is _Wait.CATALOG:
+                has_caught_up = await self._catalog.catch_up_unless_cut_off()
+                check = CatalogCheck.CAUGHT_UP if has_caught_up else CatalogCheck.FAILED
+            elif wait is _Wait.ROOM:
+                await self._window.wait_for_room(self._wanted_bytes)
+            if current_turn().is_over():
+                await current_turn().wait()
+            wait = self._publish_some(batch, check, inf if wait is _Wait.ROOM else 0)
+        return check
+
+    def _publish_some(
+        self, batch: PublishBatch, check: CatalogCheck, free_operations: float
+    ) -> _Wait | FanOut | None:
+        """Publish what can go now, and remove it from the batch.
+
+        The window is not asked if the runs make at most `free_operations` for their queues.
+        """
+        while batch.messages:
+            if (runs := self._route(batch, check)) is None:
+                return _Wait.CATALOG
+            if self.transaction is None and not self._has_room(runs, free_operations):
+                return _Wait.ROOM
+            batch.remove(runs)
+            if self.transaction is not None:
+                self._stage(self.transaction, runs)
+            elif fan_out := self._send(runs):
+                return fan_out
+            if batch.messages and current_turn().is_over():
+                return _Wait.TURN
+            free_operations = 0
+        return None
+
+    def _route(self, batch: PublishBatch, check: CatalogCheck) -> list[PublishRun] | None:
+        """The batch's first runs, or None if the catalog must be checked first.
+
+        That is so if a message has no route, or needs a confirm while this node has no lease.
         """
         catalog = self._catalog
         is_promised = self.confirms is not None or self.transaction is not None
         is_stale = is_promised and check is not CatalogCheck.CAUGHT_UP and not catalog.is_current
         if is_stale:
             if check is CatalogCheck.NOT_MADE and not catalog.is_cut_off:
-                return False
+                return None
             check = CatalogCheck.FAILED
         try:
             runs = self._splitter.split(batch, is_stale)
         except NotFoundError:
             if check is CatalogCheck.CAUGHT_UP:
                 raise
-            if check is CatalogCheck.FAILED:
-                self._refuse(len(batch.messages))
-            return check is CatalogCheck.FAILED
-        if check is CatalogCheck.NOT_MADE and not all(run.queues for run in runs):
-            return False
-        taken = 0
-        for run in runs:
-            taken += len(run.messages)
-            if not run.queues and check is CatalogCheck.FAILED:
-                self._refuse(len(run.messages))
-            elif self.transaction is None:
-                self._send(run)
-            else:
-                self._stage(self.transaction, run)
-        if taken < len(batch.messages):  # The next one is bad, and now raises its error.
-            batch.messages = batch.messages[taken:]
-            return self.try_publish(batch, check)
-        return True
+            runs = [PublishRun(batch.messages, batch.size_bytes, _UNREAD, [], batch.mandatory)]
+        if check is CatalogCheck.CAUGHT_UP or all(run.queues for run in runs):
+            return runs
+        if check is CatalogCheck.NOT_MADE:
+            return None
+        return [run._replace(is_refused=not run.queues) for run in runs]
 
-    async def check_catalog(self) -> CatalogCheck:
-        """The result holds for every publish that arrived before this call."""
-        has_caught_up = await self._catalog.catch_up_unless_cut_off()
-        return CatalogCheck.CAUGHT_UP if has_caught_up else CatalogCheck.FAILED
+    def _has_room(self, runs: list[PublishRun], free_operations: float) -> bool:
+        operations = len(runs[0].queues) if len(runs) == 1 else sum([len(r.queues) for r in runs])
+        if operations <= free_operations:
+            return True
+        self._wanted_bytes = memory_for(runs)
+        return self._window.has_room(self._wanted_bytes)
 
     def _refuse(self, count: int) -> None:
         self._refused += count
         if self.confirms:
             self.confirms.expect(count)(0)
 
-    def _send(self, run: PublishRun) -> None:
-        messages, size_bytes, metadata, queues, _ = run
-        window, count, sent_at = self._window, len(messages), trio.current_time()
+    def _send(self, runs: list[PublishRun]) -> FanOut | None:
+        """Returns what is left to finish, if the runs could not all go to their queues now."""
+        if len(runs) == 1 and len(queues := (run := runs[0]).queues) == 1:
+            receipt = self._expect(run, memory_bytes=cost_of(run))
+            queues[0].publish(run.messages, run.size_bytes, run.metadata, receipt)
+            return None
+        parts = []
+        for run in runs:
+            if run.queues:
+                parts.append((run, self._expect(run, memory_bytes=0)))
+            elif run.is_refused:
+                self._refuse(len(run.messages))
+            else:
+                self._drop_unroutable(run)
+        if not parts or (fan_out := FanOut(parts, self._window)).advance():
+            return None
+        return fan_out
+
+    def _drop_unroutable(self, run: PublishRun) -> None:
+        if run.mandatory:
+            self._on_unroutable(run.messages)
+        if self.confirms:
+            self._confirm(self.confirms.expect(len(run.messages)), len(run.messages))
+
+    def _expect(self, run: PublishRun, memory_bytes: int) -> PublishReceipt:
+        """Charge the run to the window, and confirm it once the receipt has all answers."""
+        window, count, sent_at = self._window, len(run.messages), trio.current_time()
         on_answer = self.confirms.expect(count) if self.confirms else None
-        cost_bytes = (size_bytes + MESSAGE_COST_BYTES * count) * len(queues)
+        work_bytes = cost_of(run) * len(run.queues)
 
         def on_done(receipt: PublishReceipt) -> None:
             if on_answer:
                 self._confirm(on_answer, receipt.accepted)
-                if queues:
-                    window.note_confirm(sent_at, count)
+                window.note_confirm(sent_at, count)
             self._refused += count - receipt.accepted
             self._in_flight -= 1
-            window.release(cost_bytes, cost_bytes)
+            window.release(work_bytes, memory_bytes)
             if self._settled and not self._in_flight:
                 self._settled.unpark_all()
 
         self._in_flight += 1
-        window.charge(cost_bytes, cost_bytes)
-        receipt = PublishReceipt(count, len(queues), on_done)
-        for queue in queues:
-            queue.publish(messages, size_bytes, metadata, receipt)
-        if not queues:
-            if run.mandatory:
-                self._on_unroutable(messages)
-            on_done(receipt)
+        window.charge(work_bytes, memory_bytes)
+        return PublishReceipt(count, len(run.queues), on_done)
 
     async def wait_settled(self) -> None:
         """Wait until every queue has answered for what was sent to it."""
@@ -152,32 +225,67 @@ class Publisher:
         if self.confirms:
             raise InvalidRequestError("cannot switch from confirm to tx mode")
         if self.transaction is None:
-            self.transaction, self._refused = [], 0
+            self.transaction, self._refused = deque(), 0
 
-    def _stage(self, transaction: list[PublishRun], run: PublishRun) -> None:
-        self._transaction_bytes += run.size_bytes + MESSAGE_COST_BYTES * len(run.messages)
-        if self._transaction_bytes > MAX_TRANSACTION_BYTES:
-            detail = f"a transaction may hold at most {MAX_TRANSACTION_BYTES} bytes of messages"
-            raise InvalidRequestError(detail)
-        transaction.append(run)
+    def _stage(self, transaction: deque[PublishRun], runs: list[PublishRun]) -> None:
+        for run in runs:
+            if run.is_refused:
+                self._refuse(len(run.messages))
+                continue
+            self._transaction_bytes += run.size_bytes + MESSAGE_COST_BYTES * len(run.messages)
+            if self._transaction_bytes > MAX_TRANSACTION_BYTES:
+                detail = f"a transaction may hold at most {MAX_TRANSACTION_BYTES} bytes of messages"
+                raise InvalidRequestError(detail)
+            size_bytes = _staged_cost(run)
+            self._window.stage(size_bytes, self._staged_bytes + size_bytes)
+            self._staged_bytes += size_bytes
+            transaction.append(run)
 
-    def _take_transaction(self) -> list[PublishRun]:
+    def _require_transaction(self) -> deque[PublishRun]:
         if self.transaction is None:
             raise InvalidRequestError("channel is not transactional")
-        runs, self.transaction, self._transaction_bytes = self.transaction, [], 0
-        return runs
+        return self.transaction
 
     async def commit(self) -> None:
         """As safe as a confirm. As in RabbitMQ, it is not atomic across queues."""
-        for run in self._take_transaction():
-            self._send(run)
+        transaction, turn = self._require_transaction(), current_turn()
+        self._transaction_bytes = 0
+        while transaction:
+            await self._window.wait_for_room(self._staged_bytes)
+            if (runs := self._unstage_some(transaction)) and (fan_out := self._send(runs)):
+                await fan_out.finish()
+            if transaction and turn.is_over():
+                await turn.wait()
         await self.wait_settled()
         if self._refused:
             raise InvalidRequestError("partial tx completion")
 
+    def _unstage_some(self, transaction: deque[PublishRun]) -> list[PublishRun]:
+        runs: list[PublishRun] = []
+        size_bytes = 0
+        while transaction and len(runs) < MAX_RUNS and size_bytes < COMMIT_STEP_BYTES:
+            runs.append(transaction.popleft())
+            size_bytes += _staged_cost(runs[-1])
+        self._staged_bytes -= size_bytes
+        self._window.unstage(size_bytes)
+        return runs
+
     def rollback(self) -> None:
-        self._take_transaction()
+        self._require_transaction()
+        self.discard_transaction()
         self._refused = 0
+
+    def discard_transaction(self) -> None:
+        """A commit that is under way then fails."""
+        if self.transaction:
+            self._refused += len(self.transaction)
+            self.transaction.clear()
+            self._window.unstage(self._staged_bytes)
+        self._transaction_bytes = self._staged_bytes = 0
+
+
+def _staged_cost(run: PublishRun) -> int:
+    return cost_of(run) + ROUTE_COST_BYTES * len(run.queues)
 
 
 async def publish_and_wait(
@@ -187,20 +295,18 @@ async def publish_and_wait(
     metadata: MessageMetadata,
 ) -> int:
     """For a caller that cannot be blocked. Returns how many of the first all queues confirmed."""
-    if obstacle := window.obstacle(0):
-        raise UnavailableError(f"publishers are blocked: {obstacle}")
-    answered = trio.Event()
     size_bytes = sum(len(properties) + len(body) for _, properties, body in messages)
-
-    def on_done(_: PublishReceipt) -> None:
-        window.release(size_bytes, size_bytes)
-        answered.set()
-
-    window.charge(size_bytes, size_bytes)
-    receipt = PublishReceipt(len(messages), len(queues), on_done)
-    for queue in queues:
-        queue.publish(messages, size_bytes, metadata, receipt)
+    run = PublishRun(messages, size_bytes, metadata, list(queues), mandatory=False)
+    memory_bytes, answered = memory_for([run]), trio.Event()
+    if window.alarm is None:
+        with trio.move_on_after(ROOM_TIMEOUT_S) as waiting:
+            await window.wait_for_room(memory_bytes)
+    if window.alarm or waiting.cancelled_caught:
+        raise UnavailableError(f"publishers are blocked: {window.alarm or WAITING_FOR_CONFIRMS}")
+    receipt = PublishReceipt(len(messages), len(queues), lambda _: answered.set())
     with trio.move_on_after(CALL_TIMEOUT_S):
+        if not (fan_out := FanOut([(run, receipt)], window)).advance():
+            await fan_out.finish()
         await answered.wait()
         return receipt.accepted
     raise UnavailableError("no confirm came in time, though it may yet be stored")

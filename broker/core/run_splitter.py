@@ -1,7 +1,7 @@
 """Checks and routes a batch of publishes, and splits it into runs that are treated alike."""
 
 from collections.abc import Callable
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,6 +15,9 @@ from broker.model.errors import BrokerError, InvalidRequestError
 from broker.model.message import Message, MessageMetadata
 from broker.queues.base import RouteTarget
 from broker.queues.router import Router
+from raft.turns import current_turn
+
+MAX_RUNS = 256  # From one split.
 
 
 class PublishBatch(Struct):
@@ -25,6 +28,15 @@ class PublishBatch(Struct):
     messages: list[Message]
     size_bytes: int  # Of the bodies and the properties.
 
+    def remove(self, runs: "list[PublishRun]") -> None:
+        """Drop the first messages, from which these runs were made."""
+        count = len(runs[0].messages) if len(runs) == 1 else sum([len(r.messages) for r in runs])
+        if count == len(self.messages):
+            self.messages = []
+        else:
+            self.size_bytes -= sum([len(p) + len(body) for _, p, body in self.messages[:count]])
+            self.messages = self.messages[count:]
+
 
 class PublishRun(NamedTuple):
     """Consecutive messages that have the same metadata and go to the same queues."""
@@ -34,6 +46,7 @@ class PublishRun(NamedTuple):
     metadata: MessageMetadata
     queues: list[RouteTarget]
     mandatory: bool
+    is_refused: bool = False  # It has no queues by a catalog that may be out of date.
 
 
 class RunSplitter:
@@ -52,6 +65,7 @@ class RunSplitter:
     def split(self, batch: PublishBatch, is_stale: bool = False) -> list[PublishRun]:
         """Raises BrokerError if the first message is bad. The runs end before a later bad one.
 
+        They also end early if they are many, or if routing them takes long.
         If the catalog `is_stale`, a message whose route could have changed gets no queues.
         """
         runs = self._split(batch)
@@ -71,20 +85,24 @@ class RunSplitter:
         messages = batch.messages
         self._access.require_publish(batch.address)
         route = self._router.route_publish(self._access.vhost, batch.address, messages[0][1])
-        try:
-            metadata = [inspect_properties(properties) for _, properties, _ in messages]
-        except BrokerError:
+        inspected = messages[0][1]
+        first = inspect_properties(inspected)
+        if route.reads_properties or first.may_have_cc or first.wants_direct_reply:
             return self._one_by_one(batch)
-        first = metadata[0]
-        is_special = route.reads_properties or first.may_have_cc or first.wants_direct_reply
-        if is_special or metadata.count(first) < len(metadata):
+        try:
+            for _, properties, _ in messages:
+                if properties is not inspected and inspect_properties(properties) != first:
+                    return self._one_by_one(batch)
+        except BrokerError:
             return self._one_by_one(batch)
         self._check(first)
         return [PublishRun(messages, batch.size_bytes, first, route.queues, batch.mandatory)]
 
     def _one_by_one(self, batch: PublishBatch) -> list[PublishRun]:
         routed: list[tuple[MessageMetadata, list[RouteTarget], Message]] = []
-        for properties, identical in groupby(batch.messages, key=lambda message: message[1]):
+        turn = current_turn()
+        by_properties = groupby(batch.messages, key=lambda message: message[1])
+        for properties, identical in islice(by_properties, MAX_RUNS):
             try:
                 metadata, queues, edited = self._route(batch.address, properties)
             except BrokerError:
@@ -94,6 +112,8 @@ class RunSplitter:
             routed += [
                 (metadata, queues, (batch.address, edited, body)) for _, _, body in identical
             ]
+            if turn.is_over():
+                break
         runs = []
         for (metadata, queues), alike in groupby(routed, key=lambda each: each[:2]):
             messages = [message for _, _, message in alike]

@@ -8,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.auth.access import AccessControl, ResourceKind
 from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
+from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core import fetching
 from broker.core.channel import SessionChannel
@@ -75,11 +76,15 @@ class Session:
         """Give back all that the client still holds, whatever state its front end is in."""
         self._limits.release(self.connection)
         while self._channels:
-            self._channels.popitem()[0].deliveries.release_all()
+            self._channels.popitem()[0].close()
         self.streams.close()
         if self.has_exclusive_queues:
             self.has_exclusive_queues = False
             await self._topology.delete_owned(self.connection)
+
+    @property
+    def _vhost(self) -> VHost:
+        return self._catalog.now.vhost(self.vhost)
 
     def generate_name(self, prefix: str) -> str:
         """For a queue or a consumer that the client has left unnamed."""
@@ -90,6 +95,8 @@ class Session:
     async def declare_exchange(self, exchange: ExchangeRecord) -> bool:
         """Returns whether it is new."""
         self.access.require_declare("exchange", exchange.name, decode_table(exchange.arguments))
+        if self.memory.is_nearly_full and exchange.name not in self._vhost.exchanges:
+            self.memory.require_room("exchanges")
         return await self._topology.declare_exchange(exchange)
 
     async def find_exchange(self, name: str) -> ExchangeRecord:
@@ -102,6 +109,10 @@ class Session:
 
     async def bind(self, binding: Binding) -> None:
         self._require_binding_rights(binding)
+        if self.memory.is_nearly_full:
+            source = self._vhost.exchanges.get(binding.source)
+            if not (source and binding in source.bindings):
+                self.memory.require_room("bindings")
         await self._topology.bind(binding, self.connection)
 
     async def unbind(self, binding: Binding) -> None:
@@ -116,6 +127,8 @@ class Session:
 
     async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
         self.access.require_declare("queue", declaration.name, declaration.arguments)
+        if self.memory.is_nearly_full and declaration.name not in self._vhost.queues:
+            self.memory.require_room("queues")
         self.has_exclusive_queues |= declaration.owner is not None
         return await self._topology.declare_queue(declaration)
 
@@ -163,18 +176,19 @@ class Session:
         on_unroutable: Callable[[list[Message]], None],
         log: FilteringBoundLogger,
     ) -> SessionChannel:
+        self.memory.require_room("channels")
         self._limits.open_channel(self.connection)
         deliveries = DeliveryTracker(
             self.vhost, sink, self._guard, self._replies, self._scheduler, self._timers, log
         )
         splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
         publisher = Publisher(splitter, self._catalog, self.window, self._guard, on_unroutable)
-        self._channels[channel := SessionChannel(publisher, deliveries)] = None
+        self._channels[channel := SessionChannel(publisher, deliveries, self.memory)] = None
         return channel
 
     def close_channel(self, channel: SessionChannel) -> None:
         del self._channels[channel]
-        channel.deliveries.release_all()
+        channel.close()
         self._limits.close_channel(self.connection)
 
     # Single requests, which need no channel

@@ -150,7 +150,14 @@ class NodeWiring:
         settings, env, cluster, catalog = self._settings, self._env, self.cluster, self.catalog
         peers, groups, health = cluster.messenger, cluster.groups, cluster.health
 
-        self.flow = FlowControl(peers, health, self.memory, settings.disk_free_limit_bytes, env.log)
+        self.flow = FlowControl(
+            peers,
+            health,
+            self.memory,
+            settings.disk_free_limit_bytes,
+            cluster.raft.limit_unsynced,
+            env.log,
+        )
         self.topology = Topology(catalog, self.queues)
         self.connection_limits = ConnectionLimits(peers, catalog)
         self.authenticator = Authenticator(lambda: catalog.now, env.log)

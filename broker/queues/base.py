@@ -13,6 +13,7 @@ from broker.catalog.records import QueueRecord, not_found
 from broker.formats.tables import Table
 from broker.model.errors import NotFoundError, QueueUnavailableError
 from broker.model.message import Message, MessageMetadata, Outcome
+from broker.queues.shared_messages import SharedMessages
 from cluster.interface import RaftGroups, ReplicaCounts
 from raft.client import GONE, REQUEST_BYTES, OnResult
 from raft.machine import MachineCodec
@@ -35,9 +36,9 @@ class PublishReceipt:
         self.accepted = count  # This many of the first messages are stored in every queue.
         self._waiting, self._on_done = queues, on_done
 
-    def resolve(self, accepted: int) -> None:
+    def resolve(self, accepted: int, queues: int = 1) -> None:
         self.accepted = max(0, min(self.accepted, accepted))
-        self._waiting -= 1
+        self._waiting -= queues
         if not self._waiting:
             self._on_done(self)
 
@@ -199,7 +200,7 @@ class QueueHandle(ABC):
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata
     ) -> tuple[Any, int]:
-        """The operation, and its size in bytes."""
+        """The operation, which holds `payload_of(messages)`, and its size in bytes."""
 
     def accepted_count(self, result: Any, count: int) -> int:
         """How many of an operation's messages were stored, by its result."""
@@ -242,6 +243,12 @@ class QueueHandle(ABC):
         metadata: MessageMetadata,
         receipt: PublishReceipt,
     ) -> None:
+        if isinstance(messages, SharedMessages):  # They cannot be joined with others.
+            self._submit_batch()
+            self._batch = alone = _PendingBatch(metadata)
+            alone.messages, alone.receipts = messages, [(receipt, 0)]
+            self._submit_batch()
+            return
         batch = self._batch
         if batch is None or batch.metadata != metadata or batch.size_bytes > self.batch_bytes:
             self._submit_batch()
@@ -260,6 +267,7 @@ class QueueHandle(ABC):
             return
         count = len(batch.messages)
         operation, size_bytes = self.enqueue_operation(batch.messages, batch.metadata)
+        shared = batch.messages.payload if isinstance(batch.messages, SharedMessages) else None
         batch.messages = []
         self._unconfirmed[batch] = None
 
@@ -267,7 +275,8 @@ class QueueHandle(ABC):
             self._unconfirmed.pop(batch, None)
             batch.resolve(self._stored_count(result, count))
 
-        self._client.submit(operation, on_result, size_bytes + MESSAGE_OVERHEAD_BYTES * count)
+        size_bytes += MESSAGE_OVERHEAD_BYTES * count
+        self._client.submit(operation, on_result, size_bytes, shared)
 
     def _stored_count(self, result: Any, count: int) -> int:
         """Count the committed messages. A queue that was deleted, closed or lost stored none."""

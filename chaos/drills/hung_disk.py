@@ -9,7 +9,7 @@ import pika.exceptions
 import trio
 from trio.to_thread import run_sync
 
-from broker.core.flow_control import MAX_UNSYNCED_BYTES
+from broker.core.flow_control import UNSYNCED_ALARM_BYTES
 from chaos.client import ConnectionLost, connect
 from chaos.clusters.base import Cluster, Node
 from chaos.clusters.shims import HangingDisk, HangMode
@@ -22,7 +22,7 @@ from storage.limits import MIB
 PROMOTE_AFTER_S = 3
 FAILED_WITHIN_S = 15
 LED_QUEUE, WATCHED_QUEUE, BULK_QUEUE = "led", "watched", "bulk"
-BULK_MESSAGES = MAX_UNSYNCED_BYTES // MIB + 50  # Enough to raise an alarm where none is synced.
+BULK_MESSAGES = UNSYNCED_ALARM_BYTES // MIB + 50  # Enough to raise an alarm where none is synced.
 
 
 class _PassiveConsumer:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from chaos.sim.cluster import SimulatedCluster
+from chaos.sim.node import SimulatedNode
 from cluster.registry import GroupRecord
 
 
@@ -37,6 +38,14 @@ def _missing_votes(cluster: SimulatedCluster, record: GroupRecord) -> Iterator[s
         yield f"group {record.id} has the members {core.config.members}, but is {record}"
 
 
+def _memory_leaks(node: SimulatedNode) -> Iterator[str]:
+    for share in node.parts.memory.shares:
+        if share.used_bytes:
+            yield f"{share.used_bytes} bytes of its share {share.name}"
+    if size_bytes := node.parts.cluster.raft.leader_router.payloads.held_bytes:
+        yield f"{size_bytes} bytes of shared payloads"
+
+
 def convergence_problems(cluster: SimulatedCluster) -> Iterator[str]:
     """Yield each way in which replicas differ, or still hold departed clients or groups."""
     nodes = [node for node in cluster.nodes if not node.stays_off]
@@ -47,8 +56,8 @@ def convergence_problems(cluster: SimulatedCluster) -> Iterator[str]:
         wanted = sorted(record.id for record in records if node.name in record.nodes)
         if sorted(node.groups) != wanted:
             yield f"{node} runs the groups {sorted(node.groups)}, but should run {wanted}"
-        if node.is_ready and node.parts.flow.unconfirmed_bytes:
-            yield f"{node} still counts {node.parts.flow.unconfirmed_bytes} unconfirmed bytes"
+        if node.is_ready:
+            yield from (f"{node} still holds {leak}" for leak in _memory_leaks(node))
     for record in records:
         replicas = cluster.replicas(record.id)
         indexes = {node: replica.state.index for node, replica in replicas.items()}

@@ -48,10 +48,10 @@ class Connection:
     def backlog_bytes(self) -> int:
         return self._outbox.size_bytes + len(self._unsent)
 
-    def send(self, payload: Payload) -> None:
+    def send(self, *parts: Payload) -> None:
         """Write at once as much as fits. Never raises: a failure closes the connection."""
         if self.close_reason is None:
-            self._outbox.add(payload)
+            self._outbox.add(*parts)
             self.flush()
 
     def send_heartbeat(self) -> None:

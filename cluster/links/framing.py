@@ -19,11 +19,12 @@ class SendBuffer:
         self.size_bytes = 0
         self._pieces: deque[Payload] = deque()
 
-    def add(self, payload: Payload) -> None:
-        self._pieces.append(_LENGTH.pack(len(payload)))
-        if payload:
-            self._pieces.append(payload)
-        self.size_bytes += _LENGTH.size + len(payload)
+    def add(self, *parts: Payload) -> None:
+        """Add one message, which is these parts together."""
+        size_bytes = sum(map(len, parts))
+        self._pieces.append(_LENGTH.pack(size_bytes))
+        self._pieces += filter(None, parts)
+        self.size_bytes += _LENGTH.size + size_bytes
 
     def add_heartbeat(self) -> None:
         self._pieces.append(_LENGTH.pack(_HEARTBEAT_LENGTH))

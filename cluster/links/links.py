@@ -75,14 +75,14 @@ class Links:
         self._addresses = dict(addresses)
         self._start_diallers()
 
-    def send(self, name: str, payload: Payload) -> None:
-        """Write at once, or drop if there is no link. The payload must not change afterwards.
+    def send(self, name: str, *parts: Payload) -> None:
+        """Write one message at once, or drop it if there is no link. Its parts must not change.
 
-        A payload over MAX_PAYLOAD_BYTES, or a backlog over MAX_BACKLOG_BYTES, resets the link.
+        A message over MAX_PAYLOAD_BYTES, or a backlog over MAX_BACKLOG_BYTES, resets the link.
         """
         session = self._sessions.get(name)
         if session is not None:
-            session.send(payload)
+            session.send(*parts)
 
     def backlog_bytes(self, name: str) -> int:
         session = self._sessions.get(name)

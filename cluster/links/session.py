@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+import trio
+
 from cluster.links.bulk import BulkStream
 from cluster.links.connection import Connection
 from cluster.links.errors import MalformedMessage, PeerError
 from cluster.links.framing import MAX_PAYLOAD_BYTES, Payload
 from cluster.links.handshake import Greeting, Hello
 from cluster.network import Address
+from raft.turns import current_turn
 
 MAX_BACKLOG_BYTES = 512 << 20
 MAX_BULK_STREAMS = 256
@@ -48,23 +51,28 @@ class LinkSession:
         self._silent_ticks = 0
         self._bulk_streams: list[BulkStream] = []
 
-    def send(self, payload: Payload) -> None:
+    def send(self, *parts: Payload) -> None:
+        size_bytes = sum(map(len, parts))
         # Dropping one message would leave a gap in the session, so the session ends instead.
-        if len(payload) > MAX_PAYLOAD_BYTES:
-            self._fail(f"a message of {len(payload)} bytes is over {MAX_PAYLOAD_BYTES}, the limit")
-        elif self.connection.backlog_bytes + len(payload) > MAX_BACKLOG_BYTES:
+        if size_bytes > MAX_PAYLOAD_BYTES:
+            self._fail(f"a message of {size_bytes} bytes is over {MAX_PAYLOAD_BYTES}, the limit")
+        elif self.connection.backlog_bytes + size_bytes > MAX_BACKLOG_BYTES:
             self._fail(f"the peer is more than {MAX_BACKLOG_BYTES} bytes behind")
         else:
             self._has_sent = True
-            self.connection.send(payload)
+            self.connection.send(*parts)
 
     async def deliver(self, handler: LinkHandler) -> None:
         """Pass messages on until the connection is closed."""
         connection, inbox, name = self.connection, self.connection.inbox, self.hello.name
+        turn = current_turn()
         while connection.close_reason is None:
             try:
                 while inbox and connection.close_reason is None:
                     handler.on_message(name, inbox.popleft())
+                    if inbox and turn.is_over():
+                        await trio.lowlevel.checkpoint()  # A peer does not queue behind clients.
+                        turn.begin_slice()
             except MalformedMessage as error:
                 self._fail(f"it sent a malformed message: {error}")
             try:

@@ -75,6 +75,9 @@ class ManualReplica:
     def is_congested(self, node):
         return False
 
+    def has_room_for_bulk(self, node):
+        return True
+
     def charge_copy(self, size_bytes):
         return 0
 

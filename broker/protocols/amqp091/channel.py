@@ -1,7 +1,7 @@
 """One channel. Its methods take effect in order, and a slow one holds up no other channel."""
 
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
 import trio
@@ -88,31 +88,32 @@ class Channel:
         if self._is_busy:
             self._backlog.append((event, cost_bytes := _cost_bytes(event)))
             self._connection.backlog_bytes += cost_bytes
-        elif work := self._begin(event):
+        elif work := self._begin(event, is_admitted=True):
             self._is_busy = True
-            self._connection.nursery.start_soon(self._work_through_backlog, event, work)
+            self._connection.backlog_bytes += (cost_bytes := _cost_bytes(event))
+            self._connection.nursery.start_soon(self._work_through_backlog, event, cost_bytes, work)
 
-    async def _work_through_backlog(self, event: Event, work: Work | None) -> None:
+    async def _work_through_backlog(self, event: Event, cost_bytes: int, work: Work | None) -> None:
         turn = current_turn()
-        while work or self._backlog:
-            if work:
-                try:
+        while True:
+            try:
+                if work:
                     await work
-                except BrokerError as error:
-                    if not self._is_closing:  # A consumer timeout may have closed it meanwhile.
-                        self._fail(AmqpError.of(error), _cause(event))
-                work = None
-            elif turn.is_over():
-                work = turn.wait()
-            else:
-                event, cost_bytes = self._backlog.popleft()
-                self._connection.backlog_bytes -= cost_bytes
-                self._connection.on_backlog_shrunk()
-                work = self._begin(event)
+            except BrokerError as error:
+                if not self._is_closing:  # A consumer timeout may have closed it meanwhile.
+                    self._fail(AmqpError.of(error), _cause(event))
+            self._connection.backlog_bytes -= cost_bytes
+            self._connection.on_backlog_shrunk()
+            if not self._backlog:
+                break
+            if turn.is_over():
+                await turn.wait()
+            event, cost_bytes = self._backlog.popleft()
+            work = self._begin(event, is_admitted=False)
         self._is_busy = False
         self._idle.unpark_all()
 
-    def _begin(self, event: Event) -> Work | None:
+    def _begin(self, event: Event, is_admitted: bool) -> Work | None:
         """Do what can be done at once, and return the rest."""
         check = self._check if self._check_holds_for else CatalogCheck.NOT_MADE
         self._check_holds_for = max(0, self._check_holds_for - 1)
@@ -123,8 +124,8 @@ class Channel:
             if isinstance(event, PublishFrames):
                 if event.immediate:
                     raise NotSupportedError("immediate=true")
-                is_done = self._publisher.try_publish(event, check)
-                return None if is_done else self._publish_after_check(event)
+                rest = self._publisher.publish(event, check, is_admitted)
+                return self._finish_publishing(rest, check) if rest else None
             if isinstance(event, AckFrames):
                 self._deliveries.acknowledge_each(event.tags)
                 return None
@@ -135,11 +136,11 @@ class Channel:
             self._fail(AmqpError.of(error), _cause(event))
             return None
 
-    async def _publish_after_check(self, batch: PublishFrames) -> None:
-        """Check the catalog once, for this batch and for the publishes already in the backlog."""
+    async def _finish_publishing(self, rest: Awaitable[CatalogCheck], check: CatalogCheck) -> None:
+        """A check of the catalog also holds for the publishes that are already in the backlog."""
         arrived = len(self._backlog)
-        self._check, self._check_holds_for = await self._publisher.check_catalog(), arrived
-        self._publisher.try_publish(batch, self._check)
+        if (made := await rest) is not check:
+            self._check, self._check_holds_for = made, arrived
 
     def _on_method(self, method: m.Method) -> Work | None:
         deliveries = self._deliveries
@@ -245,7 +246,7 @@ class Channel:
             tag, request.no_ack, request.exclusive, self.prefetch, request.arguments
         )
         answer = m.BasicConsumeOk(tag)
-        await self._deliveries.consume(queue, options, lambda: self._reply(request, answer))
+        await self.core.consume(queue, options, lambda: self._reply(request, answer))
 
     def _reply(self, request: m.Method, reply: m.Method) -> None:
         if not getattr(request, "no_wait", False):
@@ -272,14 +273,14 @@ class Channel:
     def abort(self) -> None:
         """Requeue the channel's deliveries, and send nothing more."""
         self._is_closing = True
-        self._deliveries.release_all()
+        self.core.close()
         if self._confirms:
             self._confirms.close()
 
     async def _drain_and_close(self) -> None:
         """Wait for the queues, so that the channel's publishes and requeues precede close-ok."""
         with trio.move_on_after(CLOSE_TIMEOUT_S):
-            releases = self._deliveries.release_all()
+            releases = self.core.close()
             await self._publisher.wait_settled()
             for released in releases:
                 await released.wait()

@@ -6,7 +6,6 @@ from msgspec.structs import astuple
 
 from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
-from broker.formats.convert import pack_amqp091
 from broker.formats.tables import Table
 from broker.model.errors import InvalidRequestError
 from broker.model.message import Message, MessageFormat, MessageMetadata
@@ -29,6 +28,7 @@ from broker.queues.fifo.subscription import (
     LocalHolders,
     with_delivery_count,
 )
+from broker.queues.shared_messages import payload_of
 from cluster.interface import RaftGroups
 
 
@@ -73,7 +73,7 @@ class FifoQueueHandle(QueueHandle):
     def enqueue_operation(
         self, messages: list[Message], metadata: MessageMetadata
     ) -> tuple[Any, int]:
-        encoded = pack_amqp091(messages)
+        encoded = payload_of(messages)
         sizes = [len(body) for _, _, body in messages]
         enqueue = op.Enqueue(
             MessageFormat.AMQP_0_9_1,

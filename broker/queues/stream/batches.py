@@ -14,6 +14,7 @@ from broker.formats.properties import edit_headers, read_headers
 from broker.formats.tables import Table, canonical
 from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageFormat
+from broker.queues.shared_messages import payload_of
 from broker.queues.stream.operations import Batch, pack_sizes
 from broker.queues.stream.scan import Chunk
 
@@ -33,7 +34,7 @@ def batch_of(messages: list[Message], key_header: str | None) -> Batch:
     keys = [] if key_header is None else [key_of(each[1], key_header) for each in messages]
     overhead_bytes = MESSAGE_OVERHEAD_BYTES + (KEY_OVERHEAD_BYTES if keys else 0)
     sizes = [len(a) + len(p) + len(b) + overhead_bytes for a, p, b in messages]
-    return Batch(MessageFormat.AMQP_0_9_1, pack_amqp091(messages), pack_sizes(sizes), keys)
+    return Batch(MessageFormat.AMQP_0_9_1, payload_of(messages), pack_sizes(sizes), keys)
 
 
 def entry_batch(
