@@ -7,7 +7,7 @@ from broker.node.process import MEMORY_SHARE
 from chaos.clusters.base import wait_for
 from chaos.drills.overload.load import Load
 from chaos.drills.overload.observations import leftovers
-from chaos.drills.overload.publishers import large_messages
+from chaos.drills.overload.publishers import large_fan_out, large_messages, transactions
 from chaos.drills.overload.raw_clients import VHOST
 from storage.limits import MIB
 
@@ -50,4 +50,18 @@ def test_a_burst_of_large_messages_is_stored_within_memory(node):
     load = run_to_its_end(node, large_messages, 8 * 12 * MIB, **shape)
 
     assert load.confirmed == 8
+    assert node.peak_rss_bytes() < MACHINE_BYTES
+
+
+def test_a_large_transaction_commits_or_is_refused_by_name(node):
+    load = run_to_its_end(node, transactions, 1, clients=1, mib=100, kib=1024, left_open=0)
+
+    assert (load.confirmed, load.refusals.total()) in ((100, 0), (0, 1))
+    assert node.peak_rss_bytes() < MACHINE_BYTES
+
+
+def test_one_message_to_many_queues_stays_within_memory(node):
+    load = run_to_its_end(node, large_fan_out, 1, type="quorum", shape=(200, 1))
+
+    assert load.confirmed == 1
     assert node.peak_rss_bytes() < MACHINE_BYTES
