@@ -28,3 +28,12 @@ def test_the_cluster_does_what_the_drill_expects(name):
         DRILLS[name](drill := Drill(stack, MESSAGES_PER_S, print, is_timed=False))
 
     assert drill.failures == []
+
+
+@pytest.mark.timeout(400)
+def test_capped_nodes_bear_a_few_rounds_of_overload():
+    with ExitStack() as stack:
+        drill = Drill(stack, MESSAGES_PER_S, print, is_timed=False)
+        DRILLS["overload"](drill, minutes=0.4, seed=1)
+
+    assert drill.failures == []
