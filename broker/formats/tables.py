@@ -13,7 +13,6 @@ from broker.formats.primitives import (
     read_sized,
     short_string,
     to_bytes,
-    to_text,
 )
 from broker.model.errors import BrokerError, InvalidRequestError, MalformedDataError
 
@@ -22,18 +21,11 @@ Table = dict[str, Any]
 NESTING_MAX: Final = 64  # Tables and arrays, the outermost table included.
 
 _SCALARS: Final = {
-    b"t": struct.Struct(">?"),
-    b"b": struct.Struct(">b"),
-    b"B": struct.Struct(">B"),
-    b"s": struct.Struct(">h"),
-    b"u": struct.Struct(">H"),
-    b"I": struct.Struct(">i"),
-    b"i": struct.Struct(">I"),
-    b"l": struct.Struct(">q"),
-    b"L": struct.Struct(">q"),
-    b"f": struct.Struct(">f"),
-    b"d": struct.Struct(">d"),
+    ord(letter): struct.Struct(f">{code}")
+    for letter, code in zip("tbBsuIilLfd", "?bBhHiIqqfd", strict=True)
 }
+_STRING, _BYTES, _TABLE, _VOID, _TIMESTAMP, _DECIMAL = b"SxFVTD"
+_read_size: Final = struct.Struct(">I").unpack_from
 
 
 class Timestamp(int):
@@ -61,51 +53,63 @@ def table_entries(data: bytes, depth: int = 1) -> Iterator[tuple[str, Any, bytes
     """Each entry's key, its value, and the wire bytes of both."""
     offset = 0
     while offset < len(data):
-        key, value_offset = read_sized(data, offset, 1)
-        value, end = _read_value(data, value_offset, depth)
-        yield to_text(key), value, data[offset:end]
+        key, value, end = _read_entry(data, offset, depth)
+        yield key, value, data[offset:end]
         offset = end
 
 
 def _decode_table(data: bytes, depth: int) -> Table:
     table: Table = {}
-    for key, value, _ in table_entries(data, depth):
+    offset, size = 0, len(data)
+    while offset < size:
+        key, value, offset = _read_entry(data, offset, depth)
         table.setdefault(key, value)
     return table
 
 
 def _decode_array(data: bytes, depth: int) -> list[Any]:
-    items, offset = [], 0
-    while offset < len(data):
+    items: list[Any] = []
+    offset, size = 0, len(data)
+    while offset < size:
         item, offset = _read_value(data, offset, depth)
         items.append(item)
     return items
 
 
+def _read_entry(data: bytes, offset: int, depth: int) -> tuple[str, Any, int]:
+    key_end = offset + 1 + data[offset]
+    if key_end >= len(data):
+        read_exactly(data, read_sized(data, offset, 1)[1], 1)  # It raises, and says what is cut.
+    value, end = _read_value(data, key_end, depth)
+    return data[offset + 1 : key_end].decode("utf-8", "surrogateescape"), value, end
+
+
 def _read_value(data: bytes, offset: int, depth: int) -> tuple[Any, int]:
-    letter, offset = read_exactly(data, offset, 1)
+    """A table may hold 100,000 values, so the common types are read without helpers."""
+    letter, start = data[offset], offset + 1
+    if letter == _VOID:
+        return None, start
     if scalar := _SCALARS.get(letter):
-        raw, offset = read_exactly(data, offset, scalar.size)
-        return scalar.unpack(raw)[0], offset
-    match letter:
-        case b"S":
-            raw, offset = read_sized(data, offset, 4)
-            return to_text(raw), offset
-        case b"F" | b"A":
-            raw, offset = read_sized(data, offset, 4)
-            decode = _decode_table if letter == b"F" else _decode_array
-            return decode(raw, _deeper(depth, MalformedDataError)), offset
-        case b"V":
-            return None, offset
-        case b"T":
-            raw, offset = read_exactly(data, offset, 8)
-            return Timestamp.from_bytes(raw), offset
-        case b"x":
-            return read_sized(data, offset, 4)
-        case b"D":
-            raw, offset = read_exactly(data, offset, 5)
-            return Decimal(f"{int.from_bytes(raw[1:])}E-{raw[0]}"), offset
-    raise MalformedDataError(f"unknown field type {chr(letter[0])!r} in a table")
+        if (end := start + scalar.size) > len(data):
+            read_exactly(data, start, scalar.size)  # It raises.
+        return scalar.unpack_from(data, start)[0], end
+    if letter in b"SxFA":
+        if start + 4 > len(data) or (end := start + 4 + _read_size(data, start)[0]) > len(data):
+            read_sized(data, start, 4)  # It raises.
+        raw = data[start + 4 : end]
+        if letter == _STRING:
+            return raw.decode("utf-8", "surrogateescape"), end
+        if letter == _BYTES:
+            return raw, end
+        decode = _decode_table if letter == _TABLE else _decode_array
+        return decode(raw, _deeper(depth, MalformedDataError)), end
+    if letter == _TIMESTAMP:
+        raw, end = read_exactly(data, start, 8)
+        return Timestamp.from_bytes(raw), end
+    if letter == _DECIMAL:
+        raw, end = read_exactly(data, start, 5)
+        return Decimal(f"{int.from_bytes(raw[1:])}E-{raw[0]}"), end
+    raise MalformedDataError(f"unknown field type {chr(letter)!r} in a table")
 
 
 def _deeper(depth: int, error: type[BrokerError]) -> int:
@@ -121,6 +125,8 @@ def _encode_table(table: Table, depth: int, sort: bool) -> bytes:
 
 def _encode_value(value: object, depth: int, sort: bool) -> bytes:
     match value:
+        case None:
+            return b"V"
         case str():
             return b"S" + long_string(to_bytes(value))
         case bool():
@@ -129,8 +135,6 @@ def _encode_value(value: object, depth: int, sort: bool) -> bytes:
             return b"T" + value.to_bytes(8)
         case int() if -(2**63) <= value < 2**63:
             return b"l" + value.to_bytes(8, signed=True)
-        case None:
-            return b"V"
         case float():
             return b"d" + struct.pack(">d", value)
         case bytes():

@@ -7,8 +7,10 @@ memory, and a new destination takes slots from the others without moving any bet
 
 import math
 import re
+from array import array
+from collections import Counter
 from collections.abc import Sequence
-from typing import Final, Self
+from typing import Final, Generic, Self
 
 from xxhash import xxh3_64_intdigest
 
@@ -22,6 +24,30 @@ _SLOTS: Final = 1 << 16
 _HASHABLE_PROPERTIES: Final = ("correlation_id", "message_id", "timestamp")
 
 
+class _SlotTable(Generic[D]):
+    """Finds the destination that owns a slot, and remembers it in at most four bytes."""
+
+    def __init__(self, weights: dict[D, int]) -> None:
+        self._destinations = list(weights)
+        self._owners = array("B" if len(weights) < 256 else "I", [0]) * _SLOTS  # Counted from 1.
+        self._by_weight: dict[int, dict[bytes, int]] = {}  # Each one's number, by its name.
+        for number, (destination, weight) in enumerate(weights.items(), 1):
+            self._by_weight.setdefault(weight, {})[to_bytes(repr(destination))] = number
+
+    def owner_of(self, slot: int) -> D:
+        if not self._owners[slot]:
+            self._owners[slot] = max(self._best(weight, slot) for weight in self._by_weight)[2]
+        return self._destinations[self._owners[slot] - 1]
+
+    def _best(self, weight: int, slot: int) -> tuple[float, D, int]:
+        """The best score among those with one weight, which goes to the highest draw."""
+        numbers, suffix = self._by_weight[weight], slot.to_bytes(2)
+        draws = [xxh3_64_intdigest(name + suffix) for name in numbers]
+        number = list(numbers.values())[draws.index(draw := max(draws))]
+        uniform = ((draw >> 12) + 0.5) / 2**52  # Strictly between 0 and 1.
+        return math.log(uniform) / weight, self._destinations[number - 1], number
+
+
 class ConsistentHashMatcher(Matcher[D]):
     """Routes each message to one destination, chosen by a hash and the bindings' weights.
 
@@ -33,9 +59,8 @@ class ConsistentHashMatcher(Matcher[D]):
     def __init__(self, header: str | None = None, property_name: str | None = None) -> None:
         self._header, self._property_name = header, property_name
         self.reads_properties = header is not None or property_name is not None
-        self._weights: dict[D, list[int]] = {}
-        self._names: dict[D, bytes] = {}
-        self._owners: dict[int, D] = {}  # By slot, filled as messages arrive.
+        self._weights: dict[D, Counter[int]] = {}  # Of each destination's bindings.
+        self._slots: _SlotTable[D] | None = None  # Made when a message arrives.
 
     @classmethod
     def for_exchange(cls, arguments: Table) -> Self:
@@ -58,29 +83,25 @@ class ConsistentHashMatcher(Matcher[D]):
             raise _invalid("The binding key must be greater than 0")
 
     def add(self, key: str, arguments: Table, destination: D) -> None:
-        self._weights.setdefault(destination, []).append(int(key))
-        self._names[destination] = to_bytes(repr(destination))
-        self._owners.clear()
+        self._weights.setdefault(destination, Counter())[int(key)] += 1
+        self._slots = None
 
     def remove(self, key: str, arguments: Table, destination: D) -> None:
-        self._weights[destination].remove(int(key))
-        if not self._weights[destination]:
-            del self._weights[destination], self._names[destination]
-        self._owners.clear()
+        weights, weight = self._weights[destination], int(key)
+        weights[weight] -= 1
+        if not weights[weight]:
+            del weights[weight]
+        if not weights:
+            del self._weights[destination]
+        self._slots = None
 
     def match(self, keys: Sequence[str], properties: bytes) -> list[D]:
         if not self._weights:
             return []
+        if self._slots is None:
+            self._slots = _SlotTable({each: max(counts) for each, counts in self._weights.items()})
         hashed = self._hashed_value(properties) if self.reads_properties else to_bytes(keys[0])
-        slot = xxh3_64_intdigest(hashed) % _SLOTS
-        if slot not in self._owners:
-            self._owners[slot] = max(self._weights, key=lambda d: (self._score(d, slot), d))
-        return [self._owners[slot]]
-
-    def _score(self, destination: D, slot: int) -> float:
-        draw = xxh3_64_intdigest(self._names[destination] + slot.to_bytes(2)) >> 12
-        uniform = (draw + 0.5) / 2**52  # Strictly between 0 and 1.
-        return math.log(uniform) / max(self._weights[destination])
+        return [self._slots.owner_of(xxh3_64_intdigest(hashed) % _SLOTS)]
 
     def _hashed_value(self, properties: bytes) -> bytes:
         try:

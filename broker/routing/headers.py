@@ -6,6 +6,7 @@ them, so a condition that thousands share does not make each message cost thousa
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Final, Generic
 
 from broker.formats.primitives import to_text
@@ -89,18 +90,21 @@ class HeadersMatcher(Matcher[D]):
 
     def match(self, keys: Sequence[str], properties: bytes) -> list[D]:
         met = _conditions_met(properties)
-        candidates = {rule for condition in met for rule in self._by_condition.get(condition, ())}
+        indexed = self._by_condition
+        shared = met if len(met) <= len(indexed) else met.intersection(indexed)
+        candidates = {rule for condition in shared for rule in indexed.get(condition, ())}
         matched = [rule.destinations for rule in candidates if rule.required <= met]
         return union([*matched, self._unconditional] if self._unconditional else matched)
 
 
-def _conditions_met(properties: bytes) -> set[_Condition]:
+@lru_cache(1)  # A message may pass through many headers exchanges.
+def _conditions_met(properties: bytes) -> frozenset[_Condition]:
     try:
         headers = read_headers(properties)
     except BrokerError:
-        return set()
+        return frozenset()
     equal = [(name, _comparable(value)) for name, value in headers.items() if value is not None]
-    return {*equal, *((name, None) for name in headers)}
+    return frozenset(equal + [(name, None) for name in headers])
 
 
 def _comparable(value: object) -> Hashable:

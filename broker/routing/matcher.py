@@ -1,7 +1,8 @@
 """What the matchers have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from broker.formats.tables import Table
@@ -62,6 +63,9 @@ class Destinations(Generic[D]):
     def __bool__(self) -> bool:
         return bool(self._bindings)
 
+    def __iter__(self) -> Iterator[D]:
+        return iter(self._bindings)
+
     def add(self, destination: D) -> None:
         self._bindings[destination] = self._bindings.get(destination, 0) + 1
         self._sorted = None
@@ -81,4 +85,4 @@ class Destinations(Generic[D]):
 def union(groups: Sequence[Destinations[D]]) -> list[D]:
     if len(groups) == 1:
         return groups[0].to_list()
-    return sorted({destination for group in groups for destination in group.to_list()})
+    return sorted(dict.fromkeys(chain.from_iterable(groups)))

@@ -126,6 +126,7 @@ def test_a_condition_that_all_bindings_share_does_not_make_a_message_cost_them_a
         for tenant in range(bindings):
             matcher.add("", dict(sorted({shared: "order", "tenant": tenant}.items())), tenant)
         properties = with_headers({shared: "order", "tenant": 7})
+        matcher.match([""], with_headers({}))  # The last message's headers are remembered.
         with counting_lines() as work:
             found = matcher.match([""], properties)
         assert found == [7]
