@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from broker.catalog import catalog, changes, results
+from broker.catalog.records import Binding
 from broker.queues.fifo import machine as queue_machine
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.stream import machine as stream_machine
@@ -47,7 +48,7 @@ ROOTS = {
     "metadata state": metadata._State,
     "catalog change": changes.Change,
     "catalog result": results.CatalogResult,
-    "catalog state": catalog._Stored,
+    "catalog state": catalog._Stored[Binding],
     "queue operation": queue_operations.Operation,
     "queue notice": queue_operations.Notice,
     "queue state": queue_machine._Stored,

@@ -1,14 +1,16 @@
 """Users, virtual hosts and their contents, as a deterministic machine."""
 
-from collections.abc import Iterable
-from typing import TypeVar, assert_never
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Generic, TypeVar, assert_never
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from broker.catalog import changes
 from broker.catalog.records import (
     Binding,
+    ConnectionId,
     ExchangeRecord,
     Permission,
     PolicyRecord,
@@ -27,19 +29,21 @@ DEFAULT_VHOST = "/"
 
 K = TypeVar("K")
 V = TypeVar("V")
+B = TypeVar("B")
 
 _decode_change = msgpack.Decoder(changes.Change).decode
+_decode_binding = msgpack.Decoder(Binding).decode
 
 
-class _Stored(Struct):
-    """The catalog as it is written to a snapshot."""
+class _Stored(Struct, Generic[B]):
+    """The catalog as it is written to a snapshot. A reader decodes the bindings one by one."""
 
     is_bootstrapped: bool
     users: list[UserRecord]
     vhosts: list[VHostRecord]
     exchanges: list[ExchangeRecord]
     queues: list[QueueRecord]
-    bindings: list[Binding]
+    bindings: list[B]
     homes: dict[int, str]
     permissions: list[Permission]
     topic_permissions: list[TopicPermission]
@@ -79,6 +83,9 @@ class Catalog:
         self.access_version = 0  # Grows whenever any user's rights may have changed.
         # By group: the node of each queue that does not survive a restart.
         self._transient_queue_nodes: dict[int, str] = {}
+        self._owned_queues: dict[ConnectionId, dict[int, None]] = {}  # Their groups.
+        # Of the delayed exchanges that the current change has removed, directly or not.
+        self._orphaned_groups: list[int] = []
 
     def vhost(self, name: str) -> VHost:
         if name not in self.vhosts:
@@ -89,6 +96,10 @@ class Catalog:
         if name not in self.users:
             raise NotFoundError(f"user '{name}' not found")
         return self.users[name]
+
+    def groups_owned_by(self, owner: ConnectionId) -> list[int]:
+        """The groups of a connection's exclusive queues."""
+        return list(self._owned_queues.get(owner, ()))
 
     def describe_group(self, group: int) -> str:
         """What a Raft group is for, in words for operators."""
@@ -127,11 +138,7 @@ class Catalog:
             case changes.DeleteQueue(group):
                 return self._delete_queue(registry, group)
             case changes.DeleteOwnedQueues(owner):
-                owned = [
-                    group
-                    for group in self._transient_queue_nodes
-                    if self.queues[group].owner == owner
-                ]
+                owned = self.groups_owned_by(owner)
                 return sum(self._delete_queue(registry, group) for group in owned) > 0
             case changes.Bind(binding):
                 return self.vhost(binding.vhost).bind(binding)
@@ -192,29 +199,26 @@ class Catalog:
         return is_new
 
     def _delete_orphaned_delay_groups(self, registry: Registry) -> None:
-        """Delete the groups of delayed exchanges that no longer exist.
-
-        An exchange can also disappear with its last binding or with its vhost.
-        """
-        for group, record in list(self.delayed_exchanges.items()):
-            vhost = self.vhosts.get(record.vhost)
-            if vhost is None or record.name not in vhost.exchanges:
-                del self.delayed_exchanges[group]
-                registry.delete_group(group)
+        while self._orphaned_groups:
+            del self.delayed_exchanges[group := self._orphaned_groups.pop()]
+            registry.delete_group(group)
 
     def _put_vhost(self, record: VHostRecord) -> bool:
         if vhost := self.vhosts.get(record.name):
             vhost.record = replace(record, limits=vhost.record.limits)
             return False
-        self.vhosts[record.name] = VHost(record)
+        self.vhosts[record.name] = VHost(record, self._orphaned_groups)
         return True
 
     def _delete_vhost(self, registry: Registry, name: str) -> bool:
-        if name not in self.vhosts:
+        vhost = self.vhosts.pop(name, None)
+        if vhost is None:
             return False
-        for queue in list(self.vhosts[name].queues.values()):
-            self._delete_queue(registry, queue.group)
-        del self.vhosts[name]
+        for queue in vhost.queues.values():
+            self._forget_queue(registry, queue)
+        self._orphaned_groups += [
+            e.record.group for e in vhost.exchanges.values() if e.record.group
+        ]
         self.policy_version += 1
         self.access_version += 1
         return True
@@ -255,16 +259,28 @@ class Catalog:
         return True
 
     def _add_queue(self, queue: QueueRecord) -> None:
-        self.queues[queue.group] = self.vhosts[queue.vhost].queues[queue.name] = queue
+        self.queues[queue.group] = queue
+        self.vhosts[queue.vhost].add_queue(queue)
+        if queue.owner:
+            self._owned_queues.setdefault(queue.owner, {})[queue.group] = None
 
     def _delete_queue(self, registry: Registry, group: int) -> bool:
-        queue = self.queues.pop(group, None)
+        queue = self.queues.get(group)
         if queue is None:
             return False
-        self._transient_queue_nodes.pop(group, None)
         self.vhosts[queue.vhost].remove_queue(queue.name)
-        registry.delete_group(group)
+        self._forget_queue(registry, queue)
         return True
+
+    def _forget_queue(self, registry: Registry, queue: QueueRecord) -> None:
+        """Remove all that is known of a queue outside its vhost."""
+        del self.queues[queue.group]
+        self._transient_queue_nodes.pop(queue.group, None)
+        if queue.owner:
+            del self._owned_queues[queue.owner][queue.group]
+            if not self._owned_queues[queue.owner]:
+                del self._owned_queues[queue.owner]
+        registry.delete_group(queue.group)
 
     def dependents(self) -> Iterable[str]:
         return dict.fromkeys(self._transient_queue_nodes.values())
@@ -283,7 +299,7 @@ class Catalog:
                 [vhost.record for vhost in vhosts],
                 [exchange.record for vhost in vhosts for exchange in vhost.exchanges.values()],
                 list(self.queues.values()),
-                [binding for vhost in vhosts for binding in vhost.bindings()],
+                list(chain.from_iterable(vhost.bindings() for vhost in vhosts)),
                 self._transient_queue_nodes,
                 [each for vhost in vhosts for each in vhost.permissions.values()],
                 [each for vhost in vhosts for each in vhost.topic_permissions.values()],
@@ -295,23 +311,35 @@ class Catalog:
         )
 
     def restore(self, state: bytes) -> None:
-        stored = msgpack.decode(state, type=_Stored)
+        for _ in self.restore_in_steps(state):
+            pass
+
+    def restore_in_steps(self, state: bytes) -> Iterator[None]:
+        """Restore a snapshot, yielding after each record. Nothing may read it meanwhile."""
+        stored = msgpack.decode(state, type=_Stored[Raw])
         self._clear()
         self.is_bootstrapped, self._transient_queue_nodes = stored.is_bootstrapped, stored.homes
         self.users = {user.name: user for user in stored.users}
-        self.vhosts = {record.name: VHost(record) for record in stored.vhosts}
+        for record in stored.vhosts:
+            self._put_vhost(record)
+            yield
         for exchange in stored.exchanges:
             self.vhosts[exchange.vhost].add_exchange(exchange)
+            yield
         delayed = sorted((each for each in stored.exchanges if each.group), key=lambda e: e.group)
         self.delayed_exchanges = {exchange.group: exchange for exchange in delayed}
         for queue in stored.queues:
             self._add_queue(queue)
-        for binding in stored.bindings:
+            yield
+        for binding in map(_decode_binding, stored.bindings):
             self.vhosts[binding.vhost].bind(binding)
+            yield
         for permission in stored.permissions:
             self._change_access(changes.PutPermission(permission))
+            yield
         for topic in stored.topic_permissions:
             self._change_access(changes.PutTopicPermission(topic))
+            yield
         for policy in stored.policies:
             self.vhosts[policy.vhost].policies[policy.is_operator, policy.name] = policy
         self.parameters = stored.parameters

@@ -137,14 +137,15 @@ class QueueRecord(Struct, frozen=True):
         )
 
 
-class Destination(Struct, frozen=True, order=True, array_like=True):
+# A catalog may hold 100,000 of these two, so they keep their hash and skip garbage collection.
+class Destination(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
     """The queue or exchange to which a binding leads."""
 
     is_queue: bool
     name: str
 
 
-class Binding(Struct, frozen=True):
+class Binding(Struct, frozen=True, cache_hash=True, gc=False):
     """A rule that routes matching messages from an exchange to a destination."""
 
     vhost: str
@@ -155,7 +156,7 @@ class Binding(Struct, frozen=True):
 
     @property
     def table(self) -> Table:
-        return decode_table(self.arguments)
+        return decode_table(self.arguments) if self.arguments else {}
 
 
 def describe(kind: str, name: str, vhost: str) -> str:

@@ -1,6 +1,8 @@
 """One virtual host's exchanges, queues and bindings, with the indexes that routing needs."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 from broker.catalog.records import (
     Binding,
@@ -35,13 +37,33 @@ class Exchange:
         self.arguments = decode_table(record.arguments)
         self.matcher: Matcher[Destination] = matcher_for(record.type, self.arguments)
         self.bindings: dict[Binding, None] = {}
+        self.revision = object()  # Replaced whenever the exchange's routes may have changed.
+
+    def add(self, binding: Binding) -> None:
+        table = binding.table
+        self.matcher.validate_binding(binding.key, table)
+        self.matcher.add(binding.key, table, binding.destination)
+        self.bindings[binding], self.revision = None, object()
+
+    def remove(self, bindings: list[Binding]) -> None:
+        self.revision = object()
+        for binding in bindings:
+            del self.bindings[binding]
+        if len(bindings) <= len(self.bindings):
+            for binding in bindings:
+                self.matcher.remove(binding.key, binding.table, binding.destination)
+        else:  # It is less work to start again with the rest.
+            self.matcher = matcher_for(self.record.type, self.arguments)
+            for binding in self.bindings:
+                self.matcher.add(binding.key, binding.table, binding.destination)
 
 
 class VHost:
     """Holds one virtual host's exchanges, queues, bindings, policies and permissions."""
 
-    def __init__(self, record: VHostRecord) -> None:
-        self.record, self.name = record, record.name
+    def __init__(self, record: VHostRecord, orphaned_groups: list[int]) -> None:
+        """It adds the group of each delayed exchange that it removes to `orphaned_groups`."""
+        self.record, self.name, self._orphaned_groups = record, record.name, orphaned_groups
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, QueueRecord] = {}
         self.policies: dict[tuple[bool, str], PolicyRecord] = {}  # By is_operator and name.
@@ -50,6 +72,7 @@ class VHost:
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
         for name, kind in STANDARD_EXCHANGES.items():
             self.add_exchange(ExchangeRecord(self.name, name, kind))
+        self._default_exchange = self.exchanges[""]  # It routes by the names of the queues.
 
     def exchange(self, name: str) -> Exchange:
         if name not in self.exchanges:
@@ -62,7 +85,7 @@ class VHost:
         return self.queues[name]
 
     def bindings(self) -> Iterable[Binding]:
-        return (binding for exchange in self.exchanges.values() for binding in exchange.bindings)
+        return chain.from_iterable(exchange.bindings for exchange in self.exchanges.values())
 
     def bindings_to(self, destination: Destination) -> list[Binding]:
         return list(self._bindings_to.get(destination, ()))
@@ -97,48 +120,64 @@ class VHost:
             return False
         if if_unused and exchange.bindings:
             raise InvalidRequestError(f"{exchange.record} in use")
-        for binding in list(exchange.bindings):
-            self._detach(binding)
-        del self.exchanges[name]
-        self._remove_bindings(self.bindings_to(Destination(False, name)))
+        for binding in exchange.bindings:
+            self._forget_at_destination(binding)
+        self._drop(exchange)
+        self._remove_bindings_to(Destination(False, name))
         return True
+
+    def add_queue(self, record: QueueRecord) -> None:
+        self.queues[record.name] = record
+        self._default_exchange.revision = object()
 
     def remove_queue(self, name: str) -> None:
         del self.queues[name]
-        self._remove_bindings(self.bindings_to(Destination(True, name)))
+        self._default_exchange.revision = object()
+        self._remove_bindings_to(Destination(True, name))
 
     def bind(self, binding: Binding) -> bool:
         source, destination = self.exchange(binding.source), binding.destination
         (self.queue if destination.is_queue else self.exchange)(destination.name)
         if binding in source.bindings:
             return False
-        source.matcher.validate_binding(binding.key, binding.table)
-        source.matcher.add(binding.key, binding.table, binding.destination)
-        source.bindings[binding] = None
-        self._bindings_to.setdefault(binding.destination, {})[binding] = None
+        source.add(binding)
+        self._bindings_to.setdefault(destination, {})[binding] = None
         return True
 
     def unbind(self, binding: Binding) -> bool:
-        exists = binding in self._bindings_to.get(binding.destination, ())
-        if exists:
-            self._remove_bindings([binding])
-        return exists
+        if binding not in self._bindings_to.get(binding.destination, ()):
+            return False
+        self._forget_at_destination(binding)
+        if self._remove_from_source(binding.source, [binding]):
+            self._remove_bindings_to(Destination(False, binding.source))
+        return True
 
-    def _remove_bindings(self, bindings: list[Binding]) -> None:
-        """Remove bindings, and any auto-delete exchange that loses its last one.
+    def _remove_bindings_to(self, destination: Destination) -> None:
+        """This cascades, as an auto-delete exchange that loses its last binding is removed."""
+        destinations = [destination]
+        while destinations:
+            by_source: defaultdict[str, list[Binding]] = defaultdict(list)
+            for binding in self._bindings_to.pop(destinations.pop(), ()):
+                by_source[binding.source].append(binding)
+            for name, bindings in by_source.items():
+                if self._remove_from_source(name, bindings):
+                    destinations.append(Destination(False, name))
 
-        This can cascade.
-        """
-        while bindings:
-            source = self._detach(bindings.pop())
-            if source.record.auto_delete and not source.bindings:
-                del self.exchanges[source.record.name]
-                bindings += self.bindings_to(Destination(False, source.record.name))
+    def _remove_from_source(self, name: str, bindings: list[Binding]) -> bool:
+        """Return whether that has auto-deleted the exchange."""
+        source = self.exchanges[name]
+        source.remove(bindings)
+        if is_unused := source.record.auto_delete and not source.bindings:
+            self._drop(source)
+        return is_unused
 
-    def _detach(self, binding: Binding) -> Exchange:
-        source = self.exchanges[binding.source]
-        source.matcher.remove(binding.key, binding.table, binding.destination)
-        del source.bindings[binding], self._bindings_to[binding.destination][binding]
-        if not self._bindings_to[binding.destination]:
+    def _forget_at_destination(self, binding: Binding) -> None:
+        bindings = self._bindings_to[binding.destination]
+        del bindings[binding]
+        if not bindings:
             del self._bindings_to[binding.destination]
-        return source
+
+    def _drop(self, exchange: Exchange) -> None:
+        del self.exchanges[exchange.record.name]
+        if exchange.record.group:
+            self._orphaned_groups.append(exchange.record.group)

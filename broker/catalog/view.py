@@ -58,7 +58,7 @@ class CatalogView:
 
     def name_too_slow_for(self, policy: PolicyRecord) -> str | None:
         """A name that the policy was not applied to, because its pattern timed out."""
-        return self._policies.skipped.get(policy)
+        return self._policies.name_too_slow_for(policy)
 
     def default_queue_type(self, vhost: str, name: str) -> str:
         return self._policies.default_queue_type(self.now, vhost, name)
