@@ -101,7 +101,8 @@ def recover(registry: Registry, survivor: NodeRecord, held: Collection[int]) -> 
     registry.nodes[name] = survivor
     for group in registry.groups.values():
         registry.move(group, Placement([name], 1))
-        group.leaving, group.pinned, group.barred, group.override = [], {}, [], None
+        registry.set_leaving(group, [])
+        group.pinned, group.barred, group.override = {}, [], None
         group.retired = list(group.founders)
         if group.id not in held and not group.lost:
             registry.lose(group.id, f"the cluster was recovered from {name}, which had no copy")
@@ -121,7 +122,8 @@ def _check_not_last(registry: Registry, name: str) -> None:
 def _unpin(registry: Registry, name: str) -> None:
     for group in registry.groups.values():
         group.pinned.pop(name, None)
-        group.barred = [node for node in group.barred if node != name]
+        if name in group.barred:
+            group.barred = [node for node in group.barred if node != name]
 
 
 def _lose_only_copies(registry: Registry, name: str, reason: str) -> None:
@@ -131,8 +133,7 @@ def _lose_only_copies(registry: Registry, name: str, reason: str) -> None:
 
 
 def _replan_all(registry: Registry, reachable: Collection[str]) -> None:
-    for group in registry.groups.values():
-        registry.replan(group, reachable)
+    registry.replan_all(reachable)
     _choose_partition_handling(registry)
 
 

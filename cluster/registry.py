@@ -1,7 +1,7 @@
 """The replicated record of which nodes and groups exist, and where each group should live."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 
 from msgspec import Struct
 
@@ -97,16 +97,22 @@ class Registry:
         self.state = state or RegistryState()
         self.nodes, self.groups = self.state.nodes, self.state.groups
         self.changed_groups: dict[int, None] = {}  # For the local reconciler to take.
-        self._replicas: Counter[str] = Counter()
-        self._leaders: Counter[str] = Counter()
+        self._replicas: defaultdict[str, int] = defaultdict(int)
+        self._leaders: defaultdict[str, int] = defaultdict(int)
+        self._durable_copies: defaultdict[str, int] = defaultdict(int)  # Leaving ones too.
         for group in self.groups.values():
             self._count(group, 1)
 
     def _count(self, group: GroupRecord, step: int) -> None:
         for node in group.nodes:
             self._replicas[node] += step
-        if len(group.founders) > 1 and group.id != METADATA_GROUP:
+        if group.id == METADATA_GROUP:
+            return
+        if len(group.founders) > 1:
             self._leaders[next(iter(group.founders))] += step
+        if group.durable and not group.lost:
+            for node in group.nodes + group.leaving:
+                self._durable_copies[node] += step
 
     def is_deleted(self, group: int) -> bool:
         """False for a group that this copy of the registry has not heard of yet."""
@@ -118,8 +124,7 @@ class Registry:
         return self.nodes[name]
 
     def holds_data(self, name: str) -> bool:
-        groups = self.groups.values()
-        return any(g.id != METADATA_GROUP and g.durable and g.is_held_by(name) for g in groups)
+        return self._durable_copies[name] > 0
 
     def _candidates(
         self, reachable: Collection[str], is_metadata: bool = False
@@ -180,8 +185,29 @@ class Registry:
             self.replan(group, reachable)
 
     def replan(self, group: GroupRecord, reachable: Collection[str]) -> None:
-        if group.lost or not group.durable:
-            return
+        if group.durable and not group.lost:
+            self.move(group, self._plan(group, reachable))
+
+    def replan_all(self, reachable: Collection[str]) -> None:
+        """Replan every group. Most are alike, so each distinct plan is made only once."""
+        plans: dict[Hashable, Placement] = {}
+        for group in self.groups.values():
+            if group.lost or not group.durable:
+                continue
+            # This is all that a plan depends on and that differs between groups.
+            case = (
+                group.id == METADATA_GROUP,
+                (*group.nodes, group.voters, *group.barred),
+                tuple(group.pinned.items()),
+                group.override or group.goal,
+                tuple(sorted(self.nodes, key=self._replicas.__getitem__)),
+            )
+            if (layout := plans.get(case)) is None:
+                layout = plans[case] = self._plan(group, reachable)
+            if layout != (group.nodes, group.voters):
+                self.move(group, layout)
+
+    def _plan(self, group: GroupRecord, reachable: Collection[str]) -> Placement:
         candidates = self._candidates(reachable, group.id == METADATA_GROUP)
         # Barred nodes are used if there are no others.
         allowed = [c for c in candidates if c.name not in group.barred] or candidates
@@ -189,14 +215,14 @@ class Registry:
         goal = group.override or group.goal
         if goal.only and not any(name in goal.only for name in known):
             goal = ReplicaCounts(group.voters, len(group.nodes) - group.voters)
-        self.move(group, plan(allowed, goal, Placement(group.nodes, group.voters), group.pinned))
+        return plan(allowed, goal, Placement(group.nodes, group.voters), group.pinned)
 
     def move(self, group: GroupRecord, layout: Placement) -> None:
         if (sorted(layout.nodes), layout.voters) == (sorted(group.nodes), group.voters):
             return
         self._count(group, -1)
         group.leaving = [node for node in group.holders if node not in layout.nodes]
-        group.nodes, group.voters = layout
+        group.nodes, group.voters = layout.nodes.copy(), layout.voters
         group.revision += 1
         self.add(group)
 
@@ -204,15 +230,21 @@ class Registry:
         """Record that `node` has left the group, unless the placement has changed since."""
         group = self.groups.get(group_id)
         if group and group.revision == revision and node in group.leaving:
-            group.leaving.remove(node)
+            self.set_leaving(group, [each for each in group.leaving if each != node])
             if node in group.founders and node not in group.retired:
                 group.retired.append(node)
             self.changed_groups[group_id] = None
 
+    def set_leaving(self, group: GroupRecord, nodes: list[str]) -> None:
+        self._count(group, -1)
+        group.leaving = nodes
+        self._count(group, 1)
+
     def lose(self, group_id: int, reason: str) -> None:
         if group := self.groups.get(group_id):
+            self._count(group, -1)
             group.lost = reason
-            self.changed_groups[group_id] = None
+            self.add(group)
 
     # An operator's choices
 
