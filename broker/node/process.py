@@ -1,6 +1,5 @@
 """Runs a node as an operating system process, with real I/O, signals and the HTTP server."""
 
-import gc
 import resource
 import signal
 import sys
@@ -15,6 +14,7 @@ from broker.http import server
 from broker.model.errors import FatalError
 from broker.node import watchdog
 from broker.node.environment import Environment
+from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
 from broker.node.machine_memory import ResidentMemory, machine_bytes
 from broker.node.node import Node, cannot_listen
@@ -28,7 +28,6 @@ from storage.errors import StorageError
 from storage.limits import StorageLimits
 
 MEMORY_SHARE = 0.6
-GC_THRESHOLD = 50_000  # The hot path makes no cycles, so frequent collections find nothing.
 
 
 class _SuspendAwareClock(trio.abc.Clock):
@@ -50,9 +49,6 @@ class _SuspendAwareClock(trio.abc.Clock):
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
     _raise_file_limit()
-    gc.freeze()
-    gc.set_threshold(GC_THRESHOLD)
-    gc.enable()
     try:
         trio.run(_run, settings, clock=_SuspendAwareClock())
     except* (FatalError, StorageError, CredentialsError) as group:
@@ -67,9 +63,11 @@ async def _run(settings: Settings) -> None:
     node = Node(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
     monitor.install()
+    garbage = GarbageCollector(environment.memory_used_bytes, environment.memory_limit_bytes)
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
         monitor.finding_causes(),
+        garbage.installed(),
     ):
         async with trio.open_nursery() as nursery:
 
@@ -84,6 +82,7 @@ async def _run(settings: Settings) -> None:
                 node.stop()
 
             nursery.start_soon(stop_on_signal)
+            nursery.start_soon(garbage.run)
             await nursery.start(run_node)
             watchdog.watch_event_loop()
             nursery.start_soon(_serve_http, node, environment)

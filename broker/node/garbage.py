@@ -1,0 +1,77 @@
+"""Collects Python's cyclic garbage in short pauses, however many queues and bindings exist.
+
+A collection visits every object that is not frozen. So once the survivors of one take a slice of
+time to visit, they are frozen. Frozen objects are still freed when their last reference goes. Only
+a cycle among them needs a full collection, which is long, and so is made only when memory calls
+for it.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from raft.turns import SLICE_S
+
+# The hot path makes no cycles, so frequent collections would find nothing. The other two keep the
+# older generations from growing unseen.
+THRESHOLDS = 30_000, 1, 1
+COLLECT_EVERY_S = 2.0  # A few dead objects may hold large buffers, and never reach a threshold.
+SHORTAGE_ABOVE = 0.9  # Of the memory limit.
+FULL_IN_SHORTAGE_EVERY_S = 30.0
+FULL_AFTER_DOUBLING_EVERY_S = 600.0
+
+
+class GarbageCollector:
+    """Decides when to collect garbage, and which objects to leave out."""
+
+    def __init__(
+        self,
+        used_bytes: Callable[[], int],
+        limit_bytes: int,
+        cpu_clock: Callable[[], float] = time.thread_time,
+    ) -> None:
+        self._used_bytes, self._limit_bytes, self._cpu_clock = used_bytes, limit_bytes, cpu_clock
+        self._started_cpu_s = 0.0
+        self._has_frozen = False  # Anything but the program itself.
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Freeze what exists now, and from then on the survivors of each slow collection."""
+        thresholds = gc.get_threshold()
+        gc.freeze()
+        gc.set_threshold(*THRESHOLDS)
+        gc.callbacks.append(self._on_collection)
+        gc.enable()
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(self._on_collection)
+            gc.set_threshold(*thresholds)
+
+    def _on_collection(self, phase: str, _details: dict[str, int]) -> None:
+        if phase == "start":
+            self._started_cpu_s = self._cpu_clock()
+        elif self._cpu_clock() - self._started_cpu_s > SLICE_S:
+            gc.freeze()
+            self._has_frozen = True
+
+    async def run(self) -> None:
+        full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
+        while True:
+            await trio.sleep(COLLECT_EVERY_S)
+            if self._is_full_due(trio.current_time() - full_at_s, after_full_bytes):
+                gc.unfreeze()
+                gc.collect()
+                full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
+            else:
+                gc.collect()
+
+    def _is_full_due(self, elapsed_s: float, after_last_bytes: int) -> bool:
+        if not self._has_frozen or elapsed_s < FULL_IN_SHORTAGE_EVERY_S:
+            return False
+        used_bytes = self._used_bytes()
+        has_doubled = elapsed_s >= FULL_AFTER_DOUBLING_EVERY_S and used_bytes > 2 * after_last_bytes
+        return has_doubled or used_bytes > SHORTAGE_ABOVE * self._limit_bytes

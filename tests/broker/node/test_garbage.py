@@ -1,0 +1,70 @@
+"""Garbage is collected without visiting all long-lived objects each time."""
+
+import gc
+import weakref
+from contextlib import asynccontextmanager
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import trio
+from trio.testing import MockClock
+
+from broker.node import garbage
+from raft.turns import SLICE_S
+
+LIMIT_BYTES = 1000
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+@asynccontextmanager
+async def collecting():
+    """Yields a process in which each collection takes `collection_s`."""
+    process, readings = SimpleNamespace(used_bytes=100, collection_s=0.0), count()
+    collector = garbage.GarbageCollector(
+        lambda: process.used_bytes, LIMIT_BYTES, lambda: next(readings) % 2 * process.collection_s
+    )
+    try:
+        with collector.installed():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(collector.run)
+                yield process
+                nursery.cancel_scope.cancel()
+    finally:
+        gc.unfreeze()
+
+
+def test_a_dead_cycle_is_freed_though_nothing_else_is_allocated():
+    async def main():
+        async with collecting():
+            cycle = Cycle()
+            await trio.sleep(3 * garbage.COLLECT_EVERY_S)
+            reference, cycle = weakref.ref(cycle), None
+            await trio.sleep(2 * garbage.COLLECT_EVERY_S)
+            assert reference() is None
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
+
+
+@pytest.mark.parametrize(
+    ("used_bytes", "within_s"),
+    [(950, 2 * garbage.COLLECT_EVERY_S), (250, garbage.FULL_AFTER_DOUBLING_EVERY_S)],
+    ids=["shortage", "doubling"],
+)
+def test_what_makes_collections_slow_is_left_out_until_memory_calls_for_it(used_bytes, within_s):
+    async def main():
+        async with collecting() as process:
+            cycle, process.collection_s = Cycle(), 2 * SLICE_S
+            await trio.sleep(2 * garbage.COLLECT_EVERY_S)
+            reference, cycle = weakref.ref(cycle), None
+            await trio.sleep(2 * garbage.FULL_IN_SHORTAGE_EVERY_S)
+            assert reference() is not None
+            process.used_bytes = used_bytes
+            await trio.sleep(within_s)
+            assert reference() is None
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
