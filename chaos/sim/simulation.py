@@ -16,6 +16,7 @@ from chaos.sim.nemesis import Fault, Nemesis
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
 from chaos.trial import run_trial
+from raft.turns import STEPS_PER_SLICE, current_turn, step_clock
 from storage.inspection import inspect
 from storage.limits import KIB, StorageLimits
 
@@ -88,6 +89,8 @@ async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult
 async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis) -> None:
     """One cluster in five is founded under faults."""
     cluster.limits = _small_limits(cluster.random)
+    # Short slices interrupt work at the points where only a heavy load would.
+    current_turn().clock = step_clock(cluster.random.choice((4, 20, STEPS_PER_SLICE)))
     each = scenario.nodes(cluster.random)
     for node in cluster.plan(len(each), each, disk_free_limit_bytes=8 * KIB):
         node.start()

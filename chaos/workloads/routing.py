@@ -41,6 +41,7 @@ class FanOut:
     admin: ClusterAdmin
     steady_types: Sequence[str] = ("quorum", "quorum")
     changing: int = 0  # How many queues are bound and unbound during the faults.
+    padding_bytes: int = 0  # Every other burst has a header of this size.
     checkers: Sequence[Checker] = _CHECKERS
 
     async def run(self, context: WorkloadContext) -> None:
@@ -57,8 +58,13 @@ class FanOut:
         async with trio.open_nursery() as nursery:
             for queue in changing:
                 nursery.start_soon(self._bind_and_unbind, context, queue)
-            await _publish(context, self.admin, lambda: PublishOptions(self.name, self.name, ""))
+            await _publish(context, self.admin, partial(self._choose, context))
         await _collect(context, [*steady, *changing])
+
+    def _choose(self, context: WorkloadContext) -> PublishOptions:
+        is_padded = self.padding_bytes and context.random.random() < 0.5
+        properties = {"headers": {"padding": "." * self.padding_bytes}} if is_padded else {}
+        return PublishOptions(self.name, self.name, "", properties)
 
     async def _bind_and_unbind(self, context: WorkloadContext, queue: str) -> None:
         """A request in doubt may land at any time, so after one the binding is left as it is."""

@@ -28,6 +28,7 @@ from raft.config import Configuration
 from raft.core import NOBODY, RaftCore
 from raft.leadership import Leadership
 from raft.sessions import ReplicatedState
+from raft.shared_payloads import PayloadExchange
 from storage import files
 
 SEEDS = range(1, 41)
@@ -255,3 +256,14 @@ def test_a_session_that_accepts_a_gap(monkeypatch):
 
     monkeypatch.setattr(ReplicatedState, "_admit", skip_ahead)
     assert_caught("was confirmed but never delivered", "lose_request")
+
+
+def test_a_shared_payload_that_is_never_released(monkeypatch):
+    monkeypatch.setattr(PayloadExchange, "_withdraw", lambda exchange, payload: None)
+    assert_caught(
+        "bytes of shared payloads",
+        "partition",
+        workload=lambda cluster: FanOut(
+            "fan", SimulatedAdmin(cluster), ["quorum"] * 3, padding_bytes=70_000
+        ),
+    )
