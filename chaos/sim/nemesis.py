@@ -142,7 +142,8 @@ class Nemesis:
             leader = self.cluster.leader_of(self.random.choice(records).id)
             if leader:
                 return leader
-        return self.random.choice(self.cluster.nodes)
+        # A machine that has been removed for good cannot show what a fault expects of it.
+        return self.random.choice([node for node in self.cluster.nodes if not node.stays_off])
 
     def pick_data_loss_victim(self) -> SimulatedNode | None:
         """Choose a node whose data every group can afford to lose, if there is one.
