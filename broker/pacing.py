@@ -1,11 +1,20 @@
 """Lets other tasks run during a long loop, so that message traffic is not delayed."""
 
-from collections.abc import Iterable
-from typing import Generic, Self, TypeVar
+import heapq
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Self, TypeVar
 
 from raft.turns import current_turn
 
+SORTED_AT_ONCE = 4000
+
 T = TypeVar("T")
+
+
+async def pace() -> None:
+    """Wait for a later turn if this one is over."""
+    if (turn := current_turn()).is_over():
+        await turn.wait()
 
 
 class paced(Generic[T]):
@@ -26,3 +35,12 @@ class paced(Generic[T]):
         for item in self._items:
             return item
         raise StopAsyncIteration
+
+
+async def paced_sort(items: list[T], key: Callable[[T], Any], reverse: bool = False) -> list[T]:
+    """As `sorted`, over several turns if the list is long."""
+    runs = [
+        sorted(items[start : start + SORTED_AT_ONCE], key=key, reverse=reverse)
+        async for start in paced(range(0, len(items), SORTED_AT_ONCE))
+    ]
+    return [item async for item in paced(heapq.merge(*runs, key=key, reverse=reverse))]

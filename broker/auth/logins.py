@@ -10,6 +10,7 @@ from broker.auth.credentials import CertificateCredentials, Credentials, Princip
 from broker.auth.passwords import is_password_of
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
+from broker.pacing import pace
 
 LOOPBACK_USER = "guest"
 
@@ -47,6 +48,7 @@ class Authenticator:
 
     async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
         """Raises LoginError, and logs its cause."""
+        await pace()  # Each check is cheap, but thousands may be due in one turn.
         try:
             if isinstance(credentials, CertificateCredentials):
                 user = self._check_certificate(credentials.name, client_host)
@@ -94,6 +96,7 @@ class Authenticator:
             raise LoginError("too many failed logins")
         failed.next_attempt_s = attempt_s + failed.delay_s
         await trio.sleep_until(attempt_s)
+        await pace()
 
     def _note_failure(self, key: tuple[str, str]) -> None:
         self.failures += 1

@@ -1,24 +1,24 @@
-"""The clients that are connected to this node, and lists of those of the whole cluster."""
+"""The clients that are connected to this node."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 import trio
-from msgspec import Struct
-from structlog.typing import FilteringBoundLogger
 
+from broker.auth.access import AccessControl
 from broker.catalog.view import CatalogView
 from broker.core.session import Session
-from broker.formats.tables import to_json
 from broker.model.errors import BrokerError, ForcedCloseError
-from broker.pacing import paced
-from broker.queues.fifo.machine import QueueMachine
-from cluster.interface import Peers, Procedure, RaftGroups
+from raft.scheduler import BatchScheduler
 
-TIMEOUT_S = 0.4
+# A count and not a time, since each connection does most of its closing later, in its own task.
+CLOSED_PER_TURN = 20
 STREAM_PROTOCOL = "stream"  # As a connection's description names it.
 
+K = TypeVar("K")
 Json = dict[str, Any]
+Login = tuple[str, str]  # A user and a vhost.
 
 
 class Client(Protocol):
@@ -39,9 +39,12 @@ class Client(Protocol):
 class ClientRegistry:
     """Knows this node's connections, and closes those that lose their user or virtual host."""
 
-    def __init__(self, catalog: CatalogView) -> None:
-        self._catalog = catalog
-        self._clients: dict[Client, None] = {}
+    def __init__(self, catalog: CatalogView, scheduler: BatchScheduler) -> None:
+        self._catalog, self._scheduler = catalog, scheduler
+        self._clients: dict[Client, Login | None] = {}
+        self._by_name: dict[str, dict[Client, None]] = {}
+        self._by_login: dict[Login | None, dict[Client, None]] = {}  # None: not yet looked at.
+        self._to_close: dict[Client, BrokerError] = {}
         self._emptied = trio.lowlevel.ParkingLot()
         self._access_version = -1
         catalog.on_change.append(self._close_revoked)
@@ -52,135 +55,60 @@ class ClientRegistry:
     def __len__(self) -> int:
         return len(self._clients)
 
+    def named(self, name: str) -> Iterable[Client]:
+        return self._by_name.get(name, ())
+
     def add(self, client: Client) -> None:
-        self._clients[client] = None
+        self._by_name.setdefault(client.name, {})[client] = None
+        self._file(client, None)
 
     def remove(self, client: Client) -> None:
-        del self._clients[client]
+        _discard(self._by_name, client.name, client)
+        _discard(self._by_login, self._clients.pop(client), client)
+        self._to_close.pop(client, None)
         if not self._clients:
             self._emptied.unpark_all()
 
+    def close(self, clients: Iterable[Client], error: BrokerError) -> None:
+        """Close a few at once, and the others in the following turns."""
+        is_under_way = bool(self._to_close)
+        for client in clients:
+            self._to_close.setdefault(client, error)
+        if not is_under_way:
+            self._close_some()
+
     async def close_all(self, reason: str) -> None:
         """Returns once they have ended. The caller sets a deadline."""
-        for client in self:
-            client.close_with(ForcedCloseError(reason))
+        self.close(self, ForcedCloseError(reason))
         if self._clients:
             await self._emptied.park()
 
+    def _close_some(self) -> None:
+        for client in list(islice(self._to_close, CLOSED_PER_TURN)):
+            client.close_with(self._to_close.pop(client))
+        if self._to_close:
+            self._scheduler.next(self._close_some)
+
+    def _file(self, client: Client, login: Login | None) -> None:
+        self._clients[client] = login
+        self._by_login.setdefault(login, {})[client] = None
+
     def _close_revoked(self) -> None:
-        if (version := self._catalog.now.access_version) != self._access_version:
-            self._access_version = version
-            for client in self:
-                if client.session and (error := client.session.access.revocation()):
-                    client.close_with(error)
+        """Checks each user and vhost once, however many connections they have."""
+        if (version := self._catalog.now.access_version) == self._access_version:
+            return
+        self._access_version = version
+        for client in self._by_login.pop(None, ()):
+            session = client.session
+            self._file(client, (session.user, session.vhost) if session else None)
+        for login, clients in self._by_login.items():
+            if login and (error := AccessControl(self._catalog, *login).revocation()):
+                for client in clients:
+                    self._to_close.setdefault(client, error)
+        self._close_some()
 
 
-class ClientFilter(Struct):
-    """Which clients a list or a request to close means. None stands for any."""
-
-    vhosts: list[str] | None = None
-    user: str | None = None
-    connection: str | None = None
-    queue: str | None = None
-
-    def includes(self, client: Client) -> bool:
-        session = client.session
-        return (
-            session is not None
-            and (self.vhosts is None or session.vhost in self.vhosts)
-            and self.user in (None, session.user)
-            and self.connection in (None, client.name)
-        )
-
-
-class _CloseRequest(Struct):
-    """Asks a node to close some of its connections."""
-
-    scope: ClientFilter
-    reason: str
-
-
-CONNECTIONS = Procedure("list-connections", ClientFilter, list[Json])
-CHANNELS = Procedure("list-channels", ClientFilter, list[Json])
-CONSUMERS = Procedure("list-consumers", ClientFilter, list[Json])
-PUBLISHERS = Procedure("list-stream-publishers", ClientFilter, list[Json])
-ACTIVE_HOLDERS = Procedure("active-holders", list[int], list[tuple[int, str, int]])
-CLOSE = Procedure("close-connections", _CloseRequest, int)
-
-
-class ClusterClients:
-    """Lists and closes the connections of all nodes, and answers such requests for this one."""
-
-    def __init__(
-        self, peers: Peers, groups: RaftGroups, clients: ClientRegistry, log: FilteringBoundLogger
-    ) -> None:
-        self._peers, self._groups, self._clients, self._log = peers, groups, clients, log
-        peers.serve(CONNECTIONS, lambda f: self._describe(f, lambda c: [c.describe()]))
-        peers.serve(CHANNELS, lambda f: self._describe(f, lambda c: c.describe_channels()))
-        peers.serve(CONSUMERS, lambda f: self._describe(f, lambda c: c.describe_consumers(f.queue)))
-        peers.serve(
-            PUBLISHERS, lambda f: self._describe(f, lambda c: c.describe_publishers(f.queue))
-        )
-        peers.serve(ACTIVE_HOLDERS, self._active_holders)
-        peers.serve(CLOSE, self._close)
-
-    async def connections(self, wanted: ClientFilter) -> list[Json]:
-        return await self._gather(CONNECTIONS, wanted)
-
-    async def channels(self, wanted: ClientFilter) -> list[Json]:
-        return await self._gather(CHANNELS, wanted)
-
-    async def publishers(self, wanted: ClientFilter) -> list[Json]:
-        return await self._gather(PUBLISHERS, wanted)
-
-    async def consumers(self, wanted: ClientFilter) -> list[Json]:
-        """Only a queue's leader knows which of its single active consumers is the one."""
-        consumers = await self._gather(CONSUMERS, wanted)
-        candidates = [(each, holder) for each in consumers if (holder := each.pop("holder"))]
-        if groups := sorted({holder[0] for _, holder in candidates}):
-            answers = await self._peers.call_all(ACTIVE_HOLDERS, groups, TIMEOUT_S)
-            active = {holder for answer in answers.values() for holder in answer}
-            for consumer, holder in candidates:
-                consumer["active"] = tuple(holder) in active
-                consumer["activity_status"] = "single_active" if consumer["active"] else "waiting"
-        return consumers
-
-    async def close(self, wanted: ClientFilter, reason: str) -> int:
-        """Returns how many connections were closed."""
-        answers = await self._peers.call_all(CLOSE, _CloseRequest(wanted, reason), TIMEOUT_S)
-        return sum(answers.values())
-
-    async def _gather(
-        self, procedure: Procedure[ClientFilter, list[Json]], wanted: ClientFilter
-    ) -> list[Json]:
-        answers = await self._peers.call_all(procedure, wanted, TIMEOUT_S)
-        return [item for node in sorted(answers) for item in answers[node]]
-
-    # Answering for this node
-
-    async def _describe(
-        self, wanted: ClientFilter, describe: Callable[[Client], Iterable[Json]]
-    ) -> list[Json]:
-        def items() -> Iterator[Json]:
-            for client in list(filter(wanted.includes, self._clients)):
-                try:
-                    yield from map(to_json, describe(client))
-                except Exception:  # A fault in a front end must not end the node.
-                    self._log.exception("a connection cannot be described", connection=client.name)
-
-        return [item async for item in paced(items())]
-
-    async def _active_holders(self, groups: list[int]) -> list[tuple[int, str, int]]:
-        replicas = [self._groups.local_replicas.get(group) for group in groups]
-        return [
-            (replica.id, *replica.machine.holders.active)
-            for replica in replicas
-            if replica and replica.is_established and isinstance(replica.machine, QueueMachine)
-            if replica.machine.holders.active
-        ]
-
-    async def _close(self, request: _CloseRequest) -> int:
-        clients = list(filter(request.scope.includes, self._clients))
-        for client in clients:
-            client.close_with(ForcedCloseError(request.reason))
-        return len(clients)
+def _discard(index: dict[K, dict[Client, None]], key: K, client: Client) -> None:
+    del index[key][client]
+    if not index[key]:
+        del index[key]

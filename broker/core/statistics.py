@@ -1,19 +1,24 @@
 """The present state of groups, as their leaders report it."""
 
-from contextlib import suppress
+import math
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 import trio
 from msgspec import Struct
 
 from broker.catalog.view import CatalogView
-from broker.pacing import paced
+from broker.pacing import pace, paced
 from cluster.interface import Peers, Procedure, RaftGroups
 from raft.replica import Replica
 
 TIMEOUT_S = 0.5
 ELECTION_WAIT_S = 0.15  # A queue that was just declared is about to have a leader.
-GROUPS_PER_CALL = 500
+SUM_S_PER_GROUP = 0.0001  # A node that adds up many groups' figures is given longer.
+GROUPS_PER_CALL = 250
+# A node answers each call in one turn, so few calls about many groups may be under way at once.
+MANY_GROUPS, LARGE_CALLS_AT_ONCE = 50, 2
 SAMPLE_S = 2.5  # A rate is the average over the last one or two of these.
 COUNTER_PREFIX = "total_"  # Figures with it only grow, and have rates.
 
@@ -67,64 +72,102 @@ class _SampleRound(NamedTuple):
     samples: dict[int, _Sample]
 
 
+class StatusSurvey:
+    """Gathers groups' statuses from their leaders for one request, a batch at a time.
+
+    A silent node is waited for once, and so are elections, however many batches follow.
+    """
+
+    def __init__(
+        self,
+        peers: Peers,
+        leader_of: Callable[[int], str | None],
+        large_calls: trio.Semaphore,
+    ) -> None:
+        self._peers, self._leader_of, self._large_calls = peers, leader_of, large_calls
+        self._others = [node for node in peers.reachable() if node != peers.name]
+        self._give_up_at = trio.current_time() + ELECTION_WAIT_S
+
+    async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
+        """Of up to GROUPS_PER_CALL groups. One is missing if no node that answers leads it."""
+        statuses: dict[int, GroupStatus] = {}
+        while True:
+            await pace()
+            await self._ask(self._peers.name, groups, statuses)  # It needs no timeout.
+            unsettled = [group for group in groups if not self._is_settled(group, statuses)]
+            if unsettled and self._others:
+                await self._ask_others(unsettled, statuses)
+            groups = [group for group in groups if group not in statuses]
+            if not groups or trio.current_time() >= self._give_up_at:
+                return statuses
+            await trio.sleep(ELECTION_WAIT_S / 5)
+
+    async def _ask_others(self, groups: list[int], statuses: dict[int, GroupStatus]) -> None:
+        answered: list[str] = []
+
+        async def ask(node: str) -> None:
+            await self._ask(node, groups, statuses)
+            answered.append(node)
+            if all(self._is_settled(group, statuses) for group in groups):
+                nursery.cancel_scope.cancel()
+
+        place: AbstractAsyncContextManager[None] = (
+            self._large_calls if len(groups) > MANY_GROUPS else nullcontext()
+        )
+        async with place:
+            with trio.move_on_after(TIMEOUT_S) as deadline:
+                async with trio.open_nursery() as nursery:
+                    for node in self._others:
+                        nursery.start_soon(ask, node)
+        if deadline.cancelled_caught:
+            self._others = [node for node in self._others if node in answered]
+
+    async def _ask(self, node: str, groups: list[int], statuses: dict[int, GroupStatus]) -> None:
+        with suppress(ConnectionError):
+            for status in await self._peers.call(node, GROUP_STATUS, groups):
+                if status.term >= statuses.get(status.group, status).term:
+                    statuses[status.group] = status
+
+    def _is_settled(self, group: int, statuses: dict[int, GroupStatus]) -> bool:
+        return group in statuses and statuses[group].leader == self._leader_of(group)
+
+
 class GroupStatistics:
     """Gathers each group's counts and rates from its leader, and reports those led here."""
 
     def __init__(self, peers: Peers, groups: RaftGroups, catalog: CatalogView) -> None:
         self._peers, self._groups, self._catalog = peers, groups, catalog
         self._older = self._newer = _SampleRound(0.0, {})
+        self._large_calls = trio.Semaphore(LARGE_CALLS_AT_ONCE)
+        self._summing, self._sums_begun, self._sums_done = trio.Lock(), 0, 0
+        self._sums: dict[str, MessageStatistics] = {}
         peers.serve(GROUP_STATUS, self._report)
         peers.serve(VHOST_TRAFFIC, self._sum_up)
 
-    async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
-        """A group is missing if no node that answers in time leads it."""
-        statuses: dict[int, GroupStatus] = {}
-        nodes, give_up_at = self._peers.reachable(), trio.current_time() + ELECTION_WAIT_S
-        while True:
-            for start in range(0, len(groups), GROUPS_PER_CALL):
-                silent = await self._ask(nodes, groups[start : start + GROUPS_PER_CALL], statuses)
-                nodes = [node for node in nodes if node not in silent]  # Each is waited for once.
-            groups = [group for group in groups if group not in statuses]
-            if not groups or trio.current_time() >= give_up_at:
-                return statuses
-            await trio.sleep(ELECTION_WAIT_S / 5)
+    def survey(self) -> StatusSurvey:
+        return StatusSurvey(self._peers, self._groups.leader_of, self._large_calls)
 
     async def traffic_by_vhost(self) -> dict[str, MessageStatistics]:
-        answers = await self._peers.call_all(VHOST_TRAFFIC, True, TIMEOUT_S)
         totals: dict[str, MessageStatistics] = {}
-        for answer in answers.values():
-            for vhost, traffic in answer.items():
+        timeout_s = TIMEOUT_S + SUM_S_PER_GROUP * len(self._catalog.now.queues)
+
+        async def add(node: str) -> None:
+            answer: dict[str, MessageStatistics] = {}
+            limit_s = math.inf if node == self._peers.name else timeout_s
+            with trio.move_on_after(limit_s), suppress(ConnectionError):
+                answer = await self._peers.call(node, VHOST_TRAFFIC, True)
+            async for vhost, traffic in paced(answer.items()):
                 totals.setdefault(vhost, MessageStatistics()).add(traffic)
+
+        async with trio.open_nursery() as nursery:
+            for node in self._peers.reachable():
+                nursery.start_soon(add, node)
         return totals
-
-    async def _ask(
-        self, nodes: list[str], groups: list[int], statuses: dict[int, GroupStatus]
-    ) -> list[str]:
-        """Returns the nodes that let the time run out."""
-        silent = list(nodes)
-
-        async def ask(node: str) -> None:
-            with suppress(ConnectionError):
-                for status in await self._peers.call(node, GROUP_STATUS, groups):
-                    if status.term >= statuses.get(status.group, status).term:
-                        statuses[status.group] = status
-            silent.remove(node)
-            if all(self._is_settled(group, statuses) for group in groups):
-                nursery.cancel_scope.cancel()
-
-        with trio.move_on_after(TIMEOUT_S) as deadline:
-            async with trio.open_nursery() as nursery:
-                for node in nodes:
-                    nursery.start_soon(ask, node)
-        return silent if deadline.cancelled_caught else []
-
-    def _is_settled(self, group: int, statuses: dict[int, GroupStatus]) -> bool:
-        return group in statuses and statuses[group].leader == self._groups.leader_of(group)
 
     # Answering
 
     async def _report(self, groups: list[int]) -> list[GroupStatus]:
-        replicas = (self._groups.local_replicas.get(group) for group in groups)
+        replicas = map(self._groups.local_replicas.get, groups)
         return [self._status(group) for group in replicas if group and group.is_established]
 
     def _status(self, group: Replica) -> GroupStatus:
@@ -152,6 +195,16 @@ class GroupStatistics:
         )
 
     async def _sum_up(self, _: bool) -> dict[str, MessageStatistics]:
+        """All who ask while one sum is made share the next one."""
+        asked_after = self._sums_begun
+        async with self._summing:
+            if self._sums_done <= asked_after:
+                self._sums_begun += 1
+                self._sums = await self._sum_by_vhost()
+                self._sums_done = self._sums_begun
+            return self._sums
+
+    async def _sum_by_vhost(self) -> dict[str, MessageStatistics]:
         totals: dict[str, MessageStatistics] = {}
         async for group in paced(list(self._groups.local_replicas.values())):
             if group.is_established and (queue := self._catalog.now.queues.get(group.id)):

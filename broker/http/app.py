@@ -4,30 +4,31 @@ from itertools import starmap
 from string import punctuation
 from urllib.parse import quote_from_bytes
 
+import trio
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from broker import console
+from broker.core.memory import MemoryBudget
 from broker.http import health, metrics
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import ApiError, Route, Routes, error_response
+from broker.http.memory import HttpMemory, RequestMemory
 from broker.http.node_status import LocalNode
 from broker.http.prometheus import MetricsCollector
-
-# Answers hold users' text, which a browser must never run, frame or keep.
-SAFETY_HEADERS = {
-    b"x-content-type-options": b"nosniff",
-    b"content-security-policy": b"default-src 'none'; frame-ancestors 'none'",
-    b"cache-control": b"no-store",
-}
+from broker.http.writing import AnswerWriter
 
 
 def create_app(
-    api_routes: Routes, logins: RequestAuthenticator, collector: MetricsCollector, node: LocalNode
+    api_routes: Routes,
+    logins: RequestAuthenticator,
+    collector: MetricsCollector,
+    node: LocalNode,
+    budget: MemoryBudget,
 ) -> ASGIApp:
     """The API, the metrics and the console. Of two routes that match, the first is taken."""
 
@@ -46,16 +47,18 @@ def create_app(
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.router.redirect_slashes = False
+    shared_memory = HttpMemory(budget)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_safely(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = list({**SAFETY_HEADERS, **dict(message["headers"])}.items())
-            await send(message)
-
-        if scope["type"] == "http":
-            scope = {**scope, "path": _routed_path(scope["raw_path"])}
-        await app(scope, receive, send_safely)
+        memory = RequestMemory(shared_memory)
+        try:
+            with trio.CancelScope() as answering:
+                writer = AnswerWriter(send, memory, answering)
+                state = {"memory": memory, "writer": writer}
+                scope = {**scope, "path": _routed_path(scope["raw_path"]), "state": state}
+                await app(scope, receive, writer.send)
+        finally:
+            memory.release()
 
     return serve
 

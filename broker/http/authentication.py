@@ -60,7 +60,7 @@ class RequestAuthenticator:
                 raise not_authorized(f"this needs a user with the tag {tags}")
             if call.has("vhost"):
                 await _require_vhost(call, is_reading=route.method == "GET")
-            return await route.handler(call)
+            return await _answer_within_memory(route, call)
 
         return answering_errors(respond)
 
@@ -93,6 +93,16 @@ class RequestAuthenticator:
         except ValueError:
             return host in (self._node.name.lower(), self._node.bind.lower())
         return True
+
+
+async def _answer_within_memory(route: Route, call: ApiRequest) -> Response:
+    """A large answer that is made whole waits for its memory as a size, and is then made again."""
+    response = await route.handler(call)
+    if route.method != "GET" or call.memory.try_reserve_answer(size_bytes := len(response.body)):
+        return response
+    del response
+    await call.memory.reserve_answer(size_bytes)
+    return await route.handler(call)
 
 
 async def _require_vhost(call: ApiRequest, is_reading: bool) -> None:

@@ -1,17 +1,20 @@
 """Routes about bindings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from urllib.parse import quote, unquote
 
 from starlette.responses import Response
 from xxhash import xxh3_64_hexdigest
 
 from broker.catalog.records import Binding, Destination
+from broker.catalog.vhost import VHost
 from broker.http.bodies import BindingBody, binding_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.exchanges import find_exchange
 from broker.http.listing import listing, single
 from broker.http.queues import find_queue
+from broker.pacing import paced
 
 
 def properties_key(binding: Binding) -> str:
@@ -52,25 +55,34 @@ async def _find(call: ApiRequest) -> Binding:
         unquote(call.request.path_params.get("properties_key", "~")),
         await _between(call),
     )
-    found = [binding for binding in bindings if properties_key(binding) == wanted]
-    found += [binding for binding in bindings if binding.key == wanted and not binding.arguments]
-    if not found:
-        raise not_found()
-    return found[0]
+    async for binding in paced(bindings):
+        if properties_key(binding) == wanted:
+            return binding
+    for binding in bindings:
+        if binding.key == wanted and not binding.arguments:
+            return binding
+    raise not_found()
+
+
+def _all_implicit(vhost: VHost) -> Iterator[Binding]:
+    return (_implicit(vhost.name, queue) for queue in sorted(vhost.queues))
+
+
+def _all(vhost: VHost) -> Iterator[Binding]:
+    """Each collection is copied when its turn comes, since it may change while it is listed."""
+    yield from _all_implicit(vhost)
+    for exchange in list(vhost.exchanges.values()):
+        yield from list(exchange.bindings)
 
 
 async def list_bindings(call: ApiRequest) -> Response:
-    bindings: list[Binding] = []
-    for vhost in call.vhosts():
-        bindings += [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)]
-        bindings += vhost.bindings()
-    return await _list(call, bindings)
+    return await _list(call, chain.from_iterable(map(_all, call.vhosts())))
 
 
 async def list_from_exchange(call: ApiRequest) -> Response:
     name, vhost = (await find_exchange(call)).name, call.vhost
     if not name:
-        return await _list(call, [_implicit(vhost.name, queue) for queue in sorted(vhost.queues)])
+        return await _list(call, _all_implicit(vhost))
     return await _list(call, list(vhost.exchange(name).bindings))
 
 

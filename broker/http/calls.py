@@ -7,8 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import msgspec
-import trio
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from broker.auth.credentials import Principal
@@ -17,13 +16,15 @@ from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
 from broker.core.session import Session
+from broker.http.memory import BodyTooLargeError, RequestMemory
+from broker.http.reading import BodyTimeoutError, read_json, reserve_values
+from broker.http.writing import AnswerWriter
 from broker.model import errors
 from broker.model.errors import BrokerError, FatalError
-from broker.textfiles import decode_text
+from broker.pacing import pace
 
 MAX_BODY_BYTES = 1 << 20
 MAX_LARGE_BODY_BYTES = 32 << 20  # Definitions, and a message to publish.
-BODY_TIMEOUT_S = 60
 MAX_NAME_BYTES = 255
 
 T = TypeVar("T")
@@ -76,6 +77,10 @@ def api_error_of(error: BrokerError) -> ApiError:
             return not_authorized(reason)
         case errors.UnavailableError():
             return unavailable(reason)
+        case BodyTooLargeError():
+            return ApiError(413, "payload_too_large", reason)
+        case BodyTimeoutError():
+            return ApiError(408, "request_timeout", reason)
     return bad_request(reason)
 
 
@@ -101,6 +106,13 @@ def checked_name(what: str, name: str) -> str:
     return name
 
 
+def decode_json(data: bytes | bytearray | msgspec.Raw, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=shape, strict=False)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise bad_request(str(error)) from None
+
+
 class ApiRequest:
     """Gives a route what it needs of one request: its parameters, body, user and session."""
 
@@ -108,6 +120,8 @@ class ApiRequest:
         self, request: Request, user: Principal, broker: Broker, catalog: CatalogView
     ) -> None:
         self.request, self.user, self.catalog, self._broker = request, user, catalog, broker
+        self.memory: RequestMemory = request.state.memory
+        self.writer: AnswerWriter = request.state.writer
 
     # The request
 
@@ -136,24 +150,19 @@ class ApiRequest:
         return int(text)
 
     async def body(self, shape: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
+        return await self.parse(await self.unparsed_body(max_bytes), shape)
+
+    async def unparsed_body(self, max_bytes: int) -> bytearray:
         try:
-            text = decode_text(await self._read(max_bytes), "the request's body")
-            return msgspec.json.decode(text.strip() or "{}", type=shape, strict=False)
-        except (msgspec.DecodeError, RecursionError, UnicodeError, FatalError) as error:
+            return await read_json(self.request, self.memory, max_bytes)
+        except FatalError as error:
             raise bad_request(str(error)) from None
 
-    async def _read(self, max_bytes: int) -> bytes:
-        data = bytearray()
-        try:
-            with trio.fail_after(BODY_TIMEOUT_S):
-                async for chunk in self.request.stream():
-                    data += chunk
-                    if len(data) > max_bytes:
-                        reason = f"the request's body is larger than {max_bytes} bytes"
-                        raise ApiError(413, "payload_too_large", reason)
-        except (trio.TooSlowError, ClientDisconnect):
-            raise ApiError(408, "request_timeout", "the request's body did not arrive") from None
-        return bytes(data)
+    async def parse(self, data: bytes | bytearray, shape: type[T]) -> T:
+        """Parse the body or a part of it, once there is memory for its values."""
+        await reserve_values(self.memory, data)
+        await pace()
+        return decode_json(data, shape)
 
     # The caller
 

@@ -1,12 +1,52 @@
 """Routes about connections, channels and consumers."""
 
+from collections.abc import Callable
+
+from msgspec import Raw, json
 from starlette.responses import Response
 
-from broker.core.clients import STREAM_PROTOCOL, ClientFilter, ClusterClients
-from broker.http.calls import ApiRequest, Role, Routes, no_content, not_authorized, not_found
-from broker.http.listing import listing, single
+from broker.core.clients import STREAM_PROTOCOL
+from broker.core.cluster_clients import (
+    CHANNELS,
+    CONNECTIONS,
+    CONSUMERS,
+    PUBLISHERS,
+    ClientFilter,
+    ClusterClients,
+    Subject,
+)
+from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_authorized, not_found
+from broker.http.listing import ListAnswer, single
 
 DEFAULT_REASON = "Closed via management plugin"
+PAGES_BYTES = 1 << 20  # For a page of descriptions from each node.
+
+Condition = Callable[[Json], bool]
+
+
+def _always(_: Json) -> bool:
+    return True
+
+
+async def with_consumers(
+    call: ApiRequest,
+    description: Json,
+    clients: ClusterClients,
+    wanted: ClientFilter | None,
+    condition: Condition = _always,
+) -> Response:
+    """Answer with a queue or a channel, and with its consumers, which are kept encoded."""
+    consumers = bytearray()
+
+    async def keep(rows: list[Json]) -> None:
+        for row in filter(condition, rows):
+            consumers.extend(json.encode(row) + b",")
+        await call.memory.reserve_answer(2 * len(consumers))
+
+    if wanted:
+        await clients.list_in_pages(CONSUMERS, wanted, keep)
+    details = Raw(b"[" + consumers.removesuffix(b",") + b"]")
+    return single(call, description | {"consumer_details": details})
 
 
 def _filter(call: ApiRequest, for_others: Role = Role.MONITORING) -> ClientFilter:
@@ -64,22 +104,46 @@ class ClientRoutes:
             ("GET", "consumers/{vhost}", self.list_consumers, Role.MANAGEMENT),
         ]
 
+    async def _list(
+        self,
+        call: ApiRequest,
+        subject: Subject,
+        wanted: ClientFilter,
+        condition: Condition = _always,
+    ) -> Response:
+        answer = ListAnswer(call)
+        await answer.reserve(PAGES_BYTES)
+        await self._clients.list_in_pages(
+            subject, wanted, lambda rows: answer.add(filter(condition, rows))
+        )
+        return await answer.finish()
+
+    async def _find(self, subject: Subject, wanted: ClientFilter, name: str) -> Json:
+        found: list[Json] = []
+
+        async def keep(rows: list[Json]) -> None:
+            found.extend(row for row in rows if row["name"] == name)
+
+        await self._clients.list_in_pages(subject, wanted, keep)
+        if not found:
+            raise not_found()
+        return found[0]
+
     async def list_connections(self, call: ApiRequest) -> Response:
-        return await listing(call, await self._clients.connections(_filter(call)))
+        return await self._list(call, CONNECTIONS, _filter(call))
 
     async def list_stream_connections(self, call: ApiRequest) -> Response:
-        found = await self._clients.connections(_filter(call))
-        return await listing(call, [each for each in found if each["protocol"] == STREAM_PROTOCOL])
+        return await self._list(
+            call, CONNECTIONS, _filter(call), lambda row: row["protocol"] == STREAM_PROTOCOL
+        )
 
     async def list_stream_publishers(self, call: ApiRequest) -> Response:
         wanted = _filter(call)
         wanted.queue = call.name("queue") if call.has("queue") else None
-        return await listing(call, await self._clients.publishers(wanted))
+        return await self._list(call, PUBLISHERS, wanted)
 
     async def get_connection(self, call: ApiRequest) -> Response:
-        if not (found := await self._clients.connections(_filter(call))):
-            raise not_found()
-        return single(call, found[0])
+        return single(call, await self._find(CONNECTIONS, _filter(call), call.name("connection")))
 
     async def close_connections(self, call: ApiRequest) -> Response:
         reason = call.request.headers.get("x-reason", DEFAULT_REASON)
@@ -89,18 +153,20 @@ class ClientRoutes:
         return no_content()
 
     async def list_channels(self, call: ApiRequest) -> Response:
-        return await listing(call, await self._clients.channels(_filter(call)))
+        return await self._list(call, CHANNELS, _filter(call))
 
     async def get_channel(self, call: ApiRequest) -> Response:
         name, wanted = call.name("channel"), _filter(call)
         wanted.connection = name.rpartition(" (")[0]
-        found = [c for c in await self._clients.channels(wanted) if c["name"] == name]
-        if not found:
-            raise not_found()
-        consumers = await self._clients.consumers(wanted) if found[0]["consumer_count"] else []
-        own = [consumer for consumer in consumers if consumer["channel_details"]["name"] == name]
-        return single(call, found[0] | {"consumer_details": own})
+        channel = await self._find(CHANNELS, wanted, name)
+        return await with_consumers(
+            call,
+            channel,
+            self._clients,
+            wanted if channel["consumer_count"] else None,
+            lambda consumer: consumer["channel_details"]["name"] == name,
+        )
 
     async def list_consumers(self, call: ApiRequest) -> Response:
         wanted = ClientFilter([vhost.name for vhost in call.vhosts()])
-        return await listing(call, await self._clients.consumers(wanted))
+        return await self._list(call, CONSUMERS, wanted)

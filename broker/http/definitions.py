@@ -1,8 +1,9 @@
 """Routes that export and import definitions, in RabbitMQ's format."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from operator import attrgetter
 from random import Random
-from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
@@ -20,7 +21,6 @@ from broker.http.calls import (
     Json,
     Routes,
     api_error_of,
-    json_response,
     no_content,
 )
 from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep
@@ -32,33 +32,51 @@ from broker.pacing import paced
 from cluster.interface import MetadataView
 
 CHANGES_PER_ENTRY = 100  # Each node starts this many replicas without a pause.
+# For each record of the catalog: what an export holds, and what the trial copy of an import takes.
+EXPORTED_BYTES, COPIED_BYTES = 150, 600
 
 
 def _contents(vhost: VHost) -> dict[str, Iterable[Json]]:
     """Lazy descriptions of what it holds now. Exclusive queues belong to their connections."""
-    queues = {name: queue for name, queue in vhost.queues.items() if queue.owner is None}
-    exchanges = [e.record for name, e in vhost.exchanges.items() if name not in STANDARD_EXCHANGES]
-    bindings = [
-        binding
-        for binding in vhost.bindings()
-        if not binding.destination.is_queue or binding.destination.name in queues
-    ]
+    queues, exchanges = dict(vhost.queues), list(vhost.exchanges.values())
+    bindings = [list(exchange.bindings) for exchange in exchanges]
+    policies = list(vhost.policies.values())
     return {
-        "permissions": [asdict(each) for each in vhost.permissions.values()],
-        "topic_permissions": [asdict(each) for each in vhost.topic_permissions.values()],
-        "policies": [bodies.policy_json(p) for p in vhost.policies.values() if not p.is_operator],
-        "parameters": list(vhost_parameters_json(vhost)),
-        "exchanges": map(bodies.exchange_json, exchanges),
-        "queues": map(declared_json, queues.values()),
-        "bindings": map(bodies.binding_json, bindings),
+        "permissions": map(asdict, list(vhost.permissions.values())),
+        "topic_permissions": map(asdict, list(vhost.topic_permissions.values())),
+        "policies": (bodies.policy_json(each) for each in policies if not each.is_operator),
+        "parameters": vhost_parameters_json(vhost),
+        "exchanges": (
+            bodies.exchange_json(each.record)
+            for each in exchanges
+            if each.record.name not in STANDARD_EXCHANGES
+        ),
+        "queues": (declared_json(each) for each in queues.values() if each.owner is None),
+        "bindings": (
+            bodies.binding_json(each)
+            for each in chain.from_iterable(bindings)
+            if not each.destination.is_queue or queues[each.destination.name].owner is None
+        ),
     }
 
 
-def _one_each(steps: list[ImportStep]) -> list[ImportStep]:
-    first: dict[str, ImportStep] = {}
-    for step in steps:
-        first.setdefault(step.entry, step)
-    return list(first.values())
+async def _count_records(vhosts: list[VHost]) -> int:
+    count = 0
+    async for vhost in paced(vhosts):
+        count += len(vhost.queues) + len(vhost.policies) + len(vhost.permissions)
+        count += sum(1 + len(exchange.bindings) for exchange in vhost.exchanges.values())
+    return count
+
+
+def _without_vhost(entry: Json) -> Json:
+    del entry["vhost"]
+    return entry
+
+
+def _trial_json(steps: list[ImportStep]) -> Iterator[Json]:
+    """One row for each entry, whose steps follow each other."""
+    for _, (first, *_) in groupby(steps, attrgetter("entry")):
+        yield {"section": first.section, "entry": first.entry, "new": first.is_new}
 
 
 class DefinitionRoutes:
@@ -79,44 +97,53 @@ class DefinitionRoutes:
         ]
 
     async def export(self, call: ApiRequest) -> Response:
-        catalog, vhosts, is_single = call.catalog.now, call.vhosts(), call.has("vhost")
-        document: Json = {
+        """Each vhost is shown as it was at one moment."""
+        is_single, writer = call.has("vhost"), call.writer
+        await call.memory.reserve_answer(await _count_records(call.vhosts()) * EXPORTED_BYTES)
+        catalog, vhosts = call.catalog.now, call.vhosts()
+        contents = [_contents(vhost) async for vhost in paced(vhosts)]
+
+        def entries(section: str) -> Iterator[Json]:
+            found = chain.from_iterable(each[section] for each in contents)
+            return map(_without_vhost, found) if is_single else found
+
+        sections = {section: entries(section) for section in VHOST_SECTIONS}
+        if not is_single:
+            sections |= {
+                "users": map(bodies.user_json, list(catalog.users.values())),
+                "vhosts": (bodies.vhost_json(vhost.record) for vhost in vhosts),
+                "global_parameters": global_parameters_json(catalog),
+                "permissions": entries("permissions"),
+                "topic_permissions": entries("topic_permissions"),
+            }
+        head = {
             "rabbit_version": RABBITMQ_VERSION,
             "rabbitmq_version": RABBITMQ_VERSION,
             "product_name": PRODUCT,
             "product_version": VERSION,
             "rabbitmq_definition_format": "single_virtual_host" if is_single else "cluster",
-            **{section: [] for section in VHOST_SECTIONS},
         }
-        if not is_single:
-            document |= {
-                "users": [bodies.user_json(user) for user in catalog.users.values()],
-                "vhosts": [bodies.vhost_json(vhost.record) for vhost in vhosts],
-                "global_parameters": global_parameters_json(catalog),
-                "permissions": [],
-                "topic_permissions": [],
-            }
-        for contents in [_contents(vhost) for vhost in vhosts]:
-            for section in filter(document.__contains__, contents):
-                async for entry in paced(contents[section]):
-                    if is_single:
-                        del entry["vhost"]
-                    document[section].append(msgspec.Raw(msgspec.json.encode(entry)))
-        return json_response(document)
+        await writer.write(msgspec.json.encode(head).removesuffix(b"}"))
+        for name, section in sections.items():
+            await writer.write(f',"{name}":'.encode())
+            await writer.write_array(section)
+        await writer.write(b"}")
+        return writer.finish()
 
-    async def import_(self, call: ApiRequest) -> Response:
-        document = await call.body(dict[str, Any], MAX_LARGE_BODY_BYTES)
+    async def _plan(self, call: ApiRequest) -> list[ImportStep]:
+        document = await call.body(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
         await call.catalog.require_current()
+        records = await _count_records(list(call.catalog.now.vhosts.values()))
+        await call.memory.reserve_body(call.memory.body_bytes + records * COPIED_BYTES)
         vhost = call.name("vhost") if call.has("vhost") else None
         plan = ImportPlan(self._node, self._metadata, self._topology, self._random, vhost)
-        steps = await plan.run(document)
+        return await plan.run(document)
+
+    async def import_(self, call: ApiRequest) -> Response:
+        steps = await self._plan(call)
         if call.flag("dry_run"):
-            return json_response(
-                [
-                    {"section": s.section, "entry": s.entry, "new": s.is_new}
-                    for s in _one_each(steps)
-                ]
-            )
+            await call.writer.write_array(_trial_json(steps))
+            return call.writer.finish()
         for start in range(0, len(steps), CHANGES_PER_ENTRY):
             batch = steps[start : start + CHANGES_PER_ENTRY]
             try:

@@ -1,5 +1,7 @@
 """Routes about exchanges."""
 
+from operator import attrgetter
+
 from starlette.responses import Response
 
 from broker.catalog.records import ExchangeRecord
@@ -7,6 +9,7 @@ from broker.core.statistics import GroupStatistics
 from broker.http.bodies import ExchangeBody, exchange_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
 from broker.http.listing import listing, single
+from broker.pacing import paced, paced_sort
 
 
 def exchange_name(call: ApiRequest, parameter: str = "exchange") -> str:
@@ -40,13 +43,16 @@ class ExchangeRoutes:
         ]
 
     async def list_exchanges(self, call: ApiRequest) -> Response:
-        records = [v.exchanges[name].record for v in call.vhosts() for name in sorted(v.exchanges)]
+        records: list[ExchangeRecord] = []
+        async for vhost in paced(call.vhosts()):
+            unsorted = [exchange.record for exchange in vhost.exchanges.values()]
+            records += await paced_sort(unsorted, attrgetter("name"))
         return await listing(call, (_describe(call, record) for record in records))
 
     async def get_exchange(self, call: ApiRequest) -> Response:
         record = await find_exchange(call)
         description: Json = _describe(call, record) | {"incoming": [], "outgoing": []}
-        if record.group and (statuses := await self._statistics.gather([record.group])):
+        if record.group and (statuses := await self._statistics.survey().gather([record.group])):
             description["messages_delayed"] = statuses[record.group].figures["messages"]
         return single(call, description)
 

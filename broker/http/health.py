@@ -8,6 +8,7 @@ from broker.catalog.catalog import Catalog
 from broker.core.flow_control import FlowControl
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, json_response, not_found
 from broker.http.node_status import LocalNode, NodeStatusReporter
+from broker.pacing import paced
 from cluster.interface import ClusterAdmin, MetadataView, NodeHealth, Peers
 from raft.replica import WallClock
 
@@ -133,7 +134,7 @@ class HealthRoutes:
     async def quorum_critical(self, call: ApiRequest) -> Response:
         critical = await self._admin.critical_groups(self._node.name)
         catalog, shown = call.catalog.now, list[Json]()
-        for group in critical:
+        async for group in paced(critical):
             record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
             if record is None or call.sees(record.vhost):
                 named = (

@@ -15,16 +15,17 @@ from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination, VHostRecord
 from broker.core.topology import RESERVED_PREFIX, Topology
 from broker.http import bodies
-from broker.http.calls import ApiError, Json, bad_request, checked_name
+from broker.http.calls import ApiError, Json, bad_request, checked_name, decode_json
 from broker.http.parameters import OPERATOR_POLICY, VHOST_LIMITS, ParameterBody, unsupported
 from broker.model.errors import BrokerError
-from broker.pacing import paced
+from broker.pacing import pace, paced
 from cluster.interface import MetadataView, Registry
 
 VHOST_SECTIONS = ("policies", "parameters", "exchanges", "queues", "bindings")
 
 T = TypeVar("T")
 Changes = Iterator[changes.SingleChange]
+_Entries: Any = list[msgspec.Raw] | None  # Each is parsed when its turn comes.
 
 
 class ImportStep(NamedTuple):
@@ -86,7 +87,7 @@ class ImportPlan:
         """With `vhost`, everything goes into that vhost, and users and vhosts are not imported."""
         self._node, self._topology, self._random, self._vhost = node, topology, random, vhost
         self._catalog, self._policies = Catalog(), PolicyMatcher()
-        self._catalog.restore(metadata.catalog.snapshot())
+        self._metadata = metadata
         self._registry = Registry(replace(metadata.registry.state, groups={}))
         self._readers: dict[str, Callable[[Json], Changes]] = {  # Each after what it refers to.
             "users": self._user,
@@ -101,23 +102,26 @@ class ImportPlan:
             "bindings": self._binding,
         }
 
-    async def run(self, document: Json) -> list[ImportStep]:
+    async def run(self, document: dict[str, msgspec.Raw]) -> list[ImportStep]:
         """Raises ApiError, naming the first bad entry."""
-        self._check_sections(document)
+        await self._check_sections(document)
+        self._catalog.restore(self._metadata.catalog.snapshot())
         steps = []
         for section in VHOST_SECTIONS if self._vhost else self._readers:
-            async for index, entry in paced(enumerate(document.get(section) or ())):
+            await pace()
+            entries = decode_json(document.get(section, b"[]"), _Entries) or []
+            async for index, encoded in paced(enumerate(entries)):
+                entry = decode_json(encoded, object)
                 steps += self._try_entry(section, _label(section, index, entry), entry)
         return steps
 
-    def _check_sections(self, document: Json) -> None:
-        for key, value in document.items():
+    async def _check_sections(self, document: dict[str, msgspec.Raw]) -> None:
+        async for key, value in paced(document.items()):
+            start = bytes(memoryview(value)[:1])
             if key in self._readers:
-                if not isinstance(value, list | None):
+                if start not in (b"[", b"n"):
                     raise bad_request(f"'{key}' must be a list")
-            elif isinstance(value, list) and (
-                hints := get_close_matches(key.lower(), self._readers)
-            ):
+            elif start == b"[" and (hints := get_close_matches(key[:80].lower(), self._readers)):
                 raise bad_request(f"unknown section {key!r:.80}; did you mean '{hints[0]}'?")
         if not document.keys() & self._readers.keys():
             raise bad_request(

@@ -1,109 +1,199 @@
 """Filters, sorting, pages and columns, the same for every list."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from operator import itemgetter
 from typing import Any, TypeVar
 
-import msgspec
+from msgspec import json
 from starlette.responses import Response
 
 from broker.catalog.patterns import Pattern
 from broker.http.calls import ApiRequest, Json, bad_request, json_response
-from broker.pacing import paced
+from broker.pacing import paced, paced_sort
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 500
 MAX_COLUMNS = 100
+DESCRIBED_AT_ONCE = 250
+
+# What a list is charged for each thing: to refer to it, to describe it, and to keep its row.
+REFERENCE_BYTES, DESCRIPTION_BYTES, ROW_OVERHEAD_BYTES = 32, 2000, 300
 
 T = TypeVar("T")
-Describe = Callable[[list[T]], Awaitable[list[Json]]]
+Describe = Callable[[list[T]], Awaitable[Iterable[Json]]]
+Columns = dict[str, "Columns | None"]  # None stands for the whole value.
+Rank = tuple[int, float, str, int]
 
 
-async def listing(call: ApiRequest, items: Iterable[Json]) -> Response:
-    """`items` may be lazy, and is then evaluated a little at a time."""
-
-    async def as_they_are(chosen: list[Json]) -> list[Json]:
-        return chosen
-
-    rows = [item async for item in paced(items)]
-    return await costly_listing(call, rows, lambda row: str(row.get("name", "")), as_they_are)
+async def listing(call: ApiRequest, rows: Iterable[Json]) -> Response:
+    """`rows` should be lazy. It is evaluated a little at a time, as the client reads."""
+    answer = ListAnswer(call)
+    await answer.add(rows)
+    return await answer.finish()
 
 
 async def costly_listing(
     call: ApiRequest, things: list[T], name_of: Callable[[T], str], describe: Describe[T]
 ) -> Response:
     """Describes only the page that is asked for, unless the order depends on the descriptions."""
-    query = call.request.query_params
-    matching = await _filtered(call, things, name_of)
-    page = _page(call, len(matching)) if "page" in query else None
-    wanted = slice(None)
-    if page:
-        wanted = slice((page["page"] - 1) * page["page_size"], page["page"] * page["page_size"])
-    order, step = query.get("sort", ""), -1 if call.flag("sort_reverse") else 1
-    if order in ("", "name"):
-        ordered = sorted(matching, key=name_of) if order else matching
-        items = await describe(ordered[::step][wanted])
-    else:
-        path = order.split(".")
-        items = sorted(await describe(matching), key=lambda item: _rank(item, path))[::step][wanted]
-    encode, columns = msgspec.json.encode, _columns(call)
-    encoded = [msgspec.Raw(encode(_selected(item, columns))) async for item in paced(items)]
-    if page is None:
-        return json_response(encoded)
-    counts = {"total_count": len(things), "filtered_count": len(matching), "item_count": len(items)}
-    return json_response({"items": encoded, **page, **counts})
+    answer = ListAnswer(call)
+    described = min(len(things), DESCRIBED_AT_ONCE)
+    await answer.reserve(len(things) * REFERENCE_BYTES + described * DESCRIPTION_BYTES)
+    chosen = await answer.choose(things, name_of)
+    async for start in paced(range(0, len(chosen), DESCRIBED_AT_ONCE)):
+        await answer.add(await describe(chosen[start : start + DESCRIBED_AT_ONCE]))
+    return await answer.finish()
 
 
 def single(call: ApiRequest, item: Json) -> Response:
     return json_response(_selected(item, _columns(call)))
 
 
-async def _filtered(call: ApiRequest, things: list[T], name_of: Callable[[T], str]) -> list[T]:
-    text = call.request.query_params.get("name")
-    if not text:
-        return things
+class ListAnswer:
+    """Takes the rows of a list, and answers with those that the query asks for.
+
+    A whole list in its own order is sent as it is made. Otherwise the rows that may still belong
+    to the answer are kept, encoded, until all have been seen.
+    """
+
+    def __init__(self, call: ApiRequest) -> None:
+        query = call.request.query_params
+        self._memory, self._writer, self._columns = call.memory, call.writer, _columns(call)
+        self._matches = _name_filter(call)
+        self._order = query["sort"].split(".") if query.get("sort") else []
+        self._is_reversed = call.flag("sort_reverse")
+        self._page: tuple[int, int] | None = None  # Its number and size.
+        self._wanted = slice(0, None)
+        if "page" in query:
+            size = call.number("page_size", DEFAULT_PAGE_SIZE, 1, MAX_PAGE_SIZE)
+            number = call.number("page", 1, 1, 1 << 31)
+            self._page, self._wanted = (number, size), slice((number - 1) * size, number * size)
+        self._total = self._matching = self._written = 0
+        self._is_chosen = False  # Every row that comes belongs to the answer, in that order.
+        self._kept: list[tuple[Rank, bytes]] = []
+        self._kept_bytes = self._base_bytes = 0
+
+    async def reserve(self, size_bytes: int) -> None:
+        """Charge what making the rows takes."""
+        self._base_bytes = size_bytes
+        await self._memory.reserve_answer(size_bytes)
+
+    async def choose(self, things: list[T], name_of: Callable[[T], str]) -> list[T]:
+        """Those that must be described and added, as far as their names tell."""
+        matching = things
+        if matches := self._matches:
+            matching = [thing async for thing in paced(things) if matches(name_of(thing))]
+        if self._order not in ([], ["name"]):
+            self._total, self._matches = len(things) - len(matching), None
+            return matching
+        self._total, self._matching, self._is_chosen = len(things), len(matching), True
+        self._require_page()
+        if self._order:
+            matching = await paced_sort(matching, name_of)
+        return (matching[::-1] if self._is_reversed else matching)[self._wanted]
+
+    async def add(self, rows: Iterable[Json]) -> None:
+        must_keep = self._order or self._is_reversed or self._page
+        async for row in paced(rows):
+            if self._is_chosen:
+                await self._write(self._encoded(row))
+                continue
+            self._total += 1
+            if not self._matches or self._matches(str(row.get("name", ""))):
+                self._matching += 1
+                await (self._keep(row) if must_keep else self._write(self._encoded(row)))
+
+    async def finish(self) -> Response:
+        self._require_page()
+        await self._sort_kept()
+        async for _, encoded in paced(self._kept[self._wanted]):
+            await self._write(encoded)
+        if not self._written:
+            await self._begin()
+        await self._writer.end_array()
+        if self._page:
+            counts = {
+                "page": self._page[0],
+                "page_size": self._page[1],
+                "page_count": -(-self._matching // self._page[1]),
+                "total_count": self._total,
+                "filtered_count": self._matching,
+                "item_count": self._written,
+            }
+            await self._writer.write(b"," + json.encode(counts).removeprefix(b"{"))
+        return self._writer.finish()
+
+    def _require_page(self) -> None:
+        if self._page and self._page[0] > (last := max(1, -(-self._matching // self._page[1]))):
+            raise bad_request(f"page_out_of_range: the last page is {last}")
+
+    def _encoded(self, row: Json) -> bytes:
+        return json.encode(_selected(row, self._columns))
+
+    async def _begin(self) -> None:
+        await self._writer.write(b'{"items":' if self._page else b"")
+        await self._writer.begin_array()
+
+    async def _write(self, encoded: bytes) -> None:
+        if not self._written:
+            await self._begin()
+        self._written += 1
+        await self._writer.write_element(encoded)
+
+    async def _keep(self, row: Json) -> None:
+        end, encoded = self._wanted.stop, self._encoded(row)
+        self._kept_bytes += len(encoded) + ROW_OVERHEAD_BYTES
+        await self._memory.reserve_answer(self._base_bytes + self._kept_bytes)
+        self._kept.append(((*_rank(row, self._order), self._matching), encoded))
+        if end is not None and len(self._kept) >= 2 * end:
+            await self._sort_kept()
+            del self._kept[end:]
+            self._kept_bytes = sum(len(kept) + ROW_OVERHEAD_BYTES for _, kept in self._kept)
+
+    async def _sort_kept(self) -> None:
+        self._kept = await paced_sort(self._kept, itemgetter(0), self._is_reversed)
+
+
+def _name_filter(call: ApiRequest) -> Callable[[str], bool] | None:
+    if not (text := call.request.query_params.get("name")):
+        return None
     if not call.flag("use_regex"):
-        text = text.lower()
-        return [thing async for thing in paced(things) if text in name_of(thing).lower()]
-    pattern, matching = Pattern(f"(?i){text}"), []
-    async for thing in paced(things):
-        if (matches := pattern.search(name_of(thing))) is None:
-            raise pattern.too_slow(name_of(thing))
-        if matches:
-            matching.append(thing)
-    return matching
+        lowered = text.lower()
+        return lambda name: lowered in name.lower()
+    pattern = Pattern(f"(?i){text}")
 
+    def matches(name: str) -> bool:
+        if (is_match := pattern.search(name)) is None:
+            raise pattern.too_slow(name)
+        return is_match
 
-def _page(call: ApiRequest, count: int) -> dict[str, int]:
-    size = call.number("page_size", DEFAULT_PAGE_SIZE, 1, MAX_PAGE_SIZE)
-    number, page_count = call.number("page", 1, 1, 1 << 31), -(-count // size)
-    if number > max(1, page_count):
-        raise bad_request(f"page_out_of_range: the last page is {max(1, page_count)}")
-    return {"page": number, "page_size": size, "page_count": page_count}
+    return matches
 
 
 def _rank(item: Any, path: list[str]) -> tuple[int, float, str]:
     for key in path:
         item = item.get(key) if isinstance(item, dict) else None
-    if item is None:
+    if item is None or not path:
         return 0, 0, ""
     return (1, item, "") if isinstance(item, int | float) else (2, 0, str(item))
 
 
-def _columns(call: ApiRequest) -> list[list[str]]:
+def _columns(call: ApiRequest) -> Columns | None:
     names = [name for name in call.request.query_params.get("columns", "").split(",") if name]
     if len(names) > MAX_COLUMNS:
         raise bad_request(f"at most {MAX_COLUMNS} columns can be chosen")
-    return [name.strip().split(".") for name in names]
+    columns: Columns = {}
+    for name in names:
+        *parents, last = name.strip().split(".")
+        level: Columns | None = columns
+        for key in parents:
+            level = None if level is None else level.setdefault(key, {})
+        if level is not None:
+            level[last] = None
+    return columns or None
 
 
-def _selected(item: Json, columns: list[list[str]]) -> Json:
-    if not columns or [] in columns:
-        return item
-    below: dict[str, list[list[str]]] = {}
-    for first, *rest in columns:
-        if first in item:
-            below.setdefault(first, []).append(rest)
-    return {
-        key: _selected(item[key], rest) if isinstance(item[key], dict) else item[key]
-        for key, rest in below.items()
-    }
+def _selected(value: Any, columns: Columns | None) -> Any:
+    if columns is None or not isinstance(value, dict):
+        return value
+    return {key: _selected(value[key], below) for key, below in columns.items() if key in value}

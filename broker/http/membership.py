@@ -22,6 +22,7 @@ from broker.http.calls import (
     unavailable,
 )
 from broker.http.queues import find_queue
+from broker.pacing import paced
 from cluster.interface import (
     NON_VOTER,
     ClusterAdmin,
@@ -77,9 +78,9 @@ def _explaining_errors(call: ApiRequest, action: str) -> Iterator[None]:
         with trio.fail_after(TIMEOUT_S):
             yield
     except QuorumError as error:
-        names = [call.catalog.now.describe_group(group) for group in error.groups]
-        more = f" and {len(names) - GROUPS_NAMED} more" if len(names) > GROUPS_NAMED else ""
-        listed = ", ".join(names[:GROUPS_NAMED]) + more
+        named, others = error.groups[:GROUPS_NAMED], len(error.groups) - GROUPS_NAMED
+        more = f" and {others} more" if others > 0 else ""
+        listed = ", ".join(map(call.catalog.now.describe_group, named)) + more
         raise bad_request(f"cannot {action}: there would be no quorum for {listed}") from None
     except RefusedError as error:
         raise bad_request(f"cannot {action}: {error}") from None
@@ -97,8 +98,7 @@ async def _replicated_queue(call: ApiRequest) -> QueueRecord:
 async def _matching(call: ApiRequest, vhost_pattern: str, queue_pattern: str) -> list[QueueRecord]:
     vhosts, queues = call.catalog.pattern(vhost_pattern), call.catalog.pattern(queue_pattern)
     matching = []
-    for record in list(call.catalog.now.queues.values()):
-        await trio.lowlevel.checkpoint()
+    async for record in paced(list(call.catalog.now.queues.values())):
         for pattern, name in ((vhosts, record.vhost), (queues, record.name)):
             if (is_match := pattern.search(name)) is None:
                 raise pattern.too_slow(name)
@@ -131,22 +131,25 @@ async def _for_each(
     records: list[QueueRecord], change: Callable[[QueueRecord], Awaitable[None]]
 ) -> Response:
     """A queue that is refused holds up no other. The answer is an error if any was."""
-    refusals: list[ApiError] = []
-    waiting = iter(records)
+    refusals: list[ApiError] = []  # The first few.
+    waiting, refused = iter(records), 0
 
     async def work() -> None:
-        for record in waiting:
+        nonlocal refused
+        async for record in paced(waiting):
             try:
                 await change(record)
             except ApiError as error:
-                refusals.append(error)
+                refused += 1
+                if refused <= GROUPS_NAMED:
+                    refusals.append(error)
 
     async with trio.open_nursery() as nursery:
         for _ in range(CHANGES_AT_ONCE):
             nursery.start_soon(work)
     if refusals:
-        reasons = "; ".join(error.reason for error in refusals[:GROUPS_NAMED])
-        reason = f"{len(refusals)} of {len(records)} queues were left as they are: {reasons}"
+        reasons = "; ".join(error.reason for error in refusals)
+        reason = f"{refused} of {len(records)} queues were left as they are: {reasons}"
         raise ApiError(refusals[0].status, refusals[0].error, reason)
     return no_content()
 

@@ -2,16 +2,17 @@
 
 import binascii
 import codecs
-from base64 import b64decode, b64encode
+from base64 import b64encode
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from starlette.responses import Response
 
-from broker.core import fetching
+from broker.core import browsing, fetching
 from broker.core.browsing import QueueBrowser
 from broker.formats.address import address, split_address
 from broker.formats.properties import Properties, decode_properties, encode_properties
@@ -25,6 +26,7 @@ from broker.http.calls import (
     Routes,
     bad_request,
     checked_name,
+    decode_json,
     json_response,
 )
 from broker.http.exchanges import find_exchange
@@ -36,6 +38,9 @@ from broker.pacing import paced
 MAX_GET = 10_000
 MAX_BROWSE = 500
 MAX_MOVE = 10_000
+MESSAGE_OVERHEAD_BYTES = 600
+PAYLOAD_PIECE_BYTES = 3 << 13  # A multiple of three, so that pieces of base64 can be joined.
+_NO_WHITESPACE = {code: None for code in range(0x3001) if chr(code).isspace()}
 
 OUTCOMES = {
     "ack_requeue_true": Outcome.RETURN,
@@ -51,14 +56,14 @@ class PublishBody(Struct):
     routing_key: str
     payload: str
     payload_encoding: Literal["string", "base64"] = "string"
-    properties: Any = None
+    properties: msgspec.Raw = msgspec.Raw(b"null")  # Parsed once there is memory for its values.
 
-    def message(self, exchange: str) -> Message:
+    def message(self, exchange: str, properties: object) -> Message:
         key = checked_name("routing key", self.routing_key)
-        return address(exchange, key), self._properties(), self._body()
+        return address(exchange, key), self._properties(properties), self._body()
 
-    def _properties(self) -> bytes:
-        given = {name: value for name, value in from_json(self.properties).items() if value != ""}
+    def _properties(self, properties: object) -> bytes:
+        given = {name: value for name, value in from_json(properties).items() if value != ""}
         given["headers"] = from_json(given.get("headers")) or None
         if isinstance(given.get("expiration"), int):
             given["expiration"] = str(given["expiration"])
@@ -71,7 +76,7 @@ class PublishBody(Struct):
         if self.payload_encoding == "string":
             return self.payload.encode()
         try:
-            return b64decode("".join(self.payload.split()), validate=True)
+            return binascii.a2b_base64(self.payload.translate(_NO_WHITESPACE), strict_mode=True)
         except (binascii.Error, ValueError):
             raise bad_request("the payload is not base64") from None
 
@@ -92,27 +97,66 @@ class MoveBody(Struct):
     count: Annotated[int, Meta(ge=1, le=MAX_MOVE)] = MAX_MOVE
 
 
-def _message_json(message: Message, encoding: str, truncate: int | None) -> Json:
-    (exchange, key), body = split_address(message[0]), message[2]
+async def _write_messages(
+    call: ApiRequest, found: list[tuple[Message, Json]], encoding: str, truncate: int | None
+) -> Response:
+    """Each comes with fields to add. A payload is encoded in pieces, as JSON can multiply it."""
+    writer = call.writer
+    await writer.begin_array()
+    async for message, fields in paced(found):
+        payload = memoryview(message[2])[:truncate]
+        is_text = encoding == "auto" and await _is_text(payload, len(payload) == len(message[2]))
+        head = (
+            _head_json(message) | fields | {"payload_encoding": "string" if is_text else "base64"}
+        )
+        await writer.write_element(msgspec.json.encode(head).removesuffix(b"}") + b',"payload":"')
+        decode = codecs.getincrementaldecoder("utf-8")().decode
+        async for piece in paced(_pieces(payload)):
+            await writer.write(
+                msgspec.json.encode(decode(piece))[1:-1] if is_text else b64encode(piece)
+            )
+        await writer.write(b'"}')
+    await writer.end_array()
+    return writer.finish()
+
+
+def _head_json(message: Message) -> Json:
+    exchange, key = split_address(message[0])
     properties: Json = {}
     with suppress(BrokerError):  # Headers are not checked when they are published.
         properties = asdict(decode_properties(message[1]))
     present = {name: value for name, value in properties.items() if value is not None}
     return {
         **to_json({"exchange": exchange, "routing_key": key, "properties": present}),
-        "payload_bytes": len(body),
-        **_payload_json(
-            body[:truncate], encoding, is_whole=truncate is None or len(body) <= truncate
-        ),
+        "payload_bytes": len(message[2]),
     }
 
 
-def _payload_json(body: bytes, encoding: str, is_whole: bool) -> Json:
-    if encoding == "auto":
-        with suppress(UnicodeDecodeError):  # Text that is cut inside a character is still text.
-            text = codecs.getincrementaldecoder("utf-8")().decode(body, final=is_whole)
-            return {"payload": text, "payload_encoding": "string"}
-    return {"payload": b64encode(body).decode(), "payload_encoding": "base64"}
+def _pieces(payload: memoryview) -> Iterator[memoryview]:
+    for start in range(0, len(payload), PAYLOAD_PIECE_BYTES):
+        yield payload[start : start + PAYLOAD_PIECE_BYTES]
+
+
+async def _is_text(payload: memoryview, is_whole: bool) -> bool:
+    decode = codecs.getincrementaldecoder("utf-8")().decode
+    try:
+        async for piece in paced(_pieces(payload)):
+            decode(piece)
+        decode(b"", final=is_whole)  # Text that is cut inside a character is still text.
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _size_bytes(found: list[tuple[Message, Json]]) -> int:
+    return sum(MESSAGE_OVERHEAD_BYTES + len(each[1]) + len(each[2]) for each, _ in found)
+
+
+async def _read_publish(call: ApiRequest) -> Message:
+    body = decode_json(await call.unparsed_body(MAX_LARGE_BODY_BYTES), PublishBody)
+    body.properties = body.properties.copy()  # It refers to the whole body, which can now go.
+    properties = await call.parse(bytes(body.properties), object)
+    return body.message((await find_exchange(call)).name, properties)
 
 
 class MessageRoutes:
@@ -130,8 +174,7 @@ class MessageRoutes:
         ]
 
     async def publish(self, call: ApiRequest) -> Response:
-        body = await call.body(PublishBody, MAX_LARGE_BODY_BYTES)
-        message = body.message((await find_exchange(call)).name)
+        message = await _read_publish(call)
         return json_response({"routed": await call.session.publish(message)})
 
     async def get(self, call: ApiRequest) -> Response:
@@ -139,21 +182,20 @@ class MessageRoutes:
         if body.ackmode not in OUTCOMES:
             raise bad_request(f"ackmode must be one of {', '.join(OUTCOMES)}")
         queue = await open_for_reading(call)
+        await call.memory.reserve_messages(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
         with fetching.FetchedMessages(queue) as held:
             await held.take(min(body.count, MAX_GET))
-            response = json_response(
-                [
-                    _message_json(fetched.message, body.encoding, body.truncate)
-                    | {"redelivered": fetched.redelivered, "message_count": fetched.remaining}
-                    async for fetched in paced(held.fetched)
-                ]
-            )
+            found = [
+                (each.message, {"redelivered": each.redelivered, "message_count": each.remaining})
+                for each in held.fetched
+            ]
+            call.memory.keep_messages(_size_bytes(found))
             held.settle(OUTCOMES[body.ackmode], len(held.fetched))
         with suppress(
             BrokerError
         ):  # The messages are the caller's by now, whatever the queue says.
             await queue.depth()  # Whoever asks next finds them settled.
-        return response
+        return await _write_messages(call, found, body.encoding, body.truncate)
 
     async def list_messages(self, call: ApiRequest) -> Response:
         offset, count = (
@@ -164,19 +206,19 @@ class MessageRoutes:
         encoding = call.request.query_params.get("encoding", "auto")
         if encoding not in ("auto", "base64"):
             raise bad_request("encoding must be auto or base64")
-        return json_response(
-            [
-                _message_json(peeked.message, encoding, truncate)
-                | {"offset": peeked.offset, "redelivered": peeked.redelivered}
-                for peeked in await self._browser.browse(
-                    await open_for_reading(call), offset, count
-                )
-            ]
-        )
+        queue = await open_for_reading(call)
+        await call.memory.reserve_messages(browsing.MAX_BYTES + call.session.max_message_bytes)
+        found = [
+            (each.message, {"offset": each.offset, "redelivered": each.redelivered})
+            for each in await self._browser.browse(queue, offset, count)
+        ]
+        call.memory.keep_messages(_size_bytes(found))
+        return await _write_messages(call, found, encoding, truncate)
 
     async def move(self, call: ApiRequest) -> Response:
         body = await call.body(MoveBody)
         source, destination = await find_queue(call), checked_name("destination", body.destination)
+        await call.memory.reserve_move(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
         return json_response(
             (await call.session.move(source.name, destination, body.count))._asdict()
         )

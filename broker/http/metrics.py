@@ -7,6 +7,7 @@ from broker.auth.logins import is_loopback
 from broker.http.authentication import Endpoint, RequestAuthenticator, answering_errors
 from broker.http.calls import Role
 from broker.http.prometheus import CONTENT_TYPE, MetricsCollector
+from broker.http.writing import AnswerWriter
 
 
 def endpoint(collector: MetricsCollector, logins: RequestAuthenticator) -> Endpoint:
@@ -18,6 +19,10 @@ def endpoint(collector: MetricsCollector, logins: RequestAuthenticator) -> Endpo
         else:
             is_local = request.client is not None and is_loopback(request.client.host)
             with_names = is_local and logins.is_addressed_locally(request)
-        return Response(await collector.exposition(with_names), media_type=CONTENT_TYPE)
+        writer: AnswerWriter = request.state.writer
+        writer.media_type = CONTENT_TYPE
+        await request.state.memory.reserve_answer(collector.needed_bytes())
+        await collector.write_exposition(writer.write, with_names)
+        return writer.finish()
 
     return answering_errors(respond)

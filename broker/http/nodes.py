@@ -15,6 +15,7 @@ from broker.http.node_status import NodeStatus, NodeStatusReporter
 from broker.http.parameters import cluster_name
 from broker.http.statistics import depths_json, message_stats_json
 from broker.model.product import PRODUCT, RABBITMQ_VERSION, VERSION
+from broker.pacing import paced
 from broker.routing import EXCHANGE_TYPES
 from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, PartitionStatus, Peers
 
@@ -136,9 +137,11 @@ class NodeRoutes:
     async def overview(self, call: ApiRequest) -> Response:
         reports, traffic = await self._with_reports(self._statistics.traffic_by_vhost)
         vhosts, total = call.vhosts(), MessageStatistics()
-        for vhost in vhosts:
+        connections = channels = 0
+        async for vhost in paced(vhosts):
             total.add(traffic.get(vhost.name, MessageStatistics()))
-        pairs = [(node, vhost.name) for node in reports.values() for vhost in vhosts]
+            connections += sum(node.connections.get(vhost.name, 0) for node in reports.values())
+            channels += sum(node.channels.get(vhost.name, 0) for node in reports.values())
         description = {
             "product_name": PRODUCT,
             "product_version": VERSION,
@@ -149,8 +152,8 @@ class NodeRoutes:
             "rates_mode": "basic",
             "exchange_types": [{"name": name, "enabled": True} for name in EXCHANGE_TYPES],
             "object_totals": {
-                "connections": sum(node.connections.get(vhost, 0) for node, vhost in pairs),
-                "channels": sum(node.channels.get(vhost, 0) for node, vhost in pairs),
+                "connections": connections,
+                "channels": channels,
                 "consumers": total.figures.get("consumers", 0),
                 "exchanges": sum(len(vhost.exchanges) for vhost in vhosts),
                 "queues": sum(len(vhost.queues) for vhost in vhosts),

@@ -51,20 +51,20 @@ def cluster_name(metadata: MetadataView[Catalog]) -> str:
     return next(iter(metadata.registry.nodes))
 
 
-def global_parameters_json(catalog: Catalog) -> list[Json]:
-    return [{"name": name, "value": msgspec.Raw(json)} for name, json in catalog.parameters.items()]
+def global_parameters_json(catalog: Catalog) -> Iterator[Json]:
+    """Lazily, of those that exist now."""
+    parameters = dict(catalog.parameters)
+    return ({"name": name, "value": msgspec.Raw(json)} for name, json in parameters.items())
 
 
 def vhost_parameters_json(vhost: VHost) -> Iterator[Json]:
-    values = [
-        (OPERATOR_POLICY, policy.name, policy_terms_json(policy))
-        for policy in vhost.policies.values()
-        if policy.is_operator
-    ]
+    def row(component: str, name: str, value: object) -> Json:
+        return {"vhost": vhost.name, "component": component, "name": name, "value": value}
+
+    for policy in [policy for policy in vhost.policies.values() if policy.is_operator]:
+        yield row(OPERATOR_POLICY, policy.name, policy_terms_json(policy))
     if vhost.record.limits:
-        values.append((VHOST_LIMITS, "limits", vhost.record.limits))
-    for component, name, value in values:
-        yield {"vhost": vhost.name, "component": component, "name": name, "value": value}
+        yield row(VHOST_LIMITS, "limits", vhost.record.limits)
 
 
 def unsupported(component: str) -> str:
@@ -93,7 +93,7 @@ class ParameterRoutes:
 
     async def list_parameters(self, call: ApiRequest) -> Response:
         component = call.name("component") if call.has("component") else None
-        parameters = [each for vhost in call.vhosts() for each in vhost_parameters_json(vhost)]
+        parameters = (each for vhost in call.vhosts() for each in vhost_parameters_json(vhost))
         return await listing(call, (p for p in parameters if component in (None, p["component"])))
 
     async def put_parameter(self, call: ApiRequest) -> Response:

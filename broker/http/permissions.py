@@ -1,43 +1,46 @@
 """Routes about permissions and topic permissions."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import asdict
 from starlette.responses import Response
 
 from broker.catalog import changes
-from broker.catalog.records import Permission, TopicPermission
+from broker.catalog.records import TopicPermission
 from broker.http.bodies import PermissionBody, TopicPermissionBody
-from broker.http.calls import ApiRequest, Json, Routes, not_found
+from broker.http.calls import ApiRequest, Routes, not_found
 from broker.http.listing import listing, single
 from broker.http.users import find_user
+from broker.pacing import paced
 
 
-async def _for_user(
-    call: ApiRequest, records: Iterable[Permission | TopicPermission]
-) -> list[Json]:
-    """Those of the user in the path, if there is one."""
-    listed = list(records)
-    user = (await find_user(call)).name if call.has("user") else None
-    return [asdict(record) for record in listed if user in (None, record.user)]
-
-
-async def _permissions(call: ApiRequest) -> list[Json]:
-    return await _for_user(call, (p for v in call.vhosts() for p in v.permissions.values()))
-
-
-async def _topic_permissions(call: ApiRequest) -> list[Json]:
-    return await _for_user(call, (p for v in call.vhosts() for p in v.topic_permissions.values()))
+async def _user_in_path(call: ApiRequest) -> str | None:
+    return (await find_user(call)).name if call.has("user") else None
 
 
 async def list_permissions(call: ApiRequest) -> Response:
-    return await listing(call, await _permissions(call))
+    user, vhosts = await _user_in_path(call), call.vhosts()
+    if user is None:
+        found = (each for vhost in vhosts for each in list(vhost.permissions.values()))
+    else:
+        found = (vhost.permissions[user] for vhost in vhosts if user in vhost.permissions)
+    return await listing(call, map(asdict, found))
 
 
 async def get_permission(call: ApiRequest) -> Response:
-    if not (found := await _permissions(call)):
+    user = await find_user(call)
+    if (permission := call.vhost.permissions.get(user.name)) is None:
         raise not_found()
-    return single(call, found[0])
+    return single(call, asdict(permission))
+
+
+async def _topic_permissions(call: ApiRequest) -> list[TopicPermission]:
+    """Those of the user in the path, if there is one."""
+    user = await _user_in_path(call)
+    return [
+        permission
+        async for vhost in paced(call.vhosts())
+        for permission in vhost.topic_permissions.values()
+        if user in (None, permission.user)
+    ]
 
 
 async def put_permission(call: ApiRequest) -> Response:
@@ -50,13 +53,13 @@ async def delete_permission(call: ApiRequest) -> Response:
 
 
 async def list_topic_permissions(call: ApiRequest) -> Response:
-    return await listing(call, await _topic_permissions(call))
+    return await listing(call, map(asdict, await _topic_permissions(call)))
 
 
 async def get_topic_permissions(call: ApiRequest) -> Response:
     if not (found := await _topic_permissions(call)):
         raise not_found()
-    return await listing(call, found)
+    return await listing(call, map(asdict, found))
 
 
 async def put_topic_permission(call: ApiRequest) -> Response:

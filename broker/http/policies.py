@@ -19,7 +19,7 @@ def _describe(call: ApiRequest, policy: PolicyRecord) -> Json:
 
 
 async def list_policies(is_operator: bool, call: ApiRequest) -> Response:
-    policies = [policy for vhost in call.vhosts() for _, policy in sorted(vhost.policies.items())]
+    policies = (policy for vhost in call.vhosts() for _, policy in sorted(vhost.policies.items()))
     return await listing(
         call, (_describe(call, p) for p in policies if p.is_operator == is_operator)
     )

@@ -1,7 +1,7 @@
 """Prometheus metrics. Queues' are for the whole cluster, and the rest for the node that answers."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import trio
@@ -12,10 +12,10 @@ from broker.auth.logins import Authenticator
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
 from broker.core.flow_control import DISK, MEMORY, FlowControl
-from broker.core.statistics import GroupStatistics, GroupStatus
+from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics, GroupStatus
 from broker.http.node_status import LocalNode, NodeStatus, NodeStatusReporter
 from broker.model.product import VERSION
-from broker.pacing import paced
+from broker.pacing import pace, paced
 from broker.queues.stream.statistics import StreamStatistics
 from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, Peers
 from raft.turns import TurnStatistics
@@ -23,10 +23,13 @@ from storage.latency import BOUNDS_S, LatencyHistogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "leveret_"
+SUMMARY_BYTES, STATUS_BYTES = 800, 2000  # What a scrape takes for each group, and to ask for it.
+LINES_AT_ONCE = 200
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Labels = str  # Already as text: the library would escape a queue's again for each of its series.
 Sample = tuple[Labels, float]
+Write = Callable[[bytes], Awaitable[None]]
 
 
 class MetricFamily(NamedTuple):
@@ -57,21 +60,35 @@ def _labels_of(record: QueueRecord) -> Labels:
     return _labels(queue=record.name, type=record.type, vhost=record.vhost)
 
 
-def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator[MetricFamily]:
-    running = [(labels, status) for labels, status in queues if status]
+class _QueueSummary(NamedTuple):
+    """What a scrape keeps of a queue, since each metric lists all queues before the next begins."""
 
-    def figures(key: str) -> Iterator[Sample]:
-        return ((labels, s.figures[key]) for labels, s in running if key in s.figures)
+    labels: Labels
+    is_running: bool = False
+    figures: tuple[int | None, ...] = (None,) * len(QUEUE_FIGURES)
+    lag: tuple[tuple[str, int], ...] = ()
 
-    for key, (name, help_text) in QUEUE_FIGURES.items():
-        yield MetricFamily(name, help_text, figures(key), is_per_object=True)
+
+def _summary(record: QueueRecord, status: GroupStatus | None) -> _QueueSummary:
+    if status is None:
+        return _QueueSummary(_labels_of(record))
+    figures = tuple(map(status.figures.get, QUEUE_FIGURES))
+    return _QueueSummary(_labels_of(record), True, figures, tuple(status.lag.items()))
+
+
+def _queue_families(queues: list[_QueueSummary]) -> Iterator[MetricFamily]:
+    def figures(index: int) -> Iterator[Sample]:
+        return ((q.labels, figure) for q in queues if (figure := q.figures[index]) is not None)
+
+    for index, (name, help_text) in enumerate(QUEUE_FIGURES.values()):
+        yield MetricFamily(name, help_text, figures(index), is_per_object=True)
     yield MetricFamily(
         "queue_replica_lag_entries",
         "Committed log entries that a follower has yet to sync.",
         (
-            (f"{labels},{_labels(replica=node)}", lag)
-            for labels, s in running
-            for node, lag in s.lag.items()
+            (f"{queue.labels},{_labels(replica=node)}", lag)
+            for queue in queues
+            for node, lag in queue.lag
         ),
         is_per_object=True,
         combine=lambda values: max(values, default=0),
@@ -79,16 +96,14 @@ def _queue_families(queues: list[tuple[Labels, GroupStatus | None]]) -> Iterator
     yield MetricFamily(
         "queue_unavailable",
         "1 if the queue has no leader that this node can reach.",
-        ((labels, status is None) for labels, status in queues),
+        ((queue.labels, not queue.is_running) for queue in queues),
         is_per_object=True,
     )
     yield _single("queues", "Queues and streams in the cluster.", len(queues))
 
 
-def _group_families(statuses: list[GroupStatus | None]) -> Iterator[MetricFamily]:
-    at_risk = sum(len(s.voters) > 1 and s.spare_voters < 1 for s in statuses if s)
+def _group_families(at_risk: int, leaderless: int) -> Iterator[MetricFamily]:
     yield _single("groups_at_risk", "Replicated groups one failure from losing quorum.", at_risk)
-    leaderless = statuses.count(None)
     yield _single("groups_without_leader", "Groups with no leader in reach.", leaderless)
 
 
@@ -113,18 +128,20 @@ def _labels(**values: str) -> Labels:
     return ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in values.items())
 
 
-async def _render(family: MetricFamily, with_names: bool) -> bytes:
+async def _write_family(write: Write, family: MetricFamily, with_names: bool) -> None:
     name, samples = PREFIX + family.name, family.samples
     if family.is_per_object and not with_names:
         values = [value async for _, value in paced(samples)]
         samples = [("", family.combine(values))]
-    lines = [
-        f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
-        async for labels, value in paced(samples)
-    ]
     kind = "counter" if name.endswith("_total") else "gauge"
-    comments = _text(Metric(name.removesuffix("_total"), family.help, kind))
-    return comments + "".join(lines).encode(errors="replace")
+    await write(_text(Metric(name.removesuffix("_total"), family.help, kind)))
+    lines = (
+        f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
+        for labels, value in samples
+    )
+    while text := "".join(islice(lines, LINES_AT_ONCE)):
+        await write(text.encode(errors="replace"))
+        await pace()
 
 
 def _histogram(name: str, help_text: str, latencies: LatencyHistogram) -> Metric:
@@ -154,48 +171,60 @@ class MetricsCollector:
         self._metadata, self._peers = metadata, peers
         self._authenticator, self._turns = authenticator, turns
 
-    async def exposition(self, with_names: bool) -> bytes:
+    def needed_bytes(self) -> int:
+        groups = len(self._metadata.registry.groups)
+        return groups * SUMMARY_BYTES + min(groups, GROUPS_PER_CALL) * STATUS_BYTES
+
+    async def write_exposition(self, write: Write, with_names: bool) -> None:
         families: list[MetricFamily] = []
 
         async def add_lag() -> None:
             families.append(await self._consumer_lag())
 
-        groups = list(self._metadata.registry.groups)
         async with trio.open_nursery() as nursery:  # So that a silent node is waited for once.
             nursery.start_soon(add_lag)
-            statuses = await self._groups.gather(groups)
-        records = paced(list(self._metadata.catalog.queues.values()))
-        queues = [(_labels_of(record), statuses.get(record.group)) async for record in records]
-        families += _queue_families(queues)
-        families += _group_families([statuses.get(group) for group in groups])
-        families += self._node_families(self._reporter.own())
-        parts = [await _render(family, with_names) for family in families]
+            of_groups = await self._cluster_families()
+        for family in (*families, *of_groups, *self._node_families(self._reporter.own())):
+            await _write_family(write, family, with_names)
         histograms = (
             _histogram("confirm_latency", "From publish to confirm.", self._flow.confirm_latencies),
             _histogram("fsync_latency", "A WAL write with its sync.", self._health.sync_latencies),
             _histogram("event_loop_lag", "One turn of the event loop.", self._turns.durations),
         )
-        return b"".join([*parts, *map(_text, histograms)])
+        await write(b"".join(map(_text, histograms)))
+
+    async def _cluster_families(self) -> list[MetricFamily]:
+        groups, survey = list(self._metadata.registry.groups), self._groups.survey()
+        queues: list[_QueueSummary] = []
+        at_risk = leaderless = 0
+        for start in range(0, len(groups), GROUPS_PER_CALL):
+            statuses = await survey.gather(batch := groups[start : start + GROUPS_PER_CALL])
+            leaderless += len(batch) - len(statuses)
+            at_risk += sum(len(s.voters) > 1 and s.spare_voters < 1 for s in statuses.values())
+            queues += [
+                _summary(record, statuses.get(group))
+                async for group in paced(batch)
+                if (record := self._metadata.catalog.queues.get(group))
+            ]
+        return [*_queue_families(queues), *_group_families(at_risk, leaderless)]
 
     async def _consumer_lag(
         self,
     ) -> MetricFamily:
-        streams = {
-            g: record
-            for g, record in self._metadata.catalog.queues.items()
-            if record.type == "stream"
-        }
+        records = paced(list(self._metadata.catalog.queues.values()))
+        streams = {record.group: record async for record in records if record.type == "stream"}
+        found = await self._streams.consumers(list(streams)) if streams else []
         lags: dict[tuple[int, str], int] = {}  # Consumers on different channels may share a tag.
-        for progress, extent in await self._streams.consumers(list(streams)) if streams else ():
+        async for progress, extent in paced(found):
             key = progress.group, progress.tag
             lags[key] = max(lags.get(key, 0), extent.lag_of(progress))
         return MetricFamily(
             "stream_consumer_lag_messages",
             "Messages that a stream's consumer has yet to read.",
-            [
+            (
                 (f"{_labels_of(streams[g])},{_labels(consumer=tag)}", lag)
                 for (g, tag), lag in lags.items()
-            ],
+            ),
             is_per_object=True,
             combine=lambda values: max(values, default=0),
         )

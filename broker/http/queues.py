@@ -1,5 +1,6 @@
 """Routes about queues."""
 
+from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
@@ -7,13 +8,14 @@ from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
-from broker.core.clients import ClientFilter, ClusterClients
-from broker.core.statistics import GroupStatistics, GroupStatus
+from broker.core.cluster_clients import ClientFilter, ClusterClients
+from broker.core.statistics import GroupStatistics, GroupStatus, StatusSurvey
 from broker.http.bodies import QueueBody, table_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
-from broker.http.listing import costly_listing, single
+from broker.http.clients import with_consumers
+from broker.http.listing import costly_listing
 from broker.http.statistics import queue_figures_json
-from broker.pacing import paced
+from broker.pacing import paced, paced_sort
 from broker.queues.base import QueueHandle
 from cluster.interface import GroupRecord, MetadataView, Peers
 
@@ -90,46 +92,53 @@ class QueueRoutes:
             ("DELETE", "queues/{vhost}/{queue}/contents", self.purge_queue, Role.MANAGEMENT),
         ]
 
-    async def _describe(self, call: ApiRequest, records: list[QueueRecord]) -> list[Json]:
-        """Leaves out those that are deleted meanwhile."""
-        statuses = await self._statistics.gather([record.group for record in records])
-        descriptions = []
-        async for record in paced(records):
-            if (group := self._metadata.registry.groups.get(record.group)) is None:
-                continue
-            status, applied = statuses.get(record.group), call.catalog.policies_of(record)
-            descriptions.append(
-                {
-                    **(
-                        _running_json(status)
-                        if status
-                        else _leaderless_json(group, self._peers.reachable())
-                    ),
-                    **declared_json(record),
-                    "type": record.type,
-                    "exclusive": record.owner is not None,
-                    "policy": applied.policy,
-                    "operator_policy": applied.operator_policy,
-                    "effective_policy_definition": applied.definition,
-                }
-            )
-        return descriptions
-
-    async def list_queues(self, call: ApiRequest) -> Response:
-        records = [vhost.queues[name] for vhost in call.vhosts() for name in sorted(vhost.queues)]
-        return await costly_listing(
-            call, records, attrgetter("name"), partial(self._describe, call)
+    async def _describe(
+        self, call: ApiRequest, survey: StatusSurvey, records: list[QueueRecord]
+    ) -> Iterator[Json]:
+        """Lazily. Leaves out those that are deleted meanwhile."""
+        statuses = await survey.gather([record.group for record in records])
+        return (
+            self._queue_json(call, record, group, statuses.get(record.group))
+            for record in records
+            if (group := self._metadata.registry.groups.get(record.group))
         )
 
+    def _queue_json(
+        self, call: ApiRequest, record: QueueRecord, group: GroupRecord, status: GroupStatus | None
+    ) -> Json:
+        applied = call.catalog.policies_of(record)
+        return {
+            **(
+                _running_json(status)
+                if status
+                else _leaderless_json(group, self._peers.reachable())
+            ),
+            **declared_json(record),
+            "type": record.type,
+            "exclusive": record.owner is not None,
+            "policy": applied.policy,
+            "operator_policy": applied.operator_policy,
+            "effective_policy_definition": applied.definition,
+        }
+
+    async def list_queues(self, call: ApiRequest) -> Response:
+        records: list[QueueRecord] = []
+        async for vhost in paced(call.vhosts()):
+            records += await paced_sort(list(vhost.queues.values()), attrgetter("name"))
+        describe = partial(self._describe, call, self._statistics.survey())
+        return await costly_listing(call, records, attrgetter("name"), describe)
+
     async def get_queue(self, call: ApiRequest) -> Response:
-        while not (descriptions := await self._describe(call, [record := await find_queue(call)])):
-            pass  # It was deleted meanwhile, so look again.
-        consumers = []
-        if descriptions[0].get("consumers") and not call.flag("disable_stats"):
-            consumers = await self._clients.consumers(
-                ClientFilter([record.vhost], queue=record.name)
-            )
-        return single(call, descriptions[0] | {"consumer_details": consumers})
+        description = None
+        while description is None:  # If it is deleted meanwhile, look again.
+            record = await find_queue(call)
+            described = await self._describe(call, self._statistics.survey(), [record])
+            description = next(described, None)
+        wanted = ClientFilter([record.vhost], queue=record.name)
+        is_consumed = description.get("consumers") and not call.flag("disable_stats")
+        return await with_consumers(
+            call, description, self._clients, wanted if is_consumed else None
+        )
 
     async def put_queue(self, call: ApiRequest) -> Response:
         declaration = (await call.body(QueueBody)).declaration(

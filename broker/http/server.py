@@ -10,19 +10,17 @@ from collections.abc import Mapping
 from functools import partial
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
+from broker.http.connection import HttpConnection, ServerLoad
 from broker.transport.certificates import Certificates
 from broker.transport.descriptors import SocketBudget
 from broker.transport.tls import HANDSHAKE_TIMEOUT_S
 from cluster.network import Address
 
+QUEUED_READS = 2  # The least that holds the end of an unread request and of its connection.
 LISTEN_BACKLOG = 1024
 
 
@@ -30,32 +28,51 @@ async def serve(
     application: ASGIApp,
     sockets: Mapping[trio.socket.SocketType, Certificates | None],
     budget: SocketBudget,
+    most_connections: int,
     log: FilteringBoundLogger,
 ) -> None:
     """Each listening socket that has certificates speaks HTTPS."""
-    app = ASGIWrapper(application)  # type: ignore[arg-type]  # Two ASGI typings.
-    config, context = _config(), WorkerContext(max_requests=None)
+    config, load = _config(), ServerLoad(most_connections)
 
     async def serve_connection(certificates: Certificates | None, plain: trio.SocketStream) -> None:
-        if not budget.take(is_http=True):
-            return  # Trio closes the socket.
-        stream = _secured(plain, certificates) if certificates else plain
+        """Trio closes the socket afterwards."""
+        is_admitted = budget.take(is_http=True)
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(_close_when_cancelled, plain)
-                await TCPServer(app, config, context, ConnectionState({}), stream)  # type: ignore[arg-type]
-                nursery.cancel_scope.cancel()
+            if is_admitted:
+                stream = _secured(plain, certificates) if certificates else plain
+                await HttpConnection(application, config, load, stream).run()
         except Exception:
             log.debug("HTTP connection failed", exc_info=True)
         finally:
-            budget.release()
+            load.free_connections.release()
+            if is_admitted:
+                budget.release()
 
     async with trio.open_nursery() as nursery:
         for listening, certificates in sockets.items():
-            listener = trio.SocketListener(listening)
+            listener = _LimitedListener(trio.SocketListener(listening), load.free_connections)
             nursery.start_soon(
                 trio.serve_listeners, partial(serve_connection, certificates), [listener]
             )
+
+
+class _LimitedListener(trio.abc.Listener[trio.SocketStream]):
+    """Leaves clients in the kernel's backlog while the node has no place for a connection."""
+
+    def __init__(self, listener: trio.SocketListener, places: trio.Semaphore) -> None:
+        self._listener, self._places = listener, places
+
+    async def accept(self) -> trio.SocketStream:
+        """The caller releases the connection's place."""
+        await self._places.acquire()
+        try:
+            return await self._listener.accept()
+        except BaseException:
+            self._places.release()
+            raise
+
+    async def aclose(self) -> None:
+        await self._listener.aclose()
 
 
 def _config() -> Config:
@@ -63,6 +80,7 @@ def _config() -> Config:
     config.errorlog = logging.getLogger("hypercorn")
     config.errorlog.setLevel(logging.WARNING)
     config.include_server_header = False
+    config.max_app_queue_size = QUEUED_READS
     config.ssl_handshake_timeout = HANDSHAKE_TIMEOUT_S
     return config
 
@@ -79,11 +97,3 @@ def listen(address: Address) -> trio.socket.SocketType:
 def _secured(plain: trio.SocketStream, certificates: Certificates) -> trio.abc.Stream:
     context = certificates.current.http
     return trio.SSLStream(plain, context, server_side=True, https_compatible=True)
-
-
-async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its sends, so a client that reads nothing could keep the node running."""
-    try:
-        await trio.sleep_forever()
-    finally:
-        stream.socket.close()

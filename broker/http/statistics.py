@@ -1,5 +1,7 @@
 """Queues' figures, under RabbitMQ's names."""
 
+from functools import cache
+
 from broker.core.statistics import COUNTER_PREFIX, MessageStatistics
 from broker.http.calls import Json
 
@@ -11,24 +13,36 @@ COUNTERS = {
     "redeliver": "total_redelivered",
     "ack": "total_acknowledged",
 }
+NO_RATE = {"rate": 0.0}
+
+Names = list[tuple[str, str, str]]  # That of a field, of its details, and of the figure it shows.
+_DEPTH_NAMES: Names = [(name, f"{name}_details", name) for name in DEPTHS]
+_COUNTER_NAMES: Names = [(name, f"{name}_details", figure) for name, figure in COUNTERS.items()]
 
 
-def _with_rates(traffic: MessageStatistics, names: dict[str, str]) -> Json:
+def _with_rates(traffic: MessageStatistics, names: Names) -> Json:
+    figures, rates = traffic.figures, traffic.rates
     shown: Json = {}
-    for name, figure in names.items():
-        shown[name] = traffic.figures.get(figure, 0)
-        shown[f"{name}_details"] = {"rate": traffic.rates.get(figure, 0.0)}
+    for name, details, figure in names:
+        shown[name] = figures.get(figure, 0)
+        shown[details] = {"rate": rates[figure]} if figure in rates else NO_RATE
     return shown
 
 
 def depths_json(traffic: MessageStatistics) -> Json:
-    return _with_rates(traffic, {name: name for name in DEPTHS})
+    return _with_rates(traffic, _DEPTH_NAMES)
 
 
 def message_stats_json(traffic: MessageStatistics) -> Json:
-    return _with_rates(traffic, COUNTERS)
+    return _with_rates(traffic, _COUNTER_NAMES)
+
+
+@cache
+def _levels(names: tuple[str, ...]) -> list[str]:
+    """Each type of queue has one set of figures."""
+    return [name for name in names if not name.startswith(COUNTER_PREFIX)]
 
 
 def queue_figures_json(traffic: MessageStatistics) -> Json:
-    levels = {name: n for name, n in traffic.figures.items() if not name.startswith(COUNTER_PREFIX)}
+    levels = {name: traffic.figures[name] for name in _levels(tuple(traffic.figures))}
     return {**levels, **depths_json(traffic), "message_stats": message_stats_json(traffic)}

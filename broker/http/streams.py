@@ -19,10 +19,14 @@ from broker.http.calls import (
     no_content,
     not_found,
 )
+from broker.http.listing import DESCRIPTION_BYTES
 from broker.http.queues import find_queue
+from broker.pacing import paced_sort
 from broker.queues.stream.statistics import StreamExtent, StreamStatistics
 from broker.queues.stream.subscriber import ConsumerProgress
 from broker.queues.stream.types import StreamType
+
+CONSUMER_BYTES = 500
 
 
 def _describe(record: QueueRecord, progress: ConsumerProgress, extent: StreamExtent) -> Json:
@@ -94,12 +98,19 @@ class StreamRoutes:
         streams = {
             each.group: each for each in await _records(call) if each.type == StreamType.name
         }
-        consumers = [
+        await call.memory.reserve_answer(len(streams) * DESCRIPTION_BYTES)
+        found = await self._statistics.consumers(list(streams))
+        call.memory.hold_answer(len(found) * CONSUMER_BYTES)
+
+        def order(each: tuple[ConsumerProgress, StreamExtent]) -> tuple[str, str, str]:
+            stream = streams[each[0].group]
+            return stream.vhost, stream.name, each[0].tag
+
+        await call.writer.write_array(
             _describe(streams[progress.group], progress, extent)
-            for progress, extent in await self._statistics.consumers(list(streams))
-        ]
-        consumers.sort(key=lambda c: (c["queue"]["vhost"], c["queue"]["name"], c["consumer_tag"]))
-        return json_response(consumers)
+            for progress, extent in await paced_sort(found, order)
+        )
+        return call.writer.finish()
 
     async def get_segments(self, call: ApiRequest) -> Response:
         record = await _find(call)

@@ -1,5 +1,6 @@
 """Routes about users and their limits."""
 
+from operator import attrgetter
 from random import Random
 
 from msgspec import Struct
@@ -10,6 +11,9 @@ from broker.catalog.records import UserRecord
 from broker.http.bodies import LimitBody, UserBody, set_limit, user_json
 from broker.http.calls import ApiRequest, Role, Routes, json_response, no_content
 from broker.http.listing import listing, single
+from broker.pacing import paced
+
+DELETED_PER_ENTRY = 100
 
 
 class BulkDeleteBody(Struct):
@@ -24,7 +28,7 @@ async def find_user(call: ApiRequest) -> UserRecord:
 
 
 def _users(call: ApiRequest) -> list[UserRecord]:
-    return [user for _, user in sorted(call.catalog.now.users.items())]
+    return sorted(call.catalog.now.users.values(), key=attrgetter("name"))
 
 
 class UserRoutes:
@@ -55,7 +59,7 @@ class UserRoutes:
         return await listing(call, map(user_json, _users(call)))
 
     async def list_users_without_permissions(self, call: ApiRequest) -> Response:
-        permitted = {user for vhost in call.vhosts() for user in vhost.permissions}
+        permitted = {user async for vhost in paced(call.vhosts()) for user in vhost.permissions}
         return await listing(call, (user_json(u) for u in _users(call) if u.name not in permitted))
 
     async def get_user(self, call: ApiRequest) -> Response:
@@ -71,7 +75,9 @@ class UserRoutes:
 
     async def delete_users(self, call: ApiRequest) -> Response:
         names = (await call.body(BulkDeleteBody)).users
-        await call.catalog.change(changes.Batch([changes.DeleteUser(name) for name in names]))
+        for start in range(0, len(names), DELETED_PER_ENTRY):
+            batch = names[start : start + DELETED_PER_ENTRY]
+            await call.catalog.change(changes.Batch([changes.DeleteUser(name) for name in batch]))
         return no_content()
 
     async def list_limits(self, call: ApiRequest) -> Response:

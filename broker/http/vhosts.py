@@ -1,5 +1,7 @@
 """Routes about virtual hosts."""
 
+from collections.abc import Iterator
+
 from starlette.responses import Response
 
 from broker.catalog import changes
@@ -35,13 +37,13 @@ class VHostRoutes:
             ("DELETE", "vhost-limits/{vhost}/{limit}", self.set_vhost_limit),
         ]
 
-    async def _describe(self, vhosts: list[VHost]) -> list[Json]:
+    async def _describe(self, vhosts: list[VHost]) -> Iterator[Json]:
         traffic = await self._statistics.traffic_by_vhost()
         states = {
             node: "running" if node in self._peers.reachable() else "nodedown"
             for node in self._metadata.registry.nodes
         }
-        return [
+        return (
             {
                 **vhost_json(vhost.record),
                 "tracing": False,
@@ -50,7 +52,7 @@ class VHostRoutes:
                 "message_stats": message_stats_json(traffic.get(vhost.name, MessageStatistics())),
             }
             for vhost in vhosts
-        ]
+        )
 
     async def list_vhosts(self, call: ApiRequest) -> Response:
         return await listing(call, await self._describe(call.vhosts()))

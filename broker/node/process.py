@@ -11,6 +11,7 @@ import structlog
 import trio
 
 from broker.http import server
+from broker.http.memory import most_connections
 from broker.model.errors import FatalError
 from broker.node import watchdog
 from broker.node.environment import Environment
@@ -101,7 +102,8 @@ async def _serve_http(node: Node, environment: Environment) -> None:
                 sockets[stack.enter_context(server.listen(address))] = port_certificates
             except OSError as error:
                 raise cannot_listen(address, setting, error) from error
-        await server.serve(node.http_app, sockets, node.parts.sockets, environment.log)
+        limit = most_connections(node.parts.memory)
+        await server.serve(node.http_app, sockets, node.parts.sockets, limit, environment.log)
 
 
 def tls_options(settings: Settings) -> TlsOptions | None:

@@ -12,7 +12,8 @@ from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
 from broker.core.broker import Broker
 from broker.core.browsing import QueueBrowser
-from broker.core.clients import ClientRegistry, ClusterClients
+from broker.core.clients import ClientRegistry
+from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.flow_control import FlowControl
 from broker.core.memory import MemoryBudget
@@ -184,7 +185,7 @@ class NodeWiring:
             new_session,
             env.random,
         )
-        self.clients = ClientRegistry(catalog)
+        self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
         self.statistics = GroupStatistics(peers, groups, catalog)
 
@@ -262,4 +263,4 @@ class NodeWiring:
         )
         self.nursery.start_soon(statistics.sample_forever)
         logins = RequestAuthenticator(self.broker, self.catalog, node)
-        return create_app(self.api_routes, logins, collector, node)
+        return create_app(self.api_routes, logins, collector, node, self.memory)
