@@ -63,6 +63,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is close to its memory limit."
+      - alert: LeveretMemoryShareFull
+        expr: leveret_memory_share_used_bytes / leveret_memory_share_limit_bytes > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients of {{ $labels.instance }} wait for its memory share {{ $labels.share }}."
+      - alert: LeveretEventLoopHeldUp
+        expr: >-
+          sum by (job, instance) (increase(leveret_event_loop_lag_seconds_count[5m]))
+          - sum by (job, instance) (increase(leveret_event_loop_lag_seconds_bucket{le="0.25"}[5m]))
+          > 2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The event loop of {{ $labels.instance }} often stops for over 250 ms."
       - alert: LeveretSlowConfirms
         expr: histogram_quantile(0.99, rate(leveret_confirm_latency_seconds_bucket[5m])) > 1
         for: 10m
