@@ -105,7 +105,8 @@ class ImportPlan:
     async def run(self, document: dict[str, msgspec.Raw]) -> list[ImportStep]:
         """Raises ApiError, naming the first bad entry."""
         await self._check_sections(document)
-        self._catalog.restore(self._metadata.catalog.snapshot())
+        async for _ in paced(self._catalog.restore_in_steps(self._metadata.catalog.snapshot())):
+            pass
         steps = []
         for section in VHOST_SECTIONS if self._vhost else self._readers:
             await pace()

@@ -31,8 +31,19 @@ class Api:
         self.routes = [Route(*route) for route in node.parts.api_routes]
 
     async def __call__(
-        self, method, path, body=None, *, auth=LOGIN, headers=None, client="10.0.1.1", **query
+        self,
+        method,
+        path,
+        body=None,
+        *,
+        auth=LOGIN,
+        headers=None,
+        client="10.0.1.1",
+        receive=None,
+        on_piece=None,
+        **query,
     ):
+        """`receive` replaces the body. `on_piece` is awaited with each piece of the answer."""
         sent = {"host": "localhost:15672", **(headers or {})}
         if auth:
             sent["authorization"] = "Basic " + b64encode(":".join(auth).encode()).decode()
@@ -49,13 +60,15 @@ class Api:
         )
         events = []
 
-        async def receive():
+        async def receive_body():
             return {"type": "http.request", "body": data}
 
         async def send(event):
             events.append(event)
+            if on_piece and "body" in event:
+                await on_piece(event["body"])
 
-        await self._app(scope, receive, send)
+        await self._app(scope, receive or receive_body, send)
         content = b"".join(event["body"] for event in events[1:])
         return Answer(events[0]["status"], content, dict(events[0]["headers"]))
 
@@ -76,6 +89,20 @@ class Api:
     async def set_policy(self, name, pattern, definition, **more):
         body = {"pattern": pattern, "definition": definition, **more}
         await self.ok("PUT", f"policies/%2F/{name}", body)
+
+
+def definitions(numbers, queue_type="classic"):
+    """For each number a queue, an exchange, a binding, a user with permissions, and a vhost."""
+    root, arguments = {"vhost": "/"}, {"x-queue-type": queue_type}
+    ends = {"source": "amq.direct", "destination_type": "queue"}
+    return {
+        "users": [{"name": f"u{n}", "password": "secret"} for n in numbers],
+        "vhosts": [{"name": f"v{n}"} for n in numbers],
+        "permissions": [{"user": f"u{n}", **root, **EVERYTHING} for n in numbers],
+        "exchanges": [{"name": f"x{n}", **root} for n in numbers],
+        "queues": [{"name": f"q{n}", "arguments": arguments, **root} for n in numbers],
+        "bindings": [{"destination": f"q{n}", **ends, **root} for n in numbers],
+    }
 
 
 async def start(cluster, count=1, **settings):
