@@ -4,8 +4,8 @@ pika's base connection class does no I/O. Nothing here uses threads, real time o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import pika
@@ -89,6 +89,8 @@ class Client(BaseClient):
     def __init__(self, socket: Socket, login: Login, stall_s: float, nursery: trio.Nursery) -> None:
         super().__init__(socket, login, stall_s, nursery)
         self._was_empty: bool | None = None
+        self._may_read = trio.Event()
+        self._may_read.set()
         self._connection = _Connection(socket, login, nursery, self._on_closed)
 
     async def call(self, method: Callable[..., object], *arguments: Any, **keywords: Any) -> Any:
@@ -112,6 +114,15 @@ class Client(BaseClient):
         await self.until(lambda: self._was_empty is not None, "basic_get")
         return not self._was_empty
 
+    @contextmanager
+    def not_reading(self) -> Iterator[None]:
+        """Meanwhile, what the broker sends stays in the socket."""
+        self._may_read = trio.Event()
+        try:
+            yield
+        finally:
+            self._may_read.set()
+
     async def close(self) -> None:
         """Close cleanly. Leaving `connect` without this drops the socket, as a crash would."""
         self._raise_if_lost()
@@ -128,6 +139,8 @@ class Client(BaseClient):
 
     async def _read(self, socket: Socket) -> None:
         while data := await socket.receive(MAX_RECEIVE_BYTES):
+            if not self._may_read.is_set():
+                await self._may_read.wait()
             self._connection.receive(data)
             self._waiters.unpark_all()
         self._connection.on_hang_up()

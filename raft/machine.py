@@ -98,7 +98,11 @@ class StateMachine(Protocol):
 class MachineCodec:
     """Decoders for one machine's operations and notices, which are msgspec types."""
 
-    def __init__(self, operation_type: Any, notice_type: Any) -> None:
+    def __init__(
+        self, operation_type: Any, notice_type: Any, read_later: tuple[type, ...] = ()
+    ) -> None:
+        # A replica gives these notices to its own node without bodies, which that node reads later.
+        self.read_later = read_later
         self.request: Callable[[bytes], Request[Any]]
         self.notice: Callable[[bytes], Notice[Any]]
         self.request = msgpack.Decoder(Request[operation_type]).decode

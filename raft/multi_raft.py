@@ -174,7 +174,8 @@ class MultiRaft:
             self._to_review[replica.id] = replica
         if replica.is_waiting_for_room:
             self._blocked[replica.id] = replica
-        if replica.state.index < replica.core.commit_index:
+        has_notices = replica.notices.is_unfinished and replica.state.pending_nodes
+        if replica.state.index < replica.core.commit_index or has_notices:
             self.scheduler.next(lambda: self.touch(replica))
         if replica.id not in self._ticking and replica.core.needs_ticks:
             self._ticking[replica.id] = replica

@@ -4,17 +4,20 @@ A node with a current replica serves its own client, so bodies cross the network
 leader pushes to the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec import msgpack
 
+from raft.client import GroupClient
 from raft.leader_router import LeaderRouter
 from raft.leadership import Leadership
 from raft.machine import EntryReader, Notice, as_machine_error
 from raft.messages import PushedNotice, RequestsApplied
 from raft.outbox import PeerOutbox
 from raft.sessions import ReplicatedState
+from raft.turns import SLICE_S
 
 
 class NoticeDispatcher:
@@ -29,6 +32,7 @@ class NoticeDispatcher:
         outbox: PeerOutbox,
     ) -> None:
         self.is_blocked = False  # Notices are waiting for a congested link.
+        self.is_unfinished = False  # Notices are waiting for the next turn.
         self._group, self._state, self._read = group, state, read
         self._leader_router, self._outbox = leader_router, outbox
         # By node, its boot id and the number of the last notice that was pushed to it.
@@ -41,59 +45,77 @@ class NoticeDispatcher:
             self._state.pending_nodes[node] = self._state.index
 
     def serve(self, leadership: Leadership | None) -> None:
-        pending_nodes, self.is_blocked = self._state.pending_nodes, False
-        if self._leader_router.node in pending_nodes:
-            self._serve_own_client()
-            # This comes last, because reading a body from the log may fail and be retried.
-            del pending_nodes[self._leader_router.node]
-        if leadership is None:
-            pending_nodes.clear()
-            return
-        for node, index in list(pending_nodes.items()):
-            if not leadership.is_streaming(node, index):
-                if self._push(node):
-                    del pending_nodes[node]
-                else:
-                    self.is_blocked = True
-            elif leadership.followers[node].synced_index >= index:
+        pending_nodes, own = self._state.pending_nodes, self._leader_router.node
+        self.is_blocked = self.is_unfinished = False
+        # It is deleted last, because reading a body from the log may fail and be retried.
+        if own in pending_nodes and self._serve_own_client():
+            del pending_nodes[own]
+        for node, index in list(pending_nodes.items()) if pending_nodes else ():
+            if node != own and (leadership is None or self._serve_peer(leadership, node, index)):
                 del pending_nodes[node]
 
-    def _notices_after(self, node: str, known: int) -> Iterator[tuple[int, Notice[Any]]]:
-        session = self._state.sessions[node]
-        skipped = max(0, known - session.notices_received)
-        first = session.notices_received + skipped + 1
-        if skipped >= len(session.notices):
-            return
-        with as_machine_error("complete a notice"):
-            for number, notice in enumerate(session.notices[skipped:], first):
-                body = self._state.machine.attach_bodies(notice.body, self._read, node)
-                yield number, Notice(body, notice.sequence, notice.position)
+    def _serve_peer(self, leadership: Leadership, node: str, index: int) -> bool:
+        """Returns whether that node now has its notices, or can read them from its own replica."""
+        if leadership.is_streaming(node, index):
+            return leadership.followers[node].synced_index >= index
+        return self._push(node)
 
-    def _serve_own_client(self) -> None:
+    def _pass_on(self, node: str, known: int, send: Callable[[int, Notice[Any]], bool]) -> bool:
+        """Send the notices after number `known`, until `send` returns False or time runs out.
+
+        Returns whether all were sent. The time is its own, so that a busy turn still delivers.
+        """
+        session = self._state.sessions[node]
+        notices, received = session.notices, session.notices_received
+        clock = self._leader_router.scheduler.turn.clock
+        ends_s = clock() + SLICE_S / 2
+        for position in range(first := max(0, known - received), len(notices)):
+            if position > first and clock() > ends_s:
+                self.is_unfinished = True
+                return False
+            if not send(received + position + 1, notices[position]):
+                return False
+        return True
+
+    def _with_bodies(self, notice: Notice[Any], node: str) -> Notice[Any]:
+        with as_machine_error("complete a notice"):
+            body = self._state.machine.attach_bodies(notice.body, self._read, node)
+        return Notice(body, notice.sequence, notice.position)
+
+    def _serve_own_client(self) -> bool:
+        """Returns False if some are left for the next turn."""
         node = self._leader_router.node
         session = self._state.sessions[node]
         client = self._leader_router.clients.get(self._group)
-        if client and session.boot_id == self._leader_router.boot_id:
-            for number, notice in self._notices_after(node, client.notices_received):
-                client.receive(number, notice)
+        if not client or session.boot_id != self._leader_router.boot_id:
+            return True
+
+        if is_done := self._pass_on(node, client.notices_received, partial(self._give, client)):
             client.on_applied(session.sequence)
+        return is_done
+
+    def _give(self, client: GroupClient, number: int, notice: Notice[Any]) -> bool:
+        if not isinstance(notice.body, client.codec.read_later):
+            notice = self._with_bodies(notice, self._leader_router.node)
+        client.receive(number, notice)
+        return True
 
     def _push(self, node: str) -> bool:
-        """Returns False if the link has no room for all of it."""
-        session = self._state.sessions[node]
-        if self._outbox.boot_ids.get(node) != session.boot_id:
+        """Returns False if the link has no room for all of it, or the turn no time."""
+        session, outbox = self._state.sessions[node], self._outbox
+        if outbox.boot_ids.get(node) != session.boot_id:
             return True
-        if self._outbox.is_congested(node):
-            return False
-        boot_id, pushed = self._pushed.get(node, (0, 0))
-        pushed = pushed if boot_id == session.boot_id else 0
-        for number, notice in self._notices_after(node, pushed):
-            data = msgpack.encode(notice)
-            self._outbox.post(
-                node, PushedNotice(self._group, session.boot_id, number, data), len(data)
-            )
-            self._pushed[node] = session.boot_id, number
-            if self._outbox.is_congested(node):
+
+        def send(number: int, notice: Notice[Any]) -> bool:
+            if outbox.is_congested(node):
+                self.is_blocked = True
                 return False
-        self._outbox.post(node, RequestsApplied(self._group, session.boot_id, session.sequence))
-        return True
+            data = msgpack.encode(self._with_bodies(notice, node))
+            outbox.post(node, PushedNotice(self._group, session.boot_id, number, data), len(data))
+            self._pushed[node] = session.boot_id, number
+            return True
+
+        boot_id, pushed = self._pushed.get(node, (0, 0))
+        if is_done := self._pass_on(node, pushed if boot_id == session.boot_id else 0, send):
+            outbox.post(node, RequestsApplied(self._group, session.boot_id, session.sequence))
+        return is_done

@@ -1,5 +1,7 @@
 """Consumers, and the deliveries that a client has yet to settle."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import trio
@@ -7,7 +9,10 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.core.consumer_timeouts import ConsumerTimeouts
 from broker.core.guard import Guard
-from broker.core.settlements import Settlement, require_held, wait_committed
+from broker.core.memory import MemoryShare
+from broker.core.settlements import PendingSettlements, require_held, wait_committed
+from broker.core.shared_prefetch import SharedPrefetch
+from broker.core.sliced_work import SLICE_ITEMS, SlicedWork
 from broker.core.unacked import DeliveryRange, Recipient, UnackedDeliveries
 from broker.model.errors import InvalidRequestError, NotAllowedError
 from broker.model.message import Message, Outcome
@@ -15,6 +20,7 @@ from broker.queues.base import (
     ConsumerOptions,
     DeliveryHolder,
     FetchedMessage,
+    OutputRoom,
     QueueHandle,
     Subscription,
 )
@@ -24,24 +30,22 @@ from broker.queues.fifo.subscription import FifoSubscription
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler, Job
 
-MAX_UNSENT_REPLY_BYTES = 16 << 20  # Direct replies to a client this far behind are dropped.
+
+class ClientOutput(OutputRoom, Protocol):
+    """The socket that all of a client's channels share."""
+
+    def is_congested(self, on_drained: Job) -> bool:
+        """Whether the client should get no more for now. If so, `on_drained` is called later."""
+
+    def may_buffer(self, size_bytes: int) -> bool:
+        """For messages that are in memory already, and that are dropped unless they are sent."""
 
 
 class DeliverySink(Protocol):
     """The front end's half of consuming: it encodes deliveries and sends them to the client."""
 
     @property
-    def unsent_bytes(self) -> int: ...
-
-    @property
-    def room_bytes(self) -> int:
-        """How much `has_room_for` would allow now."""
-
-    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
-
-    def is_congested(self, on_drained: Job) -> bool:
-        """Whether the client should get no more for now. If so, `on_drained` is called later."""
+    def output(self) -> ClientOutput: ...
 
     def deliver(
         self, tag: str, first_number: int, redelivered: bool, messages: list[Message]
@@ -86,6 +90,7 @@ class Consumer:
         on_subscribed: Job,
     ) -> None:
         self.queue, self.options, self._tracker = queue, options, tracker
+        self._output, self._prefetch = tracker.sink.output, tracker.shared_prefetch
         self._on_subscribed = tracker.guard(on_subscribed)
         self._send = tracker.guard(tracker.sink.deliver)
 
@@ -103,22 +108,35 @@ class Consumer:
         subscription = self.subscription
         return subscription.holder_number if isinstance(subscription, FifoSubscription) else 0
 
+    def replenish(self) -> None:
+        if self.subscription:
+            self.subscription.replenish()
+
     # As the output of its subscription
 
     @property
     def is_congested(self) -> bool:
-        return self._tracker.sink.is_congested(self._tracker.replenish)
+        return self._output.is_congested(self.replenish)
 
     @property
     def room_bytes(self) -> int:
-        return self._tracker.sink.room_bytes
+        return self._output.room_bytes
 
     def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        return self._tracker.sink.has_room_for(size_bytes, on_room)
+        return self._output.has_room_for(size_bytes, on_room)
+
+    def stop_waiting(self, on_room: Job) -> None:
+        self._output.stop_waiting(on_room)
+
+    def set_aside(self, size_bytes: int) -> None:
+        self._output.set_aside(size_bytes)
+
+    def give_back(self, size_bytes: int) -> None:
+        self._output.give_back(size_bytes)
 
     @property
     def shares_prefetch(self) -> bool:
-        return self._tracker.shared_prefetch > 0
+        return self._prefetch.limit > 0
 
     @property
     def channel(self) -> "DeliveryTracker":
@@ -128,16 +146,13 @@ class Consumer:
         return self._tracker.guard(job)
 
     def reserve(self, count: int) -> int:
-        tracker = self._tracker
-        count = max(0, min(count, tracker.shared_prefetch - tracker.prefetched))
-        tracker.prefetched += count
-        if count and (own := tracker.consumers.pop(self.options.tag, None)):
-            tracker.consumers[self.options.tag] = own  # The others go first next time.
-        return count
+        return self._prefetch.reserve(count, self.replenish)
+
+    def reserve_anyway(self, count: int) -> None:
+        self._prefetch.used += count
 
     def unreserve(self, count: int) -> None:
-        self._tracker.prefetched -= count
-        self._tracker.replenish_soon()
+        self._prefetch.free(count)
 
     def on_subscribed(self) -> None:
         self._on_subscribed()
@@ -145,7 +160,7 @@ class Consumer:
     def on_queue_gone(self) -> None:
         tracker, tag = self._tracker, self.options.tag
         if tracker.consumers.get(tag) is self:
-            del tracker.consumers[tag]
+            tracker.forget(tag)
             tracker.guard(tracker.sink.on_cancelled)(tag)
 
     def deliver(
@@ -156,7 +171,7 @@ class Consumer:
         if not self.options.no_ack:
             now = trio.current_time()
             tracker.add_unacked(DeliveryRange(first, count, first_id, holder, True, self, now))
-            tracker.prefetched += count
+            self._prefetch.used += count
         self._send(self.options.tag, first, redelivered, messages)
 
 
@@ -171,18 +186,22 @@ class DeliveryTracker:
         replies: DirectReplyTo,
         scheduler: BatchScheduler,
         timers: Timers,
+        transactions: MemoryShare,
         log: FilteringBoundLogger,
     ) -> None:
         self.sink, self.guard = sink, guard
         self.consumers: dict[str, Consumer] = {}
         self.unacked = UnackedDeliveries()
-        self.shared_prefetch = 0
-        self.prefetched = 0  # Delivered to consumers and not settled, or reserved for that.
+        self.shared_prefetch = SharedPrefetch(scheduler)
         self._vhost, self._replies, self._scheduler, self._log = vhost, replies, scheduler, log
-        self._transaction: list[Settlement] | None = None
+        self._transactions = transactions
+        self._transaction: PendingSettlements | None = None
+        self._work = SlicedWork(scheduler)
         self._next_number = 1
         self._reply_consumer: _ReplyConsumer | None = None
-        self._timeouts = ConsumerTimeouts(self.unacked, timers, self._on_overdue)
+        self._timeouts = ConsumerTimeouts(
+            self.unacked, self.shared_prefetch, timers, scheduler, self._on_overdue
+        )
 
     def add_unacked(self, deliveries: DeliveryRange) -> None:
         self.unacked.add(deliveries)
@@ -197,16 +216,11 @@ class DeliveryTracker:
 
     def share_prefetch(self, count: int) -> None:
         """Limit the unsettled deliveries of all its consumers together. 0 lifts the limit."""
-        self.shared_prefetch = count
-        self.replenish()
-
-    def replenish(self) -> None:
-        for consumer in list(self.consumers.values()):
-            if consumer.subscription:
-                consumer.subscription.replenish()
-
-    def replenish_soon(self) -> None:
-        self._scheduler.soon(self.replenish)
+        was_shared = self.shared_prefetch.limit > 0
+        self.shared_prefetch.set_limit(count)
+        if was_shared != (count > 0):
+            for consumer in list(self.consumers.values()):
+                consumer.replenish()
 
     # Taking messages
 
@@ -229,11 +243,16 @@ class DeliveryTracker:
         consumer = self.consumers.get(tag)
         if consumer and consumer.subscription:
             await consumer.subscription.cancel()
-            self.consumers.pop(tag, None)
+            self.forget(tag)
+
+    def forget(self, tag: str) -> None:
+        if consumer := self.consumers.pop(tag, None):
+            self.sink.output.stop_waiting(consumer.replenish)
+            self.shared_prefetch.stop_waiting(consumer.replenish)
 
     async def get(self, queue: QueueHandle, no_ack: bool) -> tuple[int, FetchedMessage] | None:
         """One message with its delivery number, unless the queue is empty."""
-        fetched = await queue.get()
+        fetched = await queue.get(self.sink.output)
         if fetched is None:
             return None
         number, holder, message_id = self.issue_numbers(1), fetched.holder, fetched.message_id
@@ -258,7 +277,8 @@ class DeliveryTracker:
             raise InvalidRequestError("reply consumer cannot acknowledge")
 
         def deliver(messages: list[Message]) -> None:
-            if self.sink.unsent_bytes < MAX_UNSENT_REPLY_BYTES:
+            size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+            if self.sink.output.may_buffer(size_bytes):
                 self.sink.deliver(tag, self.issue_numbers(len(messages)), False, messages)
 
         name = self._replies.open(self._vhost, self.guard(deliver))
@@ -299,47 +319,54 @@ class DeliveryTracker:
         if self._transaction is None:
             self._settle_now(outcome, ranges)
         elif ranges:
-            self._transaction.append((outcome, ranges))
+            self._transaction.add(outcome, ranges)
 
     def _settle_now(self, outcome: Outcome, ranges: list[DeliveryRange]) -> None:
+        if len(ranges) <= SLICE_ITEMS and self._work.is_idle:
+            self._tell_queues(outcome, ranges)
+        else:
+            self._work.for_slices(partial(self._tell_queues, outcome), ranges)
+
+    def _tell_queues(self, outcome: Outcome, ranges: Sequence[DeliveryRange]) -> None:
         by_holder: dict[DeliveryHolder, list[tuple[int, int]]] = {}
+        consumed = 0
         for each in ranges:
             by_holder.setdefault(each.holder, []).append((each.first_id, each.count))
-            self.prefetched -= each.count if each.is_consumed else 0
-        if self.shared_prefetch:
-            self.replenish_soon()
+            consumed += each.count if each.is_consumed else 0
+        self.shared_prefetch.free(consumed)
         for holder, ids in by_holder.items():
             holder.settle(outcome, ids)
 
     # Transactions
 
     def begin_transactions(self) -> None:
-        self._transaction = self._transaction or []
+        self._transaction = self._transaction or PendingSettlements(self._transactions)
 
     def require_committable(self) -> None:
         """Fail a transaction that is known to be in vain, before any of it takes effect."""
-        require_held(self._transaction or [])
+        if self._transaction:
+            require_held(self._transaction.settlements)
 
     async def commit(self) -> None:
         """Return once the queues have committed the transaction's settlements."""
-        if self._transaction:
-            settlements, self._transaction = self._transaction, []
+        if self._transaction and (settlements := self._transaction.take()):
             for outcome, ranges in settlements:
                 self._settle_now(outcome, ranges)
+            if not self._work.is_idle:
+                self._work.then((submitted := trio.Event()).set)
+                await submitted.wait()
             await wait_committed(settlements)
 
     def rollback(self) -> None:
         if self._transaction:
-            for deliveries in (each for _, ranges in self._transaction for each in ranges):
-                self.add_unacked(deliveries)
-            self._transaction.clear()
+            for _, ranges in self._transaction.take():
+                for deliveries in ranges:
+                    self.add_unacked(deliveries)
 
     # Ending
 
     def _on_overdue(self, recipient: Recipient) -> None:
         self._log.warning("consumer timed out", after_s=recipient.timeout_s)
-        self.prefetched -= self._timeouts.take_back(recipient)
-        self.replenish_soon()
         if (
             isinstance(recipient, Consumer)
             and self.consumers.get(recipient.options.tag) is recipient
@@ -350,18 +377,39 @@ class DeliveryTracker:
             self.guard(self.sink.on_timed_out)(recipient.timeout_s)
 
     def release_all(self) -> list[trio.Event]:
-        """Give everything back to its queue. The events say when each has taken it."""
+        """Give everything back to its queue. The events say when all have taken it."""
+        self._work.finish_now()  # Acknowledgements must come before the release of their holder.
         self.rollback()
         self._stop_replies()
-        holders: dict[DeliveryHolder | Subscription, None] = {
+        subscriptions: dict[DeliveryHolder | Subscription, None] = {
             each.subscription: None for each in self.consumers.values() if each.subscription
         }
-        holders.update({each.holder: None for each in self.unacked.take_all()})
-        self.consumers.clear()
-        return [_release(holder) for holder in holders]
+        for tag in list(self.consumers):
+            self.forget(tag)
+        releases = _Releases()
+        releases.release(list(subscriptions))
+        holders = dict.fromkeys([each.holder for each in self.unacked.take_all()])
+        releasing = SlicedWork(self._scheduler)  # Each basic.get has a holder of its own.
+        releasing.for_slices(
+            releases.release, [each for each in holders if each not in subscriptions]
+        )
+        releasing.then(releases.on_released)
+        return [releases.are_done]
 
 
-def _release(holder: DeliveryHolder | Subscription) -> trio.Event:
-    released = trio.Event()
-    holder.release(lambda _: released.set())
-    return released
+class _Releases:
+    """Releases holders, and tells when their queues have taken all their messages back."""
+
+    def __init__(self) -> None:
+        self.are_done = trio.Event()
+        self._open = 1  # The owner counts too, until it has released the last holder.
+
+    def release(self, holders: Sequence[DeliveryHolder | Subscription]) -> None:
+        self._open += len(holders)
+        for holder in holders:
+            holder.release(self.on_released)
+
+    def on_released(self, _: object = None) -> None:
+        self._open -= 1
+        if not self._open:
+            self.are_done.set()

@@ -1,15 +1,18 @@
 """The consumer timeout: finds whoever keeps a delivery unsettled for too long."""
 
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
-from broker.core.unacked import Recipient, UnackedDeliveries
+from broker.core.shared_prefetch import SharedPrefetch
+from broker.core.unacked import DeliveryRange, Recipient, UnackedDeliveries
 from broker.model.message import Outcome
 from broker.queues.base import TransactionalHolder
 from broker.queues.fifo.subscription import HolderHandle
 from broker.timers import Timers
 from raft.client import OnResult
+from raft.scheduler import BatchScheduler
 
 CHECK_S = 1.0  # Only while the channel has unsettled deliveries.
 
@@ -30,38 +33,55 @@ class _TimedOutDeliveries(TransactionalHolder):
             on_done(None)
 
 
+_TIMED_OUT = _TimedOutDeliveries()
+
+
 class ConsumerTimeouts:
     """Watches a channel's unsettled deliveries, and takes back those that are overdue."""
 
     def __init__(
-        self, unacked: UnackedDeliveries, timers: Timers, on_overdue: Callable[[Recipient], None]
+        self,
+        unacked: UnackedDeliveries,
+        prefetch: SharedPrefetch,
+        timers: Timers,
+        scheduler: BatchScheduler,
+        on_overdue: Callable[[Recipient], None],
     ) -> None:
         self.is_watching = False
-        self._unacked, self._timers, self._on_overdue = unacked, timers, on_overdue
+        self._unacked, self._prefetch, self._on_overdue = unacked, prefetch, on_overdue
+        self._timers, self._scheduler = timers, scheduler
+        self._is_overdue: dict[Recipient, bool] = {}  # Of those that this check has met.
 
     def watch(self) -> None:
         self.is_watching = True
-        self._timers.call_within(self, CHECK_S, self._check)
+        self._timers.call_within(self, CHECK_S, self._begin_check)
 
-    def _check(self) -> None:
-        oldest_s = {span.recipient: span.since_s for span in reversed(self._unacked.spans)}
-        now_s, self.is_watching = trio.current_time(), False
-        for recipient, since_s in oldest_s.items():
-            if recipient is None:
-                continue
-            if now_s - since_s >= recipient.timeout_s:
-                self._on_overdue(recipient)
-            else:
-                self.watch()
+    def _begin_check(self) -> None:
+        self._scheduler.soon(partial(self._check_after, 0))
 
-    def take_back(self, recipient: Recipient) -> int:
-        """Requeue all that it has. Returns how much of the channel's prefetch that frees."""
-        spans = [span for span in self._unacked.spans if span.recipient is recipient]
-        for holder in dict.fromkeys(span.holder for span in spans):
-            if isinstance(holder, HolderHandle):
-                holder.withdraw()
-        freed = sum(span.count for span in spans if span.is_consumed)
-        timed_out = _TimedOutDeliveries()
-        for span in spans:
-            span.holder, span.is_consumed, span.recipient = timed_out, False, None
-        return freed
+    def _check_after(self, tag: int) -> None:
+        """Go through the deliveries from the oldest, which decides for each recipient."""
+        now_s, is_overdue = trio.current_time(), self._is_overdue
+        while spans := self._unacked.block_after(tag):
+            tag = spans[-1].first_tag
+            for span in spans:
+                if recipient := span.recipient:
+                    if is_first := recipient not in is_overdue:
+                        is_overdue[recipient] = now_s - span.since_s >= recipient.timeout_s
+                    if is_overdue[recipient]:
+                        self._take_back(span)
+                        if is_first:
+                            self._on_overdue(recipient)
+            if self._scheduler.turn.is_over():
+                self._scheduler.next(partial(self._check_after, tag))
+                return
+        self._is_overdue, self.is_watching = {}, False
+        if any(span.recipient for span in self._unacked):
+            self.watch()
+
+    def _take_back(self, span: DeliveryRange) -> None:
+        if isinstance(span.holder, HolderHandle) and not span.holder.is_taken_back:
+            span.holder.withdraw()
+        if span.is_consumed:
+            self._prefetch.free(span.count)
+        span.holder, span.is_consumed, span.recipient = _TIMED_OUT, False, None

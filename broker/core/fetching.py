@@ -12,9 +12,28 @@ from broker.model.errors import BrokerError, InvalidRequestError
 from broker.model.message import Message, MessageMetadata, Outcome
 from broker.queues.base import FetchedMessage, QueueHandle
 from broker.queues.fifo.handle import FifoQueueHandle
+from raft.scheduler import Job
 
 MAX_HELD_BYTES = 16 << 20
 MOVE_BATCH = 100
+
+
+class ReservedRoom:
+    """Always has room, for a caller that has reserved the memory for its messages beforehand."""
+
+    room_bytes = MAX_HELD_BYTES
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        return True
+
+    def stop_waiting(self, on_room: Job) -> None:
+        """Nobody waits."""
+
+    def set_aside(self, size_bytes: int) -> None:
+        """The caller's reservation covers it."""
+
+    def give_back(self, size_bytes: int) -> None:
+        """The caller releases its reservation itself."""
 
 
 class FetchedMessages:
@@ -33,7 +52,7 @@ class FetchedMessages:
     async def take(self, count: int, to_move: bool = False) -> None:
         size_bytes, get = 0, self._queue.get_to_move if to_move else self._queue.get
         while len(self.fetched) < count and size_bytes < MAX_HELD_BYTES:
-            if (fetched := await get()) is None:
+            if (fetched := await get(ReservedRoom())) is None:
                 return
             self.fetched.append(fetched)
             size_bytes += len(fetched.message[1]) + len(fetched.message[2])

@@ -179,7 +179,14 @@ class Session:
         self.memory.require_room("channels")
         self._limits.open_channel(self.connection)
         deliveries = DeliveryTracker(
-            self.vhost, sink, self._guard, self._replies, self._scheduler, self._timers, log
+            self.vhost,
+            sink,
+            self._guard,
+            self._replies,
+            self._scheduler,
+            self._timers,
+            self.memory.transactions,
+            log,
         )
         splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
         publisher = Publisher(splitter, self._catalog, self.window, self._guard, on_unroutable)
@@ -225,7 +232,7 @@ class Session:
             declaration = QueueDeclaration(self.vhost, name, False, False, self.connection, {})
             await self._topology.declare_queue(declaration)
             await self.publish(message)
-            fetched = await (await self._find_unlocked_queue(name)).get()
+            fetched = await (await self._find_unlocked_queue(name)).get(fetching.ReservedRoom())
         finally:
             await self._topology.delete_owned(self.connection)
         return fetched is not None and fetched.message == message

@@ -1,17 +1,45 @@
-"""Finds out whether a transaction's acknowledgements and rejections took effect."""
+"""Keeps a transaction's acknowledgements and rejections, and finds out if they took effect."""
 
 from functools import partial
 
 import trio
 
+from broker.core.memory import ALLOWANCE_BYTES, MemoryShare, Reservation
 from broker.core.unacked import DeliveryRange
-from broker.model.errors import InvalidRequestError
+from broker.model.errors import InvalidRequestError, MemoryLimitError
 from broker.model.message import Outcome
 from broker.queues.base import CALL_TIMEOUT_S, TransactionalHolder
 
 Settlement = tuple[Outcome, list[DeliveryRange]]
 
 _REQUEUEING = (Outcome.REQUEUE, Outcome.RETURN)
+RANGE_COST_BYTES = 200
+
+
+class PendingSettlements:
+    """Holds what a channel has settled in its open transaction, within the memory budget."""
+
+    def __init__(self, share: MemoryShare) -> None:
+        self.settlements: list[Settlement] = []
+        self._size_bytes, self._memory = 0, Reservation(share)
+
+    def add(self, outcome: Outcome, ranges: list[DeliveryRange]) -> None:
+        """It keeps them even if it raises, so that closing the channel finds their holders."""
+        if self.settlements and self.settlements[-1][0] is outcome:
+            self.settlements[-1][1].extend(ranges)
+        else:
+            self.settlements.append((outcome, ranges))
+        self._size_bytes += RANGE_COST_BYTES * len(ranges)
+        if self._size_bytes > ALLOWANCE_BYTES:
+            self._memory.force(self._size_bytes)
+            if (share := self._memory.share).used_bytes > share.limit_bytes:
+                cause = "the transaction has too many acknowledgements and rejections"
+                raise MemoryLimitError(f"{cause}: {share.exhausted()}")
+
+    def take(self) -> list[Settlement]:
+        settlements, self.settlements, self._size_bytes = self.settlements, [], 0
+        self._memory.release()
+        return settlements
 
 
 def _holders(settlements: list[Settlement]) -> dict[TransactionalHolder, None]:

@@ -1,6 +1,8 @@
 """A channel's unacknowledged deliveries, as ranges of consecutive tags."""
 
 from bisect import bisect_right, insort
+from collections.abc import Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Protocol
 
@@ -9,6 +11,8 @@ from msgspec.structs import replace
 
 from broker.model.errors import InvalidRequestError
 from broker.queues.base import DeliveryHolder
+
+BLOCK_RANGES = 512
 
 
 class Recipient(Protocol):
@@ -40,46 +44,86 @@ class DeliveryRange(Struct):
 _first_tag = attrgetter("first_tag")
 
 
+def _first_tag_of_block(block: list[DeliveryRange]) -> int:
+    return block[0].first_tag
+
+
 class UnackedDeliveries:
-    """Finds and removes unsettled deliveries by their tags."""
+    """Finds and removes unsettled deliveries by their tags.
+
+    The ranges are sorted, and kept in short blocks, so that removing one moves few others.
+    """
 
     def __init__(self) -> None:
-        self.spans: list[DeliveryRange] = []
+        self._blocks: list[list[DeliveryRange]] = []  # None is empty.
+
+    def __iter__(self) -> Iterator[DeliveryRange]:
+        return chain.from_iterable(self._blocks)
+
+    def block_after(self, tag: int) -> list[DeliveryRange]:
+        """Some of the first ranges that start after that tag, or none if there are none."""
+        number = self._block_of(tag)
+        for block in self._blocks[number : number + 2]:
+            if later := block[bisect_right(block, tag, key=_first_tag) :]:
+                return later
+        return []
 
     def add(self, span: DeliveryRange) -> None:
-        if self.spans and span.first_tag < self.spans[-1].first_tag:
-            insort(self.spans, span, key=_first_tag)
+        blocks = self._blocks
+        if not blocks:
+            blocks.append([span])
+            return
+        if span.first_tag > blocks[-1][-1].first_tag:
+            blocks[number := len(blocks) - 1].append(span)
         else:
-            self.spans.append(span)
+            insort(blocks[number := self._block_of(span.first_tag)], span, key=_first_tag)
+        self._resize(number)
 
     def take_all(self) -> list[DeliveryRange]:
-        spans, self.spans = self.spans, []
+        spans, self._blocks = list(self), []
         return spans
 
     def take_through(self, tag: int) -> list[DeliveryRange]:
         """That tag, which must be outstanding, and all before it."""
-        position = self._position_of(tag)
-        last = self.spans[position]
-        taken = self.spans[:position]
+        number, position = self._position_of(tag)
+        block = self._blocks[number]
+        last = block[position]
+        taken = [*chain.from_iterable(self._blocks[:number]), *block[:position]]
         taken.append(last.split_off(tag + 1 - last.first_tag))
-        del self.spans[: position if last.count else position + 1]
+        del block[: position if last.count else position + 1]
+        del self._blocks[: number if block else number + 1]
         return taken
 
     def take_range(self, tag: int, count: int, taken: list[DeliveryRange]) -> None:
         """Add these tags to `taken`, up to the first that is not outstanding."""
         while count:
-            position = self._position_of(tag)
-            span = self.spans[position]
+            number, position = self._position_of(tag)
+            block = self._blocks[number]
+            span = block[position]
             if span.first_tag < tag:
-                self.spans.insert(position, span.split_off(tag - span.first_tag))
+                block.insert(position, span.split_off(tag - span.first_tag))
                 position += 1
             taken.append(part := span.split_off(min(count, span.count)))
             if not span.count:
-                del self.spans[position]
+                del block[position]
+            self._resize(number)
             tag, count = tag + part.count, count - part.count
 
-    def _position_of(self, tag: int) -> int:
-        position = bisect_right(self.spans, tag, key=_first_tag) - 1
-        if position < 0 or tag >= self.spans[position].first_tag + self.spans[position].count:
-            raise InvalidRequestError(f"unknown delivery tag {tag}")
-        return position
+    def _resize(self, number: int) -> None:
+        block = self._blocks[number]
+        if not block:
+            del self._blocks[number]
+        elif len(block) > BLOCK_RANGES:
+            half = len(block) // 2
+            self._blocks[number : number + 1] = block[:half], block[half:]
+
+    def _block_of(self, tag: int) -> int:
+        return bisect_right(self._blocks, tag, 1, key=_first_tag_of_block) - 1
+
+    def _position_of(self, tag: int) -> tuple[int, int]:
+        if self._blocks:
+            block = self._blocks[number := self._block_of(tag)]
+            position = bisect_right(block, tag, key=_first_tag) - 1
+            if position >= 0 and tag < block[position].first_tag + block[position].count:
+                return number, position
+        raise InvalidRequestError(f"unknown delivery tag {tag}")

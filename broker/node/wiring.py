@@ -47,6 +47,7 @@ from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo import types as fifo
 from broker.queues.fifo.dead_letter_routing import DeadLetterRouter
+from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.leader_tasks import QueueLeaderTasks
 from broker.queues.replica_counts import ReplicaCountController
@@ -120,11 +121,15 @@ class NodeWiring:
 
         self.stream_coordinator = coordinator.StreamCoordinator(node, groups, health)
         self.stream_replicas = replicas = StreamReplicas(groups, peers, timers, nursery, random)
+        boot_id, kept_bytes = cluster.storage.boot_id, self.memory.output.limit_bytes // 2
+        self.delivery_bodies = bodies = DeliveryBodies(
+            groups, peers, boot_id, timers, nursery, kept_bytes
+        )
         fifo_types = fifo.ClassicType, fifo.QuorumType, fifo.DelayedMessagesType
         timeout_s = self._settings.consumer_timeout_s
         self.queues = queues = QueueDirectory(
             [
-                *(each(node, groups, health, catalog, timeout_s) for each in fifo_types),
+                *(each(node, groups, health, catalog, bodies, timeout_s) for each in fifo_types),
                 StreamType(self.stream_coordinator, groups, replicas, timers, clock),
             ],
             groups,

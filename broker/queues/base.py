@@ -79,18 +79,29 @@ class TransactionalHolder(ABC):
         """Report whether all that was settled so far took effect, once the queue has said so."""
 
 
-class ConsumerOutput(Protocol):
+class OutputRoom(Protocol):
+    """Says when there is memory for messages that are on their way to a client."""
+
+    @property
+    def room_bytes(self) -> int:
+        """How much may be read and sent now, without asking `has_room_for`."""
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
+
+    def stop_waiting(self, on_room: Job) -> None: ...
+
+    def set_aside(self, size_bytes: int) -> None:
+        """Keep room that was just granted, for bytes that come later."""
+
+    def give_back(self, size_bytes: int) -> None: ...
+
+
+class ConsumerOutput(OutputRoom, Protocol):
     """Takes a consumer's deliveries, and tells the queue how many more the channel can accept."""
 
     @property
     def is_congested(self) -> bool: ...
-
-    @property
-    def room_bytes(self) -> int:
-        """How much `has_room_for` would allow now."""
-
-    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        """Whether that much may be read and delivered now. If not, `on_room` must ask again."""
 
     @property
     def shares_prefetch(self) -> bool: ...
@@ -101,6 +112,9 @@ class ConsumerOutput(Protocol):
 
     def reserve(self, count: int) -> int:
         """Take up to `count` of the prefetch that the channel's consumers share."""
+
+    def reserve_anyway(self, count: int) -> None:
+        """Count messages against it that are checked out already."""
 
     def guarded(self, job: Job) -> Job:
         """Wrap `job`, so that an exception in it closes only this consumer's connection."""
@@ -224,11 +238,12 @@ class QueueHandle(ABC):
         """
 
     @abstractmethod
-    async def get(self) -> FetchedMessage | None: ...
+    async def get(self, room: OutputRoom) -> FetchedMessage | None:
+        """Take one message, once there is room for it."""
 
-    async def get_to_move(self) -> FetchedMessage | None:
+    async def get_to_move(self, room: OutputRoom) -> FetchedMessage | None:
         """As `get`, but the message has its BCC header, so it is not for a consumer."""
-        return await self.get()
+        return await self.get(room)
 
     @abstractmethod
     async def subscribe(self, options: ConsumerOptions, output: ConsumerOutput) -> Subscription:
@@ -306,9 +321,11 @@ class QueueHandle(ABC):
 
     # Other operations
 
-    def submit(self, operation: Any, on_result: OnResult | None = None) -> None:
+    def submit(
+        self, operation: Any, on_result: OnResult | None = None, size_bytes: int = 0
+    ) -> None:
         self._submit_batch()
-        self._client.submit(operation, on_result)
+        self._client.submit(operation, on_result, size_bytes)
 
     async def call(self, operation: Any, on_result: OnResult | None = None) -> Any:
         """Submit an operation and return its result.

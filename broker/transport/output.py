@@ -10,6 +10,7 @@ from raft.scheduler import BatchScheduler, Job
 
 CONGESTED_BYTES = 1 << 20  # With this much unsent, a client gets no more deliveries.
 MAX_REPLY_BYTES = 64 << 20  # Or a quarter of the share. Its requests are then no longer read.
+MAX_BUFFERED_BYTES = 16 << 20  # Or a quarter of the share. Direct replies are then dropped.
 KERNEL_FRACTION = 128  # Of the share. A cgroup also counts what the kernel has yet to send.
 
 
@@ -27,7 +28,7 @@ class SocketOutput:
         self.writer.on_progress = self._on_progress
         socket.limit_unsent(share.limit_bytes // KERNEL_FRACTION)
         self._frames: list[bytes | memoryview] = []
-        self._gathered_bytes = 0
+        self._gathered_bytes = 0  # Also what is set aside.
         # A buffer lives as long as any slice of it, so this falls only when the backlog is empty.
         self._backlog_bytes = 0
         self._reply_bytes = 0  # The part of it that was written in spite of congestion.
@@ -44,11 +45,14 @@ class SocketOutput:
 
     @property
     def room_bytes(self) -> int:
-        """How much `has_room_for` would allow now, for a caller that can cut its work to size."""
+        """How much to send now, for a caller that can cut its work to size.
+
+        It shrinks as the share fills, so it takes many stalled clients to use that up.
+        """
         share = self._share
         if self._is_congested or not share.has_room_for(ALLOWANCE_BYTES):
             return max(0, ALLOWANCE_BYTES - self.unsent_bytes)
-        return share.limit_bytes - share.used_bytes
+        return max(ALLOWANCE_BYTES, (share.limit_bytes - share.used_bytes) // 8)
 
     @property
     def _is_congested(self) -> bool:
@@ -81,6 +85,32 @@ class SocketOutput:
             self._wake_soon()
         self._waiting[on_room] = size_bytes
         return False
+
+    def stop_waiting(self, on_room: Job) -> None:
+        if self._waiting.pop(on_room, None) is not None:
+            self._wake_soon()
+
+    def set_aside(self, size_bytes: int) -> None:
+        """Keep room that was just granted, for bytes that come later."""
+        self._gathered_bytes += size_bytes
+        self._charge()
+
+    def give_back(self, size_bytes: int) -> None:
+        self._gathered_bytes -= size_bytes
+        self._reply_bytes = max(0, self._reply_bytes - size_bytes)  # It had room, so is no reply.
+        self._on_progress()
+
+    def may_buffer(self, size_bytes: int) -> bool:
+        """For messages that are in memory already, and that are dropped unless they are sent."""
+        unsent_bytes = self.unsent_bytes
+        if unsent_bytes + size_bytes <= ALLOWANCE_BYTES:
+            return True
+        most_bytes = min(MAX_BUFFERED_BYTES, self._share.limit_bytes // 4)
+        return unsent_bytes < most_bytes and not self.is_share_overdrawn
+
+    @property
+    def is_share_overdrawn(self) -> bool:
+        return self._share.used_bytes > self._share.limit_bytes
 
     def _wake_soon(self) -> None:
         self.scheduler.next(self._wake)
@@ -126,8 +156,9 @@ class SocketOutput:
 
     def flush(self) -> None:
         if self._frames:
-            frames, self._frames, self._gathered_bytes = self._frames, [], 0
-            self.writer.send(data := b"".join(frames))
+            data, self._frames = b"".join(self._frames), []
+            self._gathered_bytes -= len(data)
+            self.writer.send(data)
             self._on_sent(len(data))
 
     def _on_sent(self, size_bytes: int) -> None:

@@ -54,7 +54,7 @@ def check(data: bytes) -> None:
 def _read(message: Message) -> None:
     split_address(message[0])
     properties.inspect_properties(message[1])
-    frames.deliver_frames(1, "tag", 1, False, [message], FRAME_MAX)
+    frames.deliver_parts(1, "tag", 1, False, [message], FRAME_MAX)
     dead_letter(message, "q", DeadLetterReason.EXPIRED, "dead", None, 0)
     properties.edit_headers(message[1], {"x-delivery-count": 1}, remove=["BCC"])
     properties.decode_properties(message[1])

@@ -16,6 +16,7 @@ _LARGEST_BURST = 15
 _BACK_OFF_S = 0.3
 # Mostly small; a few span several frames.
 _SIZES_BYTES, _SIZE_WEIGHTS = (0, 200, 4000, 300_000), (100, 800, 99, 1)
+LARGER_SIZE_WEIGHTS = (50, 300, 600, 50)
 
 
 def digest_of(properties: pika.BasicProperties, body: bytes) -> str:
@@ -36,6 +37,7 @@ class RetryingPublisher:
         self._unconfirmed: dict[int, tuple[int, str]] = {}  # Number and digest, by tag.
         self._last_number = self._channels = self._last_tag = 0
         self._was_nacked = False
+        self.size_weights = _SIZE_WEIGHTS
         # A publish's headers, by its digest, which does not cover them.
         self.headers_for: Callable[[str], dict[str, Any] | None] = lambda digest: None
 
@@ -86,7 +88,7 @@ class RetryingPublisher:
         random = self._context.random
         self._last_tag += 1
         channel = f"{self._name}.{self._channels}"
-        (limit_bytes,) = random.choices(_SIZES_BYTES, _SIZE_WEIGHTS)
+        (limit_bytes,) = random.choices(_SIZES_BYTES, self.size_weights)
         body = random.randbytes(random.randint(0, limit_bytes))
         properties = pika.BasicProperties(
             delivery_mode=2, message_id=str(number), correlation_id=f"{channel}/{self._last_tag}"

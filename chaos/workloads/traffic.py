@@ -9,7 +9,7 @@ import trio
 from chaos.checkers import QUEUE_CHECKERS, Checker
 from chaos.client import Client
 from chaos.workloads.base import WorkloadContext, declare
-from chaos.workloads.messages import RetryingPublisher, UnsettledDeliveries
+from chaos.workloads.messages import LARGER_SIZE_WEIGHTS, RetryingPublisher, UnsettledDeliveries
 
 _LINGER_S = 1  # Consumers stay this long after the last message, for any that should not come.
 
@@ -26,6 +26,7 @@ class Traffic:
     publishers: int = 2
     consumers: int = 2
     checkers: Sequence[Checker] = QUEUE_CHECKERS
+    reads_slowly: bool = False  # Messages are larger, and consumers leave their sockets unread.
 
     async def run(self, context: WorkloadContext) -> None:
         await context.retry(
@@ -38,8 +39,10 @@ class Traffic:
             async with trio.open_nursery() as publishers:
                 for number in range(1, self.publishers + 1):
                     name = f"publisher{number}"
-                    job = RetryingPublisher(context, name, self.name).send_until_faults_end
-                    publishers.start_soon(context.retry, name, job)
+                    publisher = RetryingPublisher(context, name, self.name)
+                    if self.reads_slowly:
+                        publisher.size_weights = LARGER_SIZE_WEIGHTS
+                    publishers.start_soon(context.retry, name, publisher.send_until_faults_end)
             while not context.is_drained():
                 await trio.sleep(0.1)
             await trio.sleep(_LINGER_S)
@@ -82,6 +85,11 @@ class Traffic:
             # Pausing builds a backlog, so that faults find messages that only the broker has.
             if not context.faults_ended.is_set() and random.random() < 0.02:
                 await client.pause(random.uniform(0.1, 1))
+            if self.reads_slowly and not context.faults_ended.is_set() and random.random() < 0.3:
+                with client.not_reading():
+                    await client.pause(random.uniform(0.5, 4))
+        if self.reads_slowly and random.random() < 0.5:
+            await client.call(channel.basic_cancel, "chaos")
         if context.faults_ended.is_set():
             unsettled.ack_all()
             await client.pause(0)

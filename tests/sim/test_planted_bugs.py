@@ -13,10 +13,12 @@ from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue, Settle
 from broker.queues.fifo.state import QueueState
 from broker.queues.fifo.subscription import FifoSubscription
+from broker.queues.fifo.waiting_deliveries import WaitingDeliveries
 from broker.queues.stream.machine import StreamMachine
 from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
+from chaos.sim.scenarios import slow_readers
 from chaos.sim.simulation import run_scenario
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.fencing import Fencing
@@ -266,4 +268,21 @@ def test_a_shared_payload_that_is_never_released(monkeypatch):
         workload=lambda cluster: FanOut(
             "fan", SimulatedAdmin(cluster), ["quorum"] * 3, padding_bytes=70_000
         ),
+    )
+
+
+def test_settling_a_delivery_that_waits_for_its_socket(monkeypatch):
+    send = WaitingDeliveries._send
+
+    def settle_unsent(waiting, *pushed):
+        send(waiting, *pushed)
+        if waiting._waiting and not waiting._is_fetching:
+            rest = waiting._waiting.popleft().rest
+            waiting._recipient._holder.settle(Outcome.DONE, [(rest.first, rest.count)])
+
+    monkeypatch.setattr(WaitingDeliveries, "_send", settle_unsent)
+    assert_caught(
+        "was confirmed but never delivered",
+        "crash",
+        workload=lambda cluster: slow_readers.workloads(cluster)[0],
     )

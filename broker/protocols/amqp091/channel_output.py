@@ -5,11 +5,12 @@ from collections.abc import Callable
 from broker.model.message import Message
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
-from broker.protocols.amqp091.frames import deliver_frames, get_ok_frames, return_frames
+from broker.protocols.amqp091.frames import Parts, deliver_parts, get_ok_parts, return_parts
 from broker.queues.base import FetchedMessage
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
-from raft.scheduler import Job
+
+UNCOPIED_BYTES = 2 << 20  # A larger body is sent in slices, without being copied into its frames.
 
 
 class ChannelOutput:
@@ -22,43 +23,37 @@ class ChannelOutput:
         output: SocketOutput,
         close_channel: Callable[[AmqpError], None],
     ) -> None:
-        self._channel, self._client, self._output = channel, client, output
+        self._channel, self._client, self.output = channel, client, output
         self._frame_max, self._close_channel = client.frame_max, close_channel
 
-    @property
-    def unsent_bytes(self) -> int:
-        return self._output.unsent_bytes
-
-    @property
-    def room_bytes(self) -> int:
-        return self._output.room_bytes
-
-    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        return self._output.has_room_for(size_bytes, on_room)
-
-    def is_congested(self, on_drained: Job) -> bool:
-        return self._output.is_congested(on_drained)
-
     def send(self, method: m.Method) -> None:
-        self._output.write(m.method_frame(self._channel, method))
+        self.output.write(m.method_frame(self._channel, method))
 
     def deliver(
         self, tag: str, first_number: int, redelivered: bool, messages: list[Message]
     ) -> None:
-        self._output.write(
-            deliver_frames(self._channel, tag, first_number, redelivered, messages, self._frame_max)
-        )
+        channel, frame_max = self._channel, self._frame_max
+        parts = deliver_parts(channel, tag, first_number, redelivered, messages, frame_max)
+        self._write(parts, messages[-1])
 
     def send_fetched(self, number: int, fetched: FetchedMessage) -> None:
         _, _, redelivered, message, remaining = fetched
-        self._output.write(
-            get_ok_frames(self._channel, number, redelivered, message, remaining, self._frame_max)
+        channel, frame_max = self._channel, self._frame_max
+        self._write(
+            get_ok_parts(channel, number, redelivered, message, remaining, frame_max), message
         )
 
     def return_unroutable(self, messages: list[Message]) -> None:
         for message in messages:
-            frames = return_frames(self._channel, ReplyCode.NO_ROUTE, message, self._frame_max)
-            self._output.write(frames)
+            parts = return_parts(self._channel, ReplyCode.NO_ROUTE, message, self._frame_max)
+            self._write(parts, message)
+
+    def _write(self, parts: Parts, last: Message) -> None:
+        """A large message ends its batch, so only the last needs a look."""
+        if len(last[2]) > UNCOPIED_BYTES:
+            self.output.write_uncopied(parts)
+        else:
+            self.output.write(b"".join(parts))
 
     def on_cancelled(self, tag: str) -> None:
         if self._client.supports("consumer_cancel_notify"):

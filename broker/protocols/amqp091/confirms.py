@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 
 from broker.core.guard import Guard
 from broker.protocols.amqp091.frames import confirm_frame
 from broker.transport.output import SocketOutput
+
+MOST_SINGLE_NACKS = 100  # If more of the oldest publishes are refused, one frame covers them.
 
 
 class ConfirmRange:
@@ -55,13 +58,14 @@ class ConfirmTracker:
         resolved, self._resolved = self._resolved, []
         if self._is_closed or not resolved:
             return
-        covered_tag = 0
+        frames, covered_tag = self._nack_oldest() if self._open[0].accepted == 0 else [], 0
         while self._open and (accepted := self._open[0].accepted) is not None:
             tags = self._open.popleft()
             if accepted and not tags.is_answered:
                 covered_tag = tags.first + accepted - 1
-        frames = []
         for tags in resolved:
+            if tags.is_answered:
+                continue
             tags.is_answered = True
             first_refused = tags.first + (tags.accepted or 0)
             first = tags.first if tags.first > covered_tag else first_refused
@@ -71,3 +75,14 @@ class ConfirmTracker:
             is_single = len(resolved) == 1 and resolved[0].count == 1
             frames.append(confirm_frame(self._channel, covered_tag, not is_single, True))
         self._output.write(b"".join(frames))
+
+    def _nack_oldest(self) -> list[bytes]:
+        """A queue that goes down refuses all that is unconfirmed at once."""
+        oldest = takewhile(lambda tags: tags.accepted == 0 or tags.is_answered, self._open)
+        refused = [tags for tags in oldest if not tags.is_answered]
+        if sum(tags.count for tags in refused) <= MOST_SINGLE_NACKS:
+            return []
+        for tags in refused:
+            tags.is_answered = True
+        last_tag = refused[-1].first + refused[-1].count - 1
+        return [confirm_frame(self._channel, last_tag, multiple=True, ack=False)]

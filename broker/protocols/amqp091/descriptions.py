@@ -21,8 +21,8 @@ def describe_channel(connection: ClientConnection, channel: Channel) -> Json:
         "transactional": publisher.transaction is not None,
         "consumer_count": len(deliveries.consumers),
         "prefetch_count": channel.prefetch,
-        "global_prefetch_count": deliveries.shared_prefetch,
-        "messages_unacknowledged": sum(each.count for each in deliveries.unacked.spans),
+        "global_prefetch_count": deliveries.shared_prefetch.limit,
+        "messages_unacknowledged": sum(each.count for each in deliveries.unacked),
         "messages_uncommitted": sum(len(run.messages) for run in publisher.transaction or ()),
     }
 

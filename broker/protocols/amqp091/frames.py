@@ -35,6 +35,8 @@ from broker.protocols.amqp091.methods import (
     BasicReturn,
 )
 
+Parts = list[bytes | memoryview]  # Frames in pieces, so that a body need not be copied.
+
 PROTOCOL_HEADER: Final = b"AMQP\x00\x00\x09\x01"
 HEARTBEAT_FRAME: Final = frame(HEARTBEAT, 0, b"")
 
@@ -58,20 +60,20 @@ def confirm_frame(channel: int, tag: int, multiple: bool, ack: bool) -> bytes:
     )
 
 
-def deliver_frames(
+def deliver_parts(
     channel: int,
     consumer_tag: str,
     first_delivery_tag: int,
     redelivered: bool,
     messages: Sequence[Message],
     frame_max: int,
-) -> bytes:
+) -> Parts:
     """Encode `messages` as deliveries with consecutive tags. This is the hot path."""
     consumer = short_string(consumer_tag)
     flag = b"\x01" if redelivered else b"\x00"
     header_boundary, body_boundary = HEADER_BOUNDARY | channel, BODY_BOUNDARY | channel
     chunk_bytes = frame_max - FRAME_OVERHEAD_BYTES
-    parts: list[bytes | memoryview] = []
+    parts: Parts = []
     last_address = None
     for tag, (address, properties, body) in enumerate(messages, first_delivery_tag):
         if address != last_address:
@@ -85,7 +87,7 @@ def deliver_frames(
             parts += (opening, properties, _pack_boundary(body_boundary, body_bytes), body, b"\xce")
         else:
             parts += (opening, properties, b"\xce", *_body_parts(channel, body, frame_max))
-    return b"".join(parts)
+    return parts
 
 
 @lru_cache(maxsize=1024)
@@ -98,41 +100,38 @@ def _deliver_opening(
     return start + consumer, Struct(f">{len(start + consumer)}sQ{1 + address_bytes}sIIIQ").pack
 
 
-def get_ok_frames(
+def get_ok_parts(
     channel: int,
     delivery_tag: int,
     redelivered: bool,
     message: Message,
     message_count: int,
     frame_max: int,
-) -> bytes:
+) -> Parts:
     start = _pack_get_ok(BASIC_CLASS, BasicGetOk.METHOD_ID, delivery_tag, redelivered)
     return _with_content(
         channel, start + message[0] + message_count.to_bytes(4), message, frame_max
     )
 
 
-def return_frames(channel: int, reply: ReplyCode, message: Message, frame_max: int) -> bytes:
+def return_parts(channel: int, reply: ReplyCode, message: Message, frame_max: int) -> Parts:
     start = _pack_return(BASIC_CLASS, BasicReturn.METHOD_ID, reply) + short_string(reply.name)
     return _with_content(channel, start + message[0], message, frame_max)
 
 
-def _with_content(channel: int, method: bytes, message: Message, frame_max: int) -> bytes:
+def _with_content(channel: int, method: bytes, message: Message, frame_max: int) -> Parts:
     _, properties, body = message
     content = _content_parts(channel, properties, body, frame_max)
-    return b"".join([frame(METHOD_FRAME, channel, method), *content])
+    return [frame(METHOD_FRAME, channel, method), *content]
 
 
-def _content_parts(
-    channel: int, properties: bytes, body: bytes, frame_max: int
-) -> list[bytes | memoryview]:
-    """Pieces for one join, so that a large body is copied once."""
+def _content_parts(channel: int, properties: bytes, body: bytes, frame_max: int) -> Parts:
     header = CONTENT_HEADER.pack(BASIC_CLASS, 0, len(body)) + properties
     return [frame(HEADER_FRAME, channel, header), *_body_parts(channel, body, frame_max)]
 
 
-def _body_parts(channel: int, body: bytes, frame_max: int) -> list[bytes | memoryview]:
-    parts: list[bytes | memoryview] = []
+def _body_parts(channel: int, body: bytes, frame_max: int) -> Parts:
+    parts: Parts = []
     chunk_bytes = frame_max - FRAME_OVERHEAD_BYTES
     view = memoryview(body)
     for start in range(0, len(body), chunk_bytes):

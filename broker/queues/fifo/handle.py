@@ -14,19 +14,20 @@ from broker.queues.base import (
     ConsumerOptions,
     ConsumerOutput,
     FetchedMessage,
+    OutputRoom,
     QueueDepth,
     QueueHandle,
 )
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.deduplication import key_of
+from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.precedence import rules_now
 from broker.queues.fifo.rules import QueueRules
 from broker.queues.fifo.runs import pack_sizes
+from broker.queues.fifo.single_get import SingleGet
 from broker.queues.fifo.subscription import (
     FifoSubscription,
-    HolderHandle,
     LocalHolders,
-    with_delivery_count,
 )
 from broker.queues.shared_messages import payload_of
 from cluster.interface import RaftGroups
@@ -43,10 +44,11 @@ class FifoQueueHandle(QueueHandle):
         record: QueueRecord,
         groups: RaftGroups,
         catalog: CatalogView,
+        bodies: DeliveryBodies,
         consumer_timeout_s: float,
     ) -> None:
         super().__init__(record, groups)
-        self.holders = LocalHolders(self)
+        self.holders = LocalHolders(self, self._client, bodies)
         self._catalog, self._default_consumer_timeout_s = catalog, consumer_timeout_s
         self._known_rules: tuple[int, QueueRules] | None = None  # With the version of the policies.
 
@@ -109,32 +111,17 @@ class FifoQueueHandle(QueueHandle):
             raise InvalidRequestError(f"{self.record} {result.reason}")
         return result.messages
 
-    async def get(self) -> FetchedMessage | None:
-        return await self._fetch(op.Get)
+    async def get(self, room: OutputRoom) -> FetchedMessage | None:
+        return await self._fetch(room, with_bcc=False)
 
-    async def get_to_move(self) -> FetchedMessage | None:
-        return await self._fetch(
-            op.GetWithBcc if self.cluster_version >= op.BCC_VERSION else op.Get
-        )
+    async def get_to_move(self, room: OutputRoom) -> FetchedMessage | None:
+        return await self._fetch(room, with_bcc=self.cluster_version >= op.BCC_VERSION)
 
-    async def _fetch(self, get: type[op.Get]) -> FetchedMessage | None:
+    async def _fetch(self, room: OutputRoom, with_bcc: bool) -> FetchedMessage | None:
         while True:
-            holder = HolderHandle(self.holders)
-            try:
-                result = await self.call(get(holder.number), holder.on_granted)
-            except BaseException:
-                holder.withdraw()
-                raise
-            delivery = result.delivery if isinstance(result, op.DeliveryWithBcc) else result
-            if delivery is None:
-                return None
-            # It is empty if the queue requeued it while this node was cut off.
-            if delivery.messages:
-                [message] = with_delivery_count(self.record, delivery)
-                redelivered = delivery.returns > 0
-                return FetchedMessage(
-                    holder, delivery.first, redelivered, message, delivery.remaining
-                )
+            fetched = await (get := SingleGet(self.holders, room, with_bcc)).run()
+            if not get.was_given_up:
+                return fetched
 
     async def subscribe(self, options: ConsumerOptions, output: ConsumerOutput) -> FifoSubscription:
         subscription = FifoSubscription(self.holders, options, output)

@@ -252,4 +252,4 @@ Notice = (
     | DeliveryWithBcc
 )
 
-CODEC = MachineCodec(Operation, Notice)
+CODEC = MachineCodec(Operation, Notice, read_later=(Delivery, DeliveryWithBcc))

@@ -1,13 +1,17 @@
 """A consumer of a classic or quorum queue, on the node that its channel is on.
 
 The machine spends only credit that is granted here. That one mechanism bounds prefetch, shared
-prefetch, consumers that do not acknowledge, and sockets that are slow.
+prefetch, and consumers that do not acknowledge. What a slow socket cannot take yet waits without
+its bodies, in `waiting_deliveries.py`.
 """
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
+
+import trio
 
 from broker.catalog.records import QueueRecord
 from broker.formats.properties import edit_headers
@@ -16,35 +20,43 @@ from broker.model.message import Message, Outcome
 from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
 from broker.queues.base import ConsumerOptions, ConsumerOutput, QueueHandle, TransactionalHolder
 from broker.queues.fifo import operations as op
+from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.idle_consumers import IdleConsumers
-from raft.client import GONE, OnResult
+from broker.queues.fifo.waiting_deliveries import WaitingDeliveries
+from raft.client import GONE, GroupClient, OnResult
 
 WINDOW_MESSAGES = 4000
 WINDOW_BYTES = 4 << 20
 # With only a few messages to a window, a consumer would fall behind its publishers.
 LARGE_WINDOW_MESSAGES = 16
 LARGE_WINDOW_BYTES = 16 << 20
+# Settling a range counts as this much of a request, so that no entry takes long to apply.
+RANGE_COST_BYTES = 512
+SETTLE_RANGES = 1000
+CANCEL_WAIT_S = 5  # What a cancelled consumer's socket has not taken by then is returned.
 
 
-def with_delivery_count(queue: QueueRecord, delivery: op.Delivery) -> list[Message]:
+def with_delivery_count(
+    queue: QueueRecord, delivery: op.Delivery, messages: list[Message]
+) -> list[Message]:
     if not delivery.returns or queue.type == "classic":
-        return delivery.messages
+        return messages
     counts = {"x-acquired-count": delivery.returns}
     if delivery.failures:
         counts["x-delivery-count"] = delivery.failures
-    counted = []
-    for address, properties, body in delivery.messages:
+    edited = {properties: properties for _, properties, _ in messages}  # Many are alike.
+    for properties in edited:
         with suppress(BrokerError):  # Headers that cannot be read go out as they came in.
-            properties = edit_headers(properties, counts)
-        counted.append((address, properties, body))
-    return counted
+            edited[properties] = edit_headers(properties, counts)
+    return [(address, edited[properties], body) for address, properties, body in messages]
 
 
 class LocalHolders:
     """Numbers the holders that this node has in one queue, and passes them the queue's notices."""
 
-    def __init__(self, queue: QueueHandle) -> None:
+    def __init__(self, queue: QueueHandle, client: GroupClient, bodies: DeliveryBodies) -> None:
         self.queue = queue
+        self.waiting_deliveries = partial(WaitingDeliveries, bodies, client)
         self.subscriptions: dict[int, FifoSubscription] = {}  # By holder.
         self.idle = IdleConsumers()
         self.numbers = count(1)
@@ -52,7 +64,7 @@ class LocalHolders:
 
     def on_notice(self, notice: Any) -> None:
         if isinstance(notice, op.Delivery):
-            if notice.messages and (subscription := self.subscriptions.get(notice.holder)):
+            if subscription := self.subscriptions.get(notice.holder):
                 subscription.on_delivery(notice)
         elif isinstance(notice, op.Available):
             if subscription := self.subscriptions.get(notice.holder):
@@ -90,7 +102,10 @@ class HolderHandle(TransactionalHolder):
         return self._is_released or self._is_revoked
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
-        self.queue.submit(op.Settle(self.number, outcome, ranges))
+        for start in range(0, len(ranges), SETTLE_RANGES):
+            part = ranges[start : start + SETTLE_RANGES]
+            operation = op.Settle(self.number, outcome, part)
+            self.queue.submit(operation, size_bytes=RANGE_COST_BYTES * len(part))
 
     def commit(self, on_done: Callable[[bool], None]) -> None:
         """`Settle` has no result, so a `Count` follows it.
@@ -165,6 +180,8 @@ class FifoSubscription:
         self._holder = _ConsumerHolder(holders, self)
         self._is_open = True
         self._is_announced = False
+        self._waiting = holders.waiting_deliveries(output, self)
+        self._emptied: trio.Event | None = None  # For a cancel, once nothing waits.
 
     @property
     def holder_number(self) -> int:
@@ -194,6 +211,7 @@ class FifoSubscription:
 
     def renew(self) -> None:
         """Subscribe again as a new holder, after the queue has revoked this node's holders."""
+        self._drop_waiting()
         if self._is_open and self._is_announced:
             self._holder.withdraw()
             self._holder = _ConsumerHolder(self._holders, self)
@@ -202,6 +220,7 @@ class FifoSubscription:
     def end(self) -> None:
         self._holders.subscriptions.pop(self._holder.number, None)
         self._holders.idle.remove(self)
+        self._drop_waiting()
         was_open, self._is_open = self._is_open, False
         if was_open and self._is_announced:
             self._output.on_queue_gone()
@@ -214,25 +233,67 @@ class FifoSubscription:
             await self._queue.call(op.Cancel(holder.number))
         except BrokerError:  # Later deliveries would have no consumer, so release the holder.
             holder.withdraw()
+            self._drop_waiting()
+        if self._waiting.count:
+            self._emptied = trio.Event()
+            with trio.move_on_after(CANCEL_WAIT_S):
+                await self._emptied.wait()
+            self._waiting.give_up()
         self._holders.subscriptions.pop(holder.number, None)
 
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_open = False
         self._holders.idle.remove(self)
+        self._drop_waiting()
         self._holder.release(on_done)
 
+    # Deliveries
+
     def on_delivery(self, delivery: op.Delivery) -> None:
+        self._holder.credit -= delivery.count
+        self._holder.unsettled += delivery.count
+        if messages := self._waiting.read_at_once(delivery):
+            self._deliver(delivery, messages)
+            return
+        if not self._options.no_ack:
+            self._output.reserve_anyway(delivery.count)
+        self._waiting.add(delivery)
+
+    def _deliver(self, delivery: op.Delivery, messages: list[Message]) -> None:
         holder = self._holder
-        holder.credit -= delivery.count
         holder.spent_bytes += delivery.size_bytes
-        holder.unsettled += delivery.count
         holder.fit_window(delivery.size_bytes // delivery.count)
-        messages = with_delivery_count(self._queue.record, delivery)
+        messages = with_delivery_count(self._queue.record, delivery, messages)
         self._output.deliver(holder, delivery.first, delivery.returns > 0, messages)
         if self._options.no_ack:
             holder.settle(Outcome.DONE, [(delivery.first, delivery.count)])
         else:
             self.replenish()
+
+    @property
+    def timeout_s(self) -> float:
+        return self._queue.consumer_timeout_s(self._options.arguments)
+
+    def on_ready(self, piece: op.Delivery, messages: list[Message]) -> None:
+        self._deliver(piece, messages)
+        self._on_wait_ended([piece])
+
+    def on_given_up(self, deliveries: list[op.Delivery]) -> None:
+        self._holder.spent_bytes += sum(each.size_bytes for each in deliveries)
+        self._on_wait_ended(deliveries)
+        self._holder.settle(Outcome.RETURN, [(each.first, each.count) for each in deliveries])
+
+    def _drop_waiting(self) -> None:
+        """The holder has ended, which requeues them."""
+        self._on_wait_ended(self._waiting.take_all())
+
+    def _on_wait_ended(self, deliveries: list[op.Delivery]) -> None:
+        if not self._options.no_ack:
+            self._output.unreserve(sum(each.count for each in deliveries))
+        if self._emptied is not None and not self._waiting.count:
+            self._emptied.set()
+
+    # Credit
 
     def on_available(self) -> bool:
         holder = self._holder
@@ -257,7 +318,7 @@ class FifoSubscription:
             return
         if self._output.is_congested:
             return
-        room = WINDOW_MESSAGES
+        room = WINDOW_MESSAGES - self._waiting.count
         if options.prefetch and not options.no_ack:
             room = min(room, options.prefetch - holder.unsettled)
         if self._output.shares_prefetch and not options.no_ack:
@@ -280,6 +341,7 @@ class FifoSubscription:
         def give_back(_: Any) -> None:
             holder.has_shared_credit_pending, holder.credit = False, 0
             self._output.unreserve(reserved)
+            self.replenish()
 
         credit = op.Credit(holder.number, reserved, holder.renew_bytes(), at_once=True)
         holder.has_shared_credit_pending, holder.may_have_messages = True, False

@@ -11,6 +11,7 @@ from broker.model.queue_options import DEFAULT_VOTERS, EffectiveOptions, compare
 from broker.queues import arguments
 from broker.queues.base import QueueHandle
 from broker.queues.fifo.delayed_messages import DelayedMessages
+from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.replica_counts import MAX_REPLICAS, replicated_counts, wanted_non_voters
 from broker.routing import DELAYED_TYPE
@@ -31,13 +32,16 @@ class _FifoType:
         groups: RaftGroups,
         health: NodeHealth,
         catalog: CatalogView,
+        bodies: DeliveryBodies,
         consumer_timeout_s: float,
     ) -> None:
         self._node, self._groups, self._health, self._catalog = node, groups, health, catalog
-        self._consumer_timeout_s = consumer_timeout_s
+        self._bodies, self._consumer_timeout_s = bodies, consumer_timeout_s
 
     def open(self, record: QueueRecord) -> QueueHandle:
-        return self.handle_class(record, self._groups, self._catalog, self._consumer_timeout_s)
+        return self.handle_class(
+            record, self._groups, self._catalog, self._bodies, self._consumer_timeout_s
+        )
 
     def _placement(self, voters: int, is_local: bool) -> PlacementRequest:
         first = self._node if is_local else None

@@ -20,6 +20,7 @@ from broker.queues.base import (
     ConsumerOptions,
     ConsumerOutput,
     FetchedMessage,
+    OutputRoom,
     QueueDepth,
     QueueHandle,
 )
@@ -85,7 +86,7 @@ class StreamHandle(QueueHandle):
     async def purge(self) -> int:
         raise self._unsupported("queue.purge", "only retention removes its messages")
 
-    async def get(self) -> FetchedMessage | None:
+    async def get(self, room: OutputRoom) -> FetchedMessage | None:
         raise self._unsupported("basic.get", "consume from an x-stream-offset instead")
 
     def _unsupported(self, what: str, reason: str) -> BrokerError:

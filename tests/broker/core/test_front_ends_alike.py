@@ -149,7 +149,7 @@ async def test_a_rule_refuses_the_request_and_changes_nothing(cluster, rule, fro
 
 
 FAULTS = [
-    (Amqp091, "read", "broker.protocols.amqp091.channel_output.deliver_frames", 541),
+    (Amqp091, "read", "broker.protocols.amqp091.channel_output.deliver_parts", 541),
     (Amqp091, "publish", "broker.protocols.amqp091.confirms.confirm_frame", 541),
     (Amqp091, "publish", "broker.protocols.amqp091.confirms.ConfirmTracker._resolve", 541),
     (Amqp091, "read", "broker.protocols.amqp091.methods.BasicConsumeOk", 541),

@@ -15,7 +15,8 @@ def ids_by_tag(spans):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_spans_give_up_exactly_the_tags_that_are_settled(seed):
+def test_spans_give_up_exactly_the_tags_that_are_settled(seed, monkeypatch):
+    monkeypatch.setattr("broker.core.unacked.BLOCK_RANGES", 4)
     random, unacked, expected, next_tag = Random(seed), UnackedDeliveries(), {}, 1
     for _ in range(200):
         span = DeliveryRange(
@@ -37,4 +38,4 @@ def test_spans_give_up_exactly_the_tags_that_are_settled(seed):
             expected |= ids_by_tag(taken)
             for span in taken:
                 unacked.add(span)
-        assert ids_by_tag(unacked.spans) == expected
+        assert ids_by_tag(unacked) == expected

@@ -52,3 +52,15 @@ def test_publishes_that_succeed_in_order_share_one_frame():
         confirms.expect(100)(100)
     confirms.flush()
     assert (client.frames, client.open) == (1, set())
+
+
+def test_a_queue_that_refuses_everything_costs_one_frame():
+    client = ConfirmingClient()
+    confirms, client.open = ConfirmTracker(client, 1, unguarded), set(range(1, 3003))
+    answers = [confirms.expect(count) for count in (1000, 1, 2000, 1)]
+    answers[1](1)
+    confirms.flush()
+    answers[0](0), answers[2](0)
+    confirms.flush()
+    assert (client.frames, client.open) == (2, {3002})
+    assert [tag for tag, is_ack in client.fates.items() if is_ack] == [1001]

@@ -29,7 +29,7 @@ def test_deliveries_match_pika_whatever_their_neighbours():
             messages.append((address(exchange, key), properties, body))
             expected.append(method(300, Basic.Deliver("é", tag, redelivered, exchange, key)))
             expected += content(300, body, properties, CHUNK)
-        wire = frames.deliver_frames(300, "é", 2**32 - 3, redelivered, messages, FRAME_MAX)
+        wire = b"".join(frames.deliver_parts(300, "é", 2**32 - 3, redelivered, messages, FRAME_MAX))
         assert wire == b"".join(expected)
 
 
@@ -37,8 +37,9 @@ def test_gets_and_returns_match_pika():
     got = method(3, Basic.GetOk(9, True, "x", "key", 5))
     returned = method(3, Basic.Return(312, "NO_ROUTE", "x", "key"))
     assert frames.content_frames(3, MESSAGE[1], MESSAGE[2], FRAME_MAX) == CONTENT
-    assert frames.get_ok_frames(3, 9, True, MESSAGE, 5, FRAME_MAX) == got + CONTENT
-    assert frames.return_frames(3, ReplyCode.NO_ROUTE, MESSAGE, FRAME_MAX) == returned + CONTENT
+    assert b"".join(frames.get_ok_parts(3, 9, True, MESSAGE, 5, FRAME_MAX)) == got + CONTENT
+    parts = frames.return_parts(3, ReplyCode.NO_ROUTE, MESSAGE, FRAME_MAX)
+    assert b"".join(parts) == returned + CONTENT
 
 
 def test_confirms_match_pika():

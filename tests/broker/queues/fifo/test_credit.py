@@ -13,9 +13,9 @@ from storage.limits import KIB, MIB
 async def credit_after_each(sizes):
     queue = Mock()
     queue.call = AsyncMock(side_effect=lambda _, on_result: on_result(None))
-    output = Mock(is_congested=False, shares_prefetch=False)
+    output = Mock(is_congested=False, shares_prefetch=False, room_bytes=100 * MIB)
     subscription = FifoSubscription(
-        LocalHolders(queue), ConsumerOptions("tag", False, False, 100, {}), output
+        LocalHolders(queue, Mock(), Mock()), ConsumerOptions("tag", False, False, 100, {}), output
     )
     await subscription.start()
     credit_bytes = []
