@@ -4,8 +4,9 @@ A turn is one pass over all tasks that can run. Long work asks `current_turn().i
 its steps, and leaves the rest for a later turn.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import count
+from typing import Generic, Self, TypeVar
 
 import trio
 
@@ -13,6 +14,8 @@ from storage.latency import LatencyHistogram
 
 SLICE_S = 0.01
 STEPS_PER_SLICE = 200  # Where there is no real clock.
+
+T = TypeVar("T")
 
 
 def step_clock(steps_per_slice: int = STEPS_PER_SLICE) -> Callable[[], float]:
@@ -79,3 +82,23 @@ def current_turn() -> TurnTimer:
     if (timer := _timer.get()) is None:
         (timer := TurnTimer(step_clock())).install()
     return timer
+
+
+class paced(Generic[T]):
+    """Iterates over items with `async for`, and waits for a later turn when this one is over.
+
+    Give it a copy of anything that other tasks may change.
+    """
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items, self._turn = iter(items), current_turn()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if self._turn.is_over():
+            await self._turn.wait()
+        for item in self._items:
+            return item
+        raise StopAsyncIteration
