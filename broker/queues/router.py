@@ -14,6 +14,7 @@ from broker.queues.delays import delay_ms_of, delay_queue_record
 from broker.queues.directory import QueueDirectory
 
 CACHED_ROUTES = 10_000
+CACHED_REFERENCES = 200_000  # To queues and exchanges, in all cached routes together.
 
 
 class Route(NamedTuple):
@@ -23,6 +24,23 @@ class Route(NamedTuple):
     reads_properties: bool  # If true, the route holds for one message only, and is not cached.
 
 
+class _CachedRoute(NamedTuple):
+    """A route, with the versions of all that it was derived from."""
+
+    route: Route
+    policy_version: int  # A policy may name an alternate exchange.
+    revisions: dict[str, object]  # Of each exchange on the way. None for a missing one.
+
+    @property
+    def references(self) -> int:
+        return len(self.route.queues) + len(self.revisions)
+
+
+def _revision_of(vhost: VHost, name: str) -> object:
+    exchange = vhost.exchanges.get(name)
+    return exchange.revision if exchange else None
+
+
 class Router:
     """Follows exchanges and bindings to find a message's queues, and caches the routes."""
 
@@ -30,36 +48,75 @@ class Router:
         self, catalog: CatalogView, queues: QueueDirectory, replies: direct_reply_to.DirectReplyTo
     ) -> None:
         self._catalog, self._queues, self._replies = catalog, queues, replies
-        self._cache: dict[tuple[str, bytes], Route] = {}
-        catalog.on_change.append(self._cache.clear)
+        self._cache: dict[tuple[str, bytes], _CachedRoute] = {}
+        self._cached_references = 0
+        # The cached routes that have been checked since the last change of the metadata.
+        self._checked: dict[tuple[str, bytes], Route] = {}
+        catalog.on_change.append(self._checked.clear)
 
     def route_publish(
         self, vhost: str, address: bytes, properties: bytes, more_keys: Sequence[str] = ()
     ) -> Route:
         """Raises BrokerError unless clients may publish to that exchange."""
-        if not more_keys and (route := self._cache.get((vhost, address))):
+        if not more_keys and (route := self._checked.get((vhost, address))):
+            return route
+        if not more_keys and (route := self._check_cached(vhost, address)):
             return route
         name, key = split_address(address)
         exchange = self._catalog.now.vhost(vhost).exchange(name).record
         if exchange.internal:
             raise AccessRefusedError(f"cannot publish to internal {exchange}")
-        route = self.route(vhost, name, [key, *more_keys], properties)
+        route, revisions = self._follow(vhost, name, [key, *more_keys], properties)
         if not more_keys and not route.reads_properties:
-            if len(self._cache) >= CACHED_ROUTES:
-                self._cache.clear()
-            self._cache[vhost, address] = route
+            cached = _CachedRoute(route, self._catalog.now.policy_version, revisions)
+            self._remember((vhost, address), cached)
         return route
 
-    def route(self, vhost_name: str, exchange: str, keys: list[str], properties: bytes) -> Route:
-        """Each exchange is visited once, so cycles end, and each queue gets one copy."""
+    def route(self, vhost: str, exchange: str, keys: list[str], properties: bytes) -> Route:
+        return self._follow(vhost, exchange, keys, properties)[0]
+
+    def _check_cached(self, vhost_name: str, address: bytes) -> Route | None:
+        """Return the cached route, unless something that it depends on has changed."""
+        catalog, key = self._catalog.now, (vhost_name, address)
+        if (cached := self._cache.get(key)) is None:
+            return None
+        vhost = catalog.vhosts.get(vhost_name)
+        if (
+            vhost
+            and cached.policy_version == catalog.policy_version
+            and all(_revision_of(vhost, name) is was for name, was in cached.revisions.items())
+        ):
+            self._checked[key] = cached.route
+            return cached.route
+        self._cached_references -= self._cache.pop(key).references
+        return None
+
+    def _remember(self, key: tuple[str, bytes], cached: _CachedRoute) -> None:
+        references = cached.references
+        self._cached_references += references
+        if len(self._cache) >= CACHED_ROUTES or self._cached_references > CACHED_REFERENCES:
+            self._cache.clear()
+            self._checked.clear()
+            self._cached_references = references
+        self._cache[key], self._checked[key] = cached, cached.route
+
+    def _follow(
+        self, vhost_name: str, exchange: str, keys: list[str], properties: bytes
+    ) -> tuple[Route, dict[str, object]]:
+        """Return the route, and the revision of each exchange on the way.
+
+        Each exchange is visited once, so cycles end, and each queue gets one copy.
+        """
         vhost = self._catalog.now.vhost(vhost_name)
         names: dict[str, None] = {}
         delay_queues: list[RouteTarget] = []
-        visited, to_visit, reads_properties = {exchange}, [exchange], False
+        visited: dict[str, object] = {exchange: None}
+        to_visit, reads_properties = [exchange], False
         while to_visit:
             hop = vhost.exchanges.get(to_visit.pop())
             if hop is None:
                 continue
+            visited[hop.record.name] = hop.revision
             is_delaying = bool(hop.record.group)
             reads_properties |= is_delaying or hop.matcher.reads_properties
             if is_delaying and delay_ms_of(properties):
@@ -67,9 +124,12 @@ class Router:
                 continue
             queues, exchanges = self._next_hops(vhost, hop, keys, properties)
             names.update(dict.fromkeys(queues))
-            to_visit += [name for name in exchanges if name not in visited]
-            visited.update(exchanges)
-        return Route([self._target(vhost, name) for name in names] + delay_queues, reads_properties)
+            for name in exchanges:
+                if name not in visited:
+                    visited[name] = None
+                    to_visit.append(name)
+        targets = [self._target(vhost, name) for name in names] + delay_queues
+        return Route(targets, reads_properties), visited
 
     def _target(self, vhost: VHost, name: str) -> RouteTarget:
         if record := vhost.queues.get(name):
