@@ -1,6 +1,6 @@
 """The metadata group's machine: the registry, and a catalog that the layer above defines."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar, assert_never
 
 from msgspec import Struct, msgpack
@@ -20,6 +20,7 @@ class Catalog(Protocol):
     def abandon(self, registry: Registry, node: str) -> None: ...
     def snapshot(self) -> bytes: ...
     def restore(self, state: bytes) -> None: ...
+    def restore_in_steps(self, state: bytes) -> Iterator[None]: ...
 
 
 CatalogT = TypeVar("CatalogT", bound=Catalog)
@@ -159,6 +160,7 @@ class MetadataMachine(Generic[CatalogT]):
         self.registry = Registry()
         self.catalog = catalog
         self.catalog_changes = 0  # Counted on this node only.
+        self._prepared: tuple[bytes, Registry, CatalogT] | None = None  # From those bytes.
 
     def apply(self, context: ApplyContext, operation: Operation) -> ChangeResult:
         if isinstance(operation, ChangeCatalog):
@@ -234,8 +236,23 @@ class MetadataMachine(Generic[CatalogT]):
     def snapshot(self) -> tuple[bytes, IndexRanges]:
         return msgpack.encode(_State(self.registry.state, self.catalog.snapshot())), IndexRanges()
 
+    def prepare_restore(self, state: bytes) -> Iterator[None]:
+        restored, catalog = msgpack.decode(state, type=_State), type(self.catalog)()
+        yield
+        registry = Registry(restored.registry)
+        yield
+        yield from catalog.restore_in_steps(restored.catalog)
+        self._prepared = state, registry, catalog
+
+    def discard_prepared(self) -> None:
+        self._prepared = None
+
     def restore(self, state: bytes) -> None:
-        restored = msgpack.decode(state, type=_State)
-        self.registry = Registry(restored.registry)
-        self.catalog.restore(restored.catalog)
+        if self._prepared and self._prepared[0] == state:
+            _, self.registry, self.catalog = self._prepared
+        else:
+            restored = msgpack.decode(state, type=_State)
+            self.registry = Registry(restored.registry)
+            self.catalog.restore(restored.catalog)
+        self._prepared = None
         self.catalog_changes += 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct, msgpack
 
@@ -93,6 +93,16 @@ class StateMachine(Protocol):
         """The state, and the entries that it still refers to."""
 
     def restore(self, state: bytes) -> None: ...
+
+
+@runtime_checkable
+class PreparesRestores(Protocol):
+    """A state machine whose state may be too large to restore in one turn."""
+
+    def prepare_restore(self, state: bytes) -> Iterator[None]:
+        """Build the state beside the present one, in short steps. `restore` then adopts it."""
+
+    def discard_prepared(self) -> None: ...
 
 
 class MachineCodec:

@@ -58,6 +58,12 @@ def _check_version(version: int) -> None:
         raise VersionError(f"machine version {version} is newer than this release's")
 
 
+def machine_state_in(snapshot: Snapshot) -> bytes:
+    state = msgpack.decode(snapshot.state, type=_StoredState)
+    _check_version(state.version)
+    return state.machine
+
+
 class ReplicatedState:
     """Applies log entries to a state machine, and keeps the client sessions.
 

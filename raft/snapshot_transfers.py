@@ -1,13 +1,14 @@
 """Schedules a node's snapshot transfers (InstallSnapshot), in both directions."""
 
-from collections import defaultdict
-from typing import Protocol
+from collections import defaultdict, deque
+from typing import NamedTuple, Protocol
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
 from raft import snapshot_protocol
 from raft.core import SafetyError
+from raft.leader_router import LeaderRouter
 from raft.leadership import Leadership
 from raft.machine import MachineError
 from raft.outbox import BulkStream, Transport
@@ -17,6 +18,7 @@ from raft.replica import Replica
 from storage.errors import ShortageError, StorageError
 
 TRANSFERS_PER_PEER = 4
+REUSED_STREAMS_VERSION = 2  # The machine version from which a stream may carry several transfers.
 RETRY_S = 0.5
 MAX_DOUBLINGS = 7  # The wait between attempts doubles up to about a minute.
 
@@ -25,9 +27,27 @@ class ReplicaOwner(Protocol):
     """The part of MultiRaft that a snapshot transfer uses to find, wake or stop a replica."""
 
     replicas: dict[int, Replica]
+    leader_router: LeaderRouter
 
     def touch(self, replica: Replica) -> None: ...
     def fail(self, replica: Replica, error: Exception) -> None: ...
+
+
+class _Transfer(NamedTuple):
+    """A snapshot that a leader owes to one follower."""
+
+    replica: Replica
+    leadership: Leadership
+    node: str
+
+
+class _PeerTransfers:
+    """The transfers to one peer. Those that wait hold no task, connection or snapshot."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[_Transfer] = deque()
+        self.workers = 0
+        self.large_entries = trio.Lock()  # Both ends hold such an entry whole.
 
 
 class SnapshotTransfers:
@@ -44,8 +64,7 @@ class SnapshotTransfers:
         self._owner, self._transport, self._log = owner, transport, log
         self._sending: set[tuple[int, str]] = set()
         self.receiving: set[int] = set()  # Groups whose replica here is far behind.
-        self._slots: defaultdict[str, trio.Semaphore]
-        self._slots = defaultdict(lambda: trio.Semaphore(TRANSFERS_PER_PEER))
+        self._peers: defaultdict[str, _PeerTransfers] = defaultdict(_PeerTransfers)
 
     def start_due(self, nursery: trio.Nursery, replica: Replica, leadership: Leadership) -> None:
         for node, progress in leadership.followers.items():
@@ -55,41 +74,83 @@ class SnapshotTransfers:
             )
             if is_due and leadership.is_responsive(node):
                 self._sending.add((replica.id, node))
-                nursery.start_soon(self._send, replica, leadership, node)
+                peer = self._peers[node]
+                peer.waiting.append(_Transfer(replica, leadership, node))
+                if peer.workers < TRANSFERS_PER_PEER:
+                    peer.workers += 1
+                    nursery.start_soon(self._work, nursery, node)
 
-    async def _send(self, replica: Replica, leadership: Leadership, node: str) -> None:
+    async def _work(self, nursery: trio.Nursery, node: str) -> None:
+        """Make the waiting transfers one by one. A new stream costs more than a small snapshot."""
+        while transfer := self._take_next(node):
+            try:
+                async with self._transport.open_bulk(node) as stream:
+                    while transfer:
+                        await self._send(stream, transfer)
+                        may_reuse = self._owner.leader_router.version >= REUSED_STREAMS_VERSION
+                        transfer = self._take_next(node) if may_reuse else None
+            except (OSError, ShortageError) as error:
+                if transfer:
+                    nursery.start_soon(self._retry_later, transfer, str(error))
+            except (StorageError, MachineError) as error:
+                if transfer:
+                    self._sending.discard((transfer.replica.id, node))
+                    self._owner.fail(transfer.replica, error)
+        self._peers[node].workers -= 1
+
+    def _take_next(self, node: str) -> _Transfer | None:
+        """The oldest waiting transfer that can still be made."""
+        waiting = self._peers[node].waiting
+        while waiting:
+            replica, leadership, _ = transfer = waiting.popleft()
+            is_wanted = self._leads(transfer) and node in leadership.followers
+            if is_wanted and leadership.is_responsive(node):
+                return transfer
+            self._sending.discard((replica.id, node))
+            if current := self._owner.replicas.get(replica.id):  # It may lead again by now.
+                self._owner.touch(current)
+        return None
+
+    def _leads(self, transfer: _Transfer) -> bool:
+        is_running = self._owner.replicas.get(transfer.replica.id) is transfer.replica
+        return is_running and transfer.replica.core.leadership is transfer.leadership
+
+    async def _send(self, stream: BulkStream, transfer: _Transfer) -> None:
+        replica, leadership, node = transfer
+
         def check() -> None:
-            if (
-                self._owner.replicas.get(replica.id) is not replica
-                or replica.core.leadership != leadership
-            ):
+            if not self._leads(transfer):
                 raise ConnectionError("this replica no longer leads")
 
         async def throttle(size_bytes: int) -> None:
             if leadership.is_rate_limited(node):
                 await trio.sleep(self._rate_limiter.charge(size_bytes))
 
-        try:
-            async with self._slots[node], self._transport.open_bulk(node) as stream:
-                index = await snapshot_protocol.send_snapshot(
-                    stream, replica, node, check, throttle
-                )
-            if progress := leadership.followers.get(node):
-                progress.failed_transfers = 0
-        except (OSError, ShortageError) as error:
-            self._log.debug("snapshot not sent", group=replica.id, to=node, cause=str(error))
-            await _back_off(replica, leadership, node)
-            index = replica.log.last_index
-        except (StorageError, MachineError) as error:
-            self._owner.fail(replica, error)
-            return
-        finally:
-            self._sending.discard((replica.id, node))
-        leadership.probe(node, index + 1)
-        self._owner.touch(replica)
+        index = await snapshot_protocol.send_snapshot(
+            stream, replica, node, check, throttle, self._peers[node].large_entries
+        )
+        if progress := leadership.followers.get(node):
+            progress.failed_transfers = 0
+        self._resume_replication(transfer, index)
+
+    async def _retry_later(self, transfer: _Transfer, cause: str) -> None:
+        self._log.debug(
+            "snapshot not sent", group=transfer.replica.id, to=transfer.node, cause=cause
+        )
+        await _back_off(*transfer)
+        self._resume_replication(transfer, transfer.replica.log.last_index)
+
+    def _resume_replication(self, transfer: _Transfer, index: int) -> None:
+        self._sending.discard((transfer.replica.id, transfer.node))
+        transfer.leadership.probe(transfer.node, index + 1)
+        self._owner.touch(transfer.replica)
 
     async def serve(self, sender: str, stream: BulkStream) -> None:
-        """Receive one snapshot. Raises OSError if it is refused or cut short."""
+        """Receive snapshots. Raises OSError once one is refused or the stream ends."""
+        while True:
+            await self._receive(sender, stream)
+
+    async def _receive(self, sender: str, stream: BulkStream) -> None:
         offer = await snapshot_protocol.receive_offer(stream)
         replica = self._owner.replicas.get(offer.group)
         if replica is None or replica.id in self.receiving:
@@ -109,6 +170,7 @@ class SnapshotTransfers:
             self._log.debug("snapshot received", group=replica.id, index=offer.index, sender=sender)
         except (MachineError, SafetyError) as error:
             self._owner.fail(replica, error)
+            raise ConnectionError("the snapshot has stopped this replica") from error
         finally:
             self.receiving.discard(replica.id)
             self._owner.touch(replica)
