@@ -12,6 +12,7 @@ from cluster.placement import balance
 from cluster.registry import METADATA_GROUP, RefusedError, Registry
 from cluster.upgrades import UpgradeHold
 from raft.replica import Replica
+from raft.turns import paced
 
 ASK_TIMEOUT_S = 2.0
 ELECTION_WAIT_S = 1.0
@@ -76,8 +77,9 @@ class ClusterAdmin:
         asked = list(self._messenger.peers)
         answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
         statuses = [status for node in sorted(answers) for status in answers[node]]
-        for status in statuses:
-            status.online = [n for n in status.online if n in answers or n not in asked]
+        if silent := [node for node in asked if node not in answers]:
+            async for status in paced(statuses):
+                status.online = [node for node in status.online if node not in silent]
         return statuses
 
     async def leaders(self, groups: list[int]) -> dict[int, ReplicaStatus]:
@@ -85,8 +87,8 @@ class ClusterAdmin:
         found: dict[int, ReplicaStatus] = {}
         deadline = trio.current_time() + ELECTION_WAIT_S
         while missing := [group for group in groups if group not in found]:
-            replicas = sorted(await self.replicas(missing), key=lambda status: status.term)
-            found |= {status.group: status for status in replicas if status.is_leader}
+            leading = [status for status in await self.replicas(missing) if status.is_leader]
+            found |= {each.group: each for each in sorted(leading, key=lambda each: each.term)}
             if len(found) == len(groups) or trio.current_time() > deadline:
                 break
             await trio.sleep(ELECTION_WAIT_S / 4)
@@ -94,7 +96,7 @@ class ClusterAdmin:
 
     async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
         held = self._messenger.raft.replicas
-        return [_status(held[group]) for group in groups if group in held]
+        return [_status(held[group]) async for group in paced(groups) if group in held]
 
     def _replicated_groups_on(self, node: str) -> list[int]:
         groups = self._registry().groups.values()
@@ -113,7 +115,7 @@ class ClusterAdmin:
             running = [name for name in leader.online if name in staying]
             return node in leader.voters and not has_majority(leader.voters, running)
 
-        return [group for group in groups if is_critical(leaders.get(group))]
+        return [group async for group in paced(groups) if is_critical(leaders.get(group))]
 
     # Replicas
 
@@ -171,7 +173,7 @@ class ClusterAdmin:
     async def forget(self, node: str, force: bool = False) -> None:
         groups = self._replicated_groups_on(node)
         leaders = await self.leaders(groups)
-        stuck = [g for g in groups if not self._survives_removal(leaders.get(g), node)]
+        stuck = [g async for g in paced(groups) if not self._survives_removal(leaders.get(g), node)]
         if stuck and (not force or METADATA_GROUP in stuck):
             raise QuorumError(stuck)
         # A node that any leader can reach is alive, so its only copies can still be moved.
@@ -196,14 +198,14 @@ class ClusterAdmin:
         serving = [name for name, node in self._registry().nodes.items() if node.is_in_service]
         eligible = {
             group: [node for node in leader.voters if node in leader.online and node in serving]
-            for group, leader in leaders.items()
+            async for group, leader in paced(leaders.items())
         }
         moves = balance({group: leader.node for group, leader in leaders.items()}, eligible)
         await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
         return moves
 
     async def _transfer_leaderships(self, moves: dict[int, str]) -> bool:
-        for group, successor in moves.items():
+        async for group, successor in paced(moves.items()):
             self._membership_controller.transfer_leadership(group, successor)
         self._membership_controller.reclaim_votes()
         return True

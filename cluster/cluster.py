@@ -44,9 +44,11 @@ from cluster.registry import (
 from cluster.startup_check import START_ALONE_AFTER_S
 from cluster.unleased_writes import MessageMover, UnleasedWrites
 from cluster.upgrades import UpgradeHold
+from raft.group_backlog import GroupBacklog
 from raft.machine import MachineType
 from raft.multi_raft import MultiRaft
 from raft.replica import Replica, ReplicaLabel, WallClock
+from raft.turns import paced
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
@@ -112,12 +114,14 @@ class Cluster(Generic[CatalogT]):
         self.raft = messenger.raft = MultiRaft(
             self.name, storage.boot_id, types, messenger, self, self.clock.now_ms, random, log
         )
+        self.raft.urgent_group = METADATA_GROUP
         self.raft.limit_copy_rate(options.copy_bytes_per_s)
         messenger.links = Links(
             network, options.credentials, self._hello, messenger, log, options.silence_s
         )
         self.metadata = MetadataView(new_catalog(), messenger, self.alarms)
         self._reconciled_registry = self.metadata.registry
+        self._changed_groups = GroupBacklog(self.raft.scheduler, self._follow_group)
         self._build_monitors()
         self._build_membership()
 
@@ -127,8 +131,10 @@ class Cluster(Generic[CatalogT]):
     def _build_monitors(self) -> None:
         storage, messenger, alarms, log = self.storage, self.messenger, self.alarms, self._log
         view, mode = self.metadata, self._options.partition_handling
-        self._unleased = UnleasedWrites(storage, self._machine_types, self._nursery, log)
-        view.lease.on_renewed.append(self._unleased.clear)
+        self._unleased = UnleasedWrites(
+            storage, self._machine_types, self.raft.scheduler, self._nursery, log
+        )
+        view.lease.on_renewed.append(lambda: self._unleased.clear(view.registry))
         self._reconciler = Reconciler(
             messenger, storage.store, storage.spool, alarms, self._unleased, self._random, log
         )
@@ -209,9 +215,11 @@ class Cluster(Generic[CatalogT]):
         `bootstrap` fills a new cluster's catalog, and must leave any other as it is.
         """
         nursery = self._nursery
-        await self._start_tasks(listener)
+        await nursery.start(self.raft.run)
+        await self._start_queues()
+        self._start_tasks(listener)
         founding = self.storage.identity.founding or await self._found_or_join()
-        self._start_replicas()
+        self._start_metadata()
         self.metadata.submit(metadata.FoundCluster(founding.nodes))
         self.metadata.submit(bootstrap)
         registered = trio.Event()
@@ -228,9 +236,8 @@ class Cluster(Generic[CatalogT]):
         nursery.start_soon(self._unreachable_leaders.run)
         nursery.start_soon(self._losses.run)
 
-    async def _start_tasks(self, listener: Listener) -> None:
+    def _start_tasks(self, listener: Listener) -> None:
         nursery = self._nursery
-        await nursery.start(self.raft.run)
         for store in (self.storage.store, self.storage.spool):
             self.raft.attach_store(store)
             nursery.start_soon(store.run)
@@ -242,10 +249,17 @@ class Cluster(Generic[CatalogT]):
         nursery.start_soon(self.clock.read_forever)
         nursery.start_soon(self.clock.save_forever)
 
-    def _start_replicas(self) -> None:
-        """Start the stored replicas. Queues may not campaign yet, as leaders need the catalog."""
-        for log in list(self.storage.store.logs.values()):
-            self.raft.start(log, may_campaign=log.group == METADATA_GROUP)
+    async def _start_queues(self) -> None:
+        """Start the stored replicas but the metadata's, before peers or the store can name one.
+
+        They may not campaign yet, as leaders need the catalog.
+        """
+        async for log in paced(list(self.storage.store.logs.values())):
+            if log.group != METADATA_GROUP:
+                self.raft.start(log, may_campaign=False)
+
+    def _start_metadata(self) -> None:
+        self.raft.start(self.storage.store.logs[METADATA_GROUP])
         if replica := self.raft.replicas.get(METADATA_GROUP):
             label = msgpack.decode(replica.log.label, type=_MetadataLabel)
             replica.core.restore_commit_index(label.applied_index)
@@ -324,10 +338,9 @@ class Cluster(Generic[CatalogT]):
             while True:
                 self.raft.allow_campaigns(False)
                 is_busy = any(each.is_busy and leader_of(each.group) for each in clients.values())
-                if (
-                    not sum(map(self.raft.transfer_leadership, list(self.raft.replicas.values())))
-                    and not is_busy
-                ):
+                async for replica in paced(list(self.raft.replicas.values())):
+                    is_busy |= self.raft.transfer_leadership(replica)
+                if not is_busy:
                     return
                 await trio.sleep(0.01)
 
@@ -362,18 +375,20 @@ class Cluster(Generic[CatalogT]):
             self._follow_registry(everything=machine.registry is not self._reconciled_registry)
 
     def _follow_registry(self, everything: bool) -> None:
-        view = self.metadata
-        registry = self._reconciled_registry = view.registry
+        registry = self._reconciled_registry = self.metadata.registry
         self._address_book.follow(registry.nodes.values())
         for hello in self.messenger.peers.values():
             if not self._accepts_peer(hello):
                 self.messenger.links.disconnect(hello.name)
         changed, registry.changed_groups = registry.changed_groups, {}
-        for group in self._reconciler.known_groups(registry) if everything else changed:
-            self._reconciler.reconcile(registry, group, self.storage.identity.node_id)
-            is_deleted = registry.is_deleted(group)
-            for listener in view.on_group_deleted if is_deleted else view.on_group_changed:
-                listener(group)
+        self._changed_groups.add(self._reconciler.known_groups(registry) if everything else changed)
+
+    def _follow_group(self, group: int) -> None:
+        view, registry = self.metadata, self.metadata.registry
+        self._reconciler.reconcile(registry, group, self.storage.identity.node_id)
+        is_deleted = registry.is_deleted(group)
+        for listener in view.on_group_deleted if is_deleted else view.on_group_changed:
+            listener(group)
 
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
         self._log.error("replica stopped", group=log.group, cause=str(error))

@@ -4,6 +4,7 @@ from structlog.typing import FilteringBoundLogger
 
 from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.registry import METADATA_GROUP
+from raft.group_backlog import GroupBacklog
 from raft.multi_raft import MultiRaft
 from storage.store import Store
 
@@ -20,6 +21,7 @@ class DiskMonitor:
         self._raft, self._store, self._alarms, self._log = raft, store, alarms, log
         self._awaited_ticket: int | None = None
         self._waited_s = 0.0
+        self._to_update = GroupBacklog(raft.scheduler, self._update_replica)
 
     def check(self, elapsed_s: float) -> None:
         """Look for a hang. A freeze of the whole process counts as one tick, so it is not one."""
@@ -34,11 +36,11 @@ class DiskMonitor:
             self._log.info("the disk answers again")
         if self.is_hung or was_hung:  # At each tick, for the replicas that were started since.
             self._alarms.set(DISK_HUNG, self.is_hung)
-            self._update_replicas()
+            self._to_update.add(self._raft.replicas)
 
-    def _update_replicas(self) -> None:
-        for replica in self._raft.replicas.values():
-            if replica.id in self._store.logs and replica.core.is_suspended != self.is_hung:
-                # The clients here are served by other replicas, but still need the metadata.
-                replica.suspend(self.is_hung, keeps_following=replica.id == METADATA_GROUP)
-                self._raft.touch(replica)
+    def _update_replica(self, group: int) -> None:
+        replica = self._raft.replicas.get(group)
+        if replica and group in self._store.logs and replica.core.is_suspended != self.is_hung:
+            # The clients here are served by other replicas, but still need the metadata.
+            replica.suspend(self.is_hung, keeps_following=group == METADATA_GROUP)
+            self._raft.touch(replica)

@@ -11,6 +11,7 @@ from cluster import metadata
 from cluster.administration import ASK_TIMEOUT_S, REPLICAS, ReplicaStatus
 from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
+from raft.turns import paced
 
 SWEEP_S = 3.0
 GROUPS_PER_SWEEP = 500
@@ -47,19 +48,18 @@ class LossDetector:
             if (
                 leader
                 and leader.node == self._leader_router.node
-                and (leaderless := self._leaderless_groups())
+                and (leaderless := await self._leaderless_groups())
             ):
                 with trio.move_on_after(SWEEP_S + 2 * ASK_TIMEOUT_S):
                     await self._report_lost(leaderless)
 
-    def _leaderless_groups(self) -> list[int]:
-        registry, linked = self._registry(), (self._leader_router.node, *self._messenger.peers)
+    async def _leaderless_groups(self) -> list[int]:
+        leaders, groups = self._leader_router.leaders, self._registry().groups.values()
+        linked = self._messenger.reachable()
         return [
             group.id
-            for group in registry.groups.values()
-            if group.id not in self._leader_router.leaders
-            and not group.lost
-            and all(node in linked for node in self._holders(group))
+            async for group in paced([each for each in groups if each.id not in leaders])
+            if not group.lost and all(node in linked for node in self._holders(group))
         ][:GROUPS_PER_SWEEP]
 
     def _holders(self, group: GroupRecord) -> list[str]:

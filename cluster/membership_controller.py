@@ -13,9 +13,9 @@ from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
 from raft.leadership import TICK_S, Leadership
 from raft.multi_raft import MultiRaft
 from raft.replica import Replica
+from raft.turns import paced
 
 STEP_S = 0.05  # A group is checked this long after it advanced, and not at every entry.
-GROUPS_PER_TURN = 256
 STEADY_S = 10.0
 RECLAIM_S = 30.0
 
@@ -88,15 +88,13 @@ class MembershipController:
                 await self._sleeper.park()
             await trio.sleep(STEP_S)
             due, self._due = self._due, {}
-            for count, group_id in enumerate(due, 1):
+            async for group_id in paced(due):
                 replica, record = (
                     self._raft.replicas.get(group_id),
                     self._registry().groups.get(group_id),
                 )
                 if replica and record and replica.is_established and replica.core.may_reconfigure:
                     self._adjust_members(replica, record)
-                if count % GROUPS_PER_TURN == 0:
-                    await trio.lowlevel.checkpoint()
 
     def _adjust_members(self, replica: Replica, record: GroupRecord) -> None:
         core, leadership = replica.core, replica.core.leadership

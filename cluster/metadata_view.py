@@ -11,6 +11,9 @@ from cluster.leases import AWAIT_APPLIED, ChangeBarrier, RoutingLease
 from cluster.messenger import PeerMessenger
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.registry import METADATA_GROUP, RefusedError, Registry
+from raft.client import REQUEST_BYTES
+
+STEPS_PER_ENTRY = 100  # An entry is applied without a pause. A step, such as a bind, is one change.
 
 
 class MetadataView(Generic[CatalogT]):
@@ -61,30 +64,31 @@ class MetadataView(Generic[CatalogT]):
 
     # Changing
 
-    async def change(self, operation: metadata.Operation) -> bytes:
+    async def change(self, operation: metadata.Operation, steps: int = 1) -> bytes:
         """Return once every reachable node has applied it. Cancelling does not withdraw it.
 
         A change of the catalog also waits for the routing leases of the other nodes to run out.
         Raises RefusedError if the registry refuses it.
         """
-        result = await self.commit(operation)
+        result = await self.commit(operation, steps)
         if isinstance(operation, metadata.ChangeCatalog):
             await self._barrier.wait(result.index, trio.current_time())
         else:
             await self._barrier.reach_nodes(result.index)
         return result.result
 
-    def submit(self, operation: metadata.Operation) -> None:
+    def submit(self, operation: metadata.Operation, steps: int = 1) -> None:
         """Make a change without waiting for it."""
-        self._client.submit(operation)
+        self._client.submit(operation, size_bytes=_weight_bytes(operation, steps))
 
     async def wait_for_catalog_changes(self) -> None:
         """Wait as the callers of `change` do, for the changes that this node has applied."""
         await self._barrier.wait(*self._last_catalog_change)
 
-    async def commit(self, operation: metadata.Operation) -> metadata.ChangeResult:
+    async def commit(self, operation: metadata.Operation, steps: int = 1) -> metadata.ChangeResult:
         """Return once it is committed, whoever has applied it. Raises RefusedError."""
-        result: metadata.ChangeResult = await self._client.call(operation)
+        size_bytes = _weight_bytes(operation, steps)
+        result: metadata.ChangeResult = await self._client.call(operation, size_bytes)
         if result.refusal:
             raise RefusedError(result.refusal)
         return result
@@ -122,3 +126,9 @@ class MetadataView(Generic[CatalogT]):
     def _on_event(self, _: object) -> None:
         for listener in self.on_abandoned:
             listener()
+
+
+def _weight_bytes(operation: metadata.Operation, steps: int) -> int:
+    """The size at which an operation counts, so that a request is full before it is slow."""
+    size_bytes = len(operation.change) if isinstance(operation, metadata.ChangeCatalog) else 0
+    return max(size_bytes, steps * REQUEST_BYTES // STEPS_PER_ENTRY)

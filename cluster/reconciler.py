@@ -21,6 +21,7 @@ from cluster.unleased_writes import UnleasedWrites
 from raft.config import Configuration
 from raft.core import ConflictError
 from raft.replica import ReplicaLabel
+from raft.turns import paced
 from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -56,12 +57,13 @@ class Reconciler:
             if not self._postponed:
                 await self._retrier.park()
             await trio.sleep(RETRY_S)
-            for group_id, kind in list(self._postponed.items()):
-                self.rebuild(group_id, kind)
+            async for group_id in paced(list(self._postponed)):
+                if kind := self._postponed.get(group_id):
+                    self.rebuild(group_id, kind)
 
     def note_failure(self, group_id: int, error: Exception) -> None:
         self.failures[group_id] = error
-        self._post_halted()
+        self._raft.scheduler.soon(self._post_halted)
         if isinstance(error, ConflictError):
             # After a restart the replica follows the leader, and drops the entries that differ.
             with suppress(ShortageError):
@@ -126,7 +128,7 @@ class Reconciler:
         self._raft.stop(group_id)
         self._postponed.pop(group_id, None)
         if self.failures.pop(group_id, None):
-            self._post_halted()
+            self._raft.scheduler.soon(self._post_halted)
 
     def _delete(self, group_id: int) -> None:
         self._stop(group_id)

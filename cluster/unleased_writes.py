@@ -14,14 +14,17 @@ from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
 from cluster.node_storage import NodeStorage
+from cluster.registry import Registry
+from raft.group_backlog import GroupBacklog
 from raft.machine import MachineError, MachineType, StateMachine, as_machine_error
 from raft.replica import Replica, ReplicaLabel
+from raft.scheduler import BatchScheduler
 from raft.sessions import ReplicatedState
+from raft.turns import paced
 from storage.errors import ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
 
-ENTRIES_PER_TURN = 100
 RETRY_S = 1.0
 
 
@@ -54,6 +57,7 @@ class UnleasedWrites:
         self,
         storage: NodeStorage,
         machine_types: Mapping[str, MachineType],
+        scheduler: BatchScheduler,
         nursery: trio.Nursery,
         log: FilteringBoundLogger,
     ) -> None:
@@ -62,6 +66,7 @@ class UnleasedWrites:
         labels = {group: _label_of(replica) for group, replica in storage.store.logs.items()}
         self._marked = {group: label for group, label in labels.items() if label.unleased_from}
         self._moving: set[int] = set()
+        self._cleared = GroupBacklog(scheduler, self._remove_stored_mark)
 
     def note(self, replica: Replica) -> None:
         """Mark a replica that has advanced while this node has no lease."""
@@ -73,12 +78,20 @@ class UnleasedWrites:
         elif label and is_leader and not label.has_led:
             self._store_label(replica.id, replace(label, has_led=True))
 
-    def clear(self) -> None:
-        """Remove the marks. The lease is back, so any deletion comes after those confirms."""
-        for group, label in list(self._marked.items()):
-            if group not in self._moving:
-                self._store_label(group, _MarkedLabel(label.kind, label.founders))
-                del self._marked[group]
+    def clear(self, registry: Registry) -> None:
+        """Remove the marks. The lease is back, so any further deletion follows those confirms.
+
+        A group that is deleted already keeps its mark, as the reconciler may not have reached it.
+        """
+        cleared = [g for g in self._marked if not (registry.is_deleted(g) and self._store_of(g))]
+        for group in cleared:
+            del self._marked[group]
+        self._cleared.add(cleared)
+
+    def _remove_stored_mark(self, group: int) -> None:
+        if group not in self._marked and (store := self._store_of(group)):
+            label = _label_of(store.logs[group])
+            store.relabel(group, msgpack.encode(_MarkedLabel(label.kind, label.founders)))
 
     def takes_over_deletion(self, group: int) -> bool:
         """Whether the stopped replica of a deleted group is needed. If so, it is deleted later."""
@@ -121,10 +134,8 @@ class UnleasedWrites:
         with as_machine_error("replay its log"):
             if snapshot := log.read_snapshot():
                 state.restore(snapshot)
-            for index in range(state.index + 1, log.last_index + 1):
+            async for index in paced(range(state.index + 1, log.last_index + 1)):
                 state.apply(log.entry(index))
-                if index % ENTRIES_PER_TURN == 0:
-                    await trio.lowlevel.checkpoint()
         return state.machine
 
 

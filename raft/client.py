@@ -103,7 +103,7 @@ class GroupClient:
         batch.callbacks.append(on_result)
         batch.size_bytes += size_bytes
 
-    async def call(self, operation: Any) -> Any:
+    async def call(self, operation: Any, size_bytes: int = 0) -> Any:
         """Submit the operation and return its result. Cancelling does not withdraw it."""
         done, results = trio.Event(), []
 
@@ -111,7 +111,7 @@ class GroupClient:
             results.append(result)
             done.set()
 
-        self.submit(operation, on_result)
+        self.submit(operation, on_result, size_bytes)
         await done.wait()
         if results[0] is GONE:
             raise GroupGoneError

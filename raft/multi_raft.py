@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from raft import messages as m
 from raft.core import SafetyError
+from raft.group_backlog import GroupBacklog
 from raft.leader_router import LeaderRouter
 from raft.leadership import TICK_S
 from raft.machine import MachineError, MachineType
@@ -17,6 +18,7 @@ from raft.outbox import PeerOutbox, Transport
 from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.scheduler import BatchScheduler
 from raft.snapshot_transfers import SnapshotTransfers
+from raft.turns import paced
 from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -56,6 +58,7 @@ class MultiRaft:
     ) -> None:
         self.node = node
         self.replicas: dict[int, Replica] = {}
+        self.urgent_group = 0  # It goes first when the others take several turns.
         self.scheduler = BatchScheduler()
         self.outbox = PeerOutbox(transport, self.scheduler)
         self.leader_router = LeaderRouter(node, boot_id, self.scheduler, self.outbox, self.receive)
@@ -67,6 +70,11 @@ class MultiRaft:
         self._to_review: dict[int, Replica] = {}
         # These wait for the disk, file descriptors or a busy peer, and are retried.
         self._blocked: dict[int, Replica] = {}
+        # By group, the links that have gone up (True) or down since its replica last acted.
+        self._link_changes: dict[int, tuple[tuple[str, bool], ...]] = {}
+        # These concern all replicas at once, so they are kept from delaying the touched ones.
+        self._to_wake = GroupBacklog(self.scheduler, self._wake)
+        self._to_tick = GroupBacklog(self.scheduler, self._tick)
         self._ticker = trio.lowlevel.ParkingLot()
         self._reviewer = trio.lowlevel.ParkingLot()
         self._early_requests: dict[int, tuple[str, m.RequestVote]] = {}
@@ -108,6 +116,7 @@ class MultiRaft:
         if replica := self.replicas.pop(group_id, None):
             for tracked in (self._touched, self._ticking, self._to_review, self._blocked):
                 tracked.pop(group_id, None)
+            self._link_changes.pop(group_id, None)
             replica.end_leadership()
             if replica.core.leader:  # An idle leader would go on counting this replica.
                 self.outbox.post(replica.core.leader, m.NoReplica(group_id))
@@ -118,8 +127,8 @@ class MultiRaft:
         """Say whether the replicas here may stand for election."""
         for replica in self.replicas.values():
             replica.core.may_campaign = is_allowed
-            if is_allowed:
-                self.touch(replica)
+        if is_allowed:
+            self._schedule(self._to_wake, self.replicas)
 
     def limit_copy_rate(self, bytes_per_s: int) -> None:
         self.outbox.rate_limiter.bytes_per_s = bytes_per_s
@@ -159,15 +168,35 @@ class MultiRaft:
             if self.replicas.get(replica.id) is replica:
                 try:
                     self._advance_replica(replica)
-                except ShortageError:
-                    self._blocked[replica.id] = replica
                 except GROUP_FAULTS as error:
-                    self.fail(replica, error)
+                    self._on_fault(replica, error)
             if self.scheduler.turn.is_over():
                 self._touched = {each.id: each for each in touched} | self._touched
+                if urgent := self._touched.get(self.urgent_group):
+                    self._touched = {urgent.id: urgent} | self._touched
                 self.scheduler.soon(self._advance)
 
+    def _schedule(self, backlog: GroupBacklog, groups: Iterable[int]) -> None:
+        backlog.schedule(groups)
+        backlog.move_to_front(self.urgent_group)
+
+    def _wake(self, group_id: int) -> None:
+        if replica := self.replicas.get(group_id):
+            self._reviewer.unpark()
+            try:
+                self._advance_replica(replica)
+            except GROUP_FAULTS as error:
+                self._on_fault(replica, error)
+
+    def _on_fault(self, replica: Replica, error: Exception) -> None:
+        if isinstance(error, ShortageError):
+            self._blocked[replica.id] = replica
+        else:
+            self.fail(replica, error)
+
     def _advance_replica(self, replica: Replica) -> None:
+        if self._link_changes:
+            self._report_link_changes(replica)
         replica.advance(self._observer.on_elected)
         if replica.leadership:
             self.snapshot_transfers.start_due(self._nursery, replica, replica.leadership)
@@ -216,17 +245,23 @@ class MultiRaft:
 
     def on_link_up(self, node: str, boot_id: int) -> None:
         self.outbox.open(node, boot_id)
-        for replica in self.replicas.values():
-            replica.on_link_up(node)
-            self.touch(replica)
+        self._note_link_change(node, is_up=True)
 
     def on_link_down(self, node: str) -> None:
         self.outbox.close(node)
         self._down_since[node] = trio.current_time()
         self.leader_router.on_link_down(node)
-        for replica in self.replicas.values():
-            replica.core.on_link_down(node)
-            self.touch(replica)
+        self._note_link_change(node, is_up=False)
+
+    def _note_link_change(self, node: str, is_up: bool) -> None:
+        """Replicas learn of it in slices, but each before it next receives, ticks or sends."""
+        earlier, change = self._link_changes, ((node, is_up),)
+        self._link_changes = {group: earlier.get(group, ()) + change for group in self.replicas}
+        self._schedule(self._to_wake, self.replicas)
+
+    def _report_link_changes(self, replica: Replica) -> None:
+        for node, is_up in self._link_changes.pop(replica.id, ()):
+            (replica.on_link_up if is_up else replica.core.on_link_down)(node)
 
     def on_link_drained(self) -> None:
         self.outbox.post_waiting()
@@ -245,6 +280,8 @@ class MultiRaft:
             self._receive_without_replica(sender, message)
             return
         try:
+            if self._link_changes:
+                self._report_link_changes(replica)
             self._dispatch(replica, sender, message)
         except GROUP_FAULTS as error:
             self.fail(replica, error)
@@ -283,21 +320,27 @@ class MultiRaft:
     # Time
 
     async def _tick_forever(self) -> None:
-        """Tick the replicas that need it. A stall of this node counts as only one tick."""
+        """Tick the replicas that need it. A stall of this node counts as only one tick.
+
+        So does a round that takes many turns: timeouts stretch when thousands of groups are busy.
+        """
         while True:
             if not self._ticking:
                 await self._ticker.park()
             await trio.sleep(TICK_S)
             ticking, self._ticking = self._ticking, {}
-            for replica in ticking.values():
-                if replica.core.needs_ticks:
-                    try:
-                        replica.core.tick()
-                    except ShortageError:
-                        self._blocked[replica.id] = replica
-                    except GROUP_FAULTS as error:
-                        self.fail(replica, error)
-                    self.touch(replica)
+            self._schedule(self._to_tick, ticking)
+
+    def _tick(self, group_id: int) -> None:
+        if (replica := self.replicas.get(group_id)) is None:
+            return
+        self._report_link_changes(replica)
+        if replica.core.needs_ticks:
+            try:
+                replica.core.tick()
+            except GROUP_FAULTS as error:
+                self._on_fault(replica, error)
+            self._wake(group_id)
 
     async def _review_forever(self) -> None:
         """For recently active replicas, retry blocked work, time out sessions and compact."""
@@ -307,7 +350,7 @@ class MultiRaft:
             await trio.sleep(REVIEW_S)
             self._retry_blocked()
             to_review, self._to_review = self._to_review, {}
-            for replica in to_review.values():
+            async for replica in paced(to_review.values()):
                 if replica.is_established:
                     self._abandon_lost_nodes(replica)
                 if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:

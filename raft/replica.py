@@ -239,6 +239,8 @@ class Replica:
                 state.apply(entry)
             except Exception as error:
                 raise MachineError(f"entry {entry.index} cannot be applied: {error!r}") from error
+            if state.index < commit_index and self._leader_router.scheduler.turn.is_over():
+                return
 
     def install(self, snapshot: Snapshot) -> None:
         """Restore the state from the leader's snapshot, which has just replaced the log."""

@@ -8,7 +8,7 @@ import trio
 from msgspec import msgpack
 
 from broker.catalog.catalog import Catalog
-from broker.catalog.changes import Change
+from broker.catalog.changes import Batch, Change
 from broker.catalog.patterns import Pattern
 from broker.catalog.policies import AppliedPolicies, PolicyMatcher
 from broker.catalog.policy_keys import Definition
@@ -126,18 +126,23 @@ class CatalogView:
     async def change(self, change: Change) -> bool:
         """Make a change, and wait until reachable nodes have it. Returns whether it had effect."""
         with trio.move_on_after(CHANGE_TIMEOUT_S):
-            result = msgpack.decode(await self._metadata.change(wrap(change)), type=CatalogResult)
+            answer = await self._metadata.change(wrap(change), _steps_in(change))
+            result = msgpack.decode(answer, type=CatalogResult)
             result.raise_if_refused()
             return result.changed
         raise _no_majority("a change, which may still take effect,")
 
     def submit(self, change: Change) -> None:
         """Make a change without waiting for it."""
-        self._metadata.submit(wrap(change))
+        self._metadata.submit(wrap(change), _steps_in(change))
 
 
 def wrap(change: Change) -> ChangeCatalog:
     return ChangeCatalog(msgpack.encode(change))
+
+
+def _steps_in(change: Change) -> int:
+    return len(change.changes) if isinstance(change, Batch) else 1
 
 
 def _no_majority(what: str) -> BrokerError:

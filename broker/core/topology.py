@@ -27,6 +27,7 @@ from broker.routing import DELAYED_TYPE, matcher_for
 
 RESERVED_PREFIX = "amq."
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
+DELETIONS_PER_ENTRY = 100
 
 
 class QueueDeclaration(NamedTuple):
@@ -191,5 +192,9 @@ class Topology:
 
     async def delete_owned(self, owner: ConnectionId) -> None:
         """Delete a closing connection's exclusive queues, even one that is still being created."""
+        groups = self._catalog.now.groups_owned_by(owner)
+        for start in range(DELETIONS_PER_ENTRY, len(groups), DELETIONS_PER_ENTRY):
+            batch = groups[start : start + DELETIONS_PER_ENTRY]
+            self._catalog.submit(changes.Batch([changes.DeleteQueue(group) for group in batch]))
         with suppress(BrokerError):  # The change stays submitted, and applies when it can.
             await self._catalog.change(changes.DeleteOwnedQueues(owner))

@@ -5,6 +5,7 @@ from broker.model.errors import InvalidRequestError
 from broker.queues.base import QueueHandle, QueueType
 from broker.routing import DELAYED_TYPE
 from cluster.interface import NodeHealth, RaftGroups
+from raft.group_backlog import GroupBacklog
 
 
 class QueueDirectory:
@@ -13,8 +14,9 @@ class QueueDirectory:
     def __init__(self, types: list[QueueType], groups: RaftGroups, health: NodeHealth) -> None:
         self._types, self._groups = {each.name: each for each in types}, groups
         self._open: dict[int, QueueHandle] = {}
+        self._to_check = GroupBacklog(groups.scheduler, self._give_up_if_down)
         groups.on_deleted.append(self._on_group_deleted)
-        groups.on_changed.append(self._on_group_changed)
+        groups.on_changed.append(self._give_up_if_down)  # It may have been reported as lost.
         health.on_check.append(self._nack_during_outages)
 
     def type_named(self, name: object) -> QueueType:
@@ -37,11 +39,10 @@ class QueueDirectory:
     def _on_group_deleted(self, group: int) -> None:
         self._open.pop(group, None)
 
-    def _on_group_changed(self, group: int) -> None:
-        if queue := self._open.get(group):  # It may have been reported as lost.
+    def _give_up_if_down(self, group: int) -> None:
+        if queue := self._open.get(group):
             queue.give_up_if_down()
 
     def _nack_during_outages(self) -> None:
         if self._groups.may_have_outages:
-            for queue in list(self._open.values()):
-                queue.give_up_if_down()
+            self._to_check.add(self._open)

@@ -10,11 +10,11 @@ from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
 from broker.model.queue_options import DEFAULT_VOTERS, OPTIONS
+from broker.pacing import paced
 from broker.queues.directory import QueueDirectory
 from cluster.interface import METADATA_GROUP, NodeHealth, RaftGroups, ReplicaCounts
 
 MAX_REPLICAS = 255
-QUEUES_PER_TURN = 50
 
 
 def replicated_counts(record: QueueRecord, policy: Definition) -> ReplicaCounts:
@@ -78,10 +78,8 @@ class ReplicaCountController:
             if not self._due:
                 await self._sleeper.park()
             due, self._due = self._due, {}
-            for count, group in enumerate(due, 1):
+            async for group in paced(due):
                 self._update(group)
-                if count % QUEUES_PER_TURN == 0:
-                    await trio.lowlevel.checkpoint()
 
     def _update(self, group_id: int) -> None:
         record, group = self._catalog.now.queues.get(group_id), self._groups.record_of(group_id)
