@@ -36,7 +36,6 @@ class HttpMemory:
         self.budget = budget
         self.lists = MemoryShare("http_lists", budget.output.limit_bytes // 2)
         self.messages = MemoryShare("http_messages", budget.output.limit_bytes // 2)
-        self.moves = MemoryShare("http_moves", budget.output.limit_bytes // 2)
         self.largest_body_bytes = 4 * budget.large_input.limit_bytes  # With what parsing adds.
         self.charged_requests = 0
         # The other connections stay free for small requests.
@@ -51,7 +50,7 @@ class RequestMemory:
         self._reservations: list[Reservation] = []
         self._small, self._large = self._join(budget.small_input), self._join(budget.large_input)
         self._list, self._messages = self._join(node.lists), self._join(node.messages)
-        self._move, self._output = self._join(node.moves), self._join(budget.output)
+        self._output = self._join(budget.output)
         self._is_counted = self._has_messages = False
         self._client_wait = trio.CancelScope()
 
@@ -75,15 +74,20 @@ class RequestMemory:
         if size_bytes <= LARGE_INPUT_BYTES and not self._large.size_bytes:
             await self._grow(self._small, size_bytes)
         else:
+            if not self._large.size_bytes:
+                self._node.budget.require_room("large requests")
             await self._grow(self._large, size_bytes)
             self._small.release()
 
     # The answer
 
     @property
-    def holds_answer(self) -> bool:
-        """Whether it has been admitted. Messages that are settled must not be refused later."""
-        return self._has_messages or self._list.size_bytes > 0
+    def is_admitted(self) -> bool:
+        """If so, a long answer needs no further place in line.
+
+        Waiting would keep a body's memory from others, and a refusal would lose settled messages.
+        """
+        return self._has_messages or self._list.size_bytes + self.body_bytes > 0
 
     async def reserve_answer(self, size_bytes: int) -> None:
         """Grow to this size, before anything is sent. Raises MemoryLimitError."""
@@ -112,10 +116,6 @@ class RequestMemory:
         self._has_messages = True
         self._messages.force(size_bytes if size_bytes > FREE_BYTES else 0)
         self._charge_output()
-
-    async def reserve_move(self, most_bytes: int) -> None:
-        """A move can take long, so it does not share the line of those who read messages."""
-        await self._grow(self._move, most_bytes)
 
     def _charge_output(self) -> None:
         self._output.force(self._list.size_bytes + self._messages.size_bytes)

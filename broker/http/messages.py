@@ -1,8 +1,8 @@
 """Routes that publish, get, browse and move messages."""
 
-import binascii
 import codecs
-from base64 import b64encode
+import io
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Literal
@@ -40,7 +40,6 @@ MAX_BROWSE = 500
 MAX_MOVE = 10_000
 MESSAGE_OVERHEAD_BYTES = 600
 PAYLOAD_PIECE_BYTES = 3 << 13  # A multiple of three, so that pieces of base64 can be joined.
-_NO_WHITESPACE = {code: None for code in range(0x3001) if chr(code).isspace()}
 
 OUTCOMES = {
     "ack_requeue_true": Outcome.RETURN,
@@ -58,9 +57,9 @@ class PublishBody(Struct):
     payload_encoding: Literal["string", "base64"] = "string"
     properties: msgspec.Raw = msgspec.Raw(b"null")  # Parsed once there is memory for its values.
 
-    def message(self, exchange: str, properties: object) -> Message:
+    async def message(self, exchange: str, properties: object) -> Message:
         key = checked_name("routing key", self.routing_key)
-        return address(exchange, key), self._properties(properties), self._body()
+        return address(exchange, key), self._properties(properties), await self._body()
 
     def _properties(self, properties: object) -> bytes:
         given = {name: value for name, value in from_json(properties).items() if value != ""}
@@ -72,13 +71,27 @@ class PublishBody(Struct):
         except msgspec.ValidationError as error:
             raise bad_request(f"bad properties: {error}") from None
 
-    def _body(self) -> bytes:
-        if self.payload_encoding == "string":
-            return self.payload.encode()
-        try:
-            return binascii.a2b_base64(self.payload.translate(_NO_WHITESPACE), strict_mode=True)
-        except (binascii.Error, ValueError):
-            raise bad_request("the payload is not base64") from None
+    async def _body(self) -> bytes:
+        is_text, body, rest = self.payload_encoding == "string", io.BytesIO(), ""
+        async for start in paced(range(0, len(self.payload), PAYLOAD_PIECE_BYTES)):
+            text = self.payload[start : start + PAYLOAD_PIECE_BYTES]
+            if is_text:
+                body.write(text.encode())
+            else:
+                # Whole groups of four, and never the last, which alone may have padding.
+                text = rest + "".join(text.split())
+                end = max(0, len(text.rstrip("=")) - 1) // 4 * 4
+                body.write(_from_base64(text[:end], is_last=False))
+                rest = text[end : end + 8]
+        body.write(_from_base64(rest, is_last=True))
+        return body.getvalue()
+
+
+def _from_base64(text: str, is_last: bool) -> bytes:
+    with suppress(ValueError):
+        if is_last or not text.endswith("="):
+            return b64decode(text, validate=True)
+    raise bad_request("the payload is not base64")
 
 
 class GetBody(Struct):
@@ -156,7 +169,7 @@ async def _read_publish(call: ApiRequest) -> Message:
     body = decode_json(await call.unparsed_body(MAX_LARGE_BODY_BYTES), PublishBody)
     body.properties = body.properties.copy()  # It refers to the whole body, which can now go.
     properties = await call.parse(bytes(body.properties), object)
-    return body.message((await find_exchange(call)).name, properties)
+    return await body.message((await find_exchange(call)).name, properties)
 
 
 class MessageRoutes:
@@ -218,7 +231,8 @@ class MessageRoutes:
     async def move(self, call: ApiRequest) -> Response:
         body = await call.body(MoveBody)
         source, destination = await find_queue(call), checked_name("destination", body.destination)
-        await call.memory.reserve_move(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
+        # What a move holds is input to its destination, as a published message is.
+        await call.memory.reserve_body(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
         return json_response(
             (await call.session.move(source.name, destination, body.count))._asdict()
         )

@@ -43,7 +43,7 @@ class AnswerWriter:
         if len(self._unsent) < PIECE_BYTES:
             return
         if not self._has_started:
-            if not self._memory.holds_answer:
+            if not self._memory.is_admitted:
                 await self._memory.reserve_answer(LONG_ANSWER_BYTES + len(self._unsent))
             headers = [(b"content-type", self.media_type.encode())]
             await self.send({"type": "http.response.start", "status": 200, "headers": headers})

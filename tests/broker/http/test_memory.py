@@ -6,6 +6,7 @@ from base64 import b64decode, b64encode
 import trio
 
 from broker.core.memory import STALL_S, Reservation
+from broker.http import messages
 from broker.http.memory import WAIT_S
 from broker.http.writing import PIECE_BYTES, PIECE_TIMEOUT_S
 from chaos.sim.story import story
@@ -77,6 +78,8 @@ async def test_while_the_shares_are_full_only_large_requests_wait(cluster):
             await api.get(path)
         await api.ok("PUT", "policies/%2F/p", {"pattern": "q", "definition": {"max-length": 1}})
         await api.ok("DELETE", "queues/%2F/q")
+    cluster.nodes[0].memory_used_bytes = 0
+    await cluster.until(lambda: not memory.is_low)
     started_at = trio.current_time()
     answer = await api("POST", PUBLISH, message("x" * MIB))
     assert answer.status == 503 and "'large_input' share" in answer.reason
@@ -122,6 +125,7 @@ async def test_clients_that_read_nothing_hold_a_bounded_part_and_are_ended(clust
             assert len(sizes) < 60 and max(sizes) <= 2 * PIECE_BYTES
             with trio.fail_after(0.1):
                 await api.get("health/checks/is-in-service")
+                await api.ok("POST", "definitions", definitions(range(300)), dry_run="true")
             assert len(await api.get("queues")) == 101  # Once stalled readers have made room.
     assert memory.output.used_bytes == 0
 
@@ -172,3 +176,25 @@ async def test_payloads_survive_being_cut_into_pieces(cluster):
     *texts, last = await api.ok("POST", "queues/%2F/q/get", GET | {"count": 4})
     assert [each["payload"] for each in texts] == [text] * 3
     assert b64decode(last["payload"]) == binary
+
+
+@story()
+async def test_base64_is_checked_across_pieces(cluster, monkeypatch):
+    monkeypatch.setattr(messages, "PAYLOAD_PIECE_BYTES", 3)
+    api, _ = await small_node(cluster)
+    for payload, body in (("", b""), ("YQ==", b"a"), (" YWJj\r\nZG U= ", b"abcde")):
+        await api.ok("POST", PUBLISH, message(payload, payload_encoding="base64"))
+        assert await cluster.nodes[0].drain("q") == [body]
+    for payload in ("YQ", "YQ==YQ==", "YQ==YWJj", "YW!j", "=", "YWJj\N{SNOWMAN}"):
+        answer = await api("POST", PUBLISH, message(payload, payload_encoding="base64"))
+        assert answer.status == 400, payload
+
+
+@story()
+async def test_a_node_that_is_nearly_full_takes_no_large_body(cluster):
+    api, memory = await small_node(cluster)
+    cluster.nodes[0].memory_used_bytes = 1 << 61
+    await cluster.until(lambda: memory.is_nearly_full)
+    with trio.fail_after(0.1):
+        answer = await api("POST", PUBLISH, headers=announcing(MIB), receive=trio.sleep_forever)
+    assert answer.status == 503 and "nearly all" in answer.reason
