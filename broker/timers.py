@@ -7,6 +7,8 @@ from math import inf
 
 import trio
 
+from raft.turns import current_turn
+
 
 class Timers:
     """Calls each callback at its deadline, from one task.
@@ -37,12 +39,15 @@ class Timers:
         self._set.pop(key, None)
 
     async def run(self) -> None:
+        turn = current_turn()
         while True:
             with trio.CancelScope(deadline=self._heap[0][0] if self._heap else inf) as self._sleep:
                 await trio.sleep_forever()
-            due = []
-            while self._heap and self._heap[0][0] <= trio.current_time():
-                due.append(heappop(self._heap))
-            for _, number, key in due:
+            # A timer that a callback sets must wait for the next round, even if it is due now.
+            end = trio.current_time(), next(self._numbers)
+            while self._heap and self._heap[0][:2] < end:
+                _, number, key = heappop(self._heap)
                 if key in self._set and self._set[key][1] == number:
                     self._set.pop(key)[2]()
+                if turn.is_over():
+                    await turn.wait()

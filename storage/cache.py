@@ -62,6 +62,11 @@ class LogFileReader:
             return self._read((segment.number, files.SEGMENT), group, index, start, stop - start)
         return None
 
+    def size_in_segment(self, group: int, index: int, segment: Segment) -> int:
+        table = self._index_of(group, segment)
+        slots = table.slots(range(index, index + 1))
+        return table.offsets[slots.stop] - table.offsets[slots.start]
+
     def forget(self, path: Path) -> None:
         """Close a file that is about to be removed, or its space would not come back."""
         if opened := self._open.pop((int(path.stem), path.suffix), None):

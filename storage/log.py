@@ -97,6 +97,20 @@ class ReplicaLog:
         """The bytes in this log's segments, including entries that are no longer needed."""
         return sum(segment.frame_bytes for segment in self.state.segments)
 
+    @property
+    def size_bytes(self) -> int:
+        """As `stored_bytes`, plus this log's entries in the WAL."""
+        return self.stored_bytes + sum(self.state.sizes)
+
+    def entry_bytes(self, index: int) -> int:
+        """The size of an entry on disk, without reading it. It is 0 if the entry is gone."""
+        self._raise_if_closed()
+        state = self.state
+        if state.wal_first <= index <= state.last_index:
+            return state.sizes[index - state.wal_first]
+        segment = state.segment_for(index)
+        return self._context.reader.size_in_segment(self.group, index, segment) if segment else 0
+
     def has_room_for(self, size_bytes: int) -> bool:
         """Whether writing this much would leave the disk's reserve untouched."""
         return self._context.spare_bytes() - self._wal.pending_bytes >= size_bytes

@@ -12,8 +12,8 @@ from msgspec import inspect
 
 from broker.catalog import catalog, changes, results
 from broker.catalog.records import Binding
-from broker.queues.fifo import machine as queue_machine
 from broker.queues.fifo import operations as queue_operations
+from broker.queues.fifo.snapshots import StoredQueue
 from broker.queues.stream import machine as stream_machine
 from broker.queues.stream import operations as stream_operations
 from broker.queues.stream.index import Block
@@ -51,7 +51,7 @@ ROOTS = {
     "catalog state": catalog._Stored[Binding],
     "queue operation": queue_operations.Operation,
     "queue notice": queue_operations.Notice,
-    "queue state": queue_machine._Stored,
+    "queue state": StoredQueue,
     "stream operation": stream_operations.Operation,
     "stream notice": stream_operations.Notice,
     "stream state": stream_machine.StreamState,
@@ -96,6 +96,8 @@ class Describer:
             case inspect.DictType():
                 key, value = (self.describe(t, place) for t in (kind.key_type, kind.value_type))
                 return f"{{{key}: {value}}}"
+            case inspect.CustomType() if hasattr(kind.cls, "Stored"):
+                return self.describe(inspect.type_info(kind.cls.Stored), place)
             case inspect.EnumType():
                 return f"enum{[member.value for member in kind.cls]}"
             case inspect.LiteralType():

@@ -50,6 +50,7 @@ from broker.queues.fifo.dead_letter_routing import DeadLetterRouter
 from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.leader_tasks import QueueLeaderTasks
+from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
@@ -140,8 +141,9 @@ class NodeWiring:
 
         dead_letter_router = DeadLetterRouter(catalog, self.router, clock, log)
         forwarders = DeadLetterForwarders(groups, catalog, queues, dead_letter_router, nursery)
+        relocator = MessageRelocator(groups, timers, nursery)
         cluster.add_group_type(
-            fifo.MACHINE_TYPE, QueueLeaderTasks(groups, catalog, timers, forwarders)
+            fifo.MACHINE_TYPE, QueueLeaderTasks(groups, catalog, timers, forwarders, relocator)
         )
         dialect = self._settings.stream_dialect
         cluster.add_group_type(

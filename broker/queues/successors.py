@@ -4,8 +4,9 @@ A cut-off node confirms publishes that name a queue. If the majority has meanwhi
 queue and declared it anew, the publisher meant the new one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
 import trio
 from msgspec import Struct, msgpack
@@ -15,10 +16,12 @@ from broker.catalog.view import CatalogView
 from broker.formats.bcc import split_bcc
 from broker.formats.properties import inspect_properties
 from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.pacing import paced
 from broker.queues.base import PublishReceipt, QueueHandle
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.fifo.machine import QueueMachine
+from broker.queues.fifo.runs import entry_of
 from broker.queues.stream.batches import messages_of, split_for_conversion
 from broker.queues.stream.machine import StreamMachine
 from broker.queues.stream.scan import Cursor, read_page
@@ -59,12 +62,11 @@ class SuccessorMover:
         while not await self._catalog.catch_up():  # The declare may follow the deletion closely.
             await trio.sleep(RETRY_S)
         moved = dropped = 0
-        for messages in _read(origin, log, machine):
+        async for messages in paced(await _unmoved(origin, log, machine)):
             for metadata, alike in groupby(map(_ready_to_publish, messages), lambda each: each[0]):
                 batch = [message for _, message in alike]
                 stored = await self._store(origin, batch, metadata)
                 moved, dropped = moved + stored, dropped + len(batch) - stored
-            await trio.lowlevel.checkpoint()
         if moved or dropped:
             self._log.warning(
                 "a queue was deleted while this node was cut off and still stored messages in it",
@@ -89,25 +91,38 @@ class SuccessorMover:
         return stored
 
 
-def _read(
+async def _unmoved(
     origin: _UnleasedWritesStart, log: ReplicaLog, machine: StateMachine
-) -> Iterator[list[Message]]:
-    """Yield the messages to move.
+) -> Iterable[list[Message]]:
+    """Return the messages to move, oldest first, in batches that are read one at a time.
 
     A closed replica has none: it took part in the deletion, so all its messages predate that.
     """
     if isinstance(machine, QueueMachine) and not machine.state.is_closed:
-        decode = queue_operations.CODEC.request
-        yield from machine.messages_from(
-            origin.position, lambda i: decode(log.entry(i).data).operations
-        )
-    elif isinstance(machine, StreamMachine) and not machine.state.is_closed:
-        cursor = Cursor(origin.position)
-        while machine.state.index.block_from(cursor.offset):
-            page = read_page(machine.state, log.entry, cursor)
-            for chunk in split_for_conversion(page.chunks, MessageFormat.AMQP_0_9_1):
-                yield messages_of(chunk, origin.name)
-            cursor = page.cursor
+        spans = {
+            (ids.start, len(ids))
+            async for _, ids, _ in paced(machine.live_messages())
+            if entry_of(ids.start) >= origin.position
+        }
+
+        def read(index: int) -> list[Any]:
+            return queue_operations.CODEC.request(log.entry(index).data).operations
+
+        return (machine.reader.messages(read, *span, show_bcc=True) for span in sorted(spans))
+    if isinstance(machine, StreamMachine) and not machine.state.is_closed:
+        return _read_stream(origin, log, machine)
+    return ()
+
+
+def _read_stream(
+    origin: _UnleasedWritesStart, log: ReplicaLog, machine: StreamMachine
+) -> Iterator[list[Message]]:
+    cursor = Cursor(origin.position)
+    while machine.state.index.block_from(cursor.offset):
+        page = read_page(machine.state, log.entry, cursor)
+        for chunk in split_for_conversion(page.chunks, MessageFormat.AMQP_0_9_1):
+            yield messages_of(chunk, origin.name)
+        cursor = page.cursor
 
 
 def _ready_to_publish(message: Message) -> tuple[MessageMetadata, Message]:

@@ -62,6 +62,9 @@ class LabelledPublisher:
         await self.attach(client)
         while not self._context.faults_ended.is_set():
             await self.send_burst(client)
+        await self.send_until_confirmed(client)
+
+    async def send_until_confirmed(self, client: Client) -> None:
         await self.await_answers(client)
         confirms = self._confirms
         while self._confirms == confirms:

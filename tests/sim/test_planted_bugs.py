@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from broker.model.message import Outcome
 from broker.queues.base import PublishReceipt
+from broker.queues.fifo.live_messages import LiveMessages
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue, Settle
 from broker.queues.fifo.state import QueueState
@@ -23,6 +24,7 @@ from chaos.sim.simulation import run_scenario
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.fencing import Fencing
 from chaos.workloads.routing import FanOut
+from chaos.workloads.stragglers import Stragglers
 from chaos.workloads.traffic import Traffic
 from chaos.workloads.transactions import Transactions
 from raft.client import GroupClient
@@ -220,6 +222,17 @@ def test_a_snapshot_that_forgets_the_lower_priorities(monkeypatch):
         "blackout",
         workload=lambda _: Backlog("q", priorities=(1, 4, 9)),
     )
+
+
+def test_a_relocation_that_leaves_a_message_behind(monkeypatch):
+    spans = LiveMessages.__iter__
+
+    def without_the_last_of_each_entry(live):
+        last = {index: ids for index, ids, _ in spans(live)}
+        return (span for span in spans(live) if span[1] != last[span[0]])
+
+    monkeypatch.setattr(LiveMessages, "__iter__", without_the_last_of_each_entry)
+    assert_caught("lacks some of", "crash", "snapshot", workload=lambda _: Stragglers("q"))
 
 
 def test_confirming_after_the_first_of_several_queues(monkeypatch):

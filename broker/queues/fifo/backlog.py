@@ -1,7 +1,7 @@
 """The messages that wait in a queue, in the order in which they will leave."""
 
-from bisect import insort
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right, insort
+from collections.abc import Iterable, Iterator, Sequence
 from heapq import merge
 from itertools import chain
 from typing import Protocol
@@ -9,7 +9,9 @@ from typing import Protocol
 from msgspec import Struct, field
 
 from broker.queues.fifo.operations import DeadLetterReason
-from broker.queues.fifo.runs import MessageRun, PriorityLane, entry_of
+from broker.queues.fifo.runs import MessageRun, PriorityLane
+
+_BLOCK_RUNS = 512
 
 
 class RunSource(Protocol):
@@ -20,17 +22,54 @@ class RunSource(Protocol):
     def take(self, count: int) -> MessageRun: ...
 
 
-class ReturnedMessages(Struct, array_like=True):
-    """Holds requeued messages, apart from the priority lanes, so that they can leave first."""
+def _original_order(run: MessageRun) -> tuple[int, int]:
+    return -run.priority, run.first
 
-    runs: list[MessageRun] = []
+
+class ReturnedMessages:
+    """Holds requeued messages, apart from the priority lanes, so that they can leave first.
+
+    Its runs are split into blocks, so that adding or taking one moves few others.
+    """
+
+    class Stored(Struct, array_like=True):
+        """Its form in a snapshot."""
+
+        runs: list[MessageRun] = []
+
+    def __init__(self, runs: Sequence[MessageRun] = ()) -> None:
+        starts = range(0, len(runs), _BLOCK_RUNS)
+        self.blocks = [[*runs[at : at + _BLOCK_RUNS]] for at in starts]  # No block is empty.
+
+    def __iter__(self) -> Iterator[MessageRun]:
+        return chain.from_iterable(self.blocks)
 
     @property
     def head(self) -> MessageRun | None:
-        return self.runs[0] if self.runs else None
+        return self.blocks[0][0] if self.blocks else None
+
+    def append(self, run: MessageRun) -> None:
+        if not self.blocks or len(self.blocks[-1]) >= _BLOCK_RUNS:
+            self.blocks.append([])
+        self.blocks[-1].append(run)
+
+    def insert_in_original_order(self, run: MessageRun) -> None:
+        blocks, order = self.blocks, _original_order(run)
+        if not blocks or order > _original_order(blocks[-1][-1]):
+            self.append(run)
+            return
+        number = bisect_right(blocks, order, key=lambda block: _original_order(block[-1]))
+        insort(block := blocks[number], run, key=_original_order)
+        if len(block) > _BLOCK_RUNS:
+            blocks[number : number + 1] = block[: _BLOCK_RUNS // 2], block[_BLOCK_RUNS // 2 :]
 
     def take(self, count: int) -> MessageRun:
-        return self.runs[0].split_off(count) if count < self.runs[0].count else self.runs.pop(0)
+        block = self.blocks[0]
+        if count < block[0].count:
+            return block[0].split_off(count)
+        if len(block) == 1:
+            del self.blocks[0]
+        return block.pop(0)
 
 
 class Backlog(Struct, array_like=True):
@@ -57,9 +96,9 @@ class Backlog(Struct, array_like=True):
     def give_back(self, run: MessageRun, in_original_order: bool) -> None:
         self._add(run)
         if in_original_order:
-            insort(self.returned.runs, run, key=lambda run: (-run.priority, run.first))
+            self.returned.insert_in_original_order(run)
         else:
-            self.returned.runs.append(run)
+            self.returned.append(run)
 
     def _add(self, run: MessageRun) -> None:
         self.count += run.count
@@ -82,7 +121,7 @@ class Backlog(Struct, array_like=True):
         return self.lanes[-1]
 
     def sources(self) -> Sequence[RunSource]:
-        return [self.returned, *self.lanes] if self.returned.runs else self.lanes
+        return [self.returned, *self.lanes] if self.returned.blocks else self.lanes
 
     def take(self, source: RunSource, count: int) -> MessageRun:
         run = source.take(count)
@@ -92,35 +131,24 @@ class Backlog(Struct, array_like=True):
             self.lanes = [lane for lane in self.lanes if lane is not source]
         return run
 
-    def in_order(self, returns_go_first: bool) -> Iterator[MessageRun]:
-        """Iterate over the runs in delivery order, without changing anything."""
-        lanes = (run for lane in self.lanes for run in lane.runs())
-        if returns_go_first:
-            return chain(self.returned.runs, lanes)
-        return merge(self.returned.runs, lanes, key=lambda run: -run.priority)
+    def in_order(self, returns_go_first: bool, skip: int) -> Iterator[MessageRun]:
+        """Yield copies of the runs in delivery order, without the first `skip` messages."""
+        parts: Iterable[MessageRun | PriorityLane] = chain(self.returned, self.lanes)
+        if not returns_go_first:
+            parts = merge(self.returned, self.lanes, key=lambda part: -part.priority)
+        for part in parts:
+            if skip < part.count:
+                yield from part.runs(skip)
+            skip = max(0, skip - part.count)
 
     def push_dead_letters(self, run: MessageRun, death: DeadLetterReason) -> None:
         run.death, run.priority, run.returns, run.failures = death, 0, 0, 0
         self.push(run)
 
     def drop_transient(self) -> None:
-        mixed = [lane for lane in self.lanes if lane.has_transient()]
-        self.lanes = [lane for lane in self.lanes if not lane.has_transient()]
-        for run in (run for lane in mixed for run in lane.drain()):
-            self._remove(run)
-            if run.persistent:
-                self.push(run)
-        for run in self.returned.runs:
-            if not run.persistent:
-                self._remove(run)
-        self.returned.runs = [run for run in self.returned.runs if run.persistent]
-
-    def _remove(self, run: MessageRun) -> None:
-        self.count -= run.count
-        self.body_bytes -= run.body_bytes
-
-    def entries(self) -> list[int]:
-        entries = [entry_of(run.first) for run in self.returned.runs]
-        for lane in self.lanes:
-            entries += lane.entries()
-        return entries
+        dropped = [lane.drop_transient() for lane in self.lanes]
+        dropped += [(run.count, run.body_bytes) for run in self.returned if not run.persistent]
+        self.count -= sum(count for count, _ in dropped)
+        self.body_bytes -= sum(body_bytes for _, body_bytes in dropped)
+        self.lanes = [lane for lane in self.lanes if lane.head]
+        self.returned = ReturnedMessages([run for run in self.returned if run.persistent])

@@ -146,7 +146,9 @@ class DeadLetterSource:
             if record.id in ids:
                 break
             ids.add(record.id)
-            message = self._machine.read_dead_letter(record.id, self._replica.operations_at)
+            [message] = self._machine.reader.messages(
+                self._replica.operations_at, record.id, 1, show_bcc=True
+            )
             dead_letters.append(
                 OutgoingDeadLetter(record.id, record.death, message, list(record.confirmed_by))
             )

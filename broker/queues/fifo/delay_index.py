@@ -2,7 +2,7 @@
 
 import struct
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -69,6 +69,12 @@ class DelayIndex(Struct, array_like=True):
             MessageRun(first, pack_sizes(sizes), 0, now_ms, None, True, 0, DeadLetterReason.DUE)
             for first, sizes in stretches
         ]
+
+    def messages(self) -> Iterator[tuple[int, int]]:
+        """Yield each message's id and size."""
+        for block in self.blocks:
+            for _, entry, position, size_bytes in _RECORD.iter_unpack(block):
+                yield entry << POSITION_BITS | position, size_bytes
 
     def entries(self) -> set[int]:
         entries: set[int] = set()

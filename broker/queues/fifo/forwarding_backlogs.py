@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from broker.queues.fifo.operations import DeadLetterReason
-from broker.queues.fifo.runs import entry_of
+from broker.queues.fifo.runs import POSITION_BITS
 
 # A backlog's name is the id of its target's group, or one of these.
 NO_ROUTE = -1  # Messages that wait until a queue is bound for them.
@@ -21,6 +21,7 @@ MAX_CONFIRMED_SETS = 255
 
 _RECORD = struct.Struct("<QIBB")  # Message id, size, death, and an index into `confirmed_by`.
 _WIDTH = _RECORD.size
+_ID_AND_SIZE = struct.Struct("<QI2x")
 
 
 class WaitingDeadLetter(NamedTuple):
@@ -66,6 +67,10 @@ class ForwardingBacklog(Struct, array_like=True):
             yield WaitingDeadLetter(
                 message_id, size_bytes, DeadLetterReason(death), self.confirmed_by[served]
             )
+
+    def messages(self) -> Iterator[tuple[int, int]]:
+        """Yield each message's id and size."""
+        return _ID_AND_SIZE.iter_unpack(self.records)
 
     def remove(self, start: int, wanted: Iterable[int]) -> list[WaitingDeadLetter]:
         """Remove the first record with each id, searching a limited range from position `start`."""
@@ -121,7 +126,7 @@ class ForwardingBacklogs(Struct, array_like=True):
 
     def entries(self) -> set[int]:
         return {
-            entry_of(record[0])
+            message_id >> POSITION_BITS
             for backlog in self.by_target.values()
-            for record in _RECORD.iter_unpack(backlog.records)
+            for message_id, _ in backlog.messages()
         }

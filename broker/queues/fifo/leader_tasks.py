@@ -10,6 +10,7 @@ from broker.queues.fifo.bodies import BodyCache
 from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.precedence import rules_now
+from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.fifo.rules import QueueRules
 from broker.timers import Timers
 from cluster.interface import RaftGroups
@@ -17,7 +18,6 @@ from raft.machine import MachineType
 from raft.replica import Replica
 
 LONGEST_TIMER_S = 60  # The agreed time may jump, so long waits are made in steps.
-QUEUES_PER_TURN = 50
 TICK_GAP_S = 0.005  # Messages that expire this close together share an entry.
 
 
@@ -41,11 +41,12 @@ class QueueLeaderTasks:
         catalog: CatalogView,
         timers: Timers,
         dead_letters: DeadLetterForwarders,
+        relocator: MessageRelocator,
     ) -> None:
         bodies = BodyCache()
         self.machine_type = MachineType(lambda: QueueMachine(bodies), op.CODEC)
         self._groups, self._catalog, self._timers = groups, catalog, timers
-        self._dead_letters = dead_letters
+        self._dead_letters, self._relocator = dead_letters, relocator
         self._terms: dict[int, _LeaderTerm] = {}
         self._policy_version: int | None = None
         self._unchecked: list[int] = []  # Queues whose policy may have changed.
@@ -66,13 +67,13 @@ class QueueLeaderTasks:
 
     def _check_some(self) -> None:
         """Check a few queues at a time, because matching one against the policies may take 1 ms."""
-        for group in self._unchecked[-QUEUES_PER_TURN:]:
-            replica = self._groups.local_replicas.get(group)
-            if replica and replica.leadership and group in self._terms:
+        while self._unchecked:
+            replica = self._groups.local_replicas.get(self._unchecked.pop())
+            if replica and replica.leadership and replica.id in self._terms:
                 self._configure(replica)
-        del self._unchecked[-QUEUES_PER_TURN:]
-        if self._unchecked:
-            self._groups.scheduler.next(self._check_some)
+            if self._groups.scheduler.turn.is_over():
+                self._groups.scheduler.next(self._check_some)
+                return
 
     def _configure(self, replica: Replica) -> None:
         """Propose the rules that this node knows, unless they are in force and will stay so."""
@@ -109,6 +110,7 @@ class QueueLeaderTasks:
                 term.has_asked_for_deletion = True
                 self._catalog.submit(DeleteQueue(replica.id))
             return
+        self._relocator.watch(replica.id)
         if machine.state.dead.count or machine.forwarding.count:
             self._dead_letters.forward_from(replica, machine)
         deadline_ms = machine.next_deadline_ms()

@@ -1,48 +1,41 @@
 """The replicated state of one queue. It reads nothing but its own state and each entry."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from msgspec import Struct, field, msgpack
 from msgspec.structs import asdict, replace
 
 from broker.model.message import Message, Outcome
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog
-from broker.queues.fifo.bodies import BodyCache
+from broker.queues.fifo.bodies import BodyCache, MessageReader
 from broker.queues.fifo.checkout import Checkout
 from broker.queues.fifo.deduplication import SeenKeys, split_keys
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
+from broker.queues.fifo.live_messages import LiveMessages, live_entries
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.rules import DeduplicationRule
-from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of, unpack_delays
+from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_delays
+from broker.queues.fifo.snapshots import StoredQueue, decode_snapshot, encode_snapshot
 from broker.queues.fifo.state import DelayedRetries, QueueState
 from raft.machine import ApplyContext, EntryReader
 from storage.ranges import IndexRanges
-
-
-class _Stored(Struct, omit_defaults=True):
-    """A snapshot's content. Without backlogs it is what machine version 1 writes."""
-
-    state: QueueState
-    holders: HoldersState
-    seen_keys: bytes
-    backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
 
 
 class QueueMachine:
     """Applies a classic or quorum queue's operations, and reads the messages that it refers to."""
 
     def __init__(self, bodies: BodyCache) -> None:
-        self._bodies, self._cache_key = bodies, object()
+        self._bodies = bodies
         self._position = 0  # Of the next message in the entry being applied.
-        self._adopt(_Stored(QueueState(), HoldersState(), b""))
+        self._adopt(StoredQueue(QueueState(), HoldersState(), b""))
 
-    def _adopt(self, stored: _Stored) -> None:
+    def _adopt(self, stored: StoredQueue) -> None:
         self.state = stored.state
         self.holders = Holders(stored.holders)
         self.forwarding = stored.backlogs or ForwardingBacklogs()
+        self.reader = MessageReader(self._bodies, stored.relocated)
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 
@@ -324,6 +317,9 @@ class QueueMachine:
         self.state.retries.drop_transient()
         self._seen.drop_transient()
 
+    def _relocate(self, context: ApplyContext, relocate: op.Relocate) -> None:
+        self.reader.relocate(relocate.ids, context.index)
+
     def _tick(self, context: ApplyContext, _: op.Tick) -> None:
         """Do nothing. The entry advances the time, and `finish_entry` acts on that."""
 
@@ -346,48 +342,18 @@ class QueueMachine:
         """Add the messages to a delivery. One that was requeued meanwhile stays empty."""
         if (node, delivery.holder) not in self.holders.by_key:
             return delivery
-        first, count = delivery.first, delivery.count
-        messages = self._bodies.messages(self._cache_key, read, first, count, show_bcc)
+        messages = self.reader.messages(read, delivery.first, delivery.count, show_bcc)
         return replace(delivery, messages=messages)
 
-    def read_dead_letter(self, message_id: int, read: EntryReader) -> Message:
-        """Read a dead letter that is in a backlog or checked out, with its BCC header."""
-        return self._bodies.messages(self._cache_key, read, message_id, 1, show_bcc=True)[0]
-
-    def messages_from(self, index: int, read: EntryReader) -> Iterator[list[Message]]:
-        """Yield the unsettled messages from entry `index` onwards, oldest first, with BCC."""
-        state = self.state
-        runs = [
-            *state.ready.in_order(returns_go_first=True),
-            *state.dead.in_order(returns_go_first=True),
-            *(run for _, _, run in state.retries.heap),
-            *(run for holder in self.holders.by_key.values() for run in holder.runs()),
-        ]
-        spans = {(run.first, run.count) for run in runs}
-        for backlog in self.forwarding.by_target.values():
-            spans.update((letter.id, 1) for letter in backlog.read(0, backlog.count))
-        for first, count in sorted(spans):
-            if entry_of(first) >= index:
-                yield self._bodies.messages(self._cache_key, read, first, count, show_bcc=True)
+    def live_messages(self) -> LiveMessages:
+        return LiveMessages(self.state, self.holders, self.forwarding, self.reader.relocated)
 
     def peek(
         self, skip: int, count: int, max_bytes: int, read: EntryReader
     ) -> list[tuple[Message, bool]]:
         """Ready messages in order, each with whether it is redelivered. It changes nothing."""
-        found: list[tuple[Message, bool]] = []
-        for run in self.state.ready.in_order(returns_go_first=not self.state.rules.is_classic):
-            start, skip = skip, max(0, skip - run.count)
-            if start >= run.count:
-                continue
-            wanted = min(run.count - start, count - len(found))
-            for message in self._bodies.messages(self._cache_key, read, run.first + start, wanted):
-                max_bytes -= len(message[1]) + len(message[2])
-                if found and max_bytes < 0:
-                    return found
-                found.append((message, run.returns > 0))
-            if len(found) >= count:
-                break
-        return found
+        runs = self.state.ready.in_order(not self.state.rules.is_classic, skip)
+        return self.reader.first_of(runs, count, max_bytes, read)
 
     def figures(self) -> dict[str, int]:
         """Return the queue's statistics, named as in the HTTP API."""
@@ -411,15 +377,15 @@ class QueueMachine:
         }
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
-        entries = [*self.state.entries(), *self.forwarding.entries()]
-        for holder in self.holders.by_key.values():
-            entries += holder.held
+        live = self.reader.entries_holding(live_entries(self.state, self.holders, self.forwarding))
         backlogs = self.forwarding if self.forwarding.count else None
-        stored = _Stored(self.state, self.holders.state(), self._seen.pack(), backlogs)
-        return msgpack.encode(stored), IndexRanges.from_sorted(sorted(entries))
+        stored = StoredQueue(
+            self.state, self.holders.state(), self._seen.pack(), backlogs, self.reader.relocated
+        )
+        return encode_snapshot(stored), live
 
     def restore(self, state: bytes) -> None:
-        self._adopt(msgpack.decode(state, type=_Stored))
+        self._adopt(decode_snapshot(state))
 
 
 _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | None]] = {
@@ -441,4 +407,5 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.GetWithBcc: QueueMachine._get_with_bcc,
     op.AddToForwardingBacklogs: QueueMachine._add_to_backlogs,
     op.MoveFromForwardingBacklog: QueueMachine._move_from_backlog,
+    op.Relocate: QueueMachine._relocate,
 }

@@ -11,6 +11,7 @@ from raft.machine import MachineCodec
 # The machine versions that the cluster must have before the operations named are sent.
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
 FORWARDING_BACKLOGS_VERSION = 2  # `AddToForwardingBacklogs` and `MoveFromForwardingBacklog`.
+RELOCATION_VERSION = 2  # `Relocate`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
 
@@ -156,6 +157,18 @@ class MoveFromForwardingBacklog(_Packed, tag=18):
     dead_letters: list[tuple[int, list[int]]]  # For each: its id and its new backlogs.
 
 
+class Relocate(_Packed, tag=19):
+    """Stores the remaining messages of older entries again, so that those can leave the disk.
+
+    It must carry every message that remains of each entry that it names. It may carry more.
+    """
+
+    ids: list[int]  # Ascending. Messages keep their ids.
+    wire_format: int
+    messages: memoryview
+    bcc: dict[bytes, list[int]]  # For each header, the ids that were published with it.
+
+
 Operation = (
     Enqueue
     | Subscribe
@@ -175,6 +188,7 @@ Operation = (
     | GetWithBcc
     | AddToForwardingBacklogs
     | MoveFromForwardingBacklog
+    | Relocate
 )
 
 

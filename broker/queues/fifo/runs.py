@@ -3,7 +3,8 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
+from operator import itemgetter, rshift
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from broker.queues.fifo.operations import DeadLetterReason
 
 POSITION_BITS = 20  # A message's id is its entry's index, then its position in that entry.
 _SIZE_BYTES = 4
+_SIZES_PER_STEP = 256
 
 
 def entry_of(message_id: int) -> int:
@@ -26,7 +28,7 @@ def pack_sizes(sizes: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(sizes)}I", *sizes)
 
 
-def _unpack_sizes(packed: bytes) -> tuple[int, ...]:
+def unpack_sizes(packed: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(packed) // _SIZE_BYTES}I", packed)
 
 
@@ -60,17 +62,24 @@ class MessageRun(Struct, array_like=True, gc=False):
     def body_bytes(self) -> int:
         if len(self.sizes) == _SIZE_BYTES:  # Far cheaper, and common under light load.
             return int.from_bytes(self.sizes, "little")
-        return sum(_unpack_sizes(self.sizes))
+        return sum(unpack_sizes(self.sizes))
 
     def each_size(self) -> tuple[int, ...]:
-        return _unpack_sizes(self.sizes)
+        return unpack_sizes(self.sizes)
 
     def count_within(self, max_count: int, max_bytes: int, overhead_bytes: int = 0) -> int:
         """How many of its first messages fit both limits."""
-        sizes = _unpack_sizes(self.sizes[: max_count * _SIZE_BYTES])
-        if sum(sizes) + overhead_bytes * len(sizes) <= max_bytes:
-            return len(sizes)
-        return bisect_right([*accumulate(size + overhead_bytes for size in sizes)], max_bytes)
+        count = 0
+        while True:  # In steps, so that the cost follows the answer and not the length of the run.
+            stop = min(max_count, count + _SIZES_PER_STEP)
+            sizes = unpack_sizes(self.sizes[count * _SIZE_BYTES : stop * _SIZE_BYTES])
+            step_bytes = sum(sizes) + overhead_bytes * len(sizes)
+            if step_bytes > max_bytes:
+                totals = [*accumulate(size + overhead_bytes for size in sizes)]
+                return count + bisect_right(totals, max_bytes)
+            count, max_bytes = count + len(sizes), max_bytes - step_bytes
+            if len(sizes) < _SIZES_PER_STEP:
+                return count
 
     def split_off(self, count: int) -> "MessageRun":
         """Remove its first `count` messages, and return them."""
@@ -78,6 +87,10 @@ class MessageRun(Struct, array_like=True, gc=False):
         front = replace(self, sizes=self.sizes[:cut])
         self.first, self.sizes = self.first + count, self.sizes[cut:]
         return front
+
+    def runs(self, skip: int = 0) -> Iterator["MessageRun"]:
+        """Yield a copy of it without its first `skip` messages, as a lane would."""
+        yield replace(self, first=self.first + skip, sizes=self.sizes[skip * _SIZE_BYTES :])
 
     def deadline_ms(self, queue_ttl_ms: int | None) -> int | None:
         """The last moment at which it may be delivered."""
@@ -88,6 +101,7 @@ class MessageRun(Struct, array_like=True, gc=False):
 
 
 _HEADER = struct.Struct("<QIIqq?")  # First id, count, overhead, enqueued, TTL or -1, persistent.
+_HEADER_FIRST, _HEADER_COUNT = struct.Struct("<Q25x"), struct.Struct("<8xI21x")
 
 
 class PriorityLane(Struct, array_like=True):
@@ -101,6 +115,10 @@ class PriorityLane(Struct, array_like=True):
     head: MessageRun | None = None
     headers: bytearray = bytearray()
     sizes: bytearray = bytearray()
+
+    @property
+    def count(self) -> int:
+        return self.head.count + len(self.sizes) // _SIZE_BYTES if self.head else 0
 
     def push(self, run: MessageRun) -> None:
         if self.head is None:
@@ -135,22 +153,56 @@ class PriorityLane(Struct, array_like=True):
             first, sizes, overhead, enqueued_ms, ttl_ms, persistent, self.priority, self.death
         )
 
-    def runs(self) -> Iterator[MessageRun]:
-        if self.head:
-            yield self.head
-        sizes_at = 0
-        for header_at in range(0, len(self.headers), _HEADER.size):
-            yield (run := self._run_at(header_at, sizes_at))
+    def runs(self, skip: int = 0) -> Iterator[MessageRun]:
+        """Yield copies of its runs, without the first `skip` messages."""
+        if self.head is None:
+            return
+        if skip < self.head.count:
+            yield from self.head.runs(skip)
+        skip = max(0, skip - self.head.count)
+        start = skipped = 0
+        for (count,) in _HEADER_COUNT.iter_unpack(self.headers):
+            if skipped + count > skip:
+                break
+            start, skipped = start + _HEADER.size, skipped + count
+        sizes_at, skip = skipped * _SIZE_BYTES, skip - skipped
+        for header_at in range(start, len(self.headers), _HEADER.size):
+            run = self._run_at(header_at, sizes_at)
             sizes_at += len(run.sizes)
+            if skip:
+                run.split_off(skip)
+                skip = 0
+            yield run
 
-    def drain(self) -> Iterator[MessageRun]:
-        while self.head:
-            yield self.take(self.head.count)
+    def copy(self) -> "PriorityLane":
+        head = replace(self.head) if self.head else None
+        return replace(self, head=head, headers=self.headers[:], sizes=self.sizes[:])
 
-    def entries(self) -> list[int]:
-        packed = [header[0] >> POSITION_BITS for header in _HEADER.iter_unpack(self.headers)]
-        return [entry_of(self.head.first), *packed] if self.head else []
+    def entries(self) -> Iterator[int]:
+        """Yield each run's entry. The lane cannot change until this is exhausted."""
+        firsts = map(itemgetter(0), _HEADER_FIRST.iter_unpack(self.headers))
+        head = [self.head.first] if self.head else []
+        return map(rshift, chain(head, firsts), repeat(POSITION_BITS))
 
-    def has_transient(self) -> bool:
+    def drop_transient(self) -> tuple[int, int]:
+        """Remove the transient messages, and return their number and the bytes of their bodies."""
         flags = self.headers[_HEADER.size - 1 :: _HEADER.size]
-        return self.head is not None and (not self.head.persistent or 0 in flags)
+        if self.head is None or (self.head.persistent and 0 not in flags):
+            return 0, 0
+        count, body_bytes = self.count, self._body_bytes()
+        headers, sizes, sizes_at = bytearray(), bytearray(), 0
+        if 1 in flags:
+            ends = accumulate(map(itemgetter(0), _HEADER_COUNT.iter_unpack(self.headers)))
+            for header_at, end in zip(range(0, len(self.headers), _HEADER.size), ends, strict=True):
+                if flags[header_at // _HEADER.size]:
+                    headers += self.headers[header_at : header_at + _HEADER.size]
+                    sizes += self.sizes[sizes_at : end * _SIZE_BYTES]
+                sizes_at = end * _SIZE_BYTES
+        self.headers, self.sizes = headers, sizes
+        if not self.head.persistent:
+            self.take(self.head.count)
+        return count - self.count, body_bytes - self._body_bytes()
+
+    def _body_bytes(self) -> int:
+        packed_bytes = sum(map(itemgetter(0), struct.iter_unpack("<I", self.sizes)))
+        return self.head.body_bytes + packed_bytes if self.head else 0

@@ -9,7 +9,7 @@ from broker.queues.fifo.delay_index import DelayIndex
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.rules import QueueRules
-from broker.queues.fifo.runs import MessageRun, entry_of
+from broker.queues.fifo.runs import MessageRun
 
 RUNS_PER_ENTRY = 2000  # More is left to the next entry, so that no apply stalls the node.
 MAX_DUE = 2000  # While this many wait to be forwarded, the rest stay packed in the delay index.
@@ -66,10 +66,6 @@ class QueueState(Struct):
     totals: MessageCounters = field(default_factory=MessageCounters)
     last_used_ms: int = 0
     is_closed: bool = False
-
-    def entries(self) -> list[int]:
-        retries = [entry_of(first) for _, first, _ in self.retries.heap]
-        return [*self.ready.entries(), *retries, *self.delay_index.entries(), *self.dead.entries()]
 
     def dead_letter(self, run: MessageRun, death: DeadLetterReason) -> None:
         if self.rules.dead_letter_exchange is not None:
