@@ -30,6 +30,7 @@ from raft.replica import Replica
 from storage.log import ReplicaLog
 
 RETRY_S = 1.0
+QUEUES_AT_ONCE = 4  # Each holds one batch of messages in memory.
 
 
 class _UnleasedWritesStart(Struct):
@@ -47,6 +48,7 @@ class SuccessorMover:
         self, catalog: CatalogView, queues: QueueDirectory, log: FilteringBoundLogger
     ) -> None:
         self._catalog, self._queues, self._log = catalog, queues, log
+        self._places = trio.Semaphore(QUEUES_AT_ONCE)
 
     def describe(self, replica: Replica) -> bytes:
         record, machine = self._catalog.now.queues.get(replica.id), replica.machine
@@ -61,6 +63,12 @@ class SuccessorMover:
         origin = msgpack.decode(description, type=_UnleasedWritesStart)
         while not await self._catalog.catch_up():  # The declare may follow the deletion closely.
             await trio.sleep(RETRY_S)
+        async with self._places:
+            await self._move(origin, log, machine)
+
+    async def _move(
+        self, origin: _UnleasedWritesStart, log: ReplicaLog, machine: StateMachine
+    ) -> None:
         moved = dropped = 0
         async for messages in paced(await _unmoved(origin, log, machine)):
             for metadata, alike in groupby(map(_ready_to_publish, messages), lambda each: each[0]):
@@ -87,7 +95,9 @@ class SuccessorMover:
             stored += await _publish(self._queues.open(record), messages[stored:], metadata)
             if stored == len(messages):
                 break
+            self._places.release()  # A successor that refuses must not hold up the others.
             await trio.sleep(RETRY_S)
+            await self._places.acquire()
         return stored
 
 

@@ -10,6 +10,7 @@ from broker.catalog.view import CatalogView
 from broker.formats.properties import PERSISTENT, inspect_properties
 from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageMetadata
+from broker.pacing import paced
 from broker.queues.base import RouteTarget
 from broker.queues.fifo.delayed_messages import DelayedMessages, due_message
 from broker.queues.fifo.operations import DeadLetterReason
@@ -38,8 +39,8 @@ class OutgoingDeadLetter:
 
     def unconfirmed_targets(self) -> list[int]:
         """Return the groups of the targets that have not confirmed this message."""
-        groups = (target.record.group for target in self.targets)
-        return [group for group in groups if group and group not in self.confirmed_by]
+        groups, confirmed = (target.record.group for target in self.targets), {*self.confirmed_by}
+        return [group for group in groups if group and group not in confirmed]
 
 
 class DeadLetterRouter:
@@ -50,14 +51,15 @@ class DeadLetterRouter:
     ) -> None:
         self._catalog, self._router, self._clock, self._log = catalog, router, clock, log
 
-    def route(
+    async def route(
         self, source: QueueRecord, dead_letters: list[OutgoingDeadLetter], rules: QueueRules
     ) -> None:
         """Fill in each one's targets.
 
         Neighbours that differ only in their bodies are routed once.
         """
-        for _, group in groupby(dead_letters, key=lambda letter: (letter.death, letter.stored[:2])):
+        groups = groupby(dead_letters, key=lambda letter: (letter.death, letter.stored[:2]))
+        async for _, group in paced(groups):
             first, *alike = group
             self._route_one(source, first, rules)
             for letter in alike:

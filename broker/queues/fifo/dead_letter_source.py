@@ -18,6 +18,7 @@ from broker.queues.fifo.forwarding_backlogs import (
     ForwardingBacklogs,
     WaitingDeadLetter,
 )
+from broker.queues.fifo.forwarding_budget import LETTER_COST_BYTES
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.runs import entry_of
@@ -98,6 +99,14 @@ class DeadLetterSource:
 
     # New dead letters and due messages
 
+    def new_bytes(self) -> int:
+        """About how much memory one round of new dead letters will take."""
+        dead = self._machine.state.dead
+        if (head := dead.front().head) is None:
+            return 0
+        each_bytes = dead.body_bytes // dead.count + head.overhead_bytes + LETTER_COST_BYTES
+        return _batch_bytes(dead.count * each_bytes, max(each_bytes, head.each_size()[0]))
+
     async def take(self) -> DeadLetterBatch:
         holder = HolderHandle(self._queue.holders)
         result = await self._apply([op.TakeDeadLetters(holder.number)])
@@ -131,6 +140,13 @@ class DeadLetterSource:
             await self._apply([op.AddToForwardingBacklogs(batch.holder.number, dead_letters)])
 
     # Backlogs
+
+    def backlog_bytes(self, name: int, start: int, count: int) -> int:
+        """About how much memory the result of `read` will take."""
+        backlog = self.backlogs.get(name, ForwardingBacklog())
+        records = backlog.read(start, min(count, DEAD_LETTER_BATCH))
+        sizes = [record.size_bytes + LETTER_COST_BYTES for record in records]
+        return _batch_bytes(sum(sizes), max(sizes, default=0))
 
     def read(self, name: int, start: int, count: int) -> list[OutgoingDeadLetter]:
         """Read at most one batch of a backlog from this node's log. Raises StorageError."""
@@ -169,6 +185,10 @@ class DeadLetterSource:
             if not self._copies[letter.id]:
                 del self._copies[letter.id]
                 self._holders.pop(letter.id).settle(Outcome.DONE, [(letter.id, 1)])
+
+
+def _batch_bytes(waiting_bytes: int, largest_bytes: int) -> int:
+    return min(waiting_bytes, 2 * DEAD_LETTER_BATCH_BYTES + largest_bytes)
 
 
 def _ranges_without(delivery: op.Delivery, ids: set[int]) -> list[tuple[int, int]]:

@@ -5,20 +5,29 @@ joins that target's backlog, and so do later ones until that is empty. Each back
 own attempt, one at a time, so a stuck target holds up no other.
 """
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from math import inf
 
 import trio
 
 from broker.catalog.view import CatalogView
+from broker.pacing import paced
 from broker.queues.base import RouteTarget
 from broker.queues.delays import record_of
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.checkout import DEAD_LETTER_BATCH, DEAD_LETTER_BATCH_BYTES
 from broker.queues.fifo.dead_letter_routing import DeadLetterRouter, OutgoingDeadLetter
 from broker.queues.fifo.dead_letter_source import DeadLetterBatch, DeadLetterSource
-from broker.queues.fifo.forward_attempt import ForwardAttempt
+from broker.queues.fifo.forward_attempt import (
+    ForwardAttempt,
+    OutgoingBatch,
+    batches_by_target,
+    start_attempts,
+)
 from broker.queues.fifo.forwarding_backlogs import NO_ROUTE, REMOVAL_SEARCH_LIMIT, UNCHECKED
+from broker.queues.fifo.forwarding_budget import ForwardingBudget
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.rules import QueueRules
@@ -31,6 +40,7 @@ RETRY_S = 1.0
 SCAN_PAUSE_S = 0.1  # The pause after a batch in which every message is still unroutable.
 RESCAN_S = 60  # Rescan even without a change, since a former leader may have used older bindings.
 BATCHES_PER_ROUND = REMOVAL_SEARCH_LIMIT // DEAD_LETTER_BATCH  # One removal covers an attempt.
+MAX_COPIES_PER_ROUND = 100_000  # Of dead letters, counted once for each target.
 
 
 @dataclass
@@ -61,12 +71,13 @@ class DeadLetterForwarder:
         replica: Replica,
         machine: QueueMachine,
         router: DeadLetterRouter,
+        budget: ForwardingBudget,
         groups: RaftGroups,
         catalog: CatalogView,
         nursery: trio.Nursery,
     ) -> None:
         self._queue, self._router, self._groups = queue, router, groups
-        self._catalog, self._nursery = catalog, nursery
+        self._catalog, self._nursery, self._budget = catalog, nursery, budget
         self._replica, self._leadership, self._machine = replica, replica.leadership, machine
         self._source = DeadLetterSource(queue, replica, machine)
         self._retries: dict[int, _RetryProgress] = {}  # By backlog.
@@ -113,7 +124,9 @@ class DeadLetterForwarder:
             # first.
             has_rerouted = await self._scan_unroutable() | await self._retry_due_queues()
             if not has_rerouted and self._is_active and source.may_take:
-                await self._forward_new()
+                async with self._round(source.new_bytes()):
+                    if self._is_active:
+                        await self._forward_new()
             elif not has_rerouted:
                 with trio.move_on_at(self._next_due_s()):
                     await self._wakeup.wait()
@@ -127,18 +140,28 @@ class DeadLetterForwarder:
             times_s.append(self._scan.due_s)
         return min(times_s, default=0)
 
+    @asynccontextmanager
+    async def _round(self, size_bytes: int) -> AsyncIterator[None]:
+        """Wait until that much may be read and routed."""
+        await self._await_current_bindings()
+        async with self._budget.round(size_bytes):
+            yield
+
     # Routing
+
+    async def _await_current_bindings(self) -> None:
+        """At-least-once forwarding needs them, since stale ones could skip a queue."""
+        while self._is_active and self._rules.dead_letter_at_least_once:
+            if await self._catalog.refresh():
+                break
+            await trio.sleep(RETRY_S)
 
     async def _route(
         self, dead_letters: list[OutgoingDeadLetter], backlog: int | None
     ) -> dict[OutgoingDeadLetter, list[int]]:
         """Fill in the targets. Returns the backlog for each message that has no route yet."""
-        # At-least-once forwarding needs current bindings, since stale ones could skip a queue.
-        while self._is_active and self._rules.dead_letter_at_least_once:
-            if await self._catalog.refresh():
-                break
-            await trio.sleep(RETRY_S)
-        self._router.route(self._queue.record, dead_letters, self._rules)
+        await self._await_current_bindings()
+        await self._router.route(self._queue.record, dead_letters, self._rules)
         unroutable = [letter for letter in dead_letters if letter.is_unroutable]
         if not unroutable:
             return {}
@@ -148,13 +171,13 @@ class DeadLetterForwarder:
         )
         if self._rules.dead_letter_at_least_once and not is_just_due:
             return {letter: [NO_ROUTE] for letter in unroutable}
-        with trio.move_on_after(
-            FIRST_ATTEMPT_WAIT_S
-        ):  # This node may not know of every binding yet.
-            if await self._catalog.catch_up():
-                self._router.route(self._queue.record, dead_letters, self._rules)
-                return {}
-        return {letter: [UNCHECKED] for letter in unroutable}
+        has_caught_up = False  # This node may not know of every binding yet.
+        with trio.move_on_after(FIRST_ATTEMPT_WAIT_S):
+            has_caught_up = await self._catalog.catch_up()
+        if not has_caught_up:
+            return {letter: [UNCHECKED] for letter in unroutable}
+        await self._router.route(self._queue.record, dead_letters, self._rules)
+        return {}
 
     # New dead letters
 
@@ -170,7 +193,7 @@ class DeadLetterForwarder:
         )
         for batch in batches:
             waiting = {}
-            for letter in batch.dead_letters:
+            async for letter in paced(batch.dead_letters):
                 names = unroutable.get(letter) or letter.unconfirmed_targets()
                 if not must_arrive:  # No target may get it twice, even if it is rerouted later.
                     letter.confirmed_by = [target.record.group for target in letter.targets]
@@ -184,14 +207,16 @@ class DeadLetterForwarder:
     ) -> tuple[list[DeadLetterBatch], dict[OutgoingDeadLetter, list[int]]]:
         batches: list[DeadLetterBatch] = []
         unroutable: dict[OutgoingDeadLetter, list[int]] = {}
-        size_bytes = 0
+        size_bytes = copies = 0
         # While backlogs are being emptied, new messages must not refill them faster.
         for _ in range(1 if self._retries else BATCHES_PER_ROUND):
             batches.append(batch := await self._source.take())
             unroutable |= await self._route(batch.dead_letters, None)
             size_bytes += sum(delivery.size_bytes for delivery in batch.deliveries)
             has_more = batch.deliveries and batch.deliveries[-1].remaining
-            if not (has_more and self._is_active and size_bytes < DEAD_LETTER_BATCH_BYTES):
+            copies += sum([len(letter.targets) for letter in batch.dead_letters])
+            has_room = size_bytes < DEAD_LETTER_BATCH_BYTES and copies < MAX_COPIES_PER_ROUND
+            if not (has_more and has_room and self._is_active):
                 break
         return batches, unroutable
 
@@ -205,22 +230,25 @@ class DeadLetterForwarder:
     async def _try_at_once(
         self, dead_letters: list[OutgoingDeadLetter]
     ) -> dict[int, ForwardAttempt]:
-        """Send to the targets that have no backlog, and wait briefly for their confirms."""
-        by_target: dict[RouteTarget, list[OutgoingDeadLetter]] = {}
-        for letter in dead_letters:
-            for target in letter.targets:
-                by_target.setdefault(target, []).append(letter)
-        attempts = {}
-        for target, addressed in by_target.items():
+        """Send to the targets that have no backlog, and wait briefly for their confirms.
+
+        A target for which the budget has no room in that time is not tried.
+        """
+        batches, attempts = await batches_by_target(dead_letters), dict[int, ForwardAttempt]()
+        for target in list(batches):
             name = target.record.group
-            if name not in self._source.backlogs and name not in self._retries:
-                attempts[name] = ForwardAttempt(target, addressed, self._wake_loop)
+            if not name:  # A direct reply is never stored, so it cannot wait.
+                self._attempt(target, batches.pop(target))
+            elif name in self._source.backlogs or name in self._retries:
+                del batches[target]
         with trio.move_on_after(FIRST_ATTEMPT_WAIT_S):
-            while not all(attempt.is_done for attempt in attempts.values()):
-                self._wakeup = trio.Event()
-                await self._wakeup.wait()
+            await start_attempts(batches, self._budget, self._wake_loop, attempts)
+            for attempt in attempts.values():
+                while not attempt.is_done:
+                    self._wakeup = trio.Event()
+                    await self._wakeup.wait()
         for name, attempt in attempts.items():
-            if len(attempt.confirmed) < len(attempt.dead_letters):
+            if len(attempt.confirmed) < attempt.count:
                 self._retries[name] = _RetryProgress(attempt)
         return attempts
 
@@ -249,8 +277,8 @@ class DeadLetterForwarder:
                 del self._retries[name]
             elif retry.due_s <= trio.current_time():
                 retry.due_s = trio.current_time() + RETRY_S
-                has_rerouted |= await self._retry(name, retry)
-                await trio.lowlevel.checkpoint()
+                if not self._budget.is_full:
+                    has_rerouted |= await self._retry(name, retry)
         return has_rerouted
 
     def _end_attempts(self) -> list[op.MoveFromForwardingBacklog]:
@@ -267,11 +295,7 @@ class DeadLetterForwarder:
                 else:
                     retry.due_s = trio.current_time() + RETRY_S
                 if attempt.confirmed and name in self._source.backlogs:
-                    removals.append(
-                        op.MoveFromForwardingBacklog(
-                            name, 0, [(e.id, []) for e in attempt.confirmed]
-                        )
-                    )
+                    removals.append(_removal(name, attempt.confirmed))
         return removals
 
     async def _retry(self, name: int, retry: _RetryProgress) -> bool:
@@ -281,7 +305,12 @@ class DeadLetterForwarder:
         """
         must_arrive = self._rules.dead_letter_at_least_once
         count = retry.window if must_arrive or retry.attempt else DEAD_LETTER_BATCH
-        dead_letters = self._read(name, 0, count)
+        async with self._round(self._source.backlog_bytes(name, 0, count)):
+            return await self._reroute_or_send(name, retry, self._read(name, 0, count))
+
+    async def _reroute_or_send(
+        self, name: int, retry: _RetryProgress, dead_letters: list[OutgoingDeadLetter]
+    ) -> bool:
         if await self._reroute(name, 0, dead_letters):
             retry.window, retry.due_s = DEAD_LETTER_BATCH, 0
             return True
@@ -289,26 +318,30 @@ class DeadLetterForwarder:
         if target is None or retry.attempt:
             retry.window = 1
             return False
-        if not must_arrive:  # Remove them first, or a new leader might send them again.
-            await self._source.move(
-                [op.MoveFromForwardingBacklog(name, 0, [(each.id, []) for each in dead_letters])]
-            )
+        if self._budget.is_full or self._budget.is_full_for(name):
+            return False
+        if not self._rules.dead_letter_at_least_once:
+            # Remove them first, or a new leader might send them again.
+            await self._source.move([_removal(name, [each.id for each in dead_letters])])
         if self._is_active:
-            retry.attempt = ForwardAttempt(target, dead_letters, self._wake_loop)
+            retry.attempt = self._attempt(target, OutgoingBatch(dead_letters))
         return False
+
+    def _attempt(self, target: RouteTarget, batch: OutgoingBatch) -> ForwardAttempt:
+        return ForwardAttempt(target, batch, self._budget, self._wake_loop)
 
     async def _reroute(self, name: int, start: int, dead_letters: list[OutgoingDeadLetter]) -> int:
         """Move the messages that no longer belong in this backlog, and return their number."""
         unroutable = await self._route(dead_letters, name)
         moves = []
-        for letter in dead_letters:
+        async for letter in paced(dead_letters):
             names = unroutable.get(letter) or letter.unconfirmed_targets()
             if name not in names and not _target_of(letter, name):
                 moves.append((letter.id, names))
                 for target in letter.targets:
                     # A direct reply is never stored, so it is not retried.
                     if not target.record.group:
-                        ForwardAttempt(target, [letter], self._wake_loop)
+                        self._attempt(target, OutgoingBatch([letter]))
         if moves and self._is_active:
             await self._source.move([op.MoveFromForwardingBacklog(name, start, moves)])
         return len(moves)
@@ -329,15 +362,20 @@ class DeadLetterForwarder:
             scan.due_s = now_s + RETRY_S
         if scan.position is None or now_s < scan.due_s:
             return False
-        dead_letters = self._read(NO_ROUTE, scan.position, DEAD_LETTER_BATCH)
-        moved = await self._reroute(NO_ROUTE, scan.position, dead_letters)
-        await trio.lowlevel.checkpoint()
+        part = NO_ROUTE, scan.position, DEAD_LETTER_BATCH
+        async with self._round(self._source.backlog_bytes(*part)):
+            dead_letters = self._read(*part)
+            moved = await self._reroute(NO_ROUTE, scan.position, dead_letters)
         scan.position += len(dead_letters) - moved
         scan.due_s = 0 if moved else trio.current_time() + SCAN_PAUSE_S
         backlog = self._source.backlogs.get(NO_ROUTE)
         if backlog is None or scan.position >= backlog.count:
             scan.position = None
         return moved > 0
+
+
+def _removal(name: int, ids: list[int]) -> op.MoveFromForwardingBacklog:
+    return op.MoveFromForwardingBacklog(name, 0, [(each, []) for each in ids])
 
 
 def _target_of(letter: OutgoingDeadLetter, group: int) -> RouteTarget | None:

@@ -7,6 +7,7 @@ from broker.queues.delays import record_of
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo.dead_letter_routing import DeadLetterRouter
 from broker.queues.fifo.forwarder import DeadLetterForwarder
+from broker.queues.fifo.forwarding_budget import ForwardingBudget
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.machine import QueueMachine
 from cluster.interface import RaftGroups
@@ -25,7 +26,7 @@ class DeadLetterForwarders:
         nursery: trio.Nursery,
     ) -> None:
         self._groups, self._catalog, self._queues = groups, catalog, queues
-        self._router, self._nursery = router, nursery
+        self._router, self._nursery, self._budget = router, nursery, ForwardingBudget()
         self._forwarders: dict[int, DeadLetterForwarder] = {}
         groups.on_changed.append(self._forget_unless_leader)
         groups.on_deleted.append(self._forget_unless_leader)
@@ -43,6 +44,13 @@ class DeadLetterForwarders:
             if not isinstance(queue, FifoQueueHandle):
                 return
             self._forwarders[replica.id] = DeadLetterForwarder(
-                queue, replica, machine, self._router, self._groups, self._catalog, self._nursery
+                queue,
+                replica,
+                machine,
+                self._router,
+                self._budget,
+                self._groups,
+                self._catalog,
+                self._nursery,
             )
         self._forwarders[replica.id].wake()
