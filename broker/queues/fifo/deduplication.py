@@ -1,7 +1,6 @@
 """De-duplication: the key that a message is known by, and the keys that a queue remembers."""
 
 import struct
-from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b
 
@@ -15,6 +14,8 @@ NO_KEY = bytes(KEY_BYTES)
 FORGOTTEN_PER_ENTRY = 10_000  # Limits the work per entry when many keys expire at once.
 
 _RECORD = struct.Struct(f"<{KEY_BYTES}sq?")  # Key, when its message was stored, persistent.
+_WIDTH = _RECORD.size
+_SUPERSEDED = _RECORD.pack(NO_KEY, 0, False)
 
 
 def key_of(properties: bytes, header: str) -> bytes:
@@ -49,24 +50,38 @@ def split_keys(packed: bytes) -> list[bytes]:
 
 
 class SeenKeys:
-    """Remembers the keys of stored messages, oldest first. A duplicate does not renew its key."""
+    """Remembers the keys of stored messages, oldest first. A duplicate does not renew its key.
+
+    The records stay packed as a snapshot stores them, so that taking one only copies bytes.
+    """
 
     def __init__(self, packed: bytes = b"") -> None:
-        self._seen: OrderedDict[bytes, tuple[int, bool]] = OrderedDict(
-            (key, (stored_ms, persistent))
-            for key, stored_ms, persistent in _RECORD.iter_unpack(packed)
-        )
+        self._load(packed)
+
+    def _load(self, packed: bytes) -> None:
+        self._records = bytearray(packed)
+        # Where each key's record is, counting from the first record that was ever kept.
+        self._offsets = {packed[at : at + KEY_BYTES]: at for at in range(0, len(packed), _WIDTH)}
+        self._forgotten_bytes = 0
 
     def pack(self) -> bytes:
-        return b"".join([_RECORD.pack(key, *stamp) for key, stamp in self._seen.items()])
+        records = bytes(self._records)
+        if len(records) == _WIDTH * len(self._offsets):
+            return records
+        each = (records[at : at + _WIDTH] for at in range(0, len(records), _WIDTH))
+        return b"".join([record for record in each if record != _SUPERSEDED])
+
+    def _stored_ms(self, offset: int) -> int:
+        stored_ms: int = _RECORD.unpack_from(self._records, offset - self._forgotten_bytes)[1]
+        return stored_ms
 
     def count_new(self, keys: list[bytes], start: int, rule: DeduplicationRule, now_ms: int) -> int:
         """How many of the keys from `start` on come before the first repeat."""
         oldest_ms = -1 if rule.ttl_ms is None else now_ms - rule.ttl_ms
-        new: set[bytes] = set()
+        offsets, new = self._offsets, set[bytes]()
         for position in range(start, len(keys)):
             key = keys[position]
-            if key in new or ((stamp := self._seen.get(key)) and stamp[0] > oldest_ms):
+            if key in new or (key in offsets and self._stored_ms(offsets[key]) > oldest_ms):
                 return position - start
             if key != NO_KEY:
                 new.add(key)
@@ -75,22 +90,34 @@ class SeenKeys:
     def remember(
         self, keys: Iterable[bytes], persistent: bool, rule: DeduplicationRule, now_ms: int
     ) -> None:
-        seen, stamp = self._seen, (now_ms, persistent)
+        records, offsets = self._records, self._offsets
         for key in keys:
+            if key in offsets:  # It has expired, so its record will soon leave from the front.
+                at = offsets[key] - self._forgotten_bytes
+                records[at : at + _WIDTH] = _SUPERSEDED
             if key != NO_KEY:
-                seen.pop(key, None)
-                seen[key] = stamp
-        while len(seen) > rule.max_keys:
-            seen.popitem(last=False)
+                offsets[key] = self._forgotten_bytes + len(records)
+                records += _RECORD.pack(key, now_ms, persistent)
+        too_many = len(offsets) - rule.max_keys
+        if too_many > 0:
+            self._forget_oldest(too_many, now_ms)
         if rule.ttl_ms is not None:
-            self._forget_through(now_ms - rule.ttl_ms)
+            self._forget_oldest(FORGOTTEN_PER_ENTRY, now_ms - rule.ttl_ms)
 
-    def _forget_through(self, time_ms: int) -> None:
-        for _ in range(min(FORGOTTEN_PER_ENTRY, len(self._seen))):
-            if next(iter(self._seen.values()))[0] > time_ms:
-                return
-            self._seen.popitem(last=False)
+    def _forget_oldest(self, count: int, through_ms: int) -> None:
+        """Forget up to `count` keys that were stored no later than that."""
+        size_bytes = 0
+        for key, stored_ms, _ in _RECORD.iter_unpack(self._records):
+            if key != NO_KEY:
+                if not count or stored_ms > through_ms:
+                    break
+                del self._offsets[key]
+                count -= 1
+            size_bytes += _WIDTH
+        del self._records[:size_bytes]
+        self._forgotten_bytes += size_bytes
 
     def drop_transient(self) -> None:
         """Forget the keys of transient messages, which are gone, so that they can be sent again."""
-        self._seen = OrderedDict((key, stamp) for key, stamp in self._seen.items() if stamp[1])
+        records = _RECORD.iter_unpack(self._records)
+        self._load(b"".join([_RECORD.pack(*record) for record in records if record[2]]))

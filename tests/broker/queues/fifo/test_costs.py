@@ -164,6 +164,12 @@ def reporting_figures_and_dependents(n):
     return lambda: (queue.machine.figures(), queue.machine.dependents())
 
 
+def saving_deduplication_keys(n):
+    queue = Queue(deduplication=DeduplicationRule("h", n, None))
+    queue.apply(enqueue([1] * n, keys=b"".join([(1 + key).to_bytes(16) for key in range(n)])))
+    return queue.machine.snapshot
+
+
 def purging(n):
     queue = Queue().fill(n)
     return lambda: queue.apply(op.Purge())
@@ -177,7 +183,7 @@ LINEAR = [
 ]
 CONSTANT = [
     *(publishing_to_many_consumers, publishing_to_a_single_active_consumer, publishing_to_watchers),
-    *(reporting_figures_and_dependents, purging),
+    *(reporting_figures_and_dependents, saving_deduplication_keys, purging),
 ]
 
 
