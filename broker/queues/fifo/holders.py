@@ -15,6 +15,14 @@ Key = tuple[str, int]  # A node, and the number that it gave the holder.
 _first_id = attrgetter("first")
 
 
+def _position_of_run(runs: list[MessageRun], first: int, count: int) -> int | None:
+    """Find the run that has all of these messages."""
+    position = bisect_right(runs, first, key=_first_id) - 1
+    if position < 0 or first + count > runs[position].first + runs[position].count:
+        return None
+    return position
+
+
 class Holder(Struct, array_like=True):
     """Holds the unsettled messages and the credit of one recipient.
 
@@ -44,20 +52,19 @@ class Holder(Struct, array_like=True):
         insort(self.held.setdefault(entry_of(run.first), []), run, key=_first_id)
         self.count += run.count
 
+    def has(self, first: int, count: int) -> bool:
+        return _position_of_run(self.held.get(entry_of(first), []), first, count) is not None
+
     def remove_messages(self, first: int, count: int) -> MessageRun | None:
         """Remove and return these messages, or return None unless one run has them all."""
         runs = self.held.get(entry_of(first), [])
-        position = bisect_right(runs, first, key=_first_id) - 1
-        if position < 0:
+        if (position := _position_of_run(runs, first, count)) is None:
             return None
         run = runs[position]
-        following = run.first + run.count - first - count
-        if following < 0:
-            return None
         if first > run.first:
             runs.insert(position, run.split_off(first - run.first))
             position += 1
-        taken = run.split_off(count) if following else runs.pop(position)
+        taken = run.split_off(count) if count < run.count else runs.pop(position)
         if not runs:
             del self.held[entry_of(first)]
         self.count -= count

@@ -339,8 +339,9 @@ class QueueMachine:
     def _with_messages(
         self, delivery: op.Delivery, read: EntryReader, node: str, show_bcc: bool = False
     ) -> op.Delivery:
-        """Add the messages to a delivery. One that was requeued meanwhile stays empty."""
-        if (node, delivery.holder) not in self.holders.by_key:
+        """Add the messages to a delivery. It stays empty unless its holder still has them all."""
+        holder = self.holders.by_key.get((node, delivery.holder))
+        if holder is None or not holder.has(delivery.first, delivery.count):
             return delivery
         messages = self.reader.messages(read, delivery.first, delivery.count, show_bcc)
         return replace(delivery, messages=messages)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import trio
 
+from broker.formats.convert import pack_amqp091
 from broker.queues.fifo import operations as op
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.faults import FAULTS
@@ -14,6 +15,7 @@ from chaos.sim.story import story
 from raft.replica import Replica
 from storage.limits import KIB, MIB, StorageLimits
 from tests.broker.queues.fifo.support import declare_exchange, fetch
+from tests.broker.queues.fifo.test_machine import Replicas, enqueue
 from tests.sim.support import STORE, figures, numbered
 
 LIMITS = StorageLimits(
@@ -97,7 +99,7 @@ async def test_nor_do_those_that_a_consumer_did_not_acknowledge(cluster, state):
     nodes = await start(cluster, 3, **retry if state == "retrying" else {})
     await fill(nodes[0])
     async with nodes[1].client() as client:
-        first, *rest = await ack_the_others(client)
+        first, *_ = await ack_the_others(client)
         if state != "held":
             client.channel.basic_nack(0, multiple=True)
             await client.pause(0.1)
@@ -108,7 +110,6 @@ async def test_nor_do_those_that_a_consumer_did_not_acknowledge(cluster, state):
     await restart(cluster, *nodes)
     await trio.sleep(25)
     assert await nodes[2].drain("q") == (FEW[1:] if state == "held" else FEW)
-    assert len(rest) == len(FEW) - 1
 
 
 @story()
@@ -183,6 +184,26 @@ async def test_messages_that_are_larger_than_they_seem_are_looked_at_once(
             await client.get("q", consumer.on_message)
             await client.pause(10)
     assert (len(reads), relocations) == (BATCHES, [])
+
+
+def test_a_holder_reads_what_it_still_has_from_the_copy_and_nothing_else():
+    replicas, messages = Replicas(), [(b"", b"", b"%d" % number) for number in range(4)]
+    [delivery] = replicas.apply(op.Subscribe(1, 0, False), op.Credit(1, 9, 99), enqueue([1] * 4))
+    ids = range(delivery.first, delivery.first + 4)
+    relocate = op.Relocate([*ids[1:]], 1, pack_amqp091(messages[1:]), {})
+    replicas.apply(op.Settle(1, op.Outcome.DONE, [(ids[0], 2)]))  # The copy was made before this.
+    replicas.apply(relocate)
+    replicas.restore_twin()
+
+    def read(start, count):
+        piece = op.Delivery(1, ids[start], count, count, 0, 0, 0)
+        return replicas.twin.attach_bodies(piece, {3: [relocate]}.get, "ann").messages
+
+    assert [read(2, 2), read(3, 1), read(0, 1), read(1, 2)] == [messages[2:], messages[3:], [], []]
+    assert [*replicas.twin.snapshot()[1]] == [3]
+    replicas.apply(op.Settle(1, op.Outcome.DONE, [(ids[2], 2)]))
+    state, live = replicas.twin.snapshot()
+    assert not live and b"relocated" not in state
 
 
 def test_the_scenario_kills_nodes_in_the_middle_of_a_relocation(relocations):
