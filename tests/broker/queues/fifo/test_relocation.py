@@ -7,6 +7,7 @@ import trio
 
 from broker.formats.convert import pack_amqp091
 from broker.queues.fifo import operations as op
+from broker.queues.fifo import relocator
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import discover
@@ -149,7 +150,8 @@ async def test_nor_do_messages_with_a_long_delay(cluster):
 
 
 @story()
-async def test_a_slow_drain_in_order_relocates_nothing(cluster, relocations):
+async def test_a_slow_drain_in_order_relocates_nothing(cluster, monkeypatch, relocations):
+    monkeypatch.setattr(relocator, "TOLERATED_BYTES", 1)  # Its entries are far smaller than 1 MiB.
     (node,) = await start(cluster)
     await fill(node)
     async with node.client() as client:
