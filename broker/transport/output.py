@@ -96,9 +96,10 @@ class SocketOutput:
         self._charge()
 
     def give_back(self, size_bytes: int) -> None:
+        """Call it just before or after writing those bytes. Others get the room only then."""
         self._gathered_bytes -= size_bytes
-        self._reply_bytes = max(0, self._reply_bytes - size_bytes)  # It had room, so is no reply.
-        self._on_progress()
+        self._reply_bytes -= size_bytes  # They had room, so they do not count as a reply.
+        self.scheduler.soon(self._on_progress)
 
     def may_buffer(self, size_bytes: int) -> bool:
         """For messages that are in memory already, and that are dropped unless they are sent."""

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import trio
 import trio.testing
+from pika import BasicProperties
 
 from broker.core.consumer import DeliveryTracker
 from broker.core.guard import unguarded
@@ -16,6 +17,7 @@ from broker.model.message import Outcome
 from broker.timers import Timers
 from chaos.sim.clients import Consumer
 from chaos.sim.story import story
+from raft.notices import NoticeDispatcher
 from raft.scheduler import BatchScheduler
 from storage.limits import MIB
 from tests.work import LINES_PER_SLICE, counting_lines, measuring_turns
@@ -139,3 +141,29 @@ async def test_a_transaction_with_too_many_settlements_is_refused_and_loses_none
         for released in tracker.release_all():
             await released.wait()
         assert events == ["released"] * 10_000 and share.used_bytes == 0
+
+
+@pytest.mark.parametrize("has_replica", [True, False])
+@story()
+async def test_serving_many_notices_takes_short_turns(cluster, monkeypatch, has_replica):
+    """Each message has an expiration of its own, and so becomes a notice of its own."""
+    home, away = await cluster.start(2)
+    await home.declare("q", "classic")
+    async with home.client() as client:
+        for number in range(1500):
+            properties = BasicProperties(expiration=str(600_000 + number))
+            client.channel.basic_publish("", "q", b"x", properties)
+        await client.pause(1)
+    serve, longest = NoticeDispatcher.serve, [0]
+
+    def serve_and_measure(dispatcher, leadership):
+        before = work.lines
+        serve(dispatcher, leadership)
+        longest[0] = max(longest[0], work.lines - before)
+
+    async with (home if has_replica else away).client() as client:
+        with measuring_turns() as work, monkeypatch.context() as patch:
+            patch.setattr(NoticeDispatcher, "serve", serve_and_measure)
+            consumer = await Consumer.on(client, "q")
+            await consumer.received(1500)
+    assert longest[0] < 0.6 * LINES_PER_SLICE

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
+from pika import BasicProperties
 
 from broker.core.memory import SMALLEST_BUDGET_BYTES, STALL_S, Reservation
 from broker.queues.fifo.delivery_bodies import DeliveryBodies
@@ -233,3 +234,38 @@ async def test_before_the_upgrade_nothing_is_fetched_and_nothing_is_lost(cluster
             await cluster.until(lambda: node not in cluster.replicas("q"))
     assert sorted(consumer.bodies) == sorted(BODIES)
     assert any(each.redelivered for each in consumer.deliveries) == has_replica
+
+
+@story()
+async def test_returns_that_nobody_reads_stay_within_the_output_share(cluster):
+    async def publish_unroutable(task_status):
+        async with node.client() as client:
+            with client.not_reading():
+                client.channel.basic_publish("", "nowhere", bytes(MIB), mandatory=True)
+                await client.pause(0.2)
+                task_status.started()
+                await client.pause(5)
+
+    (node,) = await start(cluster, 1, bodies=[])
+    node.parts.memory.output.limit_bytes = 2 * MIB
+    async with trio.open_nursery() as nursery:
+        for _ in range(8):
+            await nursery.start(publish_unroutable)
+        assert 2 * MIB < node.parts.memory.output.used_bytes < 4 * MIB
+
+
+@story()
+async def test_direct_replies_to_a_client_that_does_not_read_stay_within_the_share(cluster):
+    (node,) = await start(cluster, 1, bodies=[])
+    async with node.client() as caller:
+        await Consumer.on(caller, "amq.rabbitmq.reply-to", auto_ack=True)
+        caller.channel.basic_publish(
+            "", "q", b"", BasicProperties(reply_to="amq.rabbitmq.reply-to")
+        )
+        await caller.pause(1)
+        async with node.client() as responder:
+            await (requests := await Consumer.on(responder, "q")).received(1)
+        with caller.not_reading():
+            for _ in range(10):
+                await node.publish(requests.deliveries[0].properties.reply_to, bytes(MIB))
+            assert 3 * MIB < node.parts.memory.output.used_bytes < 6 * MIB
