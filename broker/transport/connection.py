@@ -164,6 +164,12 @@ class ClientConnection(ABC):
         self.input.hold(held_bytes)
         await session.window.wait_until_open(size_bytes, self._set_blocked)
 
+    async def _wait_for_output(self, session: Session, held_bytes: int) -> None:
+        """Read no further until a returned message could be held for this client."""
+        self._is_reading_paused = True
+        self.input.hold(held_bytes)
+        await session.memory.output.wait_in_line(1)
+
     async def _wait_for_turn(self, held_bytes: int) -> None:
         self._is_reading_paused = True
         self.input.hold(held_bytes)

@@ -107,10 +107,14 @@ class SocketOutput:
         if unsent_bytes + size_bytes <= ALLOWANCE_BYTES:
             return True
         most_bytes = min(MAX_BUFFERED_BYTES, self._share.limit_bytes // 4)
-        return unsent_bytes < most_bytes and not self.is_share_overdrawn
+        return unsent_bytes < most_bytes and not self._is_share_overdrawn
+
+    def may_return(self, size_bytes: int) -> bool:
+        """Whether to take a publish that may come straight back, which cannot wait for room."""
+        return size_bytes <= ALLOWANCE_BYTES or not self._is_share_overdrawn
 
     @property
-    def is_share_overdrawn(self) -> bool:
+    def _is_share_overdrawn(self) -> bool:
         return self._share.used_bytes > self._share.limit_bytes
 
     def _wake_soon(self) -> None:

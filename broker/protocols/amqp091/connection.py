@@ -116,6 +116,8 @@ class AmqpConnection(ClientConnection):
                 await self._wait_for_turn(held_bytes + self.backlog_bytes)
             if isinstance(event, PublishFrames):
                 has_published = True
+                if event.mandatory and not self.output.may_return(event.size_bytes):
+                    await self._wait_for_output(session, held_bytes + self.backlog_bytes)
                 if window.obstacle(event.size_bytes):
                     await self._wait_to_publish(
                         session, event.size_bytes, held_bytes + self.backlog_bytes
