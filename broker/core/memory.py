@@ -156,7 +156,10 @@ class MemoryBudget:
         self.transactions = MemoryShare("transactions", budget_bytes // 5)
         self.output = MemoryShare("output", budget_bytes // 8)
         self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(nodes=1))
-        self._held_for_clients = self.small_input, self.large_input, self.transactions, self.output
+        self.stream_reads = MemoryShare("stream_reads", budget_bytes // 12)
+        self.sub_batches = MemoryShare("sub_batches", budget_bytes // 8)
+        self._held_for_clients = [self.small_input, self.large_input, self.transactions]
+        self._held_for_clients += self.output, self.stream_reads, self.sub_batches
         self.shares = *self._held_for_clients, self.unconfirmed
         self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
         self.is_low = self.is_nearly_full = False

@@ -6,19 +6,14 @@ from typing import Any, Generic, Protocol, TypeVar
 import trio
 
 from broker.core.guard import Guard
-from broker.formats.convert import CONVERTED_PER_TURN
 from broker.model.errors import AccessRefusedError, BrokerError, QueueUnavailableError
 from broker.model.message import MessageFormat
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import split_for_conversion
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.reader import StreamReader
-from broker.queues.stream.scan import PAGE_BYTES, Chunk
+from broker.queues.stream.scan import PAGE_BYTES, Chunk, buffer_bytes
 from broker.queues.stream.subscriber import ConsumerProgress
 from raft.scheduler import Job
-
-# Converting a message takes about as long as sending this many bytes.
-_CONVERSION_COST_BYTES = PAGE_BYTES // CONVERTED_PER_TURN
 
 
 class EncodedChunk(Protocol):
@@ -44,8 +39,12 @@ class ChunkSink(Protocol[Encoded]):
     def describe(self) -> dict[str, Any]:
         """What the management API shows of the consumer, besides its progress."""
 
-    def is_congested(self, on_drained: Job) -> bool:
-        """Whether the client should get no more for now. If so, `on_drained` is called later."""
+    @property
+    def room_bytes(self) -> int:
+        """How much may be sent now, without asking `has_room_for`."""
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
 
     def encode(self, chunk: Chunk) -> list[Encoded]: ...
     def send(self, chunk: Encoded, last_batch_offset: int) -> None: ...
@@ -73,8 +72,8 @@ class StreamConsumer(Generic[Encoded]):
         self._start, self._sink, self._subscribers = start, sink, stream.subscribers
         self._deliver_job, self._on_ended = guard(self._deliver), guard(sink.on_ended)
         self._reader: StreamReader | None = None
-        self._chunks: deque[Chunk] = deque()  # Read, and not yet encoded.
         self._encoded: deque[Encoded] = deque()  # Encoded, and not yet sent.
+        self._needed_bytes = 0  # For the next one, if the client has had no room for it.
         self._delivered = 0
         self._activations: deque[bool] = deque()  # At most two: to start, and then to stop.
         self._activation_came = trio.lowlevel.ParkingLot()
@@ -87,11 +86,9 @@ class StreamConsumer(Generic[Encoded]):
         return self._reader is not None
 
     def progress(self) -> ConsumerProgress:
-        next_offset = self._reader.cursor.offset if self._reader else None
+        next_offset = self._reader.next_offset if self._reader else None
         if self._encoded:
             next_offset = self._encoded[0].first_offset
-        elif self._chunks:
-            next_offset = self._chunks[0].offsets[0]
         group, node, sink = self.stream.record.group, self._subscribers.node, self._sink
         return ConsumerProgress(
             group, sink.tag, node, next_offset, False, self._delivered, details=sink.describe()
@@ -102,10 +99,8 @@ class StreamConsumer(Generic[Encoded]):
     async def start(self) -> None:
         """Nothing is sent before the caller's next wait."""
         subscribe = op.Subscribe(self._number, self._start, membership=self.membership)
-        if result := self._subscribers.position_without_leader(subscribe):
-            self.stream.submit(subscribe, self._on_counted)
-        else:
-            result = await self.stream.call(subscribe)
+        result = self._subscribers.start_without_leader(subscribe, self._on_counted)
+        result = result or await self.stream.call(subscribe)
         if not isinstance(result, op.Position):
             raise AccessRefusedError(f"{self.stream.record} is in exclusive use")
         if self._lifetime.cancel_called:
@@ -114,12 +109,15 @@ class StreamConsumer(Generic[Encoded]):
             self._read_from(result)
 
     def _read_from(self, position: op.Position) -> None:
-        self._reader = self._subscribers.reader_from(position, self._wake)
+        self._reader = self._subscribers.chunk_reader(
+            position, self._deliver_job, self._drop_encoded
+        )
         self._wake()
 
     def _stop_reading(self) -> None:
-        self._reader = None
-        self._chunks.clear()
+        if self._reader:
+            self._reader.close()
+        self._reader, self._needed_bytes = None, 0
         self._encoded.clear()
 
     def renew(self) -> None:
@@ -188,23 +186,42 @@ class StreamConsumer(Generic[Encoded]):
 
     def _deliver(self) -> None:
         """Read at most one page, and send about as much."""
-        sink, chunks, encoded = self._sink, self._chunks, self._encoded
-        if self._reader is None or not self.credit or sink.is_congested(self._wake):
+        reader, encoded = self._reader, self._encoded
+        if reader is None or not self.credit:
             return
-        if not (encoded or chunks):
-            chunks += split_for_conversion(self._reader.read(), MessageFormat.STREAM_ENTRIES)
-            if not chunks:
-                return
+        if not self._sink.has_room_for(self._needed_bytes, self._deliver_job):
+            return
+        if (encoded or reader.fill()) and self._send_some(reader) and self.credit:
+            self._subscribers.scheduler.next(self._deliver_job)
+        reader.keep(sum([buffer_bytes(each.data) for each in encoded]) if encoded else 0)
+
+    def _send_some(self, reader: StreamReader) -> bool:
+        """Return whether the client has room for more."""
+        sink, encoded, is_over = self._sink, self._encoded, self._subscribers.scheduler.turn.is_over
         last_batch_offset, budget_bytes = self.stream.last_batch_offset(), 2 * PAGE_BYTES
-        while self.credit and budget_bytes > 0 and (encoded or chunks):
+        room_bytes, self._needed_bytes = max(self._needed_bytes, sink.room_bytes), 0
+        while self.credit and budget_bytes > 0:
             if encoded:
+                size_bytes = len(encoded[0].data)
+                room_bytes -= size_bytes
+                if room_bytes < 0 and not sink.has_room_for(size_bytes, self._deliver_job):
+                    self._needed_bytes = size_bytes
+                    return False
                 sink.send(ready := encoded.popleft(), last_batch_offset)
                 self.credit -= 1
                 self._delivered += ready.messages
-                budget_bytes -= len(ready.data)
+                budget_bytes -= size_bytes
+            elif chunk := reader.head:
+                encoded += sink.encode(chunk)
+                reader.advance()
+                if chunk.batch.wire_format != MessageFormat.STREAM_ENTRIES and is_over():
+                    budget_bytes = 1 if encoded else 0  # Send one, and convert no more.
             else:
-                encoded += sink.encode(chunk := chunks.popleft())
-                if chunk.batch.wire_format != MessageFormat.STREAM_ENTRIES:
-                    budget_bytes -= _CONVERSION_COST_BYTES * (chunk.stop - chunk.start)
-        if self.credit:
-            self._subscribers.scheduler.next(self._deliver_job)
+                break
+        return True
+
+    def _drop_encoded(self, _max_bytes: int) -> int:
+        if self._encoded and self._reader:
+            self._reader.move_to(self._encoded[0].first_offset)
+            self._encoded.clear()
+        return 0

@@ -1,6 +1,7 @@
 """Appends a client's batches to one stream, without routing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -23,6 +24,15 @@ class StreamPublisher:
         self.unconfirmed_bytes = self.published = self.confirmed = 0
         self._claim, self._window, self._guard = claim, window, guard
         self._is_closed = False
+
+    @contextmanager
+    def preparing(self, size_bytes: int) -> Iterator[None]:
+        """Charge a batch that takes several turns to build."""
+        self._window.charge(0, size_bytes)
+        try:
+            yield
+        finally:
+            self._window.release(0, size_bytes)
 
     def append(
         self, batch: op.Batch, sequences: bytes, count: int, on_done: Callable[[bool], None]

@@ -26,6 +26,7 @@ from broker.queues.stream.types import StreamType
 
 MAX_NAME_BYTES = 255  # Of a producer, a stored offset or a group.
 MAX_STORES_UNDER_WAY = 10_000
+STORE_COST_BYTES = 600  # What an uncommitted one holds.
 
 
 class StreamSession:
@@ -169,9 +170,11 @@ class StreamSession:
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:
-        """It waits only while too many are uncommitted."""
+        """It waits only while too many are uncommitted, or the node has no memory for more."""
         stream = await self.open(name, "read")
         _require_name(reference, "a stored offset")
+        await self._window.wait_for_room(STORE_COST_BYTES)
+        self._window.charge(0, STORE_COST_BYTES)
         self._stores_under_way += 1
         stream.submit(op.StoreOffset(reference, offset), self._on_stored)
         while self._stores_under_way >= MAX_STORES_UNDER_WAY:
@@ -179,6 +182,7 @@ class StreamSession:
 
     def _on_stored(self, _: object) -> None:
         self._stores_under_way -= 1
+        self._window.release(0, STORE_COST_BYTES)
         self._stored.unpark()
 
     async def stored_offset(self, name: str, reference: str) -> int | None:

@@ -13,6 +13,7 @@ from broker.formats.primitives import short_string
 from broker.formats.tables import Table, canonical
 from broker.model.errors import InvalidRequestError
 from broker.model.queue_options import TYPE_ARGUMENT
+from broker.pacing import paced
 from broker.queues.stream.types import StreamType
 
 MAX_PARTITIONS = 1000
@@ -93,7 +94,7 @@ async def create(
             f"a super stream needs 1 to {MAX_PARTITIONS} partitions, all different"
         )
     access.require("configure", "exchange", name)
-    for stream, key in partitions:
+    async for stream, key in paced(partitions):
         short_string(key)
         access.require("configure", "queue", stream)
         access.require_binding(name, "queue", stream, key)
@@ -106,7 +107,7 @@ async def create(
         vhost.name, name, "direct", arguments=canonical({MARKER_ARGUMENT: True})
     )
     steps: list[changes.SingleChange] = [topology.plan_exchange(exchange)]
-    for order, (stream, key) in enumerate(partitions):
+    async for order, (stream, key) in paced(enumerate(partitions)):
         declaration = stream_declaration(vhost.name, stream, arguments)
         destination, table = Destination(True, stream), canonical({ORDER_ARGUMENT: order})
         steps.append(topology.plan_queue(declaration, StreamType.name))

@@ -10,6 +10,7 @@ from broker.formats.primitives import to_bytes, to_text
 from broker.formats.tables import Timestamp
 
 NESTING_MAX = 32
+VALUES_MAX = 16_384  # That one decoder reads. A few bytes can stand for very many.
 
 _DESCRIBED = 0x00
 _WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}  # By a constructor's first digit.
@@ -17,6 +18,8 @@ _PREFIXES = {0xA: 1, 0xB: 4, 0xC: 1, 0xD: 4, 0xE: 1, 0xF: 4}
 _CONSTANTS = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
 _UNSIGNED = (0x50, 0x52, 0x53, 0x60, 0x70, 0x80)
 _SIGNED = (0x51, 0x54, 0x55, 0x61, 0x71, 0x81)
+
+_Data = bytes | memoryview
 
 
 class Symbol(str):
@@ -31,39 +34,69 @@ class Encoded(bytes):
     __slots__ = ()
 
 
-def described_values(data: bytes) -> Iterator[tuple[Any, int, int, int]]:
-    """Yield the descriptor, start, value's start and end of each described value in `data`."""
-    start = 0
-    while start < len(data):
-        if data[start] != _DESCRIBED:
-            raise ValueError("expected a described value")
-        descriptor, at = read(data, start + 1)
-        _, end = _extent(_constructor(data, at), data, at + 1)
-        yield descriptor, start, at, end
-        start = end
+class Decoder:
+    """Reads a bounded number of values, so use one for each message."""
+
+    def __init__(self) -> None:
+        self._values_left = VALUES_MAX
+
+    def described_values(self, data: _Data) -> Iterator[tuple[Any, int, int, int]]:
+        """Yield the descriptor, start, value's start and end of each described value in `data`."""
+        start = 0
+        while start < len(data):
+            if data[start] != _DESCRIBED:
+                raise ValueError("expected a described value")
+            descriptor, at = self.read(data, start + 1)
+            _, end = _extent(_constructor(data, at), data, at + 1)
+            yield descriptor, start, at, end
+            start = end
+
+    def read(self, data: _Data, at: int, depth: int = 0) -> tuple[Any, int]:
+        """Return a field-table value or a UUID, and its end offset. Descriptors are skipped."""
+        code, at = self._read_constructor(data, at, depth)
+        return self._read_as(code, data, at, depth)
+
+    def _read_constructor(self, data: _Data, at: int, depth: int) -> tuple[int, int]:
+        if depth > NESTING_MAX:
+            raise ValueError("values are nested too deep")
+        while (code := _constructor(data, at)) == _DESCRIBED:
+            _, at = self.read(data, at + 1, depth + 1)
+        return code, at + 1
+
+    def _read_as(self, code: int, data: _Data, at: int, depth: int) -> tuple[Any, int]:
+        if not self._values_left:
+            raise ValueError("too many values")
+        self._values_left -= 1
+        start, end = _extent(code, data, at)
+        if code >= 0xC0:
+            return self._compound(code, memoryview(data)[start:end], depth + 1), end
+        return _simple(code, bytes(data[start:end])), end
+
+    def _compound(self, code: int, raw: memoryview, depth: int) -> Any:
+        at = _PREFIXES[code >> 4]
+        count, items = int.from_bytes(raw[:at]), []
+        if count > len(raw):  # An array of nulls could otherwise be of any length.
+            raise ValueError("more items than bytes")
+        shared, at = self._read_constructor(raw, at, depth) if code >= 0xE0 else (None, at)
+        for _ in range(count):
+            if shared is None:
+                item, at = self.read(raw, at, depth)
+            else:
+                item, at = self._read_as(shared, raw, at, depth)
+            items.append(item)
+        if code in (0xC1, 0xD1):
+            pairs = zip(items[::2], items[1::2], strict=True)
+            return {key: value for key, value in pairs if isinstance(key, str)}
+        return items
 
 
-def read(data: bytes, at: int, depth: int = 0) -> tuple[Any, int]:
-    """Return a field-table value or a UUID, and its end offset. Descriptors are skipped."""
-    code, at = _read_constructor(data, at, depth)
-    return _read_as(code, data, at, depth)
-
-
-def _constructor(data: bytes, at: int) -> int:
+def _constructor(data: _Data, at: int) -> int:
     if at >= len(data):
         raise ValueError("a value is missing")
     return data[at]
 
 
-def _read_constructor(data: bytes, at: int, depth: int) -> tuple[int, int]:
-    if depth > NESTING_MAX:
-        raise ValueError("values are nested too deep")
-    while (code := _constructor(data, at)) == _DESCRIBED:
-        _, at = read(data, at + 1, depth + 1)
-    return code, at + 1
-
-
-def _extent(code: int, data: bytes, at: int) -> tuple[int, int]:
+def _extent(code: int, data: _Data, at: int) -> tuple[int, int]:
     if (width := _WIDTHS.get(code >> 4)) is None:
         if (prefix := _PREFIXES.get(code >> 4)) is None:
             raise ValueError(f"{code:#x} is no type")
@@ -71,12 +104,6 @@ def _extent(code: int, data: bytes, at: int) -> tuple[int, int]:
     if at + width > len(data):
         raise ValueError("a value is cut short")
     return at, at + width
-
-
-def _read_as(code: int, data: bytes, at: int, depth: int) -> tuple[Any, int]:
-    start, end = _extent(code, data, at)
-    raw = data[start:end]
-    return _compound(code, raw, depth + 1) if code >= 0xC0 else _simple(code, raw), end
 
 
 def _simple(code: int, raw: bytes) -> Any:
@@ -98,21 +125,6 @@ def _simple(code: int, raw: bytes) -> Any:
         case 0x98:
             return UUID(bytes=raw)
     return raw  # Binary, or a decimal.
-
-
-def _compound(code: int, raw: bytes, depth: int) -> Any:
-    at = _PREFIXES[code >> 4]
-    count, items = int.from_bytes(raw[:at]), []
-    if count > len(raw):  # An array of nulls could otherwise be of any length.
-        raise ValueError("more items than bytes")
-    shared, at = _read_constructor(raw, at, depth) if code >= 0xE0 else (None, at)
-    for _ in range(count):
-        item, at = read(raw, at, depth) if shared is None else _read_as(shared, raw, at, depth)
-        items.append(item)
-    if code in (0xC1, 0xD1):
-        pairs = zip(items[::2], items[1::2], strict=True)
-        return {key: value for key, value in pairs if isinstance(key, str)}
-    return items
 
 
 def described(code: int, value: object) -> bytes:

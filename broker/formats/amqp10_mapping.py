@@ -11,7 +11,7 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from broker.formats.address import address, split_address
-from broker.formats.amqp10 import Encoded, Symbol, described, described_values, read
+from broker.formats.amqp10 import Decoder, Encoded, Symbol, described
 from broker.formats.primitives import SHORT_STRING_MAX_BYTES, to_bytes, to_text
 from broker.formats.properties import (
     Properties,
@@ -159,17 +159,19 @@ class FromAmqp10:
         self._stream = stream
         self._heads: dict[tuple[bytes, bool, bytes], tuple[bytes, bytes]] = {}
 
-    def __call__(self, data: bytes, filter_value: bytes) -> Message:
+    def __call__(self, data: bytes | memoryview, filter_value: bytes) -> Message:
         try:
             head, body, is_encoded = _split(data)
             return *self._convert(head, is_encoded, filter_value), body
         except ValueError:
-            return *self._convert(b"", False, filter_value), data
+            return *self._convert(b"", False, filter_value), bytes(data)
 
     def _convert(self, head: bytes, is_encoded: bool, filter_value: bytes) -> tuple[bytes, bytes]:
         key = head, is_encoded, filter_value
         if (known := self._heads.get(key)) is None:
-            sections = {_code(name): read(head, at)[0] for name, _, at, _ in described_values(head)}
+            decoder = Decoder()
+            starts = [(_code(name), at) for name, _, at, _ in decoder.described_values(head)]
+            sections = {code: decoder.read(head, at)[0] for code, at in starts}
             annotations = _table(sections.get(ANNOTATIONS))
             exchange, routing_key = (_short(annotations.pop(n, None)) for n in (_EXCHANGE, _KEY))
             properties = _properties_of(sections, annotations)
@@ -192,10 +194,10 @@ def _code(descriptor: object) -> int:
     return code
 
 
-def _split(data: bytes) -> tuple[bytes, bytes, bool]:
+def _split(data: bytes | memoryview) -> tuple[bytes, bytes, bool]:
     """The sections before the body, the body, and whether that is still encoded."""
     parts, body_start, is_encoded = [], len(data), False
-    for descriptor, start, at, end in described_values(data):
+    for descriptor, start, at, end in Decoder().described_values(data):
         code = _code(descriptor)
         if code >= DATA:
             body_start = min(body_start, start)
@@ -203,7 +205,8 @@ def _split(data: bytes) -> tuple[bytes, bytes, bool]:
             parts.append(data[at + (2 if data[at] == 0xA0 else 5) : end])
         elif DATA <= code <= VALUE:
             is_encoded = True
-    return data[:body_start], data[body_start:] if is_encoded else b"".join(parts), is_encoded
+    body = bytes(data[body_start:]) if is_encoded else b"".join(parts)
+    return bytes(data[:body_start]), body, is_encoded
 
 
 def _properties_of(sections: dict[int, Any], annotations: Table) -> Properties:

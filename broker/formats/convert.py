@@ -12,7 +12,9 @@ from broker.formats import stream_entries
 from broker.formats.amqp10_mapping import FromAmqp10, ToAmqp10
 from broker.model.message import Message, MessageFormat
 
-CONVERTED_PER_TURN = 1024  # Callers convert at most so many messages before other work runs.
+# Callers convert at most so much, or one larger message, before they let other work run.
+CONVERTED_MESSAGES = 256
+CONVERTED_BYTES = 64 << 10
 
 _decode_amqp091 = msgpack.Decoder(list[Message]).decode
 
@@ -33,11 +35,12 @@ def as_amqp091(
     if stored_as == MessageFormat.AMQP_0_9_1:
         return _decode_amqp091(payload)[part]
     start, stop, _ = part.indices(sys.maxsize)
-    encoded = [
-        message
-        for position, _, entry in stream_entries.walk(payload, start, stop)
-        for message in stream_entries.unpack(entry)[max(0, start - position) : stop - position]
-    ]
+    encoded: list[bytes | memoryview] = []
+    for position, _, entry in stream_entries.walk(payload, start, stop):
+        if entry[0] < stream_entries.SUB_BATCH_FLAG:
+            encoded.append(entry[stream_entries.SIZE_BYTES :])
+        else:
+            encoded += stream_entries.unpack(entry)[max(0, start - position) : stop - position]
     return list(map(FromAmqp10(routing_key), encoded, filter_values[part] or [b""] * len(encoded)))
 
 

@@ -3,8 +3,12 @@
 An entry is a size-prefixed message, or a sub-batch of them, which may be compressed.
 """
 
+import mmap
 import struct
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import cramjam
@@ -20,6 +24,7 @@ CODECS: dict[int, Any] = {
     4: cramjam.zstd,
 }
 
+_MAPPED_BYTES = 1 << 20  # A mapping is not filled beforehand, and goes straight back to the system.
 _read_size = struct.Struct(">I").unpack_from
 
 
@@ -46,32 +51,68 @@ def walk(payload: memoryview, start: int, stop: int) -> Iterator[tuple[int, int,
 
 
 def unpack(entry: bytes | memoryview) -> list[bytes]:
-    """Return an entry's messages.
+    """Return an entry's messages."""
+    if entry[0] < SUB_BATCH_FLAG:
+        return [bytes(entry[SIZE_BYTES:])]
+    unpacked = Unpacked(entry)
+    return [each[SIZE_BYTES:] for each in unpacked.each_entry(0, unpacked.count)]
+
+
+def unpacked_bytes(sub_batch: bytes | memoryview) -> int:
+    """The most memory that it takes as `Unpacked`."""
+    flags, count, declared_bytes, packed_bytes = SUB_BATCH.unpack_from(sub_batch)
+    size_bytes: int = max(packed_bytes, declared_bytes if codec_of(flags) else 0)
+    return size_bytes + 2 * SIZE_BYTES * int(count)
+
+
+class Unpacked:
+    """Holds a sub-batch's messages as plain entries, in one buffer.
 
     A corrupt sub-batch gives its raw bytes, padded with empty messages to preserve offsets.
     """
-    if entry[0] < SUB_BATCH_FLAG:
-        return [bytes(entry[SIZE_BYTES:])]
-    flags, count, unpacked_bytes, _ = SUB_BATCH.unpack_from(entry)
-    packed = bytes(entry[SUB_BATCH.size :])
-    try:
-        return _split(_decompress(codec_of(flags), packed, unpacked_bytes), count)
-    except (ValueError, struct.error, cramjam.DecompressionError):
-        return [packed, *[b""] * (count - 1)]
+
+    def __init__(self, sub_batch: bytes | memoryview) -> None:
+        flags, count, declared_bytes, _ = SUB_BATCH.unpack_from(sub_batch)
+        self.count: int = count
+        packed = bytes(sub_batch[SUB_BATCH.size :])
+        try:
+            self._data = _decompress(codec_of(flags), packed, declared_bytes)
+            self._starts = _starts_of(self._data, count)
+        except (ValueError, struct.error, cramjam.DecompressionError):
+            self._data = memoryview(entry_of(packed) + entry_of(b"") * (count - 1))
+            self._starts = _starts_of(self._data, count)
+
+    def stop_within(self, start: int, count: int, max_bytes: int) -> int:
+        """The position after the messages that are within both limits, but after at least one."""
+        fitting = bisect_right(self._starts, self._starts[start] + max_bytes) - 1
+        return max(start + 1, min(start + count, fitting))
+
+    def entries(self, start: int, stop: int) -> memoryview:
+        """The result keeps the whole buffer alive."""
+        return self._data[self._starts[start] : self._starts[stop]]
+
+    def each_entry(self, start: int, stop: int) -> list[bytes]:
+        return [bytes(self._data[at:end]) for at, end in pairwise(self._starts[start : stop + 1])]
 
 
-def _decompress(codec: int, packed: bytes, unpacked_bytes: int) -> bytes:
+def _decompress(codec: int, packed: bytes, size_bytes: int) -> memoryview:
+    """It fails if the data is larger than declared."""
     if not codec:
-        return packed
-    room = bytearray(unpacked_bytes)  # Decompression fails if the data is larger than declared.
-    return bytes(room[: CODECS[codec].decompress_into(packed, room)])
+        return memoryview(packed)
+    is_large = size_bytes > _MAPPED_BYTES
+    room = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE) if is_large else bytearray(size_bytes)
+    filled_bytes: int = CODECS[codec].decompress_into(packed, room)
+    return memoryview(room)[:filled_bytes]
 
 
-def _split(data: bytes, count: int) -> list[bytes]:
-    messages, end = [], 0
+def _starts_of(data: memoryview, count: int) -> "array[int]":
+    """Where each entry starts, and where the last one ends."""
+    starts, at = array("I"), 0
     for _ in range(count):
-        start, end = end + SIZE_BYTES, end + SIZE_BYTES + _read_size(data, end)[0]
-        messages.append(data[start:end])
-    if end != len(data):
+        size_bytes = _read_size(data, at)[0]
+        starts.append(at)
+        at += SIZE_BYTES + size_bytes
+    if at != len(data):
         raise ValueError("the sizes do not add up")
-    return messages
+    starts.append(at)
+    return starts

@@ -16,7 +16,7 @@ from broker.core.clients import ClientRegistry
 from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.flow_control import FlowControl
-from broker.core.memory import MemoryBudget
+from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
@@ -55,8 +55,10 @@ from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
 from broker.queues.stream.leader_tasks import StreamLeaderTasks
+from broker.queues.stream.read_ahead import ReadAheadPool
 from broker.queues.stream.replicas import StreamReplicas
 from broker.queues.stream.statistics import StreamStatistics
+from broker.queues.stream.sub_batches import SubBatchCache
 from broker.queues.stream.types import StreamType
 from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
@@ -121,7 +123,10 @@ class NodeWiring:
         clock, random, log = cluster.clock.now_ms, self._env.random, self._env.log
 
         self.stream_coordinator = coordinator.StreamCoordinator(node, groups, health)
-        self.stream_replicas = replicas = StreamReplicas(groups, peers, timers, nursery, random)
+        pages, sub_batches = self._build_stream_memory()
+        self.stream_replicas = replicas = StreamReplicas(
+            groups, peers, timers, nursery, random, pages
+        )
         boot_id, kept_bytes = cluster.storage.boot_id, self.memory.output.limit_bytes // 2
         self.delivery_bodies = bodies = DeliveryBodies(
             groups, peers, boot_id, timers, nursery, kept_bytes
@@ -131,7 +136,7 @@ class NodeWiring:
         self.queues = queues = QueueDirectory(
             [
                 *(each(node, groups, health, catalog, bodies, timeout_s) for each in fifo_types),
-                StreamType(self.stream_coordinator, groups, replicas, timers, clock),
+                StreamType(self.stream_coordinator, groups, replicas, sub_batches, timers, clock),
             ],
             groups,
             health,
@@ -153,6 +158,21 @@ class NodeWiring:
         cluster.move_messages_with(SuccessorMover(catalog, queues, log))
         self.replica_counts = ReplicaCountController(node, groups, health, catalog, queues)
         self.stream_statistics = StreamStatistics(peers, catalog, replicas, queues)
+
+    def _build_stream_memory(self) -> tuple[ReadAheadPool, SubBatchCache]:
+        memory, share = self.memory, self.memory.stream_reads
+        pages, small_sub_batches = (
+            ReadAheadPool(share.limit_bytes * quarters // 4, Reservation(share), self.timers)
+            for quarters in (3, 1)
+        )
+        return pages, SubBatchCache(
+            small_sub_batches,
+            partial(Reservation, memory.sub_batches),
+            memory.largest_message_bytes,
+            self._env.disk.worker,
+            self.cluster.groups.scheduler,
+            self.nursery,
+        )
 
     def _build_core(self) -> None:
         settings, env, cluster, catalog = self._settings, self._env, self.cluster, self.catalog
@@ -200,7 +220,7 @@ class NodeWiring:
         settings, cluster, log = self._settings, self.cluster, self._env.log
         endpoints = StreamEndpoints(settings.stream_address(False), settings.stream_address(True))
         locator = StreamLocator(cluster.messenger, cluster.metadata, endpoints)
-        watcher = StreamWatcher(cluster.metadata, cluster.health)
+        watcher = StreamWatcher(cluster.metadata, cluster.health, cluster.groups.scheduler)
         self.sockets = SocketBudget(self._env.descriptor_limit, self.memory, log)
         self.server = ClientServer(
             self.clients,

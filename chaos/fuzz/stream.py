@@ -16,7 +16,7 @@ from broker.formats.tables import Timestamp
 from broker.model.errors import (
     BrokerError,
 )
-from broker.model.message import Message
+from broker.model.message import Message, MessageFormat
 from broker.protocols.stream import wire
 from broker.protocols.stream.chunks import trim_to_filter, wire_chunks_of
 from broker.protocols.stream.commands import Create, read_command
@@ -24,11 +24,12 @@ from broker.protocols.stream.publish_frames import (
     Publish,
     batch_of,
     join_publishes,
+    keys_of,
     with_rising_ids,
 )
 from broker.protocols.stream.topology_commands import queue_arguments
 from broker.protocols.stream.wire import RESPONSE, CommandKey, FrameError, OffsetType
-from broker.queues.stream.batches import messages_of, with_offsets
+from broker.queues.stream.batches import messages_of, split_for_conversion, with_offsets
 from broker.queues.stream.scan import Chunk
 from chaos.fuzz import pieces
 from chaos.stream_client import offset_spec, publish_frame, sub_batch
@@ -91,8 +92,9 @@ def check(data: bytes) -> None:
 
 def _store_and_read(publish: Publish) -> None:
     count = sum(publish.counts) or len(publish.ids)
-    for key_header in (None, "n") if count <= MESSAGES_READ else (None,):
-        batch = batch_of(publish, True, key_header)
+    is_keyed = count <= MESSAGES_READ and not publish.counts
+    for keys in [[], keys_of(publish.entries, publish.filter_values, "n")] if is_keyed else [[]]:
+        batch = batch_of(publish, True, keys)
         assert batch.count == count
         chunk = Chunk(batch, 0, 0, count, 0)
         deliveries = wire_chunks_of(chunk, FRAME_MAX // 8)
@@ -100,8 +102,10 @@ def _store_and_read(publish: Publish) -> None:
         assert b"".join(each.data for each in deliveries) == batch.payload
         assert all(zlib.crc32(each.data) == each.checksum for each in deliveries)
         trim_to_filter(chunk, frozenset([b"red"]))
-        last = chunk.pieces(MESSAGES_READ)[-1]
-        for message in with_offsets(messages_of(last), list(last.offsets), 0):
+        end = Chunk(batch, 0, max(0, count - MESSAGES_READ), count, 0)
+        pieces = split_for_conversion([end], MessageFormat.AMQP_0_9_1)
+        messages = [message for piece in pieces for message in messages_of(piece)]
+        for message in with_offsets(messages, list(end.offsets), 0):
             decode_properties(message[1])
 
 

@@ -1,6 +1,7 @@
 """One stream client's connection. Its commands take effect one after another."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import inf
 
 import trio
@@ -93,11 +94,13 @@ class StreamConnection(ClientConnection):
         if dispatcher and isinstance(command, Publish):
             publishers, size_bytes = dispatcher.publishers, command.weight_bytes
             if publishers.is_draining or dispatcher.session.window.obstacle(size_bytes):
-                publishers.flush()
-                held_bytes = self._splitter.buffered_bytes
-                await self._wait_to_publish(dispatcher.session, size_bytes, held_bytes)
-                await publishers.wait_until_drained()
-            publishers.take(command)
+                await self._admit(dispatcher, size_bytes)
+            if publishers.needs_parts(command):
+                self._is_reading_paused = True
+                self.input.hold(self._splitter.buffered_bytes + size_bytes)
+                await publishers.take_in_parts(command, partial(self._admit, dispatcher))
+            else:
+                publishers.take(command)
         elif dispatcher and isinstance(command, c.Credit):
             dispatcher.subscriptions.credit(command)
         elif isinstance(command, c.Close):
@@ -111,6 +114,14 @@ class StreamConnection(ClientConnection):
                 self._refuse(command, refusal_of(error))
             except RefusalError as refusal:
                 self._refuse(command, refusal)
+
+    async def _admit(self, dispatcher: CommandDispatcher, size_bytes: int) -> None:
+        """Wait until that much may be published."""
+        dispatcher.publishers.flush()
+        if dispatcher.session.window.obstacle(size_bytes) or dispatcher.publishers.is_draining:
+            held_bytes = self._splitter.buffered_bytes
+            await self._wait_to_publish(dispatcher.session, size_bytes, held_bytes)
+            await dispatcher.publishers.wait_until_drained()
 
     async def _open(self, command: c.Command) -> None:
         client, locator = self.client, self._locator

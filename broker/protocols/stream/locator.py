@@ -1,5 +1,6 @@
 """Tracks each node's address for stream clients, and watches streams for changes."""
 
+from collections import deque
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from broker.catalog.catalog import Catalog
 from broker.queues.stream.handle import StreamHandle
 from cluster.interface import MetadataView, NodeHealth, Peers, Signal
 from cluster.network import Address
+from raft.scheduler import BatchScheduler
 
 StreamListener = Callable[[StreamHandle], None]
 
@@ -49,23 +51,31 @@ class StreamLocator:
 class _WatchedStream:
     """A stream's listeners, and the state that they were last told of."""
 
-    def __init__(self) -> None:
-        self.state: object = None
+    def __init__(self, state: object) -> None:
+        self.state = state
         self.listeners: dict[StreamListener, None] = {}
 
 
 class StreamWatcher:
     """Calls listeners when a stream's leader or availability, or anyone's rights, have changed."""
 
-    def __init__(self, metadata: MetadataView[Catalog], health: NodeHealth) -> None:
-        self._metadata = metadata
+    def __init__(
+        self, metadata: MetadataView[Catalog], health: NodeHealth, scheduler: BatchScheduler
+    ) -> None:
+        self._metadata, self._scheduler = metadata, scheduler
         self._watched: dict[StreamHandle, _WatchedStream] = {}
-        health.on_check.append(self._notify_of_changes)
-        metadata.on_change.append(self._notify_of_changes)
+        self._unchecked: deque[StreamHandle] = deque()  # What is left of the current pass.
+        self._untold: deque[tuple[StreamHandle, StreamListener]] = deque()
+        self._needs_pass = False
+        health.on_check.append(self._check_all)
+        metadata.on_change.append(self._check_all)
 
     def watch(self, stream: StreamHandle, listener: StreamListener) -> None:
-        self._watched.setdefault(stream, _WatchedStream()).listeners[listener] = None
-        self._watched[stream].state = None  # It may have changed since the listener looked.
+        if stream not in self._watched:
+            self._watched[stream] = _WatchedStream(self._state_of(stream))
+        self._watched[stream].listeners[listener] = None
+        self._untold.append((stream, listener))  # It may have changed since the listener looked.
+        self._scheduler.soon(self._check_some)
 
     def unwatch(self, stream: StreamHandle, listener: StreamListener) -> None:
         if watched := self._watched.get(stream):
@@ -73,12 +83,35 @@ class StreamWatcher:
             if not watched.listeners:
                 del self._watched[stream]
 
-    def _notify_of_changes(self) -> None:
-        catalog = self._metadata.catalog
-        for stream, watched in list(self._watched.items()):
-            exists, leader = stream.record.group in catalog.queues, stream.leader
-            state = exists, leader, leader or stream.outage(), catalog.access_version
-            if state != watched.state:
-                watched.state = state
-                for listener in list(watched.listeners):
-                    listener(stream)
+    def _check_all(self) -> None:
+        if self._watched:
+            self._needs_pass = True
+            self._check_some()
+
+    def _check_some(self) -> None:
+        """Changes that come during a pass over the streams share the next pass."""
+        while self._untold or self._unchecked or self._needs_pass:
+            if self._untold:
+                self._tell(*self._untold.popleft())
+            elif self._unchecked:
+                self._check(self._unchecked.popleft())
+            else:
+                self._unchecked, self._needs_pass = deque(self._watched), False
+            if self._scheduler.turn.is_over():
+                self._scheduler.next(self._check_some)
+                return
+
+    def _state_of(self, stream: StreamHandle) -> object:
+        catalog, leader = self._metadata.catalog, stream.leader
+        exists = stream.record.group in catalog.queues
+        return exists, leader, leader or stream.outage(), catalog.access_version
+
+    def _check(self, stream: StreamHandle) -> None:
+        watched = self._watched.get(stream)
+        if watched and (state := self._state_of(stream)) != watched.state:
+            watched.state = state
+            self._untold += [(stream, listener) for listener in watched.listeners]
+
+    def _tell(self, stream: StreamHandle, listener: StreamListener) -> None:
+        if (watched := self._watched.get(stream)) and listener in watched.listeners:
+            listener(stream)

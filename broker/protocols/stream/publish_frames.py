@@ -1,12 +1,12 @@
 """Publish frames: reading them, and making one stored batch of several."""
 
 import struct
-from itertools import chain, compress
+from collections.abc import Iterator
+from itertools import chain, compress, groupby
 from operator import lt
 
 from msgspec import Struct
 
-from broker.formats import stream_entries as entry_format
 from broker.formats.convert import as_amqp091
 from broker.formats.stream_entries import CODECS, SIZE_BYTES, SUB_BATCH, SUB_BATCH_FLAG, codec_of
 from broker.model.message import MessageFormat
@@ -33,7 +33,7 @@ class Publish(Struct, gc=False):
     entries: list[bytes]
     filter_values: list[bytes]
     counts: list[int]  # The messages in each entry. Empty if there is no sub-batch.
-    weight_bytes: int  # The frame's size with its sub-batches unpacked.
+    weight_bytes: int  # The frame's size, and what is stored for each message of its sub-batches.
 
 
 def read_publish(frame: bytes, has_filter_values: bool) -> Publish:
@@ -60,6 +60,7 @@ def _read_plain(frame: bytes, count: int) -> tuple[list[bytes], list[bytes]] | N
 
 def _read_any(frame: bytes, publisher: int, count: int, has_filter_values: bool) -> Publish:
     publish, at = Publish(publisher, [], [], [], [], len(frame)), _START.size
+    total_bytes = len(frame)  # With its sub-batches unpacked.
     for _ in range(count):
         publishing_id, value_bytes = _read_value_start(frame, at)
         at += ID_BYTES
@@ -74,18 +75,44 @@ def _read_any(frame: bytes, publisher: int, count: int, has_filter_values: bool)
             size = SUB_BATCH.size + packed_bytes
             # Each of its messages gets a copy of the filter value.
             value_bytes = max(0, value_bytes) if has_filter_values else 0
-            publish.weight_bytes += unpacked_bytes + messages * value_bytes
+            total_bytes += unpacked_bytes + messages * value_bytes
+            publish.weight_bytes += messages * (SIZE_BYTES + value_bytes)
         publish.ids.append(publishing_id)
         publish.counts.append(messages)
         publish.entries.append(frame[at : (at := at + size)])
     if at != len(frame):
         raise malformed("the entries of a publish do not end with its frame")
-    if sum(publish.counts) > MAX_UNPACKED_MESSAGES or publish.weight_bytes > MAX_UNPACKED_BYTES:
+    if sum(publish.counts) > MAX_UNPACKED_MESSAGES or total_bytes > MAX_UNPACKED_BYTES:
         limits = f"{MAX_UNPACKED_MESSAGES} messages or {MAX_UNPACKED_BYTES} bytes"
         raise FrameError(ResponseCode.FRAME_TOO_LARGE, f"a publish unpacks to more than {limits}")
     if publish.weight_bytes == len(frame):
         publish.counts = []
     return publish
+
+
+def require_storable(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        detail = (
+            f"a publish would store {size_bytes} bytes at once, and the limit is {limit_bytes}, "
+            "an eighth of --memory-limit-bytes"
+        )
+        raise FrameError(ResponseCode.FRAME_TOO_LARGE, detail)
+
+
+def parts_of(publish: Publish, most_entries: int) -> Iterator[Publish]:
+    """Cut a publish into single sub-batches, and runs of at most so many other entries."""
+    entries, start = publish.entries, 0
+    for is_plain, run in groupby([entry[0] < SUB_BATCH_FLAG for entry in entries]):
+        stop, step = start + len(list(run)), most_entries if is_plain else 1
+        for at in range(start, stop, step):
+            part = slice(at, min(at + step, stop))
+            ids, own, values = publish.ids[part], entries[part], publish.filter_values[part]
+            counts, size_bytes = (
+                [] if is_plain else publish.counts[part],
+                sum(map(len, own + values)),
+            )
+            yield Publish(publish.publisher, ids, own, values, counts, size_bytes)
+        start = stop
 
 
 def join_publishes(publishes: list[Publish]) -> Publish:
@@ -131,22 +158,21 @@ def per_message(publish: Publish, items: list[bytes]) -> list[bytes]:
     return list(chain.from_iterable([i] * n for i, n in zip(items, publish.counts, strict=True)))
 
 
-def batch_of(publish: Publish, is_named: bool, key_header: str | None) -> Batch:
-    """Build the batch to store.
+def keys_of(entries: list[bytes], filter_values: list[bytes], key_header: str) -> list[bytes]:
+    """The compaction keys of entries that are no sub-batches."""
+    payload = memoryview(b"".join(entries))
+    converted = as_amqp091(MessageFormat.STREAM_ENTRIES, payload, filter_values=filter_values)
+    return [key_of(properties, key_header) for _, properties, _ in converted]
 
-    Compaction drops single messages, so sub-batches are unpacked for a stream with a key header.
-    """
+
+def batch_of(publish: Publish, is_named: bool, keys: list[bytes]) -> Batch:
+    """Build the batch to store. Only a compacted stream has `keys`, and it has no sub-batches."""
     values = per_message(publish, publish.filter_values) if any(publish.filter_values) else []
-    parts, keys = publish.entries, []
-    overhead_bytes = SIZE_BYTES + (ID_BYTES if is_named else 0)
-    if key_header is not None:
-        messages = [message for entry in parts for message in entry_format.unpack(entry)]
-        parts = list(map(entry_format.entry_of, messages))
-        payload = memoryview(b"".join(parts))
-        converted = as_amqp091(MessageFormat.STREAM_ENTRIES, payload, filter_values=values)
-        keys = [key_of(properties, key_header) for _, properties, _ in converted]
-        overhead_bytes += KEY_OVERHEAD_BYTES
-    if publish.counts and key_header is None:
+    parts = publish.entries
+    overhead_bytes = (
+        SIZE_BYTES + (ID_BYTES if is_named else 0) + (KEY_OVERHEAD_BYTES if keys else 0)
+    )
+    if publish.counts:
         sizes = []
         for entry, count in zip(parts, publish.counts, strict=True):
             sizes += [len(entry) + overhead_bytes] + [overhead_bytes] * (count - 1)

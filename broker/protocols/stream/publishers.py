@@ -8,23 +8,31 @@ import trio
 
 from broker.core.session import Session
 from broker.core.stream_publisher import StreamPublisher
+from broker.formats.convert import CONVERTED_MESSAGES
 from broker.formats.stream_entries import SIZE_BYTES
 from broker.model.errors import InvalidRequestError
+from broker.pacing import paced
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.publish_frames import (
     Publish,
     batch_of,
     join_publishes,
+    keys_of,
+    parts_of,
     per_message,
+    require_storable,
     with_rising_ids,
 )
+from broker.protocols.stream.unpacking import Admit, SubBatchUnpacker
 from broker.protocols.stream.wire import CommandKey, RefusalError, ResponseCode
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.machine import ID_BYTES
+from broker.queues.stream.operations import Batch
 from broker.transport.output import SocketOutput
 
 BATCH_BYTES = 256 << 10  # Frames are joined up to this size. Delivering a batch costs one credit.
+BATCH_ENTRIES = 16_384  # A frame with more plain entries is stored as several batches.
 _FRAME_OVERHEAD_BYTES = 16
 
 
@@ -37,6 +45,11 @@ class DeclaredPublisher:
     leader: str | None  # The node that its client presumably takes for the stream's leader.
     frames: list[Publish] = field(default_factory=list)
     frame_bytes: int = 0
+
+    @property
+    def most_entries(self) -> int:
+        """Of one batch. Finding a compaction key takes as long as converting the message."""
+        return BATCH_ENTRIES if self.core.stream.key_header is None else CONVERTED_MESSAGES
 
 
 class PublisherCommands:
@@ -80,10 +93,52 @@ class PublisherCommands:
 
     # Messages
 
+    def needs_parts(self, publish: Publish) -> bool:
+        """Whether it must go to `take_in_parts`, because it is too much work for `take`."""
+        publisher = self.by_id.get(publish.publisher)
+        if publisher and publish.counts:
+            return publisher.core.stream.key_header is not None
+        return publisher is not None and len(publish.ids) > publisher.most_entries
+
+    async def take_in_parts(self, publish: Publish, admit: Admit) -> None:
+        """If it is cancelled or raises, earlier parts may still be stored."""
+        self._require_sizes(publish)
+        self.flush()
+        publisher = self.by_id[publish.publisher]
+        async for part in paced(parts_of(publish, publisher.most_entries)):
+            if part.counts and self._is_declared(publisher):
+                await self._append_unpacked(publisher, part, admit)
+            else:
+                await admit(part.weight_bytes)
+                self.take(part)
+                self.flush()
+
+    async def _append_unpacked(
+        self, publisher: DeclaredPublisher, publish: Publish, admit: Admit
+    ) -> None:
+        """The sub-batch is confirmed with its last part."""
+        core, [publishing_id] = publisher.core, publish.ids
+        unpacker, is_last = SubBatchUnpacker(publish, core, admit), False
+        while not is_last:
+            batch, is_last = await unpacker.next_part()
+            if not self._is_declared(publisher):
+                return
+            sequences = publishing_id * batch.count if core.producer else b""
+            self._submit(publisher, batch, sequences, publishing_id if is_last else b"")
+
+    def _is_declared(self, publisher: DeclaredPublisher) -> bool:
+        """It is not once a batch of it has failed."""
+        return self.by_id.get(publisher.id) is publisher
+
+    def _require_sizes(self, publish: Publish) -> None:
+        session = self._session
+        if publish.entries and publish.weight_bytes > session.max_message_bytes:
+            session.require_message_size(max(map(len, publish.entries)) - SIZE_BYTES)
+            require_storable(publish.weight_bytes, session.memory.largest_message_bytes)
+
     def take(self, publish: Publish) -> None:
-        """Buffer a publish. Call `flush` before the next await. Raises MessageTooLargeError."""
-        if publish.entries and publish.weight_bytes > self._session.max_message_bytes:
-            self._session.require_message_size(max(map(len, publish.entries)) - SIZE_BYTES)
+        """Buffer a publish. Call `flush` before the next await. Raises if it is too large."""
+        self._require_sizes(publish)
         publisher = self.by_id.get(publish.publisher)
         if publisher is None:
             code = ResponseCode.PUBLISHER_DOES_NOT_EXIST.to_bytes(2)
@@ -92,7 +147,8 @@ class PublisherCommands:
         elif publish.ids:
             # A frame with sub-batches gets a batch to itself, because some clients misread a chunk
             # that groups sub-batches differently from how they were published.
-            weight_bytes = BATCH_BYTES if publish.counts else publish.weight_bytes
+            share = 1 if publish.counts else len(publish.ids) / publisher.most_entries
+            weight_bytes = max(publish.weight_bytes, int(share * BATCH_BYTES))
             if publisher.frames and publisher.frame_bytes + weight_bytes > BATCH_BYTES:
                 self._append(publisher)
             publisher.frames.append(publish)
@@ -108,15 +164,21 @@ class PublisherCommands:
         publish, core = join_publishes(publisher.frames), publisher.core
         publisher.frames, publisher.frame_bytes = [], 0
         del self._with_frames[publisher]
-        # The publisher ended when its last batch failed.
-        if self.by_id.get(publisher.id) is not publisher:
+        if not self._is_declared(publisher):
             return
         ids, sequences = b"".join(publish.ids), b""
         if core.producer:
             publish = with_rising_ids(publish)
             sequences = b"".join(per_message(publish, publish.ids))
-        batch = batch_of(publish, bool(core.producer), core.stream.key_header)
-        core.append(batch, sequences, len(ids) // ID_BYTES, partial(self._confirm, publisher, ids))
+        header = core.stream.key_header
+        keys = [] if header is None else keys_of(publish.entries, publish.filter_values, header)
+        self._submit(publisher, batch_of(publish, bool(core.producer), keys), sequences, ids)
+
+    def _submit(
+        self, publisher: DeclaredPublisher, batch: Batch, sequences: bytes, ids: bytes
+    ) -> None:
+        on_done = partial(self._confirm, publisher, ids)
+        publisher.core.append(batch, sequences, len(ids) // ID_BYTES, on_done)
 
     def _confirm(self, publisher: DeclaredPublisher, ids: bytes, is_stored: bool) -> None:
         stream = publisher.core.stream

@@ -58,8 +58,12 @@ class Subscription:
             "connection_details": self._owner.connection_details,
         }
 
-    def is_congested(self, on_drained: Job) -> bool:
-        return self._output.is_congested(on_drained)
+    @property
+    def room_bytes(self) -> int:
+        return self._output.room_bytes
+
+    def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
+        return self._output.has_room_for(size_bytes, on_room)
 
     def encode(self, chunk: Chunk) -> list[WireChunk]:
         wanted = chunk if self._wanted is None else trim_to_filter(chunk, self._wanted)

@@ -9,6 +9,7 @@ from broker.core.super_streams import Partition
 from broker.formats.tables import Table
 from broker.model.errors import AccessRefusedError, InvalidRequestError
 from broker.model.queue_options import argument_values
+from broker.pacing import paced
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.locator import StreamLocator
@@ -56,8 +57,9 @@ class TopologyCommands:
         names = list(dict.fromkeys(request.streams))
         records, is_certain = await self._streams.look_for(names)
         with trio.move_on_after(LEADER_WAIT_S):
-            while not all(map(self._coordinator.leader_of, records)):
-                await trio.sleep(LEADER_CHECK_S)
+            async for record in paced(records):
+                while not self._coordinator.leader_of(record):
+                    await trio.sleep(LEADER_CHECK_S)
         endpoints = self._locator.endpoints(self._is_secure)
         references: dict[str, int] = {}
 
@@ -65,7 +67,7 @@ class TopologyCommands:
             return references.setdefault(node, len(references)).to_bytes(2)
 
         streams = []
-        for name in names:
+        async for name in paced(names):
             code, nodes = self._locate(name, is_certain, endpoints)
             leader, *replicas = [refer_to(node) for node in nodes] or [NO_LEADER.to_bytes(2)]
             streams.append(wire.text(name) + code.to_bytes(2) + leader + wire.array(replicas))

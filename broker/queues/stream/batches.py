@@ -2,15 +2,16 @@
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import blake2b
 from typing import TypeVar
 
 from broker.formats import stream_entries
-from broker.formats.convert import CONVERTED_PER_TURN, as_amqp091, pack_amqp091
+from broker.formats.convert import CONVERTED_BYTES, CONVERTED_MESSAGES, as_amqp091, pack_amqp091
 from broker.formats.primitives import short_string
 from broker.formats.properties import edit_headers, read_headers
+from broker.formats.stream_entries import SUB_BATCH_FLAG
 from broker.formats.tables import Table, canonical
 from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageFormat
@@ -70,15 +71,71 @@ def messages_of(chunk: Chunk, stream: str = "") -> list[Message]:
     return as_amqp091(batch.wire_format, batch.payload, part, batch.filter_values, stream)
 
 
-def split_for_conversion(chunks: list[Chunk], wire_format: int) -> list[Chunk]:
-    """Split chunks that need converting to `wire_format`, so that none stalls the node."""
-    return [
-        piece
-        for chunk in chunks
-        for piece in (
-            [chunk] if chunk.batch.wire_format == wire_format else chunk.pieces(CONVERTED_PER_TURN)
-        )
-    ]
+def split_for_conversion(chunks: Iterable[Chunk], wire_format: int) -> Iterator[Chunk]:
+    """Cut chunks that need converting to `wire_format` into pieces that each convert quickly.
+
+    A piece has a batch of its own, so converting it looks at no other messages.
+    """
+    for chunk in chunks:
+        if chunk.batch.wire_format == wire_format:
+            yield chunk
+        elif chunk.batch.wire_format == MessageFormat.STREAM_ENTRIES:
+            yield from _split_entries(chunk)
+        elif chunk.batch.count <= CONVERTED_MESSAGES:
+            yield chunk
+        else:
+            yield from _split_messages(chunk)
+
+
+def is_sub_batch(piece: Chunk) -> bool:
+    batch = piece.batch
+    return batch.wire_format == MessageFormat.STREAM_ENTRIES and batch.payload[0] >= SUB_BATCH_FLAG
+
+
+def _split_entries(chunk: Chunk) -> Iterator[Chunk]:
+    """Each sub-batch is a piece by itself."""
+    run: list[memoryview] = []
+    first = run_bytes = 0
+    for position, count, entry in stream_entries.walk(chunk.batch.payload, chunk.start, chunk.stop):
+        is_plain = entry[0] < SUB_BATCH_FLAG
+        run_bytes += len(entry)
+        if run and (not is_plain or len(run) == CONVERTED_MESSAGES or run_bytes > CONVERTED_BYTES):
+            yield _piece(chunk, first, position, _joined(run))
+            run = []
+        if not is_plain:
+            yield _piece(chunk, position, position + count, entry)
+            continue
+        if not run:
+            first, run_bytes = position, len(entry)
+        run.append(entry)
+    if run:
+        yield _piece(chunk, first, first + len(run), _joined(run))
+
+
+def _joined(entries: list[memoryview]) -> memoryview:
+    return entries[0] if len(entries) == 1 else memoryview(b"".join(entries))
+
+
+def _split_messages(chunk: Chunk) -> list[Chunk]:
+    messages, pieces = as_amqp091(chunk.batch.wire_format, chunk.batch.payload), []
+    for first in range(chunk.start, chunk.stop, CONVERTED_MESSAGES):
+        stop = min(first + CONVERTED_MESSAGES, chunk.stop)
+        pieces.append(_piece(chunk, first, stop, pack_amqp091(messages[first:stop])))
+    return pieces
+
+
+def _piece(chunk: Chunk, first: int, stop: int, payload: memoryview) -> Chunk:
+    """`payload` holds the messages at those positions."""
+    whole, sparse = chunk.batch, chunk.sparse_offsets
+    sizes, values = whole.sizes[4 * first : 4 * stop], whole.filter_values[first:stop]
+    return Chunk(
+        Batch(whole.wire_format, payload, sizes, filter_values=values),
+        chunk.time_ms,
+        max(chunk.start, first) - first,
+        min(chunk.stop, stop) - first,
+        chunk.first_offset + first,
+        sparse and sparse[first:stop],
+    )
 
 
 def keep_only(batch: Batch, kept: Sequence[int]) -> Batch:

@@ -1,5 +1,9 @@
 """Single active consumer: which member of a named group may read a stream."""
 
+from bisect import bisect_left
+from functools import cached_property
+from itertools import filterfalse
+
 from msgspec import Struct, field
 
 from broker.queues.stream.operations import ActiveConsumerChanged
@@ -8,7 +12,7 @@ from raft.machine import ApplyContext
 Member = tuple[str, int]  # A node, and its number for the consumer.
 
 
-class ConsumerGroup(Struct):
+class ConsumerGroup(Struct, dict=True):
     """Chooses the active consumer of a named group.
 
     A member is activated only after the previous one has stopped, left or lost its node.
@@ -19,12 +23,24 @@ class ConsumerGroup(Struct):
     active: Member | None = None
     is_stopping: bool = field(default=False, name="is_yielding")
 
+    @cached_property
+    def _ranks(self) -> dict[Member, int]:
+        """Numbers that rise along `members`, to find one quickly. They are not stored."""
+        return {member: rank for rank, member in enumerate(self.members)}
+
     def join(self, context: ApplyContext, member: Member) -> None:
+        self._ranks[member] = self._ranks[self.members[-1]] + 1 if self.members else 0
         self.members.append(member)
         self._choose(context)
 
     def leave(self, context: ApplyContext, leaving: list[Member]) -> None:
-        self.members = [member for member in self.members if member not in leaving]
+        members, ranks = self.members, self._ranks
+        if len(leaving) == 1 and leaving[0] in ranks and len(ranks) == len(members):  # No repeats.
+            del members[bisect_left(members, ranks[leaving[0]], key=ranks.__getitem__)]
+            del ranks[leaving[0]]
+        elif leaving:
+            self.members = list(filterfalse(set(leaving).__contains__, members))
+            del self._ranks
         if self.active in leaving:
             self.active = None
         self._choose(context)

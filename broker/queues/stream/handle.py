@@ -1,5 +1,6 @@
 """This node's client of a stream."""
 
+from contextlib import closing
 from typing import Any
 
 import trio
@@ -26,10 +27,11 @@ from broker.queues.base import (
 )
 from broker.queues.stream import operations as op
 from broker.queues.stream import rules
-from broker.queues.stream.batches import batch_of, messages_of, split_for_conversion
+from broker.queues.stream.batches import batch_of
 from broker.queues.stream.consumer_arguments import parse_consumer_arguments
-from broker.queues.stream.reader import read_until
+from broker.queues.stream.reader import Waker, first_chunk
 from broker.queues.stream.replicas import StreamReplicas
+from broker.queues.stream.sub_batches import SubBatchCache
 from broker.queues.stream.subscriber import LocalSubscribers
 from broker.queues.stream.subscription import StreamSubscription
 from broker.timers import Timers
@@ -49,11 +51,13 @@ class StreamHandle(QueueHandle):
         record: QueueRecord,
         groups: RaftGroups,
         replicas: StreamReplicas,
+        sub_batches: SubBatchCache,
         timers: Timers,
         clock: WallClock,
     ) -> None:
         super().__init__(record, groups)
-        self.subscribers = LocalSubscribers(self, replicas, clock)
+        self.subscribers = LocalSubscribers(self, replicas, sub_batches, clock)
+        self.sub_batches = sub_batches
         self._replicas, self._timers = replicas, timers
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
         self._dialect: Dialect | None = None
@@ -102,18 +106,18 @@ class StreamHandle(QueueHandle):
         base, end = rules.offset_base(stream.dialect), stream.next_offset
         offset = max(0, end + offset if offset < 0 else offset - base)
         found: list[tuple[int, Message]] = []
-        with trio.move_on_after(CALL_TIMEOUT_S):
-            while chunks := await read_until(
-                self._replicas, self.record.group, op.Position(offset, 0, stream.index), end
-            ):
-                for chunk in split_for_conversion(chunks, MessageFormat.AMQP_0_9_1):
-                    messages = messages_of(chunk, self.record.name)
-                    for at, message in zip(chunk.offsets, messages, strict=True):
-                        if len(found) >= count or max_bytes <= 0:
-                            return found
-                        found.append((base + at, message))
-                        max_bytes -= sum(map(len, message))
-                offset = chunks[-1].offsets[-1] + 1
+        ready = Waker()
+        reader = self.subscribers.message_reader(op.Position(offset, 0, stream.index), ready.wake)
+        with trio.move_on_after(CALL_TIMEOUT_S), closing(reader):
+            while reader.next_offset < end and len(found) < count and max_bytes > 0:
+                if reader.fill() is None:
+                    await ready.wait()
+                    continue
+                messages, offsets = reader.peek(count - len(found), max_bytes)
+                reader.skip(len(messages))
+                reader.keep()
+                found += [(base + at, each) for at, each in zip(offsets, messages, strict=True)]
+                max_bytes -= sum([len(part) for message in messages for part in message])
                 await trio.lowlevel.checkpoint()
             return found
         raise UnavailableError(f"no replica of {self.record} answered in time")
@@ -126,8 +130,9 @@ class StreamHandle(QueueHandle):
         # For a time, the machine names only the block in which to look.
         end: int = (await self.call(op.Describe())).next_offset
         with trio.move_on_after(CALL_TIMEOUT_S):
-            chunks = await read_until(self._replicas, self.record.group, position, end)
-            return chunks[0].offsets[0] if chunks else end
+            group, any_format = self.record.group, MessageFormat.STREAM_ENTRIES
+            chunk = await first_chunk(self._replicas, group, position, end, any_format)
+            return chunk.offsets[0] if chunk else end
         raise QueueUnavailableError(f"{self.record} was not read in time")
 
     def last_batch_offset(self) -> int:

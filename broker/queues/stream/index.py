@@ -8,6 +8,7 @@ entries, in which every append took effect except for the duplicates that are no
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, chain, takewhile
 from operator import attrgetter
 
@@ -40,6 +41,12 @@ class Block(Struct, array_like=True, gc=False):
 
 
 _decode_blocks = msgpack.Decoder(list[Block]).decode
+
+
+@lru_cache(maxsize=4)
+def _blocks_to_search(packed_blocks: bytes) -> Sequence[Block]:
+    """A reader looks into the same segment for each page. Nothing may change the result."""
+    return _decode_blocks(packed_blocks)
 
 
 class Segment(Struct, array_like=True, gc=False):
@@ -97,16 +104,20 @@ class OffsetIndex(Struct):
     def block_from(self, offset: int) -> Block | None:
         """The block that covers `offset`, or else the next one."""
         at = bisect_right(self.closed, offset, key=_end_offset)
-        blocks = self.closed[at].blocks if at < len(self.closed) else self.active
+        blocks = self._blocks_of(at)
         at = bisect_right(blocks, offset, key=_end_offset)
         return blocks[at] if at < len(blocks) else None
 
     def block_since(self, time_ms: int) -> Block | None:
         """The first block with anything that was stored at or after that time."""
         at = bisect_left(self.closed, time_ms, key=_newest_ms)
-        blocks = self.closed[at].blocks if at < len(self.closed) else self.active
+        blocks = self._blocks_of(at)
         at = bisect_left(blocks, time_ms, key=_newest_ms)
         return blocks[at] if at < len(blocks) else None
+
+    def _blocks_of(self, at: int) -> Sequence[Block]:
+        is_closed = at < len(self.closed)
+        return _blocks_to_search(self.closed[at].packed_blocks) if is_closed else self.active
 
     def live_entries(self) -> IndexRanges:
         spans = _spans(self.active)
@@ -179,13 +190,15 @@ class OffsetIndex(Struct):
         self.closed.append(Segment.of(self.active))
         self.active, self.active_bytes, self.is_block_open = [], 0, False
 
-    def drop_oldest(self) -> None:
-        segment = self.closed.pop(0)
-        self.count -= segment.count
-        self.size_bytes -= segment.size_bytes
+    def drop_oldest(self, count: int) -> None:
+        dropped = self.closed[:count]
+        del self.closed[:count]
+        self.count -= sum([segment.count for segment in dropped])
+        self.size_bytes -= sum([segment.size_bytes for segment in dropped])
         if self.repeats:
-            scanned = [b.last_entry for b in segment.blocks if b.entry_offset is not None]
-            for entry in list(takewhile(max(scanned, default=0).__gt__, self.repeats)):
+            blocks = chain.from_iterable(reversed(each.blocks) for each in reversed(dropped))
+            last_scanned = next((b.last_entry for b in blocks if b.entry_offset is not None), 0)
+            for entry in list(takewhile(last_scanned.__gt__, self.repeats)):
                 del self.repeats[entry]
 
     def rewrite(self, rewrite: Rewrite) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.queues.stream import operations as op
 from broker.queues.stream.groups import ConsumerGroup, Member
-from broker.queues.stream.index import OffsetIndex, Segment
+from broker.queues.stream.index import OffsetIndex
 from broker.queues.stream.rules import StreamRules, offset_base
 from raft.machine import ApplyContext, EntryReader
 from storage.ranges import IndexRanges
@@ -159,19 +159,22 @@ class StreamMachine:
     def finish_entry(self, context: ApplyContext) -> None:
         index = self.state.index
         index.leave()
-        while index.closed and self._is_past_retention(index.closed[0], context.time_ms):
-            index.drop_oldest()
+        if index.closed and (expired := self._expired_segments(context.time_ms)):
+            index.drop_oldest(expired)
 
-    def _is_past_retention(self, oldest: Segment, now_ms: int) -> bool:
+    def _expired_segments(self, now_ms: int) -> int:
+        """A segment goes if it is too old, or if the stream reaches a limit without it."""
         rules, index = self.state.rules, self.state.index
-        return any(
-            limit is not None and without_it >= limit
-            for limit, without_it in (
-                (rules.max_length, index.count - oldest.count),
-                (rules.max_length_bytes, index.size_bytes - oldest.size_bytes),
-                (rules.max_age_ms, now_ms - oldest.newest_ms),
-            )
-        )
+        count, size_bytes = index.count, index.size_bytes
+        for kept_from, segment in enumerate(index.closed):
+            count, size_bytes = count - segment.count, size_bytes - segment.size_bytes
+            if not (
+                (rules.max_length is not None and count >= rules.max_length)
+                or (rules.max_length_bytes is not None and size_bytes >= rules.max_length_bytes)
+                or (rules.max_age_ms is not None and now_ms - segment.newest_ms >= rules.max_age_ms)
+            ):
+                return kept_from
+        return len(index.closed)
 
     def next_deadline_ms(self) -> int | None:
         """When the oldest segment expires."""
@@ -192,7 +195,10 @@ class StreamMachine:
 
     def _subscribe(self, context: ApplyContext, operation: op.Subscribe) -> op.Notice:
         consumers, name = self.state.consumers, operation.tracked_as
-        is_taken = any(any(of_node.values()) for of_node in consumers.values())
+        # An exclusive consumer is the only one.
+        is_taken = self.consumer_count == 1 and any(
+            True in own.values() for own in consumers.values()
+        )
         if is_taken or (operation.exclusive and consumers):
             return op.Denied("in exclusive use")
         consumers.setdefault(context.node, {})[operation.consumer] = operation.exclusive

@@ -1,5 +1,6 @@
 """Reads pages of streams: from this node's replicas, or from another node's."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,11 +10,14 @@ from typing import NamedTuple
 import trio
 from msgspec import Struct
 
+from broker.pacing import paced
 from broker.queues.stream.machine import StreamMachine
-from broker.queues.stream.scan import Cursor, Page, read_page
+from broker.queues.stream.read_ahead import ReadAheadPool
+from broker.queues.stream.scan import PAGE_BYTES, Cursor, Page, read_page
 from broker.timers import Timers
 from cluster.interface import Peers, Procedure, RaftGroups
 from raft.replica import Replica
+from raft.scheduler import Job
 from storage.entry import Entry
 from storage.errors import ShortageError, StorageError
 
@@ -21,9 +25,11 @@ RECHECK_S = 1.0  # Removing a replica wakes no reader, so waiting readers check 
 LONG_POLL_S = 3.0
 REMOTE_READ_TIMEOUT_S = LONG_POLL_S + 10
 RETRY_S = 0.1
+RECENT_PAGES = 8  # Kept for a turn, so that readers whom one append has woken share the scan.
 # Pages wait while a link's backlog is above this, so that they do not delay Raft's messages.
 LINK_BACKLOG_BYTES = 2 << 20
 LINK_BACKLOG_WAIT_S = 0.005
+LATE_PAGES_PER_TURN = 8  # For each node, of those that found the link or the turn full.
 
 
 class PageRequest(Struct, array_like=True):
@@ -32,6 +38,7 @@ class PageRequest(Struct, array_like=True):
     group: int
     cursor: Cursor
     node: str
+    page_bytes: int = PAGE_BYTES  # Older releases ignore it.
 
 
 class PageResponse(Struct, array_like=True):
@@ -42,6 +49,8 @@ class PageResponse(Struct, array_like=True):
 
 
 READ_PAGE = Procedure("stream-pull", PageRequest, PageResponse)
+
+OnAnswer = Callable[[PageResponse], None]
 
 
 class LocalStream(NamedTuple):
@@ -61,6 +70,13 @@ class LocalStream(NamedTuple):
         return self.replica.log.entries(index, 0)[0]
 
 
+class _WaitingReaders(NamedTuple):
+    """The readers at the end of a local replica, and what it was like when the first came."""
+
+    condition: object
+    callbacks: dict[Job, None]
+
+
 class StreamReplicas:
     """Reads pages from the local replicas for any node, and fetches pages from other nodes."""
 
@@ -71,11 +87,18 @@ class StreamReplicas:
         timers: Timers,
         nursery: trio.Nursery,
         random: Random,
+        read_ahead: ReadAheadPool,
     ) -> None:
-        self.node, self.scheduler = peers.name, groups.scheduler
+        self.node, self.scheduler, self.read_ahead = peers.name, groups.scheduler, read_ahead
         self._groups, self._peers, self._timers = groups, peers, timers
         self._nursery, self._random = nursery, random
-        self._waiting: dict[int, dict[Callable[[], None], None]] = {}
+        self._waiting: dict[int, dict[Job, None]] = {}
+        self._at_end: dict[int, _WaitingReaders] = {}
+        self._recent_pages: dict[tuple[int, int, Cursor, int], Page] = {}
+        self._requests: dict[tuple[int, int, int], list[OnAnswer]] = {}
+        self._late_pages = defaultdict[str, trio.Semaphore](
+            lambda: trio.Semaphore(LATE_PAGES_PER_TURN)
+        )
         peers.serve(READ_PAGE, self._serve_page)
 
     # Local replicas
@@ -90,29 +113,69 @@ class StreamReplicas:
     def is_receiving_snapshot(self, group: int) -> bool:
         return self._groups.is_receiving_snapshot(group)
 
-    def read(self, stream: LocalStream, cursor: Cursor) -> Page | None:
+    def read(self, stream: LocalStream, cursor: Cursor, page_bytes: int) -> Page | None:
         """Read a page, or return None while the node has no file descriptor to spare.
 
         A replica that cannot be read is stopped, so that others take over, and gives an empty page.
         """
+        key = stream.replica.id, stream.replica.state.index, cursor, page_bytes
+        if page := self._recent_pages.get(key):
+            return page
         try:
-            return read_page(stream.machine.state, stream.entry, cursor)
+            page = read_page(stream.machine.state, stream.entry, cursor, page_bytes)
         except ShortageError:
             return None
         except StorageError as error:
             self._groups.fail(stream.replica, error)
             return Page([], cursor)
+        if len(self._recent_pages) >= RECENT_PAGES:
+            self._recent_pages.clear()
+        self._recent_pages[key] = page
+        self.scheduler.next(self._recent_pages.clear)
+        return page
 
-    def call_on_change(self, group: int, callback: Callable[[], None]) -> None:
+    def call_on_change(self, group: int, callback: Job) -> None:
         """Call once, when the replica may have moved on, and at the latest after RECHECK_S."""
         if group not in self._waiting:
             self._waiting[group] = {}
-            self._timers.call_within((self, group), RECHECK_S, partial(self.wake_readers, group))
+            self._check_later(group)
         self._waiting[group][callback] = None
+
+    def call_on_append(self, stream: LocalStream, callback: Job) -> None:
+        """Call once, when the replica has more messages or may no longer be the one to read."""
+        group = stream.replica.id
+        if group not in self._at_end:
+            self._at_end[group] = _WaitingReaders(self._condition_of(stream), {})
+            self._check_later(group)
+        self._at_end[group].callbacks[callback] = None
+
+    def stop_waiting(self, group: int, callback: Job) -> None:
+        if readers := self._at_end.get(group):
+            readers.callbacks.pop(callback, None)
+            if not readers.callbacks:
+                del self._at_end[group]
+
+    def _condition_of(self, stream: LocalStream) -> object:
+        replica, next_offset = stream.replica, stream.machine.state.index.next_offset
+        is_receiving = self.is_receiving_snapshot(replica.id)
+        return next_offset, replica.log.incarnation, replica.leadership is None, is_receiving
 
     def wake_readers(self, group: int) -> None:
         for callback in self._waiting.pop(group, ()):
             self.scheduler.soon(callback)
+        if readers := self._at_end.get(group):
+            stream = self.find(group)
+            if stream is None or self._condition_of(stream) != readers.condition:
+                for callback in self._at_end.pop(group).callbacks:
+                    self.scheduler.soon(callback)
+
+    def _check_later(self, group: int) -> None:
+        self._timers.call_within((self, group), RECHECK_S, partial(self._check, group))
+
+    def _check(self, group: int) -> None:
+        self.wake_readers(group)
+        if group in self._at_end:
+            self._check_later(group)
 
     async def changed(self, group: int) -> None:
         event = trio.Event()
@@ -122,21 +185,46 @@ class StreamReplicas:
     # Other nodes
 
     def request_page(
-        self, group: int, cursor: Cursor, on_answer: Callable[[PageResponse], None]
+        self, group: int, cursor: Cursor, page_bytes: int, on_answer: OnAnswer
     ) -> None:
-        """`on_answer` is called once. If no node has a page, that is after a short pause."""
-        self._nursery.start_soon(self._request, PageRequest(group, cursor, self.node), on_answer)
+        """`on_answer` is called once. If no node has a page, that is after a short pause.
 
-    async def _request(
-        self, request: PageRequest, on_answer: Callable[[PageResponse], None]
-    ) -> None:
+        Readers at the same offset share one request.
+        """
+        key = group, cursor.offset, cursor.not_before_ms
+        if key not in self._requests:
+            self._requests[key] = []
+            request = PageRequest(group, cursor, self.node, page_bytes)
+            self._nursery.start_soon(self._request, request, key)
+        self._requests[key].append(on_answer)
+
+    async def _request(self, request: PageRequest, key: tuple[int, int, int]) -> None:
+        response = await self._call(request)
+        first, *others = self._requests.pop(key)
+        first(response)
+        if not others:
+            return
+
+        def drop_page(_max_bytes: int) -> int:
+            response.page = None  # The remaining readers ask again.
+            return 0
+
+        size_bytes = response.page.memory_bytes() if response.page else 0
+        self.read_ahead.keep(drop_page, size_bytes)
+        async for on_answer in paced(others):
+            self.read_ahead.keep(drop_page, 0)
+            on_answer(response)
+            self.read_ahead.keep(drop_page, size_bytes if response.page else 0)
+        self.read_ahead.keep(drop_page, 0)
+
+    async def _call(self, request: PageRequest) -> PageResponse:
         response = PageResponse(None)
         if source := self._source_of(request.group):
             with suppress(ConnectionError), trio.move_on_after(REMOTE_READ_TIMEOUT_S):
                 response = await self._peers.call(source, READ_PAGE, request)
         if response.page is None:
             await trio.sleep(RETRY_S)
-        on_answer(response)
+        return response
 
     def _source_of(self, group: int) -> str | None:
         """Choose the leader or, without one, any replica. Each serves only committed messages."""
@@ -151,8 +239,14 @@ class StreamReplicas:
         with trio.move_on_after(LONG_POLL_S):
             while (stream := self.find(group)) and not stream.has_from(offset):
                 await self.changed(group)
-        while self._peers.backlog_bytes(request.node) > LINK_BACKLOG_BYTES:
-            await trio.sleep(LINK_BACKLOG_WAIT_S)
+        if self._is_link_full(request.node) or self.scheduler.turn.is_over():
+            async with self._late_pages[request.node]:
+                while self._is_link_full(request.node):
+                    await trio.sleep(LINK_BACKLOG_WAIT_S)
         if stream := self.find(group):
-            return PageResponse(self.read(stream, request.cursor), stream.replica.state.index)
+            page = self.read(stream, request.cursor, min(request.page_bytes, PAGE_BYTES))
+            return PageResponse(page, stream.replica.state.index)
         return PageResponse(None)
+
+    def _is_link_full(self, node: str) -> bool:
+        return self._peers.backlog_bytes(node) > LINK_BACKLOG_BYTES

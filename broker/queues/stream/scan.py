@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from broker.queues.stream import operations as op
 from broker.queues.stream.index import Block, OffsetIndex
@@ -13,6 +12,7 @@ from storage.entry import Entry
 
 PAGE_BYTES = 256 << 10  # A page ends with the entry that reaches this.
 ENTRY_COST_BYTES = 1000  # Small entries cost time too.
+_CHUNK_BYTES, _ITEM_BYTES = 500, 50  # The objects of a chunk, and of an item in one of its lists.
 
 EntrySource = Callable[[int], Entry]
 
@@ -42,11 +42,6 @@ class Chunk(Struct, array_like=True, gc=False):
             return range(self.first_offset + self.start, self.first_offset + self.stop)
         return self.sparse_offsets[self.start : self.stop]
 
-    def pieces(self, count: int) -> list["Chunk"]:
-        """Of at most so many messages each."""
-        starts = range(self.start, self.stop, count)
-        return [replace(self, start=at, stop=min(at + count, self.stop)) for at in starts]
-
 
 class Page(Struct, array_like=True, gc=False):
     """The chunks that one read returned, and the cursor from which to continue."""
@@ -54,13 +49,30 @@ class Page(Struct, array_like=True, gc=False):
     chunks: list[Chunk]
     cursor: Cursor  # For the next page.
 
+    def memory_bytes(self) -> int:
+        buffers, size_bytes = {}, 0
+        for chunk in self.chunks:
+            batch = chunk.batch
+            buffers[id(batch.payload.obj)] = buffer_bytes(batch.payload)
+            items = len(batch.keys) + len(batch.filter_values) + len(chunk.sparse_offsets or ())
+            size_bytes += _CHUNK_BYTES + _ITEM_BYTES * items
+            size_bytes += len(batch.sizes) + sum(map(len, batch.filter_values))
+        return size_bytes + sum(buffers.values())
 
-def read_page(state: StreamState, read: EntrySource, cursor: Cursor) -> Page:
+
+def buffer_bytes(data: bytes | memoryview) -> int:
+    """The size of the whole buffer that `data` keeps alive."""
+    return len(data) if isinstance(data, bytes) else memoryview(data.obj).nbytes
+
+
+def read_page(
+    state: StreamState, read: EntrySource, cursor: Cursor, budget_bytes: int = PAGE_BYTES
+) -> Page:
     """Read the next applied messages, skipping deleted ones.
 
     The cursor may advance even if the page has no chunks.
     """
-    index, chunks, budget_bytes = state.index, [], PAGE_BYTES
+    index, chunks = state.index, []
     while budget_bytes > 0 and (block := index.block_from(cursor.offset)):
         # Without compaction nothing is missing after a block, so its last entry is taken whole.
         end_offset = block.end_offset if state.rules.is_compacted else index.next_offset

@@ -3,12 +3,13 @@
 from msgspec import Struct, field
 
 from broker.catalog.view import CatalogView
+from broker.pacing import paced
 from broker.queues.directory import QueueDirectory
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.index import Segment
 from broker.queues.stream.replicas import StreamReplicas
 from broker.queues.stream.rules import offset_base
-from broker.queues.stream.subscriber import ConsumerProgress
+from broker.queues.stream.subscriber import ConsumerProgress, Subscriber
 from cluster.interface import Peers, Procedure
 
 TIMEOUT_S = 0.5
@@ -89,12 +90,12 @@ class StreamStatistics:
         extents = {extent.group: extent for extent in by_age}
         found = [each for report in reports for each in report.consumers if each.group in extents]
         online = {(each.group, each.tag) for each in found if each.is_tracked}
-        found += [
-            ConsumerProgress(group, tag, None, offset, is_tracked=True)
-            for group, extent in extents.items()
-            for tag, offset in extent.positions.items()
-            if (group, tag) not in online
-        ]
+        async for extent in paced(extents.values()):
+            found += [
+                ConsumerProgress(extent.group, tag, None, offset, is_tracked=True)
+                for tag, offset in extent.positions.items()
+                if (extent.group, tag) not in online
+            ]
         return [(consumer, extents[consumer.group]) for consumer in found]
 
     # Answering
@@ -120,16 +121,19 @@ class StreamStatistics:
         return SegmentList(local.replica.state.index, summaries)
 
     async def _report(self, groups: list[int]) -> ConsumerReport:
-        consumers = [consumer for group in groups for consumer in self._local_consumers(group)]
-        return ConsumerReport(consumers, [extent for extent in map(self._extent, groups) if extent])
+        report = ConsumerReport([], [])
+        async for group in paced(groups):
+            report.consumers += [each.progress() async for each in paced(self._subscribers(group))]
+            if extent := self._extent(group):
+                report.extents.append(extent)
+        return report
 
-    def _local_consumers(self, group: int) -> list[ConsumerProgress]:
+    def _subscribers(self, group: int) -> list[Subscriber]:
         record = self._catalog.now.queues.get(group)
         stream = self._queues.open(record) if record else None
-        subscribers = (
-            stream.subscribers.by_number.values() if isinstance(stream, StreamHandle) else ()
+        return (
+            list(stream.subscribers.by_number.values()) if isinstance(stream, StreamHandle) else []
         )
-        return [each.progress() for each in subscribers]
 
     def _extent(self, group: int) -> StreamExtent | None:
         local = self._replicas.find(group)

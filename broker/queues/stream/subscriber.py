@@ -1,18 +1,25 @@
 """The consumers that one stream has on this node, whatever their protocol."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
 from msgspec import Struct
 
+from broker.model.message import MessageFormat
 from broker.queues.base import QueueHandle
 from broker.queues.stream import operations as op
+from broker.queues.stream.message_reader import MessageReader
+from broker.queues.stream.read_ahead import Trim
 from broker.queues.stream.reader import StreamReader
 from broker.queues.stream.replicas import StreamReplicas
-from raft.client import GONE
+from broker.queues.stream.sub_batches import SubBatchCache
+from raft.client import GONE, OnResult
 from raft.replica import WallClock
 from raft.scheduler import Job
+
+MAX_UNANSWERED = 10_000  # Consumers that started without a leader. Further ones wait for it.
 
 
 class ConsumerProgress(Struct):
@@ -44,11 +51,18 @@ class Subscriber(Protocol):
 class LocalSubscribers:
     """Numbers a stream's consumers on this node, starts them, and passes them its notices."""
 
-    def __init__(self, stream: QueueHandle, replicas: StreamReplicas, clock: WallClock) -> None:
+    def __init__(
+        self,
+        stream: QueueHandle,
+        replicas: StreamReplicas,
+        sub_batches: SubBatchCache,
+        clock: WallClock,
+    ) -> None:
         self.stream, self.node, self.scheduler = stream, replicas.node, replicas.scheduler
         self.by_number: dict[int, Subscriber] = {}
         self.on_activation: dict[int, Callable[[bool], None]] = {}  # For members of groups.
-        self._replicas, self._clock = replicas, clock
+        self._replicas, self._sub_batches, self._clock = replicas, sub_batches, clock
+        self._unanswered = 0
         self._numbers = count(1)
 
     def add(self, subscriber: Subscriber) -> int:
@@ -65,16 +79,44 @@ class LocalSubscribers:
             if listener := self.on_activation.get(notice.consumer):
                 listener(notice.is_active)
             return
-        for subscriber in list(self.by_number.values()):
+        for number in list(self.by_number):
+            if self.scheduler.turn.is_over():
+                self.scheduler.soon(partial(self._end_or_renew, number, notice))
+            else:
+                self._end_or_renew(number, notice)
+
+    def _end_or_renew(self, number: int, notice: Any) -> None:
+        if subscriber := self.by_number.get(number):
             if notice is GONE:
                 subscriber.end()
             else:
                 subscriber.renew()
 
-    def reader_from(self, position: op.Position, on_ready: Job) -> StreamReader:
-        return StreamReader(self._replicas, self.stream.record.group, position, on_ready)
+    def chunk_reader(self, position: op.Position, on_ready: Job, trim: Trim) -> StreamReader:
+        group, wire_format = self.stream.record.group, MessageFormat.STREAM_ENTRIES
+        return StreamReader(self._replicas, group, position, wire_format, on_ready, trim)
 
-    def position_without_leader(self, subscribe: op.Subscribe) -> op.Position | None:
+    def message_reader(self, position: op.Position, on_ready: Job) -> MessageReader:
+        record = self.stream.record
+        return MessageReader(self._replicas, self._sub_batches, record, position, on_ready)
+
+    def start_without_leader(
+        self, subscribe: op.Subscribe, on_result: OnResult
+    ) -> op.Position | None:
+        """If this returns a position, it has submitted `subscribe` for the next leader."""
+
+        def on_answered(result: Any) -> None:
+            self._unanswered -= 1
+            on_result(result)
+
+        if self._unanswered >= MAX_UNANSWERED:
+            return None
+        if position := self._position_without_leader(subscribe):
+            self._unanswered += 1
+            self.stream.submit(subscribe, on_answered)
+        return position
+
+    def _position_without_leader(self, subscribe: op.Subscribe) -> op.Position | None:
         """Resolve a start point on the local replica while there is no leader.
 
         Returns None if the answer could differ from the leader's.

@@ -1,6 +1,5 @@
 """An AMQP consumer of a stream, on the node that its channel is on."""
 
-from collections import deque
 from collections.abc import Callable
 from itertools import compress
 from typing import Any
@@ -9,7 +8,7 @@ import trio
 
 from broker.formats.primitives import to_bytes
 from broker.model.errors import AccessRefusedError
-from broker.model.message import Message, MessageFormat, Outcome
+from broker.model.message import Message, Outcome
 from broker.queues.base import (
     ConsumerOptions,
     ConsumerOutput,
@@ -17,18 +16,17 @@ from broker.queues.base import (
     TransactionalHolder,
 )
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import messages_of, split_for_conversion, with_offsets
+from broker.queues.stream.batches import with_offsets
 from broker.queues.stream.consumer_arguments import ConsumerArguments
+from broker.queues.stream.message_reader import MESSAGES_PER_TURN, MessageReader, cost_of
 from broker.queues.stream.offset_tracking import OffsetTracker
-from broker.queues.stream.reader import StreamReader
-from broker.queues.stream.scan import PAGE_BYTES, Chunk
 from broker.queues.stream.subscriber import ConsumerProgress, LocalSubscribers
 from broker.timers import Timers
 from raft.client import OnResult
 
 CANCEL_TIMEOUT_S = 2
 MAX_UNSETTLED = 65_535  # The largest prefetch, for a consumer whose only limit was lifted.
-MESSAGES_PER_TURN = 2048
+FILTERED_PER_STEP = 16  # A filter may have many criteria.
 
 
 class StreamSubscription(TransactionalHolder):
@@ -55,25 +53,16 @@ class StreamSubscription(TransactionalHolder):
         self._deliver_job = output.guarded(
             self._deliver_some
         )  # It decodes and converts clients' bytes.
-        self._reader: StreamReader | None = None
+        self._reader: MessageReader | None = None
         self._tracker: OffsetTracker | None = None
         self._is_open = True
-        # The chunks of the current page that are not decoded yet.
-        self._chunks: deque[Chunk] = deque()
-        # Decoded messages. The first `_taken` were delivered or skipped.
-        self._messages: list[Message] = []
-        self._offsets: list[int] = []
-        self._taken = 0
+        self._needed_bytes = 0  # For the next message, if the client has had no room for it.
         self._number = subscribers.add(self)
 
     @property
     def next_offset(self) -> int | None:
         """The first offset that is neither delivered nor skipped, or None before reading starts."""
-        if self._taken < len(self._offsets):
-            return self._offsets[self._taken]
-        if self._chunks:
-            return self._chunks[0].offsets[0]
-        return self._reader.cursor.offset if self._reader else None
+        return self._reader.next_offset if self._reader else None
 
     def progress(self) -> ConsumerProgress:
         stream, is_tracked = self._stream, self.arguments.tracked_as is not None
@@ -89,8 +78,7 @@ class StreamSubscription(TransactionalHolder):
     async def start(self) -> None:
         stream, arguments, exclusive = self._stream, self.arguments, self.options.exclusive
         subscribe = op.Subscribe(self._number, arguments.start, exclusive, arguments.tracked_as)
-        if position := self._subscribers.position_without_leader(subscribe):
-            stream.submit(subscribe, self._on_registered)
+        if position := self._subscribers.start_without_leader(subscribe, self._on_registered):
             self._begin(position)
             return
         try:
@@ -106,7 +94,7 @@ class StreamSubscription(TransactionalHolder):
 
     def _begin(self, position: op.Position) -> None:
         stream = self._stream
-        self._reader = self._subscribers.reader_from(position, self.replenish)
+        self._reader = self._subscribers.message_reader(position, self._deliver_job)
         if self.arguments.tracked_as is not None:
             self._tracker = OffsetTracker(
                 stream, self._timers, self.arguments.tracked_as, position.offset
@@ -144,8 +132,9 @@ class StreamSubscription(TransactionalHolder):
 
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_open = False
-        self._messages, self._offsets = [], []
-        self._chunks.clear()
+        if self._reader:
+            self._reader.close()
+        self._output.stop_waiting(self._deliver_job)
         self._subscribers.remove(self._number)
         if self._tracker:
             self._tracker.flush()
@@ -175,40 +164,38 @@ class StreamSubscription(TransactionalHolder):
 
     def _deliver_some(self) -> None:
         """Read at most one page, and look at a bounded number of messages."""
-        if not self._is_open or self._reader is None or self._output.is_congested:
-            return
+        reader, output = self._reader, self._output
         room = (self.options.prefetch or MAX_UNSETTLED) - self.unsettled
-        if room <= 0:
+        if not self._is_open or reader is None or room <= 0:
             return
-        has_page = self._taken < len(self._offsets) or self._read_next_page(self._reader)
-        if has_page and self._output.shares_prefetch:
-            room = self._output.reserve(room)
-            self._deliver(room)
-            if room:
-                # The deliveries now count against the prefetch themselves.
-                self._output.unreserve(room)
-        elif has_page:
-            self._deliver(room)
-        if self._tracker and (next_offset := self.next_offset) is not None:
-            self._tracker.advance(next_offset)
-        if has_page and room:
+        if not output.has_room_for(self._needed_bytes, self._deliver_job):
+            return
+        has_message = self._prepare_next(reader)
+        if has_message and output.shares_prefetch:
+            if room := output.reserve(room):
+                self._deliver(reader, room)
+                output.unreserve(room)  # The deliveries now count against the prefetch themselves.
+        elif has_message:
+            self._deliver(reader, room)
+        reader.keep()
+        if self._tracker:
+            self._tracker.advance(reader.next_offset)
+        if has_message and room:
             self._scheduler.next(self._deliver_job)
 
-    def _read_next_page(self, reader: StreamReader) -> bool:
-        self._messages, self._offsets, self._taken = [], [], 0
-        if not self._chunks:
-            self._chunks += split_for_conversion(reader.read(), MessageFormat.AMQP_0_9_1)
-        size_bytes = 0  # Compressed messages may grow a lot.
-        while self._chunks and len(self._offsets) < MESSAGES_PER_TURN and size_bytes < PAGE_BYTES:
-            chunk = self._chunks.popleft()
-            self._messages += (messages := messages_of(chunk, self._stream.record.name))
-            if chunk.batch.wire_format != MessageFormat.AMQP_0_9_1:
-                size_bytes += sum([len(body) for _, _, body in messages])
-            self._offsets += chunk.offsets
-        return bool(self._offsets)
+    def _prepare_next(self, reader: MessageReader) -> bool:
+        """Return whether there is a next message, and the client has room for it."""
+        if (message := reader.fill()) is None:
+            return False
+        size_bytes, granted_bytes = cost_of(message), self._needed_bytes
+        fits = size_bytes <= granted_bytes or self._output.has_room_for(
+            size_bytes, self._deliver_job
+        )
+        self._needed_bytes = 0 if fits else size_bytes
+        return fits
 
-    def _deliver(self, room: int) -> None:
-        messages, offsets = self._take(room)
+    def _deliver(self, reader: MessageReader, room: int) -> None:
+        messages, offsets = self._take(reader, room)
         if not messages:
             return
         first_id = self.delivered
@@ -219,18 +206,18 @@ class StreamSubscription(TransactionalHolder):
         messages = with_offsets(messages, offsets, self.arguments.offset_base)
         self._output.deliver(self, first_id, False, messages)
 
-    def _take(self, room: int) -> tuple[list[Message], list[int]]:
-        start, wanted = self._taken, self.arguments.filter
-        stop = min(start + MESSAGES_PER_TURN, len(self._offsets))
+    def _take(self, reader: MessageReader, room: int) -> tuple[list[Message], list[int]]:
+        wanted, room_bytes = self.arguments.filter, self._output.room_bytes
         if wanted is None:
-            stop = self._taken = min(stop, start + room)
-            return self._messages[start:stop], self._offsets[start:stop]
-        verdicts = []
-        for _, properties, _ in self._messages[start:stop]:
-            if not room:
-                break
+            messages, offsets = reader.peek(min(room, MESSAGES_PER_TURN), room_bytes)
+            reader.skip(len(messages))
+            return messages, offsets
+        messages, offsets = reader.peek(MESSAGES_PER_TURN, room_bytes)
+        verdicts, is_over = [], self._scheduler.turn.is_over
+        for _, properties, _ in messages:
             verdicts.append(wanted.accepts(properties))
             room -= verdicts[-1]
-        stop = self._taken = start + len(verdicts)
-        messages, offsets = self._messages[start:stop], self._offsets[start:stop]
+            if not room or (len(verdicts) % FILTERED_PER_STEP == 0 and is_over()):
+                break
+        reader.skip(len(verdicts))
         return list(compress(messages, verdicts)), list(compress(offsets, verdicts))

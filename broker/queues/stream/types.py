@@ -9,6 +9,7 @@ from broker.queues.base import QueueHandle
 from broker.queues.stream.coordinator import StreamCoordinator
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.replicas import StreamReplicas
+from broker.queues.stream.sub_batches import SubBatchCache
 from broker.timers import Timers
 from cluster.interface import RaftGroups, ReplicaCounts
 from raft.replica import WallClock
@@ -25,11 +26,12 @@ class StreamType:
         coordinator: StreamCoordinator,
         groups: RaftGroups,
         replicas: StreamReplicas,
+        sub_batches: SubBatchCache,
         timers: Timers,
         clock: WallClock,
     ) -> None:
         self._coordinator, self._groups, self._replicas = coordinator, groups, replicas
-        self._timers, self._clock = timers, clock
+        self._sub_batches, self._timers, self._clock = sub_batches, timers, clock
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         require_lasting(record)
@@ -40,4 +42,6 @@ class StreamType:
         return self._coordinator.replica_counts_for(record, policy)
 
     def open(self, record: QueueRecord) -> QueueHandle:
-        return StreamHandle(record, self._groups, self._replicas, self._timers, self._clock)
+        return StreamHandle(
+            record, self._groups, self._replicas, self._sub_batches, self._timers, self._clock
+        )
