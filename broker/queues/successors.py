@@ -15,14 +15,14 @@ from structlog.typing import FilteringBoundLogger
 from broker.catalog.view import CatalogView
 from broker.formats.bcc import split_bcc
 from broker.formats.properties import inspect_properties
-from broker.model.message import Message, MessageFormat, MessageMetadata
+from broker.model.message import Message, MessageMetadata
 from broker.pacing import paced
 from broker.queues.base import PublishReceipt, QueueHandle
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.runs import entry_of
-from broker.queues.stream.batches import messages_of, split_for_conversion
+from broker.queues.stream.batches import message_lists
 from broker.queues.stream.machine import StreamMachine
 from broker.queues.stream.scan import Cursor, read_page
 from raft.machine import StateMachine
@@ -130,8 +130,7 @@ def _read_stream(
     cursor = Cursor(origin.position)
     while machine.state.index.block_from(cursor.offset):
         page = read_page(machine.state, log.entry, cursor)
-        for chunk in split_for_conversion(page.chunks, MessageFormat.AMQP_0_9_1):
-            yield messages_of(chunk, origin.name)
+        yield from message_lists(page.chunks, origin.name)
         cursor = page.cursor
 
 

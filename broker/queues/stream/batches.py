@@ -87,6 +87,20 @@ def split_for_conversion(chunks: Iterable[Chunk], wire_format: int) -> Iterator[
             yield from _split_messages(chunk)
 
 
+def message_lists(chunks: Iterable[Chunk], stream: str) -> Iterator[list[Message]]:
+    """Decode a few messages at a time, unpacking sub-batches outside the memory budget."""
+    for piece in split_for_conversion(chunks, MessageFormat.AMQP_0_9_1):
+        if not is_sub_batch(piece):
+            yield messages_of(piece, stream)
+            continue
+        unpacked, start = stream_entries.Unpacked(piece.batch.payload), piece.start
+        while start < piece.stop:
+            count = min(CONVERTED_MESSAGES, piece.stop - start)
+            stop = unpacked.stop_within(start, count, CONVERTED_BYTES)
+            yield messages_of(_piece(piece, start, stop, unpacked.entries(start, stop)), stream)
+            start = stop
+
+
 def is_sub_batch(piece: Chunk) -> bool:
     batch = piece.batch
     return batch.wire_format == MessageFormat.STREAM_ENTRIES and batch.payload[0] >= SUB_BATCH_FLAG

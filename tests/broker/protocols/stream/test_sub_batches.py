@@ -10,7 +10,10 @@ from broker.formats import stream_entries
 from broker.formats.amqp10 import described
 from broker.formats.amqp10_mapping import APPLICATION
 from broker.formats.stream_entries import entry_of
+from broker.protocols.stream.publish_frames import batch_of, read_publish
+from broker.queues.stream.batches import message_lists
 from broker.queues.stream.read_ahead import IDLE_S
+from broker.queues.stream.scan import Chunk
 from chaos.client import ConnectionLost
 from chaos.sim.clients import Consumer
 from chaos.sim.story import story
@@ -38,6 +41,13 @@ def compressed(numbers, size_bytes):
 @pytest.fixture
 def unpackings(monkeypatch):
     return count_calls(monkeypatch, stream_entries, "_decompress")
+
+
+def test_moving_a_sub_batch_to_a_successor_takes_a_few_messages_at_a_time(unpackings):
+    batch = batch_of(read_publish(compressed(range(1000), 0)[4:], False), False, [])
+    lists = list(message_lists([Chunk(batch, 0, 5, 1000, 0)], "log"))
+    assert [body for each in lists for _, _, body in each] == bodies(range(5, 1000))
+    assert len(lists) == 4 and len(unpackings) == 1
 
 
 @pytest.mark.parametrize("size_bytes", [100, 1000])
