@@ -36,10 +36,8 @@ class AdmissionControl:
         reason = self.refusal
         # Other nodes' replicas can serve the clients here, as long as the metadata is current.
         if reason and not (reason == DISK_HUNG and self._metadata.lease.is_held):
-            for client in self._clients:
-                client.close_with(ForcedCloseError(reason))
+            self._clients.close(self._clients, ForcedCloseError(reason))
 
     def _close_owners_of_exclusive_queues(self) -> None:
-        for client in self._clients:
-            if client.session and client.session.has_exclusive_queues:
-                client.close_with(ForcedCloseError(ABANDONED))
+        owners = [c for c in self._clients if c.session and c.session.has_exclusive_queues]
+        self._clients.close(owners, ForcedCloseError(ABANDONED))

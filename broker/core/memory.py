@@ -147,7 +147,7 @@ class MemoryBudget:
         self, limit_bytes: int, machine_bytes: int, measure_used_bytes: Callable[[], int]
     ) -> None:
         self.limit_bytes, self.measure_used_bytes = limit_bytes, measure_used_bytes
-        self._budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
+        self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
         # A message exists several times over while it is encoded, replicated and delivered.
         self.largest_message_bytes = budget_bytes // 8
         self.most_connections = budget_bytes // CONNECTION_COST_BYTES
@@ -166,7 +166,7 @@ class MemoryBudget:
 
     def _unconfirmed_bytes(self, nodes: int) -> int:
         """What one node may have unconfirmed. A leader holds that of all nodes together."""
-        return min(MAX_UNCONFIRMED_BYTES, self._budget_bytes // 4 // nodes)
+        return min(MAX_UNCONFIRMED_BYTES, self.budget_bytes // 4 // nodes)
 
     @property
     def unsynced_bytes(self) -> int:

@@ -12,6 +12,8 @@ import psutil
 CGROUPS = Path("sys/fs/cgroup")
 TRIM_ABOVE = 0.75  # Of the memory limit.
 TRIM_EVERY_S = 0.2
+SMALL_NODE_BYTES = 1 << 30
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # Options of glibc's `mallopt`.
 
 
 def machine_bytes(root: Path = Path("/")) -> int:
@@ -46,6 +48,18 @@ def own_cgroups(root: Path = Path("/")) -> dict[str, Path]:
         for _, controllers, path in (line.split(":", 2) for line in lines)
         for controller in controllers.split(",")
     }
+
+
+def favour_small_heap(limit_bytes: int) -> None:
+    """On a small node, make glibc give large buffers back as soon as they are freed.
+
+    That costs page faults, but otherwise the holes between large messages add up.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and limit_bytes < SMALL_NODE_BYTES:
+        mallopt(M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(M_TRIM_THRESHOLD, 4 << 20)
+        mallopt(M_ARENA_MAX, 1)
 
 
 class ResidentMemory:

@@ -17,7 +17,7 @@ from broker.node import watchdog
 from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
-from broker.node.machine_memory import ResidentMemory, machine_bytes
+from broker.node.machine_memory import ResidentMemory, favour_small_heap, machine_bytes
 from broker.node.node import Node, cannot_listen
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.transport.certificates import Certificates, TlsOptions
@@ -61,6 +61,7 @@ def serve(settings: Settings) -> None:
 
 async def _run(settings: Settings) -> None:
     environment = _environment(settings)
+    favour_small_heap(environment.memory_limit_bytes)
     node = Node(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
     monitor.install()

@@ -13,6 +13,7 @@ from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS
 from chaos.sim.health import convergence_problems
 from chaos.sim.invariants import InvariantError, RaftInvariantChecker
 from chaos.sim.nemesis import Fault, Nemesis
+from chaos.sim.node import SimulatedNode
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
 from chaos.trial import run_trial
@@ -91,6 +92,8 @@ async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: 
     cluster.limits = _small_limits(cluster.random)
     # Short slices interrupt work at the points where only a heavy load would.
     current_turn().clock = step_clock(cluster.random.choice((4, 20, STEPS_PER_SLICE)))
+    if cluster.random.random() < 0.25:
+        cluster.on_boot.append(_shrink_memory_budget)
     each = scenario.nodes(cluster.random)
     for node in cluster.plan(len(each), each, disk_free_limit_bytes=8 * KIB):
         node.start()
@@ -104,6 +107,12 @@ async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: 
         nursery.start_soon(nemesis.supervise, True)
         await cluster.ready(*cluster.nodes)
         nursery.cancel_scope.cancel()
+
+
+def _shrink_memory_budget(node: SimulatedNode) -> None:
+    """Then publishers, appends and proposals wait for room under an ordinary workload."""
+    node.parts.memory.budget_bytes = 256 * KIB
+    node.parts.memory.small_input.limit_bytes = 64 * KIB
 
 
 async def _run_workloads(
