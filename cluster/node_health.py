@@ -105,7 +105,8 @@ class NodeHealth:
         store, spool = self._storage.store, self._storage.spool
         # A hung disk's backlog no longer grows, and waiting for it would be waiting for ever.
         unsynced_bytes = 0 if self._disk.is_hung else store.pending_bytes
-        return DiskUsage(store.free_bytes(), store.is_full, unsynced_bytes + spool.pending_bytes)
+        is_full = store.is_short_of_space or spool.is_full
+        return DiskUsage(store.free_bytes(), is_full, unsynced_bytes + spool.pending_bytes)
 
     @property
     def sync_latencies(self) -> LatencyHistogram:

@@ -7,6 +7,7 @@ from raft.machine import as_machine_error
 from raft.sessions import ReplicatedState
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
+from storage.state import snapshot_size
 
 SNAPSHOT_BYTES_PER_S = 1 << 20  # Large states are saved less often.
 MAX_RETAINED_BYTES = 256 << 20  # Kept for a lagging follower, which then needs no snapshot.
@@ -29,16 +30,18 @@ class LogCompactor:
             return self._state.snapshot(self._log.term_at(index), self._core.config_at(index))
 
     def compact(self) -> None:
-        """Take a snapshot if the rate limit allows. `is_wanted` stays set while log remains."""
+        """Take a snapshot if time and space allow. `is_wanted` stays set while log remains."""
         log, index = self._log, self._state.index
         self.is_wanted = True
         if trio.current_time() >= self._not_before:
             base_index = self._base_index()
             if index > log.snapshot_index or base_index > log.base_index:
-                config = self._core.config_at(index)
-                log.save_snapshot(self.capture(), base_index)
-                self._core.rebase(config)
-                self._not_before = trio.current_time() + log.snapshot_bytes / SNAPSHOT_BYTES_PER_S
+                config, snapshot = self._core.config_at(index), self.capture()
+                if log.has_room_for_snapshot(snapshot, base_index):
+                    log.save_snapshot(snapshot, base_index)
+                    self._core.rebase(config)
+                pause_s = snapshot_size(snapshot) / SNAPSHOT_BYTES_PER_S
+                self._not_before = trio.current_time() + pause_s
         self.is_wanted = log.base_index < log.last_index
 
     def _base_index(self) -> int:

@@ -6,13 +6,15 @@ from pathlib import Path
 from storage import files, formats
 from storage.disk import File
 from storage.entry import Entry
-from storage.limits import StorageLimits
+from storage.formats import FRAME_BYTES
+from storage.limits import KIB, StorageLimits
 from storage.records import Segment
 from storage.segments import SegmentFiles, SegmentIndex
 from storage.wal_format import split_position
 
 _ENTRY_OVERHEAD_BYTES = 400  # The entry's objects, and its slots in the queue and the dictionary.
 _INDEX_OVERHEAD_BYTES = 400
+_COPIED_FRAME_BYTES = 64 * KIB  # For a larger frame, a second read costs less than a copy.
 
 # One replica's cached entries, by index. The replica may remove some itself.
 CachedEntries = dict[int, Entry]
@@ -79,11 +81,16 @@ class LogFileReader:
     def _read(self, key: tuple[int, str], group: int, index: int, offset: int, size: int) -> Entry:
         try:
             file, path = self._opened(key)
-            frame = file.read(offset, size)
+            if size <= _COPIED_FRAME_BYTES:
+                frame = file.read(offset, size)
+                prefix, data = frame[:FRAME_BYTES], frame[FRAME_BYTES:]
+            else:
+                prefix = file.read(offset, FRAME_BYTES)
+                data = file.read(offset + FRAME_BYTES, size - FRAME_BYTES)
         except OSError as error:
             path = files.numbered(self._files.directory, *key)
             raise files.read_error(path, offset, error) from error
-        return formats.decode_frame(group, index, frame, path, offset)
+        return formats.decode_frame(group, index, prefix, data, path, offset)
 
     def _opened(self, key: tuple[int, str]) -> tuple[File, Path]:
         if key in self._open:

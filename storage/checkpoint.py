@@ -1,23 +1,28 @@
 """The blocking work of a checkpoint: moving what one replica still needs out of the WAL."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
 from storage import files
 from storage.compaction import SegmentRewrite, SegmentUsage, measure, plan_rewrites
 from storage.context import StoreContext
+from storage.disk import Buffer
 from storage.entry import Snapshot
-from storage.errors import DamageError
-from storage.limits import KIB, MIB
+from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
+from storage.reading import Span, read_spans
 from storage.records import Segment, SnapshotFile
-from storage.segments import Frame, Sizes, fill_segments, sizes_of
+from storage.segments import Sizes, fill_segments
 from storage.state import snapshot_size
 from storage.wal_format import split_position
 
-_READ_GAP_BYTES = 16 * KIB  # Reading across a gap this small is cheaper than another call.
-_READ_BYTES = MIB
+_ENTRIES_PER_MEASURING_JOB = 32_768
+_SEGMENT_COST_IN_ENTRIES = 64
+
+Job = Callable[[], None]  # Blocks, and does a bounded amount of work.
 
 
 class ReplicaCheckpoint:
@@ -38,115 +43,112 @@ class ReplicaCheckpoint:
         self.damage: DamageError | None = None
         self._context = context
         self._group = log.group
+        self._measured: dict[int, SegmentUsage] = {}
         self._needed = log.needed()
         self._wal_first = log.state.wal_first
         self._positions = log.state.positions[:]
         self._sizes = log.state.sizes[:]
+        # How much of the WAL has to be copied.
+        self.drain_bytes = log.state.wal_bytes(self._needed) + snapshot_size(self._large_snapshot())
 
-    @property
-    def drain_bytes(self) -> int:
-        """How much of the WAL has to be copied."""
-        frames = sum(sum(self._sizes[run.start : run.stop]) for run in self._wal_slots())
-        return frames + snapshot_size(self._large_snapshot())
-
-    def find_rewrites(self) -> None:
-        """Find the segments that are worth rewriting."""
-        segments = self.captured.segments
+    def measure(self, segment: Segment) -> None:
+        """Measure the next segment. After the last, find those that are worth rewriting."""
         try:
-            usages = [
-                measure(
-                    self._context.files,
-                    self._group,
-                    each,
-                    self._needed,
-                    self.usages.get(each.number),
-                )
-                for each in segments
-            ]
+            self._measured[segment.number] = measure(
+                self._context.files,
+                self._group,
+                segment,
+                self._needed,
+                self.usages.get(segment.number),
+            )
         except DamageError as error:
             self.damage = error
-            return
-        self.usages = {each.number: usage for each, usage in zip(segments, usages, strict=True)}
-        self.rewrites = plan_rewrites(segments, usages, self._context.limits)
+        except ShortageError:
+            return  # Compaction can wait for a file descriptor.
+        segments = self.captured.segments
+        if len(self._measured) == len(segments):
+            self.usages = self._measured
+            self.rewrites = plan_rewrites(segments, [*self.usages.values()], self._context.limits)
 
-    def write(self) -> None:
-        """Write and sync new files, and describe the result in `stored`."""
-        segments = {segment.number: segment for segment in self.captured.segments}
+    def writing_jobs(self) -> Iterator[Job]:
+        """The jobs that write and sync a file each. After the last, `stored` is their result."""
         for rewrite in self.rewrites:
-            if merged := self._rewrite(rewrite):
-                for segment in rewrite.segments:
-                    del segments[segment.number]
-                segments[merged.number] = merged
-                self.rewritten += rewrite.segments
-        ordered = sorted(segments.values(), key=lambda segment: segment.first)
-        slots = (slot for run in self._wal_slots() for slot in run)
-        drained = {self._wal_first + slot: self._sizes[slot] for slot in slots}
-        for sizes in fill_segments(drained, self._context.limits):
-            ordered.append(self._write_segment(sizes, self._drain(sizes)))
-        self.stored = replace(self.captured, segments=ordered)
+            yield partial(self._rewrite, rewrite)
+        first = self._wal_first
+        indexes = self._needed.between(first, self.captured.last_index)
+        frames = ((index, self._sizes[index - first]) for index in indexes)
+        for sizes in fill_segments(frames, self._context.limits):
+            yield partial(self._write_segment, sizes, self._drain(sizes))
         if snapshot := self._large_snapshot():
-            file = self._context.files.write_snapshot(next(self._context.file_numbers), snapshot)
-            self.written.append(file)
-            self.stored = replace(self.stored, snapshot=file)
+            yield partial(self._write_snapshot, snapshot)
+        gone = {segment.number for segment in self.rewritten}
+        segments = [segment for segment in self.captured.segments if segment.number not in gone]
+        segments += [file for file in self.written if isinstance(file, Segment)]
+        self.stored = replace(self.stored, segments=sorted(segments, key=lambda each: each.first))
 
     def _large_snapshot(self) -> Snapshot | None:
         snapshot = self.captured.snapshot
         is_large = snapshot_size(snapshot) > self._context.limits.inline_snapshot_bytes
         return snapshot if is_large and isinstance(snapshot, Snapshot) else None
 
-    def _rewrite(self, rewrite: SegmentRewrite) -> Segment | None:
+    def _rewrite(self, rewrite: SegmentRewrite) -> None:
         """Merge the needed entries into a new segment. Damaged segments are kept for inspection."""
-        frames: list[Frame] = []
+        segment_files = self._context.files
+        sizes: Sizes = {}
+        frames = []
         try:
             for segment in rewrite.segments:
-                found = self._context.files.read_frames(self._group, segment, self._needed)
-                # Copying the frames frees the gaps between them.
-                frames += [(index, bytes(frame)) for index, frame in found]
+                wanted = self._needed.between(segment.first, segment.last)
+                spans = segment_files.read_index(self._group, segment).spans(wanted)
+                sizes |= {index: size for index, (_, size) in spans.items()}
+                frames.append(segment_files.read_frames(self._group, segment, spans))
+            if sizes:
+                self._write_segment(sizes, chain.from_iterable(frames))
+                self.rewritten += rewrite.segments
         except DamageError as error:
             self.damage = error
-            return None
-        return self._write_segment(sizes_of(frames), frames) if frames else None
 
-    def _write_segment(self, sizes: Sizes, frames: Iterable[Frame]) -> Segment:
+    def _write_segment(self, sizes: Sizes, frames: Iterable[Buffer]) -> None:
         number = next(self._context.file_numbers)
-        segment = self._context.files.write_segment(number, self._group, sizes, frames)
-        self.written.append(segment)
-        return segment
+        self.written.append(self._context.files.write_segment(number, self._group, sizes, frames))
 
-    def _wal_slots(self) -> Iterator[range]:
-        first = self._wal_first
-        for run in self._needed.between(first, self.captured.last_index).runs():
-            yield range(run.start - first, run.stop - first)
+    def _write_snapshot(self, snapshot: Snapshot) -> None:
+        file = self._context.files.write_snapshot(next(self._context.file_numbers), snapshot)
+        self.written.append(file)
+        self.stored = replace(self.stored, snapshot=file)
 
-    def _drain(self, indexes: Iterable[int]) -> Iterator[Frame]:
+    def _drain(self, sizes: Sizes) -> Iterator[Buffer]:
         """Read frames from the WAL. They keep their checksums, so later reads find any damage."""
-        positions, sizes = self._positions, self._sizes
-        nearby: list[int] = []
-        start = stop = 0
-        for index in indexes:
-            slot = index - self._wal_first
-            position = positions[slot]
-            if nearby and (position - stop > _READ_GAP_BYTES or stop - start >= _READ_BYTES):
-                yield from self._read_wal(nearby, start, stop)
-                nearby = []
-            if not nearby:
-                start = position
-            nearby.append(slot)
-            stop = position + sizes[slot]
-        if nearby:
-            yield from self._read_wal(nearby, start, stop)
+        spans: Iterator[Span] = (
+            (self._positions[index - self._wal_first], size) for index, size in sizes.items()
+        )
+        return read_spans(self._read_wal, spans)
 
-    def _read_wal(self, slots: list[int], start: int, stop: int) -> Iterator[Frame]:
-        number, offset = split_position(start)
+    def _read_wal(self, position: int, size: int) -> bytes:
+        number, offset = split_position(position)
         path = files.numbered(self._context.files.directory, number, files.WAL)
         try:
-            data = files.read_at(self._context.files.disk, path, offset, stop - start)
+            return files.read_at(self._context.files.disk, path, offset, size)
         except DamageError as error:
-            self.damage, data = error, b""
-        data = data.ljust(stop - start, b"\0")  # Frames that are lost fail their checksums.
-        # A view would keep the gaps between the frames alive too.
-        is_dense = 4 * sum([self._sizes[slot] for slot in slots]) >= 3 * len(data)
-        source = memoryview(data) if is_dense else data
-        for slot in slots:
-            first = self._positions[slot] - start
-            yield self._wal_first + slot, source[first : first + self._sizes[slot]]
+            self.damage = error
+            return b""  # Frames that are lost fail their checksums.
+
+
+def planning_jobs(parts: Iterable[ReplicaCheckpoint]) -> Iterator[Job]:
+    """The jobs that fill in each part's `rewrites`."""
+    some: list[tuple[ReplicaCheckpoint, Segment]] = []
+    cost = 0
+    for part in parts:
+        for segment in part.captured.segments:
+            some.append((part, segment))
+            cost += _SEGMENT_COST_IN_ENTRIES + segment.entry_count
+            if cost >= _ENTRIES_PER_MEASURING_JOB:
+                yield partial(_measure_all, some)
+                some, cost = [], 0
+    if some:
+        yield partial(_measure_all, some)
+
+
+def _measure_all(segments: list[tuple[ReplicaCheckpoint, Segment]]) -> None:
+    for part, segment in segments:
+        part.measure(segment)

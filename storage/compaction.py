@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from storage.limits import StorageLimits
-from storage.ranges import IndexRanges
+from storage.ranges import NeededIndexes
 from storage.records import Segment
 from storage.segments import SegmentFiles
 
@@ -34,17 +34,18 @@ def measure(
     segment_files: SegmentFiles,
     group: int,
     segment: Segment,
-    needed: IndexRanges,
+    needed: NeededIndexes,
     earlier: SegmentUsage | None,
 ) -> SegmentUsage:
     """Read how many bytes are needed, since one dead entry may outweigh many live ones. Blocks."""
-    count = needed.count_between(segment.first, segment.last)
+    wanted = needed.between(segment.first, segment.last)
+    count = len(wanted)
     if count >= segment.entry_count:
         return SegmentUsage(segment.entry_count, segment.frame_bytes)
     if earlier and earlier.entry_count == count:
         return earlier
     index = segment_files.read_index(group, segment)
-    spans = map(index.slots, needed.between(segment.first, segment.last).runs())
+    spans = map(index.slots, wanted.runs())
     return SegmentUsage(
         count, sum(index.offsets[span.stop] - index.offsets[span.start] for span in spans)
     )

@@ -9,8 +9,9 @@ from storage.cache import EntryCache, LogFileReader
 from storage.disk import Worker
 from storage.limits import StorageLimits
 from storage.records import Segment, SnapshotFile
+from storage.remover import ObsoleteFileRemover
+from storage.reserve import ReservedSpace
 from storage.segments import SegmentFiles
-from storage.space import ObsoleteFileRemover, ReservedSpace
 from storage.wal import Wal
 
 
@@ -33,11 +34,12 @@ class StoreContext(Struct, kw_only=True):
     def free_bytes(self) -> int:
         return self.files.disk.free_bytes(self.files.directory)
 
-    def spare_bytes(self) -> int:
-        """Free space, not counting a reserve that has been released."""
-        released_bytes = self.reserve.size_bytes if self.reserve.is_missing else 0
-        return max(0, self.free_bytes() - released_bytes)
+    def claimed_bytes(self) -> int:
+        """The most that must still be written before the WAL's files can be removed."""
+        copy_bytes = self.wal.size_bytes + len(self.changed) * self.limits.block_bytes
+        return self.wal.pending_bytes + copy_bytes
 
     def retire(self, unneeded: Iterable[Segment | SnapshotFile]) -> None:
         """Remove files once all queued writes are durable, including the one that freed them."""
-        self.remover.remove_after(self.wal.last_ticket, map(self.files.path, unneeded))
+        if unneeded := list(unneeded):
+            self.remover.remove_after(self.wal.last_ticket, map(self.files.path, unneeded))

@@ -14,7 +14,7 @@ from storage.disk import Disk, Lock, UnsyncedDisk
 from storage.errors import StorageError, SyncError
 from storage.limits import StorageLimits
 from storage.recovery import StoreRecovery
-from storage.space import ReservedSpace
+from storage.reserve import ReservedSpace
 from storage.store import DAMAGED, Store
 
 MARKER = "leveret.format"
@@ -103,8 +103,8 @@ class DataDirectory:
         limits = replace(limits, wal_file_bytes=wal_file_bytes, wal_padding_bytes=0)
         with files.as_storage_error(f"open {self.path / _SPOOL}"):
             self._disk.remove(self.path / _SPOOL)
-            no_reserve = ReservedSpace(self._disk, self.path / _RESERVE_FILE, 0)
-            return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, no_reserve)
+            reserve = self._reserve or ReservedSpace(self._disk, self.path / _RESERVE_FILE, 0)
+            return self._open(UnsyncedDisk(self._disk), _SPOOL, log, limits, cache, reserve)
 
     def set_aside_store(self) -> Path:
         """Move the store, which must not be open, under `damaged/`. Returns its new place."""

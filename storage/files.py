@@ -14,7 +14,7 @@ WAL = ".wal"
 SEGMENT = ".segment"
 SNAPSHOT = ".snapshot"
 
-_PARTS_PER_WRITE = 1024  # The most that one system call takes.
+PARTS_PER_WRITE = 1024  # The most that one system call takes.
 _SYNC_BYTES = 512 << 10
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 _DAMAGE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
@@ -65,12 +65,21 @@ def read_at(disk: Disk, path: Path, offset: int, size: int | None = None) -> byt
 
 def write_all(file: File, offset: int, parts: Sequence[Buffer]) -> None:
     """Continue after short writes, until all is written or the disk raises an error."""
-    for start in range(0, len(parts), _PARTS_PER_WRITE):
-        some = parts[start : start + _PARTS_PER_WRITE]
+    for start in range(0, len(parts), PARTS_PER_WRITE):
+        some = parts[start : start + PARTS_PER_WRITE]
         while size := sum(map(len, some)):
             written = file.write(offset, some)
             offset += written
-            some = [memoryview(b"".join(some))[written:]] if written < size else []
+            some = skip_bytes(some, written) if written < size else []
+
+
+def skip_bytes(parts: Sequence[Buffer], count: int) -> list[Buffer]:
+    """What follows the first `count` bytes of `parts`. Nothing is copied."""
+    for position, part in enumerate(parts):
+        if count < len(part):
+            return [memoryview(part)[count:], *parts[position + 1 :]]
+        count -= len(part)
+    return []
 
 
 def sync_file(file: File, path: Path) -> None:
@@ -90,7 +99,7 @@ def sync_directory(disk: Disk, path: Path) -> None:
 
 
 def write_file(disk: Disk, path: Path, parts: Iterable[Buffer]) -> None:
-    """Create and sync a file, but not its directory. If it does not fit, it is removed."""
+    """Create and sync a file, but not its directory. If it cannot be completed, it is removed."""
     try:
         with closing(disk.create(path)) as file:
             offset = 0
@@ -98,7 +107,7 @@ def write_file(disk: Disk, path: Path, parts: Iterable[Buffer]) -> None:
                 write_all(file, offset, piece)
                 sync_file(file, path)
                 offset += sum(map(len, piece))
-    except (OSError, ShortageError):
+    except (OSError, ShortageError, DamageError):
         disk.remove(path)
         raise
 
@@ -120,10 +129,10 @@ def _in_pieces(parts: Iterable[Buffer]) -> Iterator[list[Buffer]]:
     yield piece
 
 
-def rename_into_place(disk: Disk, path: Path, data: bytes) -> None:
+def rename_into_place(disk: Disk, path: Path, *parts: bytes) -> None:
     """Give `path` this content atomically. It is durable once its directory is synced."""
     temporary = path.with_name(path.name + TEMPORARY)
-    write_file(disk, temporary, [data])
+    write_file(disk, temporary, parts)
     disk.rename(temporary, path)
 
 

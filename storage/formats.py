@@ -6,8 +6,11 @@ docs/on-disk-format.md describes them. Nothing here may change without a new ver
 import struct
 import sys
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
+from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as checksum
 
 from storage.disk import Buffer
@@ -15,6 +18,8 @@ from storage.entry import Entry
 from storage.errors import DamageError, StorageError
 
 VERSION = 1
+
+AnyBuffer = TypeVar("AnyBuffer", bytes, memoryview)
 
 DIRECTORY_MAGIC = b"LVRT.DIR"
 RECORD_MAGIC = b"LVRT.REC"
@@ -42,7 +47,7 @@ def envelope(magic: bytes, payload: bytes, version: int = VERSION) -> bytes:
     return _ENVELOPE.pack(magic, version, len(payload), checksum(payload, version))
 
 
-def unwrap(magic: bytes, data: bytes, path: Path, offset: int = 0) -> bytes:
+def unwrap(magic: bytes, data: AnyBuffer, path: Path, offset: int = 0) -> AnyBuffer:
     """The payload of the envelope that starts `data`, which was read from `path` at `offset`."""
     if len(data) < ENVELOPE_BYTES:
         raise DamageError(path, offset, "the file is cut short")
@@ -61,9 +66,10 @@ def unwrap(magic: bytes, data: bytes, path: Path, offset: int = 0) -> bytes:
     return payload
 
 
-def encode_frame(group: int, entry: Entry) -> bytes:
+def encode_frame(group: int, entry: Entry) -> tuple[bytes, bytes]:
+    """The frame in two parts, so that the data is not copied."""
     fields = FRAME_FIELDS.pack(entry.index, entry.term, entry.time_ms, entry.marked)
-    return b"".join((frame_prefix(group, fields, entry.data), entry.data))
+    return frame_prefix(group, fields, entry.data), entry.data
 
 
 def frame_prefix(group: int, fields: bytes, data: bytes) -> bytes:
@@ -71,14 +77,38 @@ def frame_prefix(group: int, fields: bytes, data: bytes) -> bytes:
     return _FRAME_CHECKSUM.pack(checksum(data, checksum(fields, group))) + fields
 
 
-def decode_frame(group: int, index: int, frame: Buffer, path: Path, offset: int) -> Entry:
-    """Verify that `frame`, read from `path` at `offset`, is this entry of this group."""
-    if len(frame) >= FRAME_BYTES:
-        fields, data = bytes(frame[FRAME_FIELDS_OFFSET:FRAME_BYTES]), bytes(frame[FRAME_BYTES:])
+def decode_frame(
+    group: int, index: int, prefix: bytes, data: bytes, path: Path, offset: int
+) -> Entry:
+    """Verify that a frame, read from `path` at `offset`, is this entry of this group."""
+    if len(prefix) == FRAME_BYTES:
+        fields = prefix[FRAME_FIELDS_OFFSET:]
         found_index, term, time_ms, marked = FRAME_FIELDS.unpack(fields)
-        if found_index == index and frame_prefix(group, fields, data) == frame[:FRAME_BYTES]:
+        if found_index == index and frame_prefix(group, fields, data) == prefix:
             return Entry(index, term, time_ms, data, marked)
-    raise DamageError(path, offset, f"entry {index} of group {group} fails its checksum")
+    raise _damaged_frame(group, index, path, offset)
+
+
+def verify_frame(
+    group: int, index: int, size: int, pieces: Iterator[Buffer], path: Path, offset: int
+) -> Iterator[Buffer]:
+    """Pass on the pieces that make up the next frame, and then raise if it was damaged."""
+    first = memoryview(next(pieces))
+    if len(first) < FRAME_BYTES or FRAME_FIELDS.unpack_from(first, FRAME_FIELDS_OFFSET)[0] != index:
+        raise _damaged_frame(group, index, path, offset)
+    hashed = xxh3_64(first[FRAME_BYTES:], checksum(first[FRAME_FIELDS_OFFSET:FRAME_BYTES], group))
+    size -= len(first)
+    yield first
+    while size:
+        hashed.update(piece := next(pieces))
+        size -= len(piece)
+        yield piece
+    if (hashed.intdigest(),) != _FRAME_CHECKSUM.unpack_from(first):
+        raise _damaged_frame(group, index, path, offset)
+
+
+def _damaged_frame(group: int, index: int, path: Path, offset: int) -> DamageError:
+    return DamageError(path, offset, f"entry {index} of group {group} fails its checksum")
 
 
 def pack_numbers(numbers: "array[int]") -> bytes:

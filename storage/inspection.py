@@ -9,7 +9,7 @@ from storage import files, formats
 from storage.directory import MARKER, RECORD, STORE, check_marker, lock_directory
 from storage.disk import Disk
 from storage.errors import DamageError, StorageError
-from storage.ranges import IndexRanges
+from storage.ranges import IndexRanges, NeededIndexes
 from storage.records import Segment
 from storage.recovery import StoreRecovery
 from storage.segments import SegmentFiles
@@ -110,12 +110,13 @@ def _inspect_store(disk: Disk, directory: Path, report: InspectionReport) -> Non
 
 
 def _verify_segment(
-    segment_files: SegmentFiles, group: int, segment: Segment, needed: IndexRanges
+    segment_files: SegmentFiles, group: int, segment: Segment, needed: NeededIndexes
 ) -> None:
-    frames = segment_files.read_frames(
-        group, segment, IndexRanges.span(segment.first, segment.last)
-    )
-    held = sum(index in needed for index, _ in frames)
+    every_entry = IndexRanges.span(segment.first, segment.last)
+    spans = segment_files.read_index(group, segment).spans(every_entry)
+    for _ in segment_files.read_frames(group, segment, spans):
+        pass
+    held = sum(index in needed for index in spans)
     if lacking := needed.count_between(segment.first, segment.last) - held:
         problem = f"it lacks {lacking} of the entries that group {group} needs"
         raise DamageError(segment_files.path(segment), 0, problem)
@@ -132,7 +133,7 @@ def _describe(state: ReplicaState) -> ReplicaReport:
         snapshot_bytes=snapshot_size(state.snapshot),
         base_index=state.base_index,
         last_index=state.last_index,
-        needed_entries=len(state.needed()),
+        needed_entries=state.needed().count_between(1, state.last_index),
         segment_count=len(state.segments),
         segment_bytes=sum(segment.frame_bytes for segment in state.segments),
         wal_bytes=sum(state.sizes),

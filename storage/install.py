@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 
 import trio
 
@@ -12,7 +13,7 @@ from storage.entry import Entry, Snapshot
 from storage.errors import SyncError
 from storage.ranges import IndexRanges
 from storage.records import Segment, SnapshotInstalled
-from storage.segments import Frame, sizes_of
+from storage.state import snapshot_size
 
 
 class SnapshotInstall:
@@ -34,7 +35,7 @@ class SnapshotInstall:
         self._context = context
         self._switch = switch
         self._last_index = held_through
-        self._buffered: list[Frame] = []  # At most one segment's worth, between calls.
+        self._buffered: list[Entry] = []  # At most one segment's worth, between calls.
         self._buffered_bytes = 0
         self._staged: list[Segment] = []
         self._staged_indexes = IndexRanges()
@@ -47,9 +48,8 @@ class SnapshotInstall:
         for entry in entries:
             if entry.index <= self._last_index:
                 raise ValueError(f"entry {entry.index} does not come after {self._last_index}")
-            frame = formats.encode_frame(self._group, entry)
-            self._buffered.append((entry.index, frame))
-            self._buffered_bytes += len(frame)
+            self._buffered.append(entry)
+            self._buffered_bytes += formats.FRAME_BYTES + len(entry.data)
             self._last_index, self._is_prepared = entry.index, False
             if (
                 self._buffered_bytes >= limits.segment_bytes
@@ -71,6 +71,8 @@ class SnapshotInstall:
         wanted = snapshot.live.above(self.held_through)
         if self._staged_indexes.union(wanted) != self._staged_indexes:
             raise ValueError(f"the snapshot of group {self._group} lacks some of its live entries")
+        if not self._context.reserve.fits_at_all(snapshot_size(snapshot)):
+            raise self._no_room()
         self._switch(SnapshotInstalled(snapshot, self.held_through, self._staged))
         self._is_over, self._staged = True, []
 
@@ -86,19 +88,19 @@ class SnapshotInstall:
         if self._is_over:  # Aborted while the worker wrote.
             self.abort()
 
-    def _write(self, frames: list[Frame]) -> None:
+    def _write(self, entries: list[Entry]) -> None:
         number = next(self._context.file_numbers)
-        segment = self._context.files.write_segment(number, self._group, sizes_of(frames), frames)
-        self._staged.append(segment)
-        indexes = IndexRanges.from_sorted(index for index, _ in frames)
-        self._staged_indexes = self._staged_indexes.union(indexes)
+        sizes = {entry.index: formats.FRAME_BYTES + len(entry.data) for entry in entries}
+        frames = chain.from_iterable(formats.encode_frame(self._group, each) for each in entries)
+        self._staged.append(self._context.files.write_segment(number, self._group, sizes, frames))
+        self._staged_indexes = self._staged_indexes.union(IndexRanges.from_sorted(sizes))
 
     async def _run_when_room(self, size_bytes: int, job: Callable[[], None]) -> None:
         context = self._context
         deadline = trio.current_time() + context.limits.install_timeout_s
         while not self._is_over:
             try:
-                if context.spare_bytes() >= size_bytes:
+                if not size_bytes or context.reserve.room_bytes() >= size_bytes:
                     await context.worker.run(job)
                     return
             except SyncError as error:
@@ -110,6 +112,9 @@ class SnapshotInstall:
                     context.wal.fail(failure)
                     raise failure from error
             if trio.current_time() >= deadline:
-                context.log.warning("a snapshot does not fit on the disk", group=self._group)
-                raise OSError(errno.ENOSPC, "there is no room for the snapshot")
+                raise self._no_room()
             await trio.sleep(context.limits.full_retry_s)
+
+    def _no_room(self) -> OSError:
+        self._context.log.warning("a snapshot does not fit on the disk", group=self._group)
+        return OSError(errno.ENOSPC, "there is no room for the snapshot")

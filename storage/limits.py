@@ -22,6 +22,7 @@ class StorageLimits(Struct, frozen=True, kw_only=True):
     reclaim_bytes: int = 4 * MIB  # A checkpoint that gives back this much starts early.
     compaction_bytes: int = 64 * MIB  # The most that one checkpoint copies between segments.
     reserve_bytes: int = 8 * MIB
+    block_bytes: int = 4 * KIB  # What a file may take on the disk beyond its size.
 
     entry_cache_bytes: int = 8 * MIB
     index_cache_bytes: int = 4 * MIB

@@ -1,6 +1,6 @@
 """One replica's log, as Raft sees it. Writes are visible at once and durable later."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from storage import files
@@ -10,9 +10,10 @@ from storage.entry import Entry, Snapshot
 from storage.errors import DamageError, StorageError
 from storage.formats import FRAME_BYTES
 from storage.install import SnapshotInstall
-from storage.ranges import IndexRanges
+from storage.ranges import IndexRanges, NeededIndexes
 from storage.records import (
     Change,
+    LabelChanged,
     LogTruncated,
     ReplicaRecord,
     Segment,
@@ -36,6 +37,8 @@ class ReplicaLog:
         self.synced_index = state.last_index
         self.is_closed = False
         self.state = state  # For the rest of this package only.
+        # Set while a checkpoint has yet to capture this log. The call unsets it.
+        self.before_change: Callable[[ReplicaLog], None] | None = None
         self._context = context
         self._wal = context.wal
         self._cached: CachedEntries = {}
@@ -111,9 +114,28 @@ class ReplicaLog:
         segment = state.segment_for(index)
         return self._context.reader.size_in_segment(self.group, index, segment) if segment else 0
 
-    def has_room_for(self, size_bytes: int) -> bool:
-        """Whether writing this much would leave the disk's reserve untouched."""
-        return self._context.spare_bytes() - self._wal.pending_bytes >= size_bytes
+    def has_room_for(self, size_bytes: int, may_borrow: bool = False) -> bool:
+        """Whether entries of this size leave what acks and checkpoints need, or else half of it."""
+        return self._context.reserve.admits(size_bytes, may_borrow)
+
+    def has_room_for_snapshot(self, snapshot: Snapshot, base_index: int) -> bool:
+        """Whether to save it. Where it would take a checkpoint's space, it must pay for itself."""
+        reserve, state, size_bytes = self._context.reserve, self.state, snapshot_size(snapshot)
+        if snapshot.index == state.snapshot_index:
+            return True
+        replaced_bytes = self.snapshot_bytes if isinstance(state.snapshot, SnapshotFile) else 0
+        # It is written to the WAL, and then copied.
+        if reserve.fits_at_all(reserve.claimed_bytes() + 2 * size_bytes - replaced_bytes):
+            return True
+        if size_bytes + self._wal.pending_bytes > reserve.usable_bytes():
+            return False
+        needed = NeededIndexes(base_index, state.last_index, [snapshot.live, *self._pins])
+        dead = [each for each in state.segments if not needed.overlaps(each.first, each.last)]
+        if sum(segment.frame_bytes for segment in dead) >= size_bytes:
+            return True
+        # Each of these spares a checkpoint a quarter of its copying, so only a few are written.
+        wal_bytes = state.wal_bytes(self.needed())
+        return wal_bytes - state.wal_bytes(needed) >= max(size_bytes, wal_bytes // 4)
 
     @property
     def unsynced_bytes(self) -> int:
@@ -163,6 +185,8 @@ class ReplicaLog:
     def append(self, entries: Iterable[Entry]) -> None:
         if self.is_closed:
             return
+        if self.before_change:
+            self.before_change(self)
         state, wal, cache = self.state, self._wal, self._context.cache
         for entry in entries:
             index = entry.index
@@ -225,6 +249,8 @@ class ReplicaLog:
     def write(self, change: Change) -> None:
         if self.is_closed:
             return
+        if self.before_change:
+            self.before_change(self)
         before = None if isinstance(change, VoteSaved) else files_of(self.state)
         self.state.apply(change)
         self._wal.add_record(self.group, change)
@@ -232,14 +258,18 @@ class ReplicaLog:
         if before is not None:
             self._retire_files(before)
 
+    def relabel(self, label: bytes) -> None:
+        if self.before_change:
+            self.before_change(self)
+        self.state.apply(change := LabelChanged(label))
+        self._wal.add_deferred_record(self.group, change)
+        self._context.changed[self.group] = None
+
     def note_synced(self, ticket: int) -> None:
         self.synced_index = self._unsynced.pop(ticket, self.synced_index)
 
-    def needed(self) -> IndexRanges:
-        needed = self.state.needed()
-        for pinned in self._pins:
-            needed = needed.union(pinned)
-        return needed
+    def needed(self) -> NeededIndexes:
+        return self.state.needed(self._pins)
 
     def capture(self) -> ReplicaRecord:
         """The log as it is now, for a checkpoint whose result is then given to `adopt`."""
@@ -264,6 +294,8 @@ class ReplicaLog:
         self._retire_files(before)
 
     def close(self) -> None:
+        if self.before_change:
+            self.before_change(self)
         self.is_closed = True
         self._cached.clear()
         self._context.retire(files_of(self.state))

@@ -1,24 +1,27 @@
 """When to checkpoint, and the order of steps that makes a checkpoint safe to interrupt."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import trio
 
-from storage import files
-from storage.checkpoint import ReplicaCheckpoint
+from storage import files, formats, records
+from storage.checkpoint import ReplicaCheckpoint, planning_jobs
 from storage.compaction import SegmentUsage
 from storage.context import StoreContext
 from storage.errors import DamageError, ShortageError, SyncError
 from storage.log import ReplicaLog
-from storage.records import Manifest
-from storage.recovery import StoreRecovery, encode_manifest
+from storage.records import Manifest, ReplicaRecord, SnapshotFile
+from storage.recovery import StoreRecovery
+from storage.slices import for_each
 
 # Entries are applied some time after they are written, so a quiet log is looked at a few times.
 _REVIEWS_PER_CHANGE = 3
 _FREE_WAL_FILES_FOR_REUSE = 4
+_BLOCKS_WORTH_A_SEGMENT = 16
+
+Parts = dict[ReplicaLog, ReplicaCheckpoint]
 
 
 class StoreMaintenance:
@@ -48,9 +51,12 @@ class StoreMaintenance:
         self._lacks_room = False
         self._reuses_wal = False
         self._written_bytes = 0  # What the WAL had written before this round.
+        self._attempted_at_bytes = 0  # What it had written before the latest checkpoint.
+        self._rounds_with_large_wal = 0
         self._checkpoint_lock = trio.Lock()
         self._asleep = trio.lowlevel.ParkingLot()
         self._between_rounds = trio.lowlevel.ParkingLot()
+        self._size_reserve(recovery.manifest_bytes, recovery.manifest.replicas)
 
     def note_activity(self, groups: dict[int, None]) -> None:
         self._recent[-1].update(groups)
@@ -64,7 +70,7 @@ class StoreMaintenance:
         while self._found_at_start:
             self._note_damage(*self._found_at_start.pop())
         while True:
-            if not (any(self._recent) or self._lacks_room or self._context.reserve.is_missing):
+            if not (any(self._recent) or self._lacks_room or self._context.reserve.needs_restoring):
                 await self._asleep.park()
             if not self._is_urgent():
                 with trio.move_on_after(self._context.limits.maintenance_period_s):
@@ -74,7 +80,8 @@ class StoreMaintenance:
     async def checkpoint(self) -> bool:
         """Returns False if there is no room for one now."""
         async with self._checkpoint_lock:
-            self._ask_for_snapshots(self._context.changed)
+            self._attempted_at_bytes = self._context.wal.written_bytes
+            await self._ask_for_snapshots(self._context.changed)
             with self._context.remover.holding():
                 is_done = await self._try_checkpoint()
         if not is_done and not self._lacks_room:
@@ -83,16 +90,48 @@ class StoreMaintenance:
         return is_done
 
     def _is_urgent(self) -> bool:
-        return self._context.wal.should_roll and not self._lacks_room
+        """Acks that are using up the reserve get it back from a checkpoint."""
+        wal, reserve = self._context.wal, self._context.reserve
+        if (
+            reserve.is_released
+            and wal.written_bytes - self._attempted_at_bytes > reserve.step_bytes
+        ):
+            return True
+        return wal.should_roll and not self._lacks_room
 
     async def _do_round(self) -> None:
         recent = {group: None for groups in self._recent for group in groups}
         self._recent.append({})
         self._decide_on_reuse()
-        if self._context.wal.should_roll or self._lacks_room or await self._would_reclaim(recent):
+        if self._is_urgent() or self._lacks_room or await self._is_worthwhile(recent):
             await self.checkpoint()
-        if self._context.reserve.is_missing and not (self._lacks_room or self._context.wal.is_full):
+        if not (self._lacks_room or self._context.wal.is_full):
             self._context.reserve.restore()
+
+    async def _is_worthwhile(self, recent: dict[int, None]) -> bool:
+        context = self._context
+        if context.reserve.is_short:  # Emptying the WAL makes room even if all of it is needed.
+            least_bytes = min(context.reserve.step_bytes // 2, context.limits.reclaim_bytes)
+            if context.wal.size_bytes >= least_bytes:
+                return True
+            return await self._would_reclaim(recent, least_bytes)
+        if self._has_outgrown_reserve():
+            return True
+        return await self._would_reclaim(recent, context.limits.reclaim_bytes)
+
+    def _has_outgrown_reserve(self) -> bool:
+        """Whether the WAL has for a while been too large to copy, should the disk fill.
+
+        While writes go on, that is put up with if a checkpoint would write many tiny segments.
+        """
+        context, limits = self._context, self._context.limits
+        is_large = context.wal.size_bytes >= limits.reclaim_bytes
+        self._rounds_with_large_wal = self._rounds_with_large_wal + 1 if is_large else 0
+        if not any(self._recent):
+            return is_large
+        worthwhile_bytes = len(context.changed) * _BLOCKS_WORTH_A_SEGMENT * limits.block_bytes
+        is_old = self._rounds_with_large_wal >= _REVIEWS_PER_CHANGE
+        return is_old and context.wal.size_bytes >= worthwhile_bytes
 
     def _decide_on_reuse(self) -> None:
         """Old WAL files are kept for overwriting only while there is much traffic and room."""
@@ -107,49 +146,60 @@ class StoreMaintenance:
                 wal.spare = None
             wal.drop_leftovers()
 
-    async def _would_reclaim(self, recent: dict[int, None]) -> bool:
+    async def _would_reclaim(self, recent: dict[int, None], least_bytes: int) -> bool:
         context = self._context
-        wal_matters = context.wal.size_bytes >= context.limits.reclaim_bytes
+        wal_matters = context.wal.size_bytes >= least_bytes
         if not (wal_matters or any(log.state.segments for log in self._logs.values())):
             return False
         groups = {log.group: None for log in self._logs_of(recent) if log.state.segments}
-        self._ask_for_snapshots(groups | context.changed if wal_matters else groups)
+        await self._ask_for_snapshots(groups | context.changed if wal_matters else groups)
         async with self._checkpoint_lock:
             with context.remover.holding():
-                parts = self._capture()
-                drain_bytes = sum(part.drain_bytes for part in parts)
-                freed_bytes = context.wal.size_bytes - drain_bytes
-                await self._plan(parts, drain_bytes)
-        freed_bytes += sum(rewrite.freed_bytes for part in parts for rewrite in part.rewrites)
-        return freed_bytes >= context.limits.reclaim_bytes
+                wal_bytes = context.wal.size_bytes
+                parts = await self._capture(context.changed)
+                await self._plan(parts)
+        freed_bytes = sum(each.freed_bytes for part in parts.values() for each in part.rewrites)
+        return freed_bytes + wal_bytes - _drain_bytes(parts) >= least_bytes
 
     def _logs_of(self, groups: dict[int, None]) -> list[ReplicaLog]:
         return [self._logs[group] for group in groups if group in self._logs]
 
-    def _ask_for_snapshots(self, groups: dict[int, None]) -> None:
-        if logs := self._logs_of(groups):
-            self._want_snapshots(logs)
+    async def _ask_for_snapshots(self, groups: dict[int, None]) -> None:
+        def ask(log: ReplicaLog) -> None:
+            if not log.is_closed:
+                self._want_snapshots([log])
 
-    def _capture(self) -> list[ReplicaCheckpoint]:
-        return [
-            ReplicaCheckpoint(log, self._context, self._usages.get(log.group, {}))
-            for log in self._logs_of(self._context.changed)
-        ]
+        await for_each(self._logs_of(groups), ask)
 
-    async def _plan(self, parts: list[ReplicaCheckpoint], drain_bytes: int) -> list[int]:
+    async def _capture(self, groups: dict[int, None]) -> Parts:
+        """Capture the logs as they are now. One that is about to change goes out of turn."""
+        parts: Parts = {}
+
+        def capture(log: ReplicaLog) -> None:
+            if log.before_change:
+                log.before_change = None
+                parts[log] = ReplicaCheckpoint(log, self._context, self._usages.get(log.group, {}))
+
+        logs = self._logs_of(groups)
+        for log in logs:
+            log.before_change = capture
+        await for_each(logs, capture)
+        return parts
+
+    async def _plan(self, parts: Parts) -> list[int]:
         """Choose the rewrites that fit. Returns the groups whose other rewrites must wait."""
-        parts = [
-            part
-            for part in parts
-            if part.captured.segments and self._damaged.get(part.log.group) is not part.log
-        ]
-        if not parts:
-            return []
-        await self._context.worker.run(partial(_find_rewrites, parts))
-        budget = (self._context.free_bytes() - drain_bytes) // 2
-        budget = min(budget, self._context.limits.compaction_bytes)
+        context = self._context
+        budget = (context.reserve.usable_bytes() - _drain_bytes(parts)) // 2
+        budget = min(budget, context.limits.compaction_bytes)
         unfinished = []
-        for part in parts:
+        with_segments = [
+            part
+            for log, part in parts.items()
+            if part.captured.segments and self._damaged.get(log.group) is not log
+        ]
+        for job in planning_jobs(with_segments):
+            await context.worker.run(job)
+        for part in with_segments:
             self._usages[part.log.group] = part.usages
             wanted, part.rewrites = part.rewrites, []
             for rewrite in wanted:
@@ -163,76 +213,94 @@ class StoreMaintenance:
 
     async def _try_checkpoint(self) -> bool:
         context = self._context
-        parts = self._capture()
-        drain_bytes = sum(part.drain_bytes for part in parts)
-        if context.wal.is_full or not self._make_room(drain_bytes):
+        if not await self._may_fit() or context.wal.is_full:
             return False
-        # Nothing has awaited since the capture, so it is the state at the end of this file.
         context.wal.roll()
         first_wal, groups = context.wal.number, list(self._logs)
         changed = context.changed.copy()
         context.changed.clear()
         try:
+            # Nothing has awaited since the roll, so this is the state at the end of the old file.
+            parts = await self._capture(changed)
             await context.wal.flush()
             context.wal.throttle(True)
-            unfinished = await self._plan(parts, drain_bytes)
+            unfinished = await self._plan(parts)
             if not await self._write(parts, first_wal, groups):
                 return False
             changed.clear()
         finally:
             context.wal.throttle(False)
             context.changed.update(changed)
-        self._finish(parts, first_wal)
+        await self._finish(parts, first_wal)
         for group in unfinished:
             context.review(group)
         return True
 
-    def _make_room(self, size_bytes: int) -> bool:
-        lacking = size_bytes - self._context.free_bytes()
-        reserve = self._context.reserve
-        return lacking <= 0 or (lacking <= reserve.size_bytes and reserve.release())
+    async def _may_fit(self) -> bool:
+        """Whether the needed entries of the WAL can be copied, if need be into the reserve."""
+        context = self._context
+        if context.reserve.usable_bytes() >= context.claimed_bytes():
+            return True
+        drain_bytes = _drain_bytes(await self._capture(context.changed))
+        return context.reserve.usable_bytes() >= drain_bytes
 
-    async def _write(
-        self, parts: list[ReplicaCheckpoint], first_wal: int, groups: list[int]
-    ) -> bool:
+    async def _write(self, parts: Parts, first_wal: int, groups: list[int]) -> bool:
         """Write the files and then the manifest. If space runs out, clean up and return False."""
         context = self._context
+        rewrite_bytes = sum(each.frame_bytes for part in parts.values() for each in part.rewrites)
+        context.reserve.make_free(_drain_bytes(parts) + rewrite_bytes + self._manifest_bytes)
         try:
-            await self._write_files(parts)
-            fresh = {part.log.group: part.stored for part in parts}
+            for part in parts.values():
+                if part.rewrites or part.drain_bytes:
+                    for job in part.writing_jobs():
+                        await context.worker.run(job)
+            fresh = {log.group: part.stored for log, part in parts.items()}
             stored = {group: fresh.get(group) or self._stored[group] for group in groups}
             manifest = Manifest(first_wal, next(context.file_numbers), list(stored.values()))
-            await context.worker.run(partial(self._replace_manifest, manifest))
+            size_bytes = await context.worker.run(partial(self._replace_manifest, manifest))
         except (OSError, ShortageError) as error:
             if isinstance(error, OSError) and not files.is_shortage(error):
                 raise
-            written = [file for part in parts for file in part.written]
+            written = [file for part in parts.values() for file in part.written]
             context.remover.remove_soon(map(context.files.path, written))
             context.reserve.release()
             return False
         self._stored = stored
+        self._size_reserve(size_bytes, manifest.replicas)
         return True
 
-    async def _write_files(self, parts: list[ReplicaCheckpoint]) -> None:
-        for part in parts:
-            if part.rewrites or part.drain_bytes:
-                await self._context.worker.run(part.write)
-
-    def _replace_manifest(self, manifest: Manifest) -> None:
+    def _replace_manifest(self, manifest: Manifest) -> int:
+        """Returns its size."""
         disk, directory = self._context.files.disk, self._context.files.directory
+        payload = records.encode(manifest)
+        envelope = formats.envelope(formats.MANIFEST_MAGIC, payload)
         # The new files must be durable before the manifest names them.
         files.sync_directory(disk, directory)
-        files.rename_into_place(disk, directory / files.MANIFEST, encode_manifest(manifest))
+        files.rename_into_place(disk, directory / files.MANIFEST, envelope, payload)
         try:
             disk.sync_directory(directory)
         except OSError as error:  # Either manifest may survive, so this cannot be undone.
             raise SyncError(directory, error) from error
+        return len(envelope) + len(payload)
 
-    def _finish(self, parts: list[ReplicaCheckpoint], first_wal: int) -> None:
+    def _size_reserve(self, manifest_bytes: int, replicas: Iterable[ReplicaRecord]) -> None:
+        """To free space takes a new manifest, the small snapshots in it, and any one large one."""
+        self._manifest_bytes = manifest_bytes
+        sizes = [r.snapshot.size_bytes for r in replicas if isinstance(r.snapshot, SnapshotFile)]
+        size_bytes = 2 * manifest_bytes + max(sizes, default=0)
+        self._context.reserve.add_for(self._context.files.directory, size_bytes)
+
+    async def _finish(self, parts: Parts, first_wal: int) -> None:
         context = self._context
-        for part in parts:
-            part.log.adopt(part.captured, part.stored)
-            context.remover.remove_soon(map(context.files.path, part.rewritten))
+
+        def adopt(log: ReplicaLog) -> None:
+            part = parts.pop(log)
+            log.adopt(part.captured, part.stored)
+            if part.rewritten:
+                context.remover.remove_soon(map(context.files.path, part.rewritten))
+            self._note_damage(log, part.damage)
+
+        await for_each(list(parts), adopt)
         drained = [
             files.numbered(context.files.directory, number, files.WAL)
             for number in range(self._first_wal, first_wal)
@@ -241,11 +309,9 @@ class StoreMaintenance:
             context.wal.spare = drained.pop()
             context.reader.forget(context.wal.spare)
         context.remover.remove_soon(drained)
-        self._first_wal, context.wal.older_bytes = first_wal, 0
+        self._first_wal, context.wal.older_bytes, self._rounds_with_large_wal = first_wal, 0, 0
         self._usages = {group: each for group, each in self._usages.items() if group in self._logs}
         self._damaged = {group: log for group, log in self._damaged.items() if not log.is_closed}
-        for part in parts:
-            self._note_damage(part.log, part.damage)
 
     def _note_damage(self, log: ReplicaLog, error: DamageError | None) -> None:
         if error and not log.is_closed and self._damaged.get(log.group) is not log:
@@ -254,7 +320,5 @@ class StoreMaintenance:
             self._report_damage(log, error)
 
 
-def _find_rewrites(parts: list[ReplicaCheckpoint]) -> None:
-    for part in parts:
-        with suppress(ShortageError):  # Compaction can wait for a file descriptor.
-            part.find_rewrites()
+def _drain_bytes(parts: Parts) -> int:
+    return sum([part.drain_bytes for part in parts.values()])

@@ -4,6 +4,7 @@ import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import chain
 from typing import Self
 
@@ -48,7 +49,8 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
         return bool(self.packed)
 
     def __len__(self) -> int:
-        return _count(self._bounds())
+        bounds = self._bounds()
+        return sum(bounds[1::2]) - sum(bounds[::2])
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.runs())
@@ -67,11 +69,17 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
 
     def between(self, first: int, last: int) -> Self:
         """The indexes from `first` to `last` inclusive."""
-        return self._from_bounds(self._clip(first, last))
+        if first > last:
+            return type(self)()
+        bounds = self._bounds()
+        low, high = bisect_right(bounds, first), bisect_right(bounds, last)
+        opening = first.to_bytes(8, "little") if low % 2 else b""
+        closing = (last + 1).to_bytes(8, "little") if high % 2 else b""
+        return type(self)(opening + self.packed[8 * low : 8 * high] + closing)
 
     def count_between(self, first: int, last: int) -> int:
         """How many indexes lie from `first` to `last` inclusive."""
-        return _count(self._clip(first, last))
+        return len(self.between(first, last))
 
     def overlaps(self, first: int, last: int) -> bool:
         """Whether any index lies from `first` to `last` inclusive."""
@@ -80,7 +88,7 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
         return first <= last and (low % 2 == 1 or bisect_right(bounds, last) > low)
 
     def union(self, other: Self) -> Self:
-        if not self or not other:
+        if not self or not other or self == other:
             return self or other
         mine, theirs = self._bounds(), other._bounds()
         if mine[-1] < theirs[0]:
@@ -98,19 +106,6 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
                 bounds[-1] = stop
         return self._from_bounds(bounds)
 
-    def _clip(self, first: int, last: int) -> "array[int]":
-        clipped = array("Q")
-        if first > last:
-            return clipped
-        bounds = self._bounds()
-        low, high = bisect_right(bounds, first), bisect_right(bounds, last)
-        if low % 2:
-            clipped.append(first)
-        clipped.extend(bounds[low:high])
-        if high % 2:
-            clipped.append(last + 1)
-        return clipped
-
     def _bounds(self) -> Sequence[int]:
         if sys.byteorder == "little":
             return memoryview(self.packed).cast("Q")
@@ -125,5 +120,29 @@ class IndexRanges(Struct, array_like=True, frozen=True, gc=False):
         return cls(bounds.tobytes())
 
 
-def _count(bounds: Sequence[int]) -> int:
-    return sum(bounds[1::2]) - sum(bounds[::2])
+class NeededIndexes:
+    """The indexes that a log must keep: all above its base, and those at or below it in `kept`.
+
+    It is asked about one stretch at a time, since the whole may be a million ranges.
+    """
+
+    def __init__(self, base_index: int, last_index: int, kept: list[IndexRanges]) -> None:
+        self._base_index, self._last_index, self._kept = base_index, last_index, kept
+
+    def __contains__(self, index: int) -> bool:
+        return self.overlaps(index, index)
+
+    def overlaps(self, first: int, last: int) -> bool:
+        if last > self._base_index:
+            if first <= self._last_index > self._base_index:
+                return True
+            last = self._base_index
+        return any(each.overlaps(first, last) for each in self._kept)
+
+    def between(self, first: int, last: int) -> IndexRanges:
+        parts = [each.between(first, min(last, self._base_index)) for each in self._kept]
+        above_base = IndexRanges.span(max(first, self._base_index + 1), min(last, self._last_index))
+        return reduce(IndexRanges.union, [*parts, above_base])
+
+    def count_between(self, first: int, last: int) -> int:
+        return len(self.between(first, last))

@@ -4,17 +4,19 @@
 """
 
 import struct
+import sys
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
-from xxhash import xxh3_64_intdigest as checksum
 
 from storage import files, formats, records, wal_format
 from storage.disk import Disk
-from storage.errors import DamageError
-from storage.formats import FRAME_FIELDS, FRAME_FIELDS_OFFSET
+from storage.errors import DamageError, StorageError
+from storage.formats import FRAME_BYTES, FRAME_FIELDS, FRAME_FIELDS_OFFSET
 from storage.ranges import IndexRanges
+from storage.reading import ForwardReader
 from storage.records import (
     Manifest,
     ReplicaCreated,
@@ -30,9 +32,11 @@ from storage.wal_format import (
     END_MARK,
     FIRST_BATCH_OFFSET,
     RECORD_HEADER,
+    BatchHeader,
     BatchKind,
 )
 
+_LONGEST_FILE_HEADER_BYTES = 4096  # That of a newer version must be recognised as such.
 _UNUSED = (b"", END_MARK)  # What follows the header of a WAL file without batches.
 
 
@@ -63,6 +67,7 @@ class StoreRecovery:
         self._directory = directory
         self._segment_files = SegmentFiles(disk, directory)
         self._names = dict.fromkeys(disk.names(directory))
+        self.manifest_bytes = 0
         self.manifest = self._read_manifest()
         self.states = {
             record.group: ReplicaState.from_record(record) for record in self.manifest.replicas
@@ -73,7 +78,7 @@ class StoreRecovery:
         self.end = WalEnd(self.manifest.first_wal, FIRST_BATCH_OFFSET, 0)
         self.torn_bytes = 0
         self.stopped_cleanly = False
-        self._last_batch: tuple[Path, int, bytes] | None = None  # Its file, offset and bytes.
+        self._last_batch: tuple[int, int, BatchHeader] | None = None  # With its file and offset.
 
         self._replay_wal()
         for state in self.states.values():
@@ -92,10 +97,7 @@ class StoreRecovery:
         After a crash or a failed sync, the page cache may show more than the disk holds.
         """
         if self._last_batch:
-            path, offset, batch = self._last_batch
-            with closing(self._disk.open(path, writable=True)) as file:
-                files.write_all(file, offset, [batch])
-                files.sync_file(file, path)
+            self._write_again(*self._last_batch)
         with closing(self._disk.open(self.newest_wal, writable=True)) as file:
             file.truncate(self.end.offset)
             files.sync_file(file, self.newest_wal)
@@ -118,12 +120,31 @@ class StoreRecovery:
             and name not in used
         ]
 
+    def _write_again(self, number: int, offset: int, header: BatchHeader) -> None:
+        """Write a batch over itself and sync it. It must still be what was replayed."""
+        path, start = self._wal_path(number), offset + BATCH_HEADER_BYTES
+        reader = ForwardReader(self._disk, path)
+        with closing(self._disk.open(path, writable=True)) as file:
+
+            def copy(first: int, stop: int) -> Iterator[bytes]:
+                for piece in reader.pieces(first, stop):
+                    files.write_all(file, first, [piece])
+                    files.sync_file(file, path)
+                    first += len(piece)
+                    yield piece
+
+            found = wal_format.decode_batch_header(b"".join(copy(offset, start)), number, offset)
+            body_checksum = wal_format.checksum_of(copy(start, start + header.body_bytes))
+        if found != header or body_checksum != header.body_checksum:
+            raise StorageError(f"{path} changed while it was being read. Start the node again.")
+
     def _wal_path(self, number: int) -> Path:
         return files.numbered(self._directory, number, files.WAL)
 
     def _read_manifest(self) -> Manifest:
         path = self._directory / files.MANIFEST
-        payload = formats.unwrap(formats.MANIFEST_MAGIC, files.read_at(self._disk, path, 0), path)
+        data = memoryview(files.read_at(self._disk, path, 0))
+        payload, self.manifest_bytes = formats.unwrap(formats.MANIFEST_MAGIC, data, path), len(data)
         try:
             manifest = records.decode_manifest(payload)
         except msgspec.DecodeError as error:
@@ -136,58 +157,65 @@ class StoreRecovery:
     def _replay_wal(self) -> None:
         end = self.end
         while True:
-            data = files.read_at(self._disk, self.newest_wal, 0)
-            first_sequence = wal_format.decode_file_header(data, end.number, self.newest_wal)
+            reader = ForwardReader(self._disk, self.newest_wal)
+            header = reader.read(0, _LONGEST_FILE_HEADER_BYTES)
+            first_sequence = wal_format.decode_file_header(header, end.number, self.newest_wal)
             if end.number > self.manifest.first_wal and first_sequence != end.last_sequence + 1:
                 raise DamageError(self.newest_wal, 0, "it does not continue the previous WAL file")
             end.last_sequence = first_sequence - 1
-            if not self._replay_file(data):
-                self._check_tail(data)
+            if not self._replay_file(reader):
+                self._check_tail(reader)
                 return
             end.older_bytes += end.offset
             end.number, end.offset, end.record_count = end.number + 1, FIRST_BATCH_OFFSET, 0
 
-    def _replay_file(self, data: bytes) -> bool:
+    def _replay_file(self, reader: ForwardReader) -> bool:
         """Replay up to the first batch that is not intact. Returns whether the file is sealed."""
-        end, view = self.end, memoryview(data)
-        kind = last_offset = None
-        while kind != BatchKind.SEAL:
-            header = wal_format.decode_batch_header(data, end.number, end.offset)
-            if header is None or header.sequence != end.last_sequence + 1:
-                break
+        end = self.end
+        while header := self._next_intact_batch(reader):
             start = end.offset + BATCH_HEADER_BYTES
             stop = start + header.body_bytes
-            if stop > len(data) or checksum(view[start:stop]) != header.body_checksum:
-                break
             try:
-                self._replay_records(view, start, stop)
+                self._replay_records(reader, start, stop)
             except (ValueError, KeyError, struct.error, msgspec.DecodeError) as error:
                 problem = f"a batch does not fit what came before ({error!r})"
                 raise DamageError(self.newest_wal, end.offset, problem) from error
-            kind, last_offset, end.offset = header.kind, end.offset, stop
-            end.last_sequence, end.needs_idle_batch = header.sequence, stop > start
-        if last_offset is not None:
-            self._last_batch = self.newest_wal, last_offset, data[last_offset : end.offset]
-            self.stopped_cleanly = kind == BatchKind.STOP
-        return kind == BatchKind.SEAL
+            self._last_batch = end.number, end.offset, header
+            self.stopped_cleanly = header.kind == BatchKind.STOP
+            end.offset, end.last_sequence = stop, header.sequence
+            end.needs_idle_batch = stop > start
+            if header.kind == BatchKind.SEAL:
+                return True
+        return False
 
-    def _replay_records(self, data: memoryview, offset: int, stop: int) -> None:
+    def _next_intact_batch(self, reader: ForwardReader) -> BatchHeader | None:
+        end = self.end
+        data = reader.read(end.offset, BATCH_HEADER_BYTES)
+        header = wal_format.decode_batch_header(data, end.number, end.offset)
+        if header is None or header.sequence != end.last_sequence + 1:
+            return None
+        start = end.offset + BATCH_HEADER_BYTES
+        body = reader.pieces(start, start + header.body_bytes)
+        return header if wal_format.checksum_of(body) == header.body_checksum else None
+
+    def _replay_records(self, reader: ForwardReader, offset: int, stop: int) -> None:
         file_position = wal_format.position_of(self.end.number, 0)
         while offset < stop:
-            kind, group, size = RECORD_HEADER.unpack_from(data, offset)
+            start = reader.read(offset, RECORD_HEADER.size + FRAME_BYTES)
+            kind, group, size = RECORD_HEADER.unpack_from(start)
             offset += RECORD_HEADER.size
             if offset + size > stop:
                 raise ValueError("a record overruns its batch")
             if kind == wal_format.ENTRY_RECORD:
                 index, term, _, marked = FRAME_FIELDS.unpack_from(
-                    data, offset + FRAME_FIELDS_OFFSET
+                    start, RECORD_HEADER.size + FRAME_FIELDS_OFFSET
                 )
                 state = self.states[group]
                 if index != state.last_index + 1:
                     raise ValueError(f"group {group} jumps from {state.last_index} to {index}")
                 state.add_entry(index, term, marked, file_position + offset, size)
             else:
-                self._replay_change(group, records.decode_record(data[offset : offset + size]))
+                self._replay_change(group, records.decode_record(reader.read(offset, size)))
             self.replayed[group] = None
             self.end.record_count += 1
             offset += size
@@ -203,16 +231,20 @@ class StoreRecovery:
             for segment in record.segments:
                 self.next_file_number = max(self.next_file_number, segment.number + 1)
 
-    def _check_tail(self, data: bytes) -> None:
+    def _check_tail(self, reader: ForwardReader) -> None:
         """Raise if later batches exist, since a bad batch is then damage and not a torn write."""
         end = self.end
         if self._later_file_was_used() or wal_format.has_later_batch(
-            data, end.number, end.offset, end.last_sequence + 1
+            reader.read, end.number, end.offset, end.last_sequence + 1
         ):
             problem = "a batch fails its checksum and later ones exist, so it is no torn write"
             raise DamageError(self.newest_wal, end.offset, problem)
-        if not data.startswith(END_MARK, end.offset):
-            self.torn_bytes = len(data[end.offset :].rstrip(b"\0"))
+        if reader.read(end.offset, len(END_MARK)) != END_MARK:
+            passed_bytes = 0
+            for piece in reader.pieces(end.offset, sys.maxsize):
+                if used_bytes := len(piece.rstrip(b"\0")):
+                    self.torn_bytes = passed_bytes + used_bytes
+                passed_bytes += len(piece)
         self.stopped_cleanly &= not self.torn_bytes
 
     def _later_file_was_used(self) -> bool:
@@ -241,6 +273,6 @@ class StoreRecovery:
             if path.name not in self._names:
                 raise DamageError(path, 0, "the file is missing")
             held += min(needed.count_between(segment.first, segment.last), segment.entry_count)
-        if held < len(needed):
-            problem = f"no file holds {len(needed) - held} of the entries of group {state.group}"
+        if (lacking := needed.count_between(1, state.last_index) - held) > 0:
+            problem = f"no file holds {lacking} of the entries of group {state.group}"
             raise DamageError(self._directory / files.MANIFEST, 0, problem)

@@ -4,6 +4,7 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 
@@ -15,13 +16,13 @@ from storage.entry import Snapshot
 from storage.errors import DamageError
 from storage.limits import StorageLimits
 from storage.ranges import IndexRanges
+from storage.reading import Span, read_spans
 from storage.records import Segment, SnapshotFile
 from storage.state import snapshot_size
 
 _HEADER = struct.Struct("<QQQQ")  # File number, group, entry count, bytes of frames.
 FRAMES_OFFSET = formats.ENVELOPE_BYTES + _HEADER.size
 
-Frame = tuple[int, Buffer]  # An entry's index, and its bytes on disk.
 Sizes = dict[int, int]  # The size of each frame by entry index, in ascending order.
 
 
@@ -37,6 +38,15 @@ class SegmentIndex(Struct):
     def slots(self, run: range) -> range:
         """The slots of the entries in `run` that the file holds."""
         return range(bisect_left(self.indexes, run.start), bisect_left(self.indexes, run.stop))
+
+    def spans(self, wanted: IndexRanges) -> dict[int, Span]:
+        """Where the wanted entries that the file holds are, by index."""
+        offsets = self.offsets
+        return {
+            self.indexes[slot]: (offsets[slot], offsets[slot + 1] - offsets[slot])
+            for run in wanted.runs()
+            for slot in self.slots(run)
+        }
 
 
 class SegmentFiles:
@@ -54,15 +64,15 @@ class SegmentFiles:
         return files.numbered(self.directory, file.number, suffix)
 
     def write_segment(
-        self, number: int, group: int, sizes: Sizes, frames: Iterable[Frame]
+        self, number: int, group: int, sizes: Sizes, frames: Iterable[Buffer]
     ) -> Segment:
-        """Write a segment. Frames are taken one by one, so that few are in memory at once."""
+        """Write a segment. Frames are taken piece by piece, so that little is in memory at once."""
         indexes = array("Q", sizes)
         offsets = array("Q", accumulate(sizes.values(), initial=FRAMES_OFFSET))
         segment = Segment(number, indexes[0], indexes[-1], len(sizes), offsets[-1] - FRAMES_OFFSET)
         header = formats.wrap(formats.SEGMENT_MAGIC, _header_of(segment, group))
         footer = formats.wrap(formats.INDEX_MAGIC, formats.pack_numbers(indexes + offsets))
-        parts = chain([header], (frame for _, frame in frames), [footer])
+        parts = chain([header], frames, [footer])
         files.write_file(self.disk, self.path(segment), parts)
         return segment
 
@@ -77,21 +87,12 @@ class SegmentFiles:
         numbers = formats.unpack_numbers(formats.unwrap(formats.INDEX_MAGIC, footer, path, offset))
         return SegmentIndex(numbers[:count], numbers[count:])
 
-    def read_frames(self, group: int, segment: Segment, wanted: IndexRanges) -> list[Frame]:
-        """The wanted entries that the segment holds, verified."""
-        index, path = self.read_index(group, segment), self.path(segment)
-        runs = wanted.between(segment.first, segment.last).runs()
-        slots = [slot for run in runs for slot in index.slots(run)]
-        if not slots:
-            return []
-        start, stop = index.offsets[slots[0]], index.offsets[slots[-1] + 1]
-        data = memoryview(files.read_at(self.disk, path, start, stop - start))
-        frames: list[Frame] = []
-        for slot in slots:
-            frame = data[index.offsets[slot] - start : index.offsets[slot + 1] - start]
-            formats.decode_frame(group, index.indexes[slot], frame, path, index.offsets[slot])
-            frames.append((index.indexes[slot], frame))
-        return frames
+    def read_frames(self, group: int, segment: Segment, spans: dict[int, Span]) -> Iterator[Buffer]:
+        """Yield frames in pieces. A damaged one raises, at the latest after its last piece."""
+        path = self.path(segment)
+        pieces = read_spans(partial(files.read_at, self.disk, path), spans.values())
+        for index, (offset, size) in spans.items():
+            yield from formats.verify_frame(group, index, size, pieces, path, offset)
 
     def write_snapshot(self, number: int, snapshot: Snapshot) -> SnapshotFile:
         file = SnapshotFile(number, snapshot.index, snapshot.term, snapshot_size(snapshot))
@@ -102,22 +103,19 @@ class SegmentFiles:
 
     def read_snapshot(self, file: SnapshotFile) -> Snapshot:
         path = self.path(file)
-        payload = formats.unwrap(formats.SNAPSHOT_MAGIC, files.read_at(self.disk, path, 0), path)
+        data = memoryview(files.read_at(self.disk, path, 0))
+        payload = formats.unwrap(formats.SNAPSHOT_MAGIC, data, path)
         number, snapshot = records.decode_snapshot(payload)
         if (number, snapshot.index) != (file.number, file.index):
             raise DamageError(path, 0, "it is not the snapshot that was written under this name")
         return snapshot
 
 
-def sizes_of(frames: list[Frame]) -> Sizes:
-    return {index: len(frame) for index, frame in frames}
-
-
-def fill_segments(sizes: Sizes, limits: StorageLimits) -> Iterator[Sizes]:
-    """Divide frames among segments. Only the last may be short of full."""
+def fill_segments(sizes: Iterable[tuple[int, int]], limits: StorageLimits) -> Iterator[Sizes]:
+    """Divide frames, given as index and size, among segments. Only the last may not be full."""
     filling: Sizes = {}
     total = 0
-    for index, size in sizes.items():
+    for index, size in sizes:
         filling[index] = size
         total += size
         if total >= limits.segment_bytes or len(filling) >= limits.segment_entries:

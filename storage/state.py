@@ -2,13 +2,15 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
 from operator import attrgetter
 from typing import Self, assert_never
 
 from msgspec.structs import replace
 
 from storage.entry import Snapshot
-from storage.ranges import IndexRanges
+from storage.ranges import IndexRanges, NeededIndexes
 from storage.records import (
     Change,
     LabelChanged,
@@ -106,10 +108,15 @@ class ReplicaState:
             )
         return self.terms[bisect_right(self.term_starts, index) - 1]
 
-    def needed(self) -> IndexRanges:
+    def needed(self, pins: Iterable[IndexRanges] = ()) -> NeededIndexes:
         """The entries that must stay readable."""
-        above_base = IndexRanges.span(self.base_index + 1, self.last_index)
-        return self.live.between(1, self.base_index).union(above_base)
+        return NeededIndexes(self.base_index, self.last_index, [self.live, *pins])
+
+    def wal_bytes(self, needed: NeededIndexes) -> int:
+        """The size of the needed entries that are in the WAL."""
+        first, sums = self.wal_first, list(accumulate(self.sizes, initial=0))
+        runs = needed.between(first, self.last_index).runs()
+        return sum([sums[run.stop - first] - sums[run.start - first] for run in runs])
 
     def segment_for(self, index: int) -> Segment | None:
         position = bisect_right(self.segments, index, key=attrgetter("first")) - 1
@@ -144,7 +151,7 @@ class ReplicaState:
             case _:
                 assert_never(change)
 
-    def drop_dead_segments(self, needed: IndexRanges) -> None:
+    def drop_dead_segments(self, needed: NeededIndexes) -> None:
         self.segments = [each for each in self.segments if needed.overlaps(each.first, each.last)]
 
     def leave_wal_through(self, index: int) -> None:

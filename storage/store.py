@@ -16,10 +16,11 @@ from storage.errors import DamageError, StorageError, SyncError
 from storage.limits import StorageLimits
 from storage.log import ReplicaLog
 from storage.maintenance import StoreMaintenance
-from storage.records import LabelChanged, ReplicaCreated, ReplicaDeleted
+from storage.records import ReplicaCreated, ReplicaDeleted
 from storage.recovery import StoreRecovery, create_store
+from storage.remover import ObsoleteFileRemover
+from storage.reserve import ReservedSpace
 from storage.segments import SegmentFiles
-from storage.space import ObsoleteFileRemover, ReservedSpace
 from storage.state import ReplicaState, files_of
 from storage.wal import Wal
 from storage.wal_file import WalBatch
@@ -57,6 +58,7 @@ class Store:
             SegmentFiles(disk, directory), recovery, log, limits, cache, reserve
         )
         self._wal = self._context.wal
+        reserve.claims[directory] = self._context.claimed_bytes
         self.sync_latencies = self._wal.sync_latencies
         self.logs = {
             group: ReplicaLog(state, self._context) for group, state in recovery.states.items()
@@ -82,6 +84,11 @@ class Store:
         return self._wal.is_full
 
     @property
+    def is_short_of_space(self) -> bool:
+        """Whether new messages would take the space that acks and checkpoints need."""
+        return self._wal.is_full or self._context.reserve.is_short
+
+    @property
     def last_written_ticket(self) -> int:
         """The ticket of the last synced batch with records, or 0 if this boot has none."""
         return self._wal.last_written_ticket
@@ -95,7 +102,7 @@ class Store:
 
     def free_bytes(self) -> int:
         """Free space, not counting the reserve for acks and votes."""
-        return self._context.spare_bytes()
+        return max(0, self._context.reserve.spare_bytes())
 
     def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
         """Start an empty replica, which atomically replaces any earlier one of the group."""
@@ -116,9 +123,7 @@ class Store:
 
         It is synced with the next write, or once the WAL has been idle briefly.
         """
-        self.logs[group].state.apply(change := LabelChanged(label))
-        self._wal.add_deferred_record(group, change)
-        self._context.changed[group] = None
+        self.logs[group].relabel(label)
 
     def set_aside(self, group: int) -> Path:
         """Keep a replica's files under `damaged/`, so that they outlive its replacement."""

@@ -20,12 +20,11 @@ from storage.errors import StorageError, SyncError
 from storage.formats import FRAME_BYTES, FRAME_FIELDS, frame_prefix
 from storage.latency import LatencyHistogram
 from storage.limits import StorageLimits
-from storage.space import ReservedSpace
+from storage.reserve import ReservedSpace
 from storage.wal_file import WalBatch, WalFile
 from storage.wal_format import FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
-_MAX_UNJOINED_PARTS = 256  # Copying a few large parts costs more than handling each.
 
 
 class WalEnd(Struct):
@@ -236,8 +235,7 @@ class Wal:
         batch = self._queue[0]
         if batch is self._open:
             self._open = None
-        is_bulky = batch.size > _BRIEF_BYTES and len(batch.parts) <= _MAX_UNJOINED_PARTS
-        body = batch.parts if is_bulky else [b"".join(batch.parts)]
+        body = batch.body()
         header = wal_format.encode_batch_header(
             batch.number, batch.offset, batch.kind, batch.sequence, body
         )

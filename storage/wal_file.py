@@ -12,6 +12,8 @@ from storage.entry import Entry
 from storage.wal_format import BATCH_HEADER_BYTES, END_MARK, FIRST_BATCH_OFFSET, BatchKind
 
 _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
+_PARTS_PER_JOIN = 256
+_JOINED_BYTES = 256 << 10  # Copying more costs more than handling each part.
 
 
 class WalBatch:
@@ -28,6 +30,16 @@ class WalBatch:
         self.groups: dict[int, None] = {}
         self.drops_leftovers = False
         self.spare: Path | None = None  # In a SEAL batch, an old file to reuse as the next one.
+
+    def body(self) -> list[bytes]:
+        """The parts, with small ones joined."""
+        if self.size <= _JOINED_BYTES:
+            return [b"".join(self.parts)]
+        body = []
+        for start in range(0, len(self.parts), _PARTS_PER_JOIN):
+            some = self.parts[start : start + _PARTS_PER_JOIN]
+            body += [b"".join(some)] if sum(map(len, some)) <= _JOINED_BYTES else some
+        return body
 
 
 class WalFile:
@@ -110,9 +122,11 @@ class WalFile:
             and batch.kind is BatchKind.PLAIN
         ):
             buffers = [*parts, self._padding]
-        written = self._file.write(batch.offset, buffers)
+        written = self._file.write(batch.offset, buffers[: files.PARTS_PER_WRITE])
+        if len(buffers) > files.PARTS_PER_WRITE and end < self._leftovers_end:
+            self._file.write(end, [END_MARK])
         if written < batch.size:
-            files.write_all(self._file, batch.offset + written, [b"".join(parts)[written:]])
+            files.write_all(self._file, batch.offset + written, files.skip_bytes(parts, written))
         self._size = max(self._size, batch.offset + written, end)
         files.sync_file(self._file, self._path)
         self._end = end

@@ -1,6 +1,7 @@
 """The layout of a WAL file: a header, then batches of records, then perhaps zeros or old data."""
 
 import struct
+from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from storage import formats
 from storage.errors import DamageError
+from storage.reading import PIECE_BYTES, Read
 
 _FILE_HEADER = struct.Struct("<QQ")  # File number, sequence of its first batch.
 FIRST_BATCH_OFFSET = formats.ENVELOPE_BYTES + _FILE_HEADER.size
@@ -69,32 +71,37 @@ def decode_file_header(data: bytes, number: int, path: Path) -> int:
 def encode_batch_header(
     number: int, offset: int, kind: int, sequence: int, body: list[bytes]
 ) -> bytes:
-    hashed = xxh3_64()
-    for part in body:
-        hashed.update(part)
-    fields = _BATCH_FIELDS.pack(
-        BATCH_MAGIC, kind, sequence, sum(map(len, body)), hashed.intdigest()
-    )
+    fields = _BATCH_FIELDS.pack(BATCH_MAGIC, kind, sequence, sum(map(len, body)), checksum_of(body))
     return fields + checksum(fields, _seed(number, offset)).to_bytes(8, "little")
 
 
 def decode_batch_header(data: bytes, number: int, offset: int) -> BatchHeader | None:
-    """The header at `offset`, if one was written for this very place and is intact."""
-    if offset + BATCH_HEADER_BYTES > len(data):
+    """The header that starts `data`, if it is intact and was written for this very place."""
+    if len(data) < BATCH_HEADER_BYTES:
         return None
-    _, kind, sequence, size, body_checksum, expected = _BATCH_HEADER.unpack_from(data, offset)
-    if checksum(data[offset : offset + _BATCH_FIELDS.size], _seed(number, offset)) != expected:
+    _, kind, sequence, size, body_checksum, expected = _BATCH_HEADER.unpack_from(data)
+    if checksum(data[: _BATCH_FIELDS.size], _seed(number, offset)) != expected:
         return None
     return BatchHeader(kind, sequence, size, body_checksum)
 
 
-def has_later_batch(data: bytes, number: int, offset: int, sequence: int) -> bool:
+def has_later_batch(read: Read, number: int, offset: int, sequence: int) -> bool:
     """Whether a batch after `sequence` was begun, which proves that `sequence` was synced."""
-    while (offset := data.find(BATCH_MAGIC, offset + 1)) >= 0:
-        header = decode_batch_header(data, number, offset)
-        if header and header.sequence > sequence:
-            return True
+    while data := read(offset, PIECE_BYTES + BATCH_HEADER_BYTES):  # A header may span two pieces.
+        at = 0
+        while (at := data.find(BATCH_MAGIC, at + 1)) >= 0:
+            header = decode_batch_header(data[at : at + BATCH_HEADER_BYTES], number, offset + at)
+            if header and header.sequence > sequence:
+                return True
+        offset += PIECE_BYTES
     return False
+
+
+def checksum_of(parts: Iterable[bytes]) -> int:
+    hashed = xxh3_64()
+    for part in parts:
+        hashed.update(part)
+    return hashed.intdigest()
 
 
 def _seed(number: int, offset: int) -> int:

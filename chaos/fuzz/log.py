@@ -70,8 +70,8 @@ def _disk_with(contents: dict[Path, bytes]) -> SimulatedDisk:
 
 def _first_batch() -> tuple[int, wal_format.BatchHeader]:
     number = files.number_of(_newest_wal().name, files.WAL) or 0
-    data = _original()[_newest_wal()]
-    header = wal_format.decode_batch_header(data, number, wal_format.FIRST_BATCH_OFFSET)
+    data, offset = _original()[_newest_wal()], wal_format.FIRST_BATCH_OFFSET
+    header = wal_format.decode_batch_header(data[offset:], number, offset)
     assert header is not None
     return number, header
 

@@ -244,11 +244,14 @@ async def test_entries_cut_off_the_wal_stay_damaged_in_a_whole_segment(node, aut
     wal = await write_one_batch_each(node, 3)
     node.disk.open(wal, writable=True).truncate(node.read(wal).index(b"<3/1>"))
     part = ReplicaCheckpoint(node.store.logs[1], node.store._context, {})
-    part.write()
+    for job in part.writing_jobs():
+        job()
     [segment], segment_files = part.stored.segments, node.store._context.files
-    assert len(segment_files.read_frames(1, segment, IndexRanges.span(1, 2))) == 2
+    index = segment_files.read_index(1, segment)
+    intact, cut_off = index.spans(IndexRanges.span(1, 2)), index.spans(IndexRanges.span(3, 3))
+    assert len(list(segment_files.read_frames(1, segment, intact))) == 2
     with pytest.raises(DamageError, match="entry 3 of group 1"):
-        segment_files.read_frames(1, segment, IndexRanges.span(3, 3))
+        list(segment_files.read_frames(1, segment, cut_off))
 
 
 async def test_inspection_notices_a_flipped_bit_in_any_byte_of_any_file(node, autojump_clock):

@@ -1,49 +1,20 @@
-"""Frees disk space: the reserve for a full disk, and files that are no longer needed."""
+"""Removes the files that a store no longer needs."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import trio
 
-from storage import files
 from storage.cache import LogFileReader
 from storage.disk import Disk, Worker
 
+_FILES_PER_JOB = 64
 
-class ReservedSpace:
-    """Reserves space in the file `ballast`, so that a full disk can still take acks and votes."""
-
-    def __init__(self, disk: Disk, path: Path, size_bytes: int) -> None:
-        self._disk = disk
-        self._path = path
-        self.size_bytes = size_bytes
-        self.is_missing = size_bytes > 0
-        if self.is_missing and disk.exists(path):
-            with closing(disk.open(path)) as file:
-                self.is_missing = file.size() < size_bytes
-
-    def release(self) -> bool:
-        """Delete the file, and return whether that freed any space."""
-        if self.is_missing or not self.size_bytes:
-            return False
-        self._disk.remove(self._path)
-        self.is_missing = True
-        return True
-
-    def restore(self) -> None:
-        """Reserve the space again, if at least as much would stay free."""
-        if not self.is_missing or self._disk.free_bytes(self._path.parent) < 2 * self.size_bytes:
-            return
-        try:
-            with closing(self._disk.create(self._path)) as file:
-                file.allocate(self.size_bytes)
-            self.is_missing = False
-        except OSError as error:
-            if not files.is_shortage(error):
-                raise
-            self._disk.remove(self._path)
+_Removal = tuple[int, Iterator[Path]]  # The ticket to wait for, and the files.
 
 
 class ObsoleteFileRemover:
@@ -56,24 +27,25 @@ class ObsoleteFileRemover:
         self._worker = worker
         self._reader = reader
         self._synced_ticket = synced_ticket
-        self._pending: list[tuple[int, Path]] = []
-        self._held: list[tuple[int, Path]] | None = None
+        self._pending: deque[_Removal] = deque()  # In order of ticket.
+        self._held: list[_Removal] | None = None
         self._idle = trio.lowlevel.ParkingLot()
 
     def remove_after(self, ticket: int, paths: Iterable[Path]) -> None:
+        """`paths` is read later, a few at a time."""
         pending = self._pending if self._held is None else self._held
-        pending.extend((ticket, path) for path in paths)
+        pending.append((ticket, iter(paths)))
         self.note_synced(self._synced_ticket)
 
     def remove_soon(self, paths: Iterable[Path]) -> None:
         """Remove files that nothing on disk refers to, without waiting for a sync."""
-        self._pending.extend((0, path) for path in paths)
+        self._pending.appendleft((0, iter(paths)))
         self.note_synced(self._synced_ticket)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Keep the files that are in use now, while another thread reads them."""
-        held: list[tuple[int, Path]] = []
+        held: list[_Removal] = []
         self._held = held
         try:
             yield
@@ -90,14 +62,20 @@ class ObsoleteFileRemover:
     async def run(self) -> None:
         """Remove files as they become due. The next start removes any that cancellation leaves."""
         while True:
-            due = [path for ticket, path in self._pending if ticket <= self._synced_ticket]
+            due = list(islice(self._due(), _FILES_PER_JOB))
             if not due:
                 await self._idle.park()
                 continue
-            self._pending = [each for each in self._pending if each[0] > self._synced_ticket]
             for path in due:
                 self._reader.forget(path)
             await self._worker.run(partial(self._remove, due))
+
+    def _due(self) -> Iterator[Path]:
+        while self._pending and self._pending[0][0] <= self._synced_ticket:
+            if path := next(self._pending[0][1], None):
+                yield path
+            else:
+                self._pending.popleft()
 
     def _remove(self, paths: list[Path]) -> None:
         for path in paths:
