@@ -126,3 +126,5 @@ class MachineType:
     create: Callable[[], StateMachine]
     codec: MachineCodec
     read_locally: bool = False  # Followers serve reads, so they are told of each commit at once.
+    message_operations: tuple[type, ...] = ()  # The types of operation that bring new messages.
+    refusal: Any = None  # What may replace such an operation when the disk has no room for it.

@@ -276,12 +276,17 @@ class MultiRaft:
             self.leader_router.payloads.receive(sender, message)
             return
         replica = self.replicas.get(message.group)
-        if replica is None or (type(message) is m.AppendEntries and replica.refuses(message)):
+        if replica is None:
             self._receive_without_replica(sender, message)
             return
         try:
             if self._link_changes:
                 self._report_link_changes(replica)
+            if type(message) is m.AppendEntries and replica.refuses(sender, message):
+                self._receive_without_replica(sender, message)
+                return
+            if type(message) is m.RequestVote and replica.withholds_vote_from(sender):
+                return
             self._dispatch(replica, sender, message)
         except GROUP_FAULTS as error:
             self.fail(replica, error)

@@ -11,6 +11,7 @@ from msgspec import Struct, msgpack
 from raft.compaction import LogCompactor
 from raft.config import Configuration
 from raft.core import RaftCore
+from raft.disk_admission import DiskAdmission, Encoded, size_of
 from raft.leader_router import KnownLeader, LeaderRouter
 from raft.leadership import Leadership
 from raft.machine import LEADER, MachineError, MachineType, Request, as_machine_error
@@ -24,12 +25,10 @@ from raft.notices import NoticeDispatcher
 from raft.outbox import PeerOutbox
 from raft.progress import BULK_BYTES
 from raft.sessions import ReplicatedState
-from raft.shared_payloads import SplicedRequest
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
 APPLY_BYTES_PER_TURN = 1 << 20
-LARGE_APPEND_BYTES = 16 << 10  # Smaller appends, such as acks, may use the disk's reserve.
 REFUSE_ENTRIES_S = 5.0  # Long enough for the leader to stop keeping its log for this replica.
 # While the wall clock is behind a group's time, that time runs this slowly, until the two meet.
 SLOW_MS_PER_S = 900
@@ -81,8 +80,10 @@ class Replica:
         self._keeps_following = False
         self._was_down = log.last_index > 0
         self._refuses_until: float | None = None
+        self._refused_leader = ""
+        self._admission = DiskAdmission(log, machine_type)
         self._known_time = 0, trio.current_time()
-        self._held_requests: deque[bytes | SplicedRequest] = deque()
+        self._held_requests: deque[Encoded] = deque()
 
     @property
     def is_established(self) -> bool:
@@ -121,22 +122,20 @@ class Replica:
             return True
         return self._refuses_until is not None and trio.current_time() < self._refuses_until
 
-    def refuses(self, append: AppendEntries) -> bool:
-        """Whether to refuse this append because the disk is hung or has no room for it.
-
-        A backlog that does not fit would block the WAL, and with it the writes that free space.
-        """
+    def refuses(self, leader: str, append: AppendEntries) -> bool:
+        """Whether to refuse this append because the disk is hung or has no room for it."""
         if self.is_falling_behind:
             return True
-        if not append.entries or append.entries[0].index > append.commit_index:
+        if not append.entries or self._admission.fits(append):
             return False
-        size_bytes = sum([len(entry.data) for entry in append.entries])
-        if size_bytes < LARGE_APPEND_BYTES or self.log.has_room_for(size_bytes):
-            return False
-        self._refuses_until = trio.current_time() + REFUSE_ENTRIES_S
+        self._refuses_until, self._refused_leader = trio.current_time() + REFUSE_ENTRIES_S, leader
         if client := self._leader_router.clients.get(self.id):
             client.request_missed_notices()
         return True
+
+    def withholds_vote_from(self, node: str) -> bool:
+        """A leader whose entries a majority has no room for must give way to one without them."""
+        return node == self._refused_leader and self.is_falling_behind
 
     def may_wait_for_sync(self, append: AppendEntries) -> bool:
         """Whether acting on `append` can wait for the WAL sync that is under way."""
@@ -158,7 +157,7 @@ class Replica:
 
     # Proposals
 
-    def accept(self, term: int, request: bytes | SplicedRequest) -> None:
+    def accept(self, term: int, request: Encoded) -> None:
         """Queue a request for proposal.
 
         A request for another term is dropped. Its client resends it when it learns of this term.
@@ -174,18 +173,26 @@ class Replica:
         self.accept(self.log.term, msgpack.encode(request))
 
     def _propose(self, leadership: Leadership) -> None:
-        if self._held_requests and leadership.successor is None:
+        admission = self._admission
+        if (self._held_requests or admission.waiting) and leadership.successor is None:
             time_ms = self.now_ms()
+            if admission.waiting and not self._is_disk_behind:
+                for request in admission.take_admitted():
+                    self._append(request, time_ms)
             while self._held_requests and self._may_propose(self._held_requests[0]):
-                request = self._held_requests.popleft()
-                self.core.propose(
-                    request if isinstance(request, bytes) else request.join(), time_ms
-                )
+                if admitted := admission.admit(self._held_requests.popleft()):
+                    self._append(admitted, time_ms)
 
-    def _may_propose(self, request: bytes | SplicedRequest) -> bool:
+    def _append(self, request: Encoded, time_ms: int) -> None:
+        self.core.propose(request if isinstance(request, bytes) else request.join(), time_ms)
+
+    def _may_propose(self, request: Encoded) -> bool:
         """Large requests wait while the disk is behind, since the WAL would hold a copy of each."""
-        size_bytes = len(request) if isinstance(request, bytes) else request.size_bytes
-        return size_bytes < BULK_BYTES or self.log.unsynced_bytes < self._outbox.windows.limit_bytes
+        return size_of(request) < BULK_BYTES or not self._is_disk_behind
+
+    @property
+    def _is_disk_behind(self) -> bool:
+        return self.log.unsynced_bytes >= self._outbox.windows.limit_bytes
 
     @property
     def is_waiting_for_room(self) -> bool:
@@ -193,7 +200,8 @@ class Replica:
         if self.notices.is_blocked and self.state.pending_nodes:
             return True
         leadership = self.leadership
-        return bool(leadership and (leadership.is_waiting_for_room or self._held_requests))
+        holds_requests = self._held_requests or self._admission.waiting
+        return bool(leadership and (leadership.is_waiting_for_room or holds_requests))
 
     def report_unsynced(self, leadership: Leadership) -> None:
         self._outbox.windows.report(self.id, leadership.take_unsynced_bytes())
@@ -264,6 +272,7 @@ class Replica:
         if self.leadership:
             self.leadership = None
             self._held_requests.clear()
+            self._admission.waiting.clear()
             self._outbox.windows.report(self.id, {})
             self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
             self._leader_router.on_resigned(

@@ -42,6 +42,10 @@ class SplicedRequest(NamedTuple):
     def size_bytes(self) -> int:
         return len(self.head) + len(self.payload) + len(self.tail)
 
+    def without_payload(self) -> bytes:
+        """The same request with empty bytes in place of the payload, whose size ends `head`."""
+        return self.head[:-4] + bytes(4) + self.tail
+
     def join(self) -> bytes:
         return b"".join((self.head, self.payload.data, self.tail))
 

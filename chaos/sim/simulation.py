@@ -181,6 +181,7 @@ def _small_limits(random: Random) -> StorageLimits:
         reclaim_bytes=random.choice((2, 16)) * KIB,
         compaction_bytes=random.choice((4, 64)) * KIB,
         reserve_bytes=random.choice((4, 64)) * KIB,
+        block_bytes=16,
         entry_cache_bytes=random.choice((2, 64)) * KIB,
         index_cache_bytes=random.choice((1, 64)) * KIB,
         open_files=random.choice((2, 64)),

@@ -15,6 +15,7 @@ SMALL = StorageLimits(
     inline_snapshot_bytes=0,
     reclaim_bytes=16 * KIB,
     reserve_bytes=16 * KIB,
+    block_bytes=16,
     entry_cache_bytes=KIB,
 )
 

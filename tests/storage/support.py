@@ -25,6 +25,7 @@ TINY = StorageLimits(
     reclaim_bytes=2000,
     compaction_bytes=4000,
     reserve_bytes=4000,
+    block_bytes=16,
     entry_cache_bytes=2000,
     index_cache_bytes=1000,
     open_files=3,

@@ -20,7 +20,7 @@ SIZE = 700
 
 def busy_node(seed=0):
     """No checkpoint starts early, so only a full file rolls."""
-    node = Node(seed, replace(TINY, wal_padding_bytes=0, segment_bytes=1 << 20))
+    node = Node(seed, replace(TINY, wal_padding_bytes=0, segment_bytes=1 << 20, reclaim_bytes=5000))
     node.start().create(1, 1, b"")
     return node
 

@@ -44,7 +44,12 @@ class QueueLeaderTasks:
         relocator: MessageRelocator,
     ) -> None:
         bodies = BodyCache()
-        self.machine_type = MachineType(lambda: QueueMachine(bodies), op.CODEC)
+        self.machine_type = MachineType(
+            lambda: QueueMachine(bodies),
+            op.CODEC,
+            message_operations=(op.Enqueue,),
+            refusal=op.RefuseEnqueue(),
+        )
         self._groups, self._catalog, self._timers = groups, catalog, timers
         self._dead_letters, self._relocator = dead_letters, relocator
         self._terms: dict[int, _LeaderTerm] = {}

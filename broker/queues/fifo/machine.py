@@ -391,6 +391,7 @@ class QueueMachine:
 
 _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | None]] = {
     op.Enqueue: QueueMachine._enqueue,
+    op.RefuseEnqueue: lambda *_: op.Overflowed(accepted=0),
     op.Subscribe: QueueMachine._subscribe,
     op.Credit: QueueMachine._credit,
     op.Settle: QueueMachine._settle,

@@ -169,6 +169,10 @@ class Relocate(_Packed, tag=19):
     bcc: dict[bytes, list[int]]  # For each header, the ids that were published with it.
 
 
+class RefuseEnqueue(_Packed, tag=20):
+    """Stands for an `Enqueue` that the leader's disk had no room for, and refuses all of it."""
+
+
 Operation = (
     Enqueue
     | Subscribe
@@ -189,6 +193,7 @@ Operation = (
     | AddToForwardingBacklogs
     | MoveFromForwardingBacklog
     | Relocate
+    | RefuseEnqueue
 )
 
 
@@ -227,7 +232,7 @@ class Counts(_Packed, tag=4):
 
 
 class Overflowed(_Packed, tag=5):
-    """Reports that the length limit refused all or part of an `Enqueue`."""
+    """Reports that the length limit or a full disk refused all or part of an `Enqueue`."""
 
     accepted: int  # The messages after these were refused.
 

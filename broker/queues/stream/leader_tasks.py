@@ -36,7 +36,13 @@ class _LeaderTerm:
 class StreamLeaderTasks:
     """Wakes a stream's readers. On the leader it also proposes rules, retention and compaction."""
 
-    machine_type = MachineType(StreamMachine, op.CODEC, read_locally=True)
+    # Appends are never refused: a producer's later ids would make the refused ones look stored.
+    machine_type = MachineType(
+        StreamMachine,
+        op.CODEC,
+        read_locally=True,
+        message_operations=(op.Append, op.AppendDeduplicated),
+    )
 
     def __init__(
         self,
