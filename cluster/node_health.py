@@ -17,7 +17,7 @@ class DiskUsage(NamedTuple):
     """How much room the data directory has, and how far its writes are behind."""
 
     free_bytes: int
-    is_full: bool
+    is_full: bool  # For new messages. Acks may still have room.
     unsynced_bytes: int
 
 

@@ -92,7 +92,8 @@ class SnapshotInstall:
         number = next(self._context.file_numbers)
         sizes = {entry.index: formats.FRAME_BYTES + len(entry.data) for entry in entries}
         frames = chain.from_iterable(formats.encode_frame(self._group, each) for each in entries)
-        self._staged.append(self._context.files.write_segment(number, self._group, sizes, frames))
+        segment = self._context.files.write_segment(number, self._group, sizes, frames)
+        self._staged.append(segment)  # An abort during the write has replaced the list.
         self._staged_indexes = self._staged_indexes.union(IndexRanges.from_sorted(sizes))
 
     async def _run_when_room(self, size_bytes: int, job: Callable[[], None]) -> None:

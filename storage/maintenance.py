@@ -49,6 +49,7 @@ class StoreMaintenance:
         self._usages: dict[int, dict[int, SegmentUsage]] = {}
         self._recent = deque([dict(context.changed)], maxlen=_REVIEWS_PER_CHANGE)
         self._lacks_room = False
+        self._has_reported_lack_of_room = False
         self._reuses_wal = False
         self._written_bytes = 0  # What the WAL had written before this round.
         self._attempted_at_bytes = 0  # What it had written before the latest checkpoint.
@@ -102,11 +103,20 @@ class StoreMaintenance:
     async def _do_round(self) -> None:
         recent = {group: None for groups in self._recent for group in groups}
         self._recent.append({})
+        self._report_lack_of_room()
         self._decide_on_reuse()
         if self._is_urgent() or self._lacks_room or await self._is_worthwhile(recent):
             await self.checkpoint()
         if not (self._lacks_room or self._context.wal.is_full):
             self._context.reserve.restore()
+
+    def _report_lack_of_room(self) -> None:
+        """A refused publisher is told no reason, and a large message may come before any alarm."""
+        reserve = self._context.reserve
+        if reserve.has_lacked_room and not self._has_reported_lack_of_room:
+            room_bytes = max(0, reserve.room_bytes())
+            self._context.log.warning("the disk lacks room for new messages", room_bytes=room_bytes)
+        self._has_reported_lack_of_room, reserve.has_lacked_room = reserve.has_lacked_room, False
 
     async def _is_worthwhile(self, recent: dict[int, None]) -> bool:
         context = self._context

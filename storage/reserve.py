@@ -21,6 +21,7 @@ class ReservedSpace:
         self.step_bytes = size_bytes // _STEPS  # Smaller amounts are not worth acting on.
         # By store, what it must still write before it can remove its WAL files.
         self.claims: dict[Path, Callable[[], int]] = {}
+        self.has_lacked_room = False  # Set by `admits`, and unset by whoever reports it.
         self._disk, self._path = disk, path
         self._least_bytes = self._wanted_bytes = size_bytes
         self._additions: dict[Path, int] = {}
@@ -67,6 +68,7 @@ class ReservedSpace:
             return True
         left_bytes = self.room_bytes() - 2 * size_bytes
         self._unchecked_bytes = min(left_bytes, self.step_bytes) // 4
+        self.has_lacked_room |= left_bytes < 0
         return left_bytes >= (-self._least_bytes // 2 if may_borrow else 0)
 
     def fits_at_all(self, size_bytes: int) -> bool:

@@ -29,6 +29,7 @@ async def test_what_was_admitted_and_does_not_fit_is_refused(cluster, count, rem
     await disks.publish(node, 10, 60 * KIB, burst=10)
     assert len(disks.confirmed) >= 20
     assert disks.refused
+    await cluster.until(lambda: cluster.timeline.find("the disk lacks room for new messages"))
 
     if remedy == "drain":
         assert await disks.consume(node, "q0", prefetch=1) == disks.confirmed

@@ -19,7 +19,7 @@ from broker.queues.stream.machine import StreamMachine
 from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
-from chaos.sim.scenarios import slow_readers
+from chaos.sim.scenarios import full_disks, slow_readers
 from chaos.sim.simulation import run_scenario
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.fencing import Fencing
@@ -34,6 +34,7 @@ from raft.leadership import Leadership
 from raft.sessions import ReplicatedState
 from raft.shared_payloads import PayloadExchange
 from storage import files
+from storage.reserve import ReservedSpace
 
 SEEDS = range(1, 41)
 
@@ -73,6 +74,12 @@ def test_a_wal_that_only_claims_to_sync(monkeypatch):
         files, "sync_file", lambda file, path: path.suffix == ".wal" or sync_file(file, path)
     )
     assert_caught("'nothing confirmed is lost' was broken", "blackout")
+
+
+def test_messages_that_take_the_space_of_acks(monkeypatch):
+    monkeypatch.setattr(ReservedSpace, "admits", lambda *_: True)
+    failures = (run_scenario(seed, "planted", full_disks.SCENARIO).failures for seed in SEEDS)
+    assert any("cannot be emptied" in "".join(each) for each in failures)
 
 
 def test_committing_an_entry_of_an_older_term(monkeypatch):
