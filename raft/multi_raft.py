@@ -282,10 +282,8 @@ class MultiRaft:
         try:
             if self._link_changes:
                 self._report_link_changes(replica)
-            if type(message) is m.AppendEntries and replica.refuses(sender, message):
+            if type(message) is m.AppendEntries and replica.refuses(message):
                 self._receive_without_replica(sender, message)
-                return
-            if type(message) is m.RequestVote and replica.withholds_vote_from(sender):
                 return
             self._dispatch(replica, sender, message)
         except GROUP_FAULTS as error:

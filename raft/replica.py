@@ -80,7 +80,6 @@ class Replica:
         self._keeps_following = False
         self._was_down = log.last_index > 0
         self._refuses_until: float | None = None
-        self._refused_leader = ""
         self._admission = DiskAdmission(log, machine_type)
         self._known_time = 0, trio.current_time()
         self._held_requests: deque[Encoded] = deque()
@@ -122,20 +121,19 @@ class Replica:
             return True
         return self._refuses_until is not None and trio.current_time() < self._refuses_until
 
-    def refuses(self, leader: str, append: AppendEntries) -> bool:
-        """Whether to refuse this append because the disk is hung or has no room for it."""
+    def refuses(self, append: AppendEntries) -> bool:
+        """Whether to refuse this append because the disk is hung or has no room for it.
+
+        If a majority refuses, the leader fails check-quorum, and they elect one of themselves.
+        """
         if self.is_falling_behind:
             return True
         if not append.entries or self._admission.fits(append):
             return False
-        self._refuses_until, self._refused_leader = trio.current_time() + REFUSE_ENTRIES_S, leader
+        self._refuses_until = trio.current_time() + REFUSE_ENTRIES_S
         if client := self._leader_router.clients.get(self.id):
             client.request_missed_notices()
         return True
-
-    def withholds_vote_from(self, node: str) -> bool:
-        """A leader whose entries a majority has no room for must give way to one without them."""
-        return node == self._refused_leader and self.is_falling_behind
 
     def may_wait_for_sync(self, append: AppendEntries) -> bool:
         """Whether acting on `append` can wait for the WAL sync that is under way."""
