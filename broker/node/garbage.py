@@ -35,6 +35,7 @@ class GarbageCollector:
     ) -> None:
         self._used_bytes, self._limit_bytes, self._cpu_clock = used_bytes, limit_bytes, cpu_clock
         self._started_cpu_s = 0.0
+        self._oldest_s = 0.0  # About how long the oldest generation takes to visit.
         self._has_frozen = False  # Anything but the program itself.
 
     @contextmanager
@@ -51,12 +52,18 @@ class GarbageCollector:
             gc.callbacks.remove(self._on_collection)
             gc.set_threshold(*thresholds)
 
-    def _on_collection(self, phase: str, _details: dict[str, int]) -> None:
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._started_cpu_s = self._cpu_clock()
-        elif self._cpu_clock() - self._started_cpu_s > SLICE_S:
+            return
+        elapsed_s = self._cpu_clock() - self._started_cpu_s
+        if details["generation"] == 1:  # Its survivors join the oldest generation.
+            self._oldest_s += elapsed_s
+        elif details["generation"] == 2:
+            self._oldest_s = elapsed_s
+        if max(elapsed_s, self._oldest_s) > SLICE_S:
             gc.freeze()
-            self._has_frozen = True
+            self._has_frozen, self._oldest_s = True, 0.0
 
     async def run(self) -> None:
         full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()

@@ -31,7 +31,7 @@ class LoopMonitor(TurnTimer):
         self._statistics, self._log = statistics, log
         self._started_s, self._started_cpu_s = time.perf_counter(), time.thread_time()
         self._cause = ""
-        self._collection_started_s = 0.0
+        self._collection_started_s = self._collecting_s = 0.0  # The second is of this turn.
         self._logged_at_s, self._logged_turn_s = 0.0, 0.0
 
     @contextmanager
@@ -51,6 +51,7 @@ class LoopMonitor(TurnTimer):
     def after_io_wait(self, timeout: float) -> None:
         self._started_s = started_s = time.perf_counter()
         self._slice_ends_s, self._started_cpu_s = started_s + SLICE_S, time.thread_time()
+        self._collecting_s = 0.0
 
     def before_io_wait(self, timeout: float) -> None:
         turn_s = time.perf_counter() - self._started_s
@@ -60,6 +61,8 @@ class LoopMonitor(TurnTimer):
 
     def _note_slow_turn(self, turn_s: float, cpu_s: float) -> None:
         statistics, cause, self._cause = self._statistics, self._cause, ""
+        if 2 * self._collecting_s > cpu_s:
+            cause = "garbage collection"
         statistics.longest_s = max(statistics.longest_s, turn_s)
         statistics.longest_cpu_s = max(statistics.longest_cpu_s, cpu_s)
         is_news = (
@@ -81,8 +84,8 @@ class LoopMonitor(TurnTimer):
     def _on_collection(self, phase: str, _details: dict[str, int]) -> None:
         if phase == "start":
             self._collection_started_s = time.thread_time()
-        elif time.thread_time() - self._collection_started_s >= SAMPLE_S:
-            self._cause = "garbage collection"
+        else:
+            self._collecting_s += time.thread_time() - self._collection_started_s
 
 
 def _describe_stack(innermost: FrameType) -> str:

@@ -68,3 +68,14 @@ def test_what_makes_collections_slow_is_left_out_until_memory_calls_for_it(used_
             assert reference() is None
 
     trio.run(main, clock=MockClock(autojump_threshold=0))
+
+
+def test_the_survivors_of_several_quick_collections_are_frozen_before_they_add_up():
+    async def main():
+        async with collecting() as process:
+            cycle, process.collection_s = Cycle(), 0.4 * SLICE_S
+            for _ in range(3):
+                gc.collect(1)
+            return any(each is cycle for each in gc.get_objects())
+
+    assert not trio.run(main)

@@ -4,6 +4,7 @@ import gc
 import time
 from types import SimpleNamespace
 
+import pytest
 import trio
 
 from broker.node.loop_monitor import LONG_TURN_S, NOT_RUNNING, SAMPLE_S, LoopMonitor
@@ -47,7 +48,8 @@ def test_a_wait_is_not_blamed_on_a_function():
     assert statistics.longest_s >= LONG_TURN_S > statistics.longest_cpu_s
 
 
-def test_a_long_garbage_collection_is_named():
+@pytest.mark.parametrize(("other_s", "cause"), [(0, "garbage collection"), (0.2, "compute_for")])
+def test_garbage_collection_is_named_if_it_takes_most_of_a_turn(other_s, cause):
     class SlowToFree:
         def __init__(self):
             self.cycle = self
@@ -55,8 +57,8 @@ def test_a_long_garbage_collection_is_named():
         def __del__(self):
             compute_for(LONG_TURN_S)
 
-    _, (report,) = monitored(lambda: (SlowToFree().cycle is None, gc.collect(0)))
-    assert report["cause"] == "garbage collection"
+    _, (report,) = monitored(lambda: (compute_for(other_s), bool(SlowToFree()), gc.collect(0)))
+    assert report["cause"].startswith(cause)
 
 
 def test_long_turns_in_a_row_are_logged_once_unless_one_is_much_longer():
