@@ -45,9 +45,10 @@ from cluster.startup_check import START_ALONE_AFTER_S
 from cluster.unleased_writes import MessageMover, UnleasedWrites
 from cluster.upgrades import UpgradeHold
 from raft.group_backlog import GroupBacklog
-from raft.machine import MachineType
+from raft.machine import MachineError, MachineType, as_machine_error
 from raft.multi_raft import MultiRaft
 from raft.replica import Replica, ReplicaLabel, WallClock
+from raft.sessions import machine_state_in
 from raft.turns import paced
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
@@ -105,7 +106,9 @@ class Cluster(Generic[CatalogT]):
         self._options, self._random, self._nursery, self._log = options, random, nursery, log
         self._has_caught_up = False  # Since this boot.
         self._leader_tasks: dict[str, LeaderTasks] = {}
-        new_machine = MachineType(lambda: MetadataMachine(new_catalog()), metadata.CODEC, True)
+        self._new_catalog = new_catalog
+        self._prepared_machine: MetadataMachine[CatalogT] | None = None
+        new_machine = MachineType(self._new_metadata_machine, metadata.CODEC, True)
         self._machine_types = types = {METADATA_KIND: new_machine}
 
         self.messenger = messenger = PeerMessenger(self.name, nursery)
@@ -217,6 +220,7 @@ class Cluster(Generic[CatalogT]):
         nursery = self._nursery
         await nursery.start(self.raft.run)
         await self._start_queues()
+        await self._prepare_metadata()
         self._start_tasks(listener)
         founding = self.storage.identity.founding or await self._found_or_join()
         self._start_metadata()
@@ -257,6 +261,19 @@ class Cluster(Generic[CatalogT]):
         async for log in paced(list(self.storage.store.logs.values())):
             if log.group != METADATA_GROUP:
                 self.raft.start(log, may_campaign=False)
+
+    async def _prepare_metadata(self) -> None:
+        """Restore the stored snapshot in slices. A fault is left for the replica to report."""
+        log, machine = self.storage.store.logs.get(METADATA_GROUP), self._new_metadata_machine()
+        with suppress(StorageError, MachineError), as_machine_error("restore a snapshot"):
+            if log and (snapshot := log.read_snapshot()):
+                async for _ in paced(machine.prepare_restore(machine_state_in(snapshot))):
+                    pass
+                self._prepared_machine = machine
+
+    def _new_metadata_machine(self) -> MetadataMachine[CatalogT]:
+        prepared, self._prepared_machine = self._prepared_machine, None
+        return prepared or MetadataMachine(self._new_catalog())
 
     def _start_metadata(self) -> None:
         self.raft.start(self.storage.store.logs[METADATA_GROUP])

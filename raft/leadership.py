@@ -245,7 +245,8 @@ class Leadership:
     # Time
 
     def _owes_answer(self, progress: FollowerProgress) -> bool:
-        return (
+        # Thousands may await a transfer, and asking them all would leave no time to make one.
+        return not progress.awaits_transfer and (
             progress.mode is not ReplicationMode.STREAMING
             or progress.synced_index < self._log.last_index
             or progress.read_round < self._read_round

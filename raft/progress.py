@@ -31,6 +31,7 @@ class FollowerProgress:
         self.backlog_index = 0  # Entries up to here are a backlog, which may be rate-limited.
         self.pause_s = 0.0  # How long the rate limit delays the next append.
         self.failed_transfers = 0  # Consecutive snapshot transfers that failed.
+        self.awaits_transfer = False  # Its snapshot waits behind those of other groups.
         self._window: deque[tuple[int, int]] = deque()  # Each append's last index and size.
         self.window_bytes = 0
 
@@ -41,7 +42,7 @@ class FollowerProgress:
     def restart(self, mode: ReplicationMode, next_index: int) -> None:
         self.mode, self.next_index = mode, next_index
         self.probe_due = mode is ReplicationMode.PROBING
-        self.sent_commit_index = 0
+        self.sent_commit_index, self.awaits_transfer = 0, False
         self._window.clear()
         self.window_bytes = 0
 

@@ -74,7 +74,7 @@ class SnapshotTransfers:
             )
             if is_due and leadership.is_responsive(node):
                 self._sending.add((replica.id, node))
-                peer = self._peers[node]
+                peer, progress.awaits_transfer = self._peers[node], True
                 peer.waiting.append(_Transfer(replica, leadership, node))
                 if peer.workers < TRANSFERS_PER_PEER:
                     peer.workers += 1
@@ -103,12 +103,13 @@ class SnapshotTransfers:
         waiting = self._peers[node].waiting
         while waiting:
             replica, leadership, _ = transfer = waiting.popleft()
-            is_wanted = self._leads(transfer) and node in leadership.followers
-            if is_wanted and leadership.is_responsive(node):
+            if progress := leadership.followers.get(node):
+                progress.awaits_transfer = False
+            if current := self._owner.replicas.get(replica.id):  # It may need ticks again.
+                self._owner.touch(current)
+            if progress and self._leads(transfer) and leadership.is_responsive(node):
                 return transfer
             self._sending.discard((replica.id, node))
-            if current := self._owner.replicas.get(replica.id):  # It may lead again by now.
-                self._owner.touch(current)
         return None
 
     def _leads(self, transfer: _Transfer) -> bool:

@@ -204,6 +204,28 @@ async def test_a_returning_node_gets_many_snapshots_over_few_streams(
     assert n3.parts.catalog.now.snapshot() == n1.parts.catalog.now.snapshot()
     assert await n3.drain("q0") == [b"kept"]
 
+    await n3.stop()
+    n3.start()  # Now it restores its own snapshot.
+    await healed(cluster)
+    assert bound.total == 2 * len(bindings) and bound.most < 3 * STEPS_PER_SLICE
+
+
+@story()
+async def test_groups_whose_snapshots_must_wait_do_not_tick(cluster, monkeypatch):
+    n1, _, n3 = await cluster.start(3)
+    n3.crash()
+    await declare_many(cluster, n1)
+    await checkpoint(n1)
+    for replica in n1.groups.values():
+        replica.compactor.compact()
+    n3.disk.sync_latency_s = 0.2
+    n3.start()
+    await cluster.until(lambda: n3.groups and inside(n3).raft.snapshot_transfers.receiving)
+    await trio.sleep(1)
+    ticking = sum(replica.core.needs_ticks for replica in n1.groups.values())
+    assert len(inside(n1).raft.snapshot_transfers._sending) > QUEUES / 2 > 2 * ticking
+    await healed(cluster)
+
 
 @story()
 async def test_only_one_transfer_to_a_node_carries_large_entries(cluster, monkeypatch):
