@@ -331,7 +331,7 @@ class MultiRaft:
             if not self._ticking:
                 await self._ticker.park()
             await trio.sleep(TICK_S)
-            ticking, self._ticking = self._ticking, {}
+            ticking, self._ticking = list(self._ticking), {}
             self._schedule(self._to_tick, ticking)
 
     def _tick(self, group_id: int) -> None:
@@ -352,12 +352,15 @@ class MultiRaft:
                 await self._reviewer.park()
             await trio.sleep(REVIEW_S)
             self._retry_blocked()
-            to_review, self._to_review = self._to_review, {}
-            async for replica in paced(to_review.values()):
-                if replica.is_established:
-                    self._abandon_lost_nodes(replica)
-                if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:
-                    self._compact(replica)
+            await self._review()
+
+    async def _review(self) -> None:
+        to_review, self._to_review = self._to_review, {}
+        async for replica in paced(to_review.values()):
+            if replica.is_established:
+                self._abandon_lost_nodes(replica)
+            if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:
+                self._compact(replica)
 
     def _retry_blocked(self) -> None:
         blocked, self._blocked = list(self._blocked.values()), {}

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -14,7 +15,15 @@ from raft.core import RaftCore
 from raft.disk_admission import DiskAdmission, Encoded, size_of
 from raft.leader_router import KnownLeader, LeaderRouter
 from raft.leadership import Leadership
-from raft.machine import LEADER, MachineError, MachineType, Request, as_machine_error
+from raft.machine import (
+    LEADER,
+    EntryReader,
+    MachineCodec,
+    MachineError,
+    MachineType,
+    Request,
+    as_machine_error,
+)
 from raft.messages import (
     AppendEntries,
     LeaderAnnouncement,
@@ -43,6 +52,11 @@ class ReplicaLabel(Struct, frozen=True):
     founders: Configuration  # Empty in a replica that joins a group which already exists.
 
 
+def _operations_at(log: ReplicaLog, codec: MachineCodec, index: int) -> list[Any]:
+    entry = log.entry(index)
+    return [] if entry.marked else codec.request(entry.data).operations
+
+
 class Replica:
     """Connects one group's log, Raft core and state machine on this node.
 
@@ -69,6 +83,8 @@ class Replica:
         config = self._restore(snapshot) if snapshot else label.founders
         self.core = RaftCore(leader_router.node, log, config, outbox, random)
         self.compactor = LogCompactor(log, self.core, self.state)
+        # Not a method, or a deleted replica would be a cycle that only a full collection frees.
+        self.operations_at: EntryReader = partial(_operations_at, log, machine_type.codec)
         self.notices = NoticeDispatcher(
             self.id, self.state, self.operations_at, leader_router, outbox
         )
@@ -93,10 +109,6 @@ class Replica:
     def resumes_after_downtime(self) -> bool:
         """Whether the whole group was down with this node, and has had no leader since."""
         return self._was_down and len(self.core.config.members) == 1
-
-    def operations_at(self, index: int) -> list[Any]:
-        entry = self.log.entry(index)
-        return [] if entry.marked else self._machine_type.codec.request(entry.data).operations
 
     def now_ms(self) -> int:
         """The time that an entry would get. It moves on even after a clock has been set back."""

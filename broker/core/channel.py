@@ -3,26 +3,14 @@
 import trio
 
 from broker.core.consumer import DeliveryTracker
-from broker.core.memory import MemoryBudget
 from broker.core.publisher import Publisher
-from broker.queues.base import ConsumerOptions, QueueHandle
-from raft.scheduler import Job
 
 
 class SessionChannel:
     """Pairs a publisher with a set of consumers, so that one transaction can span both."""
 
-    def __init__(
-        self, publisher: Publisher, deliveries: DeliveryTracker, memory: MemoryBudget
-    ) -> None:
-        self.publisher, self.deliveries, self._memory = publisher, deliveries, memory
-
-    async def consume(
-        self, queue: QueueHandle, options: ConsumerOptions, on_subscribed: Job
-    ) -> None:
-        """`on_subscribed` is called before the first delivery."""
-        self._memory.require_room("consumers")
-        await self.deliveries.consume(queue, options, on_subscribed)
+    def __init__(self, publisher: Publisher, deliveries: DeliveryTracker) -> None:
+        self.publisher, self.deliveries = publisher, deliveries
 
     def close(self) -> list[trio.Event]:
         """Give back all that it holds. The events say when each queue has its messages again."""

@@ -9,11 +9,12 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.core.consumer_timeouts import ConsumerTimeouts
 from broker.core.guard import Guard
-from broker.core.memory import MemoryShare
+from broker.core.memory import CHANNEL_COST_BYTES, CONSUMER_COST_BYTES, MemoryBudget, Reservation
 from broker.core.settlements import PendingSettlements, require_held, wait_committed
 from broker.core.shared_prefetch import SharedPrefetch
 from broker.core.sliced_work import SLICE_ITEMS, SlicedWork
 from broker.core.unacked import DeliveryRange, Recipient, UnackedDeliveries
+from broker.core.weak import weakly
 from broker.model.errors import InvalidRequestError, NotAllowedError
 from broker.model.message import Message, Outcome
 from broker.queues.base import (
@@ -186,21 +187,23 @@ class DeliveryTracker:
         replies: DirectReplyTo,
         scheduler: BatchScheduler,
         timers: Timers,
-        transactions: MemoryShare,
+        memory: MemoryBudget,
         log: FilteringBoundLogger,
     ) -> None:
+        """`release_memory` must follow."""
+        self._memory, self._reserved = memory, Reservation(memory.channels)
+        self._reserved.force(CHANNEL_COST_BYTES)
         self.sink, self.guard = sink, guard
         self.consumers: dict[str, Consumer] = {}
         self.unacked = UnackedDeliveries()
         self.shared_prefetch = SharedPrefetch(scheduler)
         self._vhost, self._replies, self._scheduler, self._log = vhost, replies, scheduler, log
-        self._transactions = transactions
         self._transaction: PendingSettlements | None = None
         self._work = SlicedWork(scheduler)
         self._next_number = 1
         self._reply_consumer: _ReplyConsumer | None = None
         self._timeouts = ConsumerTimeouts(
-            self.unacked, self.shared_prefetch, timers, scheduler, self._on_overdue
+            self.unacked, self.shared_prefetch, timers, scheduler, weakly(self._on_overdue)
         )
 
     def add_unacked(self, deliveries: DeliveryRange) -> None:
@@ -233,7 +236,9 @@ class DeliveryTracker:
     ) -> None:
         """`on_subscribed` is called before the first delivery."""
         self._require_unused(options.tag)
+        self._memory.require_room("consumers", CONSUMER_COST_BYTES)
         consumer = self.consumers[options.tag] = Consumer(self, queue, options, on_subscribed)
+        self._charge()
         consumer.subscription = await queue.subscribe(options, consumer)
         consumer.subscription.replenish()
 
@@ -249,6 +254,11 @@ class DeliveryTracker:
         if consumer := self.consumers.pop(tag, None):
             self.sink.output.stop_waiting(consumer.replenish)
             self.shared_prefetch.stop_waiting(consumer.replenish)
+            self._charge()
+
+    def _charge(self) -> None:
+        if self._reserved.size_bytes:
+            self._reserved.force(CHANNEL_COST_BYTES + CONSUMER_COST_BYTES * len(self.consumers))
 
     async def get(self, queue: QueueHandle, no_ack: bool) -> tuple[int, FetchedMessage] | None:
         """One message with its delivery number, unless the queue is empty."""
@@ -340,7 +350,7 @@ class DeliveryTracker:
     # Transactions
 
     def begin_transactions(self) -> None:
-        self._transaction = self._transaction or PendingSettlements(self._transactions)
+        self._transaction = self._transaction or PendingSettlements(self._memory.transactions)
 
     def require_committable(self) -> None:
         """Fail a transaction that is known to be in vain, before any of it takes effect."""
@@ -375,6 +385,10 @@ class DeliveryTracker:
                 recipient.subscription.release()
             recipient.on_queue_gone()
             self.guard(self.sink.on_timed_out)(recipient.timeout_s)
+
+    def release_memory(self) -> None:
+        """The channel no longer exists."""
+        self._reserved.release()
 
     def release_all(self) -> list[trio.Event]:
         """Give everything back to its queue. The events say when all have taken it."""

@@ -46,8 +46,6 @@ class FlowControl:
         return self.memory.unconfirmed.used_bytes
 
     def check(self) -> None:
-        self.memory.check(nodes=len(self._peers.reachable()))
-        self._limit_unsynced(self.memory.unsynced_bytes)
         name, alarms = self._peers.name, self._measure()
         if alarms != self.alarms.get(name, []):
             if alarms:
@@ -61,6 +59,8 @@ class FlowControl:
 
     def _measure(self) -> list[str]:
         disk = self._health.disk_usage()
+        self.memory.check(len(self._peers.reachable()), disk.unsynced_bytes)
+        self._limit_unsynced(self.memory.unsynced_bytes)
         is_low = {
             DISK: disk.is_full or disk.free_bytes < self.disk_free_limit_bytes,
             MEMORY: self.memory.is_low or disk.unsynced_bytes > UNSYNCED_ALARM_BYTES,

@@ -18,6 +18,8 @@ MAX_UNSYNCED_BYTES = 64 << 20
 # So a client with small messages is not held up by those with large ones.
 ALLOWANCE_BYTES = 8 << 10
 CONNECTION_COST_BYTES = 64 << 10  # Its objects and its allowances.
+CHANNEL_COST_BYTES = 8 << 10
+CONSUMER_COST_BYTES = 4 << 10
 LARGE_INPUT_BYTES = (1 << 20) + (256 << 10)  # Above the largest frame of any protocol.
 NEARLY_FULL = 0.8  # Of the machine or cgroup.
 
@@ -158,9 +160,10 @@ class MemoryBudget:
         self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(nodes=1))
         self.stream_reads = MemoryShare("stream_reads", budget_bytes // 12)
         self.sub_batches = MemoryShare("sub_batches", budget_bytes // 8)
+        self.channels = MemoryShare("channels", budget_bytes // 4)  # With their consumers.
         self._held_for_clients = [self.small_input, self.large_input, self.transactions]
         self._held_for_clients += self.output, self.stream_reads, self.sub_batches
-        self.shares = *self._held_for_clients, self.unconfirmed
+        self.shares = *self._held_for_clients, self.unconfirmed, self.channels
         self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
         self.is_low = self.is_nearly_full = False
 
@@ -173,18 +176,25 @@ class MemoryBudget:
         """How far this node's leaders may write ahead of its disk, and of each peer's."""
         return min(MAX_UNSYNCED_BYTES, self.unconfirmed.limit_bytes)
 
-    def check(self, nodes: int) -> None:
+    def check(self, nodes: int, unsynced_bytes: int = 0) -> None:
         self.unconfirmed.limit_bytes = self._unconfirmed_bytes(nodes)
         used_bytes = self.measure_used_bytes()
         self.is_nearly_full = used_bytes > self._nearly_full_bytes
         # What waits for a client must not raise the alarm, which would stop reading from it.
         awaited_bytes = sum(share.used_bytes for share in self._held_for_clients)
-        self.is_low = self.is_nearly_full or used_bytes - awaited_bytes > self.limit_bytes
+        # Nor need what is being replicated, which is bounded and ends without the alarm.
+        passing_bytes = self.unconfirmed.used_bytes + min(
+            unsynced_bytes, nodes * self.unsynced_bytes
+        )
+        lasting_bytes = used_bytes - awaited_bytes - passing_bytes
+        self.is_low = self.is_nearly_full or lasting_bytes > self.limit_bytes
         for share in self._held_for_clients:
             share.end_stalls()
 
-    def require_room(self, things: str) -> None:
+    def require_room(self, things: str, channel_bytes: int = 0) -> None:
         """Call this before creating what a client may keep for as long as it likes."""
+        if channel_bytes and not self.channels.has_room_for(channel_bytes):
+            raise MemoryLimitError(f"this node takes no more {things}: {self.channels.exhausted()}")
         if self.is_nearly_full:
             raise MemoryLimitError(
                 f"this node takes no more {things} while it uses over {self._nearly_full_bytes} "

@@ -16,7 +16,7 @@ from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import DeliverySink, DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
-from broker.core.memory import MemoryBudget
+from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget
 from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
 from broker.core.stream_session import StreamSession
@@ -66,7 +66,7 @@ class Session:
         self.size_limit_origin = ", an eighth of --memory-limit-bytes" if is_lowered else ""
         self.has_exclusive_queues = False
         self.window = PublishWindow(flow)
-        self.streams = StreamSession(access, catalog, topology, queues, self.window, guard)
+        self.streams = StreamSession(access, catalog, topology, queues, self.window, memory, guard)
         self._catalog, self._topology, self._router = catalog, topology, router
         self._replies, self._limits, self._guard = replies, limits, guard
         self._scheduler, self._timers, self._random = scheduler, timers, random
@@ -76,7 +76,9 @@ class Session:
         """Give back all that the client still holds, whatever state its front end is in."""
         self._limits.release(self.connection)
         while self._channels:
-            self._channels.popitem()[0].close()
+            channel, _ = self._channels.popitem()
+            channel.close()
+            channel.deliveries.release_memory()
         self.streams.close()
         if self.has_exclusive_queues:
             self.has_exclusive_queues = False
@@ -176,7 +178,7 @@ class Session:
         on_unroutable: Callable[[list[Message]], None],
         log: FilteringBoundLogger,
     ) -> SessionChannel:
-        self.memory.require_room("channels")
+        self.memory.require_room("channels", CHANNEL_COST_BYTES)
         self._limits.open_channel(self.connection)
         deliveries = DeliveryTracker(
             self.vhost,
@@ -185,17 +187,18 @@ class Session:
             self._replies,
             self._scheduler,
             self._timers,
-            self.memory.transactions,
+            self.memory,
             log,
         )
         splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
         publisher = Publisher(splitter, self._catalog, self.window, self._guard, on_unroutable)
-        self._channels[channel := SessionChannel(publisher, deliveries, self.memory)] = None
+        self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
 
     def close_channel(self, channel: SessionChannel) -> None:
         del self._channels[channel]
         channel.close()
+        channel.deliveries.release_memory()
         self._limits.close_channel(self.connection)
 
     # Single requests, which need no channel

@@ -12,6 +12,7 @@ from broker.catalog.view import CatalogView
 from broker.core import super_streams
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
+from broker.core.memory import CONSUMER_COST_BYTES, MemoryBudget, Reservation
 from broker.core.stream_consumer import ChunkSink, StreamConsumer
 from broker.core.stream_publisher import StreamPublisher
 from broker.core.super_streams import Partition, is_stream, partitions_of, stream_declaration
@@ -39,8 +40,10 @@ class StreamSession:
         topology: Topology,
         queues: QueueDirectory,
         window: PublishWindow,
+        memory: MemoryBudget,
         guard: Guard,
     ) -> None:
+        self._memory, self._reserved = memory, Reservation(memory.channels)
         self._access, self._catalog, self._topology = access, catalog, topology
         self._queues, self._window, self._guard = queues, window, guard
         self._consumers: dict[StreamConsumer[Any], None] = {}
@@ -161,12 +164,15 @@ class StreamSession:
     ) -> StreamConsumer[Any]:
         """It reads nothing before its `start` method is called."""
         self._access.require("read", "queue", stream.record.name)
+        self._memory.require_room("consumers", CONSUMER_COST_BYTES)
         consumer = StreamConsumer(stream, start, membership, sink, self._guard)
         self._consumers[consumer] = None
+        self._reserved.force(CONSUMER_COST_BYTES * len(self._consumers))
         return consumer
 
     def cancel(self, consumer: StreamConsumer[Any]) -> None:
         del self._consumers[consumer]
+        self._reserved.force(CONSUMER_COST_BYTES * len(self._consumers))
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:

@@ -20,7 +20,8 @@ from raft.turns import SLICE_S
 THRESHOLDS = 30_000, 1, 1
 COLLECT_EVERY_S = 2.0  # A few dead objects may hold large buffers, and never reach a threshold.
 SHORTAGE_ABOVE = 0.9  # Of the memory limit.
-FULL_IN_SHORTAGE_EVERY_S = 30.0
+FULL_IN_SHORTAGE_EVERY_S = 10.0  # This doubles for as long as full collections find little.
+WORTHWHILE_OBJECTS = 20_000
 FULL_AFTER_DOUBLING_EVERY_S = 600.0
 
 
@@ -35,6 +36,7 @@ class GarbageCollector:
     ) -> None:
         self._used_bytes, self._limit_bytes, self._cpu_clock = used_bytes, limit_bytes, cpu_clock
         self._started_cpu_s = 0.0
+        self._full_gap_s = FULL_IN_SHORTAGE_EVERY_S
         self._oldest_s = 0.0  # About how long the oldest generation takes to visit.
         self._has_frozen = False  # Anything but the program itself.
 
@@ -71,13 +73,15 @@ class GarbageCollector:
             await trio.sleep(COLLECT_EVERY_S)
             if self._is_full_due(trio.current_time() - full_at_s, after_full_bytes):
                 gc.unfreeze()
-                gc.collect()
+                was_in_vain = gc.collect() < WORTHWHILE_OBJECTS
+                longer_s = min(2 * self._full_gap_s, FULL_AFTER_DOUBLING_EVERY_S)
+                self._full_gap_s = longer_s if was_in_vain else FULL_IN_SHORTAGE_EVERY_S
                 full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
             else:
                 gc.collect()
 
     def _is_full_due(self, elapsed_s: float, after_last_bytes: int) -> bool:
-        if not self._has_frozen or elapsed_s < FULL_IN_SHORTAGE_EVERY_S:
+        if not self._has_frozen or elapsed_s < self._full_gap_s:
             return False
         used_bytes = self._used_bytes()
         has_doubled = elapsed_s >= FULL_AFTER_DOUBLING_EVERY_S and used_bytes > 2 * after_last_bytes

@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from broker.core.guard import Parameters
 from broker.core.publisher import CatalogCheck
 from broker.core.session import Session
+from broker.core.weak import weakly
 from broker.formats.properties import DIRECT_REPLY_TO
 from broker.model.errors import BrokerError, NotSupportedError
 from broker.model.message import Outcome
@@ -72,12 +73,15 @@ class Channel:
         self.number = number
         self.prefetch = 0  # For each consumer that starts from now on.
         self._session, self._connection, self._log = session, connection, log.bind(channel=number)
-        self._output = ChannelOutput(number, connection.client, connection.output, self._fail)
+        self._output = ChannelOutput(
+            number, connection.client, connection.output, weakly(self._fail)
+        )
         self.core = session.open_channel(self._output, self._output.return_unroutable, self._log)
         self._publisher, self._deliveries = self.core.publisher, self.core.deliveries
         self._topology = topology_methods.TopologyMethods(session)
         self._confirms: ConfirmTracker | None = None
         self._is_closing = False  # We sent channel.close, and ignore all but its answer.
+        self._releases: list[trio.Event] = []
         self._is_busy = False
         self._idle = trio.lowlevel.ParkingLot()
         self._backlog: deque[tuple[Event, int]] = deque()  # What arrived while it was busy.
@@ -246,7 +250,7 @@ class Channel:
             tag, request.no_ack, request.exclusive, self.prefetch, request.arguments
         )
         answer = m.BasicConsumeOk(tag)
-        await self.core.consume(queue, options, lambda: self._reply(request, answer))
+        await self._deliveries.consume(queue, options, lambda: self._reply(request, answer))
 
     def _reply(self, request: m.Method, reply: m.Method) -> None:
         if not getattr(request, "no_wait", False):
@@ -280,11 +284,16 @@ class Channel:
     async def _drain_and_close(self) -> None:
         """Wait for the queues, so that the channel's publishes and requeues precede close-ok."""
         with trio.move_on_after(CLOSE_TIMEOUT_S):
-            releases = self.core.close()
+            self._releases += self.core.close()
             await self._publisher.wait_settled()
-            for released in releases:
+            for released in self._releases:
                 await released.wait()
         self.abort()
+
+    def release_if_idle(self) -> None:
+        """Begin what `finish` waits for, so that a connection's channels finish side by side."""
+        if not self._is_busy:
+            self._releases += self.core.close()
 
     async def finish(self) -> None:
         """Carry out what the client has sent, then close. The caller sets a deadline."""

@@ -10,6 +10,7 @@ from broker.core.clients import Json
 from broker.core.memory import LARGE_INPUT_BYTES
 from broker.core.session import Session
 from broker.model.errors import BrokerError, NotAllowedError
+from broker.pacing import paced
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.channel import EVENT_COST_BYTES, Channel
 from broker.protocols.amqp091.descriptions import describe_channel, describe_consumers
@@ -68,9 +69,11 @@ class AmqpConnection(ClientConnection):
         self.input.keep_only(self.backlog_bytes)
         self._is_reading_paused = True
         with trio.move_on_after(FINISH_TIMEOUT_S):
-            async with trio.open_nursery() as finishing:
-                for channel in self.channels.values():
-                    finishing.start_soon(channel.finish)
+            async for channel in paced(list(self.channels.values())):
+                channel.release_if_idle()
+            async for channel in paced(list(self.channels.values())):
+                await channel.finish()
+                self.forget_channel(channel.number)
 
     def _send(self, channel: int, method: m.Method) -> None:
         self.output.write(m.method_frame(channel, method))
@@ -193,6 +196,7 @@ class AmqpConnection(ClientConnection):
     def _stop(self) -> None:
         for channel in self.channels.values():
             channel.abort()
+        self.channels.clear()
 
     async def _finish_closing(self) -> None:
         if self._last_method:

@@ -10,7 +10,7 @@ from pika import BasicProperties
 
 from broker.core.consumer import DeliveryTracker
 from broker.core.guard import unguarded
-from broker.core.memory import MemoryShare
+from broker.core.memory import MemoryBudget
 from broker.core.unacked import BLOCK_RANGES, DeliveryRange
 from broker.model.errors import MemoryLimitError
 from broker.model.message import Outcome
@@ -83,13 +83,14 @@ async def tracker_with_gets(count, timeout_s=1000):
     async with trio.open_nursery() as nursery:
         nursery.start_soon((scheduler := BatchScheduler()).run)
         nursery.start_soon((timers := Timers()).run)
-        share, events = MemoryShare("transactions", MIB), []
+        memory, events = MemoryBudget(MIB, MIB, lambda: 0), []
+        memory.transactions.limit_bytes = MIB
         log = type("Log", (), {"warning": lambda *_, **__: events.append("timed out")})()
-        tracker = DeliveryTracker("/", Mock(), unguarded, Mock(), scheduler, timers, share, log)
+        tracker = DeliveryTracker("/", Mock(), unguarded, Mock(), scheduler, timers, memory, log)
         for tag in range(1, count + 1):
             get = Get(events, timeout_s)
             tracker.add_unacked(DeliveryRange(tag, 1, tag, get, False, get, trio.current_time()))
-        yield tracker, events, share
+        yield tracker, events, memory.transactions
         nursery.cancel_scope.cancel()
 
 

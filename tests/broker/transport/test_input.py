@@ -1,13 +1,16 @@
 """Half-received messages and open transactions stay within their shares, and can finish."""
 
+import gc
+import weakref
 from contextlib import AsyncExitStack
 
 import pytest
+import trio
 
-from broker.core.memory import STALL_S
+from broker.core.memory import CHANNEL_COST_BYTES, CONSUMER_COST_BYTES, STALL_S
 from broker.transport.input import READ_BYTES
 from chaos.client import ConnectionLost
-from chaos.sim.clients import Publisher
+from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from storage.limits import KIB, MIB
 from tests.broker.small_nodes import peak_of, start_small
@@ -162,3 +165,39 @@ async def test_a_node_that_is_nearly_full_takes_nothing_new_and_serves_the_rest(
         node.memory_used_bytes = 100 * MIB
         await old.pause(1)
         await node.declare("new")
+
+
+@story()
+async def test_channels_and_consumers_beyond_their_share_are_refused(cluster):
+    (node,) = await cluster.start(1)
+    await node.declare("q")
+    share = node.parts.memory.channels
+    share.limit_bytes = 2 * CHANNEL_COST_BYTES + CONSUMER_COST_BYTES
+    async with node.client() as first, node.client() as second:
+        await Consumer.on(first, "q")
+        with pytest.raises(ConnectionLost, match=r"506 .*no more channels.*'channels' share"):
+            await node.declare("q")
+        await first.call(first.channel.basic_cancel, "q")
+        await Consumer.on(second, "q")
+        with pytest.raises(ConnectionLost, match=r"506 .*no more consumers.*'channels' share"):
+            await Consumer.on(first, "q")
+    await node.publish("q", b"after")
+    await trio.sleep(1)
+    assert share.used_bytes == 0
+
+
+@story()
+async def test_closed_channels_and_deleted_replicas_need_no_garbage_collection(cluster):
+    (node,) = await cluster.start(1)
+    await node.declare("q")
+    gc.disable()
+    try:
+        async with node.client() as client:
+            [connection] = node.parts.clients
+            tracker = weakref.ref(connection.channels[1].core.deliveries)
+            replica = weakref.ref(cluster.replicas("q")[node])
+            await client.call(client.channel.queue_delete, "q")
+        await trio.sleep(15)
+        assert (tracker(), replica()) == (None, None)
+    finally:
+        gc.enable()
