@@ -337,6 +337,12 @@ class DeliveryTracker:
         else:
             self._work.for_slices(partial(self._tell_queues, outcome), ranges)
 
+    async def wait_submitted(self) -> None:
+        """Wait until all settlements so far are on their way, so that no request overtakes them."""
+        if not self._work.is_idle:
+            self._work.then((submitted := trio.Event()).set)
+            await submitted.wait()
+
     def _tell_queues(self, outcome: Outcome, ranges: Sequence[DeliveryRange]) -> None:
         by_holder: dict[DeliveryHolder, list[tuple[int, int]]] = {}
         consumed = 0
@@ -362,9 +368,7 @@ class DeliveryTracker:
         if self._transaction and (settlements := self._transaction.take()):
             for outcome, ranges in settlements:
                 self._settle_now(outcome, ranges)
-            if not self._work.is_idle:
-                self._work.then((submitted := trio.Event()).set)
-                await submitted.wait()
+            await self.wait_submitted()
             await wait_committed(settlements)
 
     def rollback(self) -> None:

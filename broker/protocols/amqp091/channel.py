@@ -212,6 +212,10 @@ class Channel:
 
     async def _serve(self, method: m.Method) -> None:
         """Carry out a method that must wait for a queue or for the metadata."""
+        await self._deliveries.wait_submitted()
+        if self._is_closing:  # A consumer timeout has closed it meanwhile.
+            self._await_close_ok(MethodFrame(self.number, method))
+            return
         if isinstance(method, topology_methods.Request):
             self._reply(method, await self._topology.serve(method))
             return
