@@ -145,18 +145,18 @@ class ClientConnection(ABC):
                 await self.output.writer.drain()
         if not self.input.try_admit(needed_bytes):
             self.input.hold(held_bytes)
-            await self._wait_for_memory(needed_bytes)
+            await self._wait_for_memory()
         data = await self.input.receive()
         self._has_heard = True
         return data
 
-    async def _wait_for_memory(self, needed_bytes: int) -> None:
+    async def _wait_for_memory(self) -> None:
         self._is_reading_paused = True
         with trio.move_on_after(BLOCKED_NOTICE_S if self.session else inf) as quietly:
-            await self.input.admit(needed_bytes)
+            await self.input.admit()
         if quietly.cancelled_caught:
             self._set_blocked("waiting for memory for a message that is arriving")
-            await self.input.admit(needed_bytes)
+            await self.input.admit()
             self._set_blocked(None)
         self._is_reading_paused = False
 

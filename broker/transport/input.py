@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import trio
+
 from broker.core.memory import (
     ALLOWANCE_BYTES,
     LARGE_INPUT_BYTES,
@@ -31,6 +33,7 @@ class SocketInput:
             for share in (memory.small_input, memory.large_input)
         )
         self._is_bulk_sender = False
+        self._refused_bytes, self._admission = 0, trio.lowlevel.ParkingLot()
 
     def try_admit(self, needed_bytes: int) -> bool:
         """Reserve what the client's unfinished input will take once all of it has arrived."""
@@ -40,13 +43,27 @@ class SocketInput:
         wanted, other = self._reservations_for(needed_bytes)
         if is_admitted := wanted.try_resize(needed_bytes):
             other.release()
+        else:
+            self._refused_bytes = needed_bytes
         return is_admitted
 
-    async def admit(self, needed_bytes: int) -> None:
-        """As `try_admit`, but it waits."""
-        wanted, other = self._reservations_for(needed_bytes)
-        await wanted.resize(needed_bytes)
-        other.release()
+    async def admit(self) -> None:
+        """Wait for what `try_admit` has refused. If cancelled, it keeps its place."""
+        while self._refused_bytes > ALLOWANCE_BYTES:
+            wanted, other = self._reservations_for(self._refused_bytes)
+            if wanted.try_resize(self._refused_bytes, self._wake):
+                other.release()
+                return
+            await self._admission.park()
+        self.close()
+
+    def need_only(self, needed_bytes: int) -> None:
+        """Lower what `admit` waits for."""
+        self._refused_bytes = needed_bytes
+        self._wake()
+
+    def _wake(self) -> None:
+        self._admission.unpark()
 
     def _reservations_for(self, size_bytes: int) -> tuple[Reservation, Reservation]:
         is_large = size_bytes > LARGE_INPUT_BYTES or self._large.size_bytes > 0

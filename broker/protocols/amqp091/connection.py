@@ -134,9 +134,12 @@ class AmqpConnection(ClientConnection):
         return has_published
 
     def on_backlog_shrunk(self) -> None:
-        if not (self.backlog_bytes or self._is_reading_paused):
-            self.input.try_admit(self._scanner.needed_bytes)  # This only gives memory back.
+        if not self.backlog_bytes:
             self.input.may_stall = True
+            if self._is_reading_paused:
+                self.input.need_only(self._scanner.needed_bytes)
+            else:
+                self.input.try_admit(self._scanner.needed_bytes)  # This only gives memory back.
         if self._backlog_shrunk and self.backlog_bytes <= MAX_BACKLOG_BYTES // 2:
             self._backlog_shrunk.unpark()
 

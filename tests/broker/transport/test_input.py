@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 import trio
 
-from broker.core.memory import CHANNEL_COST_BYTES, CONSUMER_COST_BYTES, STALL_S
+from broker.core.memory import CHANNEL_COST_BYTES, CONSUMER_COST_BYTES, STALL_S, Reservation
 from broker.transport.input import READ_BYTES
 from chaos.client import ConnectionLost
 from chaos.sim.clients import Consumer, Publisher
@@ -201,3 +201,24 @@ async def test_closed_channels_and_deleted_replicas_need_no_garbage_collection(c
         assert (tracker(), replica()) == (None, None)
     finally:
         gc.enable()
+
+
+@story()
+async def test_a_backlog_that_has_been_worked_off_neither_waits_for_memory_nor_keeps_it(
+    cluster, monkeypatch
+):
+    (node,) = await start_small(cluster, monkeypatch)
+    await node.declare("q")
+    share = node.parts.memory.large_input
+    (others := Reservation(share)).force(share.limit_bytes)
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        node.hang_disk()
+        client.channel.queue_purge("q")  # The publishes wait behind it.
+        publisher.send("q", *[bytes(100 * KIB)] * 20)
+        await client.pause(2)
+        node.release_disk()
+        await client.pause(2)
+        assert not publisher.unanswered
+        others.release()
+        assert share.used_bytes == 0
