@@ -308,7 +308,7 @@ class FifoSubscription:
     @property
     def waits_for_channel(self) -> bool:
         holder, prefetch = self._holder, self._options.prefetch
-        if not self._is_open or holder.has_shared_credit_pending:
+        if not self._is_open or holder.has_shared_credit_pending or self._waiting.count:
             return False
         return self._output.shares_prefetch and (not prefetch or holder.unsettled < prefetch)
 
@@ -332,7 +332,8 @@ class FifoSubscription:
 
     def _grant_shared_prefetch(self, holder: _ConsumerHolder, room: int) -> None:
         """Grant shared prefetch for one log entry only, so that an empty queue never holds it."""
-        if not holder.may_have_messages:
+        # What waits may have used up the byte credit. Asking would then only bring `Available`.
+        if not holder.may_have_messages or (self._waiting.count and not holder.credit):
             return
         reserved = 0 if holder.credit else self._output.reserve(room)
         if not reserved and not holder.credit:

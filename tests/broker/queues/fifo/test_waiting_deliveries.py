@@ -269,3 +269,20 @@ async def test_direct_replies_to_a_client_that_does_not_read_stay_within_the_sha
             for _ in range(10):
                 await node.publish(requests.deliveries[0].properties.reply_to, bytes(MIB))
             assert 3 * MIB < node.parts.memory.output.used_bytes < 6 * MIB
+
+
+@story()
+async def test_shared_prefetch_writes_nothing_to_the_log_while_deliveries_wait(cluster):
+    (node,) = await start(cluster, 1)
+    share, log = node.parts.memory.output, cluster.replicas("q")[node].log
+    (others := Reservation(share)).force(share.limit_bytes)
+    async with node.client() as client:
+        await client.call(client.channel.basic_qos, prefetch_count=100, global_qos=True)
+        consumer = await Consumer.on(client, "q")
+        await client.pause(0.2)
+        last_index = log.last_index
+        await client.pause(0.5)
+        assert log.last_index == last_index and not consumer.bodies
+        others.release()
+        await consumer.received(len(BODIES))
+    assert consumer.bodies == BODIES
