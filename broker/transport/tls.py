@@ -13,6 +13,7 @@ from cluster.tls import TlsEngine
 HANDSHAKE_TIMEOUT_S = 5
 HANDSHAKE_READ_BYTES = 16 << 10
 SEAL_BYTES = 256 << 10  # The most that is held encrypted and unsent.
+PIECE_BYTES = 16 << 10  # OpenSSL's buffers keep the largest size that they have ever had.
 
 
 class TlsListener:
@@ -117,7 +118,12 @@ class TlsSocket:
 
     def _decrypt(self, ciphertext: bytes | None) -> None:
         if ciphertext:
-            self._unread = self._tls.decrypt(ciphertext)
+            plaintext = []
+            try:
+                for start in range(0, len(ciphertext), PIECE_BYTES):
+                    plaintext.append(self._tls.decrypt(ciphertext[start : start + PIECE_BYTES]))
+            finally:  # The session may end in a later piece.
+                self._unread = b"".join(plaintext)
         elif ciphertext is not None:
             self._has_ended = True
 
@@ -131,8 +137,12 @@ class TlsSocket:
             self._sealed_bytes = len(piece)
             if not piece:
                 break
-            self._unsent = memoryview(self._tls.encrypt(piece))
+            self._unsent = memoryview(self._encrypt(piece))
         return taken_bytes
+
+    def _encrypt(self, plaintext: memoryview) -> bytes:
+        starts = range(0, len(plaintext), PIECE_BYTES)
+        return b"".join([self._tls.encrypt(plaintext[at : at + PIECE_BYTES]) for at in starts])
 
     def _flush(self) -> bool:
         """Whether all ciphertext has left, that of the handshake and of alerts too."""
@@ -141,6 +151,7 @@ class TlsSocket:
             self._unsent = unsent[self._socket.try_send(unsent) :]
             if self._unsent:
                 return False
+            self._unsent = memoryview(b"")  # An empty slice would keep its whole buffer.
         return True
 
     async def wait_writable(self) -> None:

@@ -149,3 +149,28 @@ def test_bad_files_are_named(authority, load, tmp_path):
     ]:
         with pytest.raises((FatalError, CredentialsError), match=expected):
             load(**flags)
+
+
+def test_an_idle_connection_keeps_no_large_buffers(load, authority):
+    async def echo_much():
+        async with connected(*load(), authority.client()) as (client, server):
+            await greet(client, server)
+            engine, sizes, data = server._tls, [], random.Random(1).randbytes(200_000)
+
+            def measuring(function):
+                return lambda given: sizes.append(len(given)) or function(given)
+
+            engine.encrypt, engine.decrypt = measuring(engine.encrypt), measuring(engine.decrypt)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.send_all, data)
+                received = b""
+                while len(received) < len(data):
+                    received += await server.receive(len(data))
+            sent_bytes, echoed = 0, b""
+            while len(echoed) < len(data):
+                sent_bytes += server.try_send(received[sent_bytes:])
+                echoed += await client.receive_some()
+            assert echoed == data
+            assert max(sizes) <= tls.PIECE_BYTES and not server._unsent.obj
+
+    trio.run(echo_much)
