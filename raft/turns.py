@@ -13,6 +13,7 @@ import trio
 from storage.latency import LatencyHistogram
 
 SLICE_S = 0.01
+LONG_OVER_S = 0.02
 STEPS_PER_SLICE = 200  # Where there is no real clock.
 
 T = TypeVar("T")
@@ -58,6 +59,10 @@ class TurnTimer(trio.abc.Instrument):
 
     def is_over(self) -> bool:
         return self.clock() > self._slice_ends_s
+
+    def is_long_over(self) -> bool:
+        """Whether even brief work should wait, because so much of it has come together."""
+        return self.clock() > self._slice_ends_s + LONG_OVER_S
 
     async def wait(self) -> None:
         """Wait for a new slice. One waiting task gets one in each turn, the oldest first."""

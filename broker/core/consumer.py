@@ -9,7 +9,7 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.core.consumer_timeouts import ConsumerTimeouts
 from broker.core.guard import Guard
-from broker.core.memory import CHANNEL_COST_BYTES, CONSUMER_COST_BYTES, MemoryBudget, Reservation
+from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation, consumer_cost_bytes
 from broker.core.settlements import PendingSettlements, require_held, wait_committed
 from broker.core.shared_prefetch import SharedPrefetch
 from broker.core.sliced_work import SLICE_ITEMS, SlicedWork
@@ -94,6 +94,15 @@ class Consumer:
         self._output, self._prefetch = tracker.sink.output, tracker.shared_prefetch
         self._on_subscribed = tracker.guard(on_subscribed)
         self._send = tracker.guard(tracker.sink.deliver)
+        self.cost_bytes = consumer_cost_bytes(options.arguments)
+
+    def drop_arguments(self) -> None:
+        """Its unsettled deliveries keep an ended consumer alive, and need only its timeout."""
+        arguments = self.options.arguments
+        timeout_ms = arguments.get("x-consumer-timeout")
+        arguments.clear()
+        if timeout_ms is not None:
+            arguments["x-consumer-timeout"] = timeout_ms
 
     @property
     def timeout_s(self) -> float:
@@ -236,9 +245,10 @@ class DeliveryTracker:
     ) -> None:
         """`on_subscribed` is called before the first delivery."""
         self._require_unused(options.tag)
-        self._memory.require_room("consumers", CONSUMER_COST_BYTES)
-        consumer = self.consumers[options.tag] = Consumer(self, queue, options, on_subscribed)
-        self._charge()
+        consumer = Consumer(self, queue, options, on_subscribed)
+        self._memory.require_room("consumers", consumer.cost_bytes)
+        self.consumers[options.tag] = consumer
+        self._charge(consumer.cost_bytes)
         consumer.subscription = await queue.subscribe(options, consumer)
         consumer.subscription.replenish()
 
@@ -254,14 +264,17 @@ class DeliveryTracker:
         if consumer := self.consumers.pop(tag, None):
             self.sink.output.stop_waiting(consumer.replenish)
             self.shared_prefetch.stop_waiting(consumer.replenish)
-            self._charge()
+            self._charge(-consumer.cost_bytes)
+            consumer.drop_arguments()
 
-    def _charge(self) -> None:
+    def _charge(self, growth_bytes: int) -> None:
         if self._reserved.size_bytes:
-            self._reserved.force(CHANNEL_COST_BYTES + CONSUMER_COST_BYTES * len(self.consumers))
+            self._reserved.force(self._reserved.size_bytes + growth_bytes)
 
     async def get(self, queue: QueueHandle, no_ack: bool) -> tuple[int, FetchedMessage] | None:
         """One message with its delivery number, unless the queue is empty."""
+        if self._memory.is_nearly_full and not no_ack and any(self.unacked):
+            self._memory.require_room("gets from a channel with unacknowledged messages")
         fetched = await queue.get(self.sink.output)
         if fetched is None:
             return None

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import trio
 
+from broker.formats.footprints import footprint_bytes
+from broker.formats.tables import Table
 from broker.model.errors import MemoryLimitError
 from raft.scheduler import Job
 
@@ -28,14 +30,33 @@ STALL_BYTES = 100 << 10
 STALL_S = 10
 
 
+def consumer_cost_bytes(arguments: Table) -> int:
+    """Arguments count twice, since a stream's filter is built from them."""
+    return CONSUMER_COST_BYTES + (2 * footprint_bytes(arguments) if arguments else 0)
+
+
+def _no_obstacle() -> None:
+    return None
+
+
 class Reservation:
     """Holds one owner's bytes of a share. The owner must release it in the end."""
 
     def __init__(self, share: "MemoryShare", on_stalled: Job | None = None) -> None:
         self.share, self.size_bytes = share, 0
-        # `on_stalled` must free the memory. It is called only while `awaits_client` is set, and
+        # `on_stalled` must free the memory. It is called only while something is `awaited`, and
         # the owner adds what its client sends or takes to `moved_bytes`.
         self.on_stalled, self.awaits_client, self.moved_bytes = on_stalled, False, 0
+        # Another reservation of the same client, while this one cannot be freed before that one.
+        self.obstacle: Callable[[], Reservation | None] = _no_obstacle
+
+    @property
+    def awaited(self) -> "Reservation | None":
+        """The reservation whose bytes the client must move, if this memory waits for the client."""
+        obstacle = self.obstacle()
+        if obstacle and obstacle.awaits_client:
+            return obstacle
+        return self if self.awaits_client else None
 
     def try_resize(self, size_bytes: int, on_granted: Job | None = None) -> bool:
         """Returns whether it has that size now. If not, `on_granted` is called once it has."""
@@ -66,7 +87,8 @@ class MemoryShare:
         self.name, self.limit_bytes, self.used_bytes = name, limit_bytes, 0
         self._holders: dict[Reservation, None] = {}
         self._waiting: dict[Reservation, tuple[int, Job]] = {}
-        self._watched: dict[Reservation, int] = {}  # What each had moved at `_watched_at`.
+        # What each awaited at `_watched_at`, and how much of that the client had moved.
+        self._watched: dict[Reservation, tuple[Reservation, int]] = {}
         self._watched_at: float | None = None
 
     def has_room_for(self, size_bytes: int) -> bool:
@@ -132,11 +154,15 @@ class MemoryShare:
         elif self._watched_at is None or now - self._watched_at >= STALL_S:
             stalled = [
                 each.on_stalled
-                for each, moved_bytes in self._watched.items()
-                if each.on_stalled and each.awaits_client and each.size_bytes
-                if each.moved_bytes - moved_bytes < STALL_BYTES
+                for each, (awaited, moved_bytes) in self._watched.items()
+                if each.on_stalled and each.awaited is awaited and each.size_bytes
+                if awaited.moved_bytes - moved_bytes < STALL_BYTES
             ]
-            self._watched = {each: each.moved_bytes for each in self._holders if each.awaits_client}
+            self._watched = {
+                each: (awaited, awaited.moved_bytes)
+                for each in self._holders
+                if (awaited := each.awaited)
+            }
             self._watched_at = now
             for on_stalled in stalled:
                 on_stalled()

@@ -12,7 +12,7 @@ from broker.catalog.view import CatalogView
 from broker.core import super_streams
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
-from broker.core.memory import CONSUMER_COST_BYTES, MemoryBudget, Reservation
+from broker.core.memory import MemoryBudget, Reservation, consumer_cost_bytes
 from broker.core.stream_consumer import ChunkSink, StreamConsumer
 from broker.core.stream_publisher import StreamPublisher
 from broker.core.super_streams import Partition, is_stream, partitions_of, stream_declaration
@@ -46,7 +46,7 @@ class StreamSession:
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._access, self._catalog, self._topology = access, catalog, topology
         self._queues, self._window, self._guard = queues, window, guard
-        self._consumers: dict[StreamConsumer[Any], None] = {}
+        self._consumers: dict[StreamConsumer[Any], int] = {}  # With the bytes that each costs.
         self._stores_under_way = 0
         self._stored = trio.lowlevel.ParkingLot()
 
@@ -90,6 +90,8 @@ class StreamSession:
     async def create(self, name: str, arguments: Table) -> bool:
         """Returns whether it is new. One that exists with other arguments is an error."""
         self._access.require("configure", "queue", name)
+        if self._record_of(name) is None:
+            self._memory.require_room("streams")
         declaration = stream_declaration(self._access.vhost, name, arguments)
         return (await self._topology.declare_queue(declaration)).is_new
 
@@ -103,6 +105,8 @@ class StreamSession:
         self, name: str, partitions: Sequence[Partition], arguments: Table
     ) -> bool:
         """Returns False if its name or a partition's is taken."""
+        if name not in self._catalog.now.vhost(self._access.vhost).exchanges:
+            self._memory.require_room("streams")
         return await super_streams.create(
             self._catalog, self._topology, self._access, name, partitions, arguments
         )
@@ -131,6 +135,7 @@ class StreamSession:
     async def publisher(self, stream: StreamHandle, producer: str) -> StreamPublisher:
         """With a producer's name it drops duplicates, and fences earlier users of that name."""
         self._access.require("write", "queue", stream.record.name)
+        self._memory.require_room("publishers")
         claim = 0
         if outage := stream.outage():
             raise QueueUnavailableError(outage)
@@ -160,19 +165,19 @@ class StreamSession:
         stream: StreamHandle,
         start: op.StartPoint,
         membership: op.GroupMembership | None,
+        properties: Table,
         sink: ChunkSink[Any],
     ) -> StreamConsumer[Any]:
         """It reads nothing before its `start` method is called."""
         self._access.require("read", "queue", stream.record.name)
-        self._memory.require_room("consumers", CONSUMER_COST_BYTES)
+        self._memory.require_room("consumers", cost_bytes := consumer_cost_bytes(properties))
         consumer = StreamConsumer(stream, start, membership, sink, self._guard)
-        self._consumers[consumer] = None
-        self._reserved.force(CONSUMER_COST_BYTES * len(self._consumers))
+        self._consumers[consumer] = cost_bytes
+        self._reserved.force(self._reserved.size_bytes + cost_bytes)
         return consumer
 
     def cancel(self, consumer: StreamConsumer[Any]) -> None:
-        del self._consumers[consumer]
-        self._reserved.force(CONSUMER_COST_BYTES * len(self._consumers))
+        self._reserved.force(self._reserved.size_bytes - self._consumers.pop(consumer))
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
 from cluster.network import Socket
+
+MAX_PROPERTIES_BYTES = 16 << 10  # Of memory. They are part of every connection's fixed cost.
+_NEEDED_PROPERTIES = ("capabilities", "connection_name")
 
 
 @dataclass
@@ -21,6 +25,16 @@ class ClientInfo:
     @property
     def name(self) -> str:
         return f"{self.socket.remote_address} -> {self.socket.local_address}"
+
+    def keep_properties(self, properties: Table) -> None:
+        """Keep the first that fit, and before them those that the broker itself reads."""
+        needed = {key: properties[key] for key in _NEEDED_PROPERTIES if key in properties}
+        self.properties, size_bytes = {}, 0
+        for key, value in (needed | properties).items():
+            size_bytes += footprint_bytes(key, value)
+            if size_bytes > MAX_PROPERTIES_BYTES:
+                return
+            self.properties[key] = value
 
     def supports(self, capability: str) -> bool:
         capabilities = self.properties.get("capabilities")

@@ -40,6 +40,7 @@ class ClientConnection(ABC):
     ) -> None:
         self.client, self.input, self.output, self.name = client, socket_input, output, client.name
         socket_input.on_stalled = output.on_stalled = self.close_with
+        socket_input.wait_behind(lambda: output.unsent if self._waits_for_reader() else None)
         self.session: Session | None = None  # Set by the subclass, after its handshake.
         self.is_blocked = False
         self._socket, self._log = client.socket, log.bind(connection=self.name)
@@ -139,6 +140,13 @@ class ClientConnection(ABC):
 
         The front end has `held_bytes` of unfinished input, which will grow to `needed_bytes`.
         """
+        await self._make_room(needed_bytes, held_bytes)
+        data = await self.input.receive()
+        self._has_heard = True
+        return data
+
+    async def _make_room(self, needed_bytes: int, held_bytes: int) -> None:
+        """Wait until more input, and the answers to it, can be held."""
         self._is_reading_paused = False
         while self.output.has_too_many_replies:
             with trio.move_on_after(UNREAD_REPLIES_CHECK_S):
@@ -146,9 +154,10 @@ class ClientConnection(ABC):
         if not self.input.try_admit(needed_bytes):
             self.input.hold(held_bytes)
             await self._wait_for_memory()
-        data = await self.input.receive()
-        self._has_heard = True
-        return data
+
+    def _waits_for_reader(self) -> bool:
+        """Whether input may be held up for as long as the client leaves its output unread."""
+        return self.output.has_too_many_replies
 
     async def _wait_for_memory(self) -> None:
         self._is_reading_paused = True

@@ -35,6 +35,10 @@ class SocketInput:
         self._is_bulk_sender = False
         self._refused_bytes, self._admission = 0, trio.lowlevel.ParkingLot()
 
+    def wait_behind(self, obstacle: Callable[[], Reservation | None]) -> None:
+        """While `obstacle` returns the client's output, a stall of that is a stall of its input."""
+        self._small.obstacle = self._large.obstacle = obstacle
+
     def try_admit(self, needed_bytes: int) -> bool:
         """Reserve what the client's unfinished input will take once all of it has arrived."""
         if needed_bytes <= ALLOWANCE_BYTES:
@@ -106,7 +110,7 @@ class SocketInput:
             await self._socket.wait_readable()
             small.awaits_client = large.awaits_client = False
             is_late = turn.is_over()
-            if is_late and self._is_bulk_sender:
+            if is_late and self._may_cause_much_work():
                 await turn.wait()
                 is_late = False
             data = self._socket.try_receive(SMALL_READ_BYTES if is_late else self._read_bytes())
@@ -116,13 +120,22 @@ class SocketInput:
         small.moved_bytes = large.moved_bytes = self._client.received_bytes
         return data
 
+    def _may_cause_much_work(self) -> bool:
+        """Also the last byte of a large frame does, and small reads from very many clients."""
+        has_unfinished = self._small.size_bytes > 0 or self._large.size_bytes > 0
+        return self._is_bulk_sender or has_unfinished or self._turn.is_long_over()
+
     def _read_bytes(self) -> int:
         if self._large.size_bytes or self._small.share.has_room_for(READ_BYTES):
             return READ_BYTES
         return min(READ_BYTES, max(SMALL_READ_BYTES, self._small.size_bytes))
 
     def _report_stall(self, share: MemoryShare) -> None:
-        if not self.may_stall:
+        if (output := self._small.obstacle()) and output.awaits_client:
+            what = "this client sends requests, and has not read their answers"
+        elif self.may_stall:
+            what = "a half-sent message has stalled"
+        else:
             return
-        cause = f"a half-sent message has stalled for {STALL_S} s while other clients wait"
+        cause = f"{what} for {STALL_S} s while other clients wait"
         self.on_stalled(MemoryLimitError(f"{cause}, and {share.exhausted()}"))

@@ -32,7 +32,7 @@ class SocketOutput:
         # A buffer lives as long as any slice of it, so this falls only when the backlog is empty.
         self._backlog_bytes = 0
         self._reply_bytes = 0  # The part of it that was written in spite of congestion.
-        self._share, self._unsent = share, Reservation(share, self._report_stall)
+        self._share, self.unsent = share, Reservation(share, self._report_stall)
         self._waiting: OrderedDict[Job, int] = OrderedDict()  # With the room that each needs.
         self._room = Reservation(share)  # For the first that waits, and then for `_woken`.
         self._woken: Job | None = None
@@ -171,13 +171,13 @@ class SocketOutput:
         self.has_sent = True
         if self.writer.backlog_bytes:
             self._backlog_bytes += size_bytes
-        if self._backlog_bytes or self._unsent.size_bytes or self._waiting:
+        if self._backlog_bytes or self.unsent.size_bytes or self._waiting:
             self._on_progress()
 
     def _on_progress(self) -> None:
         backlog_bytes = self.writer.backlog_bytes
-        self._unsent.awaits_client = backlog_bytes > 0
-        self._unsent.moved_bytes = self.sent_bytes - backlog_bytes
+        self.unsent.awaits_client = backlog_bytes > 0
+        self.unsent.moved_bytes = self.sent_bytes - backlog_bytes
         if not backlog_bytes:
             self._backlog_bytes = self._reply_bytes = 0
         self._charge()
@@ -186,7 +186,7 @@ class SocketOutput:
 
     def _charge(self) -> None:
         unsent_bytes = self.unsent_bytes
-        self._unsent.force(unsent_bytes if unsent_bytes > ALLOWANCE_BYTES else 0)
+        self.unsent.force(unsent_bytes if unsent_bytes > ALLOWANCE_BYTES else 0)
 
     # Clients that do not read
 

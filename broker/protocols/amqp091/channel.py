@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
 import trio
+from msgspec.structs import astuple
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.guard import Parameters
 from broker.core.publisher import CatalogCheck
 from broker.core.session import Session
 from broker.core.weak import weakly
+from broker.formats.footprints import footprint_bytes
 from broker.formats.properties import DIRECT_REPLY_TO
 from broker.model.errors import BrokerError, NotSupportedError
 from broker.model.message import Outcome
@@ -59,7 +61,7 @@ def _cost_bytes(event: Event) -> int:
     if isinstance(event, PublishFrames):
         return event.size_bytes + EVENT_COST_BYTES * len(event.messages)
     if isinstance(event, MethodFrame):
-        return EVENT_COST_BYTES + len(repr(event.method))
+        return EVENT_COST_BYTES + footprint_bytes(*astuple(event.method))
     return EVENT_COST_BYTES * (len(event.tags) if isinstance(event, AckFrames) else 1)
 
 

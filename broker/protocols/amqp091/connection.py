@@ -65,7 +65,7 @@ class AmqpConnection(ClientConnection):
         self._scanner.message_max_bytes = session.max_message_bytes
         self._scanner.size_limit_origin = session.size_limit_origin
         self._start_heartbeats()
-        await self._read(session, self._handshake.early_events)
+        await self._read(session, self._handshake.take_early_events())
         self.input.keep_only(self.backlog_bytes)
         self._is_reading_paused = True
         with trio.move_on_after(FINISH_TIMEOUT_S):
@@ -97,10 +97,21 @@ class AmqpConnection(ClientConnection):
             if is_new_and_large and session.window.obstacle(needed_bytes):
                 # It would keep the memory for large messages from others while it is blocked.
                 await self._wait_to_publish(session, needed_bytes, scanner.held_bytes)
+            if scanner.has_unscanned:
+                events = await self._scan_further()
+                continue
             if not (data := await self._receive_frames()):
                 return
             events, read_bytes = scanner.feed(data), len(data)
             del data
+
+    async def _scan_further(self) -> list[Event]:
+        scanner, waiting_bytes = self._scanner, self.backlog_bytes
+        held_bytes = scanner.held_bytes + waiting_bytes
+        await self._make_room(scanner.needed_bytes + waiting_bytes, held_bytes)
+        if current_turn().is_over():
+            await self._wait_for_turn(held_bytes)
+        return scanner.feed(b"")
 
     def _receive_frames(self) -> Awaitable[bytes]:
         scanner, waiting_bytes = self._scanner, self.backlog_bytes
@@ -132,6 +143,10 @@ class AmqpConnection(ClientConnection):
             if self._last_method:
                 break
         return has_published
+
+    def _waits_for_reader(self) -> bool:
+        """The backlog may be behind a `basic.get`, which waits for room in the socket."""
+        return super()._waits_for_reader() or self.backlog_bytes > 0
 
     def on_backlog_shrunk(self) -> None:
         if not self.backlog_bytes:
@@ -200,6 +215,8 @@ class AmqpConnection(ClientConnection):
         for channel in self.channels.values():
             channel.abort()
         self.channels.clear()
+        self._scanner.close()  # Its memory is no longer charged while the goodbye is awaited.
+        self._handshake.take_early_events()
 
     async def _finish_closing(self) -> None:
         if self._last_method:

@@ -16,6 +16,7 @@ from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.formats.tables import decode_table
 from broker.model.product import PRODUCT, VERSION
+from broker.pacing import pace
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import BadInput, Event, MethodFrame
@@ -57,20 +58,26 @@ class Handshake:
         receive: Callable[[], Awaitable[bytes]],
     ) -> None:
         self.channel_max = 0
-        self.early_events: deque[Event] = deque()  # Events that were read but not yet handled.
+        self._events: deque[Event] = deque()
         self._broker, self._client, self._output, self._scanner = broker, client, output, scanner
         self._socket, self._receive_some = client.socket, receive
 
     async def run(self, guard: Guard) -> Session:
         """Raises BrokerError to refuse the client, and ConnectionError if it has gone."""
         await self._greet()
-        principal = await self._log_in(await self._expect(m.ConnectionStartOk))
+        principal = await self._log_in(self._credentials(await self._expect(m.ConnectionStartOk)))
         self._send(m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
         self._tune(await self._expect(m.ConnectionTuneOk))
         vhost = (await self._expect(m.ConnectionOpen)).virtual_host
         session = await self._broker.open(principal, vhost, guard)
         self._send(m.ConnectionOpenOk())
         return session
+
+    def take_early_events(self) -> list[Event]:
+        """Those that were read but not yet handled."""
+        events = list(self._events)
+        self._events.clear()
+        return events
 
     def _send(self, method: m.Method) -> None:
         self._output.write(m.method_frame(0, method))
@@ -81,9 +88,12 @@ class Handshake:
         raise ConnectionError("the client hung up during the handshake")
 
     async def _expect(self, expected: type[M]) -> M:
-        while not self.early_events:
-            self.early_events += self._scanner.feed(await self._receive())
-        event = self.early_events.popleft()
+        scanner = self._scanner
+        while not self._events:
+            if scanner.has_unscanned:
+                await pace()
+            self._events += scanner.feed(b"" if scanner.has_unscanned else await self._receive())
+        event = self._events.popleft()
         if isinstance(event, BadInput):
             raise event.error
         method = event.method if isinstance(event, MethodFrame) and not event.channel else None
@@ -101,7 +111,7 @@ class Handshake:
         if not data.startswith(PROTOCOL_HEADER):
             self._output.write(PROTOCOL_HEADER)
             raise ConnectionError("the client does not speak AMQP 0-9-1")
-        self.early_events += self._scanner.feed(data[len(PROTOCOL_HEADER) :])
+        self._events += self._scanner.feed(data[len(PROTOCOL_HEADER) :])
         properties = {
             "product": PRODUCT,
             "version": VERSION,
@@ -111,10 +121,8 @@ class Handshake:
         mechanisms = "PLAIN AMQPLAIN" + (" EXTERNAL" if certified_user(self._socket) else "")
         self._send(m.ConnectionStart(0, 9, properties, mechanisms))
 
-    async def _log_in(self, start_ok: m.ConnectionStartOk) -> Principal:
-        client = self._client
-        client.properties, client.mechanism = start_ok.client_properties, start_ok.mechanism
-        credentials, host = self._credentials(start_ok), self._socket.remote_address.host
+    async def _log_in(self, credentials: Credentials) -> Principal:
+        client, host = self._client, self._socket.remote_address.host
         try:
             return await self._broker.authenticate(credentials, host)
         except LoginError as error:
@@ -122,11 +130,14 @@ class Handshake:
                 raise ConnectionError("login refused") from error
             raise AmqpError(
                 ReplyCode.ACCESS_REFUSED,
-                f"Login was refused using authentication mechanism {start_ok.mechanism}. "
+                f"Login was refused using authentication mechanism {client.mechanism}. "
                 "The broker's log has the cause.",
             ) from error
 
     def _credentials(self, start_ok: m.ConnectionStartOk) -> Credentials:
+        """Also notes what the client says of itself."""
+        self._client.keep_properties(start_ok.client_properties)
+        self._client.mechanism = start_ok.mechanism
         if start_ok.mechanism == "EXTERNAL":
             return CertificateCredentials(certified_user(self._socket))
         if start_ok.mechanism == "PLAIN":

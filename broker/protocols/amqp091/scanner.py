@@ -24,6 +24,9 @@ from broker.protocols.amqp091.runs import ACK_IDS, PUBLISH_IDS, scan_acks, scan_
 _PUBLISH = (BasicPublish.CLASS_ID, BasicPublish.METHOD_ID)
 _PARTIAL_COST_BYTES = 600  # The objects of a half-read message.
 _MAX_PARTIALS = 2047  # One on each channel.
+# Outside runs, frames are slow to parse and grow when decoded, so one feed takes only this much.
+_STEP_BYTES = 32 << 10
+_FRAME_COST_BYTES = 24
 
 
 class _PartialPublish(Struct):
@@ -43,9 +46,9 @@ class _PartialPublish(Struct):
 class FrameScanner:
     """Parses one connection's bytes into methods, and runs of publishes and acks.
 
-    It holds at most one half-read frame, plus `buffered_bytes`. Like RabbitMQ it lets a payload be
-    as large as `frame_max`, since some clients forget to count the eight bytes around it. Both
-    limits are positive, and may change between feeds.
+    It holds one half-read frame or the rest of one feed, plus `buffered_bytes`. Like RabbitMQ it
+    lets a payload be as large as `frame_max`, since some clients forget to count the eight bytes
+    around it. Both limits are positive, and may change between feeds.
     """
 
     def __init__(self, frame_max: int, message_max_bytes: int) -> None:
@@ -53,6 +56,7 @@ class FrameScanner:
         self.message_max_bytes = message_max_bytes
         self.size_limit_origin = ""
         self.buffered_bytes = 0  # The properties and bodies of half-read messages.
+        self.has_unscanned = False  # Then feed it no bytes, to get further events.
         self._announced_bytes = 0  # What those messages will take once they are whole.
         self._contents: dict[int, _PartialPublish] = {}
         self._half_frame = bytearray()
@@ -88,8 +92,12 @@ class FrameScanner:
         return events
 
     def _scan(self, data: bytes, events: list[Event]) -> int:
-        at, available = 0, len(data)
+        at, available, left_bytes = 0, len(data), _STEP_BYTES
+        self.has_unscanned = False
         while available - at >= 7 and not self._failed:
+            if left_bytes < 0:
+                self.has_unscanned, self._wanted_bytes = True, available - at
+                return at
             kind, channel, size = FRAME_START.unpack_from(data, at)
             end = at + 7 + size
             if size > self.frame_max:
@@ -114,6 +122,7 @@ class FrameScanner:
             else:
                 self._on_frame(kind, channel, data[at + 7 : end], data[end], events)
                 at = end + 1
+                left_bytes -= _FRAME_COST_BYTES + (size if kind == METHOD_FRAME else 0)
         self._wanted_bytes = 7
         return at
 
@@ -222,9 +231,14 @@ class FrameScanner:
         fault.error.__traceback__ = None  # It would keep the whole read alive, in a cycle.
         events.append(fault)
         if fault.error.closes_connection:
-            self._failed = True
-            self._contents.clear()
-            self.buffered_bytes = self._announced_bytes = 0
+            self.close()
+
+    def close(self) -> None:
+        """Free what is half read, and ignore further input."""
+        self._failed, self.has_unscanned = True, False
+        self._contents.clear()
+        self._half_frame.clear()
+        self.buffered_bytes = self._announced_bytes = 0
 
 
 def _add(event: Event, events: list[Event]) -> None:

@@ -175,6 +175,7 @@ class StreamConnection(ClientConnection):
     def _stop(self) -> None:
         if self.dispatcher:
             self.dispatcher.stop()
+        self._splitter = wire.FrameSplitter(0)  # A half-read frame is no longer charged.
 
     async def _finish_closing(self) -> None:
         self.output.write(self._last_frame)

@@ -45,7 +45,7 @@ class Handshake:
         client, principal = self._client, self._principal
         match command:
             case c.PeerProperties() if not principal:
-                client.properties = dict(command.properties)
+                client.keep_properties(command.properties)
                 # Clients choose features by the version, so it is RabbitMQ's.
                 own = {"product": PRODUCT, "version": RABBITMQ_VERSION, "platform": "Python"}
                 self._answer(command, wire.table(own))
