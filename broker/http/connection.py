@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
+from hypercorn import protocol
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData
+from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import h2
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
@@ -34,7 +35,21 @@ class _DrainingBuffer(h2.StreamBuffer):
         await self.drain()
 
 
-h2.StreamBuffer = _DrainingBuffer  # type: ignore[misc]  # Hypercorn has no setting for it.
+class _Http2Protocol(h2.H2Protocol):
+    """Drops the rest of an answer whose client has left, or has reset the request.
+
+    Hypercorn's own would go on waiting for that client's window.
+    """
+
+    async def _close_stream(self, stream_id: int) -> None:
+        if buffer := self.stream_buffers.get(stream_id):
+            await buffer.close()
+        await super()._close_stream(stream_id)
+
+
+# Hypercorn has no settings for these.
+h2.StreamBuffer = _DrainingBuffer  # type: ignore[misc]
+protocol.H2Protocol = _Http2Protocol  # type: ignore[attr-defined]
 
 
 class ServerLoad:
@@ -57,6 +72,7 @@ class HttpConnection(TCPServer):
         self._application, self._load = application, load
         self._serving = trio.CancelScope()
         self._requests = 0
+        self._is_client_gone = False
 
     async def run(self) -> None:
         with self._serving:
@@ -64,6 +80,8 @@ class HttpConnection(TCPServer):
 
     async def protocol_send(self, event: Event) -> None:
         """Hypercorn's sends cannot be cancelled, so a client that reads nothing would stay."""
+        if isinstance(event, Updated) and self._is_client_gone:
+            return  # It would start the keep-alive timer again.
         if not isinstance(event, RawData):
             await super().protocol_send(event)
             return
@@ -81,6 +99,8 @@ class HttpConnection(TCPServer):
             await self.protocol.handle(RawData(b""))
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             pass
+        self._is_client_gone = True
+        await self.idle_task.stop()  # Or the connection would keep its place until that expires.
         await self.protocol.handle(Closed())
 
     async def _serve_request(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -118,3 +118,49 @@ async def test_a_request_with_too_many_headers_is_refused():
     async with serving(Response()) as node, await node.connect() as stream:
         await stream.send_all(GET[:-2] + b"a: b\r\n" * MAX_HEADERS + b"\r\n")
         assert (await stream.receive_some()).startswith(b"HTTP/1.1 431")
+
+
+async def test_an_http2_client_that_leaves_frees_its_connection():
+    has_left = trio.Event()
+
+    async def answer_late(scope, receive, send):
+        await has_left.wait()
+        await Response(b"too late")(scope, receive, send)
+
+    async with serving(answer_late) as node:
+        async with await node.connect() as stream:
+            await ask_over_h2(stream, 1)
+            await settle()
+            await stream.receive_some()
+        await settle()
+        has_left.set()
+        await settle()
+        assert node.sockets.used == 0
+
+
+async def test_an_http2_request_that_is_reset_stops_waiting_for_its_window():
+    has_ended = trio.Event()
+
+    async def answer_at_length(scope, receive, send):
+        await Response(bytes(1 << 20))(scope, receive, send)
+        has_ended.set()
+
+    async with serving(answer_at_length) as node, await node.connect() as stream:
+        client = await ask_over_h2(stream, 1)
+        await settle()
+        assert not has_ended.is_set()
+        client.reset_stream(1)
+        await stream.send_all(client.data_to_send())
+        await settle()
+        assert has_ended.is_set()
+        assert node.sockets.used == 1
+
+
+async def test_a_kept_alive_connection_is_freed_as_soon_as_its_client_closes_it():
+    async with serving(Response()) as node:
+        async with await node.connect() as stream:
+            await stream.send_all(GET)
+            assert (await stream.receive_some()).startswith(b"HTTP/1.1 200")
+            await settle()
+        await settle()
+        assert node.sockets.used == 0
