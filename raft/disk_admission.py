@@ -71,15 +71,26 @@ class DiskAdmission:
         """
         size_bytes = sum([len(entry.data) for entry in append.entries])
         may_borrow = size_bytes < BULK_BYTES or append.entries[0].index > append.commit_index
-        return self._log.has_room_for(size_bytes, may_borrow) or not any(
-            self._has_messages(self._decode(entry.data))
-            for entry in append.entries
-            if not entry.marked
-        )
+        if self._log.has_room_for(size_bytes, may_borrow):
+            return True
+        requests = (self._decode(entry.data) for entry in append.entries if not entry.marked)
+        return all(self._needs_less_room(each, size_bytes, may_borrow) for each in requests)
 
     def _may_borrow_for(self, encoded: Encoded) -> bool:
-        has_room = self._log.has_room_for(size_of(encoded), may_borrow=True)
-        return has_room or not self._has_messages(self._decode(encoded))
+        size_bytes = size_of(encoded)
+        has_room = self._log.has_room_for(size_bytes, may_borrow=True)
+        return has_room or self._needs_less_room(self._decode(encoded), size_bytes, may_borrow=True)
+
+    def _needs_less_room(self, request: Request[Any], size_bytes: int, may_borrow: bool) -> bool:
+        """Whether to take it although a write of that size, and its copy, would not both fit.
+
+        A queue's messages that cannot be refused yet do without room for the copy. If they waited,
+        so would the consumers behind them, who are the ones to make room.
+        """
+        if not self._has_messages(request):
+            return True
+        predates_refusals = bool(self._machine_type.refusal) and request.version < REFUSAL_VERSION
+        return predates_refusals and self._log.has_room_for(size_bytes // 2, may_borrow)
 
     def _has_messages(self, request: Request[Any]) -> bool:
         kinds = self._machine_type.message_operations

@@ -142,3 +142,21 @@ async def test_a_streams_messages_wait_for_the_space_that_a_queue_frees(cluster)
         await disks.drain(node)
         await publisher.confirmed()
     assert await read_stream(node, "log") == [bytes(80 * KIB), b"behind it"]
+
+
+@story()
+@pytest.mark.parametrize("count", [1, 3])
+async def test_a_held_upgrade_stores_a_message_that_fits_only_once(cluster, count):
+    """It cannot be refused, and if it waited, so would the consumer that makes room for it."""
+    cluster.limits = LIMITS
+    first, *_ = await cluster.start(count, disk_free_limit_bytes=1, hold_upgrade=True)
+    disks = DiskShortage(cluster, ["q0"])
+    await disks.declare(first)
+    await disks.publish(first, 60, 4 * KIB, burst=10)
+    await trio.sleep(10)
+    disks.leave_free(cluster.nodes, 200 * KIB)
+    await disks.publish(first, 1, 130 * KIB, burst=1)
+
+    await disks.drain(first)
+    assert len(disks.confirmed) == 61
+    await disks.expect_recovery()
