@@ -147,7 +147,9 @@ class Cluster(Generic[CatalogT]):
         self._unreachable_leaders = UnreachableLeaders(messenger, self._partitions.unreachable)
         self._losses = LossDetector(messenger, self._registry, view.catch_up)
         disk = DiskMonitor(self.raft, storage.store, alarms, log)
-        self.health = NodeHealth(storage, view, self._partitions, disk, self.clock, alarms)
+        self.health = NodeHealth(
+            storage, self.raft, view, self._partitions, disk, self.clock, alarms
+        )
         self.groups = RaftGroups(
             self.raft, view, self._partitions, self._reconciler, self._unreachable_leaders, alarms
         )
@@ -398,6 +400,11 @@ class Cluster(Generic[CatalogT]):
             if not self._accepts_peer(hello):
                 self.messenger.links.disconnect(hello.name)
         changed, registry.changed_groups = registry.changed_groups, {}
+        # Stopping thousands takes many turns. A deleted queue must confirm nothing meanwhile.
+        replicas = self.raft.replicas
+        for group in replicas if everything else changed:
+            if group in replicas and registry.is_deleted(group):
+                replicas[group].is_deleted = True
         self._changed_groups.add(self._reconciler.known_groups(registry) if everything else changed)
 
     def _follow_group(self, group: int) -> None:

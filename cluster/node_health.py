@@ -10,6 +10,7 @@ from cluster.metadata_view import MetadataView
 from cluster.node_storage import NodeStorage
 from cluster.partition_monitor import PartitionMonitor, PartitionStatus
 from cluster.registry import NON_VOTER, NodeRecord
+from raft.multi_raft import MultiRaft
 from storage.latency import LatencyHistogram
 
 
@@ -27,6 +28,7 @@ class NodeHealth:
     def __init__(
         self,
         storage: NodeStorage,
+        raft: MultiRaft,
         metadata: MetadataView[Any],
         partitions: PartitionMonitor,
         disk: DiskMonitor,
@@ -36,7 +38,7 @@ class NodeHealth:
         self.on_check: list[Callable[[], None]] = []  # Called after each periodic check.
         self.elections_won = 0  # Of groups with more than one voter.
         self._storage, self._metadata, self._partitions = storage, metadata, partitions
-        self._disk, self._clock, self._alarms = disk, clock, alarms
+        self._raft, self._disk, self._clock, self._alarms = raft, disk, clock, alarms
 
     async def check(self, elapsed_s: float) -> None:
         await self._partitions.check(elapsed_s)
@@ -106,6 +108,7 @@ class NodeHealth:
         # A hung disk's backlog no longer grows, and waiting for it would be waiting for ever.
         unsynced_bytes = 0 if self._disk.is_hung else store.pending_bytes
         is_full = store.is_short_of_space or spool.is_full
+        is_full |= self._raft.has_messages_waiting_for_space()
         return DiskUsage(store.free_bytes(), is_full, unsynced_bytes + spool.pending_bytes)
 
     @property

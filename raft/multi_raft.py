@@ -75,6 +75,7 @@ class MultiRaft:
         # These concern all replicas at once, so they are kept from delaying the touched ones.
         self._to_wake = GroupBacklog(self.scheduler, self._wake)
         self._to_tick = GroupBacklog(self.scheduler, self._tick)
+        self._short_of_space: dict[int, None] = {}
         self._ticker = trio.lowlevel.ParkingLot()
         self._reviewer = trio.lowlevel.ParkingLot()
         self._early_requests: dict[int, tuple[str, m.RequestVote]] = {}
@@ -137,6 +138,15 @@ class MultiRaft:
         """Bound what this node's leaders write ahead of its own disk, and of each peer's."""
         self.outbox.windows.limit_bytes = size_bytes
 
+    def has_messages_waiting_for_space(self) -> bool:
+        """Whether a leader here holds messages that it can neither store nor refuse."""
+        self._short_of_space = {
+            group: None
+            for group in self._short_of_space
+            if (replica := self.replicas.get(group)) and replica.waits_for_disk_space
+        }
+        return bool(self._short_of_space)
+
     def transfer_leadership(self, replica: Replica) -> bool:
         """Start a leadership transfer, if a voter can take over. Returns whether one runs."""
         leadership = replica.leadership
@@ -195,6 +205,8 @@ class MultiRaft:
             self.fail(replica, error)
 
     def _advance_replica(self, replica: Replica) -> None:
+        if replica.is_deleted:
+            return
         if self._link_changes:
             self._report_link_changes(replica)
         replica.advance(self._observer.on_elected)
@@ -203,6 +215,8 @@ class MultiRaft:
             self._to_review[replica.id] = replica
         if replica.is_waiting_for_room:
             self._blocked[replica.id] = replica
+            if replica.waits_for_disk_space:
+                self._short_of_space[replica.id] = None
         has_notices = replica.notices.is_unfinished and replica.state.pending_nodes
         if replica.state.index < replica.core.commit_index or has_notices:
             self.scheduler.next(lambda: self.touch(replica))
@@ -276,7 +290,7 @@ class MultiRaft:
             self.leader_router.payloads.receive(sender, message)
             return
         replica = self.replicas.get(message.group)
-        if replica is None:
+        if replica is None or replica.is_deleted:
             self._receive_without_replica(sender, message)
             return
         try:

@@ -79,6 +79,7 @@ class Replica:
         self.leadership: Leadership | None = None  # The leadership that has been announced.
         # The applied index at the last proposal to abandon nodes. A stalled log gets no repeats.
         self.abandoned_at = 0
+        self.is_deleted = False  # Then it does nothing more while it waits to be stopped.
         snapshot = log.read_snapshot()
         config = self._restore(snapshot) if snapshot else label.founders
         self.core = RaftCore(leader_router.node, log, config, outbox, random)
@@ -212,6 +213,10 @@ class Replica:
         leadership = self.leadership
         holds_requests = self._held_requests or self._admission.waiting
         return bool(leadership and (leadership.is_waiting_for_room or holds_requests))
+
+    @property
+    def waits_for_disk_space(self) -> bool:
+        return bool(self._admission.waiting)
 
     def report_unsynced(self, leadership: Leadership) -> None:
         self._outbox.windows.report(self.id, leadership.take_unsynced_bytes())

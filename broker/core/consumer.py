@@ -31,6 +31,8 @@ from broker.queues.fifo.subscription import FifoSubscription
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler, Job
 
+FEW_UNACKED_RANGES = 2000  # A channel may have this many even while memory is low.
+
 
 class ClientOutput(OutputRoom, Protocol):
     """The socket that all of a client's channels share."""
@@ -126,7 +128,8 @@ class Consumer:
 
     @property
     def is_congested(self) -> bool:
-        return self._output.is_congested(self.replenish)
+        tracker, replenish = self._tracker, self.replenish
+        return self._output.is_congested(replenish) or tracker.has_too_many_unacked(replenish)
 
     @property
     def room_bytes(self) -> int:
@@ -209,6 +212,7 @@ class DeliveryTracker:
         self._vhost, self._replies, self._scheduler, self._log = vhost, replies, scheduler, log
         self._transaction: PendingSettlements | None = None
         self._work = SlicedWork(scheduler)
+        self._waiting_for_acks: dict[Job, None] = {}
         self._next_number = 1
         self._reply_consumer: _ReplyConsumer | None = None
         self._timeouts = ConsumerTimeouts(
@@ -219,6 +223,15 @@ class DeliveryTracker:
         self.unacked.add(deliveries)
         if not self._timeouts.is_watching:
             self._timeouts.watch()
+
+    def has_too_many_unacked(self, on_settled: Job) -> bool:
+        """Nothing else bounds them without a prefetch. The next settlement calls `on_settled`."""
+        memory = self._memory
+        most_ranges = FEW_UNACKED_RANGES if memory.is_low else memory.most_unacked_ranges
+        if not self.unacked.has_more_ranges_than(most_ranges):
+            return False
+        self._waiting_for_acks[on_settled] = None
+        return True
 
     def issue_numbers(self, count: int) -> int:
         first, self._next_number = self._next_number, self._next_number + count
@@ -264,6 +277,7 @@ class DeliveryTracker:
         if consumer := self.consumers.pop(tag, None):
             self.sink.output.stop_waiting(consumer.replenish)
             self.shared_prefetch.stop_waiting(consumer.replenish)
+            self._waiting_for_acks.pop(consumer.replenish, None)
             self._charge(-consumer.cost_bytes)
             consumer.drop_arguments()
 
@@ -365,6 +379,8 @@ class DeliveryTracker:
         self.shared_prefetch.free(consumed)
         for holder, ids in by_holder.items():
             holder.settle(outcome, ids)
+        while self._waiting_for_acks:
+            self._scheduler.soon(self._waiting_for_acks.popitem()[0])
 
     # Transactions
 

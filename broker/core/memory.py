@@ -178,6 +178,9 @@ class MemoryBudget:
         self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
         # A message exists several times over while it is encoded, replicated and delivered.
         self.largest_message_bytes = budget_bytes // 8
+        self.largest_request_bytes = budget_bytes // 256  # Any other, once it is decoded.
+        self.client_properties_bytes = budget_bytes // 8192  # For each connection.
+        self.most_unacked_ranges = budget_bytes // 2048  # On one channel. Each takes about 500.
         self.most_connections = budget_bytes // CONNECTION_COST_BYTES
         self.small_input = MemoryShare("small_input", budget_bytes // 16)
         self.large_input = MemoryShare("large_input", budget_bytes // 8)

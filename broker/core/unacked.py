@@ -60,6 +60,9 @@ class UnackedDeliveries:
     def __iter__(self) -> Iterator[DeliveryRange]:
         return chain.from_iterable(self._blocks)
 
+    def has_more_ranges_than(self, count: int) -> bool:
+        return len(self._blocks) * BLOCK_RANGES > count and sum(map(len, self._blocks)) > count
+
     def block_after(self, tag: int) -> list[DeliveryRange]:
         """Some of the first ranges that start after that tag, or none if there are none."""
         number = self._block_of(tag)

@@ -6,7 +6,6 @@ from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
 from cluster.network import Socket
 
-MAX_PROPERTIES_BYTES = 16 << 10  # Of memory. They are part of every connection's fixed cost.
 _NEEDED_PROPERTIES = ("capabilities", "connection_name")
 
 
@@ -16,6 +15,7 @@ class ClientInfo:
 
     socket: Socket
     connected_at_ms: int
+    most_properties_bytes: int  # Of memory.
     mechanism: str = ""
     properties: Table = field(default_factory=dict)
     frame_max: int = 0
@@ -32,7 +32,8 @@ class ClientInfo:
         self.properties, size_bytes = {}, 0
         for key, value in (needed | properties).items():
             size_bytes += footprint_bytes(key, value)
-            if size_bytes > MAX_PROPERTIES_BYTES:
+            if size_bytes > self.most_properties_bytes:
+                self.properties["omitted"] = "further properties exceed --memory-limit-bytes"
                 return
             self.properties[key] = value
 

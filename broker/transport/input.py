@@ -27,6 +27,7 @@ class SocketInput:
     def __init__(self, client: ClientInfo, memory: MemoryBudget) -> None:
         self.on_stalled: Callable[[BrokerError], None] = lambda error: None
         self.may_stall = True
+        self.largest_request_bytes = memory.largest_request_bytes
         self._client, self._socket, self._turn = client, client.socket, current_turn()
         self._small, self._large = (
             Reservation(share, partial(self._report_stall, share))

@@ -46,7 +46,7 @@ class ClientServer:
                     socket.close()
                     continue
                 output = SocketOutput(socket, self._scheduler, self._memory.output)
-                client = ClientInfo(socket, self._clock())
+                client = ClientInfo(socket, self._clock(), self._memory.client_properties_bytes)
                 connection = front_end(client, SocketInput(client, self._memory), output)
                 self._clients.add(connection)
                 nursery.start_soon(self._serve, connection)

@@ -4,7 +4,10 @@ import pytest
 import trio
 
 from broker.catalog import changes
+from broker.catalog.changes import DeleteQueue
 from broker.catalog.records import Binding, ConnectionId, Destination, QueueRecord, VHostRecord
+from broker.model.message import MessageMetadata
+from broker.queues.base import PublishReceipt
 from chaos.sim.story import story
 from cluster.metadata_view import STEPS_PER_ENTRY
 from cluster.registry import METADATA_GROUP
@@ -253,3 +256,22 @@ async def test_only_one_transfer_to_a_node_carries_large_entries(cluster, monkey
     await healed(cluster)
     assert len(streams) == 3 * count
     assert streams == [stream for stream in streams[::3] for _ in range(3)]
+
+
+@story()
+async def test_a_deleted_queue_confirms_nothing_while_it_waits_to_be_stopped(cluster, monkeypatch):
+    (node,) = await cluster.start(1)
+    await node.declare("q")
+    queue, answers = node.parts.queues.open(node.parts.catalog.now.vhost("/").queue("q")), []
+    backlog = node.parts.cluster._changed_groups
+    monkeypatch.setattr(backlog, "add", lambda groups: None)  # As if thousands were ahead of it.
+    await node.parts.catalog.change(DeleteQueue(queue.record.group))
+    # A node that has not heard of the deletion would send the same.
+    receipt = PublishReceipt(1, 1, lambda done: answers.append(done.accepted))
+    queue.publish([(b"\0\1q", b"\0\0", b"late")], 4, MessageMetadata(True), receipt)
+    await trio.sleep(2)
+    assert answers == []
+    monkeypatch.undo()
+    backlog.add([queue.record.group])
+    await trio.sleep(1)
+    assert answers == [0]

@@ -160,3 +160,21 @@ async def test_a_held_upgrade_stores_a_message_that_fits_only_once(cluster, coun
     await disks.drain(first)
     assert len(disks.confirmed) == 61
     await disks.expect_recovery()
+
+
+@story()
+async def test_a_message_that_waits_for_space_raises_the_disk_alarm_until_it_is_stored(cluster):
+    cluster.limits = LIMITS
+    (node,) = await cluster.start(1, disk_free_limit_bytes=1)
+    await node.declare("log", "stream")
+    await trio.sleep(10)
+    node.disk.capacity_bytes = node.disk.used_bytes + 200 * KIB
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        publisher.send("log", bytes(130 * KIB))
+        await client.pause(5)
+        assert publisher.unanswered and node.parts.flow.alarms == {"n1": ["disk"]}
+        node.disk.capacity_bytes += 1000 * KIB
+        await publisher.confirmed()
+        await client.pause(1)
+    assert not node.parts.flow.alarms

@@ -48,6 +48,7 @@ class AmqpConnection(ClientConnection):
         self.channels: dict[int, Channel] = {}
         self.backlog_bytes = 0
         self._scanner = FrameScanner(FRAME_MAX, 0)  # No content is buffered before the login.
+        self._scanner.method_max_bytes = socket_input.largest_request_bytes
         self._handshake = Handshake(broker, client, output, self._scanner, self._receive_frames)
         self._last_method: m.Method | None = None  # Set once the connection is closing.
         self._backlog_shrunk = trio.lowlevel.ParkingLot()

@@ -20,7 +20,6 @@ from broker.formats.field_codecs import (
     TABLE,
     FieldCodec,
 )
-from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 
@@ -33,26 +32,7 @@ LongText = Annotated[str, LONG_TEXT]
 
 TICKET: Final = [SHORT]  # A reserved field, left over from the access class of AMQP 0-8.
 
-MAX_TABLE_BYTES: Final = 512 << 10  # Once decoded. Input is admitted by its size on the wire.
-
-
-def _read_table(data: bytes, offset: int) -> tuple[Table, int]:
-    table, end = TABLE.read(data, offset)
-    if table and (size_bytes := footprint_bytes(table)) > MAX_TABLE_BYTES:
-        raise AmqpError(
-            ReplyCode.RESOURCE_ERROR,
-            f"a method's table has too many values: they take {size_bytes} bytes of memory, "
-            f"and the limit is {MAX_TABLE_BYTES}",
-        )
-    return table, end
-
-
-_PLAIN_TYPES: Final[dict[object, FieldCodec]] = {
-    bool: BIT,
-    str: NAME,
-    bytes: BINARY,
-    Table: TABLE._replace(read=_read_table),
-}
+_PLAIN_TYPES: Final[dict[object, FieldCodec]] = {bool: BIT, str: NAME, bytes: BINARY, Table: TABLE}
 
 
 class MethodLayout:

@@ -1,11 +1,14 @@
 """Turns the bytes that a client sends after the protocol header into events."""
 
+import sys
 from io import BytesIO
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from broker.formats.address import address
-from broker.model.errors import BrokerError, MessageTooLargeError
+from broker.formats.footprints import footprint_bytes
+from broker.model.errors import BrokerError, MemoryLimitError, MessageTooLargeError
 from broker.protocols.amqp091.envelope import (
     BASIC_CLASS,
     BODY_FRAME,
@@ -18,7 +21,13 @@ from broker.protocols.amqp091.envelope import (
 )
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import AckFrames, BadInput, Event, MethodFrame, PublishFrames
-from broker.protocols.amqp091.methods import BasicAck, BasicPublish, decode_method, method_ids
+from broker.protocols.amqp091.methods import (
+    BasicAck,
+    BasicPublish,
+    Method,
+    decode_method,
+    method_ids,
+)
 from broker.protocols.amqp091.runs import ACK_IDS, PUBLISH_IDS, scan_acks, scan_publishes
 
 _PUBLISH = (BasicPublish.CLASS_ID, BasicPublish.METHOD_ID)
@@ -27,6 +36,7 @@ _MAX_PARTIALS = 2047  # One on each channel.
 # Outside runs, frames are slow to parse and grow when decoded, so one feed takes only this much.
 _STEP_BYTES = 32 << 10
 _FRAME_COST_BYTES = 24
+_SMALL_METHOD_BYTES = 4 << 10
 
 
 class _PartialPublish(Struct):
@@ -55,6 +65,7 @@ class FrameScanner:
         self.frame_max = frame_max
         self.message_max_bytes = message_max_bytes
         self.size_limit_origin = ""
+        self.method_max_bytes = sys.maxsize  # Once decoded.
         self.buffered_bytes = 0  # The properties and bodies of half-read messages.
         self.has_unscanned = False  # Then feed it no bytes, to get further events.
         self._announced_bytes = 0  # What those messages will take once they are whole.
@@ -159,6 +170,8 @@ class FrameScanner:
                 raise _unexpected_content_frame(content)
             del self._contents[channel]  # The client heard the refusal and gave up on the body.
         method = decode_method(payload)
+        if len(payload) > _SMALL_METHOD_BYTES:
+            self._require_small_when_decoded(method)
         if isinstance(method, BasicPublish):
             if not channel:
                 raise AmqpError(
@@ -172,6 +185,14 @@ class FrameScanner:
         if isinstance(method, BasicAck) and channel and method.delivery_tag and not method.multiple:
             return AckFrames(channel, [method.delivery_tag])
         return MethodFrame(channel, method)
+
+    def _require_small_when_decoded(self, method: Method) -> None:
+        """Input is admitted by its size on the wire, and a table can take thirty times that."""
+        if (size_bytes := footprint_bytes(*astuple(method))) > self.method_max_bytes:
+            raise MemoryLimitError(
+                f"a method's table has too many values: they take {size_bytes} bytes of memory, "
+                f"and --memory-limit-bytes allows {self.method_max_bytes}"
+            )
 
     def _on_header(self, channel: int, content: _PartialPublish, payload: bytes) -> Event | None:
         if content.properties is not None:

@@ -11,6 +11,7 @@ from chaos.clusters.base import Node
 from cluster.registry import METADATA_GROUP
 from storage.limits import KIB
 
+SCRAPE_BYTES = 2800  # What the request for the metrics itself holds for each queue.
 IDLE_SHARE_BYTES = 256 * KIB  # The well-behaved clients hold a little.
 ALARMS = ("leveret_alarm{", "leveret_fault_alarm{")
 
@@ -82,5 +83,7 @@ def leftovers(node: Node) -> list[str]:
     alarms = [name for name in metrics if name.startswith(ALARMS)]
     assert shares and alarms, f"{node.name} exports no memory shares or no alarms"
     found = [name for name in alarms if metrics[name]]
+    if output := next((name for name in shares if '"output"' in name), None):
+        metrics[output] = max(0, metrics[output] - SCRAPE_BYTES * metrics["leveret_queues"])
     found += [name for name in shares if abs(metrics[name]) > IDLE_SHARE_BYTES]
     return [f"{node.name} has {name} at {metrics[name]:.0f}" for name in found]

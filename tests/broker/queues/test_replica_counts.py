@@ -7,8 +7,8 @@ from broker.queues.stream.coordinator import StreamCoordinator
 from cluster.interface import METADATA_REPLICA_COUNTS, ReplicaCounts
 
 TYPES = {
-    "classic": ClassicType("n1", None, None, None, 0),
-    "quorum": QuorumType("n1", None, None, None, 0),
+    "classic": ClassicType("n1", None, None, None, None, 0),
+    "quorum": QuorumType("n1", None, None, None, None, 0),
     "stream": StreamCoordinator("n1", None, None),
 }
 

@@ -222,3 +222,23 @@ async def test_a_backlog_that_has_been_worked_off_neither_waits_for_memory_nor_k
         assert not publisher.unanswered
         others.release()
         assert share.used_bytes == 0
+
+
+@story()
+async def test_a_consumer_without_a_prefetch_gets_no_more_than_the_node_can_track(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr("broker.queues.fifo.subscription.WINDOW_MESSAGES", 20)
+    (node,) = await cluster.start(1)
+    node.parts.memory.most_unacked_ranges = 100
+    await node.declare("q")
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        for number in range(200):  # Each is a run of its own.
+            publisher.send("q", b"", expiration=f"{9**9 + number}")
+        await publisher.confirmed()
+        consumer = await Consumer.on(client, "q")
+        await client.pause(5)
+        assert 100 < len(consumer.deliveries) <= 120
+        await consumer.ack_all()
+        await consumer.received(200)

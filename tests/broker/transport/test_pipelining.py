@@ -12,7 +12,7 @@ from broker.model.errors import ForcedCloseError
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey, ResponseCode
-from broker.transport.client_info import MAX_PROPERTIES_BYTES, ClientInfo
+from broker.transport.client_info import ClientInfo
 from broker.transport.input import SocketInput
 from chaos.client import ConnectionLost
 from chaos.sim.story import story
@@ -44,24 +44,31 @@ def test_one_feed_decodes_a_bounded_number_of_methods_and_loses_none():
 
 
 def test_only_a_bounded_part_of_a_clients_properties_is_kept():
-    client, needed = ClientInfo(None, 0), {"capabilities": {"a": True}, "connection_name": "app"}
+    client, needed = (
+        ClientInfo(None, 0, 16 * KIB),
+        {"capabilities": {"a": True}, "connection_name": "app"},
+    )
     client.keep_properties({"product": "pika", **nested(1000), **needed})
+    assert "--memory-limit-bytes" in client.properties.pop("omitted")
     assert client.properties == {"product": "pika", **needed}
     client.keep_properties({str(number): "" for number in range(5000)})
-    assert footprint_bytes(client.properties) < 2 * MAX_PROPERTIES_BYTES
+    assert footprint_bytes(client.properties) < 32 * KIB
 
 
 @story()
 async def test_a_table_that_takes_too_much_memory_is_refused(cluster):
     (node,) = await cluster.start(1)
+    await node.declare("wide with room", **nested(10_000))
+    node.parts.memory.largest_request_bytes = 512 * KIB
     await node.declare("long", note="x" * 100_000, **nested(2000))
-    with pytest.raises(ConnectionLost, match=r"506 .*too many values.*limit is 524288"):
+    with pytest.raises(ConnectionLost, match=r"506 .*too many values.*allows 524288"):
         await node.declare("wide", **nested(10_000))
 
 
 @story()
 async def test_waiting_methods_are_charged_by_their_decoded_size(cluster, monkeypatch):
     (node,) = await start_small(cluster, monkeypatch)
+    node.parts.memory.largest_request_bytes = 512 * KIB
     await node.declare("q")
     await node.publish("q", *[bytes(MIB)] * 8)
     async with node.client() as client:
@@ -123,7 +130,7 @@ def test_input_that_arrives_together_is_spread_over_turns(needed_bytes, work_s):
 
     async def read(memory):
         socket = Mock(wait_readable=trio.lowlevel.checkpoint, try_receive=lambda _: b"x")
-        reader = SocketInput(ClientInfo(socket, 0), memory)
+        reader = SocketInput(ClientInfo(socket, 0, 0), memory)
         assert reader.try_admit(needed_bytes)
         await reader.receive()
         turns_s[-1] += work_s

@@ -180,8 +180,9 @@ async def test_messages_that_are_larger_than_they_seem_are_looked_at_once(
         for delivery in consumer.deliveries:
             if delivery.body == b"small":
                 client.channel.basic_ack(delivery.tag)
-        reads, read = [], Replica.operations_at
-        monkeypatch.setattr(Replica, "operations_at", lambda *at: reads.append(at) or read(*at))
+        [replica], reads = cluster.replicas("q").values(), []
+        read = replica.operations_at
+        replica.operations_at = lambda index: reads.append(index) or read(index)
         for _ in range(5):
             await client.get("q", consumer.on_message)
             await client.pause(10)
