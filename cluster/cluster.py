@@ -374,8 +374,9 @@ class Cluster(Generic[CatalogT]):
 
     def on_advanced(self, replica: Replica) -> None:
         machine, view = replica.machine, self.metadata
-        is_metadata = isinstance(machine, MetadataMachine)
-        if isinstance(machine, MetadataMachine) and replica.state.index > view.applied_index:
+        is_metadata = replica.id == METADATA_GROUP
+        if is_metadata and replica.state.index > view.applied_index:
+            assert isinstance(machine, MetadataMachine)
             self._on_metadata_applied(replica, machine)
         if replica.leadership and (self._has_caught_up or (is_metadata and replica.is_established)):
             self._members.on_advanced(replica)

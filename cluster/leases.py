@@ -39,10 +39,11 @@ class RoutingLease:
         self.on_renewed: list[Callable[[], None]] = []
         self._catch_up = catch_up
         self._expires_at = -inf
+        self._now = trio.lowlevel.current_clock().current_time  # It is read for every batch.
 
     @property
     def is_held(self) -> bool:
-        return trio.current_time() < self._expires_at
+        return self._now() < self._expires_at
 
     async def run(self) -> None:
         while True:

@@ -256,11 +256,16 @@ class _LocalSocket:
         self._scratch = scratch
 
     async def receive(self, max_bytes: int) -> bytes:
-        data = None
-        while data is None:
-            await self.wait_readable()  # This avoids a recv that would find nothing.
-            data = self.try_receive(max_bytes)
-        return data
+        # Waiting first yields exactly once, and avoids a recv that would find nothing.
+        while (descriptor := self._raw.fileno()) != -1:
+            try:
+                await trio.lowlevel.wait_readable(descriptor)
+            except trio.ClosedResourceError:
+                break
+            if (data := self.try_receive(max_bytes)) is not None:
+                return data
+        await trio.lowlevel.checkpoint()
+        return b""
 
     async def wait_readable(self) -> None:
         if (descriptor := self._raw.fileno()) == -1:

@@ -31,8 +31,8 @@ class Configuration(Struct, frozen=True):
 
     def reached_by_quorum(self, values: Iterable[int]) -> int:
         """The highest value that a quorum has reached, given one value per counted voter."""
-        ranked = sorted(values, reverse=True)
-        return ranked[self.quorum - 1] if len(ranked) >= self.quorum else 0
+        ranked, quorum = sorted(values), self.quorum
+        return ranked[-quorum] if len(ranked) >= quorum else 0
 
     def with_voter(self, node: str, incarnation: int) -> "Configuration":
         rest = self.without(node)

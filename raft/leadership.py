@@ -13,7 +13,7 @@ from raft.messages import (
     CoreMessage,
     TimeoutNow,
 )
-from raft.progress import BULK_BYTES, FollowerProgress, ReplicationMode
+from raft.progress import BULK_BYTES, FollowerProgress, PeerWindow, ReplicationMode
 
 APPEND_BYTES = 1 << 20
 ENTRY_OVERHEAD_BYTES = 32
@@ -29,6 +29,7 @@ class PeerLinks(Protocol):
     def is_reachable(self, node: str) -> bool: ...
     def is_congested(self, node: str) -> bool: ...
     def has_room_for_bulk(self, node: str) -> bool: ...
+    def window_of(self, node: str) -> PeerWindow: ...
     def charge_copy(self, size_bytes: int) -> float: ...
     def post(self, node: str, message: CoreMessage, size_bytes: int = 0) -> None: ...
 
@@ -49,10 +50,10 @@ class Leadership:
         self.first_index = log.last_index + 1  # The first entry of this term.
         self.followers: dict[str, FollowerProgress] = {}
         self.successor: str | None = None  # The target of a leadership transfer.
-        self.has_sent_bulk = False  # And the followers may not have synced it yet.
         self.is_waiting_for_room = False  # The last `replicate` held entries back for a busy peer.
         self.node, self._log, self._peers = node, log, peers
         self._transfer_ticks = 0
+        self._ticked_index = 0  # The last index at the last tick.
         self._has_sent_timeout_now = False
         self._read_round = 0
         self._reads: deque[PendingRead] = deque()
@@ -60,13 +61,24 @@ class Leadership:
 
     def reconfigure(self, config: Configuration) -> None:
         self._config = config
-        next_index = self._log.last_index + 1
+        earlier = self.followers
         self.followers = {
-            node: self.followers.get(node)
-            or FollowerProgress(config.voters.get(node, 0), next_index, ReplicationMode.STREAMING)
+            node: earlier.get(node)
+            or self._new_progress(node, config.voters.get(node, 0), ReplicationMode.STREAMING)
             for node in config.members
             if node != self.node
         }
+        for node, progress in earlier.items():
+            if node not in self.followers:
+                progress.clear_window()
+
+    def _new_progress(self, node: str, incarnation: int, mode: ReplicationMode) -> FollowerProgress:
+        next_index = self._log.last_index + 1
+        return FollowerProgress(incarnation, next_index, mode, self._peers.window_of(node))
+
+    def end(self) -> None:
+        for progress in self.followers.values():
+            progress.clear_window()
 
     def _voting_followers(self) -> list[tuple[str, FollowerProgress]]:
         counts = self._config.counts
@@ -77,8 +89,11 @@ class Leadership:
 
         Copies of an older term's entry prove nothing: a later leader could still replace it.
         """
-        synced = [progress.synced_index for _, progress in self._voting_followers()]
-        index = self._config.reached_by_quorum([self._log.synced_index, *synced])
+        voters, synced = self._config.voters, [self._log.synced_index]
+        for node, progress in self.followers.items():
+            if voters.get(node) == progress.incarnation:
+                synced.append(progress.synced_index)
+        index = self._config.reached_by_quorum(synced)
         return index if index >= self.first_index else 0
 
     def is_responsive(self, node: str) -> bool:
@@ -97,9 +112,8 @@ class Leadership:
         if progress is None:
             return None
         if progress.incarnation != incarnation:  # The replica was replaced, and its log is gone.
-            progress = FollowerProgress(
-                incarnation, self._log.last_index + 1, ReplicationMode.PROBING
-            )
+            progress.clear_window()
+            progress = self._new_progress(node, incarnation, ReplicationMode.PROBING)
             self.followers[node] = progress
         progress.silent_ticks = 0
         return progress
@@ -156,7 +170,9 @@ class Leadership:
                 if progress.probe_due:  # Index 0 always matches, and shows that it still follows.
                     self._send(node, progress, 0, commit_index)
                 continue
-            while node in recipients and (max_bytes := self._room_bytes(node, progress)):
+            while progress.next_index <= last_index and node in recipients:
+                if not (max_bytes := self._room_bytes(node, progress)):
+                    break
                 self._send(node, progress, progress.next_index - 1, commit_index, max_bytes)
             owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
             if progress.probe_due or owes_commit:
@@ -167,8 +183,7 @@ class Leadership:
     def _room_bytes(self, node: str, progress: FollowerProgress) -> int:
         """How large the next append to that follower may be. 0 if there should be none."""
         if not (
-            progress.next_index <= self._log.last_index
-            and progress.mode is ReplicationMode.STREAMING
+            progress.mode is ReplicationMode.STREAMING
             and progress.has_room
             and progress.pause_s < TICK_S
         ):
@@ -180,16 +195,6 @@ class Leadership:
             return BULK_BYTES
         self.is_waiting_for_room = True
         return 0
-
-    def take_unsynced_bytes(self) -> dict[str, int]:
-        """What each reachable follower has been sent and has not synced, if that is much."""
-        unsynced = {
-            node: progress.window_bytes
-            for node, progress in self.followers.items()
-            if progress.window_bytes >= BULK_BYTES and self._peers.is_reachable(node)
-        }
-        self.has_sent_bulk = bool(unsynced)
-        return unsynced
 
     def is_rate_limited(self, node: str) -> bool:
         """Whether the copy rate limit applies. Voters are exempt, as commits need them."""
@@ -213,7 +218,9 @@ class Leadership:
     ) -> None:
         log = self._log
         entries = log.entries(previous + 1, max_bytes) if max_bytes else []
-        size_bytes = sum([len(entry.data) + ENTRY_OVERHEAD_BYTES for entry in entries])
+        size_bytes = 0
+        for entry in entries:
+            size_bytes += len(entry.data) + ENTRY_OVERHEAD_BYTES
         append = AppendEntries(
             log.group,
             log.incarnation,
@@ -228,7 +235,6 @@ class Leadership:
         self._peers.post(node, append, size_bytes)
         if entries:
             progress.sent(entries[-1].index, size_bytes)
-            self.has_sent_bulk |= progress.window_bytes >= BULK_BYTES
             # Only the backlog is rate-limited, or a follower of a busy group would never catch up.
             if previous < progress.backlog_index and self.is_rate_limited(node):
                 progress.pause_s = self._peers.charge_copy(size_bytes)
@@ -268,7 +274,12 @@ class Leadership:
         self._transfer_ticks += 1
         if self._transfer_ticks > TRANSFER_TIMEOUT_TICKS:
             self.successor = None
-        self.replicate(commit_index, self.followers)
+        # While entries keep coming, the next one carries the commit index.
+        is_quiet, self._ticked_index = (
+            self._ticked_index == self._log.last_index,
+            self._log.last_index,
+        )
+        self.replicate(commit_index, self.followers if is_quiet else ())
 
     # Leadership transfer
 

@@ -93,6 +93,7 @@ class MultiRaft:
 
     def attach_store(self, store: Store) -> None:
         store.on_synced = lambda logs: self.scheduler.directly_after(self._on_synced, logs)
+        store.defer_writes_with(self.scheduler.defer_write)
         store.on_snapshots_wanted = self._on_snapshots_wanted
         store.on_damage = self._on_damage
 
@@ -136,7 +137,7 @@ class MultiRaft:
 
     def limit_unsynced(self, size_bytes: int) -> None:
         """Bound what this node's leaders write ahead of its own disk, and of each peer's."""
-        self.outbox.windows.limit_bytes = size_bytes
+        self.outbox.most_unsynced_bytes = size_bytes
 
     def has_messages_waiting_for_space(self) -> bool:
         """Whether a leader here holds messages that it can neither store nor refuse."""
@@ -213,7 +214,7 @@ class MultiRaft:
         if replica.leadership:
             self.snapshot_transfers.start_due(self._nursery, replica, replica.leadership)
             self._to_review[replica.id] = replica
-        if replica.is_waiting_for_room:
+        if (replica.leadership or replica.notices.is_blocked) and replica.is_waiting_for_room:
             self._blocked[replica.id] = replica
             if replica.waits_for_disk_space:
                 self._short_of_space[replica.id] = None
@@ -231,7 +232,7 @@ class MultiRaft:
         if self._blocked:
             self._retry_blocked()
         for log in logs:
-            if replica := self.replicas.get(log.group):
+            if (replica := self.replicas.get(log.group)) and not replica.waits_for_followers:
                 self.touch(replica)
 
     def _on_snapshots_wanted(self, logs: Iterable[ReplicaLog]) -> None:
@@ -309,11 +310,8 @@ class MultiRaft:
         core = replica.core
         if isinstance(message, m.ReplicaMessage):
             core.receive(sender, message)
-            if self._blocked and replica.leadership and replica.leadership.has_sent_bulk:
-                # The room that this answer frees goes first to those that have waited for it.
-                replica.report_unsynced(replica.leadership)
-                if self.outbox.has_room_for_bulk(sender):
-                    self._retry_blocked()
+            if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender):
+                self._retry_blocked()  # The room that this answer frees goes to them first.
         elif isinstance(message, m.ForwardedRequest):
             replica.accept(message.term, message.request)
         elif isinstance(message, m.ForwardedSplice):
@@ -357,7 +355,7 @@ class MultiRaft:
                 replica.core.tick()
             except GROUP_FAULTS as error:
                 self._on_fault(replica, error)
-            self._wake(group_id)
+            self.touch(replica)
 
     async def _review_forever(self) -> None:
         """For recently active replicas, retry blocked work, time out sessions and compact."""

@@ -1,12 +1,12 @@
 """Batches the Raft messages that a node sends to its peers."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from raft.messages import Message
-from raft.progress import PeerWindows
+from raft.progress import WINDOW_BYTES, PeerWindow
 from raft.rate_limit import CopyRateLimiter
 from raft.scheduler import BatchScheduler
 
@@ -49,7 +49,8 @@ class PeerOutbox:
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
         self._waiting: dict[str, deque[tuple[LazyMessage, int]]] = {}  # Only nodes that have any.
-        self.windows = PeerWindows()
+        self.windows: dict[str, PeerWindow] = defaultdict(PeerWindow)
+        self.most_unsynced_bytes = 8 * WINDOW_BYTES  # On a peer, and on this node's own disk.
 
     def open(self, node: str, boot_id: int) -> None:
         self.boot_ids[node] = boot_id
@@ -58,7 +59,6 @@ class PeerOutbox:
     def close(self, node: str) -> None:
         del self.boot_ids[node], self._batches[node], self._batch_bytes[node]
         self._waiting.pop(node, None)
-        self.windows.forget_node(node)
 
     def is_reachable(self, node: str) -> bool:
         return node in self.boot_ids
@@ -68,7 +68,10 @@ class PeerOutbox:
 
     def has_room_for_bulk(self, node: str) -> bool:
         is_clear = self._transport.backlog_bytes(node) < BULK_BACKLOG_BYTES
-        return is_clear and self.windows.has_room(node)
+        return is_clear and self.windows[node].size_bytes < self.most_unsynced_bytes
+
+    def window_of(self, node: str) -> PeerWindow:
+        return self.windows[node]
 
     def charge_copy(self, size_bytes: int) -> float:
         return self.rate_limiter.charge(size_bytes)

@@ -16,10 +16,24 @@ class ReplicationMode(Enum):
     SNAPSHOT = auto()  # The entries that the follower lacks have been compacted away.
 
 
+class PeerWindow:
+    """Counts what all of a node's groups together have sent to a peer that it has not synced.
+
+    Each group's own window alone would let thousands of groups fill a slow follower's memory.
+    """
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+
+
 class FollowerProgress:
     """Tracks what the leader has sent to one follower, and what that has acknowledged."""
 
-    def __init__(self, incarnation: int, next_index: int, mode: ReplicationMode) -> None:
+    def __init__(
+        self, incarnation: int, next_index: int, mode: ReplicationMode, peer: PeerWindow
+    ) -> None:
+        """`clear_window` must be called when it is no longer used."""
+        self._peer = peer
         self.incarnation = incarnation  # The incarnation that answered last.
         self.mode = mode
         self.next_index = next_index
@@ -43,46 +57,24 @@ class FollowerProgress:
         self.mode, self.next_index = mode, next_index
         self.probe_due = mode is ReplicationMode.PROBING
         self.sent_commit_index, self.awaits_transfer = 0, False
+        self.clear_window()
+
+    def clear_window(self) -> None:
         self._window.clear()
+        self._peer.size_bytes -= self.window_bytes
         self.window_bytes = 0
 
     def sent(self, last_index: int, size_bytes: int) -> None:
         self.next_index = last_index + 1
         self._window.append((last_index, size_bytes))
         self.window_bytes += size_bytes
+        self._peer.size_bytes += size_bytes
 
     def acknowledged(self, received_index: int, synced_index: int) -> None:
         self.synced_index = max(self.synced_index, synced_index)
         if self.mode is ReplicationMode.PROBING and received_index >= self.next_index - 1:
             self.restart(ReplicationMode.STREAMING, received_index + 1)
         while self._window and self._window[0][0] <= synced_index:
-            self.window_bytes -= self._window.popleft()[1]
-
-
-class PeerWindows:
-    """Bounds what all of a node's groups together have sent to a peer that it has not synced.
-
-    Each group's own window would let thousands of groups fill the memory of a slow follower.
-    """
-
-    def __init__(self) -> None:
-        self.limit_bytes = 8 * WINDOW_BYTES
-        self._by_group: dict[int, dict[str, int]] = {}
-        self._by_node: dict[str, int] = {}
-
-    def has_room(self, node: str) -> bool:
-        return self._by_node.get(node, 0) < self.limit_bytes
-
-    def report(self, group: int, sent_bytes: dict[str, int]) -> None:
-        """Replace what `group` has outstanding, by follower."""
-        for node, size_bytes in self._by_group.pop(group, {}).items():
-            self._by_node[node] -= size_bytes
-        for node, size_bytes in sent_bytes.items():
-            self._by_node[node] = self._by_node.get(node, 0) + size_bytes
-        if sent_bytes:
-            self._by_group[group] = sent_bytes
-
-    def forget_node(self, node: str) -> None:
-        self._by_node.pop(node, None)
-        for sent_bytes in self._by_group.values():
-            sent_bytes.pop(node, None)
+            _, size_bytes = self._window.popleft()
+            self.window_bytes -= size_bytes
+            self._peer.size_bytes -= size_bytes

@@ -155,6 +155,14 @@ class Replica:
         is_awaited = self._machine_type.read_locally or self.id in self._leader_router.clients
         return not is_awaited or self.state.index >= self.core.commit_index
 
+    @property
+    def waits_for_followers(self) -> bool:
+        """Whether it leads, and its own sync has let it commit nothing more."""
+        core = self.core
+        if not (core.leadership and core.leadership is self.leadership):
+            return False
+        return core.leadership.committable_index() <= core.commit_index
+
     # Reads
 
     def begin_read(self, node: str, token: int) -> None:
@@ -185,7 +193,7 @@ class Replica:
 
     def _propose(self, leadership: Leadership) -> None:
         admission = self._admission
-        if (self._held_requests or admission.waiting) and leadership.successor is None:
+        if leadership.successor is None:
             time_ms = self.now_ms()
             if admission.waiting and not self._is_disk_behind:
                 for request in admission.take_admitted():
@@ -203,7 +211,7 @@ class Replica:
 
     @property
     def _is_disk_behind(self) -> bool:
-        return self.log.unsynced_bytes >= self._outbox.windows.limit_bytes
+        return self.log.unsynced_bytes >= self._outbox.most_unsynced_bytes
 
     @property
     def is_waiting_for_room(self) -> bool:
@@ -217,9 +225,6 @@ class Replica:
     @property
     def waits_for_disk_space(self) -> bool:
         return bool(self._admission.waiting)
-
-    def report_unsynced(self, leadership: Leadership) -> None:
-        self._outbox.windows.report(self.id, leadership.take_unsynced_bytes())
 
     # One turn
 
@@ -238,13 +243,12 @@ class Replica:
             self._apply()
         leadership = core.leadership
         if leadership:
-            self._propose(leadership)
+            if self._held_requests or self._admission.waiting:
+                self._propose(leadership)
             tells_all_followers = self._machine_type.read_locally
             core.replicate(
                 leadership.followers if tells_all_followers else self.state.pending_nodes
             )
-            if leadership.has_sent_bulk:
-                self.report_unsynced(leadership)
             for read in leadership.take_confirmed_reads():
                 self._leader_router.send(
                     read.node, ReadIndexResponse(self.id, read.token, read.log_index)
@@ -285,10 +289,10 @@ class Replica:
 
     def end_leadership(self) -> None:
         if self.leadership:
+            self.leadership.end()
             self.leadership = None
             self._held_requests.clear()
             self._admission.waiting.clear()
-            self._outbox.windows.report(self.id, {})
             self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
             self._leader_router.on_resigned(
                 self.id, KnownLeader(self.core.node, self._leadership_term)

@@ -21,6 +21,10 @@ class BatchScheduler:
         self._jobs: dict[Job, None] = {}
         self._sends: dict[Job, None] = {}
         self._next_jobs: dict[Job, None] = {}
+        self._writes: list[Job] = []
+        self._is_running = False
+        self._failure: Exception | None = None  # Of a job that ran in another task.
+        self.is_load_light = False  # As the WAL last saw it.
         self.turn = current_turn()
         self._idle_task: trio.lowlevel.Task | None = None
         self._is_running_inline = False  # Another task is about to run the jobs.
@@ -35,6 +39,16 @@ class BatchScheduler:
         self._sends[send] = None
         if self._idle_task is not None and not self._is_running_inline:
             self._wake()
+
+    def defer_write(self, write: Job, is_light: bool) -> bool:
+        """Under a light load, run `write` after the current jobs and their sends, and return True.
+
+        Otherwise it is better to wait a turn, in which other tasks add to the same write.
+        """
+        self.is_load_light = is_light
+        if is_taken := is_light and (self._is_running or self._is_running_inline):
+            self._writes.append(write)
+        return is_taken
 
     def next(self, job: Job) -> None:
         """Run `job` after other Trio tasks have run.
@@ -55,25 +69,30 @@ class BatchScheduler:
         self._is_running_inline = True
         try:
             cause(*arguments)
-            self._run_jobs()
+            try:
+                self._run_jobs()
+            except Exception as error:
+                self._failure = error  # It must end the node, and not just the calling task.
         finally:
             self._is_running_inline = False
-            if self._jobs or self._sends:
+            if self._jobs or self._sends or self._writes or self._failure:
                 self._wake()
 
     def _run_jobs(self) -> None:
         is_over, has_time = self.turn.is_over, True
-        while (self._jobs and has_time) or self._sends:
+        while (self._jobs and has_time) or self._sends or self._writes:
             if self._jobs and has_time:
                 jobs, self._jobs = iter(self._jobs), {}
                 for job in jobs:
                     job()
                     if is_over():
                         self._jobs, has_time = dict.fromkeys(jobs) | self._jobs, False
-            else:
+            elif self._sends:
                 sends, self._sends = self._sends, {}
                 for send in sends:
                     send()
+            else:
+                self._writes.pop(0)()
 
     def _wake(self) -> None:
         if self._idle_task is not None:
@@ -86,8 +105,14 @@ class BatchScheduler:
 
     async def run(self) -> None:
         while True:
+            if self._failure:
+                raise self._failure
             self.turn.begin_slice()
-            self._run_jobs()
+            self._is_running = True
+            try:
+                self._run_jobs()
+            finally:
+                self._is_running = False
             if self._jobs or self._next_jobs:
                 self._jobs |= self._next_jobs
                 self._next_jobs = {}

@@ -86,8 +86,9 @@ class ReplicatedState:
         if entry.marked:
             return
         request = self._codec.request(entry.data)
-        _check_version(request.version)
-        self.version = max(self.version, request.version)
+        if request.version > self.version:
+            _check_version(request.version)
+            self.version = request.version
         self.time_ms = max(self.time_ms, entry.time_ms)
         self.node = request.node
         if request.node == LEADER:

@@ -12,7 +12,7 @@ import trio
 
 from storage.latency import LatencyHistogram
 
-SLICE_S = 0.01
+SLICE_S = 0.015
 LONG_OVER_S = 0.02
 STEPS_PER_SLICE = 200  # Where there is no real clock.
 

@@ -61,6 +61,9 @@ class Worker(Protocol):
         A brief job is one small write and sync. It may be done at once, without yielding.
         """
 
+    def try_in_place(self, job: Callable[[], None]) -> bool:
+        """Do a brief job at once if such jobs are quick, and return whether it was done."""
+
     def close(self) -> None: ...
 
 
@@ -169,6 +172,11 @@ class ThreadWorker:
         result = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
         return cast(T, result)
 
+    def try_in_place(self, job: Callable[[], None]) -> bool:
+        if is_quick := self._brief_job_s < _IN_PLACE_S:
+            self._timed(job)
+        return is_quick
+
     def close(self) -> None:
         if self._thread is not None:
             self._thread = None
@@ -262,6 +270,10 @@ class InlineWorker:
     async def run(self, job: Callable[[], T], is_brief: bool = False) -> T:
         await trio.lowlevel.checkpoint()
         return job()
+
+    def try_in_place(self, job: Callable[[], None]) -> bool:
+        job()
+        return True
 
     def close(self) -> None:
         """There is no thread to stop."""

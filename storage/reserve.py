@@ -11,6 +11,7 @@ from pathlib import Path
 from storage import files
 from storage.disk import Disk
 
+_PLENTY_BYTES = 1 << 30  # With this much room, the disk is asked less often.
 _STEPS = 8
 
 
@@ -68,6 +69,8 @@ class ReservedSpace:
             return True
         left_bytes = self.room_bytes() - 2 * size_bytes
         self._unchecked_bytes = min(left_bytes, self.step_bytes) // 4
+        if left_bytes > _PLENTY_BYTES:
+            self._unchecked_bytes = self.step_bytes * 4
         self.has_lacked_room |= left_bytes < 0
         return left_bytes >= (-self._least_bytes // 2 if may_borrow else 0)
 

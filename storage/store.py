@@ -22,7 +22,7 @@ from storage.remover import ObsoleteFileRemover
 from storage.reserve import ReservedSpace
 from storage.segments import SegmentFiles
 from storage.state import ReplicaState, files_of
-from storage.wal import Wal
+from storage.wal import DeferWrite, Wal
 from storage.wal_file import WalBatch
 from storage.wal_format import split_position
 
@@ -103,6 +103,10 @@ class Store:
     def free_bytes(self) -> int:
         """Free space, not counting the reserve for acks and votes."""
         return max(0, self._context.reserve.spare_bytes())
+
+    def defer_writes_with(self, defer: DeferWrite) -> None:
+        """Let the caller's own task do a small write, if `defer` promises to call the job soon."""
+        self._wal.defer = defer
 
     def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
         """Start an empty replica, which atomically replaces any earlier one of the group."""

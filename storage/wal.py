@@ -25,6 +25,13 @@ from storage.wal_file import WalBatch, WalFile
 from storage.wal_format import FIRST_BATCH_OFFSET, RECORD_HEADER, BatchKind
 
 _BRIEF_BYTES = 256 << 10
+# After this many small batches of one group in a row, waiting for more writes would gain nothing.
+_LIGHT_BATCHES = 8
+_LIGHT_BYTES = 8 << 10
+
+# Offers the caller's task a job that writes the new batch, and says whether the load is light.
+# It returns True if it will run the job once it has queued all of its writes.
+DeferWrite = Callable[[Callable[[], None], bool], bool]
 
 
 class WalEnd(Struct):
@@ -58,6 +65,7 @@ class Wal:
         self._log = log
         self._on_synced = on_synced
         path = files.numbered(directory, end.number, files.WAL)
+        self.defer: DeferWrite = lambda write, is_light: False
         self._file = WalFile(disk, path, end.offset, limits.wal_padding_bytes)
         self._worker = disk.worker()
 
@@ -76,6 +84,7 @@ class Wal:
         self._queue: deque[WalBatch] = deque()  # Unsynced, oldest first.
         self._open: WalBatch | None = None  # The last of the queue, while it takes records.
         self._deferred_records: dict[int, records.Record] = {}  # By group, for the next batch.
+        self._light_batches, self._last_groups = 0, dict[int, None]()
         self._is_writing = False
         self._is_throttled = False
         self._needs_idle_batch = end.needs_idle_batch
@@ -223,9 +232,42 @@ class Wal:
         self._queue.append(batch)
         while self._deferred_records:
             self.add_record(*self._deferred_records.popitem())
-        if self._awaiting_work:
+        is_light = self._light_batches >= _LIGHT_BATCHES
+        if self._awaiting_work and not self.defer(self._write_in_place, is_light):
             self._awaiting_work.unpark()
         return batch
+
+    def _write_in_place(self) -> None:
+        """Write a lone, small batch without waking `run`, which would cost a turn of the loop."""
+        is_idle = self._awaiting_work and not (self._is_writing or self._is_throttled)
+        if is_idle and len(self._queue) == 1 and not (self.failure or self.is_full):
+            batch, started = self._queue[0], trio.current_time()
+            if batch.size <= _LIGHT_BYTES and self._try_in_place(batch):
+                self._finish(batch, started)
+            if self._awaiting_progress:
+                self._awaiting_progress.unpark_all()
+        if self._queue:
+            self._awaiting_work.unpark()
+
+    def _try_in_place(self, batch: WalBatch) -> bool:
+        try:
+            return self._worker.try_in_place(lambda: self._prepare(batch)())
+        except SyncError as error:
+            self.fail(error)
+        except OSError as error:
+            if not files.is_shortage(error):  # For that, `run` makes room and tries again.
+                self._recover_from(error, batch)
+        return False
+
+    def _prepare(self, batch: WalBatch) -> Callable[[], None]:
+        """Close the batch to further records, and return the blocking job that writes it."""
+        if batch is self._open:
+            self._open = None
+        body = batch.body()
+        header = wal_format.encode_batch_header(
+            batch.number, batch.offset, batch.kind, batch.sequence, body
+        )
+        return partial(self._file.write, batch, [header, *body])
 
     def _must_wait_for_checkpoint(self) -> bool:
         return self._is_throttled and self._queue[0].offset >= 2 * self._limits.wal_file_bytes
@@ -233,24 +275,18 @@ class Wal:
     async def _write_oldest(self) -> bool:
         """Returns False if there is no room for it."""
         batch = self._queue[0]
-        if batch is self._open:
-            self._open = None
-        body = batch.body()
-        header = wal_format.encode_batch_header(
-            batch.number, batch.offset, batch.kind, batch.sequence, body
-        )
+        write = self._prepare(batch)
         # A checkpoint's syncs may hold this one up for long.
         is_brief = batch.size <= _BRIEF_BYTES and not self._is_throttled
         self._is_writing, started = True, trio.current_time()
         try:
-            await self._worker.run(partial(self._file.write, batch, [header, *body]), is_brief)
+            await self._worker.run(write, is_brief)
         except SyncError as error:
             self.fail(error)
         except OSError as error:
             return self._recover_from(error, batch)
         else:
-            self.sync_latencies.observe(trio.current_time() - started)
-            self._finish(batch)
+            self._finish(batch, started)
         finally:
             self._is_writing = False
             if self._awaiting_progress:
@@ -282,10 +318,17 @@ class Wal:
             self._disk.remove(spare)
         return bool(spares)
 
-    def _finish(self, batch: WalBatch) -> None:
+    def _finish(self, batch: WalBatch, started: float) -> None:
+        self.sync_latencies.observe(trio.current_time() - started)
         self._queue.popleft()
         self.synced_ticket = batch.sequence
         self.written_bytes += batch.size
+        if groups := batch.groups:
+            is_light = (
+                batch.size <= _LIGHT_BYTES and len(groups) == 1 and groups == self._last_groups
+            )
+            self._light_batches = self._light_batches + 1 if is_light else 0
+            self._last_groups = groups
         self._needs_idle_batch = bool(batch.parts)
         if batch.parts:
             self.last_written_ticket = batch.sequence

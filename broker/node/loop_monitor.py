@@ -15,6 +15,7 @@ from raft.turns import SLICE_S, TurnStatistics, TurnTimer
 
 LONG_TURN_S = 0.1
 SAMPLE_S = 0.04  # Of processor time, so an idle node is never interrupted.
+CPU_CLOCK_EVERY_S = 0.01  # Reading it is a system call, so a turn's figure may be this much high.
 LOG_EVERY_S = 1.0
 FRAMES_SHOWN = 4
 PACKAGES = ("broker", "cluster", "raft", "storage")
@@ -28,8 +29,9 @@ class LoopMonitor(TurnTimer):
 
     def __init__(self, statistics: TurnStatistics, log: FilteringBoundLogger) -> None:
         super().__init__(time.perf_counter)
-        self._statistics, self._log = statistics, log
+        self._statistics, self._durations, self._log = statistics, statistics.durations, log
         self._started_s, self._started_cpu_s = time.perf_counter(), time.thread_time()
+        self._cpu_read_at_s = self._started_s
         self._cause = ""
         self._collection_started_s = self._collecting_s = 0.0  # The second is of this turn.
         self._logged_at_s, self._logged_turn_s = 0.0, 0.0
@@ -50,12 +52,14 @@ class LoopMonitor(TurnTimer):
 
     def after_io_wait(self, timeout: float) -> None:
         self._started_s = started_s = time.perf_counter()
-        self._slice_ends_s, self._started_cpu_s = started_s + SLICE_S, time.thread_time()
-        self._collecting_s = 0.0
+        self._slice_ends_s = started_s + SLICE_S
+        if started_s > self._cpu_read_at_s + CPU_CLOCK_EVERY_S:
+            self._cpu_read_at_s, self._started_cpu_s = started_s, time.thread_time()
+            self._collecting_s = 0.0
 
     def before_io_wait(self, timeout: float) -> None:
         turn_s = time.perf_counter() - self._started_s
-        self._statistics.durations.observe(turn_s)
+        self._durations.observe(turn_s)
         if turn_s > SLICE_S:
             self._note_slow_turn(turn_s, time.thread_time() - self._started_cpu_s)
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from random import SystemRandom
 
 import structlog
@@ -40,8 +41,7 @@ class _SuspendAwareClock(trio.abc.Clock):
     def start_clock(self) -> None:
         """Do nothing, since the system's clock is always running."""
 
-    def current_time(self) -> float:
-        return time.clock_gettime(self._ID)
+    current_time = staticmethod(partial(time.clock_gettime, _ID))  # No Python frame for each read.
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         return deadline - self.current_time()

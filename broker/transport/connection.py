@@ -140,7 +140,9 @@ class ClientConnection(ABC):
 
         The front end has `held_bytes` of unfinished input, which will grow to `needed_bytes`.
         """
-        await self._make_room(needed_bytes, held_bytes)
+        self._is_reading_paused = False
+        if self.output.has_too_many_replies or not self.input.try_admit(needed_bytes):
+            await self._make_room(needed_bytes, held_bytes)
         data = await self.input.receive()
         self._has_heard = True
         return data

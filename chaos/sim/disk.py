@@ -361,6 +361,10 @@ class _SimulatedWorker:
             await self._spend(max(0.0, self._disk.sync_count - syncs_before - 0.5))
             return result
 
+    def try_in_place(self, job: Callable[[], None]) -> bool:
+        """A simulated sync always takes time, so that faults can strike during it."""
+        return False
+
     def close(self) -> None:
         """There is no thread to stop."""
 

@@ -42,6 +42,9 @@ def _memory_leaks(node: SimulatedNode) -> Iterator[str]:
     for share in node.parts.memory.shares:
         if share.used_bytes:
             yield f"{share.used_bytes} bytes of its share {share.name}"
+    for peer, window in node.parts.cluster.raft.outbox.windows.items():
+        if window.size_bytes and peer in node.parts.cluster.messenger.peers:
+            yield f"{window.size_bytes} bytes of its window for {peer}"
     if size_bytes := node.parts.cluster.raft.leader_router.payloads.held_bytes:
         yield f"{size_bytes} bytes of shared payloads"
 

@@ -7,6 +7,7 @@ from random import Random
 from raft.config import Configuration
 from raft.core import RaftCore
 from raft.messages import LeaderResignation
+from raft.progress import PeerWindow
 
 
 class MemoryLog:
@@ -77,6 +78,9 @@ class ManualReplica:
 
     def has_room_for_bulk(self, node):
         return True
+
+    def window_of(self, node):
+        return PeerWindow()
 
     def charge_copy(self, size_bytes):
         return 0

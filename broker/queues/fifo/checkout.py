@@ -125,7 +125,9 @@ class Checkout:
         """Move messages from the backlog to the holder: at least one, however large."""
         head, totals = source.head, self._state.totals
         assert head is not None
-        count = max(1, head.count_within(max_count, max_bytes, head.overhead_bytes))
+        count = head.count
+        if count > 1:
+            count = max(1, head.count_within(max_count, max_bytes, head.overhead_bytes))
         bytes_before = backlog.body_bytes
         run = backlog.take(source, count)
         body_bytes = bytes_before - backlog.body_bytes

@@ -49,7 +49,10 @@ class Holder(Struct, array_like=True):
         return self.is_subscribed and self.credit > 0 and self.credit_bytes > 0
 
     def hold(self, run: MessageRun) -> None:
-        insort(self.held.setdefault(entry_of(run.first), []), run, key=_first_id)
+        if runs := self.held.get(entry := entry_of(run.first)):
+            insort(runs, run, key=_first_id)
+        else:
+            self.held[entry] = [run]
         self.count += run.count
 
     def has(self, first: int, count: int) -> bool:
@@ -57,7 +60,7 @@ class Holder(Struct, array_like=True):
 
     def remove_messages(self, first: int, count: int) -> MessageRun | None:
         """Remove and return these messages, or return None unless one run has them all."""
-        runs = self.held.get(entry_of(first), [])
+        runs = self.held.get(entry := entry_of(first), [])
         if (position := _position_of_run(runs, first, count)) is None:
             return None
         run = runs[position]
@@ -66,7 +69,7 @@ class Holder(Struct, array_like=True):
             position += 1
         taken = run.split_off(count) if count < run.count else runs.pop(position)
         if not runs:
-            del self.held[entry_of(first)]
+            del self.held[entry]
         self.count -= count
         return taken
 
@@ -106,8 +109,11 @@ class RankedConsumers:
             del self.priorities[bisect_left(self.priorities, holder.priority)]
 
     def move_to_end(self, holder: Holder) -> None:
-        self.add(holder)
-        self._by_priority[holder.priority].move_to_end(holder.key)
+        consumers, key = self._by_priority.get(holder.priority, ()), (holder.node, holder.number)
+        if key not in consumers:
+            self.add(holder)
+        elif len(consumers) > 1:
+            self._by_priority[holder.priority].move_to_end(key)
 
     def highest(self, count: int) -> list[Holder]:
         """Return the first `count` consumers of the highest priority."""

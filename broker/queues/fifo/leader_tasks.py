@@ -29,6 +29,7 @@ class _LeaderTerm:
     proposed_index: int = 0
     is_established: bool = False
     tick_index: int = 0  # One tick at a time, so that a stalled log does not fill with them.
+    planned_index: int | None = None  # The applied index for which its timers were last set.
     has_asked_for_deletion: bool = False
 
 
@@ -115,9 +116,12 @@ class QueueLeaderTasks:
                 term.has_asked_for_deletion = True
                 self._catalog.submit(DeleteQueue(replica.id))
             return
-        self._relocator.watch(replica.id)
         if machine.state.dead.count or machine.forwarding.count:
             self._dead_letters.forward_from(replica, machine)
+        if term.planned_index == replica.state.index:
+            return
+        term.planned_index = replica.state.index
+        self._relocator.watch(replica.id)
         deadline_ms = machine.next_deadline_ms()
         if deadline_ms is not None and replica.state.index >= term.tick_index:
             delay_s = (deadline_ms - replica.now_ms()) / 1000
@@ -129,6 +133,7 @@ class QueueLeaderTasks:
         replica = self._groups.local_replicas.get(group)
         if not (replica and replica.leadership and isinstance(replica.machine, QueueMachine)):
             return
+        self._terms[group].planned_index = None
         deadline_ms = replica.machine.next_deadline_ms()
         if deadline_ms is not None and deadline_ms <= replica.now_ms():
             self._terms[group].tick_index = replica.log.last_index + 1

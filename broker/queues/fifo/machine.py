@@ -78,7 +78,7 @@ class QueueMachine:
 
     def next_deadline_ms(self) -> int | None:
         """When the machine next needs an entry, even if no client sends one."""
-        if self._checkout.is_unfinished:
+        if self.state.ready.count and self._checkout.is_unfinished:
             return 0
         deadlines_ms = self.state.deadlines_ms()
         if (expiry_ms := self._queue_expiry_ms()) is not None:
