@@ -150,6 +150,7 @@ class Session:
     ) -> int:
         """Returns how many messages were deleted with it."""
         self.access.require("configure", "queue", name)
+        await self._catalog.refresh()  # An old catalog may name a predecessor.
         queue = await self._topology.find_queue(self.vhost, name)
         if not even_if_locked:
             queue.record.require_access(self.connection)
@@ -178,7 +179,8 @@ class Session:
         on_unroutable: Callable[[list[Message]], None],
         log: FilteringBoundLogger,
     ) -> SessionChannel:
-        self.memory.require_room("channels", CHANNEL_COST_BYTES)
+        # The first is part of what a connection costs, so others cannot keep a new client out.
+        self.memory.require_room("channels", CHANNEL_COST_BYTES if self._channels else 0)
         self._limits.open_channel(self.connection)
         deliveries = DeliveryTracker(
             self.vhost,

@@ -12,7 +12,7 @@ from broker.catalog.view import CatalogView
 from broker.core import super_streams
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
-from broker.core.memory import MemoryBudget, Reservation, consumer_cost_bytes
+from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation, consumer_cost_bytes
 from broker.core.stream_consumer import ChunkSink, StreamConsumer
 from broker.core.stream_publisher import StreamPublisher
 from broker.core.super_streams import Partition, is_stream, partitions_of, stream_declaration
@@ -96,6 +96,7 @@ class StreamSession:
         return (await self._topology.declare_queue(declaration)).is_new
 
     async def delete(self, name: str) -> None:
+        await self._catalog.refresh()  # An old catalog may name a predecessor.
         stream = await self.open(name, "configure")
         await self._topology.delete_queue(stream, if_unused=False, if_empty=False)
 
@@ -170,7 +171,9 @@ class StreamSession:
     ) -> StreamConsumer[Any]:
         """It reads nothing before its `start` method is called."""
         self._access.require("read", "queue", stream.record.name)
-        self._memory.require_room("consumers", cost_bytes := consumer_cost_bytes(properties))
+        cost_bytes = consumer_cost_bytes(properties)
+        is_free = not self._consumers and cost_bytes <= CHANNEL_COST_BYTES
+        self._memory.require_room("consumers", 0 if is_free else cost_bytes)
         consumer = StreamConsumer(stream, start, membership, sink, self._guard)
         self._consumers[consumer] = cost_bytes
         self._reserved.force(self._reserved.size_bytes + cost_bytes)

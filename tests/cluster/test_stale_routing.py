@@ -236,3 +236,23 @@ async def test_a_cut_off_node_does_not_answer_a_bind_from_its_old_table(cluster)
     async with n3.client() as client:
         with pytest.raises(ConnectionLost, match="cannot reach a majority"):
             await client.call(client.channel.queue_bind, "orders", "amq.fanout", "")
+
+
+@story()
+async def test_a_node_that_missed_a_redeclaration_deletes_the_present_queue(cluster):
+    nodes = await cluster.start(3)
+    leader = cluster.leader_of(METADATA_GROUP)
+    stale = next(node for node in nodes if node is not leader)
+    await leader.declare("q", "classic")
+    async with stale.client() as client:
+        stale.pause()
+        await leader.delete("q")
+        await leader.declare("q", "classic")
+        await leader.publish("q", b"doomed")
+        deleted = []
+        client.channel.queue_delete("q", callback=deleted.append)
+        await client.pause(0.1)
+        stale.resume()
+        await client.until(lambda: deleted, "delete-ok")
+    assert deleted[0].method.message_count == 1
+    assert "q" not in leader.parts.catalog.now.vhost("/").queues
