@@ -259,7 +259,8 @@ class DeliveryTracker:
         """`on_subscribed` is called before the first delivery."""
         self._require_unused(options.tag)
         consumer = Consumer(self, queue, options, on_subscribed)
-        self._memory.require_room("consumers", consumer.cost_bytes)
+        is_free = not self.consumers and consumer.cost_bytes <= CHANNEL_COST_BYTES
+        self._memory.require_room("consumers", 0 if is_free else consumer.cost_bytes)
         self.consumers[options.tag] = consumer
         self._charge(consumer.cost_bytes)
         consumer.subscription = await queue.subscribe(options, consumer)

@@ -195,6 +195,7 @@ class MemoryBudget:
         self.shares = *self._held_for_clients, self.unconfirmed, self.channels
         self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
         self.is_low = self.is_nearly_full = False
+        self.lasting_bytes = 0  # The memory that counts towards the alarm.
 
     def _unconfirmed_bytes(self, nodes: int) -> int:
         """What one node may have unconfirmed. A leader holds that of all nodes together."""
@@ -215,8 +216,8 @@ class MemoryBudget:
         passing_bytes = self.unconfirmed.used_bytes + min(
             unsynced_bytes, nodes * self.unsynced_bytes
         )
-        lasting_bytes = used_bytes - awaited_bytes - passing_bytes
-        self.is_low = self.is_nearly_full or lasting_bytes > self.limit_bytes
+        self.lasting_bytes = used_bytes - awaited_bytes - passing_bytes
+        self.is_low = self.is_nearly_full or self.lasting_bytes > self.limit_bytes
         for share in self._held_for_clients:
             share.end_stalls()
 

@@ -19,6 +19,7 @@ from raft.turns import SLICE_S
 # older generations from growing unseen.
 THRESHOLDS = 30_000, 1, 1
 COLLECT_EVERY_S = 2.0  # A few dead objects may hold large buffers, and never reach a threshold.
+MEASURED_WITHIN_S = 0.5  # The node measures its memory only now and then.
 SHORTAGE_ABOVE = 0.9  # Of the memory limit.
 FULL_IN_SHORTAGE_EVERY_S = 10.0  # This doubles for as long as full collections find little.
 WORTHWHILE_OBJECTS = 20_000
@@ -68,6 +69,7 @@ class GarbageCollector:
             self._has_frozen, self._oldest_s = True, 0.0
 
     async def run(self) -> None:
+        await trio.sleep(MEASURED_WITHIN_S)
         full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
         while True:
             await trio.sleep(COLLECT_EVERY_S)
@@ -76,6 +78,7 @@ class GarbageCollector:
                 was_in_vain = gc.collect() < WORTHWHILE_OBJECTS
                 longer_s = min(2 * self._full_gap_s, FULL_AFTER_DOUBLING_EVERY_S)
                 self._full_gap_s = longer_s if was_in_vain else FULL_IN_SHORTAGE_EVERY_S
+                await trio.sleep(MEASURED_WITHIN_S)
                 full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
             else:
                 gc.collect()

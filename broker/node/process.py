@@ -65,7 +65,9 @@ async def _run(settings: Settings) -> None:
     node = Node(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
     monitor.install()
-    garbage = GarbageCollector(environment.memory_used_bytes, environment.memory_limit_bytes)
+    garbage = GarbageCollector(
+        lambda: node.parts.memory.lasting_bytes, environment.memory_limit_bytes
+    )
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
         monitor.finding_causes(),
@@ -84,8 +86,8 @@ async def _run(settings: Settings) -> None:
                 node.stop()
 
             nursery.start_soon(stop_on_signal)
-            nursery.start_soon(garbage.run)
             await nursery.start(run_node)
+            nursery.start_soon(garbage.run)
             watchdog.watch_event_loop()
             nursery.start_soon(_serve_http, node, environment)
             if node.certificates:

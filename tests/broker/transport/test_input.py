@@ -172,15 +172,18 @@ async def test_channels_and_consumers_beyond_their_share_are_refused(cluster):
     (node,) = await cluster.start(1)
     await node.declare("q")
     share = node.parts.memory.channels
-    share.limit_bytes = 2 * CHANNEL_COST_BYTES + CONSUMER_COST_BYTES
+    share.limit_bytes = 2 * CHANNEL_COST_BYTES + 2 * CONSUMER_COST_BYTES
     async with node.client() as first, node.client() as second:
         await Consumer.on(first, "q")
-        with pytest.raises(ConnectionLost, match=r"506 .*no more channels.*'channels' share"):
-            await node.declare("q")
-        await first.call(first.channel.basic_cancel, "q")
-        await Consumer.on(second, "q")
-        with pytest.raises(ConnectionLost, match=r"506 .*no more consumers.*'channels' share"):
-            await Consumer.on(first, "q")
+        await Consumer.on(first, "q", consumer_tag="another")
+        await first.call(first.channel.basic_cancel, "another")
+        await Consumer.on(first, "q", consumer_tag="in its place")
+        async with node.client() as newcomer:  # A first channel and consumer always fit.
+            await Consumer.on(newcomer, "q")
+            with pytest.raises(ConnectionLost, match=r"506 .*no more channels.*'channels' share"):
+                await second._open()
+            with pytest.raises(ConnectionLost, match=r"506 .*no more consumers.*'channels' share"):
+                await Consumer.on(newcomer, "q", consumer_tag="another")
     await node.publish("q", b"after")
     await trio.sleep(1)
     assert share.used_bytes == 0
