@@ -256,7 +256,9 @@ class Cluster(Generic[CatalogT]):
         nursery.start_soon(self.clock.save_forever)
 
     async def _start_queues(self) -> None:
-        """Start the stored replicas but the metadata's, before peers or the store can name one.
+        """Start every stored replica except the metadata's.
+
+        This must be done before a peer or the store can refer to any of them.
 
         They may not campaign yet, as leaders need the catalog.
         """
@@ -401,7 +403,8 @@ class Cluster(Generic[CatalogT]):
             if not self._accepts_peer(hello):
                 self.messenger.links.disconnect(hello.name)
         changed, registry.changed_groups = registry.changed_groups, {}
-        # Stopping thousands takes many turns. A deleted queue must confirm nothing meanwhile.
+        # Stopping thousands of replicas takes many turns. Deleted ones are marked at once, so that
+        # they confirm nothing meanwhile.
         replicas = self.raft.replicas
         for group in replicas if everything else changed:
             if group in replicas and registry.is_deleted(group):

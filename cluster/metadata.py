@@ -160,7 +160,8 @@ class MetadataMachine(Generic[CatalogT]):
         self.registry = Registry()
         self.catalog = catalog
         self.catalog_changes = 0  # Counted on this node only.
-        self._prepared: tuple[bytes, Registry, CatalogT] | None = None  # From those bytes.
+        # A snapshot's bytes, and the registry and catalog that were built from them.
+        self._prepared: tuple[bytes, Registry, CatalogT] | None = None
 
     def apply(self, context: ApplyContext, operation: Operation) -> ChangeResult:
         if isinstance(operation, ChangeCatalog):

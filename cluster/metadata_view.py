@@ -13,7 +13,9 @@ from cluster.metadata import CatalogT, MetadataMachine
 from cluster.registry import METADATA_GROUP, RefusedError, Registry
 from raft.client import REQUEST_BYTES
 
-STEPS_PER_ENTRY = 100  # An entry is applied without a pause. A step, such as a bind, is one change.
+# An entry is applied without a pause, so it holds a limited number of steps. A step is one change,
+# such as a bind.
+STEPS_PER_ENTRY = 100
 
 
 class MetadataView(Generic[CatalogT]):
@@ -129,6 +131,10 @@ class MetadataView(Generic[CatalogT]):
 
 
 def _weight_bytes(operation: metadata.Operation, steps: int) -> int:
-    """The size at which an operation counts, so that a request is full before it is slow."""
+    """The size that an operation counts as when requests are batched.
+
+    It is inflated so that a request fills up at STEPS_PER_ENTRY steps, before it would be slow to
+    apply.
+    """
     size_bytes = len(operation.change) if isinstance(operation, metadata.ChangeCatalog) else 0
     return max(size_bytes, steps * REQUEST_BYTES // STEPS_PER_ENTRY)

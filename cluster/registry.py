@@ -99,7 +99,8 @@ class Registry:
         self.changed_groups: dict[int, None] = {}  # For the local reconciler to take.
         self._replicas: defaultdict[str, int] = defaultdict(int)
         self._leaders: defaultdict[str, int] = defaultdict(int)
-        self._durable_copies: defaultdict[str, int] = defaultdict(int)  # Leaving ones too.
+        # This also counts the copies that are leaving a node.
+        self._durable_copies: defaultdict[str, int] = defaultdict(int)
         for group in self.groups.values():
             self._count(group, 1)
 

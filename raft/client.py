@@ -86,7 +86,7 @@ class GroupClient:
     ) -> None:
         """`on_result` is called in a later turn, or with GONE at once.
 
-        If `shared` is given, the operation has that object in place of one field's bytes.
+        If `shared` is given, one field of the operation holds that object in place of its bytes.
         """
         if self.is_gone:
             if on_result:

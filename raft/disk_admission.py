@@ -67,7 +67,8 @@ class DiskAdmission:
     def fits(self, append: AppendEntries) -> bool:
         """Whether a follower may store these entries.
 
-        It goes further than a leader, unless they are a large backlog for which no commit waits.
+        A follower may also use half of the reserve, so that it can store what its leader admitted.
+        That does not apply to a large, already committed backlog, since no commit waits for it.
         """
         size_bytes = sum([len(entry.data) for entry in append.entries])
         may_borrow = size_bytes < BULK_BYTES or append.entries[0].index > append.commit_index
@@ -82,10 +83,11 @@ class DiskAdmission:
         return has_room or self._needs_less_room(self._decode(encoded), size_bytes, may_borrow=True)
 
     def _needs_less_room(self, request: Request[Any], size_bytes: int, may_borrow: bool) -> bool:
-        """Whether to take it although a write of that size, and its copy, would not both fit.
+        """Whether to take a request although the disk lacks room for it and a checkpoint's copy.
 
-        A queue's messages that cannot be refused yet do without room for the copy. If they waited,
-        so would the consumers behind them, who are the ones to make room.
+        A request without messages is always taken. Before REFUSAL_VERSION a queue's messages cannot
+        be refused, so they need room only for the WAL. If they waited, so would the acks behind
+        them, which are what frees space.
         """
         if not self._has_messages(request):
             return True

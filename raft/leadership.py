@@ -251,7 +251,8 @@ class Leadership:
     # Time
 
     def _owes_answer(self, progress: FollowerProgress) -> bool:
-        # Thousands may await a transfer, and asking them all would leave no time to make one.
+        # Thousands of groups may be waiting for a snapshot transfer. Probing them all would leave
+        # no time for the transfers themselves.
         return not progress.awaits_transfer and (
             progress.mode is not ReplicationMode.STREAMING
             or progress.synced_index < self._log.last_index

@@ -58,7 +58,7 @@ class MultiRaft:
     ) -> None:
         self.node = node
         self.replicas: dict[int, Replica] = {}
-        self.urgent_group = 0  # It goes first when the others take several turns.
+        self.urgent_group = 0  # This group goes first when work on all groups takes several turns.
         self.scheduler = BatchScheduler()
         self.outbox = PeerOutbox(transport, self.scheduler)
         self.leader_router = LeaderRouter(node, boot_id, self.scheduler, self.outbox, self.receive)
@@ -72,7 +72,8 @@ class MultiRaft:
         self._blocked: dict[int, Replica] = {}
         # By group, the links that have gone up (True) or down since its replica last acted.
         self._link_changes: dict[int, tuple[tuple[str, bool], ...]] = {}
-        # These concern all replicas at once, so they are kept from delaying the touched ones.
+        # Wake-ups and ticks can concern every replica at once. They have backlogs of their own, so
+        # that they do not delay the replicas in `_touched`.
         self._to_wake = GroupBacklog(self.scheduler, self._wake)
         self._to_tick = GroupBacklog(self.scheduler, self._tick)
         self._short_of_space: dict[int, None] = {}
@@ -269,7 +270,11 @@ class MultiRaft:
         self._note_link_change(node, is_up=False)
 
     def _note_link_change(self, node: str, is_up: bool) -> None:
-        """Replicas learn of it in slices, but each before it next receives, ticks or sends."""
+        """Record that a link went up or down.
+
+        Replicas are told over several turns, but each is told before it next receives, ticks or
+        sends.
+        """
         earlier, change = self._link_changes, ((node, is_up),)
         self._link_changes = {group: earlier.get(group, ()) + change for group in self.replicas}
         self._schedule(self._to_wake, self.replicas)
@@ -311,7 +316,7 @@ class MultiRaft:
         if isinstance(message, m.ReplicaMessage):
             core.receive(sender, message)
             if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender):
-                self._retry_blocked()  # The room that this answer frees goes to them first.
+                self._retry_blocked()  # Blocked groups get the room that this answer frees first.
         elif isinstance(message, m.ForwardedRequest):
             replica.accept(message.term, message.request)
         elif isinstance(message, m.ForwardedSplice):
@@ -337,7 +342,8 @@ class MultiRaft:
     async def _tick_forever(self) -> None:
         """Tick the replicas that need it. A stall of this node counts as only one tick.
 
-        So does a round that takes many turns: timeouts stretch when thousands of groups are busy.
+        A round of ticks that takes many turns also counts as one, so timeouts stretch when
+        thousands of groups are busy.
         """
         while True:
             if not self._ticking:
@@ -376,7 +382,8 @@ class MultiRaft:
 
     def _retry_blocked(self) -> None:
         blocked, self._blocked = list(self._blocked.values()), {}
-        for replica in blocked[1:] + blocked[:1]:  # Or one busy group could always take the room.
+        # The order rotates, so that one busy group cannot always take the room.
+        for replica in blocked[1:] + blocked[:1]:
             self.touch(replica)
 
     def absent_s(self, node: str) -> float:

@@ -47,7 +47,8 @@ class NoticeDispatcher:
     def serve(self, leadership: Leadership | None) -> None:
         pending_nodes, own = self._state.pending_nodes, self._leader_router.node
         self.is_blocked = self.is_unfinished = False
-        # It is deleted last, because reading a body from the log may fail and be retried.
+        # A node is removed from `pending_nodes` only after it was served, because reading a body
+        # from the log may fail and be retried.
         if own in pending_nodes and self._serve_own_client():
             del pending_nodes[own]
         for node, index in list(pending_nodes.items()) if pending_nodes else ():
@@ -63,7 +64,8 @@ class NoticeDispatcher:
     def _pass_on(self, node: str, known: int, send: Callable[[int, Notice[Any]], bool]) -> bool:
         """Send the notices after number `known`, until `send` returns False or time runs out.
 
-        Returns whether all were sent. The time is its own, so that a busy turn still delivers.
+        Returns whether all were sent. It has half a slice of its own, so that notices are delivered
+        even in a turn whose time is used up.
         """
         session = self._state.sessions[node]
         notices, received = session.notices, session.notices_received
@@ -101,7 +103,7 @@ class NoticeDispatcher:
         return True
 
     def _push(self, node: str) -> bool:
-        """Returns False if the link has no room for all of it, or the turn no time."""
+        """Push a node's notices. Returns False if the link fills or time runs out first."""
         session, outbox = self._state.sessions[node], self._outbox
         if outbox.boot_ids.get(node) != session.boot_id:
             return True

@@ -12,13 +12,14 @@ from raft.scheduler import BatchScheduler
 
 BATCH_BYTES = 2 << 20
 BATCH_MESSAGES = 500  # The receiver handles a batch in one turn.
-# As more waits on a link, it takes no more large appends, then no more small appends or notices,
-# and last no more requests of clients.
+# Limits on a link's unsent bytes. Above the first, large appends wait. Above the second, small
+# appends and notices wait too. Above the third, so do clients' requests.
 BULK_BACKLOG_BYTES = 2 << 20
 CONGESTED_BYTES = 6 << 20
 REQUEST_BACKLOG_BYTES = 8 << 20
 
-LazyMessage = Message | Callable[[], Message]  # One that is costly to hold is built at the end.
+# A message that is costly to hold is given as a function, and built only when it is sent.
+LazyMessage = Message | Callable[[], Message]
 
 
 class BulkStream(Protocol):

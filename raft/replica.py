@@ -84,7 +84,8 @@ class Replica:
         config = self._restore(snapshot) if snapshot else label.founders
         self.core = RaftCore(leader_router.node, log, config, outbox, random)
         self.compactor = LogCompactor(log, self.core, self.state)
-        # Not a method, or a deleted replica would be a cycle that only a full collection frees.
+        # A bound method here would make a reference cycle, and a deleted replica would then be
+        # freed only by a full garbage collection.
         self.operations_at: EntryReader = partial(_operations_at, log, machine_type.codec)
         self.notices = NoticeDispatcher(
             self.id, self.state, self.operations_at, leader_router, outbox
@@ -157,7 +158,7 @@ class Replica:
 
     @property
     def waits_for_followers(self) -> bool:
-        """Whether it leads, and its own sync has let it commit nothing more."""
+        """Whether this replica leads, and can commit nothing more until a follower answers."""
         core = self.core
         if not (core.leadership and core.leadership is self.leadership):
             return False

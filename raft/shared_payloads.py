@@ -70,7 +70,7 @@ class PayloadExchange:
 
     @property
     def held_bytes(self) -> int:
-        """Of the payloads that it keeps for requests to come."""
+        """The size of the payloads that were received and not yet released."""
         return sum(
             len(each) for by_number in self._received.values() for each in by_number.values()
         )

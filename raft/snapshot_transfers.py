@@ -47,7 +47,8 @@ class _PeerTransfers:
     def __init__(self) -> None:
         self.waiting: deque[_Transfer] = deque()
         self.workers = 0
-        self.large_entries = trio.Lock()  # Both ends hold such an entry whole.
+        # Only one transfer may send large entries, since both ends hold each in memory whole.
+        self.large_entries = trio.Lock()
 
 
 class SnapshotTransfers:
@@ -81,7 +82,11 @@ class SnapshotTransfers:
                     nursery.start_soon(self._work, nursery, node)
 
     async def _work(self, nursery: trio.Nursery, node: str) -> None:
-        """Make the waiting transfers one by one. A new stream costs more than a small snapshot."""
+        """Run the waiting transfers one by one.
+
+        They reuse a stream where they can, because opening one costs more than sending a small
+        snapshot.
+        """
         while transfer := self._take_next(node):
             try:
                 async with self._transport.open_bulk(node) as stream:

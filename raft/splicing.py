@@ -10,7 +10,8 @@ _with_one_byte = msgpack.Encoder(enc_hook=lambda _: b"?").encode
 def encode_around(value: object, size_bytes: int) -> tuple[bytes, bytes]:
     """The encoding of `value` before and after bytes of that size.
 
-    In their place, `value` has one object of a type that MessagePack does not know.
+    Where those bytes belong, `value` must hold a placeholder: exactly one object of a type that
+    MessagePack cannot encode.
     """
     empty = _with_nothing(value)
     # The two encodings first differ in the length, which follows a one-byte type.

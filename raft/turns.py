@@ -54,7 +54,7 @@ class TurnTimer(trio.abc.Instrument):
         self._slice_ends_s = self.clock() + SLICE_S
 
     def begin_slice(self) -> None:
-        """For work that must advance in every turn, whatever other tasks have used."""
+        """Start a new slice, for work that must advance in every turn however busy it is."""
         self._slice_ends_s = self.clock() + SLICE_S
 
     def is_over(self) -> bool:

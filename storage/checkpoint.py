@@ -71,7 +71,7 @@ class ReplicaCheckpoint:
             self.rewrites = plan_rewrites(segments, [*self.usages.values()], self._context.limits)
 
     def writing_jobs(self) -> Iterator[Job]:
-        """The jobs that write and sync a file each. After the last, `stored` is their result."""
+        """Yield one job for each file to write and sync. Once all have run, `stored` is ready."""
         for rewrite in self.rewrites:
             yield partial(self._rewrite, rewrite)
         first = self._wal_first

@@ -115,11 +115,18 @@ class ReplicaLog:
         return self._context.reader.size_in_segment(self.group, index, segment) if segment else 0
 
     def has_room_for(self, size_bytes: int, may_borrow: bool = False) -> bool:
-        """Whether entries of this size leave what acks and checkpoints need, or else half of it."""
+        """Whether entries of this size fit without the space kept for acks and checkpoints.
+
+        With `may_borrow` they may use half of the reserve.
+        """
         return self._context.reserve.admits(size_bytes, may_borrow)
 
     def has_room_for_snapshot(self, snapshot: Snapshot, base_index: int) -> bool:
-        """Whether to save it. Where it would take a checkpoint's space, it must pay for itself."""
+        """Whether to save this snapshot.
+
+        If it would take space that a checkpoint needs, it is saved only if it frees at least its
+        own size.
+        """
         reserve, state, size_bytes = self._context.reserve, self.state, snapshot_size(snapshot)
         if snapshot.index == state.snapshot_index:
             return True
@@ -133,7 +140,8 @@ class ReplicaLog:
         dead = [each for each in state.segments if not needed.overlaps(each.first, each.last)]
         if sum(segment.frame_bytes for segment in dead) >= size_bytes:
             return True
-        # Each of these spares a checkpoint a quarter of its copying, so only a few are written.
+        # The snapshot must also spare a checkpoint a quarter of this log's copying, so that only a
+        # few such snapshots are written.
         wal_bytes = state.wal_bytes(self.needed())
         return wal_bytes - state.wal_bytes(needed) >= max(size_bytes, wal_bytes // 4)
 

@@ -91,7 +91,11 @@ class StoreMaintenance:
         return is_done
 
     def _is_urgent(self) -> bool:
-        """Acks that are using up the reserve get it back from a checkpoint."""
+        """Whether a checkpoint is due now.
+
+        That is so when the WAL file is full, or when acks are using up the reserve, which only a
+        checkpoint can restore.
+        """
         wal, reserve = self._context.wal, self._context.reserve
         if (
             reserve.is_released
@@ -111,7 +115,10 @@ class StoreMaintenance:
             self._context.reserve.restore()
 
     def _report_lack_of_room(self) -> None:
-        """A refused publisher is told no reason, and a large message may come before any alarm."""
+        """Log that messages found no room on the disk.
+
+        A nack carries no reason, and a large message may be refused before any alarm is raised.
+        """
         reserve = self._context.reserve
         if reserve.has_lacked_room and not self._has_reported_lack_of_room:
             room_bytes = max(0, reserve.room_bytes())
@@ -132,7 +139,7 @@ class StoreMaintenance:
     def _has_outgrown_reserve(self) -> bool:
         """Whether the WAL has for a while been too large to copy, should the disk fill.
 
-        While writes go on, that is put up with if a checkpoint would write many tiny segments.
+        While writes go on, a large WAL is tolerated if a checkpoint would write many tiny segments.
         """
         context, limits = self._context, self._context.limits
         is_large = context.wal.size_bytes >= limits.reclaim_bytes
@@ -182,7 +189,10 @@ class StoreMaintenance:
         await for_each(self._logs_of(groups), ask)
 
     async def _capture(self, groups: dict[int, None]) -> Parts:
-        """Capture the logs as they are now. One that is about to change goes out of turn."""
+        """Capture the logs as they are now, over several turns.
+
+        A log that is about to change is captured at once, before the change.
+        """
         parts: Parts = {}
 
         def capture(log: ReplicaLog) -> None:
@@ -294,7 +304,10 @@ class StoreMaintenance:
         return len(envelope) + len(payload)
 
     def _size_reserve(self, manifest_bytes: int, replicas: Iterable[ReplicaRecord]) -> None:
-        """To free space takes a new manifest, the small snapshots in it, and any one large one."""
+        """Size the reserve for what must be written in order to free space.
+
+        That is a new manifest, the small snapshots that go into it, and one large snapshot.
+        """
         self._manifest_bytes = manifest_bytes
         sizes = [r.snapshot.size_bytes for r in replicas if isinstance(r.snapshot, SnapshotFile)]
         size_bytes = 2 * manifest_bytes + max(sizes, default=0)

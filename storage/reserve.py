@@ -1,4 +1,4 @@
-"""Divides a disk's free space, so that what frees space always has room to run.
+"""Divides a disk's free space, so that the writes which free space always fit.
 
 New messages get only the *room*: what is free beyond the reserve, and beyond what the stores need
 to sync and then empty their WALs. Acks, votes and checkpoints may use all of it.
@@ -79,7 +79,7 @@ class ReservedSpace:
         return size_bytes + self.step_bytes <= self.usable_bytes()
 
     def add_for(self, store: Path, size_bytes: int) -> None:
-        """Make the reserve larger by what a store needs besides acks, in place of what it was."""
+        """Set how much one store adds to the reserve, for its manifest and snapshots."""
         if self.step_bytes:
             self._additions[store] = size_bytes - size_bytes % self.step_bytes
             self._wanted_bytes = self._least_bytes + sum(self._additions.values())

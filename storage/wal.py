@@ -29,8 +29,9 @@ _BRIEF_BYTES = 256 << 10
 _LIGHT_BATCHES = 8
 _LIGHT_BYTES = 8 << 10
 
-# Offers the caller's task a job that writes the new batch, and says whether the load is light.
-# It returns True if it will run the job once it has queued all of its writes.
+# The WAL calls this with a job that writes the new batch, and with whether the load is light. The
+# function returns True if it will run that job itself, once the current task has queued all of its
+# writes.
 DeferWrite = Callable[[Callable[[], None], bool], bool]
 
 

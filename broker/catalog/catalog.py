@@ -83,8 +83,9 @@ class Catalog:
         self.access_version = 0  # Grows whenever any user's rights may have changed.
         # By group: the node of each queue that does not survive a restart.
         self._transient_queue_nodes: dict[int, str] = {}
-        self._owned_queues: dict[ConnectionId, dict[int, None]] = {}  # Their groups.
-        # Of the delayed exchanges that the current change has removed, directly or not.
+        # The groups of each connection's exclusive queues.
+        self._owned_queues: dict[ConnectionId, dict[int, None]] = {}
+        # The groups of delayed exchanges that the current change has removed, directly or not.
         self._orphaned_groups: list[int] = []
 
     def vhost(self, name: str) -> VHost:
@@ -315,7 +316,10 @@ class Catalog:
             pass
 
     def restore_in_steps(self, state: bytes) -> Iterator[None]:
-        """Restore a snapshot, yielding after each record. Nothing may read it meanwhile."""
+        """Restore a snapshot, yielding after each record.
+
+        Nothing may read the catalog until the iterator is exhausted.
+        """
         stored = msgpack.decode(state, type=_Stored[Raw])
         self._clear()
         self.is_bootstrapped, self._transient_queue_nodes = stored.is_bootstrapped, stored.homes

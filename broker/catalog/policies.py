@@ -80,12 +80,16 @@ class _VHostPolicies:
 
 
 class PolicyMatcher:
-    """Finds the policies of a queue or exchange, and caches them until its vhost's change."""
+    """Finds the policies of a queue or exchange.
+
+    It caches the answer until the policies of that vhost change.
+    """
 
     def __init__(self) -> None:
         self._version = -1
         self._by_vhost: dict[str, _VHostPolicies] = {}
-        self._checked: dict[str, _VHostPolicies] = {}  # Those known to be of `_version`.
+        # The entries of `_by_vhost` that are known to be current at `_version`.
+        self._checked: dict[str, _VHostPolicies] = {}
 
     def applied_to(self, catalog: Catalog, record: QueueRecord | ExchangeRecord) -> AppliedPolicies:
         vhost = catalog.vhosts.get(record.vhost)

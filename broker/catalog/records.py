@@ -137,7 +137,8 @@ class QueueRecord(Struct, frozen=True):
         )
 
 
-# A catalog may hold 100,000 of these two, so they keep their hash and skip garbage collection.
+# A catalog may hold 100,000 destinations and bindings, so both classes cache their hash and are not
+# tracked by the garbage collector.
 class Destination(Struct, frozen=True, order=True, array_like=True, cache_hash=True, gc=False):
     """The queue or exchange to which a binding leads."""
 

@@ -62,7 +62,7 @@ class VHost:
     """Holds one virtual host's exchanges, queues, bindings, policies and permissions."""
 
     def __init__(self, record: VHostRecord, orphaned_groups: list[int]) -> None:
-        """It adds the group of each delayed exchange that it removes to `orphaned_groups`."""
+        """The vhost appends to `orphaned_groups` the group of each delayed exchange it removes."""
         self.record, self.name, self._orphaned_groups = record, record.name, orphaned_groups
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, QueueRecord] = {}
@@ -164,7 +164,7 @@ class VHost:
                     destinations.append(Destination(False, name))
 
     def _remove_from_source(self, name: str, bindings: list[Binding]) -> bool:
-        """Return whether that has auto-deleted the exchange."""
+        """Remove the bindings, and return whether their exchange was auto-deleted as a result."""
         source = self.exchanges[name]
         source.remove(bindings)
         if is_unused := source.record.auto_delete and not source.bindings:

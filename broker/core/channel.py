@@ -13,7 +13,10 @@ class SessionChannel:
         self.publisher, self.deliveries = publisher, deliveries
 
     def close(self) -> list[trio.Event]:
-        """Give back all that it holds. The events say when each queue has its messages again."""
+        """Discard the transaction and requeue all deliveries.
+
+        The returned events are set once the queues have their messages back.
+        """
         self.publisher.discard_transaction()
         return self.deliveries.release_all()
 

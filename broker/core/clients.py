@@ -12,7 +12,8 @@ from broker.core.session import Session
 from broker.model.errors import BrokerError, ForcedCloseError
 from raft.scheduler import BatchScheduler
 
-# A count and not a time, since each connection does most of its closing later, in its own task.
+# Closing is limited by count and not by time, because each connection does most of the work later,
+# in its own task.
 CLOSED_PER_TURN = 20
 STREAM_PROTOCOL = "stream"  # As a connection's description names it.
 
@@ -43,7 +44,8 @@ class ClientRegistry:
         self._catalog, self._scheduler = catalog, scheduler
         self._clients: dict[Client, Login | None] = {}
         self._by_name: dict[str, dict[Client, None]] = {}
-        self._by_login: dict[Login | None, dict[Client, None]] = {}  # None: not yet looked at.
+        # Clients whose login has not been checked yet are kept under None.
+        self._by_login: dict[Login | None, dict[Client, None]] = {}
         self._to_close: dict[Client, BrokerError] = {}
         self._emptied = trio.lowlevel.ParkingLot()
         self._access_version = -1

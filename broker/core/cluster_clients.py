@@ -20,7 +20,7 @@ from cluster.interface import Peers, Procedure, RaftGroups
 TIMEOUT_S = 0.4
 LATER_PAGE_TIMEOUT_S = 10  # The node has answered, so it is busy and not silent.
 PAGE_ROWS = 100
-OPEN_LISTS = 256  # Beyond this, the one that was continued longest ago is forgotten.
+OPEN_LISTS = 256  # Beyond this many unfinished lists, the least recently used is forgotten.
 FORGET_AFTER_S = 120
 
 TakeRows = Callable[[list[Json]], Awaitable[None]]
@@ -167,7 +167,10 @@ class ClusterClients:
     # Answering for this node
 
     def _rows(self, subject: str, wanted: ClientFilter) -> Iterator[Json | None]:
-        """None follows each client, so that looking at many with nothing to show is paced too."""
+        """Yield the rows, and None after each client.
+
+        The None lets the caller pause even while it passes many clients that have no rows.
+        """
         for client in wanted.select(self._clients):
             try:
                 if client.session:  # It may have ended since the list began.

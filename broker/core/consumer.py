@@ -41,7 +41,7 @@ class ClientOutput(OutputRoom, Protocol):
         """Whether the client should get no more for now. If so, `on_drained` is called later."""
 
     def may_buffer(self, size_bytes: int) -> bool:
-        """For messages that are in memory already, and that are dropped unless they are sent."""
+        """Whether to accept messages that are already in memory and would otherwise be dropped."""
 
 
 class DeliverySink(Protocol):
@@ -99,7 +99,10 @@ class Consumer:
         self.cost_bytes = consumer_cost_bytes(options.arguments)
 
     def drop_arguments(self) -> None:
-        """Its unsettled deliveries keep an ended consumer alive, and need only its timeout."""
+        """Free the arguments of a consumer that has ended, except its timeout.
+
+        Unsettled deliveries keep the consumer in memory, and need only that argument.
+        """
         arguments = self.options.arguments
         timeout_ms = arguments.get("x-consumer-timeout")
         arguments.clear()
@@ -202,7 +205,7 @@ class DeliveryTracker:
         memory: MemoryBudget,
         log: FilteringBoundLogger,
     ) -> None:
-        """`release_memory` must follow."""
+        """The owner must call `release_memory` when the channel closes."""
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._reserved.force(CHANNEL_COST_BYTES)
         self.sink, self.guard = sink, guard
@@ -225,7 +228,11 @@ class DeliveryTracker:
             self._timeouts.watch()
 
     def has_too_many_unacked(self, on_settled: Job) -> bool:
-        """Nothing else bounds them without a prefetch. The next settlement calls `on_settled`."""
+        """Whether deliveries must pause because the channel has too many unacknowledged.
+
+        Without a prefetch count nothing else limits them. If this returns True, the next settlement
+        calls `on_settled`.
+        """
         memory = self._memory
         most_ranges = FEW_UNACKED_RANGES if memory.is_low else memory.most_unacked_ranges
         if not self.unacked.has_more_ranges_than(most_ranges):
@@ -421,11 +428,11 @@ class DeliveryTracker:
             self.guard(self.sink.on_timed_out)(recipient.timeout_s)
 
     def release_memory(self) -> None:
-        """The channel no longer exists."""
+        """Return the memory of a closed channel and its consumers to the budget."""
         self._reserved.release()
 
     def release_all(self) -> list[trio.Event]:
-        """Give everything back to its queue. The events say when all have taken it."""
+        """Requeue all deliveries. The returned events are set once the queues have them back."""
         self._work.finish_now()  # Acknowledgements must come before the release of their holder.
         self.rollback()
         self._stop_replies()
@@ -450,7 +457,8 @@ class _Releases:
 
     def __init__(self) -> None:
         self.are_done = trio.Event()
-        self._open = 1  # The owner counts too, until it has released the last holder.
+        # The extra one keeps `are_done` unset until the caller has released its last holder.
+        self._open = 1
 
     def release(self, holders: Sequence[DeliveryHolder | Subscription]) -> None:
         self._open += len(holders)

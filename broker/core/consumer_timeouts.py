@@ -50,7 +50,8 @@ class ConsumerTimeouts:
         self.is_watching = False
         self._unacked, self._prefetch, self._on_overdue = unacked, prefetch, on_overdue
         self._timers, self._scheduler = timers, scheduler
-        self._is_overdue: dict[Recipient, bool] = {}  # Of those that this check has met.
+        # For each recipient seen so far in this check.
+        self._is_overdue: dict[Recipient, bool] = {}
 
     def watch(self) -> None:
         self.is_watching = True
@@ -60,7 +61,10 @@ class ConsumerTimeouts:
         self._scheduler.soon(partial(self._check_after, 0))
 
     def _check_after(self, tag: int) -> None:
-        """Go through the deliveries from the oldest, which decides for each recipient."""
+        """Check the deliveries after `tag`, oldest first.
+
+        A recipient's oldest delivery decides whether all of its deliveries are overdue.
+        """
         now_s, is_overdue = trio.current_time(), self._is_overdue
         while spans := self._unacked.block_after(tag):
             tag = spans[-1].first_tag

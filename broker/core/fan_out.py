@@ -1,4 +1,4 @@
-"""Hands messages to their queues in steps, when there are too many of either for one turn."""
+"""Hands messages to their queues in steps, when that is too much work for one turn."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class FanOut:
     """
 
     def __init__(self, parts: list[_Part], window: PublishWindow) -> None:
-        """Every run must have queues. Call `advance`, and if that is not enough, `finish`."""
+        """Every run must have queues. Call `advance`, and then `finish` if it returns False."""
         self._window, self._memory_bytes = window, memory_for([run for run, _ in parts])
         self._groups = deque(list(alike) for _, alike in groupby(parts, lambda p: p[0].queues))
         self._queues: deque[RouteTarget] = deque()  # Those that `_parts` have yet to reach.

@@ -27,13 +27,13 @@ class ReservedRoom:
         return True
 
     def stop_waiting(self, on_room: Job) -> None:
-        """Nobody waits."""
+        """Do nothing, since no caller ever has to wait for room."""
 
     def set_aside(self, size_bytes: int) -> None:
-        """The caller's reservation covers it."""
+        """Do nothing, since the caller's reservation already covers these bytes."""
 
     def give_back(self, size_bytes: int) -> None:
-        """The caller releases its reservation itself."""
+        """Do nothing, since the caller releases its reservation itself."""
 
 
 class FetchedMessages:

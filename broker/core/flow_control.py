@@ -126,7 +126,11 @@ class PublishWindow:
         return self._memory.size_bytes + size_bytes <= ALLOWANCE_BYTES
 
     async def wait_for_room(self, size_bytes: int) -> None:
-        """Publish right afterwards. That may take the node's share beyond its limit."""
+        """Wait until the session may publish that much.
+
+        Nothing is reserved, so the caller must publish before it next awaits. That publish may take
+        the node's share beyond its limit.
+        """
         while self.unconfirmed_bytes > CONNECTION_UNCONFIRMED_BYTES:
             await self._confirmed.park()
         if not self.has_room(size_bytes):
@@ -153,16 +157,17 @@ class PublishWindow:
         self._memory.force(self._memory.size_bytes + memory_bytes)
 
     def release(self, work_bytes: int, memory_bytes: int) -> None:
-        """The queues have answered, or the session no longer waits for the work."""
+        """Undo `charge`, once the queues have answered or the session no longer waits for them."""
         self.unconfirmed_bytes -= work_bytes
         self._memory.force(self._memory.size_bytes - memory_bytes)
         if self._confirmed and self.unconfirmed_bytes <= CONNECTION_UNCONFIRMED_BYTES:
             self._confirmed.unpark_all()
 
     def stage(self, size_bytes: int, transaction_bytes: int) -> None:
-        """Charge more to a transaction that then has `transaction_bytes`, or refuse it.
+        """Charge `size_bytes` to a transaction, whose total is then `transaction_bytes`.
 
-        Waiting is no use, because the clients of other transactions may never end them.
+        Raises InvalidRequestError if there is no room. Waiting would not help, because other
+        clients may never end their transactions.
         """
         share, total_bytes = self._staged.share, self._staged.size_bytes + size_bytes
         if transaction_bytes > (limit_bytes := share.limit_bytes * 3 // 4):

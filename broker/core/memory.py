@@ -1,4 +1,4 @@
-"""The node's one memory budget. What a client makes a node hold is charged here beforehand.
+"""The node's memory budget, to which clients' data is charged before it is held.
 
 The budget is divided into shares by purpose, so that clients which fill one share cannot stop the
 work that would free another.
@@ -13,7 +13,8 @@ from broker.formats.tables import Table
 from broker.model.errors import MemoryLimitError
 from raft.scheduler import Job
 
-SMALLEST_BUDGET_BYTES = 128 << 20  # A lower limit moves only the alarm.
+# A lower limit lowers the alarm's threshold, but does not shrink the shares.
+SMALLEST_BUDGET_BYTES = 128 << 20
 MAX_UNCONFIRMED_BYTES = 256 << 20
 MAX_UNSYNCED_BYTES = 64 << 20
 # Each connection may hold this much input, output and unconfirmed data even when a share is full.
@@ -44,26 +45,37 @@ class Reservation:
 
     def __init__(self, share: "MemoryShare", on_stalled: Job | None = None) -> None:
         self.share, self.size_bytes = share, 0
-        # `on_stalled` must free the memory. It is called only while something is `awaited`, and
-        # the owner adds what its client sends or takes to `moved_bytes`.
+        # `on_stalled` must free the memory. It is called only while `awaited` is not None. The
+        # owner adds the bytes that its client sends or reads to `moved_bytes`, to show progress.
         self.on_stalled, self.awaits_client, self.moved_bytes = on_stalled, False, 0
-        # Another reservation of the same client, while this one cannot be freed before that one.
+        # Returns another reservation of the same client that must be freed before this one can be,
+        # such as unread output that holds up input.
         self.obstacle: Callable[[], Reservation | None] = _no_obstacle
 
     @property
     def awaited(self) -> "Reservation | None":
-        """The reservation whose bytes the client must move, if this memory waits for the client."""
+        """The reservation that waits for the client to send or read, and so holds up this one.
+
+        It is this reservation, its obstacle, or None if neither waits for the client.
+        """
         obstacle = self.obstacle()
         if obstacle and obstacle.awaits_client:
             return obstacle
         return self if self.awaits_client else None
 
     def try_resize(self, size_bytes: int, on_granted: Job | None = None) -> bool:
-        """Returns whether it has that size now. If not, `on_granted` is called once it has."""
+        """Resize now if there is room, and return whether there was.
+
+        Otherwise, if `on_granted` is given, the request waits in line and calls it once it is
+        granted.
+        """
         return self.share.request(self, size_bytes, on_granted)
 
     async def resize(self, size_bytes: int) -> None:
-        """Wait until it has that size. If cancelled, it keeps its place until it is released."""
+        """Wait until the reservation has that size.
+
+        If the wait is cancelled, the request stays in line until `release` is called.
+        """
         granted = trio.Event()
         if not self.try_resize(size_bytes, granted.set):
             await granted.wait()
@@ -87,7 +99,8 @@ class MemoryShare:
         self.name, self.limit_bytes, self.used_bytes = name, limit_bytes, 0
         self._holders: dict[Reservation, None] = {}
         self._waiting: dict[Reservation, tuple[int, Job]] = {}
-        # What each awaited at `_watched_at`, and how much of that the client had moved.
+        # For each holder, the reservation that it waited on at `_watched_at`, and that
+        # reservation's `moved_bytes` at the time.
         self._watched: dict[Reservation, tuple[Reservation, int]] = {}
         self._watched_at: float | None = None
 
@@ -103,7 +116,7 @@ class MemoryShare:
             place.release()
 
     def exhausted(self) -> str:
-        """Names this limit to a client."""
+        """The text that names this share and its size in an error for a client."""
         return (
             f"the '{self.name}' share of this node's --memory-limit-bytes "
             f"is {self.limit_bytes} bytes"
@@ -119,7 +132,7 @@ class MemoryShare:
         return False
 
     def assign(self, reservation: Reservation, size_bytes: int) -> None:
-        """Also withdraws the reservation's waiting request."""
+        """Set a reservation's size, withdraw its waiting request, and grant others that now fit."""
         self._set(reservation, size_bytes)
         while self._waiting and (granted := self._next_to_grant()):
             size_bytes, on_granted = self._waiting[granted]
@@ -178,9 +191,11 @@ class MemoryBudget:
         self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
         # A message exists several times over while it is encoded, replicated and delivered.
         self.largest_message_bytes = budget_bytes // 8
-        self.largest_request_bytes = budget_bytes // 256  # Any other, once it is decoded.
+        # For a decoded request other than a message.
+        self.largest_request_bytes = budget_bytes // 256
         self.client_properties_bytes = budget_bytes // 8192  # For each connection.
-        self.most_unacked_ranges = budget_bytes // 2048  # On one channel. Each takes about 500.
+        # The limit for one channel. Each range takes about 500 bytes.
+        self.most_unacked_ranges = budget_bytes // 2048
         self.most_connections = budget_bytes // CONNECTION_COST_BYTES
         self.small_input = MemoryShare("small_input", budget_bytes // 16)
         self.large_input = MemoryShare("large_input", budget_bytes // 8)
@@ -198,7 +213,11 @@ class MemoryBudget:
         self.lasting_bytes = 0  # The memory that counts towards the alarm.
 
     def _unconfirmed_bytes(self, nodes: int) -> int:
-        """What one node may have unconfirmed. A leader holds that of all nodes together."""
+        """The size of the `unconfirmed` share.
+
+        It is divided by the number of nodes, because one leader may hold the unconfirmed messages
+        of all nodes at once.
+        """
         return min(MAX_UNCONFIRMED_BYTES, self.budget_bytes // 4 // nodes)
 
     @property
@@ -210,9 +229,11 @@ class MemoryBudget:
         self.unconfirmed.limit_bytes = self._unconfirmed_bytes(nodes)
         used_bytes = self.measure_used_bytes()
         self.is_nearly_full = used_bytes > self._nearly_full_bytes
-        # What waits for a client must not raise the alarm, which would stop reading from it.
+        # Memory that waits for a client must not raise the alarm, because the alarm would stop the
+        # node from reading the input that frees it.
         awaited_bytes = sum(share.used_bytes for share in self._held_for_clients)
-        # Nor need what is being replicated, which is bounded and ends without the alarm.
+        # Messages that are being replicated do not count either. Their memory is bounded, and is
+        # freed without an alarm.
         passing_bytes = self.unconfirmed.used_bytes + min(
             unsynced_bytes, nodes * self.unsynced_bytes
         )
@@ -222,7 +243,10 @@ class MemoryBudget:
             share.end_stalls()
 
     def require_room(self, things: str, channel_bytes: int = 0) -> None:
-        """Call this before creating what a client may keep for as long as it likes."""
+        """Raise MemoryLimitError unless there is memory for more `things`.
+
+        Call this before creating anything that a client may keep for as long as it likes.
+        """
         if channel_bytes and not self.channels.has_room_for(channel_bytes):
             raise MemoryLimitError(f"this node takes no more {things}: {self.channels.exhausted()}")
         if self.is_nearly_full:

@@ -70,9 +70,9 @@ class Publisher:
         self._on_unroutable = guard(on_unroutable)
         # `_confirm(f, n)` calls the front end's `f(n)` under the guard.
         self._confirm: Callable[[Callable[[int], None], int], None] = guard(call)
-        self._transaction_bytes = 0  # Of its messages.
-        self._staged_bytes = 0  # The memory that it takes.
-        self._wanted_bytes = 0  # By the runs that last had to wait for room.
+        self._transaction_bytes = 0  # The size of the open transaction's messages.
+        self._staged_bytes = 0  # The memory that the open transaction takes.
+        self._wanted_bytes = 0  # The memory needed by the runs that last waited for room.
         self._in_flight = 0
         self._refused = 0
         self._settled = trio.lowlevel.ParkingLot()
@@ -89,9 +89,10 @@ class Publisher:
     ) -> Coroutine[Any, Any, CatalogCheck] | None:
         """Returns None once every message is on its way to its queues, unroutable or nacked.
 
-        Otherwise the caller must await the result before its next request. That gives the check of
-        the catalog that was made, which holds for every publish that arrived before this call.
-        `is_admitted` says that the window has just had no obstacle to the batch.
+        Otherwise it returns a coroutine, which the caller must await before its next request. The
+        coroutine returns the catalog check that was made, which also holds for every publish that
+        arrived before this call. `is_admitted` means that the caller has just found room for the
+        batch in the publish window.
         """
         wait = self._publish_some(batch, check, free_operations=1 if is_admitted else 0)
         return self._publish_rest(batch, check, wait) if wait else None
@@ -117,7 +118,8 @@ class Publisher:
     ) -> _Wait | FanOut | None:
         """Publish what can go now, and remove it from the batch.
 
-        The window is not asked if the runs make at most `free_operations` for their queues.
+        The publish window is not checked if the first runs need at most `free_operations` enqueue
+        operations, because the caller has already found room for those.
         """
         while batch.messages:
             if (runs := self._route(batch, check)) is None:
@@ -276,7 +278,7 @@ class Publisher:
         self._refused = 0
 
     def discard_transaction(self) -> None:
-        """A commit that is under way then fails."""
+        """Drop the open transaction's messages. A commit that is under way then fails."""
         if self.transaction:
             self._refused += len(self.transaction)
             self.transaction.clear()

@@ -46,7 +46,8 @@ class PublishRun(NamedTuple):
     metadata: MessageMetadata
     queues: list[RouteTarget]
     mandatory: bool
-    is_refused: bool = False  # It has no queues by a catalog that may be out of date.
+    # The run has no route, but the catalog may be stale, so it is nacked and not dropped.
+    is_refused: bool = False
 
 
 class RunSplitter:

@@ -150,7 +150,8 @@ class Session:
     ) -> int:
         """Returns how many messages were deleted with it."""
         self.access.require("configure", "queue", name)
-        await self._catalog.refresh()  # An old catalog may name a predecessor.
+        # A stale catalog may still map the name to an earlier, deleted queue.
+        await self._catalog.refresh()
         queue = await self._topology.find_queue(self.vhost, name)
         if not even_if_locked:
             queue.record.require_access(self.connection)
@@ -179,7 +180,8 @@ class Session:
         on_unroutable: Callable[[list[Message]], None],
         log: FilteringBoundLogger,
     ) -> SessionChannel:
-        # The first is part of what a connection costs, so others cannot keep a new client out.
+        # The first channel is never refused for a full share, so that other clients cannot lock a
+        # new one out. Its memory is part of the cost of a connection.
         self.memory.require_room("channels", CHANNEL_COST_BYTES if self._channels else 0)
         self._limits.open_channel(self.connection)
         deliveries = DeliveryTracker(

@@ -24,7 +24,10 @@ class PendingSettlements:
         self._size_bytes, self._memory = 0, Reservation(share)
 
     def add(self, outcome: Outcome, ranges: list[DeliveryRange]) -> None:
-        """It keeps them even if it raises, so that closing the channel finds their holders."""
+        """Add settlements, and raise MemoryLimitError if they overfill the share.
+
+        They are kept even then, so that closing the channel finds their holders and requeues them.
+        """
         if self.settlements and self.settlements[-1][0] is outcome:
             self.settlements[-1][1].extend(ranges)
         else:

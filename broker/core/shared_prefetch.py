@@ -16,7 +16,7 @@ class SharedPrefetch:
         self.used = 0  # Checked out to consumers and not settled, or reserved for that.
         self._scheduler = scheduler
         self._waiting: OrderedDict[Job, None] = OrderedDict()
-        self._woken: Job | None = None  # It may pass those that still wait.
+        self._woken: Job | None = None  # The consumer just woken, which may go ahead of the others.
 
     def set_limit(self, limit: int) -> None:
         self.limit = limit
@@ -44,7 +44,10 @@ class SharedPrefetch:
         self._waiting.pop(on_free, None)
 
     def _wake_next(self) -> None:
-        """It runs again after any job that the consumer schedules, in case places are left."""
+        """Wake the first waiting consumer.
+
+        This is then scheduled again, behind any job of that consumer, in case places are left.
+        """
         if self._waiting and self.used < self.limit:
             self._woken, _ = self._waiting.popitem(last=False)
             self._woken()

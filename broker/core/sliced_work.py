@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class SlicedWork:
-    """Runs steps in order: at once if none is waiting, and otherwise as turns have time."""
+    """Runs steps in order, and spreads them over several turns if they take too long."""
 
     def __init__(self, scheduler: BatchScheduler) -> None:
         self._scheduler = scheduler

@@ -89,7 +89,10 @@ class StatusSurvey:
         self._give_up_at = trio.current_time() + ELECTION_WAIT_S
 
     async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
-        """Of up to GROUPS_PER_CALL groups. One is missing if no node that answers leads it."""
+        """Return the statuses of up to GROUPS_PER_CALL groups.
+
+        A group is left out if its leader does not answer.
+        """
         statuses: dict[int, GroupStatus] = {}
         while True:
             await pace()
@@ -195,7 +198,7 @@ class GroupStatistics:
         )
 
     async def _sum_up(self, _: bool) -> dict[str, MessageStatistics]:
-        """All who ask while one sum is made share the next one."""
+        """Sum the figures by vhost. Callers that arrive during one sum share the next one."""
         asked_after = self._sums_begun
         async with self._summing:
             if self._sums_done <= asked_after:

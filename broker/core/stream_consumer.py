@@ -44,7 +44,10 @@ class ChunkSink(Protocol[Encoded]):
         """How much may be sent now, without asking `has_room_for`."""
 
     def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
+        """Whether that much may be read and sent now.
+
+        If not, `on_room` is called later, and must then ask again.
+        """
 
     def encode(self, chunk: Chunk) -> list[Encoded]: ...
     def send(self, chunk: Encoded, last_batch_offset: int) -> None: ...
@@ -73,7 +76,7 @@ class StreamConsumer(Generic[Encoded]):
         self._deliver_job, self._on_ended = guard(self._deliver), guard(sink.on_ended)
         self._reader: StreamReader | None = None
         self._encoded: deque[Encoded] = deque()  # Encoded, and not yet sent.
-        self._needed_bytes = 0  # For the next one, if the client has had no room for it.
+        self._needed_bytes = 0  # The next chunk's size, if the client had no room for it.
         self._delivered = 0
         self._activations: deque[bool] = deque()  # At most two: to start, and then to stop.
         self._activation_came = trio.lowlevel.ParkingLot()

@@ -27,7 +27,7 @@ from broker.queues.stream.types import StreamType
 
 MAX_NAME_BYTES = 255  # Of a producer, a stored offset or a group.
 MAX_STORES_UNDER_WAY = 10_000
-STORE_COST_BYTES = 600  # What an uncommitted one holds.
+STORE_COST_BYTES = 600  # The memory that an uncommitted `StoreOffset` holds.
 
 
 class StreamSession:
@@ -96,7 +96,8 @@ class StreamSession:
         return (await self._topology.declare_queue(declaration)).is_new
 
     async def delete(self, name: str) -> None:
-        await self._catalog.refresh()  # An old catalog may name a predecessor.
+        # A stale catalog may still map the name to an earlier, deleted stream.
+        await self._catalog.refresh()
         stream = await self.open(name, "configure")
         await self._topology.delete_queue(stream, if_unused=False, if_empty=False)
 
@@ -184,7 +185,10 @@ class StreamSession:
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:
-        """It waits only while too many are uncommitted, or the node has no memory for more."""
+        """Submit an offset without waiting for its commit.
+
+        This waits only while too many offsets are uncommitted, or the node has no memory for more.
+        """
         stream = await self.open(name, "read")
         _require_name(reference, "a stored offset")
         await self._window.wait_for_room(STORE_COST_BYTES)

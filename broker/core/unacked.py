@@ -55,7 +55,7 @@ class UnackedDeliveries:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[list[DeliveryRange]] = []  # None is empty.
+        self._blocks: list[list[DeliveryRange]] = []  # No block is empty.
 
     def __iter__(self) -> Iterator[DeliveryRange]:
         return chain.from_iterable(self._blocks)
@@ -64,7 +64,7 @@ class UnackedDeliveries:
         return len(self._blocks) * BLOCK_RANGES > count and sum(map(len, self._blocks)) > count
 
     def block_after(self, tag: int) -> list[DeliveryRange]:
-        """Some of the first ranges that start after that tag, or none if there are none."""
+        """Return up to one block of the ranges that start after that tag, in order."""
         number = self._block_of(tag)
         for block in self._blocks[number : number + 2]:
             if later := block[bisect_right(block, tag, key=_first_tag) :]:

@@ -1,4 +1,4 @@
-"""Lets a part call its owner back without making a reference cycle.
+"""Lets an object call its owner back without making a reference cycle.
 
 A closed channel is then freed at once. In a cycle it might wait for a full garbage collection.
 """
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def weakly(method: Callable[[T], None]) -> Callable[[T], None]:
-    """`method`, except that it does nothing once its object is gone."""
+    """Wrap `method` in a weak reference. The wrapper does nothing once the object is gone."""
     reference = WeakMethod(method)
 
     def call(argument: T) -> None:

@@ -10,7 +10,8 @@ from broker.formats.primitives import to_bytes, to_text
 from broker.formats.tables import Timestamp
 
 NESTING_MAX = 32
-VALUES_MAX = 16_384  # That one decoder reads. A few bytes can stand for very many.
+# The most values that one decoder reads. A few bytes can encode a very large array.
+VALUES_MAX = 16_384
 
 _DESCRIBED = 0x00
 _WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}  # By a constructor's first digit.
@@ -35,7 +36,7 @@ class Encoded(bytes):
 
 
 class Decoder:
-    """Reads a bounded number of values, so use one for each message."""
+    """Decodes AMQP 1.0 values, at most VALUES_MAX in all. Use a new decoder for each message."""
 
     def __init__(self) -> None:
         self._values_left = VALUES_MAX

@@ -24,7 +24,9 @@ CODECS: dict[int, Any] = {
     4: cramjam.zstd,
 }
 
-_MAPPED_BYTES = 1 << 20  # A mapping is not filled beforehand, and goes straight back to the system.
+# Larger buffers use mmap, whose pages need no zeroing beforehand and return to the system as soon
+# as they are freed.
+_MAPPED_BYTES = 1 << 20
 _read_size = struct.Struct(">I").unpack_from
 
 
@@ -59,7 +61,7 @@ def unpack(entry: bytes | memoryview) -> list[bytes]:
 
 
 def unpacked_bytes(sub_batch: bytes | memoryview) -> int:
-    """The most memory that it takes as `Unpacked`."""
+    """The most memory that this sub-batch takes once it is unpacked."""
     flags, count, declared_bytes, packed_bytes = SUB_BATCH.unpack_from(sub_batch)
     size_bytes: int = max(packed_bytes, declared_bytes if codec_of(flags) else 0)
     return size_bytes + 2 * SIZE_BYTES * int(count)

@@ -96,7 +96,11 @@ class RequestAuthenticator:
 
 
 async def _answer_within_memory(route: Route, call: ApiRequest) -> Response:
-    """A large answer that is made whole waits for its memory as a size, and is then made again."""
+    """Run the route's handler, and charge a GET's answer to the memory budget.
+
+    If there is no room, the answer is dropped so that it holds no memory during the wait. The
+    handler runs again once that much is reserved.
+    """
     response = await route.handler(call)
     if route.method != "GET" or call.memory.try_reserve_answer(size_bytes := len(response.body)):
         return response

@@ -79,9 +79,13 @@ class HttpConnection(TCPServer):
             await super().run()
 
     async def protocol_send(self, event: Event) -> None:
-        """Hypercorn's sends cannot be cancelled, so a client that reads nothing would stay."""
+        """Send data in a way that can be cancelled.
+
+        Hypercorn's own sends cannot be, so a client that reads nothing would keep its connection
+        for ever.
+        """
         if isinstance(event, Updated) and self._is_client_gone:
-            return  # It would start the keep-alive timer again.
+            return  # This event would start the keep-alive timer again.
         if not isinstance(event, RawData):
             await super().protocol_send(event)
             return
@@ -100,7 +104,8 @@ class HttpConnection(TCPServer):
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             pass
         self._is_client_gone = True
-        await self.idle_task.stop()  # Or the connection would keep its place until that expires.
+        # Otherwise the connection would count against the limit until the idle timer expired.
+        await self.idle_task.stop()
         await self.protocol.handle(Closed())
 
     async def _serve_request(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -79,7 +79,7 @@ class ListAnswer:
         await self._memory.reserve_answer(size_bytes)
 
     async def choose(self, things: list[T], name_of: Callable[[T], str]) -> list[T]:
-        """Those that must be described and added, as far as their names tell."""
+        """Return the things that the answer may need, judging by their names alone."""
         matching = things
         if matches := self._matches:
             matching = [thing async for thing in paced(things) if matches(name_of(thing))]

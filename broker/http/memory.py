@@ -12,8 +12,8 @@ from broker.pacing import pace
 # A body and an answer may each take this much uncharged, so that small requests never wait.
 FREE_BYTES = 32 << 10
 WAIT_S = 30
-# Hypercorn's state and buffers make a connection several times as costly as one of AMQP, and all
-# of HTTP's connections together may take only a part of what those may.
+# An HTTP connection counts as this many AMQP connections. Hypercorn's state and buffers make it
+# several times as costly, and HTTP may use only a part of the memory for connections.
 CONNECTIONS_PER_HTTP_CONNECTION = 16
 
 
@@ -28,8 +28,9 @@ def most_connections(budget: MemoryBudget) -> int:
 class HttpMemory:
     """Holds the limits that all HTTP requests of a node share.
 
-    Answers wait in shares of their own, and what they are granted is added to the output share. So
-    deliveries never wait in line behind lists, and an operator's list never waits for a consumer.
+    Answers wait in shares of their own, and what they are granted is also charged to the `output`
+    share. So deliveries never queue behind a waiting HTTP answer, and an operator's request never
+    waits for a slow consumer.
     """
 
     def __init__(self, budget: MemoryBudget) -> None:
@@ -83,7 +84,7 @@ class RequestMemory:
 
     @property
     def is_admitted(self) -> bool:
-        """If so, a long answer needs no further place in line.
+        """Whether the request already holds memory, so that a long answer need not wait for more.
 
         Waiting would keep a body's memory from others, and a refusal would lose settled messages.
         """
@@ -103,13 +104,16 @@ class RequestMemory:
         return True
 
     def hold_answer(self, size_bytes: int) -> None:
-        """Charge what exists already, and can no longer be refused."""
+        """Charge an answer that is already in memory, and so can no longer be refused."""
         if size_bytes > max(FREE_BYTES, self._output.size_bytes):
             self._list.force(size_bytes - self._messages.size_bytes)
             self._charge_output()
 
     async def reserve_messages(self, most_bytes: int) -> None:
-        """Before reading messages, whose size is not known. `keep_messages` must follow."""
+        """Reserve the most that the messages can take, before they are read.
+
+        Call `keep_messages` with their real size afterwards.
+        """
         await self._grow(self._messages, most_bytes)
 
     def keep_messages(self, size_bytes: int) -> None:

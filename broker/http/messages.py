@@ -113,7 +113,10 @@ class MoveBody(Struct):
 async def _write_messages(
     call: ApiRequest, found: list[tuple[Message, Json]], encoding: str, truncate: int | None
 ) -> Response:
-    """Each comes with fields to add. A payload is encoded in pieces, as JSON can multiply it."""
+    """Write the messages as JSON, each with its extra fields.
+
+    A payload is encoded in pieces, because JSON can make it several times as large.
+    """
     writer = call.writer
     await writer.begin_array()
     async for message, fields in paced(found):
@@ -167,7 +170,8 @@ def _size_bytes(found: list[tuple[Message, Json]]) -> int:
 
 async def _read_publish(call: ApiRequest) -> Message:
     body = decode_json(await call.unparsed_body(MAX_LARGE_BODY_BYTES), PublishBody)
-    body.properties = body.properties.copy()  # It refers to the whole body, which can now go.
+    # The copy lets the buffer of the whole request be freed.
+    body.properties = body.properties.copy()
     properties = await call.parse(bytes(body.properties), object)
     return await body.message((await find_exchange(call)).name, properties)
 

@@ -52,7 +52,7 @@ def cluster_name(metadata: MetadataView[Catalog]) -> str:
 
 
 def global_parameters_json(catalog: Catalog) -> Iterator[Json]:
-    """Lazily, of those that exist now."""
+    """Describe, one at a time, the global parameters that exist now."""
     parameters = dict(catalog.parameters)
     return ({"name": name, "value": msgspec.Raw(json)} for name, json in parameters.items())
 

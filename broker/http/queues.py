@@ -95,7 +95,7 @@ class QueueRoutes:
     async def _describe(
         self, call: ApiRequest, survey: StatusSurvey, records: list[QueueRecord]
     ) -> Iterator[Json]:
-        """Lazily. Leaves out those that are deleted meanwhile."""
+        """Return the queues' descriptions lazily, without any queue that is deleted meanwhile."""
         statuses = await survey.gather([record.group for record in records])
         return (
             self._queue_json(call, record, group, statuses.get(record.group))

@@ -20,7 +20,9 @@ from broker.transport.descriptors import SocketBudget
 from broker.transport.tls import HANDSHAKE_TIMEOUT_S
 from cluster.network import Address
 
-QUEUED_READS = 2  # The least that holds the end of an unread request and of its connection.
+# Hypercorn's queue must hold two events even if nobody reads them: the end of the request and the
+# end of the connection.
+QUEUED_READS = 2
 LISTEN_BACKLOG = 1024
 
 

@@ -15,7 +15,8 @@ COUNTERS = {
 }
 NO_RATE = {"rate": 0.0}
 
-Names = list[tuple[str, str, str]]  # That of a field, of its details, and of the figure it shows.
+# Each item names a field, its `_details` field, and the figure that they show.
+Names = list[tuple[str, str, str]]
 _DEPTH_NAMES: Names = [(name, f"{name}_details", name) for name in DEPTHS]
 _COUNTER_NAMES: Names = [(name, f"{name}_details", figure) for name, figure in COUNTERS.items()]
 
@@ -39,7 +40,7 @@ def message_stats_json(traffic: MessageStatistics) -> Json:
 
 @cache
 def _levels(names: tuple[str, ...]) -> list[str]:
-    """Each type of queue has one set of figures."""
+    """The names that are not counters. Each queue type has fixed names, so this is cached."""
     return [name for name in names if not name.startswith(COUNTER_PREFIX)]
 
 

@@ -75,7 +75,9 @@ class AnswerWriter:
     async def send(self, message: Message) -> None:
         """The ASGI function, through which every answer passes."""
         if message["type"] == "http.response.start":
-            if self._has_started:  # An error in mid-answer. The client must not take it for whole.
+            # An error came in mid-answer. Closing the connection shows the client that it is cut
+            # short.
+            if self._has_started:
                 await self._abandon()
             self._has_started = True
             headers = list({**SAFETY_HEADERS, **dict(message["headers"])}.items())

@@ -1,9 +1,9 @@
 """Collects Python's cyclic garbage in short pauses, however many queues and bindings exist.
 
-A collection visits every object that is not frozen. So once the survivors of one take a slice of
-time to visit, they are frozen. Frozen objects are still freed when their last reference goes. Only
-a cycle among them needs a full collection, which is long, and so is made only when memory calls
-for it.
+A collection visits every object that `gc.freeze` has not frozen. Once visiting the survivors takes
+longer than one slice of a turn, they are frozen. Frozen objects are still freed when their last
+reference goes. Only a cycle among them needs a full collection, which is slow, and so runs only
+when memory is short or has doubled.
 """
 
 import gc
@@ -15,8 +15,9 @@ import trio
 
 from raft.turns import SLICE_S
 
-# The hot path makes no cycles, so frequent collections would find nothing. The other two keep the
-# older generations from growing unseen.
+# The first threshold is high because the hot path makes no cycles, so frequent collections would
+# find nothing. The other two are low, so that the older generations are collected, and timed,
+# before they grow large.
 THRESHOLDS = 30_000, 1, 1
 COLLECT_EVERY_S = 2.0  # A few dead objects may hold large buffers, and never reach a threshold.
 MEASURED_WITHIN_S = 0.5  # The node measures its memory only now and then.
@@ -39,7 +40,7 @@ class GarbageCollector:
         self._started_cpu_s = 0.0
         self._full_gap_s = FULL_IN_SHORTAGE_EVERY_S
         self._oldest_s = 0.0  # About how long the oldest generation takes to visit.
-        self._has_frozen = False  # Anything but the program itself.
+        self._has_frozen = False  # Whether anything has been frozen since start-up.
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -33,7 +33,8 @@ class LoopMonitor(TurnTimer):
         self._started_s, self._started_cpu_s = time.perf_counter(), time.thread_time()
         self._cpu_read_at_s = self._started_s
         self._cause = ""
-        self._collection_started_s = self._collecting_s = 0.0  # The second is of this turn.
+        # `_collecting_s` is the time that this turn has spent in garbage collection.
+        self._collection_started_s = self._collecting_s = 0.0
         self._logged_at_s, self._logged_turn_s = 0.0, 0.0
 
     @contextmanager

@@ -26,9 +26,9 @@ def machine_bytes(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limit_files(root: Path) -> Iterator[Path]:
-    """Those of the process's cgroup and its ancestors, in both versions of cgroups.
+    """Yield the memory limit files of this process's cgroup and its ancestors, for v1 and v2.
 
-    A container may see its own cgroup as the top one, under a path that it does not have.
+    In a container the listed path may not exist, because its own cgroup is mounted as the root.
     """
     own = own_cgroups(root)
     for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):

@@ -87,7 +87,10 @@ class OutputRoom(Protocol):
         """How much may be read and sent now, without asking `has_room_for`."""
 
     def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
-        """Whether that much may be read and sent now. If not, `on_room` must ask again."""
+        """Whether that much may be read and sent now.
+
+        If not, `on_room` is called later, and must then ask again.
+        """
 
     def stop_waiting(self, on_room: Job) -> None: ...
 
@@ -114,7 +117,7 @@ class ConsumerOutput(OutputRoom, Protocol):
         """Take up to `count` of the prefetch that the channel's consumers share."""
 
     def reserve_anyway(self, count: int) -> None:
-        """Count messages against it that are checked out already."""
+        """Count messages that are already checked out against the shared prefetch."""
 
     def guarded(self, job: Job) -> Job:
         """Wrap `job`, so that an exception in it closes only this consumer's connection."""

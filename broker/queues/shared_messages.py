@@ -27,7 +27,10 @@ class SharedMessages(list[Message]):
 
 
 def payload_of(messages: list[Message]) -> memoryview:
-    """What an operation holds for these messages. Only its length may be used."""
+    """The payload to put in an operation for these messages.
+
+    For shared messages it is a placeholder, so the caller may only take its length.
+    """
     if isinstance(messages, SharedMessages):
         return cast(memoryview, messages.payload)  # The group's client puts the bytes in.
     return pack_amqp091(messages)

@@ -1,7 +1,8 @@
 """Topic exchanges: in a binding key, `*` stands for one word and `#` for any number of them.
 
-The patterns form a trie. A key visits each node at most once, whatever the patterns, and carries
-the places at which the pattern so far can end: bit `n` is set if it matches the first `n` words.
+The patterns form a trie. Matching a key visits each node at most once, whatever the patterns. Each
+visit carries a bit set of *places*: bit `n` is set if the pattern up to that node matches the key's
+first `n` words.
 """
 
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ class ClientInfo:
 
     socket: Socket
     connected_at_ms: int
-    most_properties_bytes: int  # Of memory.
+    most_properties_bytes: int  # The most memory that the kept properties may take.
     mechanism: str = ""
     properties: Table = field(default_factory=dict)
     frame_max: int = 0
@@ -27,7 +27,7 @@ class ClientInfo:
         return f"{self.socket.remote_address} -> {self.socket.local_address}"
 
     def keep_properties(self, properties: Table) -> None:
-        """Keep the first that fit, and before them those that the broker itself reads."""
+        """Keep as many properties as fit the limit, starting with those that the broker reads."""
         needed = {key: properties[key] for key in _NEEDED_PROPERTIES if key in properties}
         self.properties, size_bytes = {}, 0
         for key, value in (needed | properties).items():

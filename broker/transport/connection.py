@@ -21,7 +21,8 @@ from raft.turns import current_turn
 
 HANDSHAKE_TIMEOUT_S = 10
 GOODBYE_TIMEOUT_S = 3
-UNREAD_REPLIES_CHECK_S = 1  # Others may free the memory that they lack.
+# The wait for unread replies also ends if other clients free output memory, so it is rechecked.
+UNREAD_REPLIES_CHECK_S = 1
 SILENT_PERIODS = 4  # Of half a heartbeat each.
 
 

@@ -37,7 +37,7 @@ class SocketInput:
         self._refused_bytes, self._admission = 0, trio.lowlevel.ParkingLot()
 
     def wait_behind(self, obstacle: Callable[[], Reservation | None]) -> None:
-        """While `obstacle` returns the client's output, a stall of that is a stall of its input."""
+        """Count the input as stalled whenever the output that `obstacle` returns has stalled."""
         self._small.obstacle = self._large.obstacle = obstacle
 
     def try_admit(self, needed_bytes: int) -> bool:
@@ -122,7 +122,10 @@ class SocketInput:
         return data
 
     def _may_cause_much_work(self) -> bool:
-        """Also the last byte of a large frame does, and small reads from very many clients."""
+        """Whether the next read may cause much work.
+
+        A small read can too, if it completes a large frame or if very many clients send at once.
+        """
         has_unfinished = self._small.size_bytes > 0 or self._large.size_bytes > 0
         return self._is_bulk_sender or has_unfinished or self._turn.is_long_over()
 

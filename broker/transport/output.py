@@ -9,9 +9,13 @@ from cluster.network import Socket, SocketWriter
 from raft.scheduler import BatchScheduler, Job
 
 CONGESTED_BYTES = 1 << 20  # With this much unsent, a client gets no more deliveries.
-MAX_REPLY_BYTES = 64 << 20  # Or a quarter of the share. Its requests are then no longer read.
-MAX_BUFFERED_BYTES = 16 << 20  # Or a quarter of the share. Direct replies are then dropped.
-KERNEL_FRACTION = 128  # Of the share. A cgroup also counts what the kernel has yet to send.
+# With this much of unsent replies, or a quarter of the share, a client's requests are not read.
+MAX_REPLY_BYTES = 64 << 20
+# With this much unsent, or a quarter of the share, a client's direct replies are dropped.
+MAX_BUFFERED_BYTES = 16 << 20
+# A socket's unsent bytes in the kernel are limited to the share's size divided by this, because a
+# cgroup counts them too.
+KERNEL_FRACTION = 128
 
 
 class SocketOutput:
@@ -28,13 +32,15 @@ class SocketOutput:
         self.writer.on_progress = self._on_progress
         socket.limit_unsent(share.limit_bytes // KERNEL_FRACTION)
         self._frames: list[bytes | memoryview] = []
-        self._gathered_bytes = 0  # Also what is set aside.
-        # A buffer lives as long as any slice of it, so this falls only when the backlog is empty.
+        self._gathered_bytes = 0  # The bytes in `_frames`, plus those that are set aside.
+        # A partly sent buffer stays in memory whole, so this is reset only when the writer's
+        # backlog is empty.
         self._backlog_bytes = 0
-        self._reply_bytes = 0  # The part of it that was written in spite of congestion.
+        self._reply_bytes = 0  # The part of the backlog that was written despite congestion.
         self._share, self.unsent = share, Reservation(share, self._report_stall)
         self._waiting: OrderedDict[Job, int] = OrderedDict()  # With the room that each needs.
-        self._room = Reservation(share)  # For the first that waits, and then for `_woken`.
+        # Reserves room for the first waiting job, and keeps it while that job is `_woken`.
+        self._room = Reservation(share)
         self._woken: Job | None = None
 
     # Asking for room
@@ -96,13 +102,16 @@ class SocketOutput:
         self._charge()
 
     def give_back(self, size_bytes: int) -> None:
-        """Call it just before or after writing those bytes. Others get the room only then."""
+        """Undo `set_aside`, just before or after writing those bytes.
+
+        Waiting jobs get the room only after the current job.
+        """
         self._gathered_bytes -= size_bytes
         self._reply_bytes -= size_bytes  # They had room, so they do not count as a reply.
         self.scheduler.soon(self._on_progress)
 
     def may_buffer(self, size_bytes: int) -> bool:
-        """For messages that are in memory already, and that are dropped unless they are sent."""
+        """Whether to accept messages that are already in memory and would otherwise be dropped."""
         unsent_bytes = self.unsent_bytes
         if unsent_bytes + size_bytes <= ALLOWANCE_BYTES:
             return True
@@ -110,7 +119,10 @@ class SocketOutput:
         return unsent_bytes < most_bytes and not self._is_share_overdrawn
 
     def may_return(self, size_bytes: int) -> bool:
-        """Whether to take a publish that may come straight back, which cannot wait for room."""
+        """Whether to accept a mandatory publish now.
+
+        If it is unroutable it is returned at once, and that write cannot wait for room.
+        """
         return size_bytes <= ALLOWANCE_BYTES or not self._is_share_overdrawn
 
     @property

@@ -110,7 +110,7 @@ async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: 
 
 
 def _shrink_memory_budget(node: SimulatedNode) -> None:
-    """Then publishers, appends and proposals wait for room under an ordinary workload."""
+    """Shrink the budget so that even an ordinary workload has to wait for memory."""
     node.parts.memory.budget_bytes = 256 * KIB
     node.parts.memory.small_input.limit_bytes = 64 * KIB
 

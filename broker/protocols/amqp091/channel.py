@@ -297,7 +297,7 @@ class Channel:
         self.abort()
 
     def release_if_idle(self) -> None:
-        """Begin what `finish` waits for, so that a connection's channels finish side by side."""
+        """Start requeueing before `finish`, so that a connection's channels close concurrently."""
         if not self._is_busy:
             self._releases += self.core.close()
 

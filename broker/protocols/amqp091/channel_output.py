@@ -49,7 +49,10 @@ class ChannelOutput:
             self._write(parts, message)
 
     def _write(self, parts: Parts, last: Message) -> None:
-        """A large message ends its batch, so only the last needs a look."""
+        """Write the frames, without copying a large body.
+
+        A large message always ends its batch, so only the last message's size is checked.
+        """
         if len(last[2]) > UNCOPIED_BYTES:
             self.output.write_uncopied(parts)
         else:

@@ -77,7 +77,10 @@ class ConfirmTracker:
         self._output.write(b"".join(frames))
 
     def _nack_oldest(self) -> list[bytes]:
-        """A queue that goes down refuses all that is unconfirmed at once."""
+        """Return one multiple nack for the oldest publishes, if many of them were refused.
+
+        That happens when a queue goes down and refuses all its unconfirmed messages at once.
+        """
         oldest = takewhile(lambda tags: tags.accepted == 0 or tags.is_answered, self._open)
         refused = [tags for tags in oldest if not tags.is_answered]
         if sum(tags.count for tags in refused) <= MOST_SINGLE_NACKS:

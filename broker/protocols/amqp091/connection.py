@@ -96,7 +96,8 @@ class AmqpConnection(ClientConnection):
             needed_bytes = scanner.needed_bytes
             is_new_and_large = needed_bytes > LARGE_INPUT_BYTES and not self.input.has_large_message
             if is_new_and_large and session.window.obstacle(needed_bytes):
-                # It would keep the memory for large messages from others while it is blocked.
+                # Wait before reserving. A blocked publisher would otherwise keep the memory for
+                # large messages from other clients.
                 await self._wait_to_publish(session, needed_bytes, scanner.held_bytes)
             if scanner.has_unscanned:
                 events = await self._scan_further()

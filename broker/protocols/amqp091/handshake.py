@@ -74,7 +74,7 @@ class Handshake:
         return session
 
     def take_early_events(self) -> list[Event]:
-        """Those that were read but not yet handled."""
+        """Remove and return the events that were read but not yet handled."""
         events = list(self._events)
         self._events.clear()
         return events

@@ -67,7 +67,7 @@ class FrameScanner:
         self.size_limit_origin = ""
         self.method_max_bytes = sys.maxsize  # Once decoded.
         self.buffered_bytes = 0  # The properties and bodies of half-read messages.
-        self.has_unscanned = False  # Then feed it no bytes, to get further events.
+        self.has_unscanned = False  # If set, `feed(b"")` returns further events.
         self._announced_bytes = 0  # What those messages will take once they are whole.
         self._contents: dict[int, _PartialPublish] = {}
         self._half_frame = bytearray()

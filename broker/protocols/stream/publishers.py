@@ -48,7 +48,11 @@ class DeclaredPublisher:
 
     @property
     def most_entries(self) -> int:
-        """Of one batch. Finding a compaction key takes as long as converting the message."""
+        """The most entries in one batch.
+
+        A compacted stream takes fewer, because finding a key takes as long as converting the
+        message.
+        """
         return BATCH_ENTRIES if self.core.stream.key_header is None else CONVERTED_MESSAGES
 
 
@@ -127,7 +131,7 @@ class PublisherCommands:
             self._submit(publisher, batch, sequences, publishing_id if is_last else b"")
 
     def _is_declared(self, publisher: DeclaredPublisher) -> bool:
-        """It is not once a batch of it has failed."""
+        """Whether the publisher is still declared. A failed batch ends its declaration."""
         return self.by_id.get(publisher.id) is publisher
 
     def _require_sizes(self, publish: Publish) -> None:

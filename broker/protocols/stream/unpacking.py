@@ -43,7 +43,10 @@ class SubBatchUnpacker:
         self._start = 0
 
     async def next_part(self) -> StoredPart:
-        """Append it before the next await. Raises FrameError if it is too large for this node."""
+        """Return the next part, which the caller must append before it next awaits.
+
+        Raises FrameError if the part is too large for this node.
+        """
         publish, start = self._publish, self._start
         stop, size_bytes = self._measure(await self._unpacked())
         require_storable(size_bytes, self._cache.largest_message_bytes)

@@ -17,7 +17,7 @@ class Checkout:
     def __init__(self, state: QueueState, holders: Holders) -> None:
         self._state, self._holders = state, holders
         self._ready_before = state.ready.count  # When the entry began.
-        self._runs = 0  # How many it has delivered in this entry.
+        self._runs = 0  # The runs delivered so far in this entry.
 
     def may_receive(self, holder: Holder) -> bool:
         is_shared = not self._state.rules.single_active_consumer
@@ -64,7 +64,9 @@ class Checkout:
                     return
 
     def finish_entry(self, context: ApplyContext) -> None:
-        """If messages are left, tell each node's watchers: one for each new message, or else one.
+        """Send `Available` to watching consumers if messages are still ready.
+
+        On each node, one consumer is told for each message that this entry added, and at least one.
 
         `idle_consumers.py` explains why that strands no message.
         """

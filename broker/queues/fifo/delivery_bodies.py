@@ -62,7 +62,10 @@ class DeliveryBodies:
     # Replicas
 
     def read(self, request: BodyRequest) -> list[Message] | None:
-        """Returns None if the local replica cannot, and no messages if they were requeued."""
+        """Read the messages from the local replica.
+
+        Returns None if that replica cannot supply them, and an empty list if they were requeued.
+        """
         replica = self._groups.local_replicas.get(request.group)
         if replica is None or replica.is_falling_behind:
             return None
@@ -130,7 +133,7 @@ class DeliveryBodies:
     # Pushed bodies
 
     def keep(self, key: object, messages: list[Message], size_bytes: int) -> None:
-        """Beyond the limit it forgets the oldest, provided that they can be fetched again."""
+        """Cache pushed bodies. Over the limit the oldest are dropped, if they can be refetched."""
         size_bytes += MESSAGE_OVERHEAD_BYTES * len(messages)
         if self._groups.machine_version >= FETCH_VERSION:
             if size_bytes > self.most_kept_bytes:

@@ -30,11 +30,14 @@ class OutgoingBatch:
 
     def __init__(self, dead_letters: list[OutgoingDeadLetter], targets: int = 1) -> None:
         self.dead_letters, self._targets = dead_letters, targets
-        self._unanswered = 0  # Attempts.
+        self._unanswered = 0  # How many attempts with this batch are unanswered.
 
     @cached_property
     def parts(self) -> list[_Part]:
-        """A queue stores all of an operation or a prefix of it, which keeps the order."""
+        """Split the batch into operations.
+
+        A queue stores either all of an operation or a prefix of it, so the order is kept.
+        """
         parts = []
         for _, group in groupby(self.dead_letters, key=lambda letter: letter.metadata):
             alike = list(group)
@@ -56,7 +59,7 @@ class OutgoingBatch:
 
     @cached_property
     def _copy_bytes(self) -> int:
-        """What each target needs besides the first."""
+        """The memory that each target needs in addition to the one copy of the batch."""
         unshared = (part for part in self.parts if not isinstance(part.messages, SharedMessages))
         fixed_bytes = OPERATION_COST_BYTES * len(self.parts)
         fixed_bytes += SHARED_LETTER_COST_BYTES * len(self.dead_letters)
@@ -132,7 +135,8 @@ async def start_attempts(
     If this is cancelled, the other targets have been sent nothing.
     """
     waiting = deque(batches.items())
-    retained: dict[OutgoingBatch, None] = {}  # Or their payloads might cross a link again.
+    # These batches' payloads are retained, so that none is sent over a link twice.
+    retained: dict[OutgoingBatch, None] = {}
     try:
         while waiting:
             answered = budget.next_answer

@@ -150,7 +150,10 @@ class DeadLetterForwarder:
     # Routing
 
     async def _await_current_bindings(self) -> None:
-        """At-least-once forwarding needs them, since stale ones could skip a queue."""
+        """Wait for current bindings if forwarding is at-least-once.
+
+        Stale bindings could skip a queue.
+        """
         while self._is_active and self._rules.dead_letter_at_least_once:
             if await self._catalog.refresh():
                 break

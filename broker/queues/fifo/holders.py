@@ -96,7 +96,7 @@ class RankedConsumers:
             self.add(holder)
 
     def add(self, holder: Holder) -> None:
-        """Add it as the last of its priority, unless it has a place already."""
+        """Add the consumer as the last of its priority, unless it is already here."""
         if holder.priority not in self._by_priority:
             self._by_priority[holder.priority] = OrderedDict()
             insort(self.priorities, holder.priority)

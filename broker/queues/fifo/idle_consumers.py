@@ -1,4 +1,4 @@
-"""Passes a queue's `Available` on, among one node's consumers that use shared prefetch.
+"""Passes a queue's `Available` notice among one node's consumers that use shared prefetch.
 
 The queue tells only a few of a node's consumers, and tells another after each entry that leaves
 messages ready. So no message is stranded as long as each `Available` either leads to an operation,
@@ -18,7 +18,7 @@ class IdleConsumer(Protocol):
 
     @property
     def waits_for_channel(self) -> bool:
-        """After a declined offer: whether only its channel kept it from asking."""
+        """Whether the consumer declined the last offer only because its channel was full."""
 
     def on_available(self) -> bool:
         """Returns whether it has asked for messages. If not, it will ask once it can."""
@@ -28,7 +28,8 @@ class IdleConsumers:
     """Finds a consumer that can take a queue's messages, without trying all of a full channel."""
 
     def __init__(self) -> None:
-        self._by_channel: dict[Hashable, OrderedDict[IdleConsumer, None]] = {}  # None is empty.
+        # A channel without idle consumers has no entry.
+        self._by_channel: dict[Hashable, OrderedDict[IdleConsumer, None]] = {}
         # The channels to try, in rotation. A full one is left out while one consumer waits for it.
         self._channels: OrderedDict[Hashable, None] = OrderedDict()
 

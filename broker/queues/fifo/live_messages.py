@@ -11,9 +11,8 @@ from broker.queues.fifo.holders import Holders
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_sizes
 from broker.queues.fifo.state import QueueState
 
-Span = tuple[
-    int, range, int
-]  # The entry that holds some messages, their ids and about their bytes.
+# The entry that holds some messages, their ids, and their approximate size in bytes.
+Span = tuple[int, range, int]
 
 _placement = attrgetter("first", "sizes", "overhead_bytes")
 
@@ -39,8 +38,8 @@ def live_entries(
 class LiveMessages:
     """Keeps a copy of the ids that were live at one moment, to be read over many turns.
 
-    An id never comes back to life, so the copy includes all that are live later, apart from those
-    of later entries.
+    A removed message never returns. So any message that is live later is either in this copy, or
+    was enqueued after the copy was made.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
 """Copies the few remaining messages out of log entries that are mostly consumed.
 
 Storage keeps an entry for as long as any of its messages is live. A copy needs no lock against
-settlements or a change of leader: it holds all that was live at some committed index, so it is
-complete whenever it is applied.
+settlements or a change of leader. It holds every message of the entry that was live at some
+committed index, and later entries can only remove messages, so it is still complete when applied.
 """
 
 from collections import deque
@@ -46,7 +46,8 @@ class _QueueWatch:
     is_scheduled: bool = False
     gap_s: float = SURVEY_GAP_S
     sparse: set[int] = field(default_factory=set)
-    # The estimated live bytes of entries that proved to hold more. They wait until that halves.
+    # Entries that looked sparse but proved not to be, with their estimated live bytes. Each is
+    # tried again only once that estimate has halved.
     misjudged: dict[int, int] = field(default_factory=dict)
 
 

@@ -21,7 +21,11 @@ class SingleGet:
         self._decided, self._has_ended = trio.Event(), False
 
     async def run(self) -> FetchedMessage | None:
-        """The caller must use the room before it awaits anything. Cancelling requeues."""
+        """Get the message.
+
+        Cancelling this call requeues it. The room in the output is no longer reserved on return, so
+        the caller must send the message before it next awaits.
+        """
         try:
             await self._queue.call(self._get(self._holder.number), self._on_result)
             if self._waiting.count:

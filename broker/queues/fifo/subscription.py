@@ -181,7 +181,7 @@ class FifoSubscription:
         self._is_open = True
         self._is_announced = False
         self._waiting = holders.waiting_deliveries(output, self)
-        self._emptied: trio.Event | None = None  # For a cancel, once nothing waits.
+        self._emptied: trio.Event | None = None  # `cancel` waits on this until no delivery waits.
 
     @property
     def holder_number(self) -> int:
@@ -284,7 +284,7 @@ class FifoSubscription:
         self._holder.settle(Outcome.RETURN, [(each.first, each.count) for each in deliveries])
 
     def _drop_waiting(self) -> None:
-        """The holder has ended, which requeues them."""
+        """Forget the waiting deliveries. Their holder has ended, so the queue requeues them."""
         self._on_wait_ended(self._waiting.take_all())
 
     def _on_wait_ended(self, deliveries: list[op.Delivery]) -> None:
@@ -332,7 +332,8 @@ class FifoSubscription:
 
     def _grant_shared_prefetch(self, holder: _ConsumerHolder, room: int) -> None:
         """Grant shared prefetch for one log entry only, so that an empty queue never holds it."""
-        # What waits may have used up the byte credit. Asking would then only bring `Available`.
+        # Waiting deliveries may have used up the byte credit. The queue would then answer a request
+        # with `Available` and no messages.
         if not holder.may_have_messages or (self._waiting.count and not holder.credit):
             return
         reserved = 0 if holder.credit else self._output.reserve(room)

@@ -1,7 +1,7 @@
 """Deliveries that are checked out, and whose bodies are read once their client has room.
 
-Credit cannot do this alone, since any number of consumers may share a socket, and each may always
-be sent one message.
+Credit alone cannot bound a client's memory, since any number of consumers may share a socket, and
+each may always be sent one message.
 """
 
 from bisect import bisect_right
@@ -60,7 +60,11 @@ class _Waiting:
         return replace(rest, count=count, size_bytes=rest.size_bytes * count // rest.count)
 
     def take(self, piece: op.Delivery, messages: list[Message]) -> op.Delivery:
-        """Split off as much of a piece as is near its estimated size, which may be nothing."""
+        """Remove and return the first messages of a piece that has been read.
+
+        Sizes were only estimated, so this takes the messages that fit twice the estimate, which may
+        be none.
+        """
         rest = self.rest
         if piece.count == rest.count:
             self.rest = replace(rest, count=0)
@@ -97,7 +101,7 @@ class WaitingDeliveries:
         self._failed_fetches = 0
 
     def read_at_once(self, delivery: op.Delivery) -> list[Message] | None:
-        """The messages of the notice that has just arrived, unless it must be added here."""
+        """Return the messages of a new delivery, or None if the caller must `add` it to wait."""
         if self._waiting or delivery.size_bytes > self._room.room_bytes:
             return None
         if delivery.returns and delivery.count > REDELIVERED_PIECE_MESSAGES:
@@ -106,7 +110,7 @@ class WaitingDeliveries:
         return delivery.messages or self._bodies.read(self._request_for(delivery, notice))
 
     def add(self, delivery: op.Delivery) -> None:
-        """Take the notice that has just arrived."""
+        """Queue the delivery that has just arrived, and send what the client has room for."""
         self._waiting.append(waiting := _Waiting(delivery, self._client.notices_received))
         self.count += delivery.count
         if len(self._waiting) == 1:
@@ -132,7 +136,10 @@ class WaitingDeliveries:
         return BodyRequest(group, bodies.node, bodies.boot_id, notice, piece, self._with_bcc)
 
     def _send(self, pushed: list[Message] | None = None) -> None:
-        """`pushed` has the messages of the first that waits."""
+        """Send waiting deliveries while there is room.
+
+        `pushed` holds the bodies of the first delivery, if the leader sent them with it.
+        """
         scheduler = self._bodies.scheduler
         while self._waiting:
             first = self._waiting[0]

@@ -59,7 +59,8 @@ class MessageReader:
         self._offsets: list[int] = []
         self._taken = 0  # So many of them were delivered or skipped.
         self._size_bytes = 0  # Of them all.
-        self._wanted_bytes = FIRST_PAGE_BYTES  # It grows for as long as nothing is taken back.
+        # This doubles with each fill, and is reset when the pool trims this reader.
+        self._wanted_bytes = FIRST_PAGE_BYTES
 
     @property
     def next_offset(self) -> int:
@@ -93,7 +94,7 @@ class MessageReader:
             self._messages, self._offsets, self._taken, self._size_bytes = [], [], 0, 0
 
     def keep(self) -> None:
-        """Charge what it holds. Call this before other jobs run."""
+        """Charge the decoded messages to the read-ahead pool. Call this before other jobs run."""
         self._chunks.keep(self._size_bytes)
 
     def close(self) -> None:
@@ -115,7 +116,10 @@ class MessageReader:
     # Decoding
 
     def _decode_more(self) -> bool:
-        """Return whether it did. Only a reader with no messages left reads a page or waits."""
+        """Decode more messages, and return whether there were any.
+
+        A reader reads a new page, or waits for one, only when it has no decoded messages left.
+        """
         chunks, large = self._chunks, self._sub_batch
         if large and chunks.next_offset in large.offsets and not large.shared.has_ended:
             return self._decode_large(large)

@@ -22,10 +22,10 @@ class Charge(Protocol):
 
 
 class ReadAheadPool:
-    """Counts data that can be read again, and takes back the longest unused to make room.
+    """Limits the memory of data that can be read again, by evicting the least recently used.
 
-    Those that keep much are cut down to an equal, small part before anyone loses all. So slow
-    readers need not read again for every message, even if there are very many.
+    Large holders are first trimmed to an equal, small size, and only then does any holder lose
+    everything. So even very many slow readers need not read again for every message.
     """
 
     def __init__(self, limit_bytes: int, charge: Charge, timers: Timers) -> None:

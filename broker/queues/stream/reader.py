@@ -50,8 +50,9 @@ async def first_chunk(
 class StreamReader:
     """Reads one stream page by page, in chunks that are quick to convert to `wire_format`.
 
-    It never slows the stream. The node may take back its page whenever its owner is not running.
-    It then reads a small page, and larger ones as long as it gets to finish them.
+    A slow reader never holds up the stream. The read-ahead pool may evict its page whenever its
+    owner is not running. The reader then starts again with a small page, and doubles the size for
+    each page that it finishes.
     """
 
     def __init__(
@@ -63,7 +64,10 @@ class StreamReader:
         on_ready: Job,
         trim_owner: Trim = lambda _: 0,
     ) -> None:
-        """`trim_owner` drops what the owner has made of chunks, and calls `move_to` if it must."""
+        """`trim_owner` frees what the owner has built from chunks, when memory is short.
+
+        It must call `move_to` if that drops messages which were not yet delivered.
+        """
         self.head: Chunk | None = None  # The next chunk, if it has been read.
         self._replicas, self._group, self._wire_format = replicas, group, wire_format
         self._on_ready, self._trim_owner = on_ready, trim_owner
@@ -166,7 +170,8 @@ class StreamReader:
             incarnation = _incarnation_of(self._replicas.find(self._group))
             if incarnation != self._incarnation:
                 self._incarnation, self._current_index = incarnation, response.index
-            if self._cursor == asked_from and not self.head:  # Or else the local one was faster.
+            # Otherwise the local replica has supplied the page first.
+            if self._cursor == asked_from and not self.head:
                 self._begin(response.page)
         self._on_ready()  # At once, so that the page is used before it can be taken back.
         self.keep(self._owner_bytes)

@@ -29,7 +29,8 @@ RECENT_PAGES = 8  # Kept for a turn, so that readers whom one append has woken s
 # Pages wait while a link's backlog is above this, so that they do not delay Raft's messages.
 LINK_BACKLOG_BYTES = 2 << 20
 LINK_BACKLOG_WAIT_S = 0.005
-LATE_PAGES_PER_TURN = 8  # For each node, of those that found the link or the turn full.
+# For each node, how many pages are served in a turn once its link or the turn was full.
+LATE_PAGES_PER_TURN = 8
 
 
 class PageRequest(Struct, array_like=True):
@@ -71,7 +72,7 @@ class LocalStream(NamedTuple):
 
 
 class _WaitingReaders(NamedTuple):
-    """The readers at the end of a local replica, and what it was like when the first came."""
+    """The readers that wait at the end of a local replica, and its state when they began."""
 
     condition: object
     callbacks: dict[Job, None]

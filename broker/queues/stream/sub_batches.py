@@ -1,7 +1,7 @@
 """Unpacks sub-batches within the memory budget, once for all who use them at about the same time.
 
-A small one is unpacked on the spot. A large one waits for memory, is unpacked on a thread, and
-gives way to the next after a while, so that no reader can hold up the others.
+A small sub-batch is unpacked at once. A large one waits for memory and is unpacked on a thread. It
+is evicted after a while if another is waiting, so that no reader can hold up the others.
 """
 
 from collections.abc import Awaitable, Callable, Hashable
@@ -25,7 +25,10 @@ ReadEntry = Callable[[], Awaitable[Entry | None]]  # Gives None if it cannot be 
 
 
 class LargeSubBatch:
-    """One stay of a large sub-batch in memory. Once it has ended, users must ask for another."""
+    """Holds a large sub-batch from its request until its eviction.
+
+    Once `has_ended` is set, readers must ask the cache for it again.
+    """
 
     def __init__(self) -> None:
         self.unpacked: Unpacked | None = None
@@ -34,7 +37,10 @@ class LargeSubBatch:
         self.waiting: dict[Job, None] = {}
 
     def use(self, on_ready: Job) -> Unpacked | None:
-        """Do not keep the result. If there is none, `on_ready` is called when to ask again."""
+        """Return the unpacked messages, or None and call `on_ready` when it is time to ask again.
+
+        Do not keep the result, or eviction could not free its memory.
+        """
         self.used_at = trio.current_time()
         if self.unpacked is None:
             self.waiting[on_ready] = None
@@ -61,7 +67,7 @@ class SubBatchCache:
         self._waiting_for_memory = 0
 
     def small(self, key: Hashable, entry: Entry) -> Unpacked:
-        """Do not keep the result."""
+        """Return a small sub-batch unpacked. Do not keep it, or eviction could not free it."""
         unpacked, drop = self._small.get(key) or (None, partial(self._drop_small, key))
         self._pool.keep(drop, unpacked_bytes(entry))
         unpacked = unpacked or Unpacked(entry)
@@ -109,14 +115,19 @@ class SubBatchCache:
 
     async def _load(self, sub_batch: LargeSubBatch, read: ReadEntry) -> bool:
         if entry := await read():
-            unpacked: list[Unpacked] = []  # As a job's result, the worker might keep it alive.
+            # The result is passed through a list, because the worker might keep a return value
+            # alive.
+            unpacked: list[Unpacked] = []
             with closing(self._new_worker()) as worker:
                 await worker.run(lambda: unpacked.append(Unpacked(entry)))
             sub_batch.unpacked = unpacked.pop()
         return sub_batch.unpacked is not None
 
     async def _let_use(self, sub_batch: LargeSubBatch) -> None:
-        """Return when its stay is over. All who have waited for it get to use it at least once."""
+        """Wake the waiting readers, and return when the sub-batch should be evicted.
+
+        Each of those readers gets to use it at least once.
+        """
         self._wake(sub_batch)
         have_run = trio.Event()
         self._scheduler.soon(have_run.set)

@@ -19,7 +19,8 @@ from raft.client import GONE, OnResult
 from raft.replica import WallClock
 from raft.scheduler import Job
 
-MAX_UNANSWERED = 10_000  # Consumers that started without a leader. Further ones wait for it.
+# The most consumers that may start without a leader. Further ones wait for a leader.
+MAX_UNANSWERED = 10_000
 
 
 class ConsumerProgress(Struct):

@@ -56,7 +56,7 @@ class StreamSubscription(TransactionalHolder):
         self._reader: MessageReader | None = None
         self._tracker: OffsetTracker | None = None
         self._is_open = True
-        self._needed_bytes = 0  # For the next message, if the client has had no room for it.
+        self._needed_bytes = 0  # The next message's size, if the client had no room for it.
         self._number = subscribers.add(self)
 
     @property

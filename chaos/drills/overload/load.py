@@ -26,7 +26,7 @@ Clients = Sequence[Client]
 
 @dataclass
 class Load:
-    """Keeps the accounts of one kind's clients for one round.
+    """Declares the queues of one kind of client for a round, and counts what its clients did.
 
     They use `node`, which also leads their queue if they have only one. `other` is another node.
     """

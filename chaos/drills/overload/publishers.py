@@ -19,7 +19,7 @@ LONG_TTL_MS = 3_600_000
 async def large_messages(
     load: Load, type: str, clients: int, mib: int, stalling: int, stall_s: float
 ) -> Clients:
-    """Side by side. Some clients pause before the last bytes of each message."""
+    """Clients send large messages concurrently. Some pause before each message's last bytes."""
     message = frames.publish(mib * MIB, await load.declare(type))
     return [load.publisher([message], stall_s * (n < stalling)) for n in range(clients)]
 
