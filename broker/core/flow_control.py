@@ -60,7 +60,7 @@ class FlowControl:
     def _measure(self) -> list[str]:
         disk = self._health.disk_usage()
         self.memory.check(len(self._peers.reachable()), disk.unsynced_bytes)
-        self._limit_unsynced(self.memory.unsynced_bytes)
+        self._limit_unsynced(self.memory.most_unsynced_bytes)
         is_low = {
             DISK: disk.is_full or disk.free_bytes < self.disk_free_limit_bytes,
             MEMORY: self.memory.is_low or disk.unsynced_bytes > UNSYNCED_ALARM_BYTES,
@@ -172,9 +172,9 @@ class PublishWindow:
         share, total_bytes = self._staged.share, self._staged.size_bytes + size_bytes
         if transaction_bytes > (limit_bytes := share.limit_bytes * 3 // 4):
             detail = f"a transaction may take at most {limit_bytes} bytes of memory"
-            raise InvalidRequestError(f"{detail}, because {share.exhausted()}")
+            raise InvalidRequestError(f"{detail}, because {share.describe_limit()}")
         if total_bytes > ALLOWANCE_BYTES and not share.has_room_for(size_bytes):
-            raise InvalidRequestError(f"too many transactions are open: {share.exhausted()}")
+            raise InvalidRequestError(f"too many transactions are open: {share.describe_limit()}")
         self._staged.force(total_bytes)
 
     def unstage(self, size_bytes: int) -> None:

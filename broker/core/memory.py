@@ -115,7 +115,7 @@ class MemoryShare:
         finally:
             place.release()
 
-    def exhausted(self) -> str:
+    def describe_limit(self) -> str:
         """The text that names this share and its size in an error for a client."""
         return (
             f"the '{self.name}' share of this node's --memory-limit-bytes "
@@ -221,7 +221,7 @@ class MemoryBudget:
         return min(MAX_UNCONFIRMED_BYTES, self.budget_bytes // 4 // nodes)
 
     @property
-    def unsynced_bytes(self) -> int:
+    def most_unsynced_bytes(self) -> int:
         """How far this node's leaders may write ahead of its disk, and of each peer's."""
         return min(MAX_UNSYNCED_BYTES, self.unconfirmed.limit_bytes)
 
@@ -235,7 +235,7 @@ class MemoryBudget:
         # Messages that are being replicated do not count either. Their memory is bounded, and is
         # freed without an alarm.
         passing_bytes = self.unconfirmed.used_bytes + min(
-            unsynced_bytes, nodes * self.unsynced_bytes
+            unsynced_bytes, nodes * self.most_unsynced_bytes
         )
         self.lasting_bytes = used_bytes - awaited_bytes - passing_bytes
         self.is_low = self.is_nearly_full or self.lasting_bytes > self.limit_bytes
@@ -248,7 +248,9 @@ class MemoryBudget:
         Call this before creating anything that a client may keep for as long as it likes.
         """
         if channel_bytes and not self.channels.has_room_for(channel_bytes):
-            raise MemoryLimitError(f"this node takes no more {things}: {self.channels.exhausted()}")
+            raise MemoryLimitError(
+                f"this node takes no more {things}: {self.channels.describe_limit()}"
+            )
         if self.is_nearly_full:
             raise MemoryLimitError(
                 f"this node takes no more {things} while it uses over {self._nearly_full_bytes} "

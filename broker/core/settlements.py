@@ -37,7 +37,7 @@ class PendingSettlements:
             self._memory.force(self._size_bytes)
             if (share := self._memory.share).used_bytes > share.limit_bytes:
                 cause = "the transaction has too many acknowledgements and rejections"
-                raise MemoryLimitError(f"{cause}: {share.exhausted()}")
+                raise MemoryLimitError(f"{cause}: {share.describe_limit()}")
 
     def take(self) -> list[Settlement]:
         settlements, self.settlements, self._size_bytes = self.settlements, [], 0

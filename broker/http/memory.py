@@ -136,9 +136,8 @@ class RequestMemory:
         while not granted.is_set():
             if trio.current_time() >= give_up_at:
                 reservation.force(reservation.size_bytes)  # Leave the line.
-                raise MemoryLimitError(
-                    f"the request waited {WAIT_S} s for memory: {reservation.share.exhausted()}"
-                )
+                limit = reservation.share.describe_limit()
+                raise MemoryLimitError(f"the request waited {WAIT_S} s for memory: {limit}")
             reservation.share.end_stalls()
             with trio.move_on_after(1):
                 await granted.wait()

@@ -29,7 +29,7 @@ from storage.disk import LocalDisk
 from storage.errors import StorageError
 from storage.limits import StorageLimits
 
-MEMORY_SHARE = 0.6
+DEFAULT_MEMORY_FRACTION = 0.6
 
 
 class _SuspendAwareClock(trio.abc.Clock):
@@ -123,7 +123,7 @@ def tls_options(settings: Settings) -> TlsOptions | None:
 
 def _environment(settings: Settings) -> Environment:
     log, total_bytes = structlog.get_logger().bind(), machine_bytes()
-    limit_bytes = settings.memory_limit_bytes or int(total_bytes * MEMORY_SHARE)
+    limit_bytes = settings.memory_limit_bytes or int(total_bytes * DEFAULT_MEMORY_FRACTION)
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor_limit == resource.RLIM_INFINITY:
         descriptor_limit = sys.maxsize

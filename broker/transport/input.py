@@ -142,4 +142,4 @@ class SocketInput:
         else:
             return
         cause = f"{what} for {STALL_S} s while other clients wait"
-        self.on_stalled(MemoryLimitError(f"{cause}, and {share.exhausted()}"))
+        self.on_stalled(MemoryLimitError(f"{cause}, and {share.describe_limit()}"))

@@ -212,7 +212,7 @@ class SocketOutput:
 
     def _report_stall(self) -> None:
         cause = f"this client has stopped reading for {STALL_S} s while other clients wait"
-        self.on_stalled(MemoryLimitError(f"{cause}, and {self._share.exhausted()}"))
+        self.on_stalled(MemoryLimitError(f"{cause}, and {self._share.describe_limit()}"))
 
     def close(self) -> None:
         """Stop waiting for room. The writer's end gives back the memory of the backlog."""

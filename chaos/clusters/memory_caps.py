@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from broker.node.machine_memory import CGROUPS, own_cgroups
-from broker.node.process import MEMORY_SHARE
+from broker.node.process import DEFAULT_MEMORY_FRACTION
 from chaos.clusters.processes import ProcessNode
 
 WATCH_EVERY_S = 0.05
@@ -93,7 +93,7 @@ class WatchedCap(MemoryCap):
     def __init__(self, stack: ExitStack, nodes: Sequence[ProcessNode], cap_bytes: int) -> None:
         self._killed: set[ProcessNode] = set()
         for node in nodes:
-            node.command += "--memory-limit-bytes", str(int(cap_bytes * MEMORY_SHARE))
+            node.command += "--memory-limit-bytes", str(int(cap_bytes * DEFAULT_MEMORY_FRACTION))
             stack.callback(node.kill)
         ended = threading.Event()
 

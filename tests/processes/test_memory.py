@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from broker.node.process import MEMORY_SHARE
+from broker.node.process import DEFAULT_MEMORY_FRACTION
 from chaos.clusters.base import wait_for
 from chaos.drills.overload.load import Load
 from chaos.drills.overload.observations import leftovers
@@ -12,7 +12,7 @@ from chaos.drills.overload.raw_clients import VHOST
 from storage.limits import MIB
 
 LIMIT_BYTES = 128 * MIB
-MACHINE_BYTES = LIMIT_BYTES / MEMORY_SHARE  # Where that limit would be the default.
+MACHINE_BYTES = LIMIT_BYTES / DEFAULT_MEMORY_FRACTION  # Where that limit would be the default.
 PATIENCE_S = 45
 
 

@@ -2,7 +2,7 @@
 
 import trio
 
-from broker.node.process import MEMORY_SHARE
+from broker.node.process import DEFAULT_MEMORY_FRACTION
 from chaos.client import connect, connect_as
 from chaos.clusters.base import AMQP_PORT
 from chaos.sim.clients import Consumer
@@ -50,4 +50,4 @@ def test_readers_of_different_large_sub_batches_all_advance_within_memory(new_no
             connected.cancel_scope.cancel()
 
     trio.run(run)
-    assert node.peak_rss_bytes() < LIMIT_BYTES / MEMORY_SHARE
+    assert node.peak_rss_bytes() < LIMIT_BYTES / DEFAULT_MEMORY_FRACTION

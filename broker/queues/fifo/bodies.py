@@ -87,7 +87,7 @@ class BodyCache:
             self.size_bytes -= self._entries.popitem(last=False)[1].size_bytes
 
 
-class MessageReader:
+class QueueMessageReader:
     """Knows which log entry holds each of one queue's messages, and reads them."""
 
     def __init__(self, cache: BodyCache, relocated: dict[int, int]) -> None:

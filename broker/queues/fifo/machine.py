@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from broker.model.message import Message, Outcome
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog
-from broker.queues.fifo.bodies import BodyCache, MessageReader
+from broker.queues.fifo.bodies import BodyCache, QueueMessageReader
 from broker.queues.fifo.checkout import Checkout
 from broker.queues.fifo.deduplication import SeenKeys, split_keys
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
@@ -35,7 +35,7 @@ class QueueMachine:
         self.state = stored.state
         self.holders = Holders(stored.holders)
         self.forwarding = stored.backlogs or ForwardingBacklogs()
-        self.reader = MessageReader(self._bodies, stored.relocated)
+        self.reader = QueueMessageReader(self._bodies, stored.relocated)
         self._seen = SeenKeys(stored.seen_keys)
         self._checkout = Checkout(self.state, self.holders)
 

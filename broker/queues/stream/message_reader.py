@@ -38,7 +38,7 @@ def cost_of(message: Message) -> int:
     return len(message[0]) + len(message[1]) + len(message[2]) + MESSAGE_COST_BYTES
 
 
-class MessageReader:
+class StreamMessageReader:
     """Decodes a stream's next messages for one reader, and gives them up when memory is short."""
 
     def __init__(

@@ -10,7 +10,7 @@ from msgspec import Struct
 from broker.model.message import MessageFormat
 from broker.queues.base import QueueHandle
 from broker.queues.stream import operations as op
-from broker.queues.stream.message_reader import MessageReader
+from broker.queues.stream.message_reader import StreamMessageReader
 from broker.queues.stream.read_ahead import Trim
 from broker.queues.stream.reader import StreamReader
 from broker.queues.stream.replicas import StreamReplicas
@@ -97,9 +97,9 @@ class LocalSubscribers:
         group, wire_format = self.stream.record.group, MessageFormat.STREAM_ENTRIES
         return StreamReader(self._replicas, group, position, wire_format, on_ready, trim)
 
-    def message_reader(self, position: op.Position, on_ready: Job) -> MessageReader:
+    def message_reader(self, position: op.Position, on_ready: Job) -> StreamMessageReader:
         record = self.stream.record
-        return MessageReader(self._replicas, self._sub_batches, record, position, on_ready)
+        return StreamMessageReader(self._replicas, self._sub_batches, record, position, on_ready)
 
     def start_without_leader(
         self, subscribe: op.Subscribe, on_result: OnResult

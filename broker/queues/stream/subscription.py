@@ -18,7 +18,7 @@ from broker.queues.base import (
 from broker.queues.stream import operations as op
 from broker.queues.stream.batches import with_offsets
 from broker.queues.stream.consumer_arguments import ConsumerArguments
-from broker.queues.stream.message_reader import MESSAGES_PER_TURN, MessageReader, cost_of
+from broker.queues.stream.message_reader import MESSAGES_PER_TURN, StreamMessageReader, cost_of
 from broker.queues.stream.offset_tracking import OffsetTracker
 from broker.queues.stream.subscriber import ConsumerProgress, LocalSubscribers
 from broker.timers import Timers
@@ -53,7 +53,7 @@ class StreamSubscription(TransactionalHolder):
         self._deliver_job = output.guarded(
             self._deliver_some
         )  # It decodes and converts clients' bytes.
-        self._reader: MessageReader | None = None
+        self._reader: StreamMessageReader | None = None
         self._tracker: OffsetTracker | None = None
         self._is_open = True
         self._needed_bytes = 0  # The next message's size, if the client had no room for it.
@@ -183,7 +183,7 @@ class StreamSubscription(TransactionalHolder):
         if has_message and room:
             self._scheduler.next(self._deliver_job)
 
-    def _prepare_next(self, reader: MessageReader) -> bool:
+    def _prepare_next(self, reader: StreamMessageReader) -> bool:
         """Return whether there is a next message, and the client has room for it."""
         if (message := reader.fill()) is None:
             return False
@@ -194,7 +194,7 @@ class StreamSubscription(TransactionalHolder):
         self._needed_bytes = 0 if fits else size_bytes
         return fits
 
-    def _deliver(self, reader: MessageReader, room: int) -> None:
+    def _deliver(self, reader: StreamMessageReader, room: int) -> None:
         messages, offsets = self._take(reader, room)
         if not messages:
             return
@@ -206,7 +206,7 @@ class StreamSubscription(TransactionalHolder):
         messages = with_offsets(messages, offsets, self.arguments.offset_base)
         self._output.deliver(self, first_id, False, messages)
 
-    def _take(self, reader: MessageReader, room: int) -> tuple[list[Message], list[int]]:
+    def _take(self, reader: StreamMessageReader, room: int) -> tuple[list[Message], list[int]]:
         wanted, room_bytes = self.arguments.filter, self._output.room_bytes
         if wanted is None:
             messages, offsets = reader.peek(min(room, MESSAGES_PER_TURN), room_bytes)

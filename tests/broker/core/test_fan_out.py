@@ -47,7 +47,7 @@ async def test_a_message_for_many_queues_crosses_a_link_once(cluster, monkeypatc
     with peak_of(lambda: home.parts.cluster.storage.store.pending_bytes) as unsynced:
         await fan_out_from(away, body)
     assert MIB < sent_bytes[0] < 1.1 * MIB and not cluster.timeline.find("link down")
-    assert unsynced[0] < home.parts.memory.unsynced_bytes + 1.1 * MIB < 4 * MIB
+    assert unsynced[0] < home.parts.memory.most_unsynced_bytes + 1.1 * MIB < 4 * MIB
     assert [await home.drain(queue) for queue in queues] == [[body]] * len(queues)
     assert home.parts.cluster.raft.leader_router.payloads.held_bytes == 0
 
@@ -86,7 +86,7 @@ async def test_a_slow_follower_holds_a_bounded_amount_for_all_queues(cluster, mo
     await fan_out_from(leading, bytes(MIB))
     held_bytes = slow.parts.cluster.storage.store.pending_bytes
     slow.release_disk()
-    assert MIB < held_bytes < 3 * (slow.parts.memory.unsynced_bytes + MIB) < 12 * MIB
+    assert MIB < held_bytes < 3 * (slow.parts.memory.most_unsynced_bytes + MIB) < 12 * MIB
     await trio.sleep(5)
     for number in range(30):
         assert cluster.replicas(f"quorum{number}")[slow].machine.figures()["messages"] == 1

@@ -9,7 +9,7 @@ from broker.formats.convert import pack_amqp091
 from broker.model.message import Outcome
 from broker.queues.fifo import bodies
 from broker.queues.fifo import operations as op
-from broker.queues.fifo.bodies import BodyCache, MessageReader
+from broker.queues.fifo.bodies import BodyCache, QueueMessageReader
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.rules import DeduplicationRule, QueueRules, RetryRule
 from broker.queues.fifo.runs import POSITION_BITS, pack_delays
@@ -252,7 +252,7 @@ def test_an_entry_larger_than_the_cache_is_not_decoded_for_each_message():
     messages = [(b"", b"", b"%d" % number) for number in range(100)]
     messages.insert(50, (b"", b"", bytes(bodies.CACHE_BYTES)))
     entries = {1: messages[:2], 2: messages}
-    reads, reader = [], MessageReader(cache := BodyCache(), {})
+    reads, reader = [], QueueMessageReader(cache := BodyCache(), {})
 
     def read(index):
         reads.append(index)
