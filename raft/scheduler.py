@@ -23,8 +23,6 @@ class BatchScheduler:
         self._next_jobs: dict[Job, None] = {}
         self._writes: list[Job] = []
         self._is_running = False
-        self._failure: Exception | None = None  # Of a job that ran in another task.
-        self.is_load_light = False  # As the WAL last saw it.
         self.turn = current_turn()
         self._idle_task: trio.lowlevel.Task | None = None
         self._is_running_inline = False  # Another task is about to run the jobs.
@@ -45,7 +43,6 @@ class BatchScheduler:
 
         Otherwise it is better to wait a turn, in which other tasks add to the same write.
         """
-        self.is_load_light = is_light
         if is_taken := is_light and (self._is_running or self._is_running_inline):
             self._writes.append(write)
         return is_taken
@@ -69,13 +66,10 @@ class BatchScheduler:
         self._is_running_inline = True
         try:
             cause(*arguments)
-            try:
-                self._run_jobs()
-            except Exception as error:
-                self._failure = error  # It must end the node, and not just the calling task.
+            self._run_jobs()
         finally:
             self._is_running_inline = False
-            if self._jobs or self._sends or self._writes or self._failure:
+            if self._jobs or self._sends or self._writes:
                 self._wake()
 
     def _run_jobs(self) -> None:
@@ -105,8 +99,6 @@ class BatchScheduler:
 
     async def run(self) -> None:
         while True:
-            if self._failure:
-                raise self._failure
             self.turn.begin_slice()
             self._is_running = True
             try:

@@ -126,7 +126,6 @@ class AmqpConnection(ClientConnection):
     async def _handle(self, session: Session, events: Collection[Event], read_bytes: int) -> bool:
         """Returns whether any event was a publish."""
         window, channels, turn = session.window, self.channels, current_turn()
-        scheduler = self.output.scheduler
         held_bytes, has_published = read_bytes + EVENT_COST_BYTES * len(events), False
         for position, event in enumerate(events):
             if position and turn.is_over():
@@ -139,13 +138,10 @@ class AmqpConnection(ClientConnection):
                     await self._wait_to_publish(
                         session, event.size_bytes, held_bytes + self.backlog_bytes
                     )
-            if (channel := channels.get(event.channel)) is None:
-                self._handle_without_channel(session, event)
-            elif scheduler.is_load_light and len(events) == 1:
-                # Nothing else is about to join it in a batch, so a further turn would be wasted.
-                scheduler.directly_after(channel.handle, event)
-            else:
+            if channel := channels.get(event.channel):
                 channel.handle(event)
+            else:
+                self._handle_without_channel(session, event)
             if self._last_method:
                 break
         return has_published
