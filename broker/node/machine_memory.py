@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -48,6 +49,18 @@ def own_cgroups(root: Path = Path("/")) -> dict[str, Path]:
         for _, controllers, path in (line.split(":", 2) for line in lines)
         for controller in controllers.split(",")
     }
+
+
+def restart_with_system_allocator(limit_bytes: int) -> None:
+    """On a small node, replace this process by one in which Python allocates through `malloc`.
+
+    Python's own allocator is faster, but keeps a whole megabyte for as long as one object in it
+    lives. After a burst, the node would stay near its limit, and its alarm might never clear.
+    """
+    reads_a_pipe = any("/dev/fd/" in each or "/dev/stdin" in each for each in sys.argv)
+    if limit_bytes < SMALL_NODE_BYTES and "PYTHONMALLOC" not in os.environ and not reads_a_pipe:
+        arguments = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, arguments, {**os.environ, "PYTHONMALLOC": "malloc"})
 
 
 def favour_small_heap(limit_bytes: int) -> None:

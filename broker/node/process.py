@@ -18,7 +18,12 @@ from broker.node import watchdog
 from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
-from broker.node.machine_memory import ResidentMemory, favour_small_heap, machine_bytes
+from broker.node.machine_memory import (
+    ResidentMemory,
+    favour_small_heap,
+    machine_bytes,
+    restart_with_system_allocator,
+)
 from broker.node.node import Node, cannot_listen
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.transport.certificates import Certificates, TlsOptions
@@ -49,6 +54,7 @@ class _SuspendAwareClock(trio.abc.Clock):
 
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
+    restart_with_system_allocator(_memory_limit_bytes(settings))
     _raise_file_limit()
     try:
         trio.run(_run, settings, clock=_SuspendAwareClock())
@@ -123,7 +129,7 @@ def tls_options(settings: Settings) -> TlsOptions | None:
 
 def _environment(settings: Settings) -> Environment:
     log, total_bytes = structlog.get_logger().bind(), machine_bytes()
-    limit_bytes = settings.memory_limit_bytes or int(total_bytes * DEFAULT_MEMORY_FRACTION)
+    limit_bytes = _memory_limit_bytes(settings)
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor_limit == resource.RLIM_INFINITY:
         descriptor_limit = sys.maxsize
@@ -142,6 +148,10 @@ def _environment(settings: Settings) -> Environment:
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
     )
+
+
+def _memory_limit_bytes(settings: Settings) -> int:
+    return settings.memory_limit_bytes or int(machine_bytes() * DEFAULT_MEMORY_FRACTION)
 
 
 def _raise_file_limit() -> None:
