@@ -50,6 +50,7 @@ from raft.multi_raft import MultiRaft
 from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.sessions import machine_state_in
 from raft.turns import paced
+from raft.workers import WorkerId
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
@@ -115,7 +116,14 @@ class Cluster(Generic[CatalogT]):
         self.alarms = FaultAlarms(messenger)
         self.clock = AgreedClock(wall_clock, messenger, storage, self.alarms, log)
         self.raft = messenger.raft = MultiRaft(
-            self.name, storage.boot_id, types, messenger, self, self.clock.now_ms, random, log
+            WorkerId(self.name),
+            storage.boot_id,
+            types,
+            messenger,
+            self,
+            self.clock.now_ms,
+            random,
+            log,
         )
         self.raft.urgent_group = METADATA_GROUP
         self.raft.limit_copy_rate(options.copy_bytes_per_s)

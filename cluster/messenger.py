@@ -189,15 +189,15 @@ class PeerMessenger:
     def on_up(self, hello: Hello) -> None:
         self.peers[hello.name] = hello
         self._pending[hello.name] = {}
-        self.raft.on_link_up(hello.name, hello.boot_id)
+        self.raft.on_link_up(hello.worker, hello.boot_id)
         for listener in self.on_peer_change:
             listener(hello.name)
 
     def on_down(self, name: str) -> None:
-        del self.peers[name]
+        hello = self.peers.pop(name)
         for pending in self._pending.pop(name).values():
             pending.done.set()
-        self.raft.on_link_down(name)
+        self.raft.on_link_down(hello.worker)
         for listener in self.on_peer_change:
             listener(name)
 

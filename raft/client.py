@@ -32,9 +32,9 @@ class GroupGoneError(Exception):
 
 
 class RequestRouter(Protocol):
-    """What a client needs of its node: its identity, and a way to send to a group's leader."""
+    """What a client needs of its worker: its identity, and a way to send to a group's leader."""
 
-    node: str
+    worker: str
     boot_id: int
     version: int
     scheduler: BatchScheduler
@@ -128,7 +128,7 @@ class GroupClient:
         while self._waiting and self._may_send():
             batch = self._waiting.popleft()
             batch.sequence = self._sequence = self._sequence + 1
-            header = router.version, router.node, router.boot_id, batch.sequence
+            header = router.version, router.worker, router.boot_id, batch.sequence
             request = Request(*header, self.notices_received, batch.operations)
             if shared := batch.shared:
                 head, tail = encode_around(request, len(shared))

@@ -1,4 +1,4 @@
-"""Connects this node's clients and readers with each group's leader, wherever that is."""
+"""Connects this worker's clients and readers with each group's leader, wherever that is."""
 
 from collections.abc import Callable
 from itertools import count
@@ -22,17 +22,22 @@ from raft.messages import (
 from raft.outbox import PeerOutbox
 from raft.scheduler import BatchScheduler
 from raft.shared_payloads import SHARED_PAYLOADS_VERSION, PayloadExchange, SplicedRequest
+from raft.workers import WorkerId, node_of
 
 
 class KnownLeader(NamedTuple):
-    """The node that has announced itself as a group's leader, and its term."""
+    """The worker that has announced itself as a group's leader, and its term."""
 
-    node: str
+    worker: str
     term: int
+
+    @property
+    def node(self) -> str:
+        return node_of(self.worker)
 
 
 class _PendingRead:
-    """A ReadIndex request of this node that waits for the leader's answer."""
+    """A ReadIndex request of this worker that waits for the leader's answer."""
 
     def __init__(self, group: int) -> None:
         self.group = group
@@ -41,17 +46,18 @@ class _PendingRead:
 
 
 class LeaderRouter:
-    """Tracks each group's leader, and sends it this node's requests and ReadIndex queries."""
+    """Tracks each group's leader, and sends it this worker's requests and ReadIndex queries."""
 
     def __init__(
         self,
-        node: str,
+        own: WorkerId,
         boot_id: int,
         scheduler: BatchScheduler,
         outbox: PeerOutbox,
         receive_locally: Callable[[str, Message], None],
     ) -> None:
-        self.node, self.boot_id, self.scheduler = node, boot_id, scheduler
+        self.node, self.worker = own.node, own.name
+        self.boot_id, self.scheduler = boot_id, scheduler
         # The machine version of new requests. It rises once every node supports it.
         self.version = FIRST_VERSION
         self.leaders: dict[int, KnownLeader] = {}
@@ -66,7 +72,7 @@ class LeaderRouter:
         self.version = version
 
     def client(self, group: int, codec: MachineCodec) -> GroupClient:
-        """The group's client. A node has only one, because it numbers the node's requests."""
+        """The group's client. A worker has only one, because it numbers the requests."""
         if group not in self.clients:
             self.clients[group] = GroupClient(group, codec, self)
         return self.clients[group]
@@ -77,29 +83,29 @@ class LeaderRouter:
         if client := self.clients.pop(group, None):
             client.close()
 
-    def send(self, node: str, message: Message) -> None:
-        if node == self.node:
-            self._receive_locally(node, message)
+    def send(self, worker: str, message: Message) -> None:
+        if worker == self.worker:
+            self._receive_locally(worker, message)
         else:
-            self._outbox.post(node, message)
+            self._outbox.post(worker, message)
 
-    def _send_request(self, node: str, message: Message, size_bytes: int) -> None:
-        if node == self.node:
-            self._receive_locally(node, message)
+    def _send_request(self, worker: str, message: Message, size_bytes: int) -> None:
+        if worker == self.worker:
+            self._receive_locally(worker, message)
         else:
-            self._outbox.post_when_room(node, message, size_bytes)
+            self._outbox.post_when_room(worker, message, size_bytes)
 
     def forward(self, group: int, request: bytes | SplicedRequest) -> None:
         if (leader := self.leaders.get(group)) is None:
             return
-        node, term = leader
+        worker, term = leader
         if isinstance(request, bytes):
-            self._send_request(node, ForwardedRequest(group, term, request), len(request))
-        elif self.version >= SHARED_PAYLOADS_VERSION or node == self.node:
-            self.payloads.forward(node, group, term, request)
+            self._send_request(worker, ForwardedRequest(group, term, request), len(request))
+        elif self.version >= SHARED_PAYLOADS_VERSION or worker == self.worker:
+            self.payloads.forward(worker, group, term, request)
         else:
             self._outbox.post_when_room(
-                node, lambda: ForwardedRequest(group, term, request.join()), request.size_bytes
+                worker, lambda: ForwardedRequest(group, term, request.join()), request.size_bytes
             )
 
     async def read_index(self, group: int) -> int:
@@ -108,7 +114,7 @@ class LeaderRouter:
         read = self._reads[token] = _PendingRead(group)
         try:
             if leader := self.leaders.get(group):
-                self.send(leader.node, ReadIndexRequest(group, token))
+                self.send(leader.worker, ReadIndexRequest(group, token))
             await read.answered.wait()
         finally:
             del self._reads[token]
@@ -125,15 +131,15 @@ class LeaderRouter:
             client.resend()
         for token, read in self._reads.items():
             if read.group == group:
-                self.send(leader.node, ReadIndexRequest(group, token))
+                self.send(leader.worker, ReadIndexRequest(group, token))
 
     def on_resigned(self, group: int, leader: KnownLeader) -> None:
         if self.leaders.get(group) == leader:
             del self.leaders[group]
 
-    def on_link_down(self, node: str) -> None:
-        self.payloads.on_link_down(node)
-        for group in [group for group, leader in self.leaders.items() if leader.node == node]:
+    def on_link_down(self, worker: str) -> None:
+        self.payloads.on_link_down(worker)
+        for group in [group for group, leader in self.leaders.items() if leader.worker == worker]:
             del self.leaders[group]
 
     def receive(self, sender: str, message: ClientMessage) -> None:

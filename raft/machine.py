@@ -33,10 +33,10 @@ def as_machine_error(action: str) -> Iterator[None]:
 
 
 class Request(Struct, Generic[T], array_like=True, gc=False):
-    """The data of a log entry: one node's next batch of operations."""
+    """The data of a log entry: one client's next batch of operations."""
 
     version: int
-    node: str
+    node: str  # The client: a node, or one of its further workers. See `raft/workers.py`.
     boot_id: int
     sequence: int  # From 1 in each boot, so that a request which is sent again applies once.
     notices_received: int

@@ -1,4 +1,4 @@
-"""Drives all of a node's groups from one Trio task. An idle group costs no timer or message."""
+"""Drives all of a worker's groups from one Trio task. An idle group costs no timer or message."""
 
 from collections.abc import Iterable, Mapping
 from random import Random
@@ -19,6 +19,7 @@ from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.scheduler import BatchScheduler
 from raft.snapshot_transfers import SnapshotTransfers
 from raft.turns import paced
+from raft.workers import WorkerId, node_of
 from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -43,11 +44,11 @@ class ReplicaObserver(Protocol):
 
 
 class MultiRaft:
-    """Runs all of a node's replicas, and feeds them messages, ticks and storage events."""
+    """Runs all of a worker's replicas, and feeds them messages, ticks and storage events."""
 
     def __init__(
         self,
-        node: str,
+        own: WorkerId,
         boot_id: int,
         machine_types: Mapping[str, MachineType],
         transport: Transport,
@@ -56,12 +57,12 @@ class MultiRaft:
         random: Random,
         log: FilteringBoundLogger,
     ) -> None:
-        self.node = node
+        self.own, self.node = own, own.node
         self.replicas: dict[int, Replica] = {}
         self.urgent_group = 0  # This group goes first when work on all groups takes several turns.
         self.scheduler = BatchScheduler()
         self.outbox = PeerOutbox(transport, self.scheduler)
-        self.leader_router = LeaderRouter(node, boot_id, self.scheduler, self.outbox, self.receive)
+        self.leader_router = LeaderRouter(own, boot_id, self.scheduler, self.outbox, self.receive)
         self.snapshot_transfers = SnapshotTransfers(self, transport, self.outbox.rate_limiter, log)
         self._machine_types, self._observer = machine_types, observer
         self._clock, self._random = clock, random
@@ -71,7 +72,7 @@ class MultiRaft:
         # These wait for the disk, file descriptors or a busy peer, and are retried.
         self._blocked: dict[int, Replica] = {}
         # By group, the links that have gone up (True) or down since its replica last acted.
-        self._link_changes: dict[int, tuple[tuple[str, bool], ...]] = {}
+        self._link_changes: dict[int, tuple[tuple[WorkerId, bool], ...]] = {}
         # Wake-ups and ticks can concern every replica at once. They have backlogs of their own, so
         # that they do not delay the replicas in `_touched`.
         self._to_wake = GroupBacklog(self.scheduler, self._wake)
@@ -122,7 +123,7 @@ class MultiRaft:
             self._link_changes.pop(group_id, None)
             replica.end_leadership()
             if replica.core.leader:  # An idle leader would go on counting this replica.
-                self.outbox.post(replica.core.leader, m.NoReplica(group_id))
+                replica.links.post(replica.core.leader, m.NoReplica(group_id))
             if client := self.leader_router.clients.get(group_id):
                 client.request_missed_notices()
 
@@ -259,29 +260,29 @@ class MultiRaft:
 
     # Events from the links
 
-    def on_link_up(self, node: str, boot_id: int) -> None:
-        self.outbox.open(node, boot_id)
-        self._note_link_change(node, is_up=True)
+    def on_link_up(self, worker: WorkerId, boot_id: int) -> None:
+        self.outbox.open(worker, boot_id)
+        self._note_link_change(worker, is_up=True)
 
-    def on_link_down(self, node: str) -> None:
-        self.outbox.close(node)
-        self._down_since[node] = trio.current_time()
-        self.leader_router.on_link_down(node)
-        self._note_link_change(node, is_up=False)
+    def on_link_down(self, worker: WorkerId) -> None:
+        self.outbox.close(worker.name)
+        self._down_since[worker.name] = trio.current_time()
+        self.leader_router.on_link_down(worker.name)
+        self._note_link_change(worker, is_up=False)
 
-    def _note_link_change(self, node: str, is_up: bool) -> None:
+    def _note_link_change(self, worker: WorkerId, is_up: bool) -> None:
         """Record that a link went up or down.
 
         Replicas are told over several turns, but each is told before it next receives, ticks or
         sends.
         """
-        earlier, change = self._link_changes, ((node, is_up),)
+        earlier, change = self._link_changes, ((worker, is_up),)
         self._link_changes = {group: earlier.get(group, ()) + change for group in self.replicas}
         self._schedule(self._to_wake, self.replicas)
 
     def _report_link_changes(self, replica: Replica) -> None:
-        for node, is_up in self._link_changes.pop(replica.id, ()):
-            (replica.on_link_up if is_up else replica.core.on_link_down)(node)
+        for worker, is_up in self._link_changes.pop(replica.id, ()):
+            (replica.on_link_up if is_up else replica.on_link_down)(worker)
 
     def on_link_drained(self) -> None:
         self.outbox.post_waiting()
@@ -314,19 +315,19 @@ class MultiRaft:
     def _dispatch(self, replica: Replica, sender: str, message: m.Message) -> None:
         core = replica.core
         if isinstance(message, m.ReplicaMessage):
-            core.receive(sender, message)
-            if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender):
+            core.receive(node := node_of(sender), message)
+            if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender, node):
                 self._retry_blocked()  # Blocked groups get the room that this answer frees first.
         elif isinstance(message, m.ForwardedRequest):
             replica.accept(message.term, message.request)
         elif isinstance(message, m.ForwardedSplice):
             replica.accept(message.term, self.leader_router.payloads.request_of(sender, message))
         elif isinstance(message, m.LeaderResignation):
-            core.on_resigned(sender, message.term)
+            core.on_resigned(node_of(sender), message.term)
         elif isinstance(message, m.ReadIndexRequest):
             replica.begin_read(sender, message.token)
         elif core.leadership and isinstance(message, m.NoReplica):
-            core.leadership.on_no_replica(sender)
+            core.leadership.on_no_replica(node_of(sender))
 
     def _receive_without_replica(self, sender: str, message: m.Message) -> None:
         if isinstance(message, m.AppendEntries):
@@ -376,7 +377,7 @@ class MultiRaft:
         to_review, self._to_review = self._to_review, {}
         async for replica in paced(to_review.values()):
             if replica.is_established:
-                self._abandon_lost_nodes(replica)
+                self._abandon_lost_clients(replica)
             if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:
                 self._compact(replica)
 
@@ -386,20 +387,21 @@ class MultiRaft:
         for replica in blocked[1:] + blocked[:1]:
             self.touch(replica)
 
-    def absent_s(self, node: str) -> float:
-        """For how long there has been no link to `node`."""
-        if node == self.node or self.outbox.is_reachable(node):
+    def absent_s(self, worker: str) -> float:
+        """For how long there has been no link to that worker, or to that node's primary."""
+        if worker == self.leader_router.worker or self.outbox.is_reachable(worker):
             return 0.0
-        return trio.current_time() - self._down_since.get(node, self._started_at)
+        return trio.current_time() - self._down_since.get(worker, self._started_at)
 
-    def _abandon_lost_nodes(self, replica: Replica) -> None:
-        boot_ids = {**self.outbox.boot_ids, self.node: self.leader_router.boot_id}
+    def _abandon_lost_clients(self, replica: Replica) -> None:
+        boot_ids = {**self.outbox.boot_ids, self.own.name: self.leader_router.boot_id}
         abandoned = {}
-        for node in replica.machine.dependents():
-            boot_id = replica.state.sessions[node].boot_id
-            if boot_ids.get(node, boot_id) != boot_id or self.absent_s(node) > ABANDON_AFTER_S:
-                abandoned[node] = boot_id
-            elif node not in boot_ids:
+        for worker in replica.machine.dependents():
+            boot_id = replica.state.sessions[worker].boot_id
+            has_restarted = boot_ids.get(worker, boot_id) != boot_id
+            if has_restarted or self.absent_s(worker) > ABANDON_AFTER_S:
+                abandoned[worker] = boot_id
+            elif worker not in boot_ids:
                 self._to_review[replica.id] = replica
         if abandoned and replica.state.index > replica.abandoned_at:
             replica.abandoned_at = replica.state.index

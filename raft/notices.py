@@ -1,6 +1,6 @@
 """Delivers a state machine's notices to the clients that they are meant for.
 
-A node with a current replica serves its own client, so bodies cross the network only once. The
+A worker with a current replica serves its own client, so bodies cross the network only once. The
 leader pushes to the others.
 """
 
@@ -16,12 +16,14 @@ from raft.leadership import Leadership
 from raft.machine import EntryReader, Notice, as_machine_error
 from raft.messages import PushedNotice, RequestsApplied
 from raft.outbox import PeerOutbox
+from raft.replica_links import ReplicaLinks
 from raft.sessions import ReplicatedState
 from raft.turns import SLICE_S
+from raft.workers import node_of
 
 
 class NoticeDispatcher:
-    """Passes one replica's notices to the local client and, as leader, to other nodes."""
+    """Passes one replica's notices to the local client and, as leader, to other workers."""
 
     def __init__(
         self,
@@ -30,44 +32,48 @@ class NoticeDispatcher:
         read: EntryReader,
         leader_router: LeaderRouter,
         outbox: PeerOutbox,
+        links: ReplicaLinks,
     ) -> None:
         self.is_blocked = False  # Notices are waiting for a congested link.
         self.is_unfinished = False  # Notices are waiting for the next turn.
         self._group, self._state, self._read = group, state, read
-        self._leader_router, self._outbox = leader_router, outbox
-        # By node, its boot id and the number of the last notice that was pushed to it.
+        self._leader_router, self._outbox, self._links = leader_router, outbox, links
+        # By worker, its boot id and the number of the last notice that was pushed to it.
         self._pushed: dict[str, tuple[int, int]] = {}
 
-    def resend_to(self, node: str) -> None:
-        """Push all unacknowledged notices to `node` again, after a new link or a new term."""
-        self._pushed.pop(node, None)
-        if node in self._state.sessions:
-            self._state.pending_nodes[node] = self._state.index
+    def resend_to(self, worker: str) -> None:
+        """Push all unacknowledged notices to `worker` again, after a new link or a new term."""
+        self._pushed.pop(worker, None)
+        if worker in self._state.sessions:
+            self._state.pending_nodes[worker] = self._state.index
 
     def serve(self, leadership: Leadership | None) -> None:
-        pending_nodes, own = self._state.pending_nodes, self._leader_router.node
+        pending_nodes, own = self._state.pending_nodes, self._leader_router.worker
         self.is_blocked = self.is_unfinished = False
-        # A node is removed from `pending_nodes` only after it was served, because reading a body
+        # A worker is removed from `pending_nodes` only after it was served, because reading a body
         # from the log may fail and be retried.
         if own in pending_nodes and self._serve_own_client():
             del pending_nodes[own]
-        for node, index in list(pending_nodes.items()) if pending_nodes else ():
-            if node != own and (leadership is None or self._serve_peer(leadership, node, index)):
-                del pending_nodes[node]
+        for worker, index in list(pending_nodes.items()) if pending_nodes else ():
+            if worker == own:
+                continue
+            if leadership is None or self._serve_peer(leadership, worker, index):
+                del pending_nodes[worker]
 
-    def _serve_peer(self, leadership: Leadership, node: str, index: int) -> bool:
-        """Returns whether that node now has its notices, or can read them from its own replica."""
-        if leadership.is_streaming(node, index):
+    def _serve_peer(self, leadership: Leadership, worker: str, index: int) -> bool:
+        """Returns whether that worker now has its notices, or can read them from its replica."""
+        node = node_of(worker)
+        if self._links.workers.get(node, worker) == worker and leadership.is_streaming(node, index):
             return leadership.followers[node].synced_index >= index
-        return self._push(node)
+        return self._push(worker)
 
-    def _pass_on(self, node: str, known: int, send: Callable[[int, Notice[Any]], bool]) -> bool:
+    def _pass_on(self, worker: str, known: int, send: Callable[[int, Notice[Any]], bool]) -> bool:
         """Send the notices after number `known`, until `send` returns False or time runs out.
 
         Returns whether all were sent. It has half a slice of its own, so that notices are delivered
         even in a turn whose time is used up.
         """
-        session = self._state.sessions[node]
+        session = self._state.sessions[worker]
         notices, received = session.notices, session.notices_received
         clock = self._leader_router.scheduler.turn.clock
         ends_s = clock() + SLICE_S / 2
@@ -79,45 +85,45 @@ class NoticeDispatcher:
                 return False
         return True
 
-    def _with_bodies(self, notice: Notice[Any], node: str) -> Notice[Any]:
+    def _with_bodies(self, notice: Notice[Any], worker: str) -> Notice[Any]:
         with as_machine_error("complete a notice"):
-            body = self._state.machine.attach_bodies(notice.body, self._read, node)
+            body = self._state.machine.attach_bodies(notice.body, self._read, worker)
         return Notice(body, notice.sequence, notice.position)
 
     def _serve_own_client(self) -> bool:
         """Returns False if some are left for the next turn."""
-        node = self._leader_router.node
-        session = self._state.sessions[node]
+        worker = self._leader_router.worker
+        session = self._state.sessions[worker]
         client = self._leader_router.clients.get(self._group)
         if not client or session.boot_id != self._leader_router.boot_id:
             return True
 
-        if is_done := self._pass_on(node, client.notices_received, partial(self._give, client)):
+        if is_done := self._pass_on(worker, client.notices_received, partial(self._give, client)):
             client.on_applied(session.sequence)
         return is_done
 
     def _give(self, client: GroupClient, number: int, notice: Notice[Any]) -> bool:
         if not isinstance(notice.body, client.codec.read_later):
-            notice = self._with_bodies(notice, self._leader_router.node)
+            notice = self._with_bodies(notice, self._leader_router.worker)
         client.receive(number, notice)
         return True
 
-    def _push(self, node: str) -> bool:
-        """Push a node's notices. Returns False if the link fills or time runs out first."""
-        session, outbox = self._state.sessions[node], self._outbox
-        if outbox.boot_ids.get(node) != session.boot_id:
+    def _push(self, worker: str) -> bool:
+        """Push a worker's notices. Returns False if the link fills or time runs out first."""
+        session, outbox = self._state.sessions[worker], self._outbox
+        if outbox.boot_ids.get(worker) != session.boot_id:
             return True
 
         def send(number: int, notice: Notice[Any]) -> bool:
-            if outbox.is_congested(node):
+            if outbox.is_congested(worker):
                 self.is_blocked = True
                 return False
-            data = msgpack.encode(self._with_bodies(notice, node))
-            outbox.post(node, PushedNotice(self._group, session.boot_id, number, data), len(data))
-            self._pushed[node] = session.boot_id, number
+            data = msgpack.encode(self._with_bodies(notice, worker))
+            outbox.post(worker, PushedNotice(self._group, session.boot_id, number, data), len(data))
+            self._pushed[worker] = session.boot_id, number
             return True
 
-        boot_id, pushed = self._pushed.get(node, (0, 0))
-        if is_done := self._pass_on(node, pushed if boot_id == session.boot_id else 0, send):
-            outbox.post(node, RequestsApplied(self._group, session.boot_id, session.sequence))
+        boot_id, pushed = self._pushed.get(worker, (0, 0))
+        if is_done := self._pass_on(worker, pushed if boot_id == session.boot_id else 0, send):
+            outbox.post(worker, RequestsApplied(self._group, session.boot_id, session.sequence))
         return is_done

@@ -9,6 +9,7 @@ from raft.messages import Message
 from raft.progress import WINDOW_BYTES, PeerWindow
 from raft.rate_limit import CopyRateLimiter
 from raft.scheduler import BatchScheduler
+from raft.workers import WorkerId
 
 BATCH_BYTES = 2 << 20
 BATCH_MESSAGES = 500  # The receiver handles a batch in one turn.
@@ -33,94 +34,97 @@ class BulkStream(Protocol):
 
 
 class Transport(Protocol):
-    """Carries batches of Raft messages, and snapshots, to other nodes."""
+    """Carries batches of Raft messages, and snapshots, to other workers."""
 
-    def send_batch(self, node: str, messages: list[Message]) -> None: ...
-    def backlog_bytes(self, node: str) -> int: ...
-    def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]: ...
+    def send_batch(self, worker: str, messages: list[Message]) -> None: ...
+    def backlog_bytes(self, worker: str) -> int: ...
+    def open_bulk(self, worker: str) -> AbstractAsyncContextManager[BulkStream]: ...
 
 
 class PeerOutbox:
     """Collects the messages of all groups for each peer, and sends them in one batch a turn."""
 
     def __init__(self, transport: Transport, scheduler: BatchScheduler) -> None:
-        self.boot_ids: dict[str, int] = {}  # Of the nodes to which a link is up.
+        self.linked: dict[str, WorkerId] = {}  # The workers to which a link is up, by name.
+        self.boot_ids: dict[str, int] = {}  # Of the same workers.
         self.rate_limiter = CopyRateLimiter()
         self._transport, self._scheduler = transport, scheduler
         self._batches: dict[str, list[Message]] = {}
         self._batch_bytes: dict[str, int] = {}
-        self._waiting: dict[str, deque[tuple[LazyMessage, int]]] = {}  # Only nodes that have any.
-        self.windows: dict[str, PeerWindow] = defaultdict(PeerWindow)
+        self._waiting: dict[str, deque[tuple[LazyMessage, int]]] = {}  # No deque is empty.
+        self.windows: dict[str, PeerWindow] = defaultdict(PeerWindow)  # By node.
         self.most_unsynced_bytes = 8 * WINDOW_BYTES  # On a peer, and on this node's own disk.
 
-    def open(self, node: str, boot_id: int) -> None:
-        self.boot_ids[node] = boot_id
-        self._batches[node], self._batch_bytes[node] = [], 0
+    def open(self, worker: WorkerId, boot_id: int) -> None:
+        name = worker.name
+        self.linked[name], self.boot_ids[name] = worker, boot_id
+        self._batches[name], self._batch_bytes[name] = [], 0
 
-    def close(self, node: str) -> None:
-        del self.boot_ids[node], self._batches[node], self._batch_bytes[node]
-        self._waiting.pop(node, None)
+    def close(self, worker: str) -> None:
+        del self.linked[worker], self.boot_ids[worker]
+        del self._batches[worker], self._batch_bytes[worker]
+        self._waiting.pop(worker, None)
 
-    def is_reachable(self, node: str) -> bool:
-        return node in self.boot_ids
+    def is_reachable(self, worker: str) -> bool:
+        return worker in self.boot_ids
 
-    def is_congested(self, node: str) -> bool:
-        return self._transport.backlog_bytes(node) >= CONGESTED_BYTES
+    def is_congested(self, worker: str) -> bool:
+        return self._transport.backlog_bytes(worker) >= CONGESTED_BYTES
 
-    def has_room_for_bulk(self, node: str) -> bool:
-        is_clear = self._transport.backlog_bytes(node) < BULK_BACKLOG_BYTES
+    def has_room_for_bulk(self, worker: str, node: str) -> bool:
+        is_clear = self._transport.backlog_bytes(worker) < BULK_BACKLOG_BYTES
         return is_clear and self.windows[node].size_bytes < self.most_unsynced_bytes
-
-    def window_of(self, node: str) -> PeerWindow:
-        return self.windows[node]
 
     def charge_copy(self, size_bytes: int) -> float:
         return self.rate_limiter.charge(size_bytes)
 
-    def post(self, node: str, message: Message, size_bytes: int = 0) -> None:
+    def post(self, worker: str, message: Message, size_bytes: int = 0) -> None:
         """Queue a message. Without a link it is dropped, and Raft resends when one comes up."""
-        batch = self._batches.get(node)
+        batch = self._batches.get(worker)
         if batch is None:
             return
         if size_bytes > BATCH_BYTES and batch:  # So large a message travels alone.
-            self._send(node)
-            batch = self._batches[node]
+            self._send(worker)
+            batch = self._batches[worker]
         if not batch:
             self._scheduler.last(self._send_all)
         batch.append(message)
-        self._batch_bytes[node] += size_bytes
-        if self._batch_bytes[node] >= BATCH_BYTES or len(batch) >= BATCH_MESSAGES:
-            self._send(node)
+        self._batch_bytes[worker] += size_bytes
+        if self._batch_bytes[worker] >= BATCH_BYTES or len(batch) >= BATCH_MESSAGES:
+            self._send(worker)
 
-    def post_when_room(self, node: str, message: LazyMessage, size_bytes: int) -> None:
+    def post_when_room(self, worker: str, message: LazyMessage, size_bytes: int) -> None:
         """Like `post`, but while the link is full, such messages wait here in their order.
 
         Overfilling the link would reset it, and the same messages would then be sent again.
         """
-        if node in self._waiting or self._transport.backlog_bytes(node) >= REQUEST_BACKLOG_BYTES:
-            self._waiting.setdefault(node, deque()).append((message, size_bytes))
+        if (
+            worker in self._waiting
+            or self._transport.backlog_bytes(worker) >= REQUEST_BACKLOG_BYTES
+        ):
+            self._waiting.setdefault(worker, deque()).append((message, size_bytes))
         else:
-            self.post(node, message() if callable(message) else message, size_bytes)
+            self.post(worker, message() if callable(message) else message, size_bytes)
 
     def post_waiting(self) -> None:
-        for node, waiting in list(self._waiting.items()):
-            while waiting and self._transport.backlog_bytes(node) < REQUEST_BACKLOG_BYTES:
+        for worker, waiting in list(self._waiting.items()):
+            while waiting and self._transport.backlog_bytes(worker) < REQUEST_BACKLOG_BYTES:
                 message, size_bytes = waiting.popleft()
-                self.post(node, message() if callable(message) else message, size_bytes)
+                self.post(worker, message() if callable(message) else message, size_bytes)
             if not waiting:
-                self._waiting.pop(node, None)
+                self._waiting.pop(worker, None)
 
     def broadcast(self, message: Message) -> None:
-        for node in self.boot_ids:
-            self.post(node, message)
+        for worker in self.boot_ids:
+            self.post(worker, message)
 
     def _send_all(self) -> None:
         if self._waiting:  # A link that stays busy has room without ever being drained.
             self.post_waiting()
-        for node, batch in self._batches.items():
+        for worker, batch in self._batches.items():
             if batch:
-                self._send(node)
+                self._send(worker)
 
-    def _send(self, node: str) -> None:
-        batch, self._batches[node], self._batch_bytes[node] = self._batches[node], [], 0
-        self._transport.send_batch(node, batch)
+    def _send(self, worker: str) -> None:
+        batch, self._batches[worker], self._batch_bytes[worker] = self._batches[worker], [], 0
+        self._transport.send_batch(worker, batch)

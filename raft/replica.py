@@ -1,7 +1,7 @@
 """One replica of a group: its log, its Raft state and its state machine."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -33,7 +33,9 @@ from raft.messages import (
 from raft.notices import NoticeDispatcher
 from raft.outbox import PeerOutbox
 from raft.progress import BULK_BYTES
+from raft.replica_links import ReplicaLinks
 from raft.sessions import ReplicatedState
+from raft.workers import WorkerId, node_of
 from storage.entry import Snapshot
 from storage.log import ReplicaLog
 
@@ -82,13 +84,14 @@ class Replica:
         self.is_deleted = False  # Then it does nothing more while it waits to be stopped.
         snapshot = log.read_snapshot()
         config = self._restore(snapshot) if snapshot else label.founders
-        self.core = RaftCore(leader_router.node, log, config, outbox, random)
+        self.links = ReplicaLinks(self.id, leader_router.node, outbox)
+        self.core = RaftCore(leader_router.node, log, config, self.links, random)
         self.compactor = LogCompactor(log, self.core, self.state)
         # A bound method here would make a reference cycle, and a deleted replica would then be
         # freed only by a full garbage collection.
         self.operations_at: EntryReader = partial(_operations_at, log, machine_type.codec)
         self.notices = NoticeDispatcher(
-            self.id, self.state, self.operations_at, leader_router, outbox
+            self.id, self.state, self.operations_at, leader_router, outbox, self.links
         )
         self._machine_type, self._clock = machine_type, clock
         self._leader_router, self._outbox = leader_router, outbox
@@ -166,10 +169,10 @@ class Replica:
 
     # Reads
 
-    def begin_read(self, node: str, token: int) -> None:
+    def begin_read(self, worker: str, token: int) -> None:
         if self.core.leadership:
-            self._read_at[node] = trio.current_time()
-            self.core.leadership.begin_read(node, token, self.core.commit_index)
+            self._read_at[worker] = trio.current_time()
+            self.core.leadership.begin_read(worker, token, self.core.commit_index)
 
     def last_read_at(self, node: str) -> float:
         """The latest time at which `node` may have asked any leader for a read index."""
@@ -246,16 +249,19 @@ class Replica:
         if leadership:
             if self._held_requests or self._admission.waiting:
                 self._propose(leadership)
-            tells_all_followers = self._machine_type.read_locally
-            core.replicate(
-                leadership.followers if tells_all_followers else self.state.pending_nodes
-            )
+            core.replicate(self._awaiting_commit(leadership))
             for read in leadership.take_confirmed_reads():
                 self._leader_router.send(
                     read.node, ReadIndexResponse(self.id, read.token, read.log_index)
                 )
         if self.state.pending_nodes:
             self.notices.serve(leadership)
+
+    def _awaiting_commit(self, leadership: Leadership) -> Container[str]:
+        """The nodes whose replica has a reader or a client that waits for the next commit."""
+        if self._machine_type.read_locally:
+            return leadership.followers
+        return set(map(node_of, self.state.pending_nodes))
 
     def _apply(self) -> None:
         state, commit_index = self.state, self.core.commit_index
@@ -281,11 +287,11 @@ class Replica:
     def _begin_leadership(self, leadership: Leadership) -> None:
         self.leadership, self._leadership_term = leadership, self.log.term
         self._elected_at = trio.current_time()
-        for node in self.state.sessions:
-            self.notices.resend_to(node)
+        for worker in self.state.sessions:
+            self.notices.resend_to(worker)
         self._outbox.broadcast(LeaderAnnouncement(self.id, self._leadership_term))
         self._leader_router.on_leader_announced(
-            self.id, KnownLeader(self.core.node, self._leadership_term)
+            self.id, KnownLeader(self._leader_router.worker, self._leadership_term)
         )
 
     def end_leadership(self) -> None:
@@ -296,11 +302,16 @@ class Replica:
             self._admission.waiting.clear()
             self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
             self._leader_router.on_resigned(
-                self.id, KnownLeader(self.core.node, self._leadership_term)
+                self.id, KnownLeader(self._leader_router.worker, self._leadership_term)
             )
 
-    def on_link_up(self, node: str) -> None:
-        self.core.on_link_up(node)
+    def on_link_up(self, worker: WorkerId) -> None:
+        if self.links.note_link(worker, is_up=True):
+            self.core.on_link_up(worker.node)
         if self.leadership:
-            self._outbox.post(node, LeaderAnnouncement(self.id, self._leadership_term))
-            self.notices.resend_to(node)
+            self._outbox.post(worker.name, LeaderAnnouncement(self.id, self._leadership_term))
+            self.notices.resend_to(worker.name)
+
+    def on_link_down(self, worker: WorkerId) -> None:
+        if self.links.note_link(worker, is_up=False):
+            self.core.on_link_down(worker.node)

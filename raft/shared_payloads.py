@@ -51,14 +51,14 @@ class SplicedRequest(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """The number by which other nodes know a payload, and the nodes that have it."""
+    """The number by which other workers know a payload, and the workers that have it."""
 
     number: int
-    nodes: dict[str, None]
+    workers: dict[str, None]
 
 
 class PayloadExchange:
-    """Sends each shared payload to a node once, and keeps the payloads of other nodes.
+    """Sends each shared payload to a worker once, and keeps the payloads of other workers.
 
     It relies on the order of a link: an offer precedes its requests, and its release follows them.
     """
@@ -75,21 +75,21 @@ class PayloadExchange:
             len(each) for by_number in self._received.values() for each in by_number.values()
         )
 
-    def forward(self, node: str, group: int, term: int, request: SplicedRequest) -> None:
+    def forward(self, worker: str, group: int, term: int, request: SplicedRequest) -> None:
         head, payload, tail = request
         if (offer := self._offers.get(payload)) is None:
             offer = self._offers[payload] = _Offer(next(self._numbers), {})
             payload.on_unused = self._withdraw
-        if node not in offer.nodes:
-            offer.nodes[node] = None
-            self._send(node, PayloadOffer(offer.number, payload.data), len(payload))
+        if worker not in offer.workers:
+            offer.workers[worker] = None
+            self._send(worker, PayloadOffer(offer.number, payload.data), len(payload))
         splice = ForwardedSplice(group, term, head, offer.number, tail)
-        self._send(node, splice, len(head) + len(tail))
+        self._send(worker, splice, len(head) + len(tail))
 
     def _withdraw(self, payload: SharedPayload) -> None:
         offer, payload.on_unused = self._offers.pop(payload), None
-        for node in offer.nodes:
-            self._send(node, PayloadRelease(offer.number), 0)
+        for worker in offer.workers:
+            self._send(worker, PayloadRelease(offer.number), 0)
 
     def receive(self, sender: str, message: PayloadOffer | PayloadRelease) -> None:
         received = self._received.setdefault(sender, {})
@@ -103,7 +103,7 @@ class PayloadExchange:
             raise DecodeError(f"payload {splice.payload_number} was never offered")
         return SplicedRequest(splice.head, payload, splice.tail)
 
-    def on_link_down(self, node: str) -> None:
-        self._received.pop(node, None)
+    def on_link_down(self, worker: str) -> None:
+        self._received.pop(worker, None)
         for offer in self._offers.values():
-            offer.nodes.pop(node, None)
+            offer.workers.pop(worker, None)

@@ -15,6 +15,7 @@ from raft.outbox import BulkStream, Transport
 from raft.progress import ReplicationMode
 from raft.rate_limit import CopyRateLimiter
 from raft.replica import Replica
+from raft.workers import node_of
 from storage.errors import ShortageError, StorageError
 
 TRANSFERS_PER_PEER = 4
@@ -46,7 +47,7 @@ class _PeerTransfers:
 
     def __init__(self) -> None:
         self.waiting: deque[_Transfer] = deque()
-        self.workers = 0
+        self.tasks = 0
         # Only one transfer may send large entries, since both ends hold each in memory whole.
         self.large_entries = trio.Lock()
 
@@ -75,39 +76,40 @@ class SnapshotTransfers:
             )
             if is_due and leadership.is_responsive(node):
                 self._sending.add((replica.id, node))
-                peer, progress.awaits_transfer = self._peers[node], True
+                worker = replica.links.workers[node]
+                peer, progress.awaits_transfer = self._peers[worker], True
                 peer.waiting.append(_Transfer(replica, leadership, node))
-                if peer.workers < TRANSFERS_PER_PEER:
-                    peer.workers += 1
-                    nursery.start_soon(self._work, nursery, node)
+                if peer.tasks < TRANSFERS_PER_PEER:
+                    peer.tasks += 1
+                    nursery.start_soon(self._work, nursery, worker)
 
-    async def _work(self, nursery: trio.Nursery, node: str) -> None:
+    async def _work(self, nursery: trio.Nursery, worker: str) -> None:
         """Run the waiting transfers one by one.
 
         They reuse a stream where they can, because opening one costs more than sending a small
         snapshot.
         """
-        while transfer := self._take_next(node):
+        while transfer := self._take_next(worker):
             try:
-                async with self._transport.open_bulk(node) as stream:
+                async with self._transport.open_bulk(worker) as stream:
                     while transfer:
-                        await self._send(stream, transfer)
+                        await self._send(stream, transfer, self._peers[worker].large_entries)
                         may_reuse = self._owner.leader_router.version >= REUSED_STREAMS_VERSION
-                        transfer = self._take_next(node) if may_reuse else None
+                        transfer = self._take_next(worker) if may_reuse else None
             except (OSError, ShortageError) as error:
                 if transfer:
                     nursery.start_soon(self._retry_later, transfer, str(error))
             except (StorageError, MachineError) as error:
                 if transfer:
-                    self._sending.discard((transfer.replica.id, node))
+                    self._sending.discard((transfer.replica.id, transfer.node))
                     self._owner.fail(transfer.replica, error)
-        self._peers[node].workers -= 1
+        self._peers[worker].tasks -= 1
 
-    def _take_next(self, node: str) -> _Transfer | None:
+    def _take_next(self, worker: str) -> _Transfer | None:
         """The oldest waiting transfer that can still be made."""
-        waiting = self._peers[node].waiting
+        waiting = self._peers[worker].waiting
         while waiting:
-            replica, leadership, _ = transfer = waiting.popleft()
+            replica, leadership, node = transfer = waiting.popleft()
             if progress := leadership.followers.get(node):
                 progress.awaits_transfer = False
             if current := self._owner.replicas.get(replica.id):  # It may need ticks again.
@@ -121,7 +123,9 @@ class SnapshotTransfers:
         is_running = self._owner.replicas.get(transfer.replica.id) is transfer.replica
         return is_running and transfer.replica.core.leadership is transfer.leadership
 
-    async def _send(self, stream: BulkStream, transfer: _Transfer) -> None:
+    async def _send(
+        self, stream: BulkStream, transfer: _Transfer, large_entries: trio.Lock
+    ) -> None:
         replica, leadership, node = transfer
 
         def check() -> None:
@@ -133,7 +137,7 @@ class SnapshotTransfers:
                 await trio.sleep(self._rate_limiter.charge(size_bytes))
 
         index = await snapshot_protocol.send_snapshot(
-            stream, replica, node, check, throttle, self._peers[node].large_entries
+            stream, replica, node, check, throttle, large_entries
         )
         if progress := leadership.followers.get(node):
             progress.failed_transfers = 0
@@ -154,7 +158,7 @@ class SnapshotTransfers:
     async def serve(self, sender: str, stream: BulkStream) -> None:
         """Receive snapshots. Raises OSError once one is refused or the stream ends."""
         while True:
-            await self._receive(sender, stream)
+            await self._receive(node_of(sender), stream)
 
     async def _receive(self, sender: str, stream: BulkStream) -> None:
         offer = await snapshot_protocol.receive_offer(stream)

@@ -24,6 +24,7 @@ from broker.catalog.vhost import VHost
 from broker.model.errors import BrokerError, NotFoundError
 from cluster.interface import METADATA_GROUP, Registry
 from raft.machine import ApplyContext
+from raft.workers import node_of
 
 DEFAULT_VHOST = "/"
 
@@ -114,7 +115,8 @@ class Catalog:
         A refused change alters no record, but earlier changes in its batch stay applied.
         """
         try:
-            result = CatalogResult(self.make(context.node, registry, _decode_change(change)))
+            node = node_of(context.node)  # Its workers start and end together.
+            result = CatalogResult(self.make(node, registry, _decode_change(change)))
         except BrokerError as error:
             result = CatalogResult.refusal(error)
         self._delete_orphaned_delay_groups(registry)

@@ -12,6 +12,7 @@ import trio
 from cluster.links.connection import Connection
 from cluster.links.errors import PeerError
 from cluster.links.framing import Payload
+from raft.workers import WorkerId, node_of, number_of
 
 OLDEST_VERSION = 1
 NEWEST_VERSION = 1
@@ -19,13 +20,18 @@ _MAX_GREETING_BYTES = 4096
 
 
 class Hello(msgspec.Struct, frozen=True):
-    """Identifies a node to a peer: its name, its ids and its cluster."""
+    """Identifies a worker to a peer: its name, and the ids of its node and cluster."""
 
     name: str
     node_id: int
     boot_id: int
     cluster_id: int  # 0 until the node belongs to a cluster.
     disk_report: bytes = b""  # For the layer above, which compares disks before it links.
+    worker_count: int = 1
+
+    @property
+    def worker(self) -> WorkerId:
+        return WorkerId(node_of(self.name), number_of(self.name), self.worker_count)
 
 
 class Greeting(msgspec.Struct, frozen=True):

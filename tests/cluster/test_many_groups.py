@@ -14,6 +14,7 @@ from cluster.registry import METADATA_GROUP
 from raft import snapshot_protocol, snapshot_transfers
 from raft.replica import Replica
 from raft.turns import current_turn, step_clock
+from raft.workers import WorkerId
 from tests.cluster.support import inside, set_policy
 from tests.sim.support import checkpoint, healed
 
@@ -91,8 +92,8 @@ def test_links_that_flap_faster_than_replicas_learn_of_it_lose_nothing(seed, mon
         told = CallsPerTurn(monkeypatch, Replica, "on_link_up")
         raft, boot_id = inside(n1).raft, inside(n3).storage.boot_id
         for _ in range(2):  # Only this end flaps, and within one turn.
-            raft.on_link_down(n3.name)
-            raft.on_link_up(n3.name, boot_id)
+            raft.on_link_down(WorkerId(n3.name))
+            raft.on_link_up(WorkerId(n3.name), boot_id)
         await n3.publish("q59", b"between")
         await healed(cluster)
         assert told.total == 2 * (QUEUES + 1) and told.most < QUEUES / 2
@@ -117,8 +118,8 @@ async def test_a_replica_learns_of_a_lost_link_before_its_next_message(cluster):
     leader.core.replicate(())
     inside(n1).raft.outbox.post = post
 
-    raft.on_link_down(n1.name)
-    raft.on_link_up(n1.name, inside(n1).storage.boot_id)
+    raft.on_link_down(WorkerId(n1.name))
+    raft.on_link_up(WorkerId(n1.name), inside(n1).storage.boot_id)
     raft.receive(n1.name, sent[0][1])
     assert follower.core.leader == n1.name
     while raft._to_wake:
@@ -137,7 +138,7 @@ async def test_the_metadata_learns_of_a_lost_link_first(cluster):
     raft, order = inside(n3).raft, []
     for replica in n3.groups.values():
         replica.core.on_link_down = lambda node, group=replica.id: order.append(group)
-    raft.on_link_down(n2.name)
+    raft.on_link_down(WorkerId(n2.name))
     await cluster.until(lambda: len(order) > QUEUES)
     assert order[0] == METADATA_GROUP
 

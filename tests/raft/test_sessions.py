@@ -39,7 +39,7 @@ class RecordingMachine:
 class FakeRouter:
     """Stands in for a client's router and scheduler, and keeps what the client sends."""
 
-    node = "ann"
+    worker = "ann"
     version = MACHINE_VERSION
 
     def __init__(self, boot_id=1):
@@ -59,7 +59,7 @@ class FakeRouter:
             self.jobs.pop()()
 
     def receive_notices(self, state):
-        session = state.sessions[self.node]
+        session = state.sessions[self.worker]
         for number, notice in enumerate(session.notices, session.notices_received + 1):
             self.client.receive(number, notice)
         self.client.on_applied(session.sequence)
