@@ -15,6 +15,7 @@ from structlog.typing import FilteringBoundLogger
 from cluster.alarms import CLOCK_SKEW, FaultAlarms
 from cluster.messenger import PeerMessenger, Procedure, Signal
 from cluster.node_storage import NodeStorage
+from raft.periods import period_end
 from raft.replica import WallClock
 from storage.errors import DamageError, ShortageError
 
@@ -101,8 +102,14 @@ class AgreedClock:
 
     # Agreeing
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether no step is due, and the wall clock has not jumped since the last review."""
+        jump_ms = self._wall_clock() - _monotonic_ms() - self._own_offset_ms
+        return self._step_due_at is None and abs(jump_ms) <= TOLERANCE_MS
+
     def review(self) -> None:
-        """Called several times a second, and after each reading."""
+        """Called after each reading, and several times a second unless the clock is settled."""
         before_ms, self._own_offset_ms = self._own_offset_ms, self._wall_clock() - _monotonic_ms()
         if abs(self._own_offset_ms - before_ms) > TOLERANCE_MS:
             self._messenger.tell_all(CLOCK_JUMPED, True)
@@ -150,7 +157,7 @@ class AgreedClock:
             async with trio.open_nursery() as nursery:
                 for node in self._messenger.peers:
                     nursery.start_soon(self._read, node)
-            with trio.move_on_after(READ_EVERY_S):
+            with trio.move_on_at(period_end(READ_EVERY_S)):
                 await self._reading_wanted.wait()
 
     async def _read(self, node: str) -> None:

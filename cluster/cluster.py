@@ -47,6 +47,7 @@ from cluster.upgrades import UpgradeHold
 from raft.group_backlog import GroupBacklog
 from raft.machine import MachineError, MachineType, as_machine_error
 from raft.multi_raft import MultiRaft
+from raft.periods import next_period
 from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.sessions import machine_state_in
 from raft.turns import paced
@@ -56,7 +57,6 @@ from storage.log import ReplicaLog
 
 HANDOVER_TIMEOUT_S = 3.0
 LINK_UP_S = 0.5  # The least that a starting node waits for its links and an election.
-CHECK_EVERY_S = 0.25
 JOIN_REQUEST_EVERY_S = 2.0
 DISK_REPORT_S = 30.0
 DISK_REPORT_RATIO = 1.25
@@ -246,7 +246,7 @@ class Cluster(Generic[CatalogT]):
             if is_alone and not self.metadata.has_joined:
                 self._partitions.adopt(partitions.CUT_OFF)
                 self._begin_serving()
-        nursery.start_soon(self._check_forever)
+        nursery.start_soon(self.health.check_forever)
         nursery.start_soon(self._unreachable_leaders.run)
         nursery.start_soon(self._losses.run)
 
@@ -342,12 +342,7 @@ class Cluster(Generic[CatalogT]):
                     return
                 if accepted:
                     self._founder.on_admitted(accepted.founding)
-            await trio.sleep(JOIN_REQUEST_EVERY_S)
-
-    async def _check_forever(self) -> None:
-        while True:
-            await trio.sleep(CHECK_EVERY_S)
-            await self.health.check(CHECK_EVERY_S)
+            await next_period(JOIN_REQUEST_EVERY_S)
 
     async def _report_disk_forever(self) -> None:
         while True:

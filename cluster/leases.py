@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from cluster.messenger import PeerMessenger, Procedure
 from cluster.registry import METADATA_GROUP, Registry
+from raft.periods import period_end
 
 RENEW_S = 1.0
 LEASE_S = 3.0  # Long enough to replace a frozen leader before a renewal is overdue.
@@ -47,13 +48,13 @@ class RoutingLease:
 
     async def run(self) -> None:
         while True:
-            asked_at = trio.current_time()
+            asked_at, renew_at = trio.current_time(), period_end(RENEW_S)
             await self._catch_up()
             self._expires_at = asked_at + HOLD_S
             if self.is_held:  # The answer may have taken longer than the lease lasts.
                 for listener in self.on_renewed:
                     listener()
-            await trio.sleep_until(asked_at + RENEW_S)
+            await trio.sleep_until(renew_at)
 
 
 class ChangeBarrier:

@@ -11,6 +11,7 @@ from cluster import metadata
 from cluster.administration import ASK_TIMEOUT_S, REPLICAS, ReplicaStatus
 from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
+from raft.periods import next_period
 from raft.turns import paced
 
 SWEEP_S = 3.0
@@ -41,7 +42,7 @@ class LossDetector:
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(SWEEP_S)
+            await next_period(SWEEP_S)
             groups = self._registry().groups
             self._damage = {group: why for group, why in self._damage.items() if group in groups}
             leader = self._leader_router.leaders.get(METADATA_GROUP)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import trio
 from msgspec import msgpack
 
 from cluster import sync_marks
@@ -11,9 +10,10 @@ from cluster.messenger import PeerMessenger, Signal
 from cluster.node_storage import NodeStorage
 from cluster.registry import METADATA_GROUP, Registry
 from cluster.sync_marks import DiskReport, SyncMark, report_in
+from raft.periods import next_period
 from storage.errors import ShortageError
 
-EXCHANGE_S = 0.5  # A write is marked on the peers' disks within two of these.
+EXCHANGE_S = 0.4  # A write is marked on the peers' disks within two of these.
 
 SYNC_MARK = Signal("sync-mark", SyncMark)
 
@@ -75,7 +75,7 @@ class MarkExchange:
             # This boot is stored first. If a crash lost it, its mark would look like a restore.
             if self._is_boot_stored:
                 self._send_own_mark()
-            await trio.sleep(EXCHANGE_S)
+            await next_period(EXCHANGE_S)
 
     async def store(self) -> None:
         if not self._has_changed:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import trio
+
 from cluster.alarms import FaultAlarms
 from cluster.clock import AgreedClock
 from cluster.disk_monitor import DiskMonitor
@@ -11,7 +13,11 @@ from cluster.node_storage import NodeStorage
 from cluster.partition_monitor import PartitionMonitor, PartitionStatus
 from cluster.registry import NON_VOTER, NodeRecord
 from raft.multi_raft import MultiRaft
+from raft.periods import SHORTEST_PERIOD_S, next_period
 from storage.latency import LatencyHistogram
+
+CHECK_EVERY_S = 0.25
+IDLE_CHECK_EVERY_S = 1.0
 
 
 class DiskUsage(NamedTuple):
@@ -36,13 +42,38 @@ class NodeHealth:
         alarms: FaultAlarms,
     ) -> None:
         self.on_check: list[Callable[[], None]] = []  # Called after each periodic check.
+        self.has_clients: Callable[[], bool] = lambda: False
         self.elections_won = 0  # Of groups with more than one voter.
         self._storage, self._metadata, self._partitions = storage, metadata, partitions
         self._raft, self._disk, self._clock, self._alarms = raft, disk, clock, alarms
+        self._checked_ticket = 0  # How far the WAL had got at the last check.
 
-    async def check(self, elapsed_s: float) -> None:
-        await self._partitions.check(elapsed_s)
-        self._disk.check(elapsed_s)
+    async def check_forever(self) -> None:
+        """Check less often while the node has no client, no write and no fault."""
+        while True:
+            if self._is_idle():
+                await self._wait_while_idle()
+            else:
+                await trio.sleep(CHECK_EVERY_S)
+            await self._check()
+
+    async def _wait_while_idle(self) -> None:
+        for _ in range(round(IDLE_CHECK_EVERY_S / SHORTEST_PERIOD_S)):
+            await next_period(SHORTEST_PERIOD_S)
+            if not self._is_idle():
+                return
+
+    def _is_idle(self) -> bool:
+        store = self._storage.store
+        is_writing = store.awaited_ticket or store.last_written_ticket != self._checked_ticket
+        if is_writing or self.has_clients():
+            return False
+        return self._partitions.is_settled and self._clock.is_settled
+
+    async def _check(self) -> None:
+        self._checked_ticket = self._storage.store.last_written_ticket
+        await self._partitions.check(CHECK_EVERY_S)
+        self._disk.check(CHECK_EVERY_S)
         self._clock.review()
         for listener in self.on_check:
             listener()

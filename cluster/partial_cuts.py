@@ -7,9 +7,8 @@ clients on the nodes without a link to the leader must be told, or they would wa
 from collections import Counter
 from collections.abc import Callable
 
-import trio
-
 from cluster.messenger import PeerMessenger, Procedure
+from raft.periods import next_period
 
 ASK_EVERY_S = 1.0
 ROUNDS_BEFORE_OUTAGE = 5  # Long enough for a leadership transfer.
@@ -35,7 +34,7 @@ class UnreachableLeaders:
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(ASK_EVERY_S)
+            await next_period(ASK_EVERY_S)
             self._leaders = await self._ask() if self._unreachable() else {}
             self._rounds = Counter({group: self._rounds[group] + 1 for group in self._leaders})
 

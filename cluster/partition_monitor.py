@@ -66,6 +66,12 @@ class PartitionMonitor:
     def has_leader(self) -> bool:
         return METADATA_GROUP in self._messenger.raft.leader_router.leaders
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has reached every node, and had a leader, since before the last check."""
+        has_recovered = not (self.state.score_s or self._reported)
+        return has_recovered and self.has_leader and not self.unreachable()
+
     def unreachable(self) -> list[str]:
         near = (self._messenger.name, *self._messenger.peers)
         return [name for name in self._registry().nodes if name not in near]

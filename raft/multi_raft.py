@@ -15,6 +15,7 @@ from raft.leader_router import LeaderRouter
 from raft.leadership import TICK_S
 from raft.machine import MachineError, MachineType
 from raft.outbox import PeerOutbox, Transport
+from raft.periods import next_period
 from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.scheduler import BatchScheduler
 from raft.snapshot_transfers import SnapshotTransfers
@@ -24,7 +25,7 @@ from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
 
-REVIEW_S = 0.5
+REVIEW_S = 0.4
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
 
@@ -367,9 +368,9 @@ class MultiRaft:
     async def _review_forever(self) -> None:
         """For recently active replicas, retry blocked work, time out sessions and compact."""
         while True:
-            if not (self._to_review or self._blocked):
+            while not (self._to_review or self._blocked):
                 await self._reviewer.park()
-            await trio.sleep(REVIEW_S)
+            await next_period(REVIEW_S)
             self._retry_blocked()
             await self._review()
 

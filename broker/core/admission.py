@@ -20,6 +20,7 @@ class AdmissionControl:
     ) -> None:
         self._health, self._metadata, self._clients = health, metadata, clients
         health.on_check.append(self._close_clients_if_refusing)
+        health.has_clients = lambda: bool(clients)
         metadata.on_change.append(self._close_clients_if_refusing)
         metadata.on_abandoned.append(self._close_owners_of_exclusive_queues)
 

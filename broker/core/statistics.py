@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 import trio
@@ -11,6 +12,7 @@ from msgspec import Struct
 from broker.catalog.view import CatalogView
 from broker.pacing import pace, paced
 from cluster.interface import Peers, Procedure, RaftGroups
+from raft.periods import next_period
 from raft.replica import Replica
 
 TIMEOUT_S = 0.5
@@ -19,8 +21,10 @@ SUM_S_PER_GROUP = 0.0001  # A node that adds up many groups' figures is given lo
 GROUPS_PER_CALL = 250
 # A node answers each call in one turn, so few calls about many groups may be under way at once.
 MANY_GROUPS, LARGE_CALLS_AT_ONCE = 50, 2
-SAMPLE_S = 2.5  # A rate is the average over the last one or two of these.
+SAMPLE_S = 2.4  # A rate is the average over the last one or two of these.
 COUNTER_PREFIX = "total_"  # Figures with it only grow, and have rates.
+
+_INDEX = attrgetter("state.index")
 
 
 class MessageStatistics(Struct):
@@ -218,12 +222,15 @@ class GroupStatistics:
 
     async def sample_forever(self) -> None:
         """Followers are sampled too, so that a new leader knows its rates at once."""
+        replicas, positions = self._groups.local_replicas, None
         while True:
-            sampled = _SampleRound(trio.current_time(), {})
-            async for group in paced(list(self._groups.local_replicas.values())):
-                sampled.samples[group.id] = self._sample(group)
-            self._older, self._newer = self._newer, sampled
-            await trio.sleep(SAMPLE_S)
+            earlier, positions = positions, (list(replicas), list(map(_INDEX, replicas.values())))
+            now, samples = trio.current_time(), self._newer.samples
+            if positions != earlier:
+                groups = paced(list(replicas.values()))
+                samples = {group.id: self._sample(group) async for group in groups}
+            self._older, self._newer = self._newer, _SampleRound(now, samples)
+            await next_period(SAMPLE_S)
 
     def _sample(self, group: Replica) -> _Sample:
         sample = self._newer.samples.get(group.id)

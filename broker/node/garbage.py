@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import trio
 
+from raft.periods import next_period
 from raft.turns import SLICE_S
 
 # The first threshold is high because the hot path makes no cycles, so frequent collections would
@@ -20,7 +21,9 @@ from raft.turns import SLICE_S
 # before they grow large.
 THRESHOLDS = 30_000, 1, 1
 COLLECT_EVERY_S = 2.0  # A few dead objects may hold large buffers, and never reach a threshold.
-MEASURED_WITHIN_S = 0.5  # The node measures its memory only now and then.
+IDLE_COLLECT_EVERY_S = 20.0
+IDLE_BELOW = 0.01  # Of one core.
+MEASURED_WITHIN_S = 1.0  # The node measures its memory only now and then.
 SHORTAGE_ABOVE = 0.9  # Of the memory limit.
 FULL_IN_SHORTAGE_EVERY_S = 10.0  # This doubles for as long as full collections find little.
 WORTHWHILE_OBJECTS = 20_000
@@ -35,8 +38,10 @@ class GarbageCollector:
         used_bytes: Callable[[], int],
         limit_bytes: int,
         cpu_clock: Callable[[], float] = time.thread_time,
+        work_clock: Callable[[], float] = time.process_time,
     ) -> None:
         self._used_bytes, self._limit_bytes, self._cpu_clock = used_bytes, limit_bytes, cpu_clock
+        self._work_clock = work_clock
         self._started_cpu_s = 0.0
         self._full_gap_s = FULL_IN_SHORTAGE_EVERY_S
         self._oldest_s = 0.0  # About how long the oldest generation takes to visit.
@@ -73,7 +78,7 @@ class GarbageCollector:
         await trio.sleep(MEASURED_WITHIN_S)
         full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
         while True:
-            await trio.sleep(COLLECT_EVERY_S)
+            await self._wait_for_garbage()
             if self._is_full_due(trio.current_time() - full_at_s, after_full_bytes):
                 gc.unfreeze()
                 was_in_vain = gc.collect() < WORTHWHILE_OBJECTS
@@ -83,6 +88,15 @@ class GarbageCollector:
                 full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
             else:
                 gc.collect()
+
+    async def _wait_for_garbage(self) -> None:
+        """Wait for one period, or for longer while the process is idle and has memory to spare."""
+        for _ in range(round(IDLE_COLLECT_EVERY_S / COLLECT_EVERY_S)):
+            before_s = self._work_clock()
+            await next_period(COLLECT_EVERY_S)
+            has_worked = self._work_clock() - before_s > IDLE_BELOW * COLLECT_EVERY_S
+            if has_worked or self._used_bytes() > SHORTAGE_ABOVE * self._limit_bytes:
+                return
 
     def _is_full_due(self, elapsed_s: float, after_last_bytes: int) -> bool:
         if not self._has_frozen or elapsed_s < self._full_gap_s:

@@ -20,6 +20,7 @@ from cluster.network import Address, Listener
 from cluster.node_storage import NodeStorage, open_node_storage
 from cluster.startup_check import StartupCheck, StartupVerdict
 from cluster.sync_marks import StoredMarks
+from raft.periods import align_periods
 from storage.directory import DataDirectory
 
 CLOSE_CLIENTS_TIMEOUT_S = 2
@@ -66,6 +67,7 @@ class Node:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Cancelling it is like a crash. Raises FatalError or StorageError, perhaps in a group."""
         settings, environment = self.settings, self._environment
+        align_periods(environment.clock())
         with ExitStack() as stack:
             directory = DataDirectory.open(environment.disk, settings.data_dir)
             stack.enter_context(closing(directory))

@@ -30,6 +30,7 @@ from broker.transport.certificates import Certificates, TlsOptions
 from broker.transport.descriptors import own_descriptors
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
+from raft.periods import align_periods
 from storage.disk import LocalDisk
 from storage.errors import StorageError
 from storage.limits import StorageLimits
@@ -68,6 +69,7 @@ def serve(settings: Settings) -> None:
 async def _run(settings: Settings) -> None:
     environment = _environment(settings)
     favour_small_heap(environment.memory_limit_bytes)
+    align_periods(environment.clock())
     node = Node(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
     monitor.install()

@@ -17,6 +17,7 @@ from cluster.links.framing import Payload
 from cluster.links.handshake import Greeting, Hello
 from cluster.links.session import TICKS_PER_SILENCE, LinkHandler, LinkSession
 from cluster.network import Address, Listener, Network, Socket
+from raft.periods import next_period
 
 _FIRST_REDIAL_S = 0.05
 _SLOWEST_REDIAL_S = 0.25
@@ -236,7 +237,10 @@ class Links:
     async def _detect_failures(self) -> None:
         """Send heartbeats and time out silent links. A stall of this node counts as one tick."""
         while True:
-            await trio.sleep(self._tick_s)
+            ticked_at = trio.current_time()
+            await next_period(self._tick_s)
+            if any(session.is_silent for session in self._sessions.values()):
+                await trio.sleep_until(ticked_at + self._tick_s)  # Only a whole tick may count.
             if any(session.is_about_to_expire for session in self._sessions.values()):
                 await trio.sleep(_FINAL_READ_S)  # What came during a stall is read first.
             for session in self._sessions.values():

@@ -83,14 +83,19 @@ class LinkSession:
                 self.close(str(error))
 
     @property
+    def is_silent(self) -> bool:
+        """Whether nothing has come since the last tick."""
+        return not self.connection.has_received
+
+    @property
     def is_about_to_expire(self) -> bool:
-        return self._silent_ticks + 1 >= TICKS_PER_SILENCE and not self.connection.has_received
+        return self._silent_ticks + 1 >= TICKS_PER_SILENCE and self.is_silent
 
     def tick(self) -> None:
         if self.is_about_to_expire:
             self.close("the peer fell silent")
             return
-        self._silent_ticks = 0 if self.connection.has_received else self._silent_ticks + 1
+        self._silent_ticks = self._silent_ticks + 1 if self.is_silent else 0
         if not self._has_sent:
             self.connection.send_heartbeat()
         self.connection.has_received = self._has_sent = False

@@ -22,11 +22,14 @@ class Cycle:
 
 
 @asynccontextmanager
-async def collecting():
+async def collecting(load=1.0):
     """Yields a process in which each collection takes `collection_s`."""
     process, readings = SimpleNamespace(used_bytes=100, collection_s=0.0), count()
     collector = garbage.GarbageCollector(
-        lambda: process.used_bytes, LIMIT_BYTES, lambda: next(readings) % 2 * process.collection_s
+        lambda: process.used_bytes,
+        LIMIT_BYTES,
+        lambda: next(readings) % 2 * process.collection_s,
+        lambda: load * trio.current_time(),
     )
     try:
         with collector.installed():
@@ -45,6 +48,19 @@ def test_a_dead_cycle_is_freed_though_nothing_else_is_allocated():
             await trio.sleep(3 * garbage.COLLECT_EVERY_S)
             reference, cycle = weakref.ref(cycle), None
             await trio.sleep(2 * garbage.COLLECT_EVERY_S)
+            assert reference() is None
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
+
+
+@pytest.mark.parametrize(("used_bytes", "is_soon"), [(100, False), (950, True)])
+def test_an_idle_process_collects_rarely_unless_memory_is_short(used_bytes, is_soon):
+    async def main():
+        async with collecting(load=0.005) as process:
+            process.used_bytes, reference = used_bytes, weakref.ref(Cycle())
+            await trio.sleep(2 * garbage.COLLECT_EVERY_S)
+            assert (reference() is None) == is_soon
+            await trio.sleep(garbage.IDLE_COLLECT_EVERY_S)
             assert reference() is None
 
     trio.run(main, clock=MockClock(autojump_threshold=0))

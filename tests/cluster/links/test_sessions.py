@@ -7,6 +7,7 @@ import trio
 import trio.testing
 
 from cluster.links import MAX_BACKLOG_BYTES, MAX_PAYLOAD_BYTES, http2
+from raft.periods import next_period
 from tests.cluster.links.world import World, address_of, until
 
 
@@ -240,3 +241,14 @@ def test_a_seed_replays_exactly(monkeypatch):
         return trio.run(_storm, seed, clock=trio.testing.MockClock(autojump_threshold=0))
 
     assert play(7) == play(7) != play(8)
+
+
+@pytest.mark.parametrize("stall_s", [0.25, 0.32, 0.39])
+async def test_a_late_tick_does_not_shorten_the_silence_limit(world, clock, stall_s):
+    ann, _ = await world.linked("ann", "bob")
+    await next_period(1)
+    await trio.sleep(0.01)
+    clock.jump(stall_s - 0.01)
+    world.network.cut("bob", "ann")
+    await trio.sleep(0.99)
+    assert ann.events == ["up bob"]
