@@ -12,6 +12,7 @@ from math import inf
 import trio
 from msgspec import Struct
 
+from cluster.applied_reports import REPORT_WAIT_S, AppliedReports
 from cluster.messenger import PeerMessenger, Procedure
 from cluster.registry import METADATA_GROUP, Registry
 from raft.periods import period_end
@@ -63,22 +64,30 @@ class ChangeBarrier:
     def __init__(
         self,
         messenger: PeerMessenger,
+        reports: AppliedReports,
         registry: Callable[[], Registry],
         wait_applied: Callable[[int], Awaitable[object]],
         working_nodes: Callable[[], list[str]],
     ) -> None:
-        self._messenger, self._registry = messenger, registry
+        self._messenger, self._reports, self._registry = messenger, reports, registry
         self._wait_applied, self._working_nodes = wait_applied, working_nodes
         self._passed_index = 0
         messenger.serve(AWAIT_LEASES, self._wait_for_leases)
 
     async def reach_nodes(self, index: int) -> list[str]:
         """Wait for the reachable nodes to apply `index`. Returns the members that have not."""
-        nodes = self._working_nodes()
-        applied = await self._messenger.call_all(AWAIT_APPLIED, index, SPREAD_TIMEOUT_S, nodes)
+        applied = {self._messenger.name, *self._reports.peers_at(index)}
+        if silent := [node for node in self._working_nodes() if node not in applied]:
+            timeout_s = SPREAD_TIMEOUT_S - REPORT_WAIT_S
+            applied.update(await self._messenger.call_all(AWAIT_APPLIED, index, timeout_s, silent))
         await self._wait_applied(index)
-        own = self._messenger.name
-        return [node for node in self._registry().nodes if node != own and node not in applied]
+        return [node for node in self._registry().nodes if node not in applied]
+
+    async def wait_as_author(self, index: int) -> None:
+        """As `wait`, for a change of this node that has just been committed."""
+        committed_by = trio.current_time()
+        await self._reports.wait(index, self._working_nodes())
+        await self.wait(index, committed_by)
 
     async def wait(self, index: int, committed_by: float) -> None:
         """Wait until no node can hold a lease without the entry at `index`.

@@ -160,12 +160,14 @@ class MetadataMachine(Generic[CatalogT]):
         self.registry = Registry()
         self.catalog = catalog
         self.catalog_changes = 0  # Counted on this node only.
+        self.catalog_authors: dict[str, None] = {}  # Of recent changes, for the view to take.
         # A snapshot's bytes, and the registry and catalog that were built from them.
         self._prepared: tuple[bytes, Registry, CatalogT] | None = None
 
     def apply(self, context: ApplyContext, operation: Operation) -> ChangeResult:
         if isinstance(operation, ChangeCatalog):
             self.catalog_changes += 1
+            self.catalog_authors[context.node] = None
             result = self.catalog.apply(context, self.registry, operation.change)
             return ChangeResult(context.index, result)
         try:

@@ -7,6 +7,7 @@ import trio
 
 from cluster import metadata
 from cluster.alarms import FaultAlarms
+from cluster.applied_reports import AppliedReports
 from cluster.leases import AWAIT_APPLIED, ChangeBarrier, RoutingLease
 from cluster.messenger import PeerMessenger
 from cluster.metadata import CatalogT, MetadataMachine
@@ -37,8 +38,9 @@ class MetadataView(Generic[CatalogT]):
         self._leader_router = messenger.raft.leader_router
         self._client = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
         self._client.on_notice = self._on_event
+        self._reports = AppliedReports(messenger)
         self._barrier = ChangeBarrier(
-            messenger, lambda: self.registry, self.wait_applied, alarms.working_nodes
+            messenger, self._reports, lambda: self.registry, self.wait_applied, alarms.working_nodes
         )
         self._applied = trio.lowlevel.ParkingLot()
         self._promised_index = 0
@@ -74,7 +76,7 @@ class MetadataView(Generic[CatalogT]):
         """
         result = await self.commit(operation, steps)
         if isinstance(operation, metadata.ChangeCatalog):
-            await self._barrier.wait(result.index, trio.current_time())
+            await self._barrier.wait_as_author(result.index)
         else:
             await self._barrier.reach_nodes(result.index)
         return result.result
@@ -109,7 +111,9 @@ class MetadataView(Generic[CatalogT]):
             self._last_catalog_change = index, trio.current_time()
         self._machine, self.applied_index = machine, index
         self._leader_router.use_version(machine.registry.state.version)
+        authors, machine.catalog_authors = machine.catalog_authors, {}
         if self.has_joined:
+            self._reports.send(index, authors)
             for listener in self.on_change:
                 listener()
         self._applied.unpark_all()

@@ -27,6 +27,7 @@ from chaos.workloads.routing import FanOut
 from chaos.workloads.stragglers import Stragglers
 from chaos.workloads.traffic import Traffic
 from chaos.workloads.transactions import Transactions
+from cluster.applied_reports import AppliedReports
 from raft.client import GroupClient
 from raft.config import Configuration
 from raft.core import NOBODY, RaftCore
@@ -305,4 +306,13 @@ def test_settling_a_delivery_that_waits_for_its_socket(monkeypatch):
         "was confirmed but never delivered",
         "crash",
         workload=lambda cluster: slow_readers.workloads(cluster)[0],
+    )
+
+
+def test_taking_any_report_for_one_of_the_latest_change(monkeypatch):
+    monkeypatch.setattr(AppliedReports, "peers_at", lambda reports, _: list(reports._indexes))
+    assert_caught(
+        "'each routed queue gets its copy' was broken",
+        "partition",
+        workload=lambda cluster: FanOut("fan", SimulatedAdmin(cluster), ["quorum"], changing=3),
     )
