@@ -28,6 +28,7 @@ from storage.store import Store
 REVIEW_S = 0.4
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
+LINKING_VERSION = 2  # From this machine version on, no release that lacks linked segments can run.
 
 GROUP_FAULTS = (StorageError, MachineError, SafetyError)
 
@@ -97,6 +98,7 @@ class MultiRaft:
     def attach_store(self, store: Store) -> None:
         store.on_synced = lambda logs: self.scheduler.directly_after(self._on_synced, logs)
         store.defer_writes_with(self.scheduler.defer_write)
+        store.link_segments_when(lambda: self.leader_router.version >= LINKING_VERSION)
         store.on_snapshots_wanted = self._on_snapshots_wanted
         store.on_damage = self._on_damage
 

@@ -60,8 +60,7 @@ class LogFileReader:
     def from_segment(self, group: int, index: int, segment: Segment) -> Entry | None:
         table = self._index_of(group, segment)
         for slot in table.slots(range(index, index + 1)):
-            start, stop = table.offsets[slot : slot + 2]
-            return self._read((segment.number, files.SEGMENT), group, index, start, stop - start)
+            return self._read((segment.number, files.SEGMENT), group, index, *table.span(slot))
         return None
 
     def size_in_segment(self, group: int, index: int, segment: Segment) -> int:
@@ -118,4 +117,4 @@ class LogFileReader:
 
 
 def _cost_of(table: SegmentIndex) -> int:
-    return 16 * len(table.indexes) + _INDEX_OVERHEAD_BYTES
+    return table.size_bytes + _INDEX_OVERHEAD_BYTES

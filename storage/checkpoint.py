@@ -1,5 +1,6 @@
 """The blocking work of a checkpoint: moving what one replica still needs out of the WAL."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -15,9 +16,9 @@ from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
 from storage.reading import Span, read_spans
 from storage.records import Segment, SnapshotFile
-from storage.segments import Sizes, fill_segments
+from storage.segments import Sizes, fill_segments, segment_of
 from storage.state import snapshot_size
-from storage.wal_format import split_position
+from storage.wal_format import position_of, split_position
 
 _ENTRIES_PER_MEASURING_JOB = 32_768
 _SEGMENT_COST_IN_ENTRIES = 64
@@ -70,21 +71,48 @@ class ReplicaCheckpoint:
             self.usages = self._measured
             self.rewrites = plan_rewrites(segments, [*self.usages.values()], self._context.limits)
 
-    def writing_jobs(self) -> Iterator[Job]:
-        """Yield one job for each file to write and sync. Once all have run, `stored` is ready."""
+    def writing_jobs(self, linkable: dict[int, int]) -> Iterator[Job]:
+        """Yield one job for each file to write and sync. Once all have run, `stored` is ready.
+
+        `linkable` gives the size of each WAL file that may become a segment, by ascending number.
+        """
         for rewrite in self.rewrites:
             yield partial(self._rewrite, rewrite)
         first = self._wal_first
-        indexes = self._needed.between(first, self.captured.last_index)
-        frames = ((index, self._sizes[index - first]) for index in indexes)
-        for sizes in fill_segments(frames, self._context.limits):
-            yield partial(self._write_segment, sizes, self._drain(sizes))
+        for wal_number, wal_bytes in linkable.items():
+            if sizes := self._frames_that_fill(wal_number, wal_bytes):
+                yield from self._copying_jobs(first, min(sizes) - 1)
+                yield partial(self._link_segment, sizes, wal_number, wal_bytes)
+                first = max(sizes) + 1
+        yield from self._copying_jobs(first, self.captured.last_index)
         if snapshot := self._large_snapshot():
             yield partial(self._write_snapshot, snapshot)
         gone = {segment.number for segment in self.rewritten}
         segments = [segment for segment in self.captured.segments if segment.number not in gone]
         segments += [file for file in self.written if isinstance(file, Segment)]
         self.stored = replace(self.stored, segments=sorted(segments, key=lambda each: each.first))
+
+    def _copying_jobs(self, first: int, last: int) -> Iterator[Job]:
+        for sizes in self._segments_for(first, last):
+            yield partial(self._write_segment, sizes, self._drain(sizes))
+
+    def _segments_for(self, first: int, last: int) -> Iterator[Sizes]:
+        """Divide the needed entries of this part of the WAL among segments."""
+        indexes = self._needed.between(first, last)
+        frames = ((index, self._sizes[index - self._wal_first]) for index in indexes)
+        return fill_segments(frames, self._context.limits)
+
+    def _frames_that_fill(self, wal_number: int, wal_bytes: int) -> Sizes | None:
+        """One segment's worth of needed frames, if they make up nearly all of that WAL file."""
+        least_bytes = wal_bytes * (1 - self._context.limits.link_waste_fraction)
+        if self.drain_bytes < least_bytes:
+            return None
+        first, stop = (
+            self._wal_first + bisect_left(self._positions, position_of(number, 0))
+            for number in (wal_number, wal_number + 1)
+        )
+        sizes = next(self._segments_for(first, stop - 1), {})
+        return sizes if sum(sizes.values()) >= least_bytes else None
 
     def _large_snapshot(self) -> Snapshot | None:
         snapshot = self.captured.snapshot
@@ -111,6 +139,16 @@ class ReplicaCheckpoint:
     def _write_segment(self, sizes: Sizes, frames: Iterable[Buffer]) -> None:
         number = next(self._context.file_numbers)
         self.written.append(self._context.files.write_segment(number, self._group, sizes, frames))
+
+    def _link_segment(self, sizes: Sizes, wal_number: int, wal_bytes: int) -> None:
+        segment_files = self._context.files
+        segment = segment_of(next(self._context.file_numbers), sizes, wal_bytes)
+        if not segment_files.link_wal_file(wal_number, segment):
+            self._write_segment(sizes, self._drain(sizes))
+            return
+        self.written.append(segment)
+        starts = [split_position(self._positions[index - self._wal_first])[1] for index in sizes]
+        segment_files.append_index(self._group, segment, sizes, starts)
 
     def _write_snapshot(self, snapshot: Snapshot) -> None:
         file = self._context.files.write_snapshot(next(self._context.file_numbers), snapshot)

@@ -17,7 +17,9 @@ from storage.disk import Buffer
 from storage.entry import Entry
 from storage.errors import DamageError, StorageError
 
-VERSION = 1
+VERSION = 1  # Of every file that needs no later one, so that an older release can read it.
+LINKED_SEGMENTS_VERSION = 2
+NEWEST_VERSION = 2
 
 AnyBuffer = TypeVar("AnyBuffer", bytes, memoryview)
 
@@ -58,10 +60,10 @@ def unwrap(magic: bytes, data: AnyBuffer, path: Path, offset: int = 0) -> AnyBuf
     # The checksum comes first, so that a flipped bit cannot pass for a newer version.
     if len(payload) != size or checksum(payload, version) != expected:
         raise DamageError(path, offset, "the checksum does not match")
-    if version != VERSION:
+    if not VERSION <= version <= NEWEST_VERSION:
         raise StorageError(
-            f"{path} has format version {version}, but this Leveret reads only version "
-            f"{VERSION}. Run the newer Leveret that wrote it."
+            f"{path} has format version {version}, but this Leveret reads only versions up to "
+            f"{NEWEST_VERSION}. Run the newer Leveret that wrote it."
         )
     return payload
 

@@ -97,6 +97,7 @@ def _inspect_store(disk: Disk, directory: Path, report: InspectionReport) -> Non
     recovery = StoreRecovery(disk, directory)  # This verifies the manifest, the WAL and snapshots.
     report.stopped_cleanly, report.torn_bytes = recovery.stopped_cleanly, recovery.torn_bytes
     report.orphans = recovery.orphans()
+    report.format_version = max(report.format_version, recovery.manifest.format_version)
     for group, state in sorted(recovery.states.items()):
         report.replicas.append(_describe(state))
         if group in recovery.damage:

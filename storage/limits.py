@@ -18,6 +18,9 @@ class StorageLimits(Struct, frozen=True, kw_only=True):
 
     segment_bytes: int = 8 * MIB
     segment_entries: int = 16_384
+    # A WAL file becomes a group's segment if the group needs all but this much of it. It must be
+    # under a half, so that no two groups can claim one file.
+    link_waste_fraction: float = 1 / 32
     inline_snapshot_bytes: int = 4 * KIB  # A larger snapshot gets a file of its own.
     reclaim_bytes: int = 4 * MIB  # A checkpoint that gives back this much starts early.
     compaction_bytes: int = 64 * MIB  # The most that one checkpoint copies between segments.

@@ -42,6 +42,7 @@ class StoreMaintenance:
         self._logs = logs
         self._want_snapshots = want_snapshots
         self._report_damage = report_damage
+        self.may_link: Callable[[], bool] = lambda: False  # Whether segments may be linked.
         self._first_wal = recovery.manifest.first_wal
         self._stored = {record.group: record for record in recovery.manifest.replicas}
         self._found_at_start = [(logs[group], error) for group, error in recovery.damage.items()]
@@ -163,6 +164,16 @@ class StoreMaintenance:
                 wal.spare = None
             wal.drop_leftovers()
 
+    def _decide_on_splitting(self, parts: Parts, wal_bytes: int) -> None:
+        """While one group fills the WAL with entries that stay, make its files fit to be linked."""
+        limits = self._context.limits
+        most_bytes = max([part.drain_bytes for part in parts.values()], default=0)
+        self._context.wal.splits_files = (
+            self.may_link()
+            and wal_bytes >= limits.wal_file_bytes
+            and most_bytes >= wal_bytes * (1 - 2 * limits.link_waste_fraction)
+        )
+
     async def _would_reclaim(self, recent: dict[int, None], least_bytes: int) -> bool:
         context = self._context
         wal_matters = context.wal.size_bytes >= least_bytes
@@ -237,11 +248,13 @@ class StoreMaintenance:
             return False
         context.wal.roll()
         first_wal, groups = context.wal.number, list(self._logs)
+        drained_bytes = context.wal.older_bytes
         changed = context.changed.copy()
         context.changed.clear()
         try:
             # Nothing has awaited since the roll, so this is the state at the end of the old file.
             parts = await self._capture(changed)
+            self._decide_on_splitting(parts, drained_bytes)
             await context.wal.flush()
             context.wal.throttle(True)
             unfinished = await self._plan(parts)
@@ -269,10 +282,12 @@ class StoreMaintenance:
         context = self._context
         rewrite_bytes = sum(each.frame_bytes for part in parts.values() for each in part.rewrites)
         context.reserve.make_free(_drain_bytes(parts) + rewrite_bytes + self._manifest_bytes)
+        sealed = context.wal.sealed_sizes if self.may_link() else {}
+        linkable = {number: size for number, size in sealed.items() if number < first_wal}
         try:
             for part in parts.values():
                 if part.rewrites or part.drain_bytes:
-                    for job in part.writing_jobs():
+                    for job in part.writing_jobs(linkable):
                         await context.worker.run(job)
             fresh = {log.group: part.stored for log, part in parts.items()}
             stored = {group: fresh.get(group) or self._stored[group] for group in groups}
@@ -293,7 +308,7 @@ class StoreMaintenance:
         """Returns its size."""
         disk, directory = self._context.files.disk, self._context.files.directory
         payload = records.encode(manifest)
-        envelope = formats.envelope(formats.MANIFEST_MAGIC, payload)
+        envelope = formats.envelope(formats.MANIFEST_MAGIC, payload, manifest.format_version)
         # The new files must be durable before the manifest names them.
         files.sync_directory(disk, directory)
         files.rename_into_place(disk, directory / files.MANIFEST, envelope, payload)
@@ -328,11 +343,12 @@ class StoreMaintenance:
             files.numbered(context.files.directory, number, files.WAL)
             for number in range(self._first_wal, first_wal)
         ]
-        if drained and self._reuses_wal:
+        if drained and self._reuses_wal and not context.wal.splits_files:
             context.wal.spare = drained.pop()
             context.reader.forget(context.wal.spare)
         context.remover.remove_soon(drained)
-        self._first_wal, context.wal.older_bytes, self._rounds_with_large_wal = first_wal, 0, 0
+        context.wal.note_drained(first_wal)
+        self._first_wal, self._rounds_with_large_wal = first_wal, 0
         self._usages = {group: each for group, each in self._usages.items() if group in self._logs}
         self._damaged = {group: log for group, log in self._damaged.items() if not log.is_closed}
 

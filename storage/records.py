@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from storage import formats
 from storage.entry import Natural, Snapshot
 
 
@@ -14,6 +15,7 @@ class Segment(Struct, array_like=True, frozen=True, gc=False):
     last: Natural  # Truncation lowers this; the file's entries above it no longer count.
     entry_count: Natural
     frame_bytes: Natural
+    wal_bytes: Natural = 0  # If it is linked: the size of the WAL file that its index follows.
 
 
 class SnapshotFile(Struct, array_like=True, frozen=True, gc=False, tag=2):
@@ -58,6 +60,12 @@ class Manifest(Struct, array_like=True, frozen=True):
     first_wal: Natural
     next_file_number: Natural
     replicas: list[ReplicaRecord]
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version of the format that has all of its files."""
+        has_links = any(each.wal_bytes for replica in self.replicas for each in replica.segments)
+        return formats.LINKED_SEGMENTS_VERSION if has_links else formats.VERSION
 
 
 class ReplicaCreated(Struct, array_like=True, tag=1):

@@ -53,7 +53,7 @@ def create_store(disk: Disk, directory: Path) -> None:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return formats.wrap(formats.MANIFEST_MAGIC, records.encode(manifest))
+    return formats.wrap(formats.MANIFEST_MAGIC, records.encode(manifest), manifest.format_version)
 
 
 class StoreRecovery:

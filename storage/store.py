@@ -108,6 +108,10 @@ class Store:
         """Let the caller's own task do a small write, if `defer` promises to call the job soon."""
         self._wal.defer = defer
 
+    def link_segments_when(self, is_allowed: Callable[[], bool]) -> None:
+        """While `is_allowed`, WAL files may become segments, which format version 1 lacks."""
+        self._maintenance.may_link = is_allowed
+
     def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
         """Start an empty replica, which atomically replaces any earlier one of the group."""
         self._wal.add_record(group, ReplicaCreated(incarnation, label))

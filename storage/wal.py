@@ -73,11 +73,14 @@ class Wal:
         self.number = end.number  # These three describe the end of all that is queued.
         self._offset = end.offset
         self._record_count = end.record_count
+        self._split_bytes = 0  # In the files that were split off since the last roll.
         self.older_bytes = end.older_bytes
         self.last_ticket = self.synced_ticket = end.last_sequence
         self.last_written_ticket = 0  # The last synced batch with records, in this boot.
         self.written_bytes = 0
         self.spare: Path | None = None  # A file that nothing needs, for the next roll to reuse.
+        self.sealed_sizes: dict[int, int] = {}  # By number, of the undrained files of this boot.
+        self.splits_files = False  # If set, each file is sealed before it outgrows a segment.
         self.is_full = False
         self.sync_latencies = LatencyHistogram()
         self.failure: StorageError | None = None
@@ -103,7 +106,7 @@ class Wal:
     @property
     def should_roll(self) -> bool:
         return (
-            self._offset >= self._limits.wal_file_bytes
+            self._split_bytes + self._offset >= self._limits.wal_file_bytes
             or self._record_count >= self._limits.wal_file_records
         )
 
@@ -143,11 +146,14 @@ class Wal:
     def roll(self) -> None:
         """Start a new file, unless this one is empty. That is done once `last_ticket` is synced."""
         if self._record_count:
-            seal = self._open or self._begin_batch()
-            seal.kind, seal.spare, self.spare = BatchKind.SEAL, self.spare, None
-            self._open = None
-            self.older_bytes += self._offset
-            self.number, self._offset, self._record_count = self.number + 1, FIRST_BATCH_OFFSET, 0
+            self._seal()
+        self._record_count = self._split_bytes = 0
+
+    def note_drained(self, first_kept: int) -> None:
+        """A checkpoint has emptied the files before this one, which the last roll began."""
+        sizes = self.sealed_sizes.items()
+        self.sealed_sizes = {number: size for number, size in sizes if number >= first_kept}
+        self.older_bytes = sum(self.sealed_sizes.values())
 
     def drop_leftovers(self) -> None:
         """With the next batch, truncate the old content at the end of a reused file."""
@@ -216,6 +222,14 @@ class Wal:
             self._file.close()
             self._worker.close()
 
+    def _seal(self) -> None:
+        seal = self._open or self._begin_batch()
+        seal.kind, seal.spare, self.spare = BatchKind.SEAL, self.spare, None
+        self._open = None
+        self.older_bytes += self._offset
+        self.sealed_sizes[self.number] = self._offset
+        self.number, self._offset = self.number + 1, FIRST_BATCH_OFFSET
+
     def _add(self, group: int, parts: tuple[bytes, ...], size: int) -> WalBatch:
         batch = self._open or self._begin_batch()
         batch.parts += parts
@@ -263,6 +277,9 @@ class Wal:
     def _prepare(self, batch: WalBatch) -> Callable[[], None]:
         """Close the batch to further records, and return the blocking job that writes it."""
         if batch is self._open:
+            if self.splits_files and self._fills_segment(batch):
+                self._split_bytes += self._offset
+                self._seal()
             self._open = None
         body = batch.body()
         header = wal_format.encode_batch_header(
@@ -270,8 +287,16 @@ class Wal:
         )
         return partial(self._file.write, batch, [header, *body])
 
+    def _fills_segment(self, batch: WalBatch) -> bool:
+        """Whether another batch like this one would leave little room in a segment, or none."""
+        is_plain = batch.kind is BatchKind.PLAIN
+        return is_plain and self._offset + batch.size > self._limits.segment_bytes * 7 // 8
+
     def _must_wait_for_checkpoint(self) -> bool:
-        return self._is_throttled and self._queue[0].offset >= 2 * self._limits.wal_file_bytes
+        if not self._is_throttled:
+            return False
+        synced_bytes = self._split_bytes + self._offset - self.pending_bytes
+        return synced_bytes >= 2 * self._limits.wal_file_bytes
 
     async def _write_oldest(self) -> bool:
         """Returns False if there is no room for it."""

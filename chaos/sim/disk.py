@@ -113,6 +113,11 @@ class SimulatedDisk:
         """The size of the data in every file at any depth, in order of name."""
         return {path: len(inode.cache) for path, inode in self._walk(under)}
 
+    def names_of(self, path: Path, under: Path = Path("/")) -> list[Path]:
+        """The hard links to a file."""
+        wanted = self._inode(path)
+        return [name for name, inode in self._walk(under) if inode is wanted]
+
     def synced_bytes(self, path: Path) -> bytes:
         """What a power cut is sure to leave of a file's data."""
         return bytes(self._inode(path).durable)

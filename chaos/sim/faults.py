@@ -168,7 +168,9 @@ async def flip_bit(nemesis: Nemesis) -> None:
         return
     sizes = node.disk.files(DATA_DIR / STORE)
     for path in sizes:
-        if path.suffix == ".wal":
+        if len(node.disk.names_of(path, DATA_DIR / STORE)) > 1:
+            sizes[path] = 0  # It is becoming a segment, so either name could be reported.
+        elif path.suffix == ".wal":
             sizes[path] = node.disk.synced_bytes(path).rfind(BATCH_MAGIC)
     path = nemesis.random.choice([path for path, size in sizes.items() if size > 0])
     offset = node.disk.flip_bit(path, nemesis.random.randrange(sizes[path]))

@@ -177,6 +177,7 @@ def _small_limits(random: Random) -> StorageLimits:
         wal_padding_bytes=random.choice((0, 4 * KIB)),
         segment_bytes=random.choice((1, 8, 64)) * KIB,
         segment_entries=random.choice((4, 64)),
+        link_waste_fraction=0.45,  # The headers around small entries would rule out any link.
         inline_snapshot_bytes=random.choice((64, 4 * KIB)),
         reclaim_bytes=random.choice((2, 16)) * KIB,
         compaction_bytes=random.choice((4, 64)) * KIB,

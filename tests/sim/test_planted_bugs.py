@@ -19,7 +19,7 @@ from broker.queues.stream.machine import StreamMachine
 from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
-from chaos.sim.scenarios import full_disks, slow_readers
+from chaos.sim.scenarios import bulk, full_disks, slow_readers
 from chaos.sim.simulation import run_scenario
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.fencing import Fencing
@@ -36,6 +36,7 @@ from raft.sessions import ReplicatedState
 from raft.shared_payloads import PayloadExchange
 from storage import files
 from storage.reserve import ReservedSpace
+from storage.segments import SegmentFiles
 
 SEEDS = range(1, 41)
 
@@ -241,6 +242,20 @@ def test_a_relocation_that_leaves_a_message_behind(monkeypatch):
 
     monkeypatch.setattr(LiveMessages, "__iter__", without_the_last_of_each_entry)
     assert_caught("lacks some of", "crash", "snapshot", workload=lambda _: Stragglers("q"))
+
+
+def test_a_linked_segment_whose_index_is_not_synced(monkeypatch):
+    append_index = SegmentFiles.append_index
+
+    def without_a_sync(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(files, "sync_file", lambda file, path: None)
+            append_index(*arguments)
+
+    monkeypatch.setattr(SegmentFiles, "append_index", without_a_sync)
+    assert_caught(
+        r"\.segment is damaged", "blackout", workload=lambda cluster: bulk.workloads(cluster)[0]
+    )
 
 
 def test_confirming_after_the_first_of_several_queues(monkeypatch):

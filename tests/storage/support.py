@@ -52,7 +52,8 @@ def read_all(log):
 class Node:
     """Starts, stops and damages one node's store on a simulated disk."""
 
-    def __init__(self, seed=0, limits=TINY):
+    def __init__(self, seed=0, limits=TINY, may_link=False):
+        self.may_link = may_link
         self.disk = SimulatedDisk(Random(seed), sector_bytes=64)
         self.limits = limits
         self.logged = CapturingLogger()
@@ -62,6 +63,7 @@ class Node:
     def start(self):
         self.directory = DataDirectory.open(self.disk, DATA)
         self.store = self.directory.open_store(self.log, self.limits)
+        self.store.link_segments_when(lambda: self.may_link)
         self.store.on_damage = lambda log, error: self.damage.append((log.group, error.path))
         return self.store
 

@@ -48,8 +48,8 @@ def test_a_foreign_directory_is_refused_and_left_alone(tmp_path):
 
 
 def test_a_newer_directory_is_refused(tmp_path):
-    (tmp_path / "leveret.format").write_bytes(formats.wrap(formats.DIRECTORY_MAGIC, b"", version=2))
-    assert "has format version 2, but this Leveret reads only version 1" in refusal(tmp_path)
+    (tmp_path / "leveret.format").write_bytes(formats.wrap(formats.DIRECTORY_MAGIC, b"", version=3))
+    assert "has format version 3, but this Leveret reads only versions up to 2" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["manifest", "000000000001.wal"])
@@ -57,8 +57,8 @@ async def test_a_newer_file_is_refused_and_not_taken_for_damage(node, autojump_c
     node.start()
     await node.stop()
     magic = node.read(STORE / name)[:8]
-    node.disk.create(STORE / name).write(0, [formats.wrap(magic, b"the future", version=2)])
-    with pytest.raises(StorageError, match="format version 2") as caught:
+    node.disk.create(STORE / name).write(0, [formats.wrap(magic, b"the future", version=3)])
+    with pytest.raises(StorageError, match="format version 3") as caught:
         node.start()
     assert not isinstance(caught.value, DamageError)
 

@@ -16,7 +16,7 @@ from storage.entry import Entry, Snapshot
 from storage.errors import SyncError
 from storage.inspection import inspect
 from storage.ranges import IndexRanges
-from tests.storage.support import DATA, Node
+from tests.storage.support import DATA, TINY, Node
 
 
 class ModelReplica(Struct, frozen=True):
@@ -68,9 +68,12 @@ def observe(log):
 class ModelCheck:
     """Runs random work on a store and on the model, and compares them after each fault."""
 
-    def __init__(self, seed, fault_seed=0):
+    def __init__(self, seed, fault_seed=0, is_bulk=False):
+        """With `is_bulk` one group does nearly all writing, so WAL files become its segments."""
         self.random = Random(seed)
-        self.node = Node(f"{seed}/{fault_seed}")
+        limits = replace(TINY, segment_bytes=6000, link_waste_fraction=0.45) if is_bulk else TINY
+        self.node = Node(f"{seed}/{fault_seed}", limits, may_link=is_bulk)
+        self.is_bulk, self.had_links = is_bulk, False
         self.history = [{}]  # The states that recovery may find, oldest first.
         self.had_segments = False
         # By group and incarnation: entries reported synced, and never dropped.
@@ -111,6 +114,7 @@ class ModelCheck:
     def note_synced(self, logs):
         for log in logs:
             self.had_segments |= log.stored_bytes > 0
+            self.had_links |= any(segment.wal_bytes for segment in log.state.segments)
             entries = self.model[log.group].entries.values()
             synced = [entry for entry in entries if entry.index <= log.synced_index]
             self.reported_synced[log.group, log.incarnation] = synced
@@ -126,6 +130,8 @@ class ModelCheck:
 
     async def step(self):
         group = self.random.randrange(1, 4)
+        if self.is_bulk and self.random.random() < 0.9:
+            group = 1
         if group not in self.model:
             return self.create(group)
         weights = {
@@ -256,9 +262,10 @@ class ModelCheck:
         await trio.sleep(self.random.choice((0, 0.0005, 0.002, 0.002, 0.005, 0.005, 0.3, 3)))
 
 
+@pytest.mark.parametrize("is_bulk", [False, True])
 @pytest.mark.parametrize("seed", [*range(15), 39])
-async def test_the_store_follows_its_model_through_many_faults(seed, autojump_clock):
-    model_check = ModelCheck(seed)
+async def test_the_store_follows_its_model_through_many_faults(seed, is_bulk, autojump_clock):
+    model_check = ModelCheck(seed, is_bulk=is_bulk)
     disk, random = model_check.node.disk, model_check.random
     for _ in range(8):
         disk.crash_after(random.choice((None, random.randrange(12), random.randrange(200))))
@@ -270,6 +277,7 @@ async def test_the_store_follows_its_model_through_many_faults(seed, autojump_cl
     await model_check.node.stop()
     report = inspect(disk, DATA)
     assert (report.problems, report.stopped_cleanly, disk.open_file_count) == ([], True, 0)
+    assert model_check.had_links == is_bulk
 
 
 @pytest.mark.parametrize(("seed", "fault"), [(3, "crash"), (4, "power_cut")])

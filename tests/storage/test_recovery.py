@@ -244,7 +244,7 @@ async def test_entries_cut_off_the_wal_stay_damaged_in_a_whole_segment(node, aut
     wal = await write_one_batch_each(node, 3)
     node.disk.open(wal, writable=True).truncate(node.read(wal).index(b"<3/1>"))
     part = ReplicaCheckpoint(node.store.logs[1], node.store._context, {})
-    for job in part.writing_jobs():
+    for job in part.writing_jobs({}):
         job()
     [segment], segment_files = part.stored.segments, node.store._context.files
     index = segment_files.read_index(1, segment)

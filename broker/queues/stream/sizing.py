@@ -57,10 +57,13 @@ def plan_for(
     # Space comes back at a snapshot, and a large snapshot is taken less often. The oldest file
     # may be partly dead, and is copied once half of it is.
     awaiting_snapshot = ceil(bytes_per_s * snapshot_bytes / SNAPSHOT_BYTES_PER_S)
+    # A WAL file that becomes a segment keeps its headers, and a few records of other groups.
+    linked_waste = ceil(retained * limits.link_waste_fraction / (1 - limits.link_waste_fraction))
+    partly_dead = limits.segment_bytes * 3 // 2
     return DiskEstimate(
         retained=retained,
         overshoot=segment_bytes,
-        reclaiming=awaiting_snapshot + 2 * snapshot_bytes + limits.segment_bytes * 3 // 2,
+        reclaiming=awaiting_snapshot + 2 * snapshot_bytes + partly_dead + linked_waste,
         wal=4 * limits.wal_file_bytes + limits.wal_padding_bytes,  # Two files, at twice the size.
         reserve=limits.reserve_bytes,
         lagging=MAX_RETAINED_BYTES if replicas > 1 else 0,
