@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import trio
 
+from cluster.poller import OnReadable, SocketPoller
+
 MAX_RECEIVE_BYTES = 1 << 20
 _COALESCE_BYTES = 64 << 10
 _MAX_UNSENT_LIMIT_BYTES = 1 << 30  # The option is a C int.
@@ -59,6 +61,12 @@ class Socket(Protocol):
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         """As `receive`, but it returns None instead of waiting."""
+
+    async def serve_reads(self, on_readable: OnReadable) -> None:
+        """Call `on_readable` whenever `try_receive` may have something, until it returns False.
+
+        It is like a loop around `wait_readable`, but need not wake the task each time.
+        """
 
     def try_send(self, data: bytes | memoryview) -> int:
         """Send what fits without blocking and say how much. Raises OSError when broken."""
@@ -194,8 +202,8 @@ class SocketWriter:
 class LocalNetwork:
     """Opens real sockets. Connections come from `bind_host`, unless that is a wildcard."""
 
-    def __init__(self, bind_host: str) -> None:
-        self._bind_host = bind_host
+    def __init__(self, bind_host: str, poller: SocketPoller | None = None) -> None:
+        self._bind_host, self._poller = bind_host, poller or SocketPoller()
         # Shared by all sockets: a plain recv would map and unmap `max_bytes` at every call.
         self._scratch = memoryview(bytearray(MAX_RECEIVE_BYTES))
 
@@ -204,7 +212,7 @@ class LocalNetwork:
         raw = socket.create_server(
             target, family=family, backlog=_LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
         )
-        return _LocalListener(raw, self._scratch)
+        return _LocalListener(raw, self._scratch, self._poller)
 
     async def connect(self, address: Address) -> Socket:
         failure = OSError(f"{address.host} has no address")
@@ -225,7 +233,8 @@ class LocalNetwork:
             if dialler.getsockname() == dialler.getpeername():
                 # TCP connects a socket to itself when it is given the very port that it dials.
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-            return _LocalSocket(socket.socket(fileno=dialler.detach()), target, self._scratch)
+            raw = socket.socket(fileno=dialler.detach())
+            return _LocalSocket(raw, target, self._scratch, self._poller)
 
 
 async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
@@ -246,14 +255,16 @@ def _close(raw: socket.socket) -> None:
 class _LocalSocket:
     """A TCP connection on a real, non-blocking socket."""
 
-    def __init__(self, raw: socket.socket, remote: Any, scratch: memoryview) -> None:
+    def __init__(
+        self, raw: socket.socket, remote: Any, scratch: memoryview, poller: SocketPoller
+    ) -> None:
         raw.setblocking(False)
         with suppress(OSError):  # Some systems refuse this once the peer has reset.
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local_address = Address(*raw.getsockname()[:2])
         self.remote_address = Address(*remote[:2])
         self._raw = raw
-        self._scratch = scratch
+        self._scratch, self._poller = scratch, poller
 
     async def receive(self, max_bytes: int) -> bytes:
         # Waiting first yields exactly once, and avoids a recv that would find nothing.
@@ -271,10 +282,17 @@ class _LocalSocket:
         if (descriptor := self._raw.fileno()) == -1:
             await trio.lowlevel.checkpoint()
             return
-        try:  # noqa: SIM105 (`suppress` costs more, on the path of every message)
+        with suppress(trio.ClosedResourceError):
             await trio.lowlevel.wait_readable(descriptor)
-        except trio.ClosedResourceError:
-            pass
+
+    async def serve_reads(self, on_readable: OnReadable) -> None:
+        is_done = False
+        while not is_done:
+            if self._poller.is_running and (descriptor := self._raw.fileno()) != -1:
+                is_done = await self._poller.serve(descriptor, on_readable)
+            else:
+                await self.wait_readable()
+                is_done = not on_readable()
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         try:
@@ -304,24 +322,25 @@ class _LocalSocket:
             self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
 
     def close(self) -> None:
+        self._poller.release(self._raw.fileno())
         _close(self._raw)
 
 
 class _LocalListener:
     """Accepts connections on a real socket, and waits when descriptors run out."""
 
-    def __init__(self, raw: socket.socket, scratch: memoryview) -> None:
+    def __init__(self, raw: socket.socket, scratch: memoryview, poller: SocketPoller) -> None:
         raw.setblocking(False)
         self.local_address = Address(*raw.getsockname()[:2])
         self._raw = raw
-        self._scratch = scratch
+        self._scratch, self._poller = scratch, poller
 
     async def accept(self) -> Socket:
         while self._raw.fileno() != -1:
             await trio.lowlevel.wait_readable(self._raw)
             try:
                 raw, remote = self._raw.accept()
-                return _LocalSocket(raw, remote, self._scratch)
+                return _LocalSocket(raw, remote, self._scratch, self._poller)
             except OSError as error:  # Other errors concern only the one failed connection.
                 if error.errno in _OUT_OF_RESOURCES:
                     await trio.sleep(_ACCEPT_RETRY_S)

@@ -30,6 +30,7 @@ from broker.transport.certificates import Certificates, TlsOptions
 from broker.transport.descriptors import own_descriptors
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
+from cluster.poller import SocketPoller
 from raft.periods import align_periods
 from storage.disk import LocalDisk
 from storage.errors import StorageError
@@ -38,11 +39,14 @@ from storage.limits import StorageLimits
 DEFAULT_MEMORY_FRACTION = 0.6
 
 
-class _SuspendAwareClock(trio.abc.Clock):
+class NodeClock(trio.abc.Clock):
     """A Trio clock that keeps counting during a suspend, so that leases expire then too."""
 
     # On macOS, CLOCK_MONOTONIC counts suspends.
     _ID = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+    def __init__(self, poller: SocketPoller) -> None:
+        self._poller = poller
 
     def start_clock(self) -> None:
         """Do nothing, since the system's clock is always running."""
@@ -50,6 +54,10 @@ class _SuspendAwareClock(trio.abc.Clock):
     current_time = staticmethod(partial(time.clock_gettime, _ID))  # No Python frame for each read.
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
+        """Trio asks this when no task can run, and the poller then does the waiting."""
+        if self._poller.is_running:
+            self._poller.serve_while_idle()
+            return 0
         return deadline - self.current_time()
 
 
@@ -57,8 +65,9 @@ def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
     restart_with_system_allocator(_memory_limit_bytes(settings))
     _raise_file_limit()
+    poller = SocketPoller()
     try:
-        trio.run(_run, settings, clock=_SuspendAwareClock())
+        trio.run(_run, settings, poller, clock=NodeClock(poller))
     except* (FatalError, StorageError, CredentialsError) as group:
         cause: BaseException = group
         while isinstance(cause, BaseExceptionGroup):
@@ -66,8 +75,8 @@ def serve(settings: Settings) -> None:
         raise FatalError(str(cause)) from None
 
 
-async def _run(settings: Settings) -> None:
-    environment = _environment(settings)
+async def _run(settings: Settings, poller: SocketPoller) -> None:
+    environment = _environment(settings, poller)
     favour_small_heap(environment.memory_limit_bytes)
     align_periods(environment.clock())
     node = Node(settings, environment)
@@ -95,6 +104,7 @@ async def _run(settings: Settings) -> None:
 
             nursery.start_soon(stop_on_signal)
             await nursery.start(run_node)
+            nursery.start_soon(poller.run, node.parts.cluster.groups.scheduler)
             nursery.start_soon(garbage.run)
             watchdog.watch_event_loop()
             nursery.start_soon(_serve_http, node, environment)
@@ -129,7 +139,7 @@ def tls_options(settings: Settings) -> TlsOptions | None:
     )
 
 
-def _environment(settings: Settings) -> Environment:
+def _environment(settings: Settings, poller: SocketPoller) -> Environment:
     log, total_bytes = structlog.get_logger().bind(), machine_bytes()
     limit_bytes = _memory_limit_bytes(settings)
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -138,7 +148,7 @@ def _environment(settings: Settings) -> Environment:
     # Each of the two stores may keep a quarter of the node's own descriptors open for reading.
     open_files = max(1, own_descriptors(descriptor_limit) // 4)
     return Environment(
-        network=LocalNetwork(settings.bind),
+        network=LocalNetwork(settings.bind, poller),
         disk=LocalDisk(),
         clock=lambda: time.time_ns() // 1_000_000,
         random=SystemRandom(),

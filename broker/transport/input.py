@@ -114,11 +114,46 @@ class SocketInput:
             if is_late and self._may_cause_much_work():
                 await turn.wait()
                 is_late = False
-            data = self._socket.try_receive(SMALL_READ_BYTES if is_late else self._read_bytes())
-        size_bytes = len(data)
-        self._is_bulk_sender = size_bytes >= SMALL_READ_BYTES
-        self._client.received_bytes += size_bytes
-        small.moved_bytes = large.moved_bytes = self._client.received_bytes
+            data = self._read(is_late)
+        return data
+
+    @property
+    def has_reservation(self) -> bool:
+        return self._small.size_bytes > 0 or self._large.size_bytes > 0
+
+    async def receive_each(self, take: Callable[[bytes], bool]) -> bool:
+        """Pass each read to `take`, until that returns False. Returns False if the client has gone.
+
+        This is far cheaper than `receive`. It is for input that has no reservation, so `take` must
+        return False when it needs one.
+        """
+        turn, is_open, needs_turn = self._turn, True, False
+
+        def read(is_late: bool) -> bool:
+            nonlocal is_open
+            if (data := self._read(is_late)) is None:
+                return True
+            is_open = bool(data)
+            return is_open and take(data)
+
+        def on_readable() -> bool:
+            nonlocal needs_turn
+            is_late = turn.is_over()
+            needs_turn = is_late and self._may_cause_much_work()
+            return not needs_turn and read(is_late)
+
+        await self._socket.serve_reads(on_readable)
+        if needs_turn:
+            await turn.wait()
+            read(is_late=False)
+        return is_open
+
+    def _read(self, is_late: bool) -> bytes | None:
+        data = self._socket.try_receive(SMALL_READ_BYTES if is_late else self._read_bytes())
+        if data:
+            self._is_bulk_sender = (size_bytes := len(data)) >= SMALL_READ_BYTES
+            self._client.received_bytes += size_bytes
+            self._small.moved_bytes = self._large.moved_bytes = self._client.received_bytes
         return data
 
     def _may_cause_much_work(self) -> bool:
@@ -126,8 +161,7 @@ class SocketInput:
 
         A small read can too, if it completes a large frame or if very many clients send at once.
         """
-        has_unfinished = self._small.size_bytes > 0 or self._large.size_bytes > 0
-        return self._is_bulk_sender or has_unfinished or self._turn.is_long_over()
+        return self._is_bulk_sender or self.has_reservation or self._turn.is_long_over()
 
     def _read_bytes(self) -> int:
         if self._large.size_bytes or self._small.share.has_room_for(READ_BYTES):

@@ -1,5 +1,6 @@
 """TLS as a wrapper of the network seam, for protocols in which the client speaks first."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -95,6 +96,21 @@ class TlsSocket:
                 client = str(self.remote_address)
                 self._log.warning("TLS handshake failed", client=client, cause=str(error))
                 self.close()
+
+    async def serve_reads(self, on_readable: Callable[[], bool]) -> None:
+        wants_more = True
+
+        def read() -> bool:
+            nonlocal wants_more
+            wants_more = on_readable()
+            return wants_more and not self._unread  # The socket would not report those bytes.
+
+        while wants_more:
+            if self._tls.is_established and not (self._unread or self._has_ended):
+                await self._socket.serve_reads(read)
+            else:
+                await self.wait_readable()
+                read()
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         if not (self._unread or self._has_ended):

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, stream_protocol, traffic
+from chaos.bench import comparison, footprint, steps, stream_protocol, traffic
 from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
 from chaos.clusters.processes import ProcessNode, process_cluster
 
 SCENARIOS = {
-    each.name: each for module in (traffic, stream_protocol, footprint) for each in module.SCENARIOS
+    each.name: each
+    for module in (traffic, stream_protocol, footprint, steps)
+    for each in module.SCENARIOS
 }
 
 _CLUSTERS: Mapping[str, Callable[[], AbstractContextManager[Cluster[ProcessNode]]]] = {
@@ -44,7 +46,11 @@ def bench(
 ) -> None:
     """Put the same loads on three-node clusters of Leveret and RabbitMQ.
 
-    Without names it runs every scenario but soak. A ratio above 1 always favours Leveret.
+    Without names it runs every scenario but soak and steps. A ratio above 1 always favours Leveret.
+
+    `steps` sums over all nodes and threads, for two kinds of commit: a lone publish on the leader
+    (confirm), and a delivery at prefetch 1 on a follower (ack). Its calls include those of built-in
+    functions, and its system calls are those that Python code makes, so not a lock's.
     """
     chosen = [SCENARIOS[name] for name in dict.fromkeys(names)]
     chosen = chosen or [each for each in SCENARIOS.values() if not each.is_by_name_only]

@@ -56,7 +56,7 @@ def _figure(value: float | None) -> str:
 
 def table(rows: list[ComparisonRow]) -> str:
     cells = [ComparisonRow._fields, *([*row[:2], *map(_figure, row[2:])] for row in rows)]
-    return "\n".join("{:17}{:24}{:>11}{:>11}{:>8}".format(*line) for line in cells)
+    return "\n".join("{:17}{:26}{:>11}{:>11}{:>8}".format(*line) for line in cells)
 
 
 def chart(rows: list[ComparisonRow]) -> str:

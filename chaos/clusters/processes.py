@@ -61,12 +61,12 @@ class ProcessNode(Node):
 
     def kill(self) -> None:
         if self._process is not None:
-            self._signal(signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
             self._process.wait()
 
     def terminate(self, timeout_s: float = 30) -> int:
         """SIGTERM. Returns the exit status."""
-        self._signal(signal.SIGTERM)
+        self.send_signal(signal.SIGTERM)
         return self.wait_exit(timeout_s)
 
     def wait_exit(self, timeout_s: float = 30) -> int:
@@ -74,10 +74,10 @@ class ProcessNode(Node):
         return self._process.wait(timeout_s)
 
     def freeze(self) -> None:
-        self._signal(signal.SIGSTOP)
+        self.send_signal(signal.SIGSTOP)
 
     def thaw(self) -> None:
-        self._signal(signal.SIGCONT)
+        self.send_signal(signal.SIGCONT)
 
     def copy_data(self, target: Path) -> None:
         """Copy the running node's files as they are at one instant, like a snapshot of its disk."""
@@ -121,7 +121,7 @@ class ProcessNode(Node):
         head = psutil.Process(self._process.pid)
         return [head, *head.children(recursive=True)]
 
-    def _signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         # Once a process has been reaped, its id may belong to another process.
         if self._process is not None and self.is_running():
             os.killpg(self._process.pid, number)

@@ -14,6 +14,7 @@ import trio
 
 from chaos.sim.runtime import VirtualClock
 from cluster.network import Address, Listener, Network, Socket
+from cluster.poller import OnReadable
 
 _FIRST_EPHEMERAL_PORT = 32768
 _SPLIT_PROBABILITY = 0.1
@@ -274,6 +275,11 @@ class _Socket:
             await trio.lowlevel.checkpoint()
         while not (self._received or self._is_at_end):
             await self._reader.park()
+
+    async def serve_reads(self, on_readable: OnReadable) -> None:
+        await self.wait_readable()
+        while on_readable():
+            await self.wait_readable()
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         if not (self._received or self._is_at_end):

@@ -10,11 +10,14 @@ from cluster.links.framing import Payload, Reassembler, SendBuffer
 from cluster.links.http2 import Http2Stream
 from cluster.links.tls import LinkTls
 from cluster.network import Socket
+from cluster.poller import OnReadable
 
 # A piece passes through every layer at once, and should stay in the processor's cache meanwhile.
 _PIECE_BYTES = (128 << 10) - 9  # With its frame header, a whole number of TLS records.
 _PIECES_PER_TURN = 8
 _READ_BYTES = 256 << 10
+
+ENDED_BY_PEER = "the peer ended the stream"
 
 
 class Connection:
@@ -27,6 +30,7 @@ class Connection:
         self.remote_address = socket.remote_address
         self.inbox: deque[Payload] = deque()
         self.close_reason: str | None = None
+        self.is_ended_by_peer = False
         self.has_received = False  # For the failure detector, which clears it.
         self.on_drained: Callable[[], object] | None = None
         self._socket = socket
@@ -81,15 +85,26 @@ class Connection:
 
     async def read(self) -> None:
         """Read once, adding any whole messages to `inbox`. Raises ConnectionError at the end."""
-        if self._stream.is_ended_by_peer:
-            raise ConnectionError("the peer ended the stream")
-        ciphertext = await self._socket.receive(_READ_BYTES)
-        self.raise_if_closed()
-        if not ciphertext:
+        if self.is_ended_by_peer:
+            raise ConnectionError(ENDED_BY_PEER)
+        await self._socket.wait_readable()
+        self.try_read()
+
+    async def serve_reads(self, on_readable: OnReadable) -> None:
+        """Call `on_readable` whenever `try_read` may find something, until it returns False."""
+        await self._socket.serve_reads(on_readable)
+
+    def try_read(self) -> None:
+        """As `read`, but it does nothing instead of waiting."""
+        if not (ciphertext := self._socket.try_receive(_READ_BYTES)):
+            self.raise_if_closed()
+            if ciphertext is None:
+                return
             raise ConnectionError("the peer closed the connection")
         self.has_received = True
         for chunk in self._stream.unwrap(self._tls.decrypt(ciphertext)):
             self._reassembler.feed(chunk, self.inbox)
+        self.is_ended_by_peer = self._stream.is_ended_by_peer
         if self._is_backlogged:
             self._writer.unpark()  # It may have been waiting for credit.
         elif self._stream.has_output or self._tls.has_output:

@@ -7,7 +7,7 @@ from typing import Protocol
 import trio
 
 from cluster.links.bulk import BulkStream
-from cluster.links.connection import Connection
+from cluster.links.connection import ENDED_BY_PEER, Connection
 from cluster.links.errors import MalformedMessage, PeerError
 from cluster.links.framing import MAX_PAYLOAD_BYTES, Payload
 from cluster.links.handshake import Greeting, Hello
@@ -66,21 +66,37 @@ class LinkSession:
         """Pass messages on until the connection is closed."""
         connection, inbox, name = self.connection, self.connection.inbox, self.hello.name
         turn = current_turn()
-        while connection.close_reason is None:
+
+        def pass_on() -> bool:
+            """Returns whether the next read may follow."""
+            while inbox and connection.close_reason is None:
+                handler.on_message(name, inbox.popleft())
+                if inbox and turn.is_over():
+                    return False
+            return connection.close_reason is None
+
+        def read() -> bool:
             try:
-                while inbox and connection.close_reason is None:
-                    handler.on_message(name, inbox.popleft())
-                    if inbox and turn.is_over():
-                        await trio.lowlevel.checkpoint()  # A peer does not queue behind clients.
-                        turn.begin_slice()
-            except MalformedMessage as error:
-                self._fail(f"it sent a malformed message: {error}")
-            try:
-                await connection.read()
+                connection.try_read()
             except PeerError as error:
                 self._fail(str(error))
             except ConnectionError as error:
                 self.close(str(error))
+            return pass_on() and not connection.is_ended_by_peer
+
+        try:
+            pass_on()  # What came with the greeting.
+            while connection.close_reason is None:
+                if inbox:
+                    await trio.lowlevel.checkpoint()
+                    turn.begin_slice()  # A peer does not queue behind clients.
+                    pass_on()
+                elif connection.is_ended_by_peer:
+                    self.close(ENDED_BY_PEER)
+                else:
+                    await connection.serve_reads(read)
+        except MalformedMessage as error:
+            self._fail(f"it sent a malformed message: {error}")
 
     @property
     def is_silent(self) -> bool:

@@ -46,3 +46,15 @@ def test_loads_arrive_whole_and_in_order():
     result = CliRunner().invoke(bench, [*names, "--broker", "leveret", "--seconds", "0.1"])
     assert result.exit_code == 0, result.output
     assert {line.split()[0] for line in result.stdout.splitlines()[1:]} == set(names)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
+def test_the_steps_of_a_commit_are_counted_on_every_node():
+    result = CliRunner().invoke(bench, ["steps", "--broker", "leveret", "--scale", "0.05"])
+    assert result.exit_code == 0, result.output
+    rows = [line.split() for line in result.stdout.splitlines()[1:]]
+    counts = {row[1]: float(row[2].replace(",", "")) for row in rows}
+    for commit in ("confirm", "ack"):
+        # At the least, a majority writes, syncs, receives and sends.
+        assert counts[f"{commit}_python_calls"] > counts[f"{commit}_system_calls"] >= 8
+        assert counts[f"{commit}_task_switches"] > counts[f"{commit}_thread_hand_offs"]

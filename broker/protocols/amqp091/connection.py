@@ -1,13 +1,14 @@
 """One AMQP 0-9-1 client's connection: reading, channels and closing."""
 
 from collections.abc import Awaitable, Collection, Iterator
+from functools import partial
 
 import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.broker import Broker
 from broker.core.clients import Json
-from broker.core.memory import LARGE_INPUT_BYTES
+from broker.core.memory import ALLOWANCE_BYTES, LARGE_INPUT_BYTES
 from broker.core.session import Session
 from broker.model.errors import BrokerError, NotAllowedError
 from broker.pacing import paced
@@ -52,6 +53,9 @@ class AmqpConnection(ClientConnection):
         self._handshake = Handshake(broker, client, output, self._scanner, self._receive_frames)
         self._last_method: m.Method | None = None  # Set once the connection is closing.
         self._backlog_shrunk = trio.lowlevel.ParkingLot()
+        self._turn = current_turn()
+        # The events that `_handle_at_once` has left to the task, and the size of their read.
+        self._unhandled: tuple[Collection[Event], int] = (), 0
 
     async def _serve_client(self) -> None:
         try:
@@ -101,17 +105,60 @@ class AmqpConnection(ClientConnection):
                 await self._wait_to_publish(session, needed_bytes, scanner.held_bytes)
             if scanner.has_unscanned:
                 events = await self._scan_further()
-                continue
-            if not (data := await self._receive_frames()):
+            elif self._may_read_on() and not self.input.has_reservation:
+                self._is_reading_paused = False
+                if not await self.input.receive_each(partial(self._handle_at_once, session)):
+                    return
+                (events, read_bytes), self._unhandled = self._unhandled, ((), 0)
+            elif data := await self._receive_frames():
+                events, read_bytes = scanner.feed(data), len(data)
+                del data
+            else:
                 return
-            events, read_bytes = scanner.feed(data), len(data)
-            del data
+
+    def _may_read_on(self) -> bool:
+        """Whether the next read needs neither memory nor any other wait."""
+        scanner = self._scanner
+        return not (
+            self._last_method
+            or scanner.has_unscanned
+            or scanner.needed_bytes + self.backlog_bytes > ALLOWANCE_BYTES
+            or self.output.has_too_many_replies
+        )
+
+    def _handle_at_once(self, session: Session, data: bytes) -> bool:
+        """Handle a read as far as that needs no wait. Returns whether the next read may follow."""
+        self._has_heard = True
+        events = self._scanner.feed(data)
+        for position, event in enumerate(events):
+            if (position and self._turn.is_over()) or self._is_held_back(session, event):
+                self._unhandled = events[position:], len(data)
+                self.input.hold(len(data) + EVENT_COST_BYTES * len(events) + self.backlog_bytes)
+                return False
+            self._dispatch(session, event)
+            if self._last_method:
+                break
+        if not (may_read_on := self._may_read_on()):
+            self.input.hold(self._scanner.held_bytes + self.backlog_bytes)
+        return may_read_on
+
+    def _is_held_back(self, session: Session, event: Event) -> bool:
+        return isinstance(event, PublishFrames) and (
+            session.window.obstacle(event.size_bytes) is not None
+            or (event.mandatory and not self.output.may_return(event.size_bytes))
+        )
+
+    def _dispatch(self, session: Session, event: Event) -> None:
+        if channel := self.channels.get(event.channel):
+            channel.handle(event)
+        else:
+            self._handle_without_channel(session, event)
 
     async def _scan_further(self) -> list[Event]:
         scanner, waiting_bytes = self._scanner, self.backlog_bytes
         held_bytes = scanner.held_bytes + waiting_bytes
         await self._make_room(scanner.needed_bytes + waiting_bytes, held_bytes)
-        if current_turn().is_over():
+        if self._turn.is_over():
             await self._wait_for_turn(held_bytes)
         return scanner.feed(b"")
 
@@ -125,7 +172,7 @@ class AmqpConnection(ClientConnection):
 
     async def _handle(self, session: Session, events: Collection[Event], read_bytes: int) -> bool:
         """Returns whether any event was a publish."""
-        window, channels, turn = session.window, self.channels, current_turn()
+        window, turn = session.window, self._turn
         held_bytes, has_published = read_bytes + EVENT_COST_BYTES * len(events), False
         for position, event in enumerate(events):
             if position and turn.is_over():
@@ -138,10 +185,7 @@ class AmqpConnection(ClientConnection):
                     await self._wait_to_publish(
                         session, event.size_bytes, held_bytes + self.backlog_bytes
                     )
-            if channel := channels.get(event.channel):
-                channel.handle(event)
-            else:
-                self._handle_without_channel(session, event)
+            self._dispatch(session, event)
             if self._last_method:
                 break
         return has_published
@@ -219,6 +263,7 @@ class AmqpConnection(ClientConnection):
         self.channels.clear()
         self._scanner.close()  # Its memory is no longer charged while the goodbye is awaited.
         self._handshake.take_early_events()
+        self._unhandled = (), 0
 
     async def _finish_closing(self) -> None:
         if self._last_method:

@@ -85,6 +85,21 @@ async def test_data_that_arrives_with_the_close_is_read(authority, load):
         assert [await server.receive(6) for _ in range(3)] == [b"last w", b"ords", b""]
 
 
+async def test_a_reader_is_called_for_what_is_already_decrypted(authority, load):
+    async with connected(*load(), authority.client()) as (client, server):
+        await greet(client, server)
+        await client.send_all(b"one record")
+        pieces = []
+
+        def read_a_little():
+            pieces.append(server.try_receive(4) or b"")
+            return len(b"".join(pieces)) < 10
+
+        with trio.fail_after(10):
+            await server.serve_reads(read_a_little)
+        assert b"".join(pieces) == b"one record"
+
+
 async def test_a_silent_client_is_dropped(load, logged, monkeypatch):
     monkeypatch.setattr(tls, "HANDSHAKE_TIMEOUT_S", 0.05)
     async with connected(*load()) as (client, server):
