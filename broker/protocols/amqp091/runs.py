@@ -5,12 +5,14 @@ the frame-by-frame path, which accepts everything that they accept.
 """
 
 import struct
+from functools import lru_cache
 from typing import Final
 
 from broker.model.message import Message
 from broker.protocols.amqp091.envelope import (
     BODY_BOUNDARY,
     CLASS_AND_WEIGHT,
+    CONTENT_HEADER,
     FRAME_END,
     HEADER_BOUNDARY,
 )
@@ -21,9 +23,7 @@ ACK_IDS: Final = b"\x00\x3c\x00\x50"
 
 _ACK_FRAME_BYTES: Final = 21
 _unpack_ack: Final = struct.Struct(">11sQH").unpack_from  # Frame start and ids, tag, bits and end.
-# Frame boundary, frame size, class and weight, body size.
-_unpack_header_start: Final = struct.Struct(">IIIQ").unpack_from
-_unpack_body_start: Final = struct.Struct(">II").unpack_from  # Frame boundary, frame size.
+_BOUNDARY_BYTES: Final = 8  # One frame's end, and the type, channel and size of the next.
 
 
 def scan_acks(data: bytes, at: int, channel: int) -> tuple[AckFrames, int] | None:
@@ -43,49 +43,49 @@ def scan_publishes(
 ) -> tuple[PublishFrames, int] | None:
     """The publishes that repeat the method frame `data[at:method_end]`, and their end.
 
-    Each has its header and at most one body frame right behind it.
+    Each has its header and at most one body frame right behind it. The sizes of their headers
+    differ only in the lowest byte, which thus selects a layout that reads a publish in one call.
     """
     method = data[at:method_end]
     address = method[13:-1]  # After the frame start, the ids and the ticket; before the bits.
-    if not _is_plain_address(address):
+    low_byte_at = len(method) + _BOUNDARY_BYTES - 1
+    opening = data[at : at + low_byte_at]
+    boundary, high_bytes = divmod(int.from_bytes(opening[len(method) :]) << 8, 1 << 32)
+    if boundary != HEADER_BOUNDARY | channel or not _is_plain_address(address):
         return None
-    method_bytes = method_end - at
-    header_boundary, body_boundary = HEADER_BOUNDARY | channel, BODY_BOUNDARY | channel
+    body_boundary = BODY_BOUNDARY | channel
     body_max_bytes = frame_max if frame_max < message_max_bytes else message_max_bytes
+    layouts: dict[int, struct.Struct] = {}
     messages: list[Message] = []
     size_bytes = 0
     try:
         while True:
-            header_at = at + method_bytes
-            boundary, header_bytes, class_and_weight, body_bytes = _unpack_header_start(
-                data, header_at
-            )
-            if (
-                boundary != header_boundary
-                or class_and_weight != CLASS_AND_WEIGHT
-                or not 12 <= header_bytes <= frame_max
-                or body_bytes > body_max_bytes
-            ):
-                break
-            body_at = end = header_end = header_at + 8 + header_bytes
-            if body_bytes:
-                if _unpack_body_start(data, header_end) != (body_boundary, body_bytes):
+            low_byte = data[at + low_byte_at]
+            if (layout := layouts.get(low_byte)) is None:
+                if not CONTENT_HEADER.size <= high_bytes + low_byte <= frame_max:
                     break
-                body_at += 8
-                end = body_at + body_bytes
+                layout = layouts[low_byte] = _publish_layout(low_byte_at, high_bytes + low_byte)
+            found, class_and_weight, body_bytes, properties, boundary, frame_bytes = (
+                layout.unpack_from(data, at)
+            )
+            if found != opening or class_and_weight != CLASS_AND_WEIGHT:
+                break
+            body_at = at + layout.size
+            if not body_bytes:
+                body_at -= _BOUNDARY_BYTES  # It has no body frame.
+            elif boundary != body_boundary or not frame_bytes == body_bytes <= body_max_bytes:
+                break
+            end = body_at + body_bytes
             if data[end] != FRAME_END:
                 break
-            properties = data[header_at + 20 : header_end]
             messages.append((address, properties, data[body_at:end]))
-            size_bytes += header_bytes - 12 + body_bytes
-            at = end + 1
-            if data[at : at + method_bytes] != method:
-                break
-            if len(messages) == 1:
-                preamble = data[header_at - method_bytes : body_at]
-                at = _scan_same_shape(data, at, preamble, messages)
-                size_bytes *= len(messages)
-                if data[at : at + method_bytes] != method:
+            if len(messages) > 1:
+                size_bytes += len(properties) + body_bytes
+                at = end + 1
+            else:
+                at = _scan_same_shape(data, end + 1, data[at:body_at], messages)
+                size_bytes = (len(properties) + body_bytes) * len(messages)
+                if not data.startswith(opening, at):
                     break
     except (IndexError, struct.error):
         pass  # The rest of this message has not arrived.
@@ -93,6 +93,12 @@ def scan_publishes(
         return None
     bits = method[-1]
     return PublishFrames(bits & 1 != 0, address, messages, size_bytes, channel, bits & 2 != 0), at
+
+
+@lru_cache(maxsize=1024)
+def _publish_layout(opening_bytes: int, header_bytes: int) -> struct.Struct:
+    """The layout of a publish up to its body, without the lowest byte of its header's size."""
+    return struct.Struct(f">{opening_bytes}sxIQ{header_bytes - CONTENT_HEADER.size}sII")
 
 
 def _scan_same_shape(data: bytes, at: int, preamble: bytes, messages: list[Message]) -> int:

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, compress, groupby
 from operator import lt
 
@@ -23,6 +24,7 @@ _START = struct.Struct(">4xBI")  # After the key and the version: the publisher,
 _read_entry_start = struct.Struct(">8sI").unpack_from
 _read_value_start = struct.Struct(">8sh").unpack_from
 _SUB_BATCH_SIZES = SUB_BATCH_FLAG << 24  # A size field of at least this value marks a sub-batch.
+_SAME_SIZE_COUNTS = range(16, 1025)  # Fewer gain nothing, and more would need a large layout.
 
 
 class Publish(Struct, gc=False):
@@ -39,11 +41,33 @@ class Publish(Struct, gc=False):
 def read_publish(frame: bytes, has_filter_values: bool) -> Publish:
     try:
         publisher, count = _START.unpack_from(frame)
-        if not has_filter_values and (plain := _read_plain(frame, count)):
+        if not has_filter_values and (
+            plain := _read_same_size(frame, count) or _read_plain(frame, count)
+        ):
             return Publish(publisher, *plain, [], [], len(frame))
         return _read_any(frame, publisher, count, has_filter_values)
     except (struct.error, IndexError):
         raise malformed("a publish has fewer entries than it says") from None
+
+
+def _read_same_size(frame: bytes, count: int) -> tuple[list[bytes], list[bytes]] | None:
+    """Read a frame of many plain entries that all have one size, without a loop over them."""
+    if count not in _SAME_SIZE_COUNTS:
+        return None
+    step, rest = divmod(len(frame) - _START.size, count)
+    size = step - ID_BYTES - SIZE_BYTES
+    if rest or not 0 <= size < _SUB_BATCH_SIZES:
+        return None
+    for at, byte in enumerate(size.to_bytes(SIZE_BYTES), _START.size + ID_BYTES):
+        if frame[at::step].count(byte) != count:  # That byte of every entry's size.
+            return None
+    fields = _same_size_layout(size, count).unpack_from(frame, _START.size)
+    return list(fields[::2]), list(fields[1::2])
+
+
+@lru_cache(maxsize=16)
+def _same_size_layout(size: int, count: int) -> struct.Struct:
+    return struct.Struct(f"{ID_BYTES}s{SIZE_BYTES + size}s" * count)
 
 
 def _read_plain(frame: bytes, count: int) -> tuple[list[bytes], list[bytes]] | None:

@@ -122,6 +122,16 @@ def test_any_wrong_byte_among_identical_publishes_is_noticed(body):
         assert list(one_by_one(scan(wrong))) == scan_in_pieces(wrong, range(len(wrong)))
 
 
+def test_any_wrong_byte_among_publishes_of_different_sizes_is_noticed():
+    sizes = [(2, 3), (9, 0), (2, 1), (243, 2), (244, 2), (245, 0), (2, 2)]  # A header of 256 bytes.
+    sent = [(address("", "k"), bytes(properties), b"\xce" * body) for properties, body in sizes]
+    data = b"".join(b"".join(publish(1, "k", body, properties)) for _, properties, body in sent)
+    assert scan(data)[0].messages == sent
+    for at in [at for at in range(len(data)) if any(data[max(0, at - 16) : at + 1])]:
+        wrong = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        assert list(one_by_one(scan(wrong))) == scan_in_pieces(wrong, range(len(wrong)))
+
+
 HARD_ERRORS = {
     "bad frame end": (501, QOS[:-1] + b"\0"),
     "bad end of an ack": (501, method(1, Basic.Ack(1))[:-1] + b"\0"),
