@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import trio
 from msgspec import msgpack
 
 from cluster import sync_marks
@@ -10,10 +11,10 @@ from cluster.messenger import PeerMessenger, Signal
 from cluster.node_storage import NodeStorage
 from cluster.registry import METADATA_GROUP, Registry
 from cluster.sync_marks import DiskReport, SyncMark, report_in
-from raft.periods import next_period
+from raft.periods import SHORTEST_PERIOD_S, next_period
 from storage.errors import ShortageError
 
-EXCHANGE_S = 0.4  # A write is marked on the peers' disks within two of these.
+EXCHANGE_S = 0.5  # A write is marked on the peers' disks within two of these.
 
 SYNC_MARK = Signal("sync-mark", SyncMark)
 
@@ -70,12 +71,15 @@ class MarkExchange:
         return not self._is_behind and not (report and report.is_starting)
 
     async def run(self) -> None:
+        earlier_ticket = 0
         while True:
+            ticket = self._storage.store.last_written_ticket
             await self.store()
             # This boot is stored first. If a crash lost it, its mark would look like a restore.
             if self._is_boot_stored:
                 self._send_own_mark()
-            await next_period(EXCHANGE_S)
+            is_writing, earlier_ticket = ticket != earlier_ticket, ticket
+            await (trio.sleep(EXCHANGE_S) if is_writing else next_period(SHORTEST_PERIOD_S))
 
     async def store(self) -> None:
         if not self._has_changed:

@@ -13,7 +13,7 @@ from cluster.node_storage import NodeStorage
 from cluster.partition_monitor import PartitionMonitor, PartitionStatus
 from cluster.registry import NON_VOTER, NodeRecord
 from raft.multi_raft import MultiRaft
-from raft.periods import SHORTEST_PERIOD_S, next_period
+from raft.periods import SHORTEST_PERIOD_S, next_period, period_end
 from storage.latency import LatencyHistogram
 
 CHECK_EVERY_S = 0.25
@@ -50,17 +50,22 @@ class NodeHealth:
 
     async def check_forever(self) -> None:
         """Check less often while the node has no client, no write and no fault."""
+        pause_s = CHECK_EVERY_S
         while True:
             if self._is_idle():
                 await self._wait_while_idle()
+                # A fault may have gone unseen for longer than usual, so the next check makes up.
+                pause_s = 2 * CHECK_EVERY_S - SHORTEST_PERIOD_S
             else:
-                await trio.sleep(CHECK_EVERY_S)
+                await trio.sleep(pause_s)
+                pause_s = CHECK_EVERY_S
             await self._check()
 
     async def _wait_while_idle(self) -> None:
-        for _ in range(round(IDLE_CHECK_EVERY_S / SHORTEST_PERIOD_S)):
+        due_at = period_end(IDLE_CHECK_EVERY_S) - SHORTEST_PERIOD_S / 2
+        while True:
             await next_period(SHORTEST_PERIOD_S)
-            if not self._is_idle():
+            if trio.current_time() > due_at or not self._is_idle():
                 return
 
     def _is_idle(self) -> bool:

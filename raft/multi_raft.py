@@ -15,7 +15,7 @@ from raft.leader_router import LeaderRouter
 from raft.leadership import TICK_S
 from raft.machine import MachineError, MachineType
 from raft.outbox import PeerOutbox, Transport
-from raft.periods import next_period
+from raft.periods import SHORTEST_PERIOD_S, next_period
 from raft.replica import Replica, ReplicaLabel, WallClock
 from raft.scheduler import BatchScheduler
 from raft.snapshot_transfers import SnapshotTransfers
@@ -25,7 +25,7 @@ from storage.errors import DamageError, ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
 
-REVIEW_S = 0.4
+REVIEW_S = SHORTEST_PERIOD_S
 ABANDON_AFTER_S = 3.0  # How long an unreachable node keeps what it holds, such as deliveries.
 MAX_EARLY_REQUESTS = 1024
 LINKING_VERSION = 2  # From this machine version on, no release that lacks linked segments can run.

@@ -1,6 +1,6 @@
 """Lets periodic work share wake-ups, since waking costs an idle node more than the work does.
 
-Periods end at their multiples on the wall clock, so those of 0.2, 0.4 and 1 s end together. Where
+Periods end at their multiples on the wall clock, so those of 1/3, 1 and 2 s end together. Where
 the nodes' clocks agree, a peer's periodic messages also arrive while this node is awake anyway.
 Only the cost depends on that.
 """
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 import trio
 
-SHORTEST_PERIOD_S = 0.2  # Other periods should be multiples of it.
+SHORTEST_PERIOD_S = 1 / 3  # That of the links' heartbeats. Others should be multiples of it.
 _ROUNDING_S = 1e-6
 
 _wall_offset_s = ContextVar("wall_offset_s", default=0.0)

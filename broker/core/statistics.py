@@ -21,7 +21,7 @@ SUM_S_PER_GROUP = 0.0001  # A node that adds up many groups' figures is given lo
 GROUPS_PER_CALL = 250
 # A node answers each call in one turn, so few calls about many groups may be under way at once.
 MANY_GROUPS, LARGE_CALLS_AT_ONCE = 50, 2
-SAMPLE_S = 2.4  # A rate is the average over the last one or two of these.
+SAMPLE_S = 2.0  # A rate is the average over the last one or two of these.
 COUNTER_PREFIX = "total_"  # Figures with it only grow, and have rates.
 
 _INDEX = attrgetter("state.index")

@@ -31,7 +31,8 @@ class Connection:
         self.inbox: deque[Payload] = deque()
         self.close_reason: str | None = None
         self.is_ended_by_peer = False
-        self.has_received = False  # For the failure detector, which clears it.
+        self._now = trio.lowlevel.current_clock().current_time
+        self.heard_at = self._now()  # The failure detector moves it past this node's own stalls.
         self.on_drained: Callable[[], object] | None = None
         self._socket = socket
         self._tls = LinkTls(credentials, is_dialler=is_dialler)
@@ -101,7 +102,7 @@ class Connection:
             if ciphertext is None:
                 return
             raise ConnectionError("the peer closed the connection")
-        self.has_received = True
+        self.heard_at = self._now()
         for chunk in self._stream.unwrap(self._tls.decrypt(ciphertext)):
             self._reassembler.feed(chunk, self.inbox)
         self.is_ended_by_peer = self._stream.is_ended_by_peer

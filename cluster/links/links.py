@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from itertools import count
+from math import inf
 
 import trio
 from structlog.typing import FilteringBoundLogger
@@ -15,14 +16,18 @@ from cluster.links.credentials import Credentials
 from cluster.links.errors import MalformedMessage
 from cluster.links.framing import Payload
 from cluster.links.handshake import Greeting, Hello
-from cluster.links.session import TICKS_PER_SILENCE, LinkHandler, LinkSession
+from cluster.links.session import LinkHandler, LinkSession
 from cluster.network import Address, Listener, Network, Socket
-from raft.periods import next_period
+from raft.periods import period_end
 
 _FIRST_REDIAL_S = 0.05
 _SLOWEST_REDIAL_S = 0.25
 _FINAL_READ_S = 0.001
 CALL_TIMEOUT_S = 10
+HEARTBEATS_PER_SILENCE = 3
+# An idle peer that stalls was last heard up to one heartbeat earlier. With this allowance, it may
+# still stall for four fifths of the silence timeout.
+SILENCE_ALLOWANCE = 1.14
 
 
 class Links:
@@ -48,7 +53,8 @@ class Links:
         self._hello = hello
         self._handler = handler
         self._log = log
-        self._tick_s = silence_s / TICKS_PER_SILENCE
+        self._heartbeat_s = silence_s / HEARTBEATS_PER_SILENCE
+        self._limit_s = silence_s * SILENCE_ALLOWANCE
         self._addresses: dict[str, Address] = {}
         self._diallers: set[str] = set()
         self._sessions: dict[str, LinkSession] = {}
@@ -235,16 +241,16 @@ class Links:
         self._handler.on_down(name)
 
     async def _detect_failures(self) -> None:
-        """Send heartbeats and time out silent links. A stall of this node counts as one tick."""
+        """Send heartbeats and time out silent links. A stall of this node is not counted."""
+        sessions = self._sessions.values()
         while True:
-            ticked_at = trio.current_time()
-            await next_period(self._tick_s)
-            if any(session.is_silent for session in self._sessions.values()):
-                await trio.sleep_until(ticked_at + self._tick_s)  # Only a whole tick may count.
-            if any(session.is_about_to_expire for session in self._sessions.values()):
+            oldest_at = min((session.connection.heard_at for session in sessions), default=inf)
+            heartbeat_at, expiry_at = period_end(self._heartbeat_s), oldest_at + self._limit_s
+            await trio.sleep_until(due_at := min(heartbeat_at, expiry_at))
+            if is_expiry := expiry_at <= heartbeat_at:
                 await trio.sleep(_FINAL_READ_S)  # What came during a stall is read first.
-            for session in self._sessions.values():
-                session.tick()
+            for session in sessions:
+                session.tick(oldest_at if is_expiry else -inf, trio.current_time() - due_at)
 
 
 async def _next_message(connection: Connection) -> bytes:

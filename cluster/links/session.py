@@ -16,7 +16,6 @@ from raft.turns import current_turn
 
 MAX_BACKLOG_BYTES = 512 << 20
 MAX_BULK_STREAMS = 256
-TICKS_PER_SILENCE = 5
 
 
 class LinkHandler(Protocol):
@@ -47,8 +46,6 @@ class LinkSession:
         self.hello = greeting.hello
         self.listening_address = Address(connection.remote_address.host, greeting.port)
         self.is_faulty = False  # It ended over something that an operator should look into.
-        self._has_sent = False
-        self._silent_ticks = 0
         self._bulk_streams: list[BulkStream] = []
 
     def send(self, *parts: Payload) -> None:
@@ -59,7 +56,6 @@ class LinkSession:
         elif self.connection.backlog_bytes + size_bytes > MAX_BACKLOG_BYTES:
             self._fail(f"the peer is more than {MAX_BACKLOG_BYTES} bytes behind")
         else:
-            self._has_sent = True
             self.connection.send(*parts)
 
     async def deliver(self, handler: LinkHandler) -> None:
@@ -98,23 +94,14 @@ class LinkSession:
         except MalformedMessage as error:
             self._fail(f"it sent a malformed message: {error}")
 
-    @property
-    def is_silent(self) -> bool:
-        """Whether nothing has come since the last tick."""
-        return not self.connection.has_received
-
-    @property
-    def is_about_to_expire(self) -> bool:
-        return self._silent_ticks + 1 >= TICKS_PER_SILENCE and self.is_silent
-
-    def tick(self) -> None:
-        if self.is_about_to_expire:
+    def tick(self, expired_through: float, stall_s: float) -> None:
+        """Close the link if the peer was last heard by that time, or else send a heartbeat."""
+        connection = self.connection
+        if connection.heard_at <= expired_through:
             self.close("the peer fell silent")
-            return
-        self._silent_ticks = self._silent_ticks + 1 if self.is_silent else 0
-        if not self._has_sent:
-            self.connection.send_heartbeat()
-        self.connection.has_received = self._has_sent = False
+        else:
+            connection.heard_at = min(connection.heard_at + stall_s, trio.current_time())
+            connection.send_heartbeat()
 
     @contextmanager
     def bulk_stream(self, connection: Connection, peer: Hello) -> Iterator[BulkStream]:

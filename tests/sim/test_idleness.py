@@ -42,8 +42,8 @@ async def test_an_idle_cluster_wakes_and_sends_little(cluster, monkeypatch, queu
     monkeypatch.setattr(cluster.network, "schedule", lambda s: (packets.append(s), schedule(s)))
     trio.lowlevel.add_instrument(wake_ups := WakeUps())
     await trio.sleep(WATCHED_S)
-    assert wake_ups.count / WATCHED_S < 8
-    assert len(packets) / WATCHED_S < 45
+    assert wake_ups.count / WATCHED_S < 6
+    assert len(packets) / WATCHED_S < 41
 
 
 @story()

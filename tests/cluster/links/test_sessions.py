@@ -243,12 +243,25 @@ def test_a_seed_replays_exactly(monkeypatch):
     assert play(7) == play(7) != play(8)
 
 
-@pytest.mark.parametrize("stall_s", [0.25, 0.32, 0.39])
-async def test_a_late_tick_does_not_shorten_the_silence_limit(world, clock, stall_s):
+@pytest.mark.parametrize("phase_s", [0.01, 0.1, 0.2, 0.32])
+async def test_an_idle_peer_may_be_silent_for_four_fifths_of_the_limit(world, clock, phase_s):
     ann, _ = await world.linked("ann", "bob")
     await next_period(1)
-    await trio.sleep(0.01)
-    clock.jump(stall_s - 0.01)
+    await trio.sleep(phase_s)
     world.network.cut("bob", "ann")
-    await trio.sleep(0.99)
+    await trio.sleep(0.8)
     assert ann.events == ["up bob"]
+    await until(lambda: not ann.peers, timeout_s=0.35)
+
+
+@pytest.mark.parametrize("phase_s", [0.01, 0.1, 0.2, 0.3])
+async def test_a_busy_peer_may_be_silent_for_the_whole_limit(world, clock, phase_s):
+    ann, bob = await world.linked("ann", "bob")
+    await next_period(1)
+    await trio.sleep(phase_s)
+    bob.links.send("ann", b"the last")
+    await trio.sleep(0.01)
+    world.network.cut("bob", "ann")
+    await trio.sleep(1.1)
+    assert ann.events == ["up bob"]
+    await until(lambda: not ann.peers, timeout_s=0.05)
