@@ -62,6 +62,7 @@ class LeaderRouter:
         self.version = FIRST_VERSION
         self.leaders: dict[int, KnownLeader] = {}
         self.clients: dict[int, GroupClient] = {}
+        self.on_leader_missing: Callable[[int], None] = lambda group: None  # A request waits.
         self.payloads = PayloadExchange(self._send_request)
         self._outbox, self._receive_locally = outbox, receive_locally
         self._reads: dict[int, _PendingRead] = {}
@@ -97,6 +98,7 @@ class LeaderRouter:
 
     def forward(self, group: int, request: bytes | SplicedRequest) -> None:
         if (leader := self.leaders.get(group)) is None:
+            self.on_leader_missing(group)
             return
         worker, term = leader
         if isinstance(request, bytes):

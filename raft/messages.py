@@ -148,6 +148,10 @@ class ForwardedSplice(GroupMessage, tag=17):
     tail: bytes
 
 
+class LeaderWanted(GroupMessage, tag=19):
+    """Asks a new group's first voter to start its election now, because a request is waiting."""
+
+
 CoreMessage = (
     RequestVote
     | RequestVoteResponse
@@ -159,6 +163,7 @@ CoreMessage = (
 Message = (
     CoreMessage
     | NoReplica
+    | LeaderWanted
     | LeaderAnnouncement
     | LeaderResignation
     | ForwardedRequest

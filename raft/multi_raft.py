@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from raft import messages as m
 from raft.core import SafetyError
+from raft.first_elections import FirstElections
 from raft.group_backlog import GroupBacklog
 from raft.leader_router import LeaderRouter
 from raft.leadership import TICK_S
@@ -66,6 +67,7 @@ class MultiRaft:
         self.outbox = PeerOutbox(transport, self.scheduler)
         self.leader_router = LeaderRouter(own, boot_id, self.scheduler, self.outbox, self.receive)
         self.snapshot_transfers = SnapshotTransfers(self, transport, self.outbox.rate_limiter, log)
+        self._first_elections = FirstElections(self.replicas, self.leader_router, self.touch)
         self._machine_types, self._observer = machine_types, observer
         self._clock, self._random = clock, random
         self._touched: dict[int, Replica] = {}
@@ -113,8 +115,10 @@ class MultiRaft:
             self._observer.on_failed(log, error)
             return
         replica.core.may_campaign = may_campaign
-        if next(iter(replica.core.config.voters), None) == self.node:
-            (replica.core.campaign if log.term else replica.core.open_first_term)()
+        if replica.first_candidate == self.node:
+            self._first_elections.add(replica)
+        elif next(iter(replica.core.config.voters), None) == self.node:
+            replica.core.campaign()
         if early := self._early_requests.pop(replica.id, None):
             self.receive(*early)
         self.touch(replica)
@@ -329,6 +333,8 @@ class MultiRaft:
             core.on_resigned(node_of(sender), message.term)
         elif isinstance(message, m.ReadIndexRequest):
             replica.begin_read(sender, message.token)
+        elif isinstance(message, m.LeaderWanted):
+            self._first_elections.start(replica)
         elif core.leadership and isinstance(message, m.NoReplica):
             core.leadership.on_no_replica(node_of(sender))
 
@@ -360,7 +366,7 @@ class MultiRaft:
         if (replica := self.replicas.get(group_id)) is None:
             return
         self._report_link_changes(replica)
-        if replica.core.needs_ticks:
+        if replica.core.needs_ticks and not self._first_elections.start(replica):
             try:
                 replica.core.tick()
             except GROUP_FAULTS as error:

@@ -111,6 +111,11 @@ class Replica:
         return self.leadership is not None and self.state.index >= self.leadership.first_index
 
     @property
+    def first_candidate(self) -> str | None:
+        """The node that should start the group's first election. None once a term has begun."""
+        return None if self.log.term else next(iter(self.core.config.voters), None)
+
+    @property
     def resumes_after_downtime(self) -> bool:
         """Whether the whole group was down with this node, and has had no leader since."""
         return self._was_down and len(self.core.config.members) == 1

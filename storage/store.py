@@ -113,11 +113,17 @@ class Store:
         self._maintenance.may_link = is_allowed
 
     def create(self, group: int, incarnation: int, label: bytes) -> ReplicaLog:
-        """Start an empty replica, which atomically replaces any earlier one of the group."""
-        self._wal.add_record(group, ReplicaCreated(incarnation, label))
+        """Start an empty replica, which atomically replaces any earlier one of the group.
+
+        A group's first replica has nothing to lose yet, so it is synced with the next write.
+        """
+        record = ReplicaCreated(incarnation, label)
         self._context.changed[group] = None
         if earlier := self.logs.get(group):
+            self._wal.add_record(group, record)
             earlier.close()
+        else:
+            self._wal.add_deferred_record(group, record)
         log = self.logs[group] = ReplicaLog(ReplicaState(group, incarnation, label), self._context)
         return log
 

@@ -87,7 +87,7 @@ class Wal:
 
         self._queue: deque[WalBatch] = deque()  # Unsynced, oldest first.
         self._open: WalBatch | None = None  # The last of the queue, while it takes records.
-        self._deferred_records: dict[int, records.Record] = {}  # By group, for the next batch.
+        self._deferred_records: dict[tuple[int, type], records.Record] = {}  # For the next batch.
         self._light_batches, self._last_groups = 0, dict[int, None]()
         self._is_writing = False
         self._is_throttled = False
@@ -129,12 +129,12 @@ class Wal:
     def add_deferred_record(self, group: int, record: records.Record) -> None:
         """Add a record to the next batch, without causing a sync.
 
-        A later deferred record of the same group replaces it.
+        A later deferred record of the same group and type replaces it.
         """
         if self._open:
             self.add_record(group, record)
         else:
-            self._deferred_records[group] = record
+            self._deferred_records[group, type(record)] = record
             self._awaiting_progress.unpark_all()
 
     def unsynced_entry(self, position: int) -> Entry | None:
@@ -245,8 +245,10 @@ class Wal:
         batch = self._open = WalBatch(self.number, self._offset, self.last_ticket)
         self._offset += batch.size
         self._queue.append(batch)
-        while self._deferred_records:
-            self.add_record(*self._deferred_records.popitem())
+        if self._deferred_records:
+            deferred, self._deferred_records = self._deferred_records, {}
+            for (group, _), record in deferred.items():
+                self.add_record(group, record)
         is_light = self._light_batches >= _LIGHT_BATCHES
         if self._awaiting_work and not self.defer(self._write_in_place, is_light):
             self._awaiting_work.unpark()

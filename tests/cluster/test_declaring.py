@@ -1,15 +1,18 @@
 """A declare costs few packets, and is still answered only once every node has the queue."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import trio
 
+from chaos.client import ConnectionLost
 from chaos.sim.story import story
 from cluster.applied_reports import REPORT_WAIT_S, AppliedReports
 from cluster.leases import AWAIT_APPLIED
 from cluster.messenger import PeerMessenger
 from cluster.registry import METADATA_GROUP
+from raft import first_elections, multi_raft
 
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -68,3 +71,66 @@ async def test_nodes_that_send_no_reports_are_asked_at_once(cluster, calls, monk
             await declare(client, "q")
     assert all(has_queue(each, "q") for each in cluster.nodes)
     assert calls[AWAIT_APPLIED.name] == 2
+
+
+async def declare_many(cluster, count):
+    async with cluster.nodes[0].client() as client:
+        for number in range(count):
+            await declare(client, f"q{number}")
+    await cluster.until(lambda: all(cluster.leader_of(f"q{n}") for n in range(count)))
+
+
+@story()
+async def test_the_elections_of_many_new_queues_share_packets_and_syncs(cluster, monkeypatch):
+    nodes, count = await cluster.start(3), 90
+    packets, schedule = [], cluster.network.schedule
+    monkeypatch.setattr(cluster.network, "schedule", lambda s: (packets.append(s), schedule(s)))
+    syncs = [node.parts.cluster.health.sync_latencies for node in nodes]
+    syncs_before = sum(sum(each.counts) for each in syncs)
+    await declare_many(cluster, count)
+    assert len(packets) < 17 * count
+    assert sum(sum(each.counts) for each in syncs) - syncs_before < 5 * count
+    leaders = Counter(cluster.leader_of(f"q{number}") for number in range(count))
+    assert set(leaders.values()) == {count // 3}
+
+
+@pytest.mark.parametrize("locator", ["balanced", "client-local"])
+@story()
+async def test_a_new_queue_that_a_client_uses_waits_for_no_tick(cluster, monkeypatch, locator):
+    node, *_ = await cluster.start(3)
+    monkeypatch.setattr(multi_raft, "TICK_S", 60)
+    monkeypatch.setattr(first_elections, "BURST_S", 60)
+    await trio.sleep(1)
+    async with node.client() as client:
+        for name in "abcdef":
+            await declare(client, name, **{"x-queue-leader-locator": locator})
+            with trio.fail_after(1):
+                await node.publish(name, b"first")
+
+
+@story()
+async def test_no_election_is_put_off_while_a_node_may_run_the_first_release(cluster, monkeypatch):
+    await cluster.start(3, hold_upgrade=True)
+    monkeypatch.setattr(multi_raft, "TICK_S", 60)
+    await trio.sleep(1)
+    with trio.fail_after(5):
+        await declare_many(cluster, 12)
+
+
+@pytest.mark.parametrize("after_s", [0, 0.01, 0.03])
+@story()
+async def test_new_queues_survive_a_power_cut_before_their_first_election(cluster, after_s):
+    nodes, names = await cluster.start(3), list("abcdef")
+    with suppress(ConnectionLost):
+        async with nodes[0].client() as client:
+            for name in names:
+                await declare(client, name)
+            await trio.sleep(after_s)
+            for node in nodes:
+                node.cut_power()
+            for node in nodes:
+                node.start()
+    await cluster.ready()
+    for name in names:
+        await nodes[1].publish(name, b"after")
+        assert await nodes[2].drain(name) == [b"after"]
