@@ -13,6 +13,7 @@ from cluster.registry import METADATA_GROUP, RefusedError, Registry
 from cluster.upgrades import UpgradeHold
 from raft.replica import Replica
 from raft.turns import paced
+from raft.workers import node_of
 
 ASK_TIMEOUT_S = 2.0
 ELECTION_WAIT_S = 1.0
@@ -60,24 +61,21 @@ class ClusterAdmin:
     def __init__(
         self,
         messenger: PeerMessenger,
-        membership_controller: MembershipController,
         upgrade: UpgradeHold,
         registry: Callable[[], Registry],
         change: Callable[[metadata.Operation], Awaitable[object]],
     ) -> None:
-        self._messenger, self._membership_controller = messenger, membership_controller
+        self._messenger = messenger
         self._upgrade, self._registry, self._change = upgrade, registry, change
-        messenger.serve(REPLICAS, self._local_statuses)
-        messenger.serve(REBALANCE, self._transfer_leaderships)
 
     # Status
 
     async def replicas(self, groups: list[int]) -> list[ReplicaStatus]:
         """The statuses from all nodes that answer in time. The others do not count as online."""
-        asked = list(self._messenger.peers)
+        asked = list(self._messenger.linked)
         answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
-        statuses = [status for node in sorted(answers) for status in answers[node]]
-        if silent := [node for node in asked if node not in answers]:
+        statuses = [status for worker in sorted(answers, key=node_of) for status in answers[worker]]
+        if silent := [node_of(worker) for worker in asked if worker not in answers]:
             async for status in paced(statuses):
                 status.online = [node for node in status.online if node not in silent]
         return statuses
@@ -93,10 +91,6 @@ class ClusterAdmin:
                 break
             await trio.sleep(ELECTION_WAIT_S / 4)
         return found
-
-    async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
-        held = self._messenger.raft.replicas
-        return [_status(held[group]) async for group in paced(groups) if group in held]
 
     def _replicated_groups_on(self, node: str) -> list[int]:
         groups = self._registry().groups.values()
@@ -203,6 +197,19 @@ class ClusterAdmin:
         moves = balance({group: leader.node for group, leader in leaders.items()}, eligible)
         await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
         return moves
+
+
+class LocalReplicas:
+    """Answers the part of operators' commands that concerns one worker's replicas."""
+
+    def __init__(self, messenger: PeerMessenger, controller: MembershipController) -> None:
+        self._messenger, self._membership_controller = messenger, controller
+        messenger.serve(REPLICAS, self._local_statuses)
+        messenger.serve(REBALANCE, self._transfer_leaderships)
+
+    async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
+        held = self._messenger.raft.replicas
+        return [_status(held[group]) async for group in paced(groups) if group in held]
 
     async def _transfer_leaderships(self, moves: dict[int, str]) -> bool:
         async for group, successor in paced(moves.items()):

@@ -4,6 +4,7 @@ import trio
 
 from cluster.broadcast import PeerBroadcast
 from cluster.messenger import PeerMessenger, Signal
+from raft.workers import node_of
 
 DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT = "disk_hung", "clock_skew", "log_conflict"
 FAULT_KINDS = (DISK_HUNG, CLOCK_SKEW, LOG_CONFLICT)
@@ -20,14 +21,16 @@ class FaultAlarms:
         self._first_seen_at: dict[tuple[str, str], float] = {}
 
     def of(self, node: str) -> list[str]:
-        return self._broadcast.by_node.get(node, [])
+        """The alarms that any worker of that node has raised."""
+        raised = [each for each in self._broadcast.by_worker.items() if each[1]]
+        return [*{kind: None for name, kinds in raised if node_of(name) == node for kind in kinds}]
 
     def working_nodes(self) -> list[str]:
         """The reachable nodes whose disk answers."""
         return [node for node in self._messenger.reachable() if DISK_HUNG not in self.of(node)]
 
     def set(self, kind: str, is_raised: bool) -> None:
-        own = self.of(self._messenger.name)
+        own = self._broadcast.by_worker.get(self._messenger.name, [])
         if is_raised != (kind in own):
             self._broadcast.post([*own, kind] if is_raised else [k for k in own if k != kind])
 

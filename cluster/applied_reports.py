@@ -1,10 +1,11 @@
-"""Each node tells the author of a catalog change once it has applied it, which saves asking."""
+"""Each worker tells the author of a catalog change once it has applied it, which saves asking."""
 
 from collections.abc import Iterable
 
 import trio
 
 from cluster.messenger import PeerMessenger, Signal
+from raft.workers import worker_name
 
 REPORT_WAIT_S = 0.05  # A node that catches up from a snapshot, for example, sends no report.
 
@@ -12,7 +13,7 @@ APPLIED = Signal("applied", int)
 
 
 class AppliedReports:
-    """Sends this node's reports, and keeps the latest index that each peer has reported."""
+    """Sends this worker's reports, and keeps the latest index that each peer has reported."""
 
     def __init__(self, messenger: PeerMessenger) -> None:
         self._messenger = messenger
@@ -25,12 +26,22 @@ class AppliedReports:
         for author in authors:
             self._messenger.tell(author, APPLIED, index)
 
-    def peers_at(self, index: int) -> list[str]:
-        """The peers that are known to have applied the entry at `index`."""
-        return [peer for peer, applied in self._indexes.items() if applied >= index]
+    def nodes_at(self, index: int) -> list[str]:
+        """The nodes whose workers, apart from this one, have all reported the entry at `index`."""
+        return [
+            node
+            for node in self._messenger.reachable()
+            if all(self._indexes.get(worker, 0) >= index for worker in self._workers_of(node))
+        ]
 
-    async def wait(self, index: int, peers: list[str]) -> None:
-        """Wait briefly for these peers to report `index`, unless they never have sent a report."""
+    def _workers_of(self, node: str) -> list[str]:
+        if node == self._messenger.node:
+            return self._messenger.siblings
+        return [worker_name(node, n) for n in range(self._messenger.peers[node].worker_count)]
+
+    async def wait(self, index: int, nodes: list[str]) -> None:
+        """Wait briefly for these nodes to report `index`, unless they never have sent a report."""
+        peers = [worker for node in nodes for worker in self._workers_of(node)]
         if self._is_awaited(index, peers):
             with trio.move_on_after(REPORT_WAIT_S):
                 while self._is_awaited(index, peers):

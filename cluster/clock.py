@@ -6,7 +6,7 @@ readings, and without a majority, it advances by the monotonic clock.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import trio
 from msgspec import msgpack
@@ -56,6 +56,19 @@ def majority_range(clocks_ms: Sequence[int], node_count: int) -> tuple[int, int]
     return ordered[-majority], ordered[majority - 1]
 
 
+class WorkerClock(Protocol):
+    """Tells a worker the agreed time, and how far the machine's own clock is from it."""
+
+    @property
+    def skew_ms(self) -> int: ...
+
+    @property
+    def is_settled(self) -> bool: ...
+
+    def now_ms(self) -> int: ...
+    def review(self) -> None: ...
+
+
 class AgreedClock:
     """Reads the peers' clocks and offers the time that the majority agrees on.
 
@@ -72,8 +85,8 @@ class AgreedClock:
     ) -> None:
         self._wall_clock, self._messenger, self._storage = wall_clock, messenger, storage
         self._alarms, self._log = alarms, log
-        self._own_offset_ms = wall_clock() - _monotonic_ms()
-        self._offset_ms = self._time_at_start_ms() - _monotonic_ms()
+        self._own_offset_ms = wall_clock() - monotonic_ms()
+        self._offset_ms = self._time_at_start_ms() - monotonic_ms()
         self._is_confirmed = False
         self._peers: dict[str, ClockReading] = {}
         self._step_due_at: float | None = None
@@ -85,7 +98,12 @@ class AgreedClock:
     def now_ms(self) -> int:
         if not self._storage.identity.others:  # A one-node cluster trusts itself.
             return self._wall_clock()
-        return self._offset_ms + _monotonic_ms()
+        return self._offset_ms + monotonic_ms()
+
+    @property
+    def offset_ms(self) -> int | None:
+        """The agreed time minus the monotonic clock. None while the wall clock is trusted."""
+        return self._offset_ms if self._storage.identity.others else None
 
     @property
     def skew_ms(self) -> int:
@@ -105,12 +123,12 @@ class AgreedClock:
     @property
     def is_settled(self) -> bool:
         """Whether no step is due, and the wall clock has not jumped since the last review."""
-        jump_ms = self._wall_clock() - _monotonic_ms() - self._own_offset_ms
+        jump_ms = self._wall_clock() - monotonic_ms() - self._own_offset_ms
         return self._step_due_at is None and abs(jump_ms) <= TOLERANCE_MS
 
     def review(self) -> None:
         """Called after each reading, and several times a second unless the clock is settled."""
-        before_ms, self._own_offset_ms = self._own_offset_ms, self._wall_clock() - _monotonic_ms()
+        before_ms, self._own_offset_ms = self._own_offset_ms, self._wall_clock() - monotonic_ms()
         if abs(self._own_offset_ms - before_ms) > TOLERANCE_MS:
             self._messenger.tell_all(CLOCK_JUMPED, True)
         self._follow_majority()
@@ -161,10 +179,10 @@ class AgreedClock:
                 await self._reading_wanted.wait()
 
     async def _read(self, node: str) -> None:
-        asked_at_ms, reading = _monotonic_ms(), None
+        asked_at_ms, reading = monotonic_ms(), None
         with trio.move_on_after(READ_TIMEOUT_S), suppress(ConnectionError):
             reading = await self._messenger.call(node, READ_CLOCK, True)
-        round_trip_ms = _monotonic_ms() - asked_at_ms
+        round_trip_ms = monotonic_ms() - asked_at_ms
         if reading and round_trip_ms <= 1000 * READ_TIMEOUT_S:  # This node may have been frozen.
             self._peers[node] = reading.shifted(-(asked_at_ms + round_trip_ms // 2))
             self.review()
@@ -176,7 +194,7 @@ class AgreedClock:
     async def _answer(self, _: bool) -> ClockReading:
         """Answer from the last review, so that peers never see a jump that was not announced."""
         offsets = ClockReading(self._own_offset_ms, self._offset_ms if self._is_confirmed else None)
-        return offsets.shifted(_monotonic_ms())
+        return offsets.shifted(monotonic_ms())
 
     async def save_forever(self) -> None:
         """Save the time regularly, for a node that restarts and finds no majority."""
@@ -190,5 +208,5 @@ class AgreedClock:
             await trio.sleep(SAVE_EVERY_S)
 
 
-def _monotonic_ms() -> int:
+def monotonic_ms() -> int:
     return int(trio.current_time() * 1000)

@@ -1,38 +1,22 @@
-"""Wires together one node's part in the cluster, starts it and stops it."""
+"""The primary worker's part in the cluster: it joins, and speaks for the whole node."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from random import Random
-from typing import Generic
 
 import trio
-from msgspec import msgpack
-from structlog.typing import FilteringBoundLogger
 
 from cluster import metadata, partitions
 from cluster.administration import ClusterAdmin
-from cluster.alarms import FaultAlarms
-from cluster.clock import AgreedClock
-from cluster.connectivity import ConnectivityMonitor
-from cluster.disk_monitor import DiskMonitor
+from cluster.clock import AgreedClock, WorkerClock
 from cluster.founding import ClusterFounder
-from cluster.groups import LeaderTasks, RaftGroups
 from cluster.identity import FoundingRecord
 from cluster.joining import AddressBook, JoinHandler
-from cluster.links import Credentials, Hello, Links
-from cluster.losses import LossDetector
+from cluster.links import Hello
 from cluster.mark_exchange import MarkExchange
-from cluster.membership_controller import MembershipController
-from cluster.messenger import PeerMessenger
 from cluster.metadata import CatalogT, MetadataMachine
-from cluster.metadata_view import MetadataView
-from cluster.network import Address, Listener, Network
-from cluster.node_health import NodeHealth
+from cluster.metadata_label import read_label, update_label
+from cluster.network import Address, Listener
 from cluster.node_storage import NodeStorage
-from cluster.partial_cuts import UnreachableLeaders
-from cluster.partition_monitor import PartitionMonitor
-from cluster.reconciler import Reconciler
 from cluster.registry import (
     METADATA_GROUP,
     METADATA_KIND,
@@ -42,125 +26,50 @@ from cluster.registry import (
     found_metadata_group,
 )
 from cluster.startup_check import START_ALONE_AFTER_S
-from cluster.unleased_writes import MessageMover, UnleasedWrites
 from cluster.upgrades import UpgradeHold
-from raft.group_backlog import GroupBacklog
+from cluster.worker import ClusterWorker
+from cluster.worker_coordinator import WorkerCoordinator
+from cluster.workers.messages import LinkedNode, NodeState
+from cluster.workers.siblings import WORKERS_VERSION
 from raft.machine import MachineError, MachineType, as_machine_error
-from raft.multi_raft import MultiRaft
 from raft.periods import next_period
-from raft.replica import Replica, ReplicaLabel, WallClock
+from raft.replica import Replica, WallClock
 from raft.sessions import machine_state_in
 from raft.turns import paced
-from raft.workers import WorkerId
 from storage.errors import DamageError, StorageError
 from storage.log import ReplicaLog
 
-HANDOVER_TIMEOUT_S = 3.0
 LINK_UP_S = 0.5  # The least that a starting node waits for its links and an election.
 JOIN_REQUEST_EVERY_S = 2.0
 DISK_REPORT_S = 30.0
 DISK_REPORT_RATIO = 1.25
 
 
-@dataclass(frozen=True)
-class ClusterOptions:
-    """The settings that say how this node takes part in the cluster."""
+class Cluster(ClusterWorker[CatalogT]):
+    """Joins the cluster, holds the replica of the metadata, and directs any other workers."""
 
-    address: Address
-    zone: str
-    role: str
-    peers: Mapping[str, Address]
-    seed: Address | None  # A member to join through. A node that has one founds nothing.
-    credentials: Credentials
-    silence_s: float
-    promote_after_s: float
-    partition_handling: str
-    copy_bytes_per_s: int
-    holds_upgrade: bool
+    storage: NodeStorage
+    clock: AgreedClock
 
+    def _new_clock(self, wall_clock: WallClock) -> WorkerClock:
+        return AgreedClock(wall_clock, self.messenger, self.storage, self.alarms, self._log)
 
-class _MetadataLabel(ReplicaLabel, frozen=True):
-    """The label of the metadata's replica, with how far it had applied its log."""
-
-    applied_index: int = 0  # So that a node which starts without a majority knows what exists.
-
-
-class Cluster(Generic[CatalogT]):
-    """Builds the parts of a cluster member, joins the cluster, and reacts to its replicas.
-
-    The broker is given `messenger`, `metadata`, `groups`, `health` and `admin`, one by one.
-    """
-
-    def __init__(
-        self,
-        storage: NodeStorage,
-        options: ClusterOptions,
-        new_catalog: Callable[[], CatalogT],
-        network: Network,
-        wall_clock: WallClock,
-        random: Random,
-        nursery: trio.Nursery,
-        log: FilteringBoundLogger,
-    ) -> None:
-        self.storage, self.name = storage, storage.identity.name
+    def _build_role(self) -> None:
         self.on_expelled: Callable[[str], None] = lambda reason: None
-        self._options, self._random, self._nursery, self._log = options, random, nursery, log
-        self._has_caught_up = False  # Since this boot.
-        self._leader_tasks: dict[str, LeaderTasks] = {}
-        self._new_catalog = new_catalog
         self._prepared_machine: MetadataMachine[CatalogT] | None = None
-        new_machine = MachineType(self._new_metadata_machine, metadata.CODEC, True)
-        self._machine_types = types = {METADATA_KIND: new_machine}
-
-        self.messenger = messenger = PeerMessenger(self.name, nursery)
-        self.alarms = FaultAlarms(messenger)
-        self.clock = AgreedClock(wall_clock, messenger, storage, self.alarms, log)
-        self.raft = messenger.raft = MultiRaft(
-            WorkerId(self.name),
-            storage.boot_id,
-            types,
-            messenger,
-            self,
-            self.clock.now_ms,
-            random,
-            log,
-        )
-        self.raft.urgent_group = METADATA_GROUP
-        self.raft.limit_copy_rate(options.copy_bytes_per_s)
-        messenger.links = Links(
-            network, options.credentials, self._hello, messenger, log, options.silence_s
-        )
-        self.metadata = MetadataView(new_catalog(), messenger, self.alarms)
-        self._reconciled_registry = self.metadata.registry
-        self._changed_groups = GroupBacklog(self.raft.scheduler, self._follow_group)
-        self._build_monitors()
+        machine_type = MachineType(self._new_metadata_machine, metadata.CODEC, True)
+        self._machine_types[METADATA_KIND] = machine_type
+        self._build_workers()
         self._build_membership()
 
-    def _registry(self) -> Registry:
-        return self.metadata.registry
-
-    def _build_monitors(self) -> None:
-        storage, messenger, alarms, log = self.storage, self.messenger, self.alarms, self._log
-        view, mode = self.metadata, self._options.partition_handling
-        self._unleased = UnleasedWrites(
-            storage, self._machine_types, self.raft.scheduler, self._nursery, log
+    def _build_workers(self) -> None:
+        messenger, silence_s = self.messenger, self._options.silence_s
+        self.workers = WorkerCoordinator(
+            messenger, self.storage, self._node_state, silence_s, self._log
         )
-        view.lease.on_renewed.append(lambda: self._unleased.clear(view.registry))
-        self._reconciler = Reconciler(
-            messenger, storage.store, storage.spool, alarms, self._unleased, self._random, log
-        )
-        self._partitions = PartitionMonitor(
-            messenger, self._registry, view.catch_up, mode, self.clock.now_ms, log
-        )
-        self._unreachable_leaders = UnreachableLeaders(messenger, self._partitions.unreachable)
-        self._losses = LossDetector(messenger, self._registry, view.catch_up)
-        disk = DiskMonitor(self.raft, storage.store, alarms, log)
-        self.health = NodeHealth(
-            storage, self.raft, view, self._partitions, disk, self.clock, alarms
-        )
-        self.groups = RaftGroups(
-            self.raft, view, self._partitions, self._reconciler, self._unreachable_leaders, alarms
-        )
+        messenger.on_peer_change.append(self._on_peer_change)
+        self.metadata.lease.on_renewed.append(self.workers.send_state)
+        self.metadata.on_abandoned.append(self.workers.send_state)
 
     def _build_membership(self) -> None:
         storage, messenger, options, log = self.storage, self.messenger, self._options, self._log
@@ -168,12 +77,7 @@ class Cluster(Generic[CatalogT]):
         self._upgrade = UpgradeHold(
             messenger, registry, self._register_again, options.holds_upgrade
         )
-        connectivity = ConnectivityMonitor(messenger)
-        self._members = MembershipController(
-            self.raft, registry, connectivity, self.alarms, options.promote_after_s, log
-        )
-        self.health.on_check.append(self._members.review_nodes)
-        self.admin = ClusterAdmin(messenger, self._members, self._upgrade, registry, change)
+        self.admin = ClusterAdmin(messenger, self._upgrade, registry, change)
         self._marks = MarkExchange(messenger, storage, registry, lambda why: self.on_expelled(why))
         messenger.links.on_greeted = self._marks.compare
         messenger.links.accepts_peer = self._accepts_peer
@@ -182,24 +86,20 @@ class Cluster(Generic[CatalogT]):
         founders = [] if options.seed or identity.others else list(options.peers)
         self._founder = ClusterFounder(self._own_record(), founders, identity.founding, messenger)
 
-    # What the layer above adds, before `join`
-
-    def add_group_type(self, name: str, tasks: LeaderTasks) -> None:
-        self._leader_tasks[name], self._machine_types[name] = tasks, tasks.machine_type
-
-    def move_messages_with(self, mover: MessageMover) -> None:
-        self._unleased.mover = mover
-
     # What this node tells others about itself
 
     def _hello(self) -> Hello:
-        identity, report = self.storage.identity, self._marks.report()
+        identity = self.storage.identity
+        report = self._marks.report(takes_links=self.workers.are_all_responsive)
         cluster_id = identity.founding.cluster_id if identity.founding else 0
-        return Hello(self.name, identity.node_id, self.storage.boot_id, cluster_id, report)
+        ids = identity.node_id, self.storage.boot_id, cluster_id
+        return Hello(self.name, *ids, report, self.own.total)
 
     def _accepts_peer(self, hello: Hello) -> bool:
+        if hello.worker.number:
+            return self._worker_links.accepts(hello)
         is_forgotten = hello.node_id in self.metadata.registry.state.forgotten
-        return not is_forgotten and self._marks.may_link(hello)
+        return not is_forgotten and self._marks.may_link(hello) and self.workers.are_all_responsive
 
     def _own_record(self) -> NodeRecord:
         options, node_id = self._options, self.storage.identity.node_id
@@ -218,6 +118,41 @@ class Cluster(Generic[CatalogT]):
         is_current = self._has_caught_up and self._partitions.has_leader
         return self.metadata.registry if is_current else None
 
+    # What it tells its other workers
+
+    @property
+    def allows_workers(self) -> bool:
+        """Whether every node runs a release that can link with several workers."""
+        return self.metadata.registry.state.version >= WORKERS_VERSION
+
+    def _linked_nodes(self) -> dict[str, LinkedNode]:
+        address_of = self.messenger.links.address_of
+        return {
+            name: LinkedNode(hello.boot_id, hello.worker_count, address_of(name))
+            for name, hello in self.messenger.peers.items()
+        }
+
+    def _on_peer_change(self, _: str) -> None:
+        self._worker_links.follow(self._linked_nodes())
+        self.workers.send_state()
+
+    def _node_state(self, promised_bytes: int) -> NodeState:
+        view = self.metadata
+        return NodeState(
+            self._linked_nodes(),
+            view.has_joined,
+            self._has_caught_up,
+            view.lease.expires_at,
+            self._partitions.state,
+            self.clock.offset_ms,
+            view.times_abandoned,
+            promised_bytes,
+        )
+
+    def _feed_workers(self) -> None:
+        if self.messenger.siblings and (replica := self.raft.replicas.get(METADATA_GROUP)):
+            self.workers.feed.follow(replica)
+
     # Starting and stopping
 
     async def join(
@@ -228,10 +163,10 @@ class Cluster(Generic[CatalogT]):
         `bootstrap` fills a new cluster's catalog, and must leave any other as it is.
         """
         nursery = self._nursery
-        await nursery.start(self.raft.run)
         await self._start_queues()
         await self._prepare_metadata()
         self._start_tasks(listener)
+        await self.workers.wait_until_started()
         founding = self.storage.identity.founding or await self._found_or_join()
         self._start_metadata()
         self.metadata.submit(metadata.FoundCluster(founding.nodes))
@@ -246,33 +181,16 @@ class Cluster(Generic[CatalogT]):
             if is_alone and not self.metadata.has_joined:
                 self._partitions.adopt(partitions.CUT_OFF)
                 self._begin_serving()
-        nursery.start_soon(self.health.check_forever)
-        nursery.start_soon(self._unreachable_leaders.run)
-        nursery.start_soon(self._losses.run)
+        self._start_monitors()
 
     def _start_tasks(self, listener: Listener) -> None:
+        super()._start_tasks(listener)
         nursery = self._nursery
-        for store in (self.storage.store, self.storage.spool):
-            self.raft.attach_store(store)
-            nursery.start_soon(store.run)
-        nursery.start_soon(self.messenger.links.run, listener)
-        nursery.start_soon(self._members.run)
-        nursery.start_soon(self._reconciler.run)
+        nursery.start_soon(self.workers.run)
         nursery.start_soon(self._ask_to_join_while_alone)
         nursery.start_soon(self._marks.run)
         nursery.start_soon(self.clock.read_forever)
         nursery.start_soon(self.clock.save_forever)
-
-    async def _start_queues(self) -> None:
-        """Start every stored replica except the metadata's.
-
-        This must be done before a peer or the store can refer to any of them.
-
-        They may not campaign yet, as leaders need the catalog.
-        """
-        async for log in paced(list(self.storage.store.logs.values())):
-            if log.group != METADATA_GROUP:
-                self.raft.start(log, may_campaign=False)
 
     async def _prepare_metadata(self) -> None:
         """Restore the stored snapshot in slices. A fault is left for the replica to report."""
@@ -290,8 +208,7 @@ class Cluster(Generic[CatalogT]):
     def _start_metadata(self) -> None:
         self.raft.start(self.storage.store.logs[METADATA_GROUP])
         if replica := self.raft.replicas.get(METADATA_GROUP):
-            label = msgpack.decode(replica.log.label, type=_MetadataLabel)
-            replica.core.restore_commit_index(label.applied_index)
+            replica.core.restore_commit_index(read_label(self.storage.store).applied_index)
 
     async def _found_or_join(self) -> FoundingRecord:
         storage = self.storage
@@ -327,14 +244,16 @@ class Cluster(Generic[CatalogT]):
         await self.metadata.change(request)
 
     def _begin_serving(self) -> None:
-        self.metadata.has_joined = True
-        self.raft.allow_campaigns(True)
+        super()._begin_serving()
+        self._feed_workers()
+        self.workers.send_state()
 
     async def _ask_to_join_while_alone(self) -> None:
         if not self._options.seed:
             await trio.sleep(JOIN_REQUEST_EVERY_S)
         while True:
             if not self._partitions.has_leader:
+                self._address_book.try_other_addresses()
                 try:
                     accepted = await self._address_book.ask_to_join(self._join_request())
                 except RefusedError as refusal:
@@ -354,84 +273,37 @@ class Cluster(Generic[CatalogT]):
                     await self.metadata.commit(metadata.ReportDisk(self.name, free_bytes))
 
     async def leave(self) -> None:
-        """Transfer every leadership that another node can take, and wait for open requests."""
         if not self.health.is_disk_hung:
             await self._marks.store()
-        clients, leader_of = self.raft.leader_router.clients, self.groups.leader_of
-        with trio.move_on_after(HANDOVER_TIMEOUT_S):
-            while True:
-                self.raft.allow_campaigns(False)
-                is_busy = any(each.is_busy and leader_of(each.group) for each in clients.values())
-                async for replica in paced(list(self.raft.replicas.values())):
-                    is_busy |= self.raft.transfer_leadership(replica)
-                if not is_busy:
-                    return
-                await trio.sleep(0.01)
+        await super().leave()
 
-    # As the observer of this node's replicas
+    # Following the metadata
 
-    def on_elected(self, replica: Replica) -> None:
-        if len(replica.core.config.voters) > 1:
-            self.health.elections_won += 1
-            self._log.info("elected leader", group=replica.id, term=replica.log.term)
-        if tasks := self._leader_tasks.get(replica.kind_name):
-            tasks.on_elected(replica)
-
-    def on_advanced(self, replica: Replica) -> None:
-        machine, view = replica.machine, self.metadata
-        is_metadata = replica.id == METADATA_GROUP
-        if is_metadata and replica.state.index > view.applied_index:
+    def _on_metadata_advanced(self, replica: Replica) -> None:
+        machine, index = replica.machine, replica.state.index
+        if index > self.metadata.applied_index:
             assert isinstance(machine, MetadataMachine)
-            self._on_metadata_applied(replica, machine)
-        if replica.leadership and (self._has_caught_up or (is_metadata and replica.is_established)):
+            store = self.storage.store
+            if len(machine.registry.nodes) > 1 and read_label(store).applied_index < index:
+                update_label(store, applied_index=index)
+            if self.metadata.has_joined:
+                self._feed_workers()
+            self._advance_metadata(machine, index)
+        if replica.leadership and (self._has_caught_up or replica.is_established):
             self._members.on_advanced(replica)
-        if not is_metadata:
-            if view.has_joined and not view.lease.is_held:
-                self._unleased.note(replica)
-            self._leader_tasks[replica.kind_name].on_advanced(replica)
-
-    def _on_metadata_applied(self, replica: Replica, machine: MetadataMachine[CatalogT]) -> None:
-        index, label = replica.state.index, msgpack.decode(replica.log.label, type=_MetadataLabel)
-        if label.applied_index < index and len(machine.registry.nodes) > 1:
-            label = _MetadataLabel(label.kind, label.founders, index)
-            self.storage.store.relabel(METADATA_GROUP, msgpack.encode(label))
-        self.metadata.advance(machine, index)
-        if self._has_caught_up:
-            self._follow_registry(everything=machine.registry is not self._reconciled_registry)
 
     def _follow_registry(self, everything: bool) -> None:
-        registry = self._reconciled_registry = self.metadata.registry
-        self._address_book.follow(registry.nodes.values())
+        self._address_book.follow(self.metadata.registry.nodes.values())
         for hello in self.messenger.peers.values():
             if not self._accepts_peer(hello):
                 self.messenger.links.disconnect(hello.name)
-        changed, registry.changed_groups = registry.changed_groups, {}
-        # Stopping thousands of replicas takes many turns. Deleted ones are marked at once, so that
-        # they confirm nothing meanwhile.
-        replicas = self.raft.replicas
-        for group in replicas if everything else changed:
-            if group in replicas and registry.is_deleted(group):
-                replicas[group].is_deleted = True
-        self._changed_groups.add(self._reconciler.known_groups(registry) if everything else changed)
-
-    def _follow_group(self, group: int) -> None:
-        view, registry = self.metadata, self.metadata.registry
-        self._reconciler.reconcile(registry, group, self.storage.identity.node_id)
-        is_deleted = registry.is_deleted(group)
-        for listener in view.on_group_deleted if is_deleted else view.on_group_changed:
-            listener(group)
+        super()._follow_registry(everything)
 
     def on_failed(self, log: ReplicaLog, error: Exception) -> None:
-        self._log.error("replica stopped", group=log.group, cause=str(error))
-        self._reconciler.note_failure(log.group, error)
-        if isinstance(error, DamageError):
-            self._losses.note_damage(log.group, str(error))
+        super().on_failed(log, error)
         if log.group == METADATA_GROUP:
             if not isinstance(error, DamageError) or not self.storage.identity.others:
                 raise StorageError(f"the cluster's metadata cannot be used: {error}") from error
             self.raft.scheduler.next(
                 lambda: self._reconciler.rebuild(METADATA_GROUP, METADATA_KIND)
             )
-        elif self._has_caught_up:
-            self.metadata.registry.changed_groups[log.group] = None
-            self.raft.scheduler.next(lambda: self._follow_registry(everything=False))

@@ -33,18 +33,19 @@ class ConnectivityMonitor:
 
         Called regularly, once this node is fit to lead.
         """
-        self._links.post([n for n in self._messenger.peers if self.steady_s(n) >= STEADY_S])
+        if self._messenger.own.number == 0:
+            self._links.post([n for n in self._messenger.peers if self.steady_s(n) >= STEADY_S])
 
     def better_connected_peers(self) -> list[str]:
         raft = self._messenger.raft
         near = {raft.node, *self._messenger.peers}
         return [
             peer
-            for peer, links in self._links.by_node.items()
+            for peer, links in self._links.by_worker.items()
             if near <= {peer, *links} and any(raft.absent_s(node) >= MISSED_S for node in links)
         ]
 
     def _on_peer_change(self, node: str) -> None:
         self._changed_at[node] = trio.current_time()
-        if self._messenger.name in self._links.by_node:
+        if self._messenger.name in self._links.by_worker:
             self.announce()

@@ -29,13 +29,14 @@ class DiskMonitor:
         is_stalled = ticket is not None and ticket == self._awaited_ticket
         self._awaited_ticket = ticket
         self._waited_s = self._waited_s + elapsed_s if is_stalled else 0.0
-        was_hung, self.is_hung = self.is_hung, self._waited_s >= HUNG_AFTER_S
+        self._alarms.set(DISK_HUNG, self._waited_s >= HUNG_AFTER_S)
+        # The workers of a node share its disk, so an idle one need not find out for itself.
+        was_hung, self.is_hung = self.is_hung, DISK_HUNG in self._alarms.of(self._raft.node)
         if self.is_hung and not was_hung:
             self._log.warning("the disk does not answer, so this node has failed")
         elif was_hung and not self.is_hung:
             self._log.info("the disk answers again")
         if self.is_hung or was_hung:  # At each tick, for the replicas that were started since.
-            self._alarms.set(DISK_HUNG, self.is_hung)
             self._to_update.add(self._raft.replicas)
 
     def _update_replica(self, group: int) -> None:

@@ -55,6 +55,19 @@ class RaftGroups:
         leader = self._raft.leader_router.leaders.get(group)
         return leader.node if leader else None
 
+    def leading_worker(self, group: int) -> str | None:
+        leader = self._raft.leader_router.leaders.get(group)
+        return leader.worker if leader else None
+
+    def replica_workers(self, group: int) -> list[str]:
+        """The other workers that this one can reach, and that should have a replica."""
+        record, linked = self.record_of(group), self._raft.outbox.linked
+        return [
+            name
+            for name, worker in linked.items()
+            if record and worker.holds(group) and record.is_held_by(worker.node)
+        ]
+
     def record_of(self, group: int) -> GroupRecord | None:
         return self._metadata.registry.groups.get(group)
 

@@ -33,6 +33,10 @@ class NodeIdentity(Struct, frozen=True):
     is_recovering: bool = False  # `leveret recover` has begun and not finished.
     is_new: bool = False  # The cluster has not registered this id yet.
     is_copy: bool = False  # It was started beside its original, and may never run again.
+    may_use_workers: bool = False  # Every node runs a release that knows of them.
+    worker_stores: tuple[int, ...] = ()  # The id of each secondary worker's store.
+    last_store_id: int = 0
+    is_redistributing: bool = False  # Replicas are being moved between those stores.
 
 
 def new_id(random: Random) -> int:

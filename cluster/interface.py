@@ -3,7 +3,7 @@
 Each part of the broker is given only those of these that it needs.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol, TypeVar
 
 from cluster.administration import ClusterAdmin, QuorumError, ReplicaStatus
@@ -51,29 +51,41 @@ Out = TypeVar("Out")
 
 
 class Peers(Protocol):
-    """Makes calls and sends signals to the other nodes, and handles theirs."""
+    """Makes calls and sends signals to the other workers of all nodes, and handles theirs.
 
-    name: str  # Of this node.
-    on_peer_change: list[Callable[[str], None]]  # Called when the link to a node goes up or down.
+    A node's name also names its primary worker.
+    """
+
+    node: str
+    name: str  # Of this worker.
+    siblings: list[str]  # The other workers of this node.
+    on_peer_change: list[Callable[[str], None]]  # Called when the link to a worker goes up or down.
 
     def reachable(self) -> list[str]:
         """This node, and those to which it has a link."""
 
-    def backlog_bytes(self, node: str) -> int:
-        """How much is waiting to be sent to `node`."""
+    def workers(self) -> list[str]:
+        """This worker, and those to which it has a link."""
+
+    def backlog_bytes(self, worker: str) -> int:
+        """How much is waiting to be sent to `worker`."""
 
     def serve(
         self, procedure: Procedure[In, Out], answer: Callable[[In], Awaitable[Out]]
     ) -> None: ...
 
-    async def call(self, node: str, procedure: Procedure[In, Out], request: In) -> Out:
-        """Ask any node, this one included. Raises ConnectionError if it cannot answer."""
+    async def call(self, worker: str, procedure: Procedure[In, Out], request: In) -> Out:
+        """Ask any worker, this one included. Raises ConnectionError if it cannot answer."""
 
     async def call_all(
-        self, procedure: Procedure[In, Out], request: In, timeout_s: float
+        self,
+        procedure: Procedure[In, Out],
+        request: In,
+        timeout_s: float,
+        workers: Iterable[str] | None = None,
     ) -> dict[str, Out]:
-        """The answers, by node, that come in time. This node is asked too."""
+        """The answers, by worker, that come in time. By default it asks all, this one included."""
 
     def listen(self, signal: Signal[In], listener: Callable[[str, In], None]) -> None: ...
-    def tell(self, node: str, signal: Signal[In], value: In) -> None: ...
+    def tell(self, worker: str, signal: Signal[In], value: In) -> None: ...
     def tell_all(self, signal: Signal[In], value: In) -> None: ...

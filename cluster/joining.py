@@ -112,14 +112,23 @@ class AddressBook:
         self._links, self._storage, self._seed, self._log = messenger.links, storage, seed, log
         self._name = storage.identity.name
         self._attempts = 0
-        # The flags win until the registry is current, because all nodes may have moved at once.
+        self._linked = messenger.peers
+        # Until the registry is current the flags come first, as all nodes may have moved at once.
+        self._untried = dict(storage.identity.others)
         self._dial({**storage.identity.others, **peers})
 
     def _dial(self, addresses: Mapping[str, Address]) -> None:
         self._addresses = {name: at for name, at in addresses.items() if name != self._name}
         self._links.set_addresses(self._addresses)
 
+    def try_other_addresses(self) -> None:
+        """Where flags and stored addresses differ, either may be outdated, so they take turns."""
+        swapped = {name: at for name, at in self._untried.items() if name not in self._linked}
+        self._untried |= {name: self._addresses[name] for name in swapped}
+        self._dial(self._addresses | swapped)
+
     def follow(self, nodes: Iterable[NodeRecord]) -> None:
+        self._untried = {}
         others = {n.name: Address(n.host, n.port) for n in nodes if n.name != self._name}
         self._storage.amend_identity(others=others)
         if others != self._addresses:

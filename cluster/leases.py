@@ -31,6 +31,7 @@ class NodesBehind(Struct):
 
 
 AWAIT_APPLIED = Procedure("await-applied", int, bool)
+AWAIT_MIRRORED = Procedure("await-mirrored", int, bool)  # Asked of a node's own secondaries.
 AWAIT_LEASES = Procedure("await-leases", NodesBehind, bool)
 
 
@@ -40,22 +41,26 @@ class RoutingLease:
     def __init__(self, catch_up: Callable[[], Awaitable[None]]) -> None:
         self.on_renewed: list[Callable[[], None]] = []
         self._catch_up = catch_up
-        self._expires_at = -inf
+        self.expires_at = -inf
         self._now = trio.lowlevel.current_clock().current_time  # It is read for every batch.
 
     @property
     def is_held(self) -> bool:
-        return self._now() < self._expires_at
+        return self._now() < self.expires_at
 
     async def run(self) -> None:
         while True:
             asked_at, renew_at = trio.current_time(), period_end(RENEW_S)
             await self._catch_up()
-            self._expires_at = asked_at + HOLD_S
-            if self.is_held:  # The answer may have taken longer than the lease lasts.
-                for listener in self.on_renewed:
-                    listener()
+            self.extend(asked_at + HOLD_S)
             await trio.sleep_until(renew_at)
+
+    def extend(self, expires_at: float) -> None:
+        """The view must have every change that was answered before this lease was asked for."""
+        is_renewal, self.expires_at = expires_at > self.expires_at, expires_at
+        if is_renewal and self.is_held:  # The answer may have taken longer than the lease lasts.
+            for listener in self.on_renewed:
+                listener()
 
 
 class ChangeBarrier:
@@ -76,7 +81,7 @@ class ChangeBarrier:
 
     async def reach_nodes(self, index: int) -> list[str]:
         """Wait for the reachable nodes to apply `index`. Returns the members that have not."""
-        applied = {self._messenger.name, *self._reports.peers_at(index)}
+        applied = set(self._reports.nodes_at(index))
         if silent := [node for node in self._working_nodes() if node not in applied]:
             timeout_s = SPREAD_TIMEOUT_S - REPORT_WAIT_S
             applied.update(await self._messenger.call_all(AWAIT_APPLIED, index, timeout_s, silent))

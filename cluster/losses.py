@@ -13,6 +13,7 @@ from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
 from raft.periods import next_period
 from raft.turns import paced
+from raft.workers import node_of
 
 SWEEP_S = 3.0
 GROUPS_PER_SWEEP = 500
@@ -48,7 +49,7 @@ class LossDetector:
             leader = self._leader_router.leaders.get(METADATA_GROUP)
             if (
                 leader
-                and leader.node == self._leader_router.node
+                and leader.worker == self._leader_router.worker
                 and (leaderless := await self._leaderless_groups())
             ):
                 with trio.move_on_after(SWEEP_S + 2 * ASK_TIMEOUT_S):
@@ -79,8 +80,8 @@ class LossDetector:
         answers = await self._messenger.call_all(REPLICAS, groups, ASK_TIMEOUT_S)
         await self._catch_up()  # A replica that was added meanwhile must be asked too.
         found: dict[int, list[ReplicaStatus]] = {}
-        for node in sorted(answers):
-            for replica in answers[node]:
+        for worker in sorted(answers, key=node_of):
+            for replica in answers[worker]:
                 found.setdefault(replica.group, []).append(replica)
         records = self._registry().groups
         return {

@@ -38,11 +38,12 @@ class MarkExchange:
         messenger.listen(SYNC_MARK, self._on_mark)
         messenger.on_peer_change.append(self._on_peer_change)
 
-    def report(self) -> bytes:
+    def report(self, takes_links: bool) -> bytes:
         forgotten = self._registry().state.forgotten  # Such a node is refused, not rebuilt.
         report = DiskReport(
             self._stored.history,
             [mark for mark in self._stored.marks.values() if mark.node_id not in forgotten],
+            is_starting=not takes_links,
             has_leader=METADATA_GROUP in self._messenger.raft.leader_router.leaders,
             linked_ids=[hello.node_id for hello in self._messenger.peers.values()],
         )

@@ -15,6 +15,7 @@ from raft.messages import AppendEntries, Message
 from raft.multi_raft import MultiRaft
 from raft.outbox import BATCH_BYTES, BulkStream
 from raft.splicing import encode_around
+from raft.workers import WorkerId
 
 SERVE_TIMEOUT_S = 60
 
@@ -104,9 +105,11 @@ class PeerMessenger:
     links: Links
     raft: MultiRaft
 
-    def __init__(self, name: str, nursery: trio.Nursery) -> None:
-        self.name = name
-        self.peers: dict[str, Hello] = {}
+    def __init__(self, own: WorkerId, nursery: trio.Nursery) -> None:
+        self.own, self.name, self.node = own, own.name, own.node
+        self.siblings = [worker.name for worker in own.siblings()]
+        self.linked: dict[str, Hello] = {}  # Every worker to which a link is up.
+        self.peers: dict[str, Hello] = {}  # Of those, the primaries of other nodes.
         self.on_peer_change: list[Callable[[str], None]] = []
         self._nursery = nursery
         self._procedures: dict[str, tuple[type[Any], Callable[[Any], Awaitable[Any]]]] = {}
@@ -115,7 +118,10 @@ class PeerMessenger:
         self._numbers = count(1)
 
     def reachable(self) -> list[str]:
-        return [self.name, *self.peers]
+        return [self.node, *self.peers]
+
+    def workers(self) -> list[str]:
+        return [self.name, *self.linked]
 
     # Calls and signals
 
@@ -125,30 +131,30 @@ class PeerMessenger:
     def listen(self, signal: Signal[In], listener: Callable[[str, In], None]) -> None:
         self._listeners[signal.name] = signal.type, listener
 
-    def tell(self, node: str, signal: Signal[In], value: In) -> None:
-        self.links.send(node, msgpack.encode(_SignalPacket(signal.name, msgpack.encode(value))))
+    def tell(self, worker: str, signal: Signal[In], value: In) -> None:
+        self.links.send(worker, msgpack.encode(_SignalPacket(signal.name, msgpack.encode(value))))
 
     def tell_all(self, signal: Signal[In], value: In) -> None:
-        for node in self.peers:
-            self.tell(node, signal, value)
+        for worker in self.linked:
+            self.tell(worker, signal, value)
 
-    async def call(self, node: str, procedure: Procedure[In, Out], request: In) -> Out:
-        """Ask any node, this one included. Raises ConnectionError if it cannot answer."""
-        if node == self.name:
+    async def call(self, worker: str, procedure: Procedure[In, Out], request: In) -> Out:
+        """Ask any worker, this one included. Raises ConnectionError if it cannot answer."""
+        if worker == self.name:
             answer: Out = await self._procedures[procedure.name][1](request)
             return answer
-        if (calls := self._pending.get(node)) is None:
-            raise ConnectionError(f"{node} is unreachable")
+        if (calls := self._pending.get(worker)) is None:
+            raise ConnectionError(f"{worker} is unreachable")
         number = next(self._numbers)
         pending = calls[number] = _PendingCall()
         try:
             call = _CallPacket(number, procedure.name, msgpack.encode(request))
-            self.links.send(node, msgpack.encode(call))
+            self.links.send(worker, msgpack.encode(call))
             await pending.done.wait()
         finally:
             del calls[number]
         if pending.answer is None:
-            raise ConnectionError(f"{node} did not answer")
+            raise ConnectionError(f"{worker} did not answer")
         return msgpack.decode(pending.answer, type=procedure.answer_type)
 
     async def call_all(
@@ -156,27 +162,27 @@ class PeerMessenger:
         procedure: Procedure[In, Out],
         request: In,
         timeout_s: float,
-        nodes: Iterable[str] | None = None,
+        workers: Iterable[str] | None = None,
     ) -> dict[str, Out]:
-        """The answers, by node, that come in time. By default it asks all, this node included."""
+        """The answers, by worker, that come in time. By default it asks all, this one included."""
         answers: dict[str, Out] = {}
 
-        async def ask(node: str) -> None:
+        async def ask(worker: str) -> None:
             with suppress(ConnectionError):
-                answers[node] = await self.call(node, procedure, request)
+                answers[worker] = await self.call(worker, procedure, request)
 
         with trio.move_on_after(timeout_s):
             async with trio.open_nursery() as nursery:
-                for node in (*self.peers, self.name) if nodes is None else nodes:
-                    nursery.start_soon(ask, node)
+                for worker in (*self.linked, self.name) if workers is None else workers:
+                    nursery.start_soon(ask, worker)
         return answers
 
     def _on_call(self, sender: str, call: _CallPacket) -> None:
         async def answer(compute: Callable[[Any], Awaitable[Any]], request: Any) -> None:
-            link, result = self.peers.get(sender), None
+            link, result = self.linked.get(sender), None
             with trio.move_on_after(SERVE_TIMEOUT_S):
                 result = msgpack.encode(await compute(request))
-            if self.peers.get(sender) is link:
+            if self.linked.get(sender) is link:
                 self.links.send(sender, msgpack.encode(_AnswerPacket(call.number, result)))
 
         if served := self._procedures.get(call.name):
@@ -187,14 +193,17 @@ class PeerMessenger:
     # For the links
 
     def on_up(self, hello: Hello) -> None:
-        self.peers[hello.name] = hello
+        self.linked[hello.name] = hello
+        if hello.worker.number == 0 and hello.name != self.node:
+            self.peers[hello.name] = hello
         self._pending[hello.name] = {}
         self.raft.on_link_up(hello.worker, hello.boot_id)
         for listener in self.on_peer_change:
             listener(hello.name)
 
     def on_down(self, name: str) -> None:
-        hello = self.peers.pop(name)
+        hello = self.linked.pop(name)
+        self.peers.pop(name, None)
         for pending in self._pending.pop(name).values():
             pending.done.set()
         self.raft.on_link_down(hello.worker)
@@ -230,19 +239,19 @@ class PeerMessenger:
 
     # For MultiRaft
 
-    def send_batch(self, node: str, messages: list[Message]) -> None:
+    def send_batch(self, worker: str, messages: list[Message]) -> None:
         # A large entry travels alone. A copy for each follower would multiply its memory.
         last = messages[-1]
         if type(last) is AppendEntries and last.entries and len(last.entries[0].data) > BATCH_BYTES:
             first, *rest = last.entries
             without_data = replace(last, entries=[replace(first, data=object()), *rest])
             head, tail = encode_around(RaftBatch([*messages[:-1], without_data]), len(first.data))
-            self.links.send(node, head, first.data, tail)
+            self.links.send(worker, head, first.data, tail)
         else:
-            self.links.send(node, msgpack.encode(RaftBatch(messages)))
+            self.links.send(worker, msgpack.encode(RaftBatch(messages)))
 
-    def backlog_bytes(self, node: str) -> int:
-        return self.links.backlog_bytes(node)
+    def backlog_bytes(self, worker: str) -> int:
+        return self.links.backlog_bytes(worker)
 
-    def open_bulk(self, node: str) -> AbstractAsyncContextManager[BulkStream]:
-        return self.links.open_bulk(node)
+    def open_bulk(self, worker: str) -> AbstractAsyncContextManager[BulkStream]:
+        return self.links.open_bulk(worker)

@@ -1,6 +1,7 @@
 """This node's copy of the metadata: reading it, catching up with it and changing it."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Generic
 
 import trio
@@ -8,7 +9,7 @@ import trio
 from cluster import metadata
 from cluster.alarms import FaultAlarms
 from cluster.applied_reports import AppliedReports
-from cluster.leases import AWAIT_APPLIED, ChangeBarrier, RoutingLease
+from cluster.leases import AWAIT_APPLIED, AWAIT_MIRRORED, ChangeBarrier, RoutingLease
 from cluster.messenger import PeerMessenger
 from cluster.metadata import CatalogT, MetadataMachine
 from cluster.registry import METADATA_GROUP, RefusedError, Registry
@@ -33,11 +34,12 @@ class MetadataView(Generic[CatalogT]):
         self.on_group_deleted: list[Callable[[int], None]] = []
         # The cluster gave up on this node, and deleted the queues that end with it.
         self.on_abandoned: list[Callable[[], None]] = []
+        self.times_abandoned = 0
         self.lease = RoutingLease(self.catch_up)
         self._machine = MetadataMachine(catalog)
-        self._leader_router = messenger.raft.leader_router
+        self._messenger, self._leader_router = messenger, messenger.raft.leader_router
         self._client = self._leader_router.client(METADATA_GROUP, metadata.CODEC)
-        self._client.on_notice = self._on_event
+        self._client.on_notice = lambda _: self.note_abandoned()
         self._reports = AppliedReports(messenger)
         self._barrier = ChangeBarrier(
             messenger, self._reports, lambda: self.registry, self.wait_applied, alarms.working_nodes
@@ -119,7 +121,7 @@ class MetadataView(Generic[CatalogT]):
         self._applied.unpark_all()
 
     async def _promise_applied(self, index: int) -> bool:
-        """Confirm `index` once it is applied.
+        """Confirm `index` once all workers of this node have applied it.
 
         A starting node confirms at once, so that it delays no change. It catches up before it
         serves.
@@ -127,9 +129,12 @@ class MetadataView(Generic[CatalogT]):
         self._promised_index = max(self._promised_index, index)
         if self.has_joined:
             await self.wait_applied(index)
+            if siblings := self._messenger.siblings:
+                await self._messenger.call_all(AWAIT_MIRRORED, index, inf, siblings)
         return True
 
-    def _on_event(self, _: object) -> None:
+    def note_abandoned(self) -> None:
+        self.times_abandoned += 1
         for listener in self.on_abandoned:
             listener()
 

@@ -16,6 +16,12 @@ _COALESCE_BYTES = 64 << 10
 _MAX_UNSENT_LIMIT_BYTES = 1 << 30  # The option is a C int.
 _LISTEN_BACKLOG = 4096
 _ACCEPT_RETRY_S = 0.1
+_LIVENESS_OPTIONS = {
+    "SO_KEEPALIVE": 1,
+    "TCP_KEEPIDLE": 20,
+    "TCP_KEEPINTVL": 5,
+    "TCP_USER_TIMEOUT": 30_000,
+}
 _WILDCARD_HOSTS = ("", "0.0.0.0", "::")
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -202,7 +208,11 @@ class SocketWriter:
 class LocalNetwork:
     """Opens real sockets. Connections come from `bind_host`, unless that is a wildcard."""
 
-    def __init__(self, bind_host: str, poller: SocketPoller | None = None) -> None:
+    def __init__(
+        self, bind_host: str, poller: SocketPoller | None = None, probes_peers: bool = False
+    ) -> None:
+        """With `probes_peers`, TCP ends a dialled connection that is dead for half a minute."""
+        self._dialling_options = _LIVENESS_OPTIONS if probes_peers else {}
         self._bind_host, self._poller = bind_host, poller or SocketPoller()
         # Shared by all sockets: a plain recv would map and unmap `max_bytes` at every call.
         self._scratch = memoryview(bytearray(MAX_RECEIVE_BYTES))
@@ -213,6 +223,10 @@ class LocalNetwork:
             target, family=family, backlog=_LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
         )
         return _LocalListener(raw, self._scratch, self._poller)
+
+    def wrap(self, raw: socket.socket) -> Socket:
+        """Take over a connected socket. Raises OSError if it has been reset."""
+        return LocalSocket(raw, raw.getpeername(), self._scratch, self._poller)
 
     async def connect(self, address: Address) -> Socket:
         failure = OSError(f"{address.host} has no address")
@@ -227,6 +241,10 @@ class LocalNetwork:
         with trio.socket.socket(family) as dialler:
             # Otherwise this connection's TIME_WAIT could keep a listener off its port.
             dialler.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            for name, value in self._dialling_options.items():
+                level = socket.SOL_SOCKET if name.startswith("SO_") else socket.IPPROTO_TCP
+                if hasattr(socket, name):  # Only Linux has them all.
+                    dialler.setsockopt(level, getattr(socket, name), value)
             if self._bind_host not in _WILDCARD_HOSTS:
                 await dialler.bind((self._bind_host, 0))
             await dialler.connect(target)
@@ -234,7 +252,7 @@ class LocalNetwork:
                 # TCP connects a socket to itself when it is given the very port that it dials.
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
             raw = socket.socket(fileno=dialler.detach())
-            return _LocalSocket(raw, target, self._scratch, self._poller)
+            return LocalSocket(raw, target, self._scratch, self._poller)
 
 
 async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
@@ -246,14 +264,18 @@ async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any
     return [(entry[0], entry[4]) for entry in sorted(found, key=lambda entry: entry[0])]
 
 
+def _address_of(name: Any) -> Address:
+    return Address(*name[:2]) if name else Address("", 0)  # The ends of a socket pair have none.
+
+
 def _close(raw: socket.socket) -> None:
     if raw.fileno() != -1:
         trio.lowlevel.notify_closing(raw)
         raw.close()
 
 
-class _LocalSocket:
-    """A TCP connection on a real, non-blocking socket."""
+class LocalSocket:
+    """A connection on a real, non-blocking socket."""
 
     def __init__(
         self, raw: socket.socket, remote: Any, scratch: memoryview, poller: SocketPoller
@@ -261,14 +283,16 @@ class _LocalSocket:
         raw.setblocking(False)
         with suppress(OSError):  # Some systems refuse this once the peer has reset.
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.local_address = Address(*raw.getsockname()[:2])
-        self.remote_address = Address(*remote[:2])
-        self._raw = raw
+        self.local_address, self.remote_address = (
+            _address_of(raw.getsockname()),
+            _address_of(remote),
+        )
+        self.raw = raw
         self._scratch, self._poller = scratch, poller
 
     async def receive(self, max_bytes: int) -> bytes:
         # Waiting first yields exactly once, and avoids a recv that would find nothing.
-        while (descriptor := self._raw.fileno()) != -1:
+        while (descriptor := self.raw.fileno()) != -1:
             try:
                 await trio.lowlevel.wait_readable(descriptor)
             except trio.ClosedResourceError:
@@ -279,7 +303,7 @@ class _LocalSocket:
         return b""
 
     async def wait_readable(self) -> None:
-        if (descriptor := self._raw.fileno()) == -1:
+        if (descriptor := self.raw.fileno()) == -1:
             await trio.lowlevel.checkpoint()
             return
         with suppress(trio.ClosedResourceError):
@@ -288,7 +312,7 @@ class _LocalSocket:
     async def serve_reads(self, on_readable: OnReadable) -> None:
         is_done = False
         while not is_done:
-            if self._poller.is_running and (descriptor := self._raw.fileno()) != -1:
+            if self._poller.is_running and (descriptor := self.raw.fileno()) != -1:
                 is_done = await self._poller.serve(descriptor, on_readable)
             else:
                 await self.wait_readable()
@@ -296,7 +320,7 @@ class _LocalSocket:
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         try:
-            size_bytes = self._raw.recv_into(self._scratch, min(max_bytes, MAX_RECEIVE_BYTES))
+            size_bytes = self.raw.recv_into(self._scratch, min(max_bytes, MAX_RECEIVE_BYTES))
         except BlockingIOError:
             return None
         except OSError:
@@ -305,25 +329,25 @@ class _LocalSocket:
 
     def try_send(self, data: bytes | memoryview) -> int:
         try:
-            return self._raw.send(data)
+            return self.raw.send(data)
         except BlockingIOError:
             return 0
 
     async def wait_writable(self) -> None:
-        if self._raw.fileno() == -1:
+        if self.raw.fileno() == -1:
             await trio.lowlevel.checkpoint()
             return
         with suppress(trio.ClosedResourceError):
-            await trio.lowlevel.wait_writable(self._raw)
+            await trio.lowlevel.wait_writable(self.raw)
 
     def limit_unsent(self, size_bytes: int) -> None:
         with suppress(OSError):
             size_bytes = min(size_bytes, _MAX_UNSENT_LIMIT_BYTES)
-            self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
+            self.raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
 
     def close(self) -> None:
-        self._poller.release(self._raw.fileno())
-        _close(self._raw)
+        self._poller.release(self.raw.fileno())
+        _close(self.raw)
 
 
 class _LocalListener:
@@ -340,7 +364,7 @@ class _LocalListener:
             await trio.lowlevel.wait_readable(self._raw)
             try:
                 raw, remote = self._raw.accept()
-                return _LocalSocket(raw, remote, self._scratch, self._poller)
+                return LocalSocket(raw, remote, self._scratch, self._poller)
             except OSError as error:  # Other errors concern only the one failed connection.
                 if error.errno in _OUT_OF_RESOURCES:
                     await trio.sleep(_ACCEPT_RETRY_S)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import trio
 
 from cluster.alarms import FaultAlarms
-from cluster.clock import AgreedClock
+from cluster.clock import WorkerClock
 from cluster.disk_monitor import DiskMonitor
 from cluster.metadata_view import MetadataView
-from cluster.node_storage import NodeStorage
+from cluster.node_storage import WorkerStorage
 from cluster.partition_monitor import PartitionMonitor, PartitionStatus
 from cluster.registry import NON_VOTER, NodeRecord
 from raft.multi_raft import MultiRaft
@@ -33,12 +33,12 @@ class NodeHealth:
 
     def __init__(
         self,
-        storage: NodeStorage,
+        storage: WorkerStorage,
         raft: MultiRaft,
         metadata: MetadataView[Any],
         partitions: PartitionMonitor,
         disk: DiskMonitor,
-        clock: AgreedClock,
+        clock: WorkerClock,
         alarms: FaultAlarms,
     ) -> None:
         self.on_check: list[Callable[[], None]] = []  # Called after each periodic check.

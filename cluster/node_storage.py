@@ -8,9 +8,12 @@ from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
 from cluster.identity import NodeIdentity, load_identity, new_id, save_identity
+from cluster.metadata_label import read_label
 from cluster.registry import METADATA_GROUP
 from cluster.startup_check import StartupVerdict
 from cluster.sync_marks import Boot, StoredMarks, load_marks
+from cluster.workers.siblings import RestartNeeded
+from cluster.workers.stores import WorkerStores
 from storage.directory import DataDirectory
 from storage.errors import DamageError, StorageError
 from storage.limits import StorageLimits
@@ -22,18 +25,25 @@ AskPeers = Callable[[NodeIdentity, StoredMarks], Awaitable[StartupVerdict]]
 
 
 @dataclass
-class NodeStorage:
-    """Everything that a running node keeps in its data directory."""
+class WorkerStorage:
+    """Everything that one running worker keeps in its directory."""
 
     directory: DataDirectory
     identity: NodeIdentity
+    boot_id: int  # The same for all workers of the node.
     store: Store
     spool: Store
-    marks: StoredMarks
 
     @property
-    def boot_id(self) -> int:
-        return self.marks.history.boots[-1].id
+    def synced_ticket(self) -> int:
+        return max(self.store.last_written_ticket, self.store.first_ticket)
+
+
+@dataclass
+class NodeStorage(WorkerStorage):
+    """The primary's storage, with the records that concern the whole node."""
+
+    marks: StoredMarks
 
     def amend_identity(self, **changes: object) -> None:
         if (amended := replace(self.identity, **changes)) != self.identity:
@@ -43,6 +53,7 @@ class NodeStorage:
 async def open_node_storage(
     directory: DataDirectory,
     name: str,
+    worker_count: int,
     ask_peers: AskPeers,
     limits: StorageLimits,
     random: Random,
@@ -55,7 +66,9 @@ async def open_node_storage(
     """
     identity, boot_id = load_identity(directory, name, random), new_id(random)
     _check_usable(directory, identity)
-    loss = ""
+    if worker_count > 1 and not identity.may_use_workers:
+        raise RestartNeeded("the data directory has changed since the workers were started")
+    loss, workers = "", WorkerStores(directory, limits, log)
     try:
         boot = Boot(boot_id, directory.read_last_ticket())
     except DamageError as damage:
@@ -74,18 +87,32 @@ async def open_node_storage(
 
     if not loss:
         store = directory.open_store(log, limits)
-        loss = _find_loss(directory, identity, store)
-        if not loss:
-            return NodeStorage(directory, identity, store, directory.open_spool(log, limits), marks)
+        loss = _find_loss(directory, identity, store) or _find_worker_loss(workers, identity, store)
+    if loss:
+        identity = _start_over(directory, identity, loss, random, log)
+        store = directory.open_store(log, limits)
+        marks = load_marks(directory, identity.node_id, Boot(boot_id, 0), log)
+    if not workers.is_arranged(identity, worker_count):
+        await store.close()
+        identity = await workers.arrange(identity, worker_count)
+        store = directory.open_store(log, limits)
+    spool = directory.open_spool(log, limits)
+    return NodeStorage(directory, identity, boot_id, store, spool, marks)
 
+
+def _start_over(
+    directory: DataDirectory,
+    identity: NodeIdentity,
+    loss: str,
+    random: Random,
+    log: FilteringBoundLogger,
+) -> NodeIdentity:
     # The new id comes first: the old one must never be seen with an empty store.
     renewed = replace(identity, node_id=new_id(random), founding=None, loss=loss, is_new=True)
-    identity = save_identity(directory, renewed)
+    identity = save_identity(directory, replace(renewed, worker_stores=(), is_redistributing=False))
     aside = directory.set_aside_store()
     log.error("rebuilding this node from its peers", cause=loss, kept_in=str(aside))
-    store, spool = directory.open_store(log, limits), directory.open_spool(log, limits)
-    marks = load_marks(directory, identity.node_id, Boot(boot_id, 0), log)
-    return NodeStorage(directory, identity, store, spool, marks)
+    return identity
 
 
 def _check_usable(directory: DataDirectory, identity: NodeIdentity) -> None:
@@ -111,4 +138,15 @@ def _find_loss(directory: DataDirectory, identity: NodeIdentity, store: Store) -
         if not identity.loss:
             raise StorageError(f"{directory.path} has replicas, but its identity file is missing")
         return identity.loss  # A rebuild was interrupted before it had set the store aside.
+    return ""
+
+
+def _find_worker_loss(workers: WorkerStores, identity: NodeIdentity, store: Store) -> str:
+    """Without peers, an older copy breaks no promise, and there is nothing to rebuild from."""
+    try:
+        workers.check(identity, read_label(store).worker_tickets if identity.others else {})
+    except DamageError as damage:
+        if not identity.others:
+            raise
+        return str(damage)
     return ""

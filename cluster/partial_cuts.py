@@ -43,7 +43,8 @@ class UnreachableLeaders:
         groups = [group for group in self._leader_router.clients if group not in known]
         if not groups:
             return {}
-        answers = await self._messenger.call_all(KNOWN_LEADERS, groups, ASK_EVERY_S)
+        nodes = self._messenger.reachable()
+        answers = await self._messenger.call_all(KNOWN_LEADERS, groups, ASK_EVERY_S, nodes)
         unreachable = self._unreachable()
         return {
             group: leader

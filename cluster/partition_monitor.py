@@ -73,7 +73,7 @@ class PartitionMonitor:
         return has_recovered and self.has_leader and not self.unreachable()
 
     def unreachable(self) -> list[str]:
-        near = (self._messenger.name, *self._messenger.peers)
+        near = self._messenger.reachable()
         return [name for name in self._registry().nodes if name not in near]
 
     async def check(self, elapsed_s: float) -> None:
@@ -118,4 +118,5 @@ class PartitionMonitor:
 
     async def statuses(self) -> dict[str, PartitionStatus]:
         """The status of every node that answers in time, this one included."""
-        return await self._messenger.call_all(PARTITION_STATUS, True, ASK_TIMEOUT_S)
+        nodes = self._messenger.reachable()
+        return await self._messenger.call_all(PARTITION_STATUS, True, ASK_TIMEOUT_S, nodes)

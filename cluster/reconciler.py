@@ -22,6 +22,7 @@ from raft.config import Configuration
 from raft.core import ConflictError
 from raft.replica import ReplicaLabel
 from raft.turns import paced
+from raft.workers import node_of
 from storage.errors import DamageError, ShortageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -78,12 +79,12 @@ class Reconciler:
 
     def halted_replicas(self, group_id: int) -> dict[str, str]:
         """By node, the reason why the group's replica there has stopped."""
-        reports = self._halted.by_node.items()
-        return {node: halted[group_id] for node, halted in reports if group_id in halted}
+        reports = self._halted.by_worker.items()
+        return {node_of(name): halted[group_id] for name, halted in reports if group_id in halted}
 
     @property
     def knows_of_halts(self) -> bool:
-        return any(self._halted.by_node.values())
+        return any(self._halted.by_worker.values())
 
     def known_groups(self, registry: Registry) -> Iterable[int]:
         clients = self._raft.leader_router.clients
@@ -103,6 +104,8 @@ class Reconciler:
                     self._delete(group_id)
         elif record.lost:
             self._raft.leader_router.forget(group_id)
+        elif not self._raft.own.holds(group_id):
+            return  # Another worker of this node looks after it.
         elif not record.is_held_by(self._raft.node) and group_id != METADATA_GROUP:
             self._delete(group_id)
         elif isinstance(failure := self.failures.get(group_id), DamageError):

@@ -35,8 +35,10 @@ class ClusterRecovery(Generic[CatalogT]):
     Nothing changes until `apply`. Its methods raise StorageError.
     """
 
-    def __init__(self, directory: DataDirectory, store: Store, catalog: CatalogT) -> None:
-        self._directory, self._store = directory, store
+    def __init__(self, directory: DataDirectory, stores: list[Store], catalog: CatalogT) -> None:
+        """`stores` has the store of each worker, the primary's first."""
+        self._directory, self._stores, store = directory, stores, stores[0]
+        self._logs = {group: log for each in stores for group, log in each.logs.items()}
         record = directory.read_record(RECORD_NAME)
         if record is None or METADATA_GROUP not in store.logs:
             raise StorageError(f"{directory.path} has never been part of a cluster")
@@ -54,7 +56,7 @@ class ClusterRecovery(Generic[CatalogT]):
     def plan_groups(self) -> list[GroupRecoveryPlan]:
         plans = []
         for group in self.metadata.registry.groups.values():
-            log = self._store.logs.get(group.id)
+            log = self._logs.get(group.id)
             if log and log.last_index and not group.lost:
                 plans.append(GroupRecoveryPlan(group, True, _last_write_ms(log)))
             elif group.durable:
@@ -62,7 +64,7 @@ class ClusterRecovery(Generic[CatalogT]):
         return plans
 
     async def apply(self, random: Random) -> None:
-        """The store must be running. If interrupted, it must run again before the node starts.
+        """The stores must be running. If interrupted, it must run again before the node starts.
 
         The new cluster id comes first, so that no old node can ever link to the altered logs.
         """
@@ -74,13 +76,14 @@ class ClusterRecovery(Generic[CatalogT]):
         save_marks(self._directory, StoredMarks())  # The old marks no longer apply to this disk.
         held = [plan.group.id for plan in self.plan_groups() if plan.is_held]
         for group in held:
-            log = self._store.logs[group]
+            log = self._logs[group]
             log.save_vote(log.term + 1, log.incarnation)
             _append(log, Configuration({name: log.incarnation}), marked=True)
         operations = [metadata.ClusterRecovered(survivor, held)]
         request = Request(registry.state.version, LEADER, 0, 0, 0, operations)
-        _append(self._store.logs[METADATA_GROUP], request, marked=False)
-        await self._store.flush()
+        _append(self._logs[METADATA_GROUP], request, marked=False)
+        for store in self._stores:
+            await store.flush()
         save_identity(self._directory, replace(identity, is_recovering=False))
 
 

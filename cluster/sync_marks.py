@@ -81,7 +81,7 @@ class DiskReport(Struct):
 
     history: BootHistory
     marks: list[SyncMark]
-    is_starting: bool = False  # It is still comparing, and takes no links yet.
+    is_starting: bool = False  # It takes no links yet: it is comparing, or a worker is missing.
     has_leader: bool = False  # Of the metadata group.
     linked_ids: list[int] = []  # Of the nodes to which it has a link.
 

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
-from cluster.node_storage import NodeStorage
+from cluster.node_storage import WorkerStorage
 from cluster.registry import Registry
 from raft.group_backlog import GroupBacklog
 from raft.machine import MachineError, MachineType, StateMachine, as_machine_error
@@ -55,7 +55,7 @@ class UnleasedWrites:
 
     def __init__(
         self,
-        storage: NodeStorage,
+        storage: WorkerStorage,
         machine_types: Mapping[str, MachineType],
         scheduler: BatchScheduler,
         nursery: trio.Nursery,

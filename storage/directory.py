@@ -5,21 +5,23 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import trio
 from msgspec.structs import replace
 from structlog.typing import FilteringBoundLogger
 
-from storage import files, formats
+from storage import files, formats, transfer
 from storage.cache import EntryCache
 from storage.disk import Disk, Lock, UnsyncedDisk
-from storage.errors import StorageError, SyncError
+from storage.errors import ShortageError, StorageError, SyncError
 from storage.limits import StorageLimits
-from storage.recovery import StoreRecovery
+from storage.recovery import StoreRecovery, create_store
 from storage.reserve import ReservedSpace
 from storage.store import DAMAGED, Store
 
 MARKER = "leveret.format"
 RECORD = ".record"
 STORE = "store"
+WORKERS = "workers"  # Each secondary worker has a data directory of its own in here.
 _SPOOL = "spool"
 _RESERVE_FILE = "ballast"
 _HARMLESS_NAMES = ("lost+found", MARKER + files.TEMPORARY)
@@ -53,11 +55,7 @@ class DataDirectory:
         return cls(disk, path, lock)
 
     def read_record(self, name: str) -> bytes | None:
-        path = self.path / (name + RECORD)
-        with files.as_storage_error(f"read {path}"):
-            if not self._disk.exists(path):
-                return None
-        return formats.unwrap(formats.RECORD_MAGIC, files.read_at(self._disk, path, 0), path)
+        return read_record(self._disk, self.path, name)
 
     def write_record(self, name: str, data: bytes) -> None:
         """Replace a small file atomically and durably."""
@@ -116,6 +114,77 @@ class DataDirectory:
             files.sync_directory(self._disk, self.path)
         return target
 
+    # Sharing the disk with other workers
+
+    def promised_bytes(self) -> int:
+        return self._reserve.promised_bytes() if self._reserve else 0
+
+    def leave_free(self, size_bytes: int) -> None:
+        if self._reserve:
+            self._reserve.others_bytes = size_bytes
+
+    # The directories of secondary workers
+
+    def worker_numbers(self) -> list[int]:
+        with files.as_storage_error(f"list {self.path / WORKERS}"):
+            return worker_numbers(self._disk, self.path)
+
+    def worker_path(self, number: int) -> Path:
+        return worker_path(self.path, number)
+
+    def open_worker(self, number: int) -> Self:
+        return self.open(self._disk, self.worker_path(number))
+
+    def drop_worker(self, number: int, is_empty: bool) -> Path | None:
+        """Remove a worker's directory, or keep it under `damaged/` and return its new place."""
+        disk, path, kept_in = self._disk, self.worker_path(number), None
+        with files.as_storage_error(f"remove {path}"):
+            if is_empty and not disk.exists(path / DAMAGED):
+                disk.remove(path)
+            else:
+                kept_in = files.next_numbered_directory(disk, self.path / DAMAGED)
+                disk.rename(path, kept_in)
+                files.sync_directory(disk, kept_in.parent)
+            files.sync_directory(disk, path.parent)
+        return kept_in
+
+    # Moving replicas between stores, none of which may be open
+
+    def create_store(self, store_id: int) -> None:
+        with files.as_storage_error(f"create {self.path / STORE}"):
+            create_store(self._disk, self.path / STORE, store_id * transfer.FILE_NUMBERS_PER_STORE)
+            files.sync_directory(self._disk, self.path)
+
+    @property
+    def store_id(self) -> int | None:
+        """Known after `read_last_ticket`. None if there is no store."""
+        read = self._already_read
+        return read.next_file_number // transfer.FILE_NUMBERS_PER_STORE if read else None
+
+    def stored_groups(self) -> list[int]:
+        with files.as_storage_error(f"open {self.path / STORE}"):
+            return list(StoreRecovery(self._disk, self.path / STORE).states)
+
+    async def empty_wal(self, log: FilteringBoundLogger, limits: StorageLimits) -> None:
+        self.read_last_ticket()
+        if not (self._already_read and self._already_read.replayed):
+            self._already_read = None
+            return
+        store = self.open_store(log, limits)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(store.run)
+            is_done = await store.checkpoint()
+            await store.close()
+        if not is_done:
+            raise ShortageError(
+                f"Cannot move replicas out of or into {self.path}: No space left on device. Free "
+                "some, or start with the earlier number of --workers."
+            )
+
+    def move_replicas(self, groups: list[int], target: "DataDirectory") -> None:
+        with files.as_storage_error(f"move replicas from {self.path} to {target.path}"):
+            transfer.move_replicas(self._disk, groups, self.path / STORE, target.path / STORE)
+
     def close(self) -> None:
         """Release the lock. Close the stores first."""
         self._worker.close()
@@ -140,6 +209,24 @@ class DataDirectory:
             if not (files.is_shortage(error) and self._reserve and self._reserve.release()):
                 raise
         return Store(disk, self.path / name, log, limits, self._cache, reserve)
+
+
+def read_record(disk: Disk, data_directory: Path, name: str) -> bytes | None:
+    path = data_directory / (name + RECORD)
+    with files.as_storage_error(f"read {path}"):
+        if not disk.exists(path):
+            return None
+    return formats.unwrap(formats.RECORD_MAGIC, files.read_at(disk, path, 0), path)
+
+
+def worker_path(data_directory: Path, number: int) -> Path:
+    return data_directory / WORKERS / str(number)
+
+
+def worker_numbers(disk: Disk, data_directory: Path) -> list[int]:
+    parent = data_directory / WORKERS
+    names = disk.names(parent) if disk.exists(parent) else []
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def lock_directory(disk: Disk, path: Path) -> Lock:

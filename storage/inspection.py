@@ -6,7 +6,16 @@ from pathlib import Path
 from msgspec import Struct
 
 from storage import files, formats
-from storage.directory import MARKER, RECORD, STORE, check_marker, lock_directory
+from storage.directory import (
+    MARKER,
+    RECORD,
+    STORE,
+    WORKERS,
+    check_marker,
+    lock_directory,
+    worker_numbers,
+    worker_path,
+)
 from storage.disk import Disk
 from storage.errors import DamageError, StorageError
 from storage.ranges import IndexRanges, NeededIndexes
@@ -55,6 +64,7 @@ class InspectionReport(Struct):
     torn_bytes: int = 0  # The next start drops these from the end of the WAL.
     orphans: list[str] = []  # The next start removes these files.
     set_aside: list[str] = []  # Directories of damaged files, kept for the operator.
+    workers: list[int] = []  # The numbers of the secondary workers that have a directory.
 
     @property
     def is_healthy(self) -> bool:
@@ -78,7 +88,25 @@ def inspect(disk: Disk, path: Path) -> InspectionReport:
                 _inspect_member(disk, path / name, report)
             except DamageError as error:
                 report.note(error)
+        report.workers = worker_numbers(disk, path)
+        for number in report.workers:
+            _inspect_worker(disk, worker_path(path, number), report)
+    report.replicas.sort(key=lambda replica: replica.group)
     return report
+
+
+def _inspect_worker(disk: Disk, path: Path, report: InspectionReport) -> None:
+    """Add a secondary worker's findings to those of its node."""
+    if not disk.exists(path / MARKER):  # It was being made or removed.
+        return
+    own = inspect(disk, path)
+    report.format_version = max(report.format_version, own.format_version)
+    report.problems += own.problems
+    report.replicas += own.replicas
+    report.stopped_cleanly &= own.stopped_cleanly
+    report.torn_bytes += own.torn_bytes
+    report.orphans += [f"{WORKERS}/{path.name}/{STORE}/{name}" for name in own.orphans]
+    report.set_aside += own.set_aside
 
 
 def _inspect_member(disk: Disk, path: Path, report: InspectionReport) -> None:

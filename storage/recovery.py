@@ -40,14 +40,16 @@ _LONGEST_FILE_HEADER_BYTES = 4096  # That of a newer version must be recognised 
 _UNUSED = (b"", END_MARK)  # What follows the header of a WAL file without batches.
 
 
-def create_store(disk: Disk, directory: Path) -> None:
+def create_store(disk: Disk, directory: Path, first_file_number: int = 1) -> None:
     """Create an empty store atomically, so that a missing manifest always means damage."""
     staging = directory.with_name(directory.name + files.TEMPORARY)
     disk.remove(staging)
     disk.make_directory(staging)
     wal_path = files.numbered(staging, 1, files.WAL)
     files.write_file(disk, wal_path, [wal_format.encode_file_header(1, 1)])
-    files.write_file(disk, staging / files.MANIFEST, [encode_manifest(Manifest(1, 1, []))])
+    files.write_file(
+        disk, staging / files.MANIFEST, [encode_manifest(Manifest(1, first_file_number, []))]
+    )
     files.sync_directory(disk, staging)
     disk.rename(staging, directory)
 

@@ -22,6 +22,7 @@ class ReservedSpace:
         self.step_bytes = size_bytes // _STEPS  # Smaller amounts are not worth acting on.
         # By store, what it must still write before it can remove its WAL files.
         self.claims: dict[Path, Callable[[], int]] = {}
+        self.others_bytes = 0  # What the node's other workers claim.
         self.has_lacked_room = False  # Set by `admits`, and unset by whoever reports it.
         self._disk, self._path = disk, path
         self._least_bytes = self._wanted_bytes = size_bytes
@@ -57,7 +58,11 @@ class ReservedSpace:
         return sum([claim() for claim in self.claims.values()])
 
     def room_bytes(self) -> int:
-        return self.spare_bytes() - self.claimed_bytes()
+        return self.spare_bytes() - self.claimed_bytes() - self.others_bytes
+
+    def promised_bytes(self) -> int:
+        """The free space that another worker's messages must leave alone."""
+        return self.claimed_bytes() + max(0, self._wanted_bytes - self._held_bytes)
 
     def admits(self, size_bytes: int, may_borrow: bool = False) -> bool:
         """Whether entries of this size fit the room, or the room and half of the reserve.

@@ -59,6 +59,7 @@ class Store:
         )
         self._wal = self._context.wal
         reserve.claims[directory] = self._context.claimed_bytes
+        self.first_ticket = recovery.end.last_sequence  # The last that was found on disk.
         self.sync_latencies = self._wal.sync_latencies
         self.logs = {
             group: ReplicaLog(state, self._context) for group, state in recovery.states.items()

@@ -18,7 +18,15 @@ from broker.queues.stream import machine as stream_machine
 from broker.queues.stream import operations as stream_operations
 from broker.queues.stream.index import Block
 from broker.queues.successors import _UnleasedWritesStart
-from cluster import cluster, identity, joining, messenger, metadata, sync_marks, unleased_writes
+from cluster import (
+    identity,
+    joining,
+    messenger,
+    metadata,
+    metadata_label,
+    sync_marks,
+    unleased_writes,
+)
 from cluster.links import handshake
 from cluster.messenger import Procedure, Signal
 from raft import sessions, snapshot_protocol
@@ -36,7 +44,7 @@ ROOTS = {
     "snapshot": Snapshot,
     "identity": identity.NodeIdentity,
     "sync marks": sync_marks.StoredMarks,
-    "metadata label": cluster._MetadataLabel,
+    "metadata label": metadata_label.MetadataLabel,
     "queue label": unleased_writes._MarkedLabel,
     "queue label's origin": _UnleasedWritesStart,
     "configuration": Configuration,

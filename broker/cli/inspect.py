@@ -11,6 +11,7 @@ from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 if TYPE_CHECKING:
+    from cluster.identity import NodeIdentity
     from storage.inspection import InspectionReport
 
 _HEADINGS = ("group", "term", "snapshot at", "last index", "entries kept", "segments", "bytes")
@@ -24,27 +25,38 @@ def inspect(data_dir: Path) -> None:
     Exits with 1 if any is damaged.
     """
     from storage import inspection
+    from storage.directory import worker_path
     from storage.disk import LocalDisk
-    from storage.errors import StorageError
+    from storage.errors import DamageError, StorageError
 
     try:
         report = inspection.inspect(LocalDisk(), data_dir)
     except StorageError as error:
         raise FatalError(str(error)) from error
-    for line in (*_identity(report), *_replicas(report), *_findings(report)):
+    identity = _identity_in(report)
+    for number in range(1, 1 + len(identity.worker_stores)) if identity else ():
+        if number not in report.workers:
+            report.note(DamageError(worker_path(data_dir, number), 0, "the directory is missing"))
+    for line in (*_heading(identity, report), *_replicas(report), *_findings(report)):
         click.echo(printable(line))
     sys.exit(0 if report.is_healthy else 1)
 
 
-def _identity(report: "InspectionReport") -> Iterator[str]:
+def _identity_in(report: "InspectionReport") -> "NodeIdentity | None":
     from msgspec import msgpack
 
     from cluster.identity import RECORD_NAME, NodeIdentity
 
-    if RECORD_NAME in report.records:
-        node = msgpack.decode(report.records[RECORD_NAME], type=NodeIdentity)
+    record = report.records.get(RECORD_NAME)
+    return msgpack.decode(record, type=NodeIdentity) if record else None
+
+
+def _heading(node: "NodeIdentity | None", report: "InspectionReport") -> Iterator[str]:
+    if node:
         cluster = f"cluster {node.founding.cluster_id}" if node.founding else "no cluster yet"
         yield f"Node {node.name} (id {node.node_id}), in {cluster}."
+    if report.workers:
+        yield f"Its replicas are spread over {1 + len(report.workers)} workers."
     yield f"Format version {report.format_version}."
 
 

@@ -52,7 +52,7 @@ class QueueBrowser:
             return [PeekedMessage(*found) for found in await queue.browse(offset, count, MAX_BYTES)]
         if not 0 <= offset <= MAX_QUEUE_OFFSET:
             raise InvalidRequestError(f"the offset in a queue must be from 0 to {MAX_QUEUE_OFFSET}")
-        if leader := queue.leader:
+        if leader := self._groups.leading_worker(queue.record.group):
             with trio.move_on_after(TIMEOUT_S), suppress(ConnectionError):
                 request = _PeekRequest(queue.record.group, offset, count)
                 if answers := await self._peers.call(leader, PEEK, request):

@@ -16,6 +16,7 @@ from broker.model.errors import ForcedCloseError, UnavailableError
 from broker.pacing import pace, paced
 from broker.queues.fifo.machine import QueueMachine
 from cluster.interface import Peers, Procedure, RaftGroups
+from raft.workers import node_of
 
 TIMEOUT_S = 0.4
 LATER_PAGE_TIMEOUT_S = 10  # The node has answered, so it is busy and not silent.
@@ -115,15 +116,17 @@ class ClusterClients:
         await pace()
         request = _PageRequest(subject.name, wanted)
         pages = await self._first_pages(subject, request)
-        for node in sorted(pages):
-            page = pages.pop(node)
+        for worker in sorted(pages):
+            page = pages.pop(worker)
             while True:
                 if subject is CONSUMERS:
                     await self._mark_active(page.rows)
                 await take(page.rows)
                 if page.cursor is None:
                     break
-                page = await self._next_page(node, _PageRequest(subject.name, wanted, page.cursor))
+                page = await self._next_page(
+                    worker, _PageRequest(subject.name, wanted, page.cursor)
+                )
 
     async def close(self, wanted: ClientFilter, reason: str) -> int:
         """Returns how many connections are being closed."""
@@ -133,26 +136,26 @@ class ClusterClients:
     async def _first_pages(self, subject: Subject, request: _PageRequest) -> dict[str, _Page]:
         pages = {self._peers.name: await self._page(request)}
 
-        async def ask(node: str) -> None:
+        async def ask(worker: str) -> None:
             with suppress(ConnectionError):
                 try:
-                    pages[node] = await self._peers.call(node, PAGE, request)
+                    pages[worker] = await self._peers.call(worker, PAGE, request)
                 except ConnectionError:  # It may run the first release.
-                    pages[node] = _Page(await self._peers.call(node, subject, request.scope))
+                    pages[worker] = _Page(await self._peers.call(worker, subject, request.scope))
 
         with trio.move_on_after(TIMEOUT_S):
             async with trio.open_nursery() as nursery:
-                for node in self._peers.reachable():
-                    if node != self._peers.name:
-                        nursery.start_soon(ask, node)
+                for worker in self._peers.workers():
+                    if worker != self._peers.name:
+                        nursery.start_soon(ask, worker)
         return pages
 
-    async def _next_page(self, node: str, request: _PageRequest) -> _Page:
+    async def _next_page(self, worker: str, request: _PageRequest) -> _Page:
         await pace()
         with trio.move_on_after(LATER_PAGE_TIMEOUT_S), suppress(ConnectionError):
-            if not (page := await self._peers.call(node, PAGE, request)).is_forgotten:
+            if not (page := await self._peers.call(worker, PAGE, request)).is_forgotten:
                 return page
-        raise UnavailableError(f"node '{node}' did not finish its list of clients")
+        raise UnavailableError(f"node '{node_of(worker)}' did not finish its list of clients")
 
     async def _mark_active(self, consumers: list[Json]) -> None:
         """Only a queue's leader knows which of its single active consumers is the one."""
@@ -164,7 +167,7 @@ class ClusterClients:
                 consumer["active"] = tuple(holder) in active
                 consumer["activity_status"] = "single_active" if consumer["active"] else "waiting"
 
-    # Answering for this node
+    # Answering for this worker
 
     def _rows(self, subject: str, wanted: ClientFilter) -> Iterator[Json | None]:
         """Yield the rows, and None after each client.
@@ -174,10 +177,17 @@ class ClusterClients:
         for client in wanted.select(self._clients):
             try:
                 if client.session:  # It may have ended since the list began.
-                    yield from map(to_json, _DESCRIBERS[subject](client, wanted.queue))
+                    rows = _DESCRIBERS[subject](client, wanted.queue)
+                    yield from map(to_json, map(self._with_worker, rows))
             except Exception:  # A fault in a front end must not end the node.
                 self._log.exception("a connection cannot be described", connection=client.name)
             yield None
+
+    def _with_worker(self, row: Json) -> Json:
+        """A queue knows a consumer by its worker, of which front ends know nothing."""
+        if holder := row.get("holder"):
+            row["holder"] = holder[0], self._peers.name, holder[1]
+        return row
 
     async def _whole_list(self, subject: str, wanted: ClientFilter) -> list[Json]:
         return [row async for row in paced(self._rows(subject, wanted)) if row]

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.model.errors import NotAllowedError
-from cluster.interface import Peers, Procedure
+from cluster.interface import Peers, Procedure, Signal
 
 COUNT_TIMEOUT_S = 0.5  # A node that does not answer is counted as having no connections.
 
 COUNT_CONNECTIONS = Procedure("count-connections", list[str], list[int])
+LIMITED_CHANNELS = Signal("limited-channels", dict[str, int])  # By user, within one node.
 
 
 @dataclass
@@ -23,7 +24,7 @@ class _Admitted:
 
 
 class ConnectionLimits:
-    """Counts this node's connections and channels, and refuses those above a limit."""
+    """Counts this worker's connections and channels, and refuses those above a limit."""
 
     def __init__(self, peers: Peers, catalog: CatalogView) -> None:
         self.connections_by_vhost: Counter[str] = Counter()
@@ -32,7 +33,12 @@ class ConnectionLimits:
         self._admitted: dict[ConnectionId, _Admitted] = {}
         self._connections_by_user: Counter[str] = Counter()
         self._channels_by_user: Counter[str] = Counter()
+        self._sibling_channels: dict[str, dict[str, int]] = {}
+        self._shared_channels: dict[str, int] = {}
         peers.serve(COUNT_CONNECTIONS, self._count)
+        if peers.siblings:
+            peers.listen(LIMITED_CHANNELS, self._sibling_channels.__setitem__)
+            catalog.on_change.append(self._share_channel_counts)
 
     async def admit(self, connection: ConnectionId, vhost: str, user: str) -> None:
         """Raises NotAllowedError past a limit. `release` must follow, whatever happens.
@@ -63,9 +69,8 @@ class ConnectionLimits:
     def open_channel(self, connection: ConnectionId) -> None:
         """Channels are counted on this node alone, so that opening one stays cheap."""
         admitted = self._admitted[connection]
-        record = self._catalog.now.users.get(admitted.user)
-        limit = record.limits.get("max-channels") if record else None
-        if limit is not None and self._channels_by_user[admitted.user] >= limit:
+        limit = self._channel_limit(admitted.user)
+        if limit is not None and self._channels_on_node(admitted.user) >= limit:
             raise NotAllowedError(
                 f"number of channels opened for user '{admitted.user}' has reached "
                 f"the maximum allowed user limit of ({limit})"
@@ -79,6 +84,25 @@ class ConnectionLimits:
         admitted.channels += change
         _add(self.channels_by_vhost, admitted.vhost, change)
         _add(self._channels_by_user, admitted.user, change)
+        if self._peers.siblings and self._channel_limit(admitted.user) is not None:
+            self._share_channel_counts()
+
+    def _channel_limit(self, user: str) -> int | None:
+        record = self._catalog.now.users.get(user)
+        return record.limits.get("max-channels") if record else None
+
+    def _channels_on_node(self, user: str) -> int:
+        elsewhere = (counts.get(user, 0) for counts in self._sibling_channels.values())
+        return sum(elsewhere, self._channels_by_user[user])
+
+    def _share_channel_counts(self) -> None:
+        """Tell the node's other workers how many channels each user with a limit has here."""
+        counts = self._channels_by_user.items()
+        limited = {user: count for user, count in counts if self._channel_limit(user) is not None}
+        if limited != self._shared_channels:
+            self._shared_channels = limited
+            for sibling in self._peers.siblings:
+                self._peers.tell(sibling, LIMITED_CHANNELS, limited)
 
     async def _count(self, names: list[str]) -> list[int]:
         vhost, user = names

@@ -8,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 from broker.core.memory import ALLOWANCE_BYTES, MemoryBudget, Reservation
 from broker.model.errors import InvalidRequestError
 from cluster.interface import NodeHealth, Peers, Signal
+from raft.workers import node_of
 from storage.latency import LatencyHistogram
 
 CONNECTION_UNCONFIRMED_BYTES = 8 << 20
@@ -32,6 +33,7 @@ class FlowControl:
         log: FilteringBoundLogger,
     ) -> None:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
+        self._by_worker: dict[str, list[str]] = {}
         self.confirm_latencies = LatencyHistogram()
         self.memory, self.disk_free_limit_bytes = memory, disk_free_limit_bytes
         self._peers, self._health, self._log = peers, health, log
@@ -47,7 +49,7 @@ class FlowControl:
 
     def check(self) -> None:
         name, alarms = self._peers.name, self._measure()
-        if alarms != self.alarms.get(name, []):
+        if alarms != self._by_worker.get(name, []):
             if alarms:
                 self._log.warning("publishers are blocked", low_on=alarms)
             else:
@@ -59,7 +61,7 @@ class FlowControl:
 
     def _measure(self) -> list[str]:
         disk = self._health.disk_usage()
-        self.memory.check(len(self._peers.reachable()), disk.unsynced_bytes)
+        self.memory.check(len(self._peers.workers()), disk.unsynced_bytes)
         self._limit_unsynced(self.memory.most_unsynced_bytes)
         is_low = {
             DISK: disk.is_full or disk.free_bytes < self.disk_free_limit_bytes,
@@ -67,16 +69,19 @@ class FlowControl:
         }
         return [resource for resource, low in is_low.items() if low]
 
-    def _set_alarms(self, node: str, alarms: list[str]) -> None:
-        if alarms:
-            self.alarms[node] = alarms
+    def _set_alarms(self, worker: str, alarms: list[str]) -> None:
+        """A node is low on whatever any of its workers is low on."""
+        self._by_worker[worker], node = alarms, node_of(worker)
+        raised = {r for name, low in self._by_worker.items() if node_of(name) == node for r in low}
+        if raised:
+            self.alarms[node] = sorted(raised)
         elif self.alarms.pop(node, None):
             self._waiting.unpark_all()
 
-    def _on_peer_change(self, node: str) -> None:
-        self._set_alarms(node, [])
-        if own := self.alarms.get(self._peers.name):
-            self._peers.tell(node, ALARMS, own)
+    def _on_peer_change(self, worker: str) -> None:
+        self._set_alarms(worker, [])
+        if own := self._by_worker.get(self._peers.name):
+            self._peers.tell(worker, ALARMS, own)
 
     @property
     def blocking_alarms(self) -> list[str]:
@@ -84,7 +89,7 @@ class FlowControl:
         return [
             resource
             for name, low in self.alarms.items()
-            if name == self._peers.name or self._health.is_working_voter(name)
+            if name == self._peers.node or self._health.is_working_voter(name)
             for resource in low
         ]
 

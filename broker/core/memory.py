@@ -201,7 +201,7 @@ class MemoryBudget:
         self.large_input = MemoryShare("large_input", budget_bytes // 8)
         self.transactions = MemoryShare("transactions", budget_bytes // 5)
         self.output = MemoryShare("output", budget_bytes // 8)
-        self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(nodes=1))
+        self.unconfirmed = MemoryShare("unconfirmed", self._unconfirmed_bytes(workers=1))
         self.stream_reads = MemoryShare("stream_reads", budget_bytes // 12)
         self.sub_batches = MemoryShare("sub_batches", budget_bytes // 8)
         self.channels = MemoryShare("channels", budget_bytes // 4)  # With their consumers.
@@ -212,21 +212,21 @@ class MemoryBudget:
         self.is_low = self.is_nearly_full = False
         self.lasting_bytes = 0  # The memory that counts towards the alarm.
 
-    def _unconfirmed_bytes(self, nodes: int) -> int:
+    def _unconfirmed_bytes(self, workers: int) -> int:
         """The size of the `unconfirmed` share.
 
-        It is divided by the number of nodes, because one leader may hold the unconfirmed messages
-        of all nodes at once.
+        It is divided by the number of workers in the cluster, because one leader may hold the
+        unconfirmed messages of all of them at once.
         """
-        return min(MAX_UNCONFIRMED_BYTES, self.budget_bytes // 4 // nodes)
+        return min(MAX_UNCONFIRMED_BYTES, self.budget_bytes // 4 // workers)
 
     @property
     def most_unsynced_bytes(self) -> int:
         """How far this node's leaders may write ahead of its disk, and of each peer's."""
         return min(MAX_UNSYNCED_BYTES, self.unconfirmed.limit_bytes)
 
-    def check(self, nodes: int, unsynced_bytes: int = 0) -> None:
-        self.unconfirmed.limit_bytes = self._unconfirmed_bytes(nodes)
+    def check(self, workers: int, unsynced_bytes: int = 0) -> None:
+        self.unconfirmed.limit_bytes = self._unconfirmed_bytes(workers)
         used_bytes = self.measure_used_bytes()
         self.is_nearly_full = used_bytes > self._nearly_full_bytes
         # Memory that waits for a client must not raise the alarm, because the alarm would stop the
@@ -235,7 +235,7 @@ class MemoryBudget:
         # Messages that are being replicated do not count either. Their memory is bounded, and is
         # freed without an alarm.
         passing_bytes = self.unconfirmed.used_bytes + min(
-            unsynced_bytes, nodes * self.most_unsynced_bytes
+            unsynced_bytes, workers * self.most_unsynced_bytes
         )
         self.lasting_bytes = used_bytes - awaited_bytes - passing_bytes
         self.is_low = self.is_nearly_full or self.lasting_bytes > self.limit_bytes

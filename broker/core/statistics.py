@@ -89,7 +89,7 @@ class StatusSurvey:
         large_calls: trio.Semaphore,
     ) -> None:
         self._peers, self._leader_of, self._large_calls = peers, leader_of, large_calls
-        self._others = [node for node in peers.reachable() if node != peers.name]
+        self._others = [worker for worker in peers.workers() if worker != peers.name]
         self._give_up_at = trio.current_time() + ELECTION_WAIT_S
 
     async def gather(self, groups: list[int]) -> dict[int, GroupStatus]:
@@ -112,9 +112,9 @@ class StatusSurvey:
     async def _ask_others(self, groups: list[int], statuses: dict[int, GroupStatus]) -> None:
         answered: list[str] = []
 
-        async def ask(node: str) -> None:
-            await self._ask(node, groups, statuses)
-            answered.append(node)
+        async def ask(worker: str) -> None:
+            await self._ask(worker, groups, statuses)
+            answered.append(worker)
             if all(self._is_settled(group, statuses) for group in groups):
                 nursery.cancel_scope.cancel()
 
@@ -124,14 +124,14 @@ class StatusSurvey:
         async with place:
             with trio.move_on_after(TIMEOUT_S) as deadline:
                 async with trio.open_nursery() as nursery:
-                    for node in self._others:
-                        nursery.start_soon(ask, node)
+                    for worker in self._others:
+                        nursery.start_soon(ask, worker)
         if deadline.cancelled_caught:
-            self._others = [node for node in self._others if node in answered]
+            self._others = [worker for worker in self._others if worker in answered]
 
-    async def _ask(self, node: str, groups: list[int], statuses: dict[int, GroupStatus]) -> None:
+    async def _ask(self, worker: str, groups: list[int], statuses: dict[int, GroupStatus]) -> None:
         with suppress(ConnectionError):
-            for status in await self._peers.call(node, GROUP_STATUS, groups):
+            for status in await self._peers.call(worker, GROUP_STATUS, groups):
                 if status.term >= statuses.get(status.group, status).term:
                     statuses[status.group] = status
 
@@ -158,17 +158,17 @@ class GroupStatistics:
         totals: dict[str, MessageStatistics] = {}
         timeout_s = TIMEOUT_S + SUM_S_PER_GROUP * len(self._catalog.now.queues)
 
-        async def add(node: str) -> None:
+        async def add(worker: str) -> None:
             answer: dict[str, MessageStatistics] = {}
-            limit_s = math.inf if node == self._peers.name else timeout_s
+            limit_s = math.inf if worker == self._peers.name else timeout_s
             with trio.move_on_after(limit_s), suppress(ConnectionError):
-                answer = await self._peers.call(node, VHOST_TRAFFIC, True)
+                answer = await self._peers.call(worker, VHOST_TRAFFIC, True)
             async for vhost, traffic in paced(answer.items()):
                 totals.setdefault(vhost, MessageStatistics()).add(traffic)
 
         async with trio.open_nursery() as nursery:
-            for node in self._peers.reachable():
-                nursery.start_soon(add, node)
+            for worker in self._peers.workers():
+                nursery.start_soon(add, worker)
         return totals
 
     # Answering

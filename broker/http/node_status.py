@@ -6,10 +6,10 @@ from typing import NamedTuple
 import trio
 from msgspec import Struct
 
-from broker.core.connection_limits import ConnectionLimits
 from broker.core.flow_control import FlowControl
+from broker.http.worker_figures import NodeFigures, WorkerFigures
 from broker.transport.certificates import Certificates
-from cluster.interface import ClusterAdmin, NodeHealth, Peers, Procedure, RaftGroups
+from cluster.interface import ClusterAdmin, NodeHealth, Peers, Procedure
 from cluster.network import Address
 from raft.machine import FIRST_VERSION
 
@@ -44,6 +44,7 @@ class NodeStatus(Struct):
     # The first release does not send these.
     supported_machine_version: int = FIRST_VERSION
     clock_skew_ms: int | None = None
+    workers: int = 1
 
 
 NODE_STATUS = Procedure("vitals", bool, NodeStatus)
@@ -56,42 +57,40 @@ class NodeStatusReporter:
         self,
         node: LocalNode,
         peers: Peers,
-        groups: RaftGroups,
+        figures: NodeFigures,
         health: NodeHealth,
         admin: ClusterAdmin,
         flow: FlowControl,
-        limits: ConnectionLimits,
     ) -> None:
-        self._node, self._peers, self._groups, self._health = node, peers, groups, health
-        self._admin, self._flow, self._limits = admin, flow, limits
+        self._node, self._peers, self._figures, self._health = node, peers, figures, health
+        self._admin, self._flow = admin, flow
         self._started_at = trio.current_time()
         peers.serve(NODE_STATUS, self._answer)
 
     async def gather(self) -> dict[str, NodeStatus]:
         """Of the nodes that answer in time."""
-        return await self._peers.call_all(NODE_STATUS, True, TIMEOUT_S)
+        return await self._peers.call_all(NODE_STATUS, True, TIMEOUT_S, self._peers.reachable())
 
     async def _answer(self, _: bool) -> NodeStatus:
-        return self.own()
+        status, _figures = await self.own()
+        return status
 
-    def own(self) -> NodeStatus:
-        flow, replicas, certificates = (
-            self._flow,
-            self._groups.local_replicas,
-            self._node.certificates,
-        )
-        return NodeStatus(
+    async def own(self) -> tuple[NodeStatus, WorkerFigures]:
+        figures, certificates = await self._figures.total(), self._node.certificates
+        status = NodeStatus(
             trio.current_time() - self._started_at,
-            flow.memory.measure_used_bytes(),
-            flow.memory.limit_bytes,
+            figures.memory_used_bytes,
+            figures.memory_limit_bytes,
             self._health.disk_usage().free_bytes,
-            flow.disk_free_limit_bytes,
-            len(replicas),
-            sum(replica.leadership is not None for replica in replicas.values()),
-            dict(self._limits.connections_by_vhost),
-            dict(self._limits.channels_by_vhost),
+            self._flow.disk_free_limit_bytes,
+            figures.replicas,
+            figures.leaders,
+            figures.connections,
+            figures.channels,
             self._node.listeners,
             certificates.current.expires_at.timestamp() if certificates else None,
             self._admin.supported_machine_version,
             self._health.clock_skew_ms,
+            1 + len(self._peers.siblings),
         )
+        return status, figures

@@ -8,18 +8,17 @@ import trio
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 
-from broker.auth.logins import Authenticator
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
 from broker.core.flow_control import DISK, MEMORY, FlowControl
 from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics, GroupStatus
 from broker.http.node_status import LocalNode, NodeStatus, NodeStatusReporter
+from broker.http.worker_figures import Durations, WorkerFigures
 from broker.model.product import VERSION
 from broker.pacing import pace, paced
 from broker.queues.stream.statistics import StreamStatistics
 from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, Peers
-from raft.turns import TurnStatistics
-from storage.latency import BOUNDS_S, LatencyHistogram
+from storage.latency import BOUNDS_S
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "leveret_"
@@ -144,7 +143,7 @@ async def _write_family(write: Write, family: MetricFamily, with_names: bool) ->
         await pace()
 
 
-def _histogram(name: str, help_text: str, latencies: LatencyHistogram) -> Metric:
+def _histogram(name: str, help_text: str, latencies: Durations) -> Metric:
     buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(latencies.counts), strict=True))
     return HistogramMetricFamily(f"{PREFIX}{name}_seconds", help_text, buckets, latencies.total_s)
 
@@ -162,14 +161,11 @@ class MetricsCollector:
         health: NodeHealth,
         metadata: MetadataView[Catalog],
         peers: Peers,
-        authenticator: Authenticator,
-        turns: TurnStatistics,
     ) -> None:
         self._node, self._reporter = node, reporter
         self._groups, self._streams = groups, streams
         self._flow, self._health = flow, health
         self._metadata, self._peers = metadata, peers
-        self._authenticator, self._turns = authenticator, turns
 
     def needed_bytes(self) -> int:
         groups = len(self._metadata.registry.groups)
@@ -184,12 +180,13 @@ class MetricsCollector:
         async with trio.open_nursery() as nursery:  # So that a silent node is waited for once.
             nursery.start_soon(add_lag)
             of_groups = await self._cluster_families()
-        for family in (*families, *of_groups, *self._node_families(self._reporter.own())):
+        status, figures = await self._reporter.own()
+        for family in (*families, *of_groups, *self._node_families(status, figures)):
             await _write_family(write, family, with_names)
         histograms = (
-            _histogram("confirm_latency", "From publish to confirm.", self._flow.confirm_latencies),
-            _histogram("fsync_latency", "A WAL write with its sync.", self._health.sync_latencies),
-            _histogram("event_loop_lag", "One turn of the event loop.", self._turns.durations),
+            _histogram("confirm_latency", "From publish to confirm.", figures.confirms),
+            _histogram("fsync_latency", "A WAL write with its sync.", figures.syncs),
+            _histogram("event_loop_lag", "One turn of the event loop.", figures.turns),
         )
         await write(b"".join(map(_text, histograms)))
 
@@ -229,7 +226,7 @@ class MetricsCollector:
             combine=lambda values: max(values, default=0),
         )
 
-    def _node_families(self, status: NodeStatus) -> Iterator[MetricFamily]:
+    def _node_families(self, status: NodeStatus, figures: WorkerFigures) -> Iterator[MetricFamily]:
         health, alarms = self._health, self._flow.alarms.get(self._node.name, ())
         identity = _labels(node=self._node.name, version=VERSION, zone=self._node.zone)
         yield MetricFamily("node_info", "The node that answers.", [(identity, 1)])
@@ -260,20 +257,19 @@ class MetricsCollector:
             "When the certificate that clients are shown runs out.",
             [("", expiry)] if (expiry := status.certificate_expires_at_s) else [],
         )
-        shares = {_labels(share=share.name): share for share in self._flow.memory.shares}
         yield MetricFamily(
             "memory_share_used_bytes",
             "What is charged to one share of the memory budget.",
-            [(labels, share.used_bytes) for labels, share in shares.items()],
+            [(_labels(share=name), size) for name, size in figures.share_used_bytes.items()],
         )
         yield MetricFamily(
             "memory_share_limit_bytes",
             "The size of one share of the memory budget.",
-            [(labels, share.limit_bytes) for labels, share in shares.items()],
+            [(_labels(share=name), size) for name, size in figures.share_limit_bytes.items()],
         )
         for name, help_text, value in (
-            ("longest_turn_seconds", "The event loop's longest turn.", self._turns.longest_s),
-            ("longest_turn_cpu_seconds", "The most CPU in one turn.", self._turns.longest_cpu_s),
+            ("longest_turn_seconds", "The event loop's longest turn.", figures.longest_turn_s),
+            ("longest_turn_cpu_seconds", "The most CPU in one turn.", figures.longest_turn_cpu_s),
             (
                 "unreachable_nodes",
                 "Nodes that this one cannot reach.",
@@ -286,13 +282,14 @@ class MetricsCollector:
             ),
             ("paused", "1 while refusing clients because of a partition.", health.is_paused),
             ("pauses_total", "Times that this node has paused.", health.pause_count),
-            ("elections_total", "Elections that this node has won.", health.elections_won),
+            ("elections_total", "Elections that this node has won.", figures.elections_won),
+            ("workers", "Worker processes of this node.", status.workers),
             ("replicas", "Replicas on this node.", status.replicas),
             ("leaders", "Groups that this node leads.", status.leaders),
             ("connections", "Open client connections.", sum(status.connections.values())),
             ("channels", "Open channels.", sum(status.channels.values())),
-            ("unconfirmed_bytes", "Published and not yet confirmed.", self._flow.unconfirmed_bytes),
-            ("login_failures_total", "Failed logins.", self._authenticator.failures),
+            ("unconfirmed_bytes", "Published and not yet confirmed.", figures.unconfirmed_bytes),
+            ("login_failures_total", "Failed logins.", figures.login_failures),
             ("memory_used_bytes", "Resident memory.", status.memory_used_bytes),
             ("memory_limit_bytes", "Where the memory alarm starts.", status.memory_limit_bytes),
             ("disk_free_bytes", "Free space for the data directory.", status.disk_free_bytes),

@@ -8,6 +8,7 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.transport.certificates import Certificates
 from cluster.network import Network
+from cluster.workers.siblings import Siblings
 from raft.replica import WallClock
 from raft.turns import TurnStatistics
 from storage.disk import Disk
@@ -16,7 +17,7 @@ from storage.limits import StorageLimits
 
 @dataclass(frozen=True)
 class Environment:
-    """Gives a node its network, disk, clock, randomness and log."""
+    """Gives a worker its network, disk, clock, randomness and log, and its part of the memory."""
 
     network: Network
     disk: Disk
@@ -30,3 +31,5 @@ class Environment:
     storage_limits: StorageLimits = field(default_factory=StorageLimits)
     turns: TurnStatistics = field(default_factory=TurnStatistics)
     certificates: Certificates | None = None  # For clients, if they are served TLS.
+    siblings: Siblings | None = None  # If the node runs several workers now.
+    wanted_workers: int = 1  # It runs only one until it knows that its cluster allows more.

@@ -1,6 +1,7 @@
 """Starts a node, runs it and stops it. The simulator runs the same code."""
 
-from contextlib import ExitStack, closing
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 
 import trio
@@ -12,7 +13,7 @@ from broker.catalog.view import wrap
 from broker.model.errors import FatalError
 from broker.node.environment import Environment
 from broker.node.settings import Settings, flag_of
-from broker.node.wiring import NodeWiring
+from broker.node.wiring import NodeWiring, WorkerWiring
 from broker.transport.tls import TlsListener
 from cluster.identity import NodeIdentity
 from cluster.links import Credentials
@@ -20,6 +21,9 @@ from cluster.network import Address, Listener
 from cluster.node_storage import NodeStorage, open_node_storage
 from cluster.startup_check import StartupCheck, StartupVerdict
 from cluster.sync_marks import StoredMarks
+from cluster.workers import messages
+from cluster.workers.ports import PeerDispatcher, RoundRobinListener
+from cluster.workers.siblings import RestartNeeded
 from raft.periods import align_periods
 from storage.directory import DataDirectory
 
@@ -32,17 +36,83 @@ CLIENT_PORTS = {"amqp": ("amqp_port", "amqps_port"), "stream": ("stream_port", "
 _ClientListeners = dict[Listener, str]  # Each with its protocol.
 
 
-class Node:
-    """Opens a node's data directory and ports, runs its parts, and shuts them down in order."""
+class Worker(ABC):
+    """Has the steps of starting and stopping that all of a node's processes take."""
 
-    parts: NodeWiring  # Exists once `run` has reported that it started.
+    parts: WorkerWiring  # Exists once `run` has reported that it started.
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
-        self.settings = settings
-        self.certificates = environment.certificates
+        self.settings, self.certificates = settings, environment.certificates
+        self._environment = environment
+
+    @abstractmethod
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Cancelling it is like a crash.
+
+        Raises FatalError, StorageError or RestartNeeded, perhaps in a group.
+        """
+
+    @abstractmethod
+    async def _listen(self, setting: str) -> Listener: ...
+
+    async def _listen_for_clients(self, stack: ExitStack) -> _ClientListeners:
+        listeners: _ClientListeners = {}
+        for protocol, (plain, secure) in CLIENT_PORTS.items():
+            listeners[stack.enter_context(closing(await self._listen(plain)))] = protocol
+            if self.certificates:
+                listener = stack.enter_context(closing(await self._listen(secure)))
+                listeners[TlsListener(listener, self.certificates, self._environment.log)] = (
+                    protocol
+                )
+        return listeners
+
+    def _credentials(self) -> Credentials:
+        settings = self.settings
+        if settings.cluster_ca and settings.cluster_cert and settings.cluster_key:
+            files = settings.cluster_ca, settings.cluster_cert, settings.cluster_key
+            return Credentials.from_files(*files)
+        # Without a configured secret, a random one keeps every other node out.
+        secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
+        return Credentials.from_secret(secret, settings.name)
+
+    def _start_services(self, nursery: trio.Nursery) -> None:
+        nursery.start_soon(self.parts.timers.run)
+        nursery.start_soon(self.parts.replica_counts.run)
+
+    def _serve_clients(self, nursery: trio.Nursery, listeners: _ClientListeners) -> None:
+        """Clients that connected earlier have waited in the listen backlog."""
+        parts = self.parts
+        parts.flow.check()  # Alarms must be known before the first publisher connects.
+        for listener, protocol in listeners.items():
+            nursery.start_soon(parts.server.run, listener, parts.front_ends[protocol])
+
+    async def _close_clients(self, listeners: _ClientListeners) -> None:
+        for listener in listeners:
+            listener.close()
+        reason = "broker forced connection closure with reason 'shutdown'"
+        with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
+            await self.parts.clients.close_all(reason)
+
+    async def _close_store(self) -> None:
+        with trio.move_on_after(CLOSE_STORE_TIMEOUT_S):
+            await self.parts.cluster.storage.store.close()
+
+
+class Node(Worker):
+    """Opens a node's data directory and ports, runs its parts, and shuts them down in order.
+
+    If the node has several workers, this is its primary.
+    """
+
+    parts: NodeWiring
+
+    def __init__(self, settings: Settings, environment: Environment) -> None:
+        super().__init__(settings, environment)
+        self._siblings = environment.siblings
+        self._worker_count = self._siblings.total if self._siblings else 1
+        self._restarts_with_workers = False
         self._is_serving = False
         self._removal_reason = ""
-        self._environment = environment
         self._stop_wanted = trio.Event()
         self._opening, self._joining = trio.CancelScope(), trio.CancelScope()
 
@@ -61,11 +131,11 @@ class Node:
 
     def stop(self) -> None:
         """Make `run` hand over leadership, close its clients and files, and return."""
+        self._restarts_with_workers = False
         self._stop_wanted.set()
         self._opening.cancel()  # It may be waiting for its peers.
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Cancelling it is like a crash. Raises FatalError or StorageError, perhaps in a group."""
         settings, environment = self.settings, self._environment
         align_periods(environment.clock())
         with ExitStack() as stack:
@@ -81,6 +151,7 @@ class Node:
             async with trio.open_nursery() as nursery:
                 self.parts = NodeWiring(settings, environment, storage, credentials, nursery)
                 self.parts.cluster.on_expelled = self._on_expelled
+                peers = self._start_workers(nursery, peers)
                 nursery.start_soon(self._start, nursery, peers, listeners)
                 task_status.started()
                 await self._stop_wanted.wait()
@@ -88,6 +159,8 @@ class Node:
                 nursery.cancel_scope.cancel()
         if self._removal_reason:
             raise FatalError(self._removal_reason)
+        if self._restarts_with_workers:
+            raise RestartNeeded(f"the cluster allows {environment.wanted_workers} workers")
 
     async def _open(
         self, directory: DataDirectory, peers: Listener, credentials: Credentials
@@ -95,14 +168,28 @@ class Node:
         settings, env = self.settings, self._environment
 
         async def ask_peers(identity: NodeIdentity, marks: StoredMarks) -> StartupVerdict:
-            addresses = {**identity.others, **settings.peers, identity.name: settings.join}
+            known = [*identity.others.items(), *settings.peers.items(), (None, settings.join)]
+            addresses = {at: None for name, at in known if at and name != identity.name}
             silence_s = settings.silence_timeout_s
             check = StartupCheck(identity, marks, env.network, credentials, silence_s, env.log)
-            return await check.run(peers, list(filter(None, addresses.values())))
+            return await check.run(peers, list(addresses))
 
+        name, count, limits = settings.name, self._worker_count, env.storage_limits
         return await open_node_storage(
-            directory, settings.name, ask_peers, env.storage_limits, env.random, env.log
+            directory, name, count, ask_peers, limits, env.random, env.log
         )
+
+    def _start_workers(self, nursery: trio.Nursery, peers: Listener) -> Listener:
+        """Let the other workers open their stores. Returns what is left of the cluster port."""
+        if self._siblings is None:
+            return peers
+        storage = self.parts.cluster.storage
+        for socket in self._siblings.sockets.values():
+            with suppress(OSError):  # Its link will report that it has ended.
+                socket.try_send(messages.START.pack(storage.identity.node_id, storage.boot_id))
+        dispatcher = PeerDispatcher(peers, self._siblings)
+        nursery.start_soon(dispatcher.run)
+        return dispatcher.own
 
     def _on_expelled(self, reason: str) -> None:
         """Stop after removal from the cluster.
@@ -116,64 +203,59 @@ class Node:
             self._removal_reason = reason
         self.stop()
 
-    async def _listen_for_clients(self, stack: ExitStack) -> _ClientListeners:
-        listeners: _ClientListeners = {}
-        for protocol, (plain, secure) in CLIENT_PORTS.items():
-            listeners[stack.enter_context(closing(await self._listen(plain)))] = protocol
-            if self.certificates:
-                listener = stack.enter_context(closing(await self._listen(secure)))
-                listeners[TlsListener(listener, self.certificates, self._environment.log)] = (
-                    protocol
-                )
-        return listeners
-
     async def _listen(self, setting: str) -> Listener:
         address = self.settings.listeners[setting]
         try:
-            return await self._environment.network.listen(address)
+            listener = await self._environment.network.listen(address)
         except OSError as error:
             raise cannot_listen(address, setting, error) from error
-
-    def _credentials(self) -> Credentials:
-        settings = self.settings
-        if settings.cluster_ca and settings.cluster_cert and settings.cluster_key:
-            files = settings.cluster_ca, settings.cluster_cert, settings.cluster_key
-            return Credentials.from_files(*files)
-        # Without a configured secret, a random one keeps every other node out.
-        secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
-        return Credentials.from_secret(secret, settings.name)
+        if self._siblings and setting != "cluster_port":
+            return RoundRobinListener(listener, self._siblings)
+        return listener
 
     async def _start(
         self, nursery: trio.Nursery, peers: Listener, listeners: _ClientListeners
     ) -> None:
         settings, env, parts = self.settings, self._environment, self.parts
-        nursery.start_soon(parts.timers.run)
-        nursery.start_soon(parts.replica_counts.run)
+        self._start_services(nursery)
         administrator = new_user(
             settings.default_user, settings.default_pass, ("administrator",), env.random
         )
         with self._joining:
             await parts.cluster.join(peers, wrap(Bootstrap(administrator)), self._started_at)
-        if self._joining.cancel_called:
+        if self._joining.cancel_called or self._restart_for_workers():
             return
-        parts.flow.check()  # Alarms must be known before the first publisher connects.
+        self._serve_clients(nursery, listeners)
         self._is_serving = not self._stop_wanted.is_set()
-        env.log.info("ready", node=settings.name, amqp=str(settings.listeners["amqp_port"]))
-        # Clients that connected earlier have waited in the listen backlog.
-        for listener, protocol in listeners.items():
-            nursery.start_soon(parts.server.run, listener, parts.front_ends[protocol])
+        address = str(settings.listeners["amqp_port"])
+        env.log.info("ready", node=settings.name, amqp=address, workers=self._worker_count)
+
+    def _restart_for_workers(self) -> bool:
+        """Start over before any client connects, if the node has learnt that it may use workers.
+
+        If the cluster allows them only later, the node waits for its next start. Otherwise all
+        nodes would restart at the end of an upgrade, at the same moment.
+        """
+        cluster, log = self.parts.cluster, self._environment.log
+        if self._environment.wanted_workers == self._worker_count or self._stop_wanted.is_set():
+            return False
+        if not cluster.allows_workers:
+            log.warning("running one worker until the cluster is upgraded and this node restarted")
+            return False
+        cluster.storage.amend_identity(may_use_workers=True)
+        self.stop()
+        self._restarts_with_workers = True
+        return True
 
     async def _shut_down(self, listeners: _ClientListeners) -> None:
-        cluster, clients = self.parts.cluster, self.parts.clients
+        cluster = self.parts.cluster
         self._is_serving = False
-        for listener in listeners:
-            listener.close()
-        with trio.move_on_after(CLOSE_CLIENTS_TIMEOUT_S):
-            await clients.close_all("broker forced connection closure with reason 'shutdown'")
-        await cluster.leave()
+        async with cluster.workers.taking_step(messages.LEAVE):
+            await self._close_clients(listeners)
+            await cluster.leave()
         self._joining.cancel()  # It may be about to write.
-        with trio.move_on_after(CLOSE_STORE_TIMEOUT_S):
-            await cluster.storage.store.close()
+        async with cluster.workers.taking_step(messages.CLOSE_STORE):
+            await self._close_store()
         self._environment.log.info("stopped", node=self.settings.name)
 
 

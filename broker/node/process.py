@@ -1,4 +1,4 @@
-"""Runs a node as an operating system process, with real I/O, signals and the HTTP server."""
+"""Runs a node as operating system processes, with real I/O, signals and the HTTP server."""
 
 import resource
 import signal
@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 from random import SystemRandom
+from typing import NamedTuple
 
 import structlog
 import trio
@@ -25,12 +26,17 @@ from broker.node.machine_memory import (
     restart_with_system_allocator,
 )
 from broker.node.node import Node, cannot_listen
+from broker.node.secondary import SecondaryProcess
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
+from broker.node.supervisor import Supervisor
+from broker.node.worker_count import may_use_workers, usable_cpus, wanted_workers
 from broker.transport.certificates import Certificates, TlsOptions
 from broker.transport.descriptors import own_descriptors
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
 from cluster.poller import SocketPoller
+from cluster.workers.local_siblings import LocalSiblings, SiblingSockets
+from cluster.workers.siblings import RestartNeeded
 from raft.periods import align_periods
 from storage.disk import LocalDisk
 from storage.errors import StorageError
@@ -61,55 +67,93 @@ class NodeClock(trio.abc.Clock):
         return deadline - self.current_time()
 
 
+class WorkerPlace(NamedTuple):
+    """Says which of its node's workers this process is."""
+
+    number: int = 0
+    ends: SiblingSockets | None = None
+    wanted: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.ends.total if self.ends else 1
+
+
 def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
-    restart_with_system_allocator(_memory_limit_bytes(settings))
+    limit_bytes, usable_bytes = _memory_limit_bytes(settings), _usable_bytes()
+    wanted = wanted_workers(settings.workers, usable_cpus(), limit_bytes, usable_bytes)
+    restart_with_system_allocator(limit_bytes // wanted)
     _raise_file_limit()
+    if wanted == 1:
+        _run_worker(settings, WorkerPlace())
+        return
+    Supervisor(
+        lambda: wanted if may_use_workers(LocalDisk(), settings.data_dir) else 1,
+        lambda number, ends: _run_worker(settings, WorkerPlace(number, ends, wanted)),
+        structlog.get_logger().bind(),
+    ).run()
+
+
+def _run_worker(settings: Settings, place: WorkerPlace) -> None:
+    """Raises FatalError or RestartNeeded."""
     poller = SocketPoller()
     try:
-        trio.run(_run, settings, poller, clock=NodeClock(poller))
-    except* (FatalError, StorageError, CredentialsError) as group:
-        cause: BaseException = group
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        raise FatalError(str(cause)) from None
+        trio.run(_run, settings, place, poller, clock=NodeClock(poller))
+    except BaseExceptionGroup as group:
+        expected = FatalError, StorageError, CredentialsError
+        if group.split((*expected, RestartNeeded))[1]:
+            raise
+        if fatal := group.subgroup(expected):
+            raise FatalError(str(_first_in(fatal))) from None
+        if place.number == 0:
+            structlog.get_logger().info("restarting all workers", cause=str(_first_in(group)))
+        raise _first_in(group) from None
+    except (StorageError, CredentialsError) as error:
+        raise FatalError(str(error)) from None
 
 
-async def _run(settings: Settings, poller: SocketPoller) -> None:
-    environment = _environment(settings, poller)
+def _first_in(error: BaseException) -> BaseException:
+    return _first_in(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> None:
+    environment = _environment(settings, place, poller)
     favour_small_heap(environment.memory_limit_bytes)
     align_periods(environment.clock())
-    node = Node(settings, environment)
+    worker = (SecondaryProcess if place.number else Node)(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
     monitor.install()
     garbage = GarbageCollector(
-        lambda: node.parts.memory.lasting_bytes, environment.memory_limit_bytes
+        lambda: worker.parts.memory.lasting_bytes, environment.memory_limit_bytes
     )
-    with (
-        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        monitor.finding_causes(),
-        garbage.installed(),
-    ):
+    with monitor.finding_causes(), garbage.installed():
         async with trio.open_nursery() as nursery:
 
-            async def run_node(task_status: trio.TaskStatus[None]) -> None:
-                await node.run(task_status)
+            async def run_worker(task_status: trio.TaskStatus[None]) -> None:
+                await worker.run(task_status)
                 nursery.cancel_scope.cancel()
                 await trio.sleep_forever()  # It may have been stopped before it had started.
 
-            async def stop_on_signal() -> None:
-                await anext(signals)
-                watchdog.limit_shutdown()
-                node.stop()
-
-            nursery.start_soon(stop_on_signal)
-            await nursery.start(run_node)
-            nursery.start_soon(poller.run, node.parts.cluster.groups.scheduler)
+            if isinstance(worker, Node):
+                await nursery.start(_stop_on_signal, worker)
+            await nursery.start(run_worker)
+            nursery.start_soon(poller.run, worker.parts.cluster.groups.scheduler)
             nursery.start_soon(garbage.run)
             watchdog.watch_event_loop()
-            nursery.start_soon(_serve_http, node, environment)
-            if node.certificates:
-                nursery.start_soon(node.certificates.watch)
+            if isinstance(worker, Node):
+                nursery.start_soon(_serve_http, worker, environment)
+            if worker.certificates:
+                nursery.start_soon(worker.certificates.watch)
+
+
+async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        task_status.started()
+        await anext(signals)
+        watchdog.limit_shutdown()
+        node.stop()
+        await trio.sleep_forever()  # A second signal must not cut the stop short.
 
 
 async def _serve_http(node: Node, environment: Environment) -> None:
@@ -139,16 +183,19 @@ def tls_options(settings: Settings) -> TlsOptions | None:
     )
 
 
-def _environment(settings: Settings, poller: SocketPoller) -> Environment:
-    log, total_bytes = structlog.get_logger().bind(), machine_bytes()
-    limit_bytes = _memory_limit_bytes(settings)
+def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> Environment:
+    log = structlog.get_logger().bind(**({"worker": place.number} if place.total > 1 else {}))
+    total_bytes = machine_bytes() // place.total
+    limit_bytes = max(1, _memory_limit_bytes(settings) // place.total)
+    network = LocalNetwork(settings.bind, poller, probes_peers=True)
+    ends = place.ends
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor_limit == resource.RLIM_INFINITY:
         descriptor_limit = sys.maxsize
     # Each of the two stores may keep a quarter of the node's own descriptors open for reading.
     open_files = max(1, own_descriptors(descriptor_limit) // 4)
     return Environment(
-        network=LocalNetwork(settings.bind, poller),
+        network=network,
         disk=LocalDisk(),
         clock=lambda: time.time_ns() // 1_000_000,
         random=SystemRandom(),
@@ -159,11 +206,17 @@ def _environment(settings: Settings, poller: SocketPoller) -> Environment:
         log=log,
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
+        siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
+        wanted_workers=place.wanted,
     )
 
 
 def _memory_limit_bytes(settings: Settings) -> int:
-    return settings.memory_limit_bytes or int(machine_bytes() * DEFAULT_MEMORY_FRACTION)
+    return settings.memory_limit_bytes or _usable_bytes()
+
+
+def _usable_bytes() -> int:
+    return int(machine_bytes() * DEFAULT_MEMORY_FRACTION)
 
 
 def _raise_file_limit() -> None:

@@ -1,19 +1,23 @@
 """Recovers a node from a lost majority, and lists what that means for each queue."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 from random import Random
 
 import trio
+from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
 from broker.catalog.catalog import Catalog
+from cluster.identity import RECORD_NAME, NodeIdentity
 from cluster.recovery import ClusterRecovery, GroupRecoveryPlan
+from cluster.workers.stores import WorkerStores
 from storage.directory import MARKER, DataDirectory
 from storage.disk import Disk
 from storage.errors import StorageError
+from storage.limits import StorageLimits
 
 
 async def recover(
@@ -29,19 +33,35 @@ async def recover(
     """
     if not disk.exists(path / MARKER):
         raise StorageError(f"{path} is not a Leveret data directory")
-    with closing(DataDirectory.open(disk, path)) as directory:
-        store = directory.open_store(log)
-        try:
-            recovery = ClusterRecovery(directory, store, Catalog())
-            if not confirm(list(_consequences(recovery))):
-                return False
-            async with trio.open_nursery() as nursery:
+    async with AsyncExitStack() as stack:
+        directory = stack.enter_context(closing(DataDirectory.open(disk, path)))
+        stores = []
+        for each in [directory, *await _worker_directories(directory, stack, log)]:
+            stores.append(store := each.open_store(log))
+            stack.push_async_callback(store.close)
+        recovery = ClusterRecovery(directory, stores, Catalog())
+        if not confirm(list(_consequences(recovery))):
+            return False
+        async with trio.open_nursery() as nursery:
+            for store in stores:
                 nursery.start_soon(store.run)
-                await recovery.apply(random)
-                nursery.cancel_scope.cancel()
-            return True
-        finally:
-            await store.close()
+            await recovery.apply(random)
+            nursery.cancel_scope.cancel()
+        return True
+
+
+async def _worker_directories(
+    directory: DataDirectory, stack: AsyncExitStack, log: FilteringBoundLogger
+) -> list[DataDirectory]:
+    if (record := directory.read_record(RECORD_NAME)) is None:
+        return []
+    identity = msgpack.decode(record, type=NodeIdentity)
+    workers = WorkerStores(directory, StorageLimits(), log)
+    workers.check(identity, {})
+    if identity.is_redistributing:  # A replica may be in two stores.
+        identity = await workers.arrange(identity, 1 + len(identity.worker_stores))
+    numbers = range(1, len(identity.worker_stores) + 1)
+    return [stack.enter_context(closing(directory.open_worker(number))) for number in numbers]
 
 
 def _consequences(recovery: ClusterRecovery[Catalog]) -> Iterator[str]:

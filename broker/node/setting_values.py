@@ -9,6 +9,7 @@ from pathlib import Path
 
 from broker.node.sizes import MIB, parse_size
 from cluster.network import Address
+from cluster.workers.siblings import MAX_WORKERS
 
 _ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
@@ -50,6 +51,14 @@ def parse_path(value: object) -> Path:
 def parse_port(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text := str(value).strip()) or not 0 < int(text) < 65536:
         raise ValueError("a port is a number from 1 to 65535")
+    return int(text)
+
+
+def parse_workers(value: object) -> int | None:
+    if (text := str(value).strip().lower()) == "auto":
+        return None
+    if not re.fullmatch(r"[0-9]{1,3}", text) or not 0 < int(text) <= MAX_WORKERS:
+        raise ValueError(f"expected auto, or a number from 1 to {MAX_WORKERS}")
     return int(text)
 
 

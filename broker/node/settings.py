@@ -26,6 +26,7 @@ from broker.node.setting_values import (
     parse_seconds,
     parse_seconds_or_off,
     parse_switch,
+    parse_workers,
     parse_zone,
 )
 from broker.node.sizes import MIB, parse_size
@@ -97,6 +98,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     copy_rate: Annotated[
         int, Option(parse_rate, "SIZE", "How much this node sends to new replicas each second.")
     ] = COPY_BYTES_PER_S
+    workers: Annotated[
+        int | None, Option(parse_workers, "N|auto", "How many processes share this node's work.")
+    ] = 1
     hold_upgrade: Annotated[
         bool,
         Option(parse_switch, "", "Keep the old formats until `leveret ctl finalize_upgrade`."),

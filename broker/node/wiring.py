@@ -38,6 +38,7 @@ from broker.http.queues import QueueRoutes
 from broker.http.streams import StreamRoutes
 from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
+from broker.http.worker_figures import NodeFigures
 from broker.node.environment import Environment
 from broker.node.settings import PORTS, Settings
 from broker.protocols.amqp091.connection import AmqpConnection
@@ -64,19 +65,23 @@ from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
 from broker.transport.descriptors import SocketBudget
 from broker.transport.server import ClientServer, FrontEnd
-from cluster.cluster import Cluster, ClusterOptions
+from cluster.cluster import Cluster
 from cluster.links import Credentials
-from cluster.node_storage import NodeStorage
+from cluster.node_storage import WorkerStorage
+from cluster.secondary import SecondaryWorker
+from cluster.worker import ClusterOptions, ClusterWorker
 
 
-class NodeWiring:
-    """Builds all parts of a node and connects them. No part is given this object."""
+class WorkerWiring:
+    """Builds the parts that every worker has, and connects them. No part is given this object."""
+
+    _cluster_type: type[ClusterWorker[Catalog]]
 
     def __init__(
         self,
         settings: Settings,
         environment: Environment,
-        storage: NodeStorage,
+        storage: WorkerStorage,
         credentials: Credentials,
         nursery: trio.Nursery,
     ) -> None:
@@ -91,7 +96,7 @@ class NodeWiring:
         self._build_core()
         self._build_protocols()
 
-    def _build_cluster(self, storage: NodeStorage, credentials: Credentials) -> None:
+    def _build_cluster(self, storage: WorkerStorage, credentials: Credentials) -> None:
         settings, env = self._settings, self._env
         options = ClusterOptions(
             settings.address,
@@ -106,9 +111,8 @@ class NodeWiring:
             settings.copy_rate,
             settings.hold_upgrade,
         )
-        self.cluster = Cluster(
-            storage, options, Catalog, env.network, env.clock, env.random, self.nursery, env.log
-        )
+        world = env.network, env.siblings, env.clock, env.random
+        self.cluster = self._cluster_type(storage, options, Catalog, *world, self.nursery, env.log)
         self.catalog = CatalogView(self.cluster.metadata, self.cluster.health)
         self.timers = Timers()
 
@@ -156,7 +160,7 @@ class NodeWiring:
             StreamLeaderTasks(groups, catalog, replicas, timers, nursery, dialect),
         )
         cluster.move_messages_with(SuccessorMover(catalog, queues, log))
-        self.replica_counts = ReplicaCountController(node, groups, health, catalog, queues)
+        self.replica_counts = ReplicaCountController(peers.name, groups, health, catalog, queues)
         self.stream_statistics = StreamStatistics(peers, catalog, replicas, queues)
 
     def _build_stream_memory(self) -> tuple[ReadAheadPool, SubBatchCache]:
@@ -237,26 +241,47 @@ class NodeWiring:
             ),
         }
 
-    def build_http(self, unready_reason: Callable[[], str | None]) -> ASGIApp:
-        """From then on the node also answers the questions that other nodes' APIs ask of it."""
-        settings, env, cluster = self._settings, self._env, self.cluster
-        peers, groups, health, admin = (
-            cluster.messenger,
-            cluster.groups,
-            cluster.health,
-            cluster.admin,
+    def _build_reports(self) -> None:
+        """From then on the worker answers the questions that any node's API asks of it."""
+        cluster, env = self.cluster, self._env
+        peers, groups, limits = cluster.messenger, cluster.groups, self.connection_limits
+        self.cluster_clients = ClusterClients(peers, groups, self.clients, env.log)
+        self.browser = QueueBrowser(peers, groups, env.log)
+        self.figures = NodeFigures(
+            peers, groups, cluster.health, self.flow, limits, self.authenticator, env.turns
         )
+        self.nursery.start_soon(self.statistics.sample_forever)
+
+
+class SecondaryWiring(WorkerWiring):
+    """Builds a secondary worker, which has no HTTP server."""
+
+    cluster: SecondaryWorker[Catalog]
+    _cluster_type = SecondaryWorker[Catalog]
+
+    def _build_protocols(self) -> None:
+        super()._build_protocols()
+        self._build_reports()
+
+
+class NodeWiring(WorkerWiring):
+    """Builds a node's primary or only worker, which also serves the HTTP API."""
+
+    cluster: Cluster[Catalog]
+    _cluster_type = Cluster[Catalog]
+
+    def build_http(self, unready_reason: Callable[[], str | None]) -> ASGIApp:
+        self._build_reports()
+        settings, env, cluster = self._settings, self._env, self.cluster
+        peers, health, admin = cluster.messenger, cluster.health, cluster.admin
         metadata, flow, statistics = cluster.metadata, self.flow, self.statistics
 
         listeners = {PORTS[key]: address for key, address in settings.listeners.items()}
         node = LocalNode(
             settings.name, settings.zone, settings.bind, listeners, env.certificates, unready_reason
         )
-        reporter = NodeStatusReporter(
-            node, peers, groups, health, admin, flow, self.connection_limits
-        )
-        clients = ClusterClients(peers, groups, self.clients, env.log)
-        clock = cluster.clock.now_ms
+        reporter = NodeStatusReporter(node, peers, self.figures, health, admin, flow)
+        clients, clock = self.cluster_clients, cluster.clock.now_ms
         self.api_routes: Routes = [
             *MembershipRoutes(admin, metadata).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
@@ -271,23 +296,13 @@ class NodeWiring:
             *ExchangeRoutes(statistics).routes(),
             *QueueRoutes(statistics, clients, metadata, peers).routes(),
             *bindings.ROUTES,
-            *MessageRoutes(QueueBrowser(peers, groups, env.log)).routes(),
+            *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
             *DefinitionRoutes(node.name, metadata, self.topology, env.random).routes(),
         ]
-        streams, authenticator = self.stream_statistics, self.authenticator
+        streams = self.stream_statistics
         collector = MetricsCollector(
-            node,
-            reporter,
-            statistics,
-            streams,
-            flow,
-            health,
-            metadata,
-            peers,
-            authenticator,
-            env.turns,
+            node, reporter, statistics, streams, flow, health, metadata, peers
         )
-        self.nursery.start_soon(statistics.sample_forever)
         logins = RequestAuthenticator(self.broker, self.catalog, node)
         return create_app(self.api_routes, logins, collector, node, self.memory)

@@ -41,13 +41,13 @@ class ReplicaCountController:
 
     def __init__(
         self,
-        node: str,
+        worker: str,
         groups: RaftGroups,
         health: NodeHealth,
         catalog: CatalogView,
         queues: QueueDirectory,
     ) -> None:
-        self._node, self._groups, self._health = node, groups, health
+        self._worker, self._groups, self._health = worker, groups, health
         self._catalog, self._queues = catalog, queues
         self._due: dict[int, None] = {}
         self._swept_version: int | None = None  # Of the policies; None unless this node leads.
@@ -57,7 +57,7 @@ class ReplicaCountController:
 
     @property
     def _is_metadata_leader(self) -> bool:
-        return self._groups.leader_of(METADATA_GROUP) == self._node
+        return self._groups.leading_worker(METADATA_GROUP) == self._worker
 
     def _on_metadata_change(self) -> None:
         """A new leader looks at all queues, since its first entry is a change too."""

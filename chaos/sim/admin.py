@@ -13,6 +13,7 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from broker.model.errors import BrokerError
+from broker.node.wiring import WorkerWiring
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue
 from chaos.sim.cluster import SimulatedCluster
@@ -33,10 +34,10 @@ class SimulatedAdmin:
         self._numbers = count(1)
         self._queue_names: dict[int, str] = {}  # By group.
         self._groups: dict[bytes, dict[int, None]] = {}  # Those that stored each body.
-        cluster.on_boot.append(self._watch_node)
+        cluster.on_boot.append(self._watch_worker)
         for node in cluster.nodes:
-            if node.groups:
-                self._watch_node(node)
+            for worker in node.workers:
+                self._watch_worker(worker)
 
     def new_name(self, kind: str) -> str:
         return f"{kind}{next(self._numbers)}"
@@ -71,8 +72,8 @@ class SimulatedAdmin:
         groups = self._groups.get(label.encode(), ())
         return [self._queue_names[group] for group in groups if group in self._queue_names]
 
-    def _watch_node(self, node: SimulatedNode) -> None:
-        metadata, raft = node.parts.cluster.metadata, node.parts.cluster.raft
+    def _watch_worker(self, worker: WorkerWiring) -> None:
+        metadata, raft = worker.cluster.metadata, worker.cluster.raft
         start = raft.start
 
         def start_and_watch(log: Any, *arguments: Any, **keywords: Any) -> None:

@@ -10,6 +10,7 @@ import trio
 from msgspec import structs
 
 from broker.node.settings import Settings
+from broker.node.wiring import WorkerWiring
 from chaos.client import Login
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.node import CLIENTS_IP, SharedResources, SimulatedNode
@@ -45,7 +46,8 @@ class SimulatedCluster:
         self.limits = StorageLimits(
             wal_padding_bytes=4 * KIB, reserve_bytes=64 * KIB
         )  # For new nodes.
-        self.on_boot: list[Callable[[SimulatedNode], None]] = []
+        self.workers = 1  # For new nodes, unless their settings say otherwise.
+        self.on_boot: list[Callable[[WorkerWiring], None]] = []  # Called for each worker.
         self._shared = SharedResources(random, self.network, self.timeline, nursery, self.on_boot)
         self._client_addresses: list[Address] = []
 
@@ -82,6 +84,7 @@ class SimulatedCluster:
             "cluster_secret": "the secret of a simulated cluster",
             "default_user": LOGIN.user,
             "default_pass": LOGIN.password,
+            "workers": self.workers,
         }
         self.nodes.append(SimulatedNode(self._shared, Settings(**usual | settings), self.limits))
         return self.nodes[-1]
@@ -173,7 +176,7 @@ class SimulatedCluster:
 
     def best_informed(self) -> SimulatedNode | None:
         """The running node with the newest view of the metadata."""
-        nodes = [node for node in self.nodes if node.groups]
+        nodes = [node for node in self.nodes if node.workers and node.parts.cluster.raft.replicas]
         return max(nodes, key=lambda n: n.parts.cluster.metadata.applied_index, default=None)
 
     def group_id(self, group: int | str) -> int:
@@ -187,7 +190,12 @@ class SimulatedCluster:
         if self.best_informed() is None:
             return {}
         group_id = self.group_id(group)
-        return {node: node.groups[group_id] for node in self.nodes if group_id in node.groups}
+        return {
+            node: replica
+            for node in self.nodes
+            for worker in node.workers
+            if (replica := worker.cluster.raft.replicas.get(group_id))
+        }
 
     def leader_of(self, group: int | str) -> SimulatedNode | None:
         """The unpaused node that leads the group in the newest term, if there is one."""

@@ -28,12 +28,14 @@ def _parse_range(_context: click.Context, _option: click.Parameter, text: str | 
 @click.option("--seeds", callback=_parse_range, metavar="A-B", help="Run all of these.")
 @click.option("--minutes", type=click.FloatRange(0, min_open=True), help="Run new seeds this long.")
 @click.option("--scenario", metavar="NAME", help="Default: each seed chooses its own.")
+@click.option("--workers", type=click.IntRange(1, 8), default=1, help="Of each node.")
 @click.option("--timeline", type=click.IntRange(1), default=30, help="Lines shown of a failure.")
 def simulate(
     seed: int | None,
     seeds: range | None,
     minutes: float | None,
     scenario: str | None,
+    workers: int,
     timeline: int,
 ) -> None:
     """Run whole clusters under faults on a virtual clock, and check every guarantee."""
@@ -43,11 +45,11 @@ def simulate(
         raise click.UsageError(f"there is no scenario {scenario!r}; try {', '.join(discover())}")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     if seed is not None:
-        result = simulation.simulate(seed, scenario)
+        result = simulation.simulate(seed, scenario, workers)
         click.echo(result.report(timeline))
         click.echo(f"{result.confirmed} messages confirmed, trace {result.trace or 'cut short'}")
         sys.exit(bool(result.failures))
-    sys.exit(not _all_pass(seeds or _fresh_seeds(minutes or 0), scenario, timeline))
+    sys.exit(not _all_pass(seeds or _fresh_seeds(minutes or 0), scenario, workers, timeline))
 
 
 def _fresh_seeds(minutes: float) -> Iterator[int]:
@@ -56,10 +58,10 @@ def _fresh_seeds(minutes: float) -> Iterator[int]:
         yield next(numbers)
 
 
-def _all_pass(seeds: Iterable[int], scenario: str | None, timeline: int) -> bool:
+def _all_pass(seeds: Iterable[int], scenario: str | None, workers: int, timeline: int) -> bool:
     failed, total, confirmed, started_s = [], 0, 0, time.process_time()
     for total, seed in enumerate(seeds, 1):
-        result = simulation.simulate(seed, scenario)
+        result = simulation.simulate(seed, scenario, workers)
         confirmed += result.confirmed
         if result.failures:
             failed.append(seed)

@@ -1,17 +1,16 @@
 """The usual faults. Each one undoes itself, except that the nemesis restarts stopped nodes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 
 import trio
 
 from chaos.sim import identities, outages
-from chaos.sim.cluster import DATA_DIR
 from chaos.sim.health import group_records
 from chaos.sim.nemesis import Fault, Nemesis
 from chaos.sim.node import CLIENTS_IP, SimulatedNode
 from cluster.registry import METADATA_GROUP
-from storage.directory import STORE
 from storage.limits import KIB
 from storage.store import Store
 from storage.wal_format import BATCH_MAGIC, position_of
@@ -67,7 +66,7 @@ async def lose_request(nemesis: Nemesis) -> None:
     cluster, node = nemesis.cluster, nemesis.victim()
     if not node.is_ready:
         return
-    leader_router = node.parts.cluster.raft.leader_router
+    leader_router = node.workers[-1].cluster.raft.leader_router
     forward = leader_router.forward
 
     def lose_one(group: int, request: bytes) -> None:
@@ -114,7 +113,7 @@ async def ambush(nemesis: Nemesis) -> None:
     first.crash()
     with trio.move_on_after(3):
         for _ in range(random.randint(1, 3)):
-            winner = await nemesis.invariants.next_elected()
+            winner = cluster[await nemesis.invariants.next_elected()]
             await nemesis.sleep_part_of_a_commit()
             _kill(nemesis, random.choice((winner, random.choice(cluster.nodes))))
             if not first.stays_off:
@@ -166,9 +165,9 @@ async def flip_bit(nemesis: Nemesis) -> None:
     node = nemesis.pick_data_loss_victim()
     if node is None or not node.is_ready or node.disk.is_down:
         return
-    sizes = node.disk.files(DATA_DIR / STORE)
+    sizes = node.stored_files()
     for path in sizes:
-        if len(node.disk.names_of(path, DATA_DIR / STORE)) > 1:
+        if len(node.disk.names_of(path, path.parent)) > 1:
             sizes[path] = 0  # It is becoming a segment, so either name could be reported.
         elif path.suffix == ".wal":
             sizes[path] = node.disk.synced_bytes(path).rfind(BATCH_MAGIC)
@@ -176,18 +175,23 @@ async def flip_bit(nemesis: Nemesis) -> None:
     offset = node.disk.flip_bit(path, nemesis.random.randrange(sizes[path]))
     nemesis.cluster.timeline.note(node.name, f"bit flips in {path} at {offset}")
     nemesis.damaged_files.append(path)
-    nemesis.allow_errors(node, f"{path} is damaged")
+    nemesis.allow_errors(node, f"/{path.name} is damaged")
     if path.suffix == ".wal":
-        _track_damaged_entry(nemesis, node, position_of(int(path.stem), offset))
+        _track_damaged_entry(nemesis, node, path, offset)
     if nemesis.random.random() < 0.5:
         await nemesis.sleep_fault_duration()
         node.crash()
         _perhaps_interrupt_recovery(nemesis, node)
 
 
-def _track_damaged_entry(nemesis: Nemesis, node: SimulatedNode, position: int) -> None:
+def _track_damaged_entry(nemesis: Nemesis, node: SimulatedNode, path: Path, offset: int) -> None:
     """A checkpoint copies frames as they are, so the damage may outlive its WAL file."""
-    for log in node.parts.cluster.storage.store.logs.values():
+    position, storages = (
+        position_of(int(path.stem), offset),
+        (w.cluster.storage for w in node.workers),
+    )
+    store = next(each.store for each in storages if each.directory.path == path.parent.parent)
+    for log in store.logs.values():
         places = zip(log.state.positions, log.state.sizes, strict=True)
         for index, (start, size) in enumerate(places, log.state.wal_first):
             if start <= position < start + size:
@@ -233,7 +237,8 @@ async def snapshot(nemesis: Nemesis) -> None:
     for node in nemesis.cluster.nodes:
         if node.is_ready:
             nemesis.cluster.timeline.note(node.name, "snapshot")
-            node.parts.nursery.start_soon(take, node.parts.cluster.storage.store)
+            for worker in node.workers:
+                worker.nursery.start_soon(take, worker.cluster.storage.store)
 
 
 async def move(nemesis: Nemesis) -> None:

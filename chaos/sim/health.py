@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from broker.node.wiring import WorkerWiring
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.node import SimulatedNode
 from cluster.registry import GroupRecord
@@ -38,15 +39,31 @@ def _missing_votes(cluster: SimulatedCluster, record: GroupRecord) -> Iterator[s
         yield f"group {record.id} has the members {core.config.members}, but is {record}"
 
 
-def _memory_leaks(node: SimulatedNode) -> Iterator[str]:
-    for share in node.parts.memory.shares:
+def _memory_leaks(parts: WorkerWiring) -> Iterator[str]:
+    for share in parts.memory.shares:
         if share.used_bytes:
             yield f"{share.used_bytes} bytes of its share {share.name}"
-    for peer, window in node.parts.cluster.raft.outbox.windows.items():
-        if window.size_bytes and peer in node.parts.cluster.messenger.peers:
+    for peer, window in parts.cluster.raft.outbox.windows.items():
+        if window.size_bytes and peer in parts.cluster.messenger.peers:
             yield f"{window.size_bytes} bytes of its window for {peer}"
-    if size_bytes := node.parts.cluster.raft.leader_router.payloads.held_bytes:
+    if size_bytes := parts.cluster.raft.leader_router.payloads.held_bytes:
         yield f"{size_bytes} bytes of shared payloads"
+
+
+def _worker_problems(node: SimulatedNode, nodes: list[SimulatedNode]) -> Iterator[str]:
+    """Each worker has a link to every other, and the same metadata as its primary."""
+    primary, others = node.parts.cluster.metadata, sum(each.worker_count for each in nodes) - 1
+    if node.worker_count != node.settings.workers:
+        yield f"{node} runs {node.worker_count} workers, but should run {node.settings.workers}"
+    for worker in node.workers[1:]:
+        member = worker.cluster
+        if len(member.messenger.linked) != others:
+            yield f"{member.own.name} has links only to {list(member.messenger.linked)}"
+        if (member.metadata.registry.state, member.metadata.catalog.snapshot()) != (
+            primary.registry.state,
+            primary.catalog.snapshot(),
+        ):
+            yield f"{member.own.name} has other metadata than its primary"
 
 
 def convergence_problems(cluster: SimulatedCluster) -> Iterator[str]:
@@ -60,7 +77,9 @@ def convergence_problems(cluster: SimulatedCluster) -> Iterator[str]:
         if sorted(node.groups) != wanted:
             yield f"{node} runs the groups {sorted(node.groups)}, but should run {wanted}"
         if node.is_ready:
-            yield from (f"{node} still holds {leak}" for leak in _memory_leaks(node))
+            leaks = (leak for worker in node.workers for leak in _memory_leaks(worker))
+            yield from (f"{node} still holds {leak}" for leak in leaks)
+            yield from _worker_problems(node, nodes)
     for record in records:
         replicas = cluster.replicas(record.id)
         indexes = {node: replica.state.index for node, replica in replicas.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import trio
 from xxhash import xxh3_64_intdigest
 
-from chaos.sim.node import SimulatedNode
+from broker.node.wiring import WorkerWiring
 from raft.config import Configuration
 from raft.replica import Replica
 from raft.sessions import ReplicatedState
@@ -48,23 +48,24 @@ class RaftInvariantChecker:
         self.ledgers: dict[int, _GroupHistory] = {}
         self.comparisons = 0
         self._checked_index: dict[Replica, int] = {}
-        self._last_elected: SimulatedNode
+        self._last_elected = ""
         self._awaiting_election = trio.lowlevel.ParkingLot()
         self._awaiting_proposal = trio.lowlevel.ParkingLot()
 
-    def watch(self, node: SimulatedNode) -> None:
-        """Start checking the replicas of a node that has just booted."""
-        cluster = node.parts.cluster
+    def watch(self, worker: WorkerWiring) -> None:
+        """Start checking the replicas of a worker that has just booted."""
+        cluster = worker.cluster
         on_advanced = cluster.on_advanced
 
         def audit_first(group: Replica) -> None:
-            if node.groups.get(group.id) is group:
-                self._audit(node, group)
+            if cluster.raft.replicas.get(group.id) is group:
+                self._audit(group)
             on_advanced(group)
 
         vars(cluster)["on_advanced"] = audit_first
 
-    async def next_elected(self) -> SimulatedNode:
+    async def next_elected(self) -> str:
+        """Wait for the next election, and return the winner's name."""
         await self._awaiting_election.park()
         return self._last_elected
 
@@ -72,14 +73,14 @@ class RaftInvariantChecker:
         """Wait until some leader has an entry that is not yet committed."""
         await self._awaiting_proposal.park()
 
-    def _audit(self, node: SimulatedNode, group: Replica) -> None:
+    def _audit(self, group: Replica) -> None:
         ledger = self.ledgers.get(group.id) or self.ledgers.setdefault(group.id, _GroupHistory())
         if group not in self._checked_index:
             self._checked_index[group] = 0
             self._sample_states(ledger, group)
         self._check_promises(ledger, group)
         if group.core.leadership and group.log.term not in ledger.leaders:
-            self._last_elected = node
+            self._last_elected = group.core.node
             self._awaiting_election.unpark_all()
         if group.core.leadership:
             self._check_leader(ledger, group)

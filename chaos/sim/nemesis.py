@@ -11,6 +11,7 @@ from chaos.sim.health import group_records, missing_copies
 from chaos.sim.invariants import RaftInvariantChecker
 from chaos.sim.node import SimulatedNode
 from chaos.sim.timeline import ERROR_LEVELS, TimelineEntry
+from storage.files import SEGMENT, SNAPSHOT
 
 # These straddle the lengths of a batch, an election, the silence timeout and a consumer's grace.
 _DURATIONS_S = (0.005, 0.1, 0.5, 1.5, 2.5, 4.5)
@@ -178,9 +179,10 @@ class Nemesis:
         return None if self._has_damaged_node() else self.pick_data_loss_victim()
 
     def _has_recovered(self, node: SimulatedNode) -> bool:
-        if not node.is_ready or node.disk.is_down or any(map(node.disk.exists, self.damaged_files)):
+        if not node.is_ready or node.disk.is_down or self._has_damaged_file(node):
             return False
-        logs = node.parts.cluster.storage.store.logs
+        stores = [worker.cluster.storage.store for worker in node.workers]
+        logs = {group: log for store in stores for group, log in store.logs.items()}
         for group, incarnation, index in self.damaged_entries:
             if (
                 (log := logs.get(group))
@@ -189,6 +191,12 @@ class Nemesis:
             ):
                 return False
         return not any(missing_copies(self.cluster))
+
+    def _has_damaged_file(self, node: SimulatedNode) -> bool:
+        """A segment or snapshot keeps its name when it moves to another worker's store."""
+        names = [path.name for path in self.damaged_files if path.suffix in (SEGMENT, SNAPSHOT)]
+        has_moved = names and any(path.name in names for path in node.stored_files())
+        return bool(has_moved) or any(map(node.disk.exists, self.damaged_files))
 
     def allow_errors(self, node: SimulatedNode, *texts: str) -> None:
         """From now on, `node` may log errors that contain any of these."""

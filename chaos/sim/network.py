@@ -18,6 +18,7 @@ from cluster.poller import OnReadable
 
 _FIRST_EPHEMERAL_PORT = 32768
 _SPLIT_PROBABILITY = 0.1
+_LOCAL_DELAY_S = 0.0001
 
 
 class _ControlSegment(Enum):
@@ -71,6 +72,19 @@ class SimulatedNetwork:
             self._hosts[ip] = _Host(self, ip)
             self._release_held()
         return self._hosts[ip]
+
+    def socket_pair(self, ip: str) -> tuple[Socket, Socket]:
+        """Two connected sockets on one host, which no fault of the network touches."""
+        self.host(ip)
+        self.set_delay(ip, ip, _LOCAL_DELAY_S, _LOCAL_DELAY_S)
+        one, other = (_Socket(self._hosts[ip], Address(ip, 0), Address(ip, 0)) for _ in range(2))
+        one.peer, other.peer = other, one
+        return one, other
+
+    @staticmethod
+    def unread_in(socket: Socket) -> bytes:
+        assert isinstance(socket, _Socket)
+        return bytes(socket._received)
 
     def crash(self, ip: str, reset: bool) -> None:
         """End the process at `ip`. Peers see a reset, or only silence if `reset` is false."""

@@ -1,9 +1,10 @@
 """A machine in the simulator: its disk, its clock, and the production node that runs on it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from random import Random
 from typing import Any, cast
 
@@ -11,22 +12,29 @@ import trio
 
 from broker.model.errors import FatalError
 from broker.node.environment import Environment
-from broker.node.node import Node
+from broker.node.node import Node, Worker
+from broker.node.secondary import SecondaryProcess
 from broker.node.settings import Settings
-from broker.node.wiring import NodeWiring
+from broker.node.supervisor import EXIT_WAIT_S
+from broker.node.wiring import NodeWiring, WorkerWiring
+from broker.node.worker_count import may_use_workers
 from chaos.client import Client, Login, connect, connect_as
 from chaos.sim import clients
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.runtime import TaskFreezer
 from chaos.sim.timeline import Timeline
+from chaos.sim.workers import SimulatedSiblings, WorkerProcess, connect_siblings
 from chaos.stream_client import StreamClient
 from cluster.links import Credentials
 from cluster.network import Address
+from cluster.workers.siblings import RestartNeeded
 from raft.replica import Replica
+from storage.directory import STORE
 from storage.disk import Disk
 from storage.errors import StorageError
 from storage.limits import StorageLimits
+from storage.store import DAMAGED
 
 CLIENTS_IP = "10.0.1.1"
 EPOCH_MS = 1_800_000_000_000
@@ -42,16 +50,18 @@ class SharedResources:
     network: SimulatedNetwork
     timeline: Timeline
     nursery: trio.Nursery
-    on_boot: list[Callable[["SimulatedNode"], None]]
+    on_boot: list[Callable[[WorkerWiring], None]]
 
 
 class _Boot:
-    """Tracks one run of a node's process, and forwards its disk calls until that process dies."""
+    """Tracks one run of a node's processes, and forwards their disk calls until they die."""
 
     def __init__(self, disk: SimulatedDisk) -> None:
         self.is_alive = True
         self.scope = trio.CancelScope()
         self.task: trio.lowlevel.Task | None = None
+        self.workers: list[WorkerProcess] = []
+        self.may_restart = True  # Unless it was told to stop, or a worker has failed.
         self._disk = disk
 
     def __getattr__(self, name: str) -> Any:
@@ -60,8 +70,8 @@ class _Boot:
         return getattr(self._disk, name)
 
 
-class _NodeWithCachedCredentials(Node):
-    """A production node that caches its certificates, which are slow to derive and never vary."""
+class _CachedCredentials(Worker):
+    """A production worker that caches its certificates, which are slow to derive and never vary."""
 
     _derive = staticmethod(cache(Credentials.from_secret))
 
@@ -71,15 +81,23 @@ class _NodeWithCachedCredentials(Node):
         return super()._credentials()
 
 
-class _BootNotifier(trio.TaskStatus[None]):
-    """Calls the `on_boot` hooks once a node has been built, before any of its tasks has run."""
+class _Primary(_CachedCredentials, Node):
+    """A production node, or its primary worker."""
 
-    def __init__(self, node: "SimulatedNode", boot: _Boot, shared: SharedResources) -> None:
-        self._node, self._boot, self._shared = node, boot, shared
+
+class _Secondary(_CachedCredentials, SecondaryProcess):
+    """A production secondary worker."""
+
+
+class _BootNotifier(trio.TaskStatus[None]):
+    """Calls the `on_boot` hooks once a worker has been built, before any of its tasks has run."""
+
+    def __init__(self, worker: Worker, boot: _Boot, shared: SharedResources) -> None:
+        self._worker, self._boot, self._shared = worker, boot, shared
 
     def started(self, value: None = None) -> None:
         for listener in self._shared.on_boot if self._boot.is_alive else ():
-            listener(self._node)
+            listener(self._worker.parts)
 
 
 class SimulatedNode:
@@ -88,7 +106,7 @@ class SimulatedNode:
     `settings` and `limits` may be replaced between boots, and the other attributes at any time.
     """
 
-    process: Node  # Of the latest boot.
+    process: Node  # Of the latest boot. If that has several workers, it is the primary.
 
     def __init__(self, shared: SharedResources, settings: Settings, limits: StorageLimits) -> None:
         self.name, self.ip = settings.name, settings.bind
@@ -130,9 +148,26 @@ class SimulatedNode:
     @property
     def groups(self) -> dict[int, Replica]:
         """Its running replicas, by group id."""
-        if not (self.is_running and hasattr(self.process, "parts")):
-            return {}
-        return self.parts.cluster.raft.replicas
+        return {g: r for each in self.workers for g, r in each.cluster.raft.replicas.items()}
+
+    @property
+    def workers(self) -> list[WorkerWiring]:
+        """The parts of each of its running workers that has been built."""
+        workers = [each.worker for each in self._boot.workers] if self._boot else []
+        return [worker.parts for worker in workers if hasattr(worker, "parts")]
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._boot.workers) if self._boot else 0
+
+    def stored_files(self) -> dict[Path, int]:
+        """The size of each file in the stores of all its workers."""
+        sizes = self.disk.files(self.settings.data_dir)
+        return {
+            p: size
+            for p, size in sizes.items()
+            if p.parent.name == STORE and DAMAGED not in p.parts
+        }
 
     @property
     def amqp_address(self) -> Address:
@@ -144,9 +179,33 @@ class SimulatedNode:
         """Boot, unless it runs or its disk hangs. `cluster.ready(node)` waits until it serves."""
         if self._boot is None and not self.disk.is_hung:
             self._boot = boot = _Boot(self.disk)
-            self.process = _NodeWithCachedCredentials(self.settings, self._environment(boot))
+            self._make_workers(boot)
             self._shared.timeline.note(self.label, "start")
-            self._shared.nursery.start_soon(self._run, boot, self.process, name=self.name)
+            self._shared.nursery.start_soon(self._supervise, boot, name=self.name)
+
+    def _make_workers(self, boot: _Boot) -> None:
+        settings, total = self.settings, 1
+        with suppress(SimulatedCrash):  # The primary meets it again.
+            if (settings.workers or 1) > 1 and may_use_workers(self.disk, settings.data_dir):
+                total = settings.workers or 1
+        primary, *others = connect_siblings(self._shared.network, self.ip, total)
+        self.process = _Primary(settings, self._environment(boot, primary if others else None))
+        boot.workers = [WorkerProcess(self.process, [*primary.sockets.values()])]
+        for siblings in others:
+            worker = _Secondary(settings, self._environment(boot, siblings))
+            boot.workers.append(WorkerProcess(worker, [*siblings.sockets.values()]))
+
+    def kill_worker(self, number: int) -> None:
+        """SIGKILL for one worker. Only a node with several has a supervisor that restarts it."""
+        if self._boot and len(self._boot.workers) > 1 and not self._freezer:
+            self._shared.timeline.note(self.label, f"worker {number} is killed")
+            self._boot.workers[number].scope.cancel()
+
+    def pause_worker(self, number: int) -> None:
+        """SIGSTOP for one worker, until `resume`."""
+        if self._boot and not self._freezer and (task := self._boot.workers[number].task):
+            self._shared.timeline.note(self.label, f"worker {number} is paused")
+            self._freezer = TaskFreezer(task)
 
     def crash(self) -> None:
         """SIGKILL: peers see their connections reset, and the page cache survives."""
@@ -177,7 +236,8 @@ class SimulatedNode:
         self._shared.timeline.note(self.label, "stop")
         self.resume()
         self.process.stop()
-        boot = self._boot
+        if boot := self._boot:
+            boot.may_restart = False
         while boot and boot.is_alive:
             await trio.sleep(0.01)
 
@@ -228,8 +288,8 @@ class SimulatedNode:
         self._shared.network.crash(self.ip, reset)
         self.discard()
 
-    def _environment(self, boot: _Boot) -> Environment:
-        shared = self._shared
+    def _environment(self, boot: _Boot, siblings: SimulatedSiblings | None) -> Environment:
+        shared, log = self._shared, self._shared.timeline.logger(self.label, lambda: boot.is_alive)
         return Environment(
             network=shared.network.host(self.ip),
             disk=cast(Disk, boot),
@@ -239,25 +299,58 @@ class SimulatedNode:
             memory_limit_bytes=self.memory_limit_bytes,
             machine_memory_bytes=self.machine_memory_bytes,
             descriptor_limit=DESCRIPTOR_LIMIT,
-            log=shared.timeline.logger(self.label, lambda: boot.is_alive),
+            log=log.bind(worker=siblings.number) if siblings else log,
             storage_limits=self.limits,
+            siblings=siblings,
+            wanted_workers=self.settings.workers or 1,
         )
 
-    async def _run(self, boot: _Boot, process: Node) -> None:
-        """An exit that `leveret serve` would report is noted. Any other exception ends the run."""
-        boot.task = trio.lowlevel.current_task()
-        try:
-            with boot.scope:
-                await process.run(_BootNotifier(self, boot, self._shared))
-        except* SimulatedCrash:
-            pass
-        except* (FatalError, StorageError) as errors:
-            if boot.is_alive:
-                self.exits.append(error := next(_leaves(errors)))
-                self._shared.timeline.note(self.label, "fatal", level="error", cause=str(error))
+    async def _supervise(self, boot: _Boot) -> None:
+        """Run the workers, and do what the supervisor does when one of them ends."""
+        boot.task, ended = trio.lowlevel.current_task(), trio.Event()
+        with boot.scope:
+            async with trio.open_nursery() as nursery:
+                for process in boot.workers:
+                    nursery.start_soon(self._run, boot, process, ended)
+                await ended.wait()
+                nursery.cancel_scope.relative_deadline = EXIT_WAIT_S
+                if len(boot.workers) > 1:
+                    self._shared.nursery.start_soon(self._kill_frozen_worker, boot)
         if boot.is_alive:
             self._end("exit", reset=True)
             self.disk.crash()
+            if boot.may_restart:
+                self.start()
+
+    async def _kill_frozen_worker(self, boot: _Boot) -> None:
+        """A frozen task cannot be cancelled, so it is thawed once it can do nothing more."""
+        await trio.sleep(EXIT_WAIT_S)
+        if boot.is_alive and self._freezer and not self._is_stuck_in_disk_call:
+            self.crash()
+            if boot.may_restart:
+                self.start()
+
+    async def _run(self, boot: _Boot, process: WorkerProcess, ended: trio.Event) -> None:
+        """An exit that `leveret serve` would report is noted. Any other exception ends the run."""
+        process.task = trio.lowlevel.current_task()
+        try:
+            with process.scope:
+                await process.worker.run(_BootNotifier(process.worker, boot, self._shared))
+                boot.may_restart = False
+        except* RestartNeeded:
+            pass
+        except* SimulatedCrash:
+            boot.may_restart = False
+            boot.scope.cancel()
+        except* (FatalError, StorageError) as errors:
+            if boot.is_alive:
+                boot.may_restart = False
+                self.exits.append(error := next(_leaves(errors)))
+                self._shared.timeline.note(self.label, "fatal", level="error", cause=str(error))
+        for socket in process.sockets:
+            socket.close()
+        process.task = None
+        ended.set()
 
     # As a client
 

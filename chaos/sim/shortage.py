@@ -8,7 +8,7 @@ import trio
 
 from chaos.client import ConnectionLost
 from chaos.sim.clients import Consumer, Publisher
-from chaos.sim.cluster import DATA_DIR, SimulatedCluster
+from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.node import SimulatedNode
 from storage.limits import KIB, StorageLimits
 
@@ -110,5 +110,7 @@ class DiskShortage:
 
 
 def _has_recovered(node: SimulatedNode) -> bool:
-    has_reserve = node.is_ready and node.disk.exists(DATA_DIR / "ballast")
+    has_reserve = node.is_ready and all(
+        node.disk.exists(each.cluster.storage.directory.path / "ballast") for each in node.workers
+    )
     return has_reserve and not node.parts.flow.alarms

@@ -7,15 +7,16 @@ from random import Random
 import trio
 from xxhash import xxh3_64_hexdigest
 
+from broker.node.wiring import WorkerWiring
 from chaos.history import Confirmed, select
 from chaos.sim.cluster import SimulatedCluster, run_cluster
 from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS
 from chaos.sim.health import convergence_problems
 from chaos.sim.invariants import InvariantError, RaftInvariantChecker
 from chaos.sim.nemesis import Fault, Nemesis
-from chaos.sim.node import SimulatedNode
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
+from chaos.sim.worker_faults import WORKER_FAULTS
 from chaos.trial import run_trial
 from raft.turns import STEPS_PER_SLICE, current_turn, step_clock
 from storage.inspection import inspect
@@ -31,6 +32,7 @@ class SeedResult:
 
     seed: int
     scenario: str
+    workers: int = 1
     failures: list[str] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
     confirmed: int = 0
@@ -38,23 +40,24 @@ class SeedResult:
 
     @property
     def command(self) -> str:
-        return f"python -m chaos simulate --seed {self.seed} --scenario {self.scenario}"
+        command = f"python -m chaos simulate --seed {self.seed} --scenario {self.scenario}"
+        return command if self.workers == 1 else f"{command} --workers {self.workers}"
 
     def report(self, timeline_lines: int = 30) -> str:
         title = f"Seed {self.seed} {'FAILED' if self.failures else 'passed'}: {self.command}"
         return "\n".join([title, self.timeline.tail(timeline_lines), *self.failures])
 
 
-def simulate(seed: int, scenario_name: str | None = None) -> SeedResult:
+def simulate(seed: int, scenario_name: str | None = None, workers: int = 1) -> SeedResult:
     """The seed chooses the scenario too, unless one is named."""
     scenarios = discover()
     weights = [scenario.weight for scenario in scenarios.values()]
     name = scenario_name or Random(f"scenario {seed}").choices(list(scenarios), weights)[0]
-    return run_scenario(seed, name, scenarios[name])
+    return run_scenario(seed, name, scenarios[name], workers)
 
 
-def run_scenario(seed: int, name: str, scenario: Scenario) -> SeedResult:
-    result = SeedResult(seed, name)
+def run_scenario(seed: int, name: str, scenario: Scenario, workers: int = 1) -> SeedResult:
+    result = SeedResult(seed, name, workers)
     try:
         run_cluster(lambda cluster: _run(cluster, scenario, result), seed)
     except InvariantError as error:
@@ -67,7 +70,7 @@ def run_scenario(seed: int, name: str, scenario: Scenario) -> SeedResult:
 
 
 async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult) -> None:
-    result.timeline = cluster.timeline
+    result.timeline, cluster.workers = cluster.timeline, result.workers
     invariants = RaftInvariantChecker()
     cluster.on_boot.append(invariants.watch)
     nemesis = Nemesis(cluster, invariants)
@@ -109,17 +112,17 @@ async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: 
         nursery.cancel_scope.cancel()
 
 
-def _shrink_memory_budget(node: SimulatedNode) -> None:
+def _shrink_memory_budget(worker: WorkerWiring) -> None:
     """Shrink the budget so that even an ordinary workload has to wait for memory."""
-    node.parts.memory.budget_bytes = 256 * KIB
-    node.parts.memory.small_input.limit_bytes = 64 * KIB
+    worker.memory.budget_bytes = 256 * KIB
+    worker.memory.small_input.limit_bytes = 64 * KIB
 
 
 async def _run_workloads(
     cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis, result: SeedResult
 ) -> object:
     """Returns what the clients saw."""
-    faults = _choose_faults(cluster.random, scenario)
+    faults = _choose_faults(cluster, scenario)
     nemesis.loses_disks = any(name in faults for name in DISK_LOSSES)
 
     async def inject_faults() -> None:
@@ -154,11 +157,14 @@ def _inspect_disks(cluster: SimulatedCluster, nemesis: Nemesis) -> list[str]:
     ]
 
 
-def _choose_faults(random: Random, scenario: Scenario) -> dict[str, Fault]:
+def _choose_faults(cluster: SimulatedCluster, scenario: Scenario) -> dict[str, Fault]:
     """Each seed has only some kinds, since a kind that comes often reaches deeper states."""
-    names = [name for name in FAULTS if name not in scenario.without]
+    random, usual = cluster.random, dict(FAULTS)
+    if cluster.workers > 1 and "crash" not in scenario.without:
+        usual |= WORKER_FAULTS
+    names = [name for name in usual if name not in scenario.without]
     chosen = random.sample(names, min(len(names), random.choice((3, 5, 8, len(names)))))
-    faults = {name: FAULTS[name] for name in chosen}
+    faults = {name: usual[name] for name in chosen}
     faults |= {fault.__name__: fault for fault in scenario.faults}
     for number, action in enumerate(scenario.actions):
         faults[f"action {number}"] = _as_fault(action)

@@ -8,7 +8,7 @@ import trio
 from cluster.links.credentials import Credentials
 from cluster.links.framing import Payload, Reassembler, SendBuffer
 from cluster.links.http2 import Http2Stream
-from cluster.links.tls import LinkTls
+from cluster.links.tls import LinkTls, NoTls
 from cluster.network import Socket
 from cluster.poller import OnReadable
 
@@ -26,7 +26,10 @@ class Connection:
     Its owner starts `run_writer`, reads from one task, and calls `close` in the end.
     """
 
-    def __init__(self, socket: Socket, credentials: Credentials, *, is_dialler: bool) -> None:
+    def __init__(
+        self, socket: Socket, credentials: Credentials | None, *, is_dialler: bool
+    ) -> None:
+        """Only a Unix socket to another worker of this node may go without credentials."""
         self.remote_address = socket.remote_address
         self.inbox: deque[Payload] = deque()
         self.close_reason: str | None = None
@@ -35,7 +38,7 @@ class Connection:
         self.heard_at = self._now()  # The failure detector moves it past this node's own stalls.
         self.on_drained: Callable[[], object] | None = None
         self._socket = socket
-        self._tls = LinkTls(credentials, is_dialler=is_dialler)
+        self._tls = LinkTls(credentials, is_dialler=is_dialler) if credentials else NoTls()
         self._stream = Http2Stream(is_dialler=is_dialler)
         self._reassembler = Reassembler()
         self._outbox = SendBuffer()

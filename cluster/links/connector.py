@@ -1,7 +1,7 @@
 """Turns sockets into authenticated connections, and logs each cause of refusal once."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
@@ -16,6 +16,8 @@ from cluster.network import Address, Network, Socket
 
 MAX_PENDING_HANDSHAKES = 256
 SILENT_REDIAL_S = 1.0
+# A connection for a secondary worker begins with this plus its number. TLS begins with 0x16.
+WORKER_PREFIX = 0x80
 _CONNECT_TIMEOUT_S = 10.0
 _HANDSHAKE_TIMEOUT_FACTOR = 5
 _LINGER_S = 1.0
@@ -43,7 +45,7 @@ class LinkConnector:
         self._pending: dict[Connection, None] = {}  # Oldest first, like the refusals.
         self._logged_refusals: dict[tuple[str, str], None] = {}
 
-    async def connect(self, address: Address) -> Socket:
+    async def connect(self, address: Address, worker_number: int = 0) -> Socket:
         """Connect, with a new attempt each second. Earlier ones go on, since DNS can be slow."""
         sockets: list[Socket] = []
         failure = ConnectionError(f"{address} does not answer")
@@ -64,6 +66,9 @@ class LinkConnector:
                         await trio.sleep(SILENT_REDIAL_S)
             if not sockets:
                 raise failure
+            if worker_number:
+                with suppress(OSError):  # The handshake fails then too.
+                    sockets[-1].try_send(bytes([WORKER_PREFIX + worker_number]))
             return sockets.pop()
         finally:
             for spare in sockets:

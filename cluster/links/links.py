@@ -1,4 +1,4 @@
-"""A node's links to all its peers: who dials, which connection counts, and who is alive."""
+"""A worker's links to all its peers: who dials, which connection counts, and who is alive."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
@@ -19,6 +19,7 @@ from cluster.links.handshake import Greeting, Hello
 from cluster.links.session import LinkHandler, LinkSession
 from cluster.network import Address, Listener, Network, Socket
 from raft.periods import period_end
+from raft.workers import node_of, number_of
 
 _FIRST_REDIAL_S = 0.05
 _SLOWEST_REDIAL_S = 0.25
@@ -55,9 +56,12 @@ class Links:
         self._log = log
         self._heartbeat_s = silence_s / HEARTBEATS_PER_SILENCE
         self._limit_s = silence_s * SILENCE_ALLOWANCE
-        self._addresses: dict[str, Address] = {}
+        self._node_addresses: Mapping[str, Address] = {}
+        self._worker_addresses: Mapping[str, Address] = {}
+        self._addresses: dict[str, Address] = {}  # Both together.
         self._diallers: set[str] = set()
         self._sessions: dict[str, LinkSession] = {}
+        self._monitored: dict[str, LinkSession] = {}  # Those between two primaries.
         self._serials = count()  # Numbers connections in the order in which they were made.
         self._newest_serials: dict[str, int] = {}
         self._nursery: trio.Nursery | None = None
@@ -79,8 +83,26 @@ class Links:
 
     def set_addresses(self, addresses: Mapping[str, Address]) -> None:
         """Say where peers are to be dialled from now on. Links that are up stay up."""
-        self._addresses = dict(addresses)
+        self._node_addresses = dict(addresses)
         self._start_diallers()
+
+    def set_worker_addresses(self, addresses: Mapping[str, Address]) -> None:
+        """The same, for the links that have a secondary worker at either end."""
+        self._worker_addresses = addresses
+        self._start_diallers()
+
+    def address_of(self, name: str) -> Address:
+        """Where a linked peer can be dialled."""
+        return self._addresses.get(name, self._sessions[name].listening_address)
+
+    async def hold_local_link(self, socket: Socket, hello: Hello) -> None:
+        """Serve the link with another worker of this node. Returns when that worker has ended."""
+        connection = Connection(socket, None, is_dialler=self._hello().name < hello.name)
+        async with trio.open_nursery() as nursery:
+            with closing(connection):
+                nursery.start_soon(connection.run_writer)
+                connection.flush()
+                await self._hold_link(connection, Greeting(hello, 0, 0, 0), next(self._serials))
 
     def send(self, name: str, *parts: Payload) -> None:
         """Write one message at once, or drop it if there is no link. Its parts must not change.
@@ -110,7 +132,7 @@ class Links:
         session = self._sessions.get(name)
         if session is None:
             raise ConnectionError(f"there is no link with {name!r}")
-        socket = await self._connector.connect(self._addresses.get(name, session.listening_address))
+        socket = await self._connector.connect(self.address_of(name), number_of(name))
         nursery = self._nursery
         if nursery is None:
             socket.close()
@@ -144,11 +166,12 @@ class Links:
                 await connection.linger()
 
     def _start_diallers(self) -> None:
+        self._addresses = {**self._node_addresses, **self._worker_addresses}
         if self._nursery is None:
             return
-        own_name = self._hello().name
+        own_node = self._hello().worker.node
         for name in sorted(self._addresses):
-            if own_name < name and name not in self._diallers:
+            if own_node < node_of(name) and name not in self._diallers:
                 self._diallers.add(name)
                 self._nursery.start_soon(self._keep_dialling, name, self._nursery)
 
@@ -167,7 +190,7 @@ class Links:
         """Hold a link for as long as it lasts, and say whether there was one."""
         with ExitStack() as stack:
             try:
-                socket = await self._connector.connect(self._addresses[name])
+                socket = await self._connector.connect(self._addresses[name], number_of(name))
                 serial = next(self._serials)
                 wrapping = self._connector.wrap(socket, nursery, is_dialler=True)
                 connection = stack.enter_context(wrapping)
@@ -221,10 +244,14 @@ class Links:
         if old is not None:
             old.close("the peer made a new link")
             self._report_down(old)
+        self._end_earlier_boot(greeting.hello)
         session = self._sessions[name] = LinkSession(connection, greeting)
+        # Liveness is tracked between nodes. TCP alone watches the further links of their workers.
+        if number_of(name) == number_of(self._hello().name) == 0:
+            self._monitored[name] = session
         connection.on_drained = partial(self._handler.on_drained, name)
         self._connector.forget_refusals(name)
-        self._log.info("link up", peer=name)
+        (self._log.info if name in self._monitored else self._log.debug)("link up", peer=name)
         try:
             self._handler.on_up(greeting.hello)
             await session.deliver(self._handler)
@@ -233,16 +260,25 @@ class Links:
         if self._sessions.get(name) is session:
             self._report_down(session)
 
+    def _end_earlier_boot(self, hello: Hello) -> None:
+        """The node's groups may be on other workers now, so its old links must go down first."""
+        for session in list(self._sessions.values()):
+            old = session.hello
+            if node_of(old.name) == node_of(hello.name) and old.boot_id != hello.boot_id:
+                session.close("the peer has restarted")
+                self._report_down(session)
+
     def _report_down(self, session: LinkSession) -> None:
         name = session.hello.name
         del self._sessions[name]
-        report = self._log.warning if session.is_faulty else self._log.info
+        usual = self._log.info if self._monitored.pop(name, None) else self._log.debug
+        report = self._log.warning if session.is_faulty else usual
         report("link down", peer=name, cause=session.connection.close_reason)
         self._handler.on_down(name)
 
     async def _detect_failures(self) -> None:
         """Send heartbeats and time out silent links. A stall of this node is not counted."""
-        sessions = self._sessions.values()
+        sessions = self._monitored.values()
         while True:
             oldest_at = min((session.connection.heard_at for session in sessions), default=inf)
             heartbeat_at, expiry_at = period_end(self._heartbeat_s), oldest_at + self._limit_s

@@ -26,6 +26,17 @@ class LinkTls(TlsEngine):
         return PeerError(_explain(error))
 
 
+class NoTls:
+    """Takes the place of TLS between the workers of one node, and changes nothing."""
+
+    is_established, has_output = True, False
+
+    def encrypt(self, plaintext: bytes) -> bytes:
+        return plaintext
+
+    decrypt = encrypt
+
+
 def _explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted here ({error.verify_message}): {_ADVICE}"

@@ -49,5 +49,5 @@ def describe_consumers(
                 "arguments": options.arguments,
                 "active": True,
                 "activity_status": "up",
-                "holder": None if holder is None else (record.group, details["node"], holder),
+                "holder": None if holder is None else (record.group, holder),
             }

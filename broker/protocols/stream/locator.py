@@ -28,14 +28,16 @@ class StreamLocator:
     """Knows the address at which each node takes stream clients."""
 
     def __init__(self, peers: Peers, metadata: MetadataView[Catalog], own: StreamEndpoints) -> None:
-        self.node, self._peers, self._metadata = peers.name, peers, metadata
+        self.node, self._peers, self._metadata = peers.node, peers, metadata
         self._endpoints = {self.node: own}
         peers.listen(ENDPOINTS, self._endpoints.__setitem__)
         peers.on_peer_change.append(self._on_peer_change)
 
     def _on_peer_change(self, node: str) -> None:
-        self._endpoints.pop(node, None)
-        self._peers.tell(node, ENDPOINTS, self._endpoints[self.node])
+        if node != self.node:
+            self._endpoints.pop(node, None)
+        if self._peers.name == self.node:  # The primary speaks for all workers.
+            self._peers.tell(node, ENDPOINTS, self._endpoints[self.node])
 
     def endpoints(self, is_secure: bool) -> dict[str, Address]:
         """Return the addresses of this node, and of the other nodes that are in service."""

@@ -26,7 +26,7 @@ class BodyRequest(Struct, array_like=True, gc=False):
     """Asks a replica for the messages of a delivery, or of a part of one."""
 
     group: int
-    node: str
+    node: str  # The worker that asks.
     boot_id: int
     notice: int  # The delivery's number. A replica that has not got that far cannot answer.
     delivery: op.Delivery
@@ -52,7 +52,7 @@ class DeliveryBodies:
         nursery: trio.Nursery,
         most_kept_bytes: int,
     ) -> None:
-        self.node, self.boot_id = peers.name, boot_id
+        self.worker, self.boot_id = peers.name, boot_id
         self.scheduler, self.timers = groups.scheduler, timers
         self.kept_bytes, self.most_kept_bytes = 0, most_kept_bytes
         self._groups, self._peers, self._nursery = groups, peers, nursery
@@ -115,12 +115,11 @@ class DeliveryBodies:
         on_answer(answers[0] if answers else None)
 
     def _sources_of(self, group: int) -> list[str]:
-        """The other nodes that may have a replica, with the leader first."""
-        record, reachable = self._groups.record_of(group), self._peers.reachable()
-        if record is None or self._groups.machine_version < FETCH_VERSION:
+        """The other workers that may have a replica, with the leader first."""
+        if self._groups.machine_version < FETCH_VERSION:
             return []
-        nodes = dict.fromkeys([self._groups.leader_of(group), *record.holders])
-        return [node for node in nodes if node and node in reachable and node != self.node]
+        leader = self._groups.leading_worker(group)
+        return sorted(self._groups.replica_workers(group), key=lambda worker: worker != leader)
 
     async def _serve(self, request: BodyRequest) -> list[list[Message]]:
         if self.scheduler.turn.is_over():

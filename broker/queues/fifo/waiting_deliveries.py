@@ -133,7 +133,7 @@ class WaitingDeliveries:
 
     def _request_for(self, piece: op.Delivery, notice: int) -> BodyRequest:
         bodies, group = self._bodies, self._client.group
-        return BodyRequest(group, bodies.node, bodies.boot_id, notice, piece, self._with_bcc)
+        return BodyRequest(group, bodies.worker, bodies.boot_id, notice, piece, self._with_bcc)
 
     def _send(self, pushed: list[Message] | None = None) -> None:
         """Send waiting deliveries while there is room.

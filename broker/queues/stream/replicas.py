@@ -38,7 +38,7 @@ class PageRequest(Struct, array_like=True):
 
     group: int
     cursor: Cursor
-    node: str
+    node: str  # The worker that asks.
     page_bytes: int = PAGE_BYTES  # Older releases ignore it.
 
 
@@ -90,7 +90,7 @@ class StreamReplicas:
         random: Random,
         read_ahead: ReadAheadPool,
     ) -> None:
-        self.node, self.scheduler, self.read_ahead = peers.name, groups.scheduler, read_ahead
+        self.node, self.scheduler, self.read_ahead = peers.node, groups.scheduler, read_ahead
         self._groups, self._peers, self._timers = groups, peers, timers
         self._nursery, self._random = nursery, random
         self._waiting: dict[int, dict[Job, None]] = {}
@@ -195,7 +195,7 @@ class StreamReplicas:
         key = group, cursor.offset, cursor.not_before_ms
         if key not in self._requests:
             self._requests[key] = []
-            request = PageRequest(group, cursor, self.node, page_bytes)
+            request = PageRequest(group, cursor, self._peers.name, page_bytes)
             self._nursery.start_soon(self._request, request, key)
         self._requests[key].append(on_answer)
 
@@ -229,11 +229,10 @@ class StreamReplicas:
 
     def _source_of(self, group: int) -> str | None:
         """Choose the leader or, without one, any replica. Each serves only committed messages."""
-        if leader := self._groups.leader_of(group):
+        if leader := self._groups.leading_worker(group):
             return leader
-        record, reachable = self._groups.record_of(group), self._peers.reachable()
-        nodes = [n for n in record.nodes if n in reachable and n != self.node] if record else []
-        return self._random.choice(nodes) if nodes else None
+        workers = self._groups.replica_workers(group)
+        return self._random.choice(workers) if workers else None
 
     async def _serve_page(self, request: PageRequest) -> PageResponse:
         group, offset = request.group, request.cursor.offset

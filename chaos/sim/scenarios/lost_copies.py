@@ -8,14 +8,13 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from chaos.sim import identities
-from chaos.sim.cluster import DATA_DIR, SimulatedCluster
+from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.faults import DISK_LOSSES
 from chaos.sim.nemesis import Nemesis
 from chaos.sim.node import SimulatedNode
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import Workload
 from chaos.workloads.sole_copy import SoleCopy
-from storage.directory import STORE
 
 _NAME = "sole"
 
@@ -61,18 +60,19 @@ def _unharmed_queue(cluster: SimulatedCluster) -> tuple[str, SimulatedNode] | No
 
 async def _damage(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
     """Flip a bit in a queued message. The node finds it when it next reads or copies the queue."""
-    checkpointed = trio.Event()
+    checkpointed, group = trio.Event(), nemesis.cluster.group_id(queue)
+    worker = next(each for each in home.workers if each.cluster.own.holds(group))
 
     async def checkpoint() -> None:
-        await home.parts.cluster.storage.store.checkpoint()
+        await worker.cluster.storage.store.checkpoint()
         checkpointed.set()
 
-    home.parts.nursery.start_soon(checkpoint)
+    worker.nursery.start_soon(checkpoint)
     await checkpointed.wait()
     home.crash()
     places = [
         (path, match.start())
-        for path in home.disk.files(DATA_DIR / STORE)
+        for path in home.stored_files()
         if path.suffix == ".segment"
         for match in re.finditer(f"{queue}-publisher".encode(), home.disk.synced_bytes(path))
     ]
@@ -80,7 +80,7 @@ async def _damage(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:
         path, offset = nemesis.random.choice(places)
         home.disk.flip_bit(path, offset)
         nemesis.damaged_files.append(path)
-        nemesis.allow_errors(home, f"{path} is damaged", "fails its checksum")
+        nemesis.allow_errors(home, f"/{path.name} is damaged", "fails its checksum")
 
 
 async def _wipe(nemesis: Nemesis, queue: str, home: SimulatedNode) -> None:

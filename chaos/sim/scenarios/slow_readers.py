@@ -17,9 +17,9 @@ def nodes(random: Random) -> list[dict[str, Any]]:
 
 def _shrink_output(cluster: SimulatedCluster) -> None:
     for node in cluster.nodes:
-        if node.is_ready:
-            node.parts.memory.output.limit_bytes = cluster.random.choice((64, 256)) << 10
-            node.parts.delivery_bodies.most_kept_bytes = cluster.random.choice((0, 32 << 10))
+        for worker in node.workers if node.is_ready else ():
+            worker.memory.output.limit_bytes = cluster.random.choice((64, 256)) << 10
+            worker.delivery_bodies.most_kept_bytes = cluster.random.choice((0, 32 << 10))
 
 
 async def shrink_output(cluster: SimulatedCluster) -> None:

@@ -1,0 +1,1 @@
+"""Several worker processes that act as one node. The primary decides for all of them."""
