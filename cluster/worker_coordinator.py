@@ -74,7 +74,6 @@ class WorkerCoordinator:
         while self._messenger.siblings:
             await next_period(messages.EXCHANGE_S)
             self._check_silence()
-            self._record_tickets()
             promised_bytes = sum(report.promised_bytes for report in self._reports.values())
             self._storage.directory.leave_free(promised_bytes)
             self.send_state()
@@ -83,6 +82,8 @@ class WorkerCoordinator:
         self._reports[name], self._silent_s[name] = report, -messages.EXCHANGE_S
         if self.are_all_responsive:
             self._have_started.set()
+        if self._have_started.is_set():
+            self._record_tickets()
 
     def _check_silence(self) -> None:
         for name in self._silent_s:
@@ -101,5 +102,4 @@ class WorkerCoordinator:
         """
         store_ids = self._storage.identity.worker_stores
         tickets = {store_ids[number_of(n) - 1]: each.ticket for n, each in self._reports.items()}
-        if self._have_started.is_set():
-            update_label(self._storage.store, worker_tickets=dict(sorted(tickets.items())))
+        update_label(self._storage.store, worker_tickets=dict(sorted(tickets.items())))

@@ -25,6 +25,7 @@ CHANNEL_COST_BYTES = 8 << 10
 CONSUMER_COST_BYTES = 4 << 10
 LARGE_INPUT_BYTES = (1 << 20) + (256 << 10)  # Above the largest frame of any protocol.
 NEARLY_FULL = 0.8  # Of the machine or cgroup.
+MEASURE_GAPS_ABOVE = 0.85  # Of the limit. It walks the heap, so it is not done all the time.
 
 # While others wait for its memory, a client that moves less than this in that time has stalled.
 STALL_BYTES = 100 << 10
@@ -185,9 +186,14 @@ class MemoryBudget:
     """Divides `--memory-limit-bytes` into shares, and says when the node has too little left."""
 
     def __init__(
-        self, limit_bytes: int, machine_bytes: int, measure_used_bytes: Callable[[], int]
+        self,
+        limit_bytes: int,
+        machine_bytes: int,
+        measure_used_bytes: Callable[[], int],
+        measure_reusable_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
         self.limit_bytes, self.measure_used_bytes = limit_bytes, measure_used_bytes
+        self._measure_reusable_bytes = measure_reusable_bytes
         self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
         # A message exists several times over while it is encoded, replicated and delivered.
         self.largest_message_bytes = budget_bytes // 8
@@ -238,6 +244,9 @@ class MemoryBudget:
             unsynced_bytes, workers * self.most_unsynced_bytes
         )
         self.lasting_bytes = used_bytes - awaited_bytes - passing_bytes
+        if self.lasting_bytes > self.limit_bytes * MEASURE_GAPS_ABOVE:
+            # No client could free the gaps in the heap, so an alarm about them would never end.
+            self.lasting_bytes -= self._measure_reusable_bytes()
         self.is_low = self.is_nearly_full or self.lasting_bytes > self.limit_bytes
         for share in self._held_for_clients:
             share.end_stalls()

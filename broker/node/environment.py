@@ -28,6 +28,7 @@ class Environment:
     machine_memory_bytes: int
     descriptor_limit: int
     log: FilteringBoundLogger
+    memory_reusable_bytes: Callable[[], int] = lambda: 0  # A part of what counts as used.
     storage_limits: StorageLimits = field(default_factory=StorageLimits)
     turns: TurnStatistics = field(default_factory=TurnStatistics)
     certificates: Certificates | None = None  # For clients, if they are served TLS.

@@ -75,6 +75,18 @@ def favour_small_heap(limit_bytes: int) -> None:
         mallopt(M_ARENA_MAX, 1)
 
 
+class _HeapUsage(ctypes.Structure):
+    """What glibc's `mallinfo2` returns. Only two of its ten numbers are needed."""
+
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped_bytes", ctypes.c_size_t),  # hblkhd
+        ("_between", ctypes.c_size_t * 2),
+        ("heap_bytes", ctypes.c_size_t),  # uordblks
+        ("_after", ctypes.c_size_t * 2),
+    )
+
+
 class ResidentMemory:
     """Measures the process's resident memory.
 
@@ -86,6 +98,24 @@ class ResidentMemory:
         self._process, self._trim_above_bytes = psutil.Process(), limit_bytes * TRIM_ABOVE
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._trimmed_at = 0.0
+        self._heap_usage = getattr(ctypes.CDLL(None), "mallinfo2", None)
+        if self._heap_usage and os.environ.get("PYTHONMALLOC") == "malloc":
+            self._heap_usage.restype = _HeapUsage
+            self._outside_heap_bytes = self._process.memory_info().rss - self._allocated_bytes()
+        else:
+            self._heap_usage = None  # It would not see what Python's own allocator holds.
+
+    def reusable_bytes(self) -> int:
+        """Freed memory that cannot be given back, as its pages also hold something that lives."""
+        if self._heap_usage is None:
+            return 0
+        resident_bytes: int = self._process.memory_info().rss
+        return max(0, resident_bytes - int(self._outside_heap_bytes) - self._allocated_bytes())
+
+    def _allocated_bytes(self) -> int:
+        assert self._heap_usage
+        usage: _HeapUsage = self._heap_usage()
+        return int(usage.heap_bytes + usage.mapped_bytes)
 
     def used_bytes(self) -> int:
         used_bytes: int = self._process.memory_info().rss

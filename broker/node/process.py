@@ -188,7 +188,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
     total_bytes = machine_bytes() // place.total
     limit_bytes = max(1, _memory_limit_bytes(settings) // place.total)
     network = LocalNetwork(settings.bind, poller, probes_peers=True)
-    ends = place.ends
+    ends, memory = place.ends, ResidentMemory(limit_bytes)
     descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptor_limit == resource.RLIM_INFINITY:
         descriptor_limit = sys.maxsize
@@ -199,7 +199,8 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         disk=LocalDisk(),
         clock=lambda: time.time_ns() // 1_000_000,
         random=SystemRandom(),
-        memory_used_bytes=ResidentMemory(limit_bytes).used_bytes,
+        memory_used_bytes=memory.used_bytes,
+        memory_reusable_bytes=memory.reusable_bytes,
         memory_limit_bytes=limit_bytes,
         machine_memory_bytes=total_bytes,
         descriptor_limit=descriptor_limit,

@@ -90,6 +90,7 @@ class WorkerWiring:
             environment.memory_limit_bytes,
             environment.machine_memory_bytes,
             environment.memory_used_bytes,
+            environment.memory_reusable_bytes,
         )
         self._build_cluster(storage, credentials)
         self._build_queues()

@@ -83,8 +83,8 @@ class ProcessNode(Node):
         """Copy the running node's files as they are at one instant, like a snapshot of its disk."""
         self.freeze()
         try:
-            head, *_ = self._process_tree()
-            wait_for(lambda: head.status() == psutil.STATUS_STOPPED, f"{self.name} to freeze")
+            tree, stopped = self._process_tree(), psutil.STATUS_STOPPED
+            wait_for(lambda: all(p.status() == stopped for p in tree), f"{self.name} to freeze")
             shutil.copytree(self.data_directory, target)
         finally:
             self.thaw()
@@ -102,18 +102,25 @@ class ProcessNode(Node):
         return sum(process.memory_info().rss for process in self._process_tree())
 
     def peak_rss_bytes(self) -> int:
-        """The most since the start or the last `reset_peak`, and 0 once it has exited."""
-        if self._process is None or not self.is_running():
-            return 0
-        with contextlib.suppress(OSError, IndexError):  # It is exiting.
-            status = Path(f"/proc/{self._process.pid}/status").read_text()
-            return int(status.partition("VmHWM:")[2].split()[0]) << 10
-        return 0
+        """The sum of its workers' peaks since the start or `reset_peak`. 0 once it has exited."""
+        total_bytes = 0
+        for worker in self.workers():
+            with contextlib.suppress(OSError, IndexError):  # It is exiting.
+                status = Path(f"/proc/{worker.pid}/status").read_text()
+                total_bytes += int(status.partition("VmHWM:")[2].split()[0]) << 10
+        return total_bytes
 
     def reset_peak(self) -> None:
-        if self._process is not None and self.is_running():
+        for worker in self.workers():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+                Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
+
+    def workers(self) -> list[psutil.Process]:
+        """The supervisor's children in the order of their start, or else the only process."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            tree = self._process_tree()
+            return sorted(tree[1:], key=lambda each: each.pid) or tree
+        return []
 
     def _process_tree(self) -> list[psutil.Process]:
         if self._process is None or not self.is_running():

@@ -54,6 +54,7 @@ DRILLS: Mapping[str, Callable[..., None]] = MappingProxyType(
 )
 @click.option("--seed", type=int, help="overload: what draws the rounds.  [default: a fresh one]")
 @click.option("--first-round", type=click.IntRange(1), help="overload: skip the earlier rounds.")
+@click.option("--workers", type=click.IntRange(1, 8), help="overload: of each node.  [default: 1]")
 @click.option(
     "--kind",
     "kinds",
@@ -69,7 +70,7 @@ def drill(name: str, rate: float, **options: Any) -> None:
     """
     given = {key: value for key, value in options.items() if value not in (None, ())}
     if given and name != "overload":
-        raise click.UsageError("only overload takes --minutes, --seed, --first-round and --kind")
+        raise click.UsageError("only overload takes options other than --rate")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         DRILLS[name](running_drill := Drill(stack, rate, click.echo), **given)

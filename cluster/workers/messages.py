@@ -7,9 +7,10 @@ from msgspec import Struct
 from cluster.messenger import Procedure, Signal
 from cluster.network import Address
 from cluster.partitions import PartitionState
+from raft.periods import SHORTEST_PERIOD_S
 from storage.entry import Entry
 
-EXCHANGE_S = 0.2  # How often the primary sends its state, and so asks for reports.
+EXCHANGE_S = SHORTEST_PERIOD_S  # How often the primary sends its state, and so asks for reports.
 RESTART_AFTER_S = 10.0  # A worker that is silent for this long counts as dead.
 
 # The first bytes from the primary: the node's id and its boot id. The stores may now be opened.

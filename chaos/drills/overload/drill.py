@@ -23,7 +23,7 @@ from chaos.drills.overload.plan import KINDS, Part, Round, draw_round
 from chaos.drills.overload.raw_clients import VHOST
 from storage.limits import MIB
 
-CAP_BYTES = 256 * MIB
+CAP_BYTES = 256 * MIB  # For each worker.
 PREPARE_TIMEOUT_S = 120
 RECOVERY_TIMEOUT_S = 60
 POLL_S = 0.5
@@ -37,11 +37,13 @@ def overload(
     seed: int | None = None,
     first_round: int = 1,
     kinds: Sequence[str] = tuple(KINDS),
+    workers: int = 1,
 ) -> None:
     """Rounds start until the time is up, a node has died, or the cluster does not recover."""
     seed = SystemRandom().randrange(1_000_000) if seed is None else seed
-    run = _OverloadRun(drill)
-    drill.echo(f"Seed {seed}. Each node is capped at {CAP_BYTES // MIB} MiB by {run.capped_by}.")
+    run = _OverloadRun(drill, workers)
+    cap = f"{workers * CAP_BYTES // MIB} MiB by {run.capped_by}"
+    drill.echo(f"Seed {seed}. Each node has {workers} worker(s), and is capped at {cap}.")
     ends_at_s = time.monotonic() + 60 * minutes
     for number in count(first_round):
         mix = draw_round(seed, number, kinds, run.nodes)
@@ -54,9 +56,11 @@ def overload(
 class _OverloadRun:
     """Keeps three capped nodes and the well-behaved clients going, and judges the rounds."""
 
-    def __init__(self, drill: Drill) -> None:
+    def __init__(self, drill: Drill, workers: int) -> None:
         self._drill, self.nodes = drill, planned_nodes(drill.stack, 3)
-        self._cap = cap_memory(drill.stack, self.nodes, CAP_BYTES)
+        for node in self.nodes:
+            node.command += "--workers", str(workers)
+        self._cap = cap_memory(drill.stack, self.nodes, workers * CAP_BYTES)
         self.capped_by = self._cap.description
         Cluster(self.nodes).start(drill.stack)
         # Every node leads one queue that lasts, so the loss of any leader shows in a term.
@@ -173,6 +177,8 @@ class _OverloadRun:
         errors = [f"{load.name}: {error}" for load in self._loads for error in load.errors]
         expect_none("every refusal named a limit", errors)
         self._expect_steady_messages()
+        waits = [f"{s:.0f} s" for s in steady.confirm_s.values() if s > RECOVERY_TIMEOUT_S]
+        expect_none(f"no alarm held up a confirm for over {RECOVERY_TIMEOUT_S} s", waits)
         troubles = steady.troubles + ["their process exited"] * (not steady.is_running())
         expect_none("the well-behaved clients had no nack and no disconnect", troubles)
         self._report_figures()

@@ -47,6 +47,8 @@ class LogWatch:
                     self.alarms += 1
                 case {"event": "the event loop was held up"}:
                     self.long_turns.append((record["cpu_ms"], record["for_ms"], record["cause"]))
+                case {"event": "a worker has died"}:
+                    self.errors.append(f"{node.name}: {record}")
                 case {"level": "error" | "critical"} | {"exception": _}:
                     self.errors.append(f"{node.name}: {record}")
 

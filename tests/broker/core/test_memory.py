@@ -73,17 +73,29 @@ def test_what_waits_for_a_client_raises_no_alarm_until_the_machine_is_nearly_ful
     async def main():
         used_mib = 170
         memory = MemoryBudget(153 * MIB, 256 * MIB, lambda: used_mib * MIB)
-        memory.check(nodes=3)
+        memory.check(workers=3)
         assert memory.is_low
         holding(memory.transactions, 25 * MIB)
-        memory.check(nodes=3)
+        memory.check(workers=3)
         assert not memory.is_low
         memory.require_room("queues")
         used_mib = 210
         holding(memory.large_input, 40 * MIB)
-        memory.check(nodes=3)
+        memory.check(workers=3)
         assert memory.is_low
         with pytest.raises(MemoryLimitError, match="takes no more queues"):
             memory.require_room("queues")
+
+    trio.run(main)
+
+
+@pytest.mark.parametrize(
+    ("used_mib", "gaps_mib", "is_low"), [(170, 10, True), (170, 30, False), (210, 100, True)]
+)
+def test_gaps_in_the_heap_raise_no_alarm_until_memory_is_nearly_full(used_mib, gaps_mib, is_low):
+    async def main():
+        memory = MemoryBudget(153 * MIB, 256 * MIB, lambda: used_mib * MIB, lambda: gaps_mib * MIB)
+        memory.check(workers=3)
+        assert memory.is_low == is_low
 
     trio.run(main)
