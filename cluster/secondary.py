@@ -148,4 +148,6 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         while self._silent_s < messages.RESTART_AFTER_S + self._options.silence_s:
             await next_period(_WATCH_S)
             self._silent_s += _WATCH_S
+            if self._silent_s > _WATCH_S + self._options.silence_s:
+                self._worker_links.follow({})  # The other nodes have given up on this one.
         raise RestartNeeded("worker 0 does not answer")

@@ -179,7 +179,8 @@ class Links:
         pause_s = _FIRST_REDIAL_S
         while name in self._addresses:
             next_attempt = trio.current_time() + pause_s
-            if await self._dial(name, nursery):
+            # A link that the other end refuses at once must not be made twenty times a second.
+            if await self._dial(name, nursery) and trio.current_time() > next_attempt:
                 pause_s = _FIRST_REDIAL_S
                 next_attempt = trio.current_time() + pause_s
             pause_s = min(2 * pause_s, _SLOWEST_REDIAL_S)
