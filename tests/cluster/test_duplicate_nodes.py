@@ -9,7 +9,7 @@ from chaos.sim.clients import Publisher
 from chaos.sim.cluster import CLUSTER_PORT
 from chaos.sim.story import story
 from cluster.network import Address
-from tests.sim.support import record_of
+from tests.sim.support import healed, record_of
 
 
 async def replace_n1(cluster, **settings):
@@ -106,3 +106,18 @@ async def test_a_node_may_move_to_another_machine(cluster):
     await cluster.ready(moved)
     await trio.sleep(5)
     assert await n2.drain("orders") == [b"paid"]
+
+
+@story()
+async def test_a_node_whose_flags_name_a_replaced_machine_still_finds_its_successor(cluster):
+    n1, old, n3 = await cluster.start(3)
+    await n1.declare("orders")
+    old.cut_power()
+    await trio.sleep(3)
+    cluster.replace(old, join=n1).start()
+    await healed(cluster)
+    await n1.publish("orders", b"paid")
+    n3.crash()
+    n1.restart()  # Its --peers has the old address, and it is the end that dials.
+    await cluster.until(lambda: cluster.leader_of("orders"))
+    assert await n1.drain("orders") == [b"paid"]

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from broker.node.recovery import recover
 from chaos.client import ConnectionLost
-from chaos.sim import clients
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.identities import MARKED_AFTER_S, RESTORED, node_id_of
@@ -293,8 +292,8 @@ async def test_exclusive_queues_belong_to_their_connection_on_any_worker(cluster
         for number, owner in enumerate(owners):
             await owner.call(owner.channel.queue_declare, f"own{number}", exclusive=True)
             await n2.publish(f"own{number}", b"private")
-            assert await clients.drain(owner, f"own{number}") == [b"private"]
-        owners[1].channel.connection.close()
+            await (await Consumer.on(owner, f"own{number}")).received(1)
+        await owners[1].close()
         await cluster.until(lambda: sorted(queues) == ["own0", "own2"])
         cluster.isolate(n1)
         await cluster.until(lambda: not queues)

@@ -21,6 +21,7 @@ from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
 from chaos.sim.scenarios import bulk, full_disks, slow_readers
 from chaos.sim.simulation import run_scenario
+from chaos.sim.worker_faults import change_workers
 from chaos.workloads.backlog import Backlog
 from chaos.workloads.fencing import Fencing
 from chaos.workloads.routing import FanOut
@@ -28,13 +29,14 @@ from chaos.workloads.stragglers import Stragglers
 from chaos.workloads.traffic import Traffic
 from chaos.workloads.transactions import Transactions
 from cluster.applied_reports import AppliedReports
+from cluster.workers.mirror import MetadataMirror
 from raft.client import GroupClient
 from raft.config import Configuration
 from raft.core import NOBODY, RaftCore
 from raft.leadership import Leadership
 from raft.sessions import ReplicatedState
 from raft.shared_payloads import PayloadExchange
-from storage import files
+from storage import files, transfer
 from storage.reserve import ReservedSpace
 from storage.segments import SegmentFiles
 
@@ -47,12 +49,13 @@ def traffic(cluster):
     return Traffic("quorum", "quorum")
 
 
-def assert_caught(symptom, *faults, workload=traffic):
+def assert_caught(symptom, *faults, workload=traffic, nodes=({},) * 3, more=()):
     """Only the faults that can expose the bug are drawn, which keeps the search short."""
     scenario = Scenario(
         lambda cluster: [workload(cluster)],
-        nodes=lambda random: [{}] * 3,
+        nodes=lambda random: nodes,
         without=[name for name in FAULTS if name not in faults],
+        faults=more,
     )
     for seed in SEEDS:
         if re.search(symptom, "\n".join(run_scenario(seed, "planted", scenario).failures)):
@@ -108,7 +111,8 @@ def test_counting_a_non_voter_in_the_quorum(monkeypatch):
     monkeypatch.setattr(
         Leadership, "_voting_followers", lambda leadership: leadership.followers.items()
     )
-    assert_caught("before a quorum of voters synced it", "move", "slow_disk")
+    nodes = [{}] * 3 + [{"role": "non-voter"}] * 2  # The metadata has a replica on each.
+    assert_caught("before a quorum of voters synced it", "slow_disk", nodes=nodes)
 
 
 def test_letting_a_wiped_replica_keep_its_vote(monkeypatch):
@@ -331,3 +335,27 @@ def test_taking_any_report_for_one_of_the_latest_change(monkeypatch):
         "partition",
         workload=lambda cluster: FanOut("fan", SimulatedAdmin(cluster), ["quorum"], changing=3),
     )
+
+
+THREE_WITH_WORKERS = ({"workers": 2},) * 3
+
+
+def test_forgetting_the_vote_of_a_replica_that_moves_to_another_worker(monkeypatch):
+    write = transfer._write_manifest
+
+    def write_without_votes(disk, store, old, replicas):
+        write(disk, store, old, [replace(each, voted_for=NOBODY) for each in replicas])
+
+    monkeypatch.setattr(transfer, "_write_manifest", write_without_votes)
+    assert_caught("forgot or changed its vote", nodes=THREE_WITH_WORKERS, more=[change_workers])
+
+
+def test_a_secondary_whose_copy_of_the_metadata_drifts(monkeypatch):
+    apply = MetadataMirror.apply
+
+    def apply_and_drift(mirror, update):
+        apply(mirror, update)
+        mirror._machine.registry.nodes["n1"].free_bytes = 1
+
+    monkeypatch.setattr(MetadataMirror, "apply", apply_and_drift)
+    assert_caught("has other metadata than its primary", nodes=THREE_WITH_WORKERS)
