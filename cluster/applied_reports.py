@@ -24,7 +24,8 @@ class AppliedReports:
 
     def send(self, index: int, authors: Iterable[str]) -> None:
         for author in authors:
-            self._messenger.tell(author, APPLIED, index)
+            if author in self._messenger.linked:
+                self._messenger.tell(author, APPLIED, index)
 
     def nodes_at(self, index: int) -> list[str]:
         """The nodes whose workers, apart from this one, have all reported the entry at `index`."""

@@ -129,6 +129,7 @@ class MultiRaft:
                 tracked.pop(group_id, None)
             self._link_changes.pop(group_id, None)
             replica.end_leadership()
+            self._reviewer.unpark()
             if replica.core.leader:  # An idle leader would go on counting this replica.
                 replica.links.post(replica.core.leader, m.NoReplica(group_id))
             if client := self.leader_router.clients.get(group_id):
@@ -376,9 +377,10 @@ class MultiRaft:
     async def _review_forever(self) -> None:
         """For recently active replicas, retry blocked work, time out sessions and compact."""
         while True:
-            while not (self._to_review or self._blocked):
+            while not (self._to_review or self._blocked or self.outbox.postponed):
                 await self._reviewer.park()
             await next_period(REVIEW_S)
+            self.outbox.broadcast_postponed()
             self._retry_blocked()
             await self._review()
 

@@ -47,6 +47,7 @@ class PeerOutbox:
     def __init__(self, transport: Transport, scheduler: BatchScheduler) -> None:
         self.linked: dict[str, WorkerId] = {}  # The workers to which a link is up, by name.
         self.boot_ids: dict[str, int] = {}  # Of the same workers.
+        self.postponed: list[Message] = []  # For every worker.
         self.rate_limiter = CopyRateLimiter()
         self._transport, self._scheduler = transport, scheduler
         self._batches: dict[str, list[Message]] = {}
@@ -115,8 +116,20 @@ class PeerOutbox:
                 self._waiting.pop(worker, None)
 
     def broadcast(self, message: Message) -> None:
+        self.postponed.append(message)
+        self.broadcast_postponed()
+
+    def broadcast_later(self, message: Message) -> None:
+        """Keep a message that nobody waits for until the next broadcast."""
+        self.postponed.append(message)
+        if len(self.postponed) >= BATCH_MESSAGES:
+            self.broadcast_postponed()
+
+    def broadcast_postponed(self) -> None:
+        messages, self.postponed = self.postponed, []
         for worker in self.boot_ids:
-            self.post(worker, message)
+            for message in messages:
+                self.post(worker, message)
 
     def _send_all(self) -> None:
         if self._waiting:  # A link that stays busy has room without ever being drained.

@@ -305,7 +305,9 @@ class Replica:
             self.leadership = None
             self._held_requests.clear()
             self._admission.waiting.clear()
-            self._outbox.broadcast(LeaderResignation(self.id, self._leadership_term))
+            # A deleted group needs no successor, and its clients hear of that from the metadata.
+            broadcast = self._outbox.broadcast_later if self.is_deleted else self._outbox.broadcast
+            broadcast(LeaderResignation(self.id, self._leadership_term))
             self._leader_router.on_resigned(
                 self.id, KnownLeader(self._leader_router.worker, self._leadership_term)
             )

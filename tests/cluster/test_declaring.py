@@ -13,6 +13,7 @@ from cluster.leases import AWAIT_APPLIED
 from cluster.messenger import PeerMessenger
 from cluster.registry import METADATA_GROUP
 from raft import first_elections, multi_raft
+from raft.messages import LeaderResignation
 
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -134,3 +135,27 @@ async def test_new_queues_survive_a_power_cut_before_their_first_election(cluste
     for name in names:
         await nodes[1].publish(name, b"after")
         assert await nodes[2].drain(name) == [b"after"]
+
+
+async def use_exclusive_queue(node):
+    async with node.client() as client:
+        await client.call(client.channel.queue_declare, "", exclusive=True)
+
+
+@story()
+async def test_deleting_an_exclusive_queue_sends_nothing_but_its_commit(cluster, monkeypatch):
+    await cluster.start(3)
+    node, _ = cluster.others(await cluster.leader(METADATA_GROUP))
+    others = cluster.others(node)
+    batches, send = [], PeerMessenger.send_batch
+
+    def recording(messenger, worker, messages):
+        batches.append({type(message) for message in messages})
+        send(messenger, worker, messages)
+
+    monkeypatch.setattr(PeerMessenger, "send_batch", recording)
+    for _ in range(10):
+        await use_exclusive_queue(node)
+    assert batches.count({LeaderResignation}) <= len(others)
+    await trio.sleep(1)
+    assert sum(LeaderResignation in batch for batch in batches) == 10 * len(others)
