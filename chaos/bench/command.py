@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, steps, stream_protocol, traffic
+from chaos.bench import comparison, footprint, steps, stream_protocol, traffic, workers
 from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
@@ -16,7 +16,7 @@ from chaos.clusters.processes import ProcessNode, process_cluster
 
 SCENARIOS = {
     each.name: each
-    for module in (traffic, stream_protocol, footprint, steps)
+    for module in (traffic, stream_protocol, footprint, steps, workers)
     for each in module.SCENARIOS
 }
 
@@ -46,7 +46,8 @@ def bench(
 ) -> None:
     """Put the same loads on three-node clusters of Leveret and RabbitMQ.
 
-    Without names it runs every scenario but soak and steps. A ratio above 1 always favours Leveret.
+    Without names it runs every scenario but soak, steps and workers. A ratio above 1 favours
+    Leveret.
 
     `steps` sums over all nodes and threads, for two kinds of commit: a lone publish on the leader
     (confirm), and a delivery at prefetch 1 on a follower (ack). Its calls include those of built-in

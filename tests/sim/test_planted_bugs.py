@@ -19,7 +19,7 @@ from broker.queues.stream.machine import StreamMachine
 from chaos.sim.admin import SimulatedAdmin
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
-from chaos.sim.scenarios import bulk, full_disks, slow_readers
+from chaos.sim.scenarios import bulk, full_disks, slow_readers, standbys
 from chaos.sim.simulation import run_scenario
 from chaos.sim.worker_faults import change_workers
 from chaos.workloads.backlog import Backlog
@@ -108,11 +108,24 @@ def test_forgetting_the_vote_at_a_restart(monkeypatch):
 
 
 def test_counting_a_non_voter_in_the_quorum(monkeypatch):
-    monkeypatch.setattr(
-        Leadership, "_voting_followers", lambda leadership: leadership.followers.items()
+    def count_every_follower(leadership):
+        synced = [progress.synced_index for progress in leadership.followers.values()]
+        index = leadership._config.reached_by_quorum([leadership._log.synced_index, *synced])
+        return index if index >= leadership.first_index else 0
+
+    monkeypatch.setattr(Leadership, "committable_index", count_every_follower)
+
+    async def slow_down_two_voters(nemesis):
+        for node in nemesis.random.sample(nemesis.cluster.nodes[:3], 2):
+            node.disk.sync_latency_s = 0.3
+        await trio.sleep(1)
+
+    assert_caught(
+        "before a quorum of voters synced it",
+        workload=lambda cluster: standbys.workloads(cluster)[0],
+        nodes=[{}] * 3 + [{"role": "non-voter"}],
+        more=[slow_down_two_voters],
     )
-    nodes = [{}] * 3 + [{"role": "non-voter"}] * 2  # The metadata has a replica on each.
-    assert_caught("before a quorum of voters synced it", "slow_disk", nodes=nodes)
 
 
 def test_letting_a_wiped_replica_keep_its_vote(monkeypatch):
