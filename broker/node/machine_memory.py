@@ -63,16 +63,21 @@ def restart_with_system_allocator(limit_bytes: int) -> None:
         os.execve(sys.executable, arguments, {**os.environ, "PYTHONMALLOC": "malloc"})
 
 
-def favour_small_heap(limit_bytes: int) -> None:
-    """On a small node, make glibc give large buffers back as soon as they are freed.
+def tune_heap(limit_bytes: int) -> None:
+    """Tell glibc how soon to give freed memory back to the system.
 
-    That costs page faults, but otherwise the holes between large messages add up.
+    A small node gives large buffers back at once, or the holes between large messages add up.
+    Others keep a few, since faulting a buffer's pages in again costs more than filling it.
     """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and limit_bytes < SMALL_NODE_BYTES:
+    if not (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        return
+    mallopt(M_ARENA_MAX, 1)  # Or each disk thread would keep freed buffers of its own.
+    if limit_bytes < SMALL_NODE_BYTES:
         mallopt(M_MMAP_THRESHOLD, 1 << 20)
         mallopt(M_TRIM_THRESHOLD, 4 << 20)
-        mallopt(M_ARENA_MAX, 1)
+    else:
+        mallopt(M_MMAP_THRESHOLD, 3 << 20)
+        mallopt(M_TRIM_THRESHOLD, 16 << 20)
 
 
 class _HeapUsage(ctypes.Structure):

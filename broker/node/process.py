@@ -21,9 +21,9 @@ from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
 from broker.node.machine_memory import (
     ResidentMemory,
-    favour_small_heap,
     machine_bytes,
     restart_with_system_allocator,
+    tune_heap,
 )
 from broker.node.node import Node, cannot_listen
 from broker.node.secondary import SecondaryProcess
@@ -119,7 +119,7 @@ def _first_in(error: BaseException) -> BaseException:
 
 async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> None:
     environment = _environment(settings, place, poller)
-    favour_small_heap(environment.memory_limit_bytes)
+    tune_heap(environment.memory_limit_bytes)
     align_periods(environment.clock())
     worker = (SecondaryProcess if place.number else Node)(settings, environment)
     monitor = LoopMonitor(environment.turns, environment.log)
