@@ -18,6 +18,7 @@ from raft.splicing import encode_around
 from raft.workers import WorkerId
 
 SERVE_TIMEOUT_S = 60
+_SPLICED_BYTES = 256 << 10
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -86,6 +87,12 @@ def decode(data: bytes, kind: type[In]) -> In:
         return msgpack.decode(data, type=kind)
     except _UNDECODABLE as error:
         raise MalformedMessage(str(error)) from error
+
+
+def _is_worth_splicing(append: AppendEntries, is_alone: bool) -> bool:
+    """Splicing encodes all else twice, so a smaller entry gains only if there is nothing else."""
+    least_bytes = _SPLICED_BYTES if is_alone and len(append.entries) == 1 else BATCH_BYTES
+    return bool(append.entries) and len(append.entries[0].data) > least_bytes
 
 
 class _PendingCall:
@@ -240,9 +247,9 @@ class PeerMessenger:
     # For MultiRaft
 
     def send_batch(self, worker: str, messages: list[Message]) -> None:
-        # A large entry travels alone. A copy for each follower would multiply its memory.
+        # A large entry is not copied for each follower. One over BATCH_BYTES always travels alone.
         last = messages[-1]
-        if type(last) is AppendEntries and last.entries and len(last.entries[0].data) > BATCH_BYTES:
+        if type(last) is AppendEntries and _is_worth_splicing(last, len(messages) == 1):
             first, *rest = last.entries
             without_data = replace(last, entries=[replace(first, data=object()), *rest])
             head, tail = encode_around(RaftBatch([*messages[:-1], without_data]), len(first.data))

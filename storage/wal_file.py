@@ -12,8 +12,9 @@ from storage.entry import Entry
 from storage.wal_format import BATCH_HEADER_BYTES, END_MARK, FIRST_BATCH_OFFSET, BatchKind
 
 _SMALL_BATCHES_PER_PADDING = 16  # Padding pays only if at least this many batches land in it.
+_ALWAYS_JOINED_BYTES = 16 << 10
 _PARTS_PER_JOIN = 256
-_JOINED_BYTES = 256 << 10  # Copying more costs more than handling each part.
+_JOINED_PART_BYTES = 1 << 10  # Copying larger parts costs more than handling each.
 
 
 class WalBatch:
@@ -33,12 +34,13 @@ class WalBatch:
 
     def body(self) -> list[bytes]:
         """The parts, with small ones joined."""
-        if self.size <= _JOINED_BYTES:
+        if self.size <= _ALWAYS_JOINED_BYTES:
             return [b"".join(self.parts)]
         body = []
         for start in range(0, len(self.parts), _PARTS_PER_JOIN):
             some = self.parts[start : start + _PARTS_PER_JOIN]
-            body += [b"".join(some)] if sum(map(len, some)) <= _JOINED_BYTES else some
+            are_small = sum(map(len, some)) <= _JOINED_PART_BYTES * len(some)
+            body += [b"".join(some)] if are_small else some
         return body
 
 

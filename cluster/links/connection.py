@@ -168,5 +168,5 @@ class Connection:
     def _encrypt_piece(self) -> bytes:
         if not self._tls.is_established:
             return self._tls.encrypt(b"")
-        data = self._outbox.take(min(self._stream.room_bytes, _PIECE_BYTES))
-        return self._tls.encrypt(self._stream.wrap(data))
+        size_bytes = min(self._outbox.size_bytes, self._stream.room_bytes, _PIECE_BYTES)
+        return self._tls.encrypt(self._outbox.take(size_bytes, self._stream.announce(size_bytes)))

@@ -30,12 +30,12 @@ class SendBuffer:
         self._pieces.append(_LENGTH.pack(_HEARTBEAT_LENGTH))
         self.size_bytes += _LENGTH.size
 
-    def take(self, max_bytes: int) -> bytes:
+    def take(self, max_bytes: int, prefix: bytes = b"") -> bytes:
         if self.size_bytes <= max_bytes:
-            data = b"".join(self._pieces)
+            data = b"".join((prefix, *self._pieces))
             self.clear()
             return data
-        taken = []
+        taken: list[Payload] = [prefix]
         self.size_bytes -= max_bytes
         while max_bytes:
             piece = self._pieces.popleft()

@@ -60,13 +60,17 @@ class Http2Stream:
 
     def wrap(self, data: bytes, *, is_last: bool = False) -> bytes:
         """All that is to be sent: waiting control frames, then `data`."""
+        return self.announce(len(data), is_last) + data
+
+    def announce(self, size_bytes: int, is_last: bool = False) -> bytes:
+        """What `wrap` puts before so much data, which the caller must send right behind it."""
         output, self._control_output = self._control_output, b""
-        if not (data or is_last):
+        if not (size_bytes or is_last):
             return output
-        self._windows[_CONNECTION_ID] -= len(data)
-        self._windows[_STREAM_ID] -= len(data)
-        header = _HEADER.pack(len(data) << 8 | _DATA, _END_STREAM if is_last else 0, _STREAM_ID)
-        return output + header + data
+        self._windows[_CONNECTION_ID] -= size_bytes
+        self._windows[_STREAM_ID] -= size_bytes
+        flags = _END_STREAM if is_last else 0
+        return output + _HEADER.pack(size_bytes << 8 | _DATA, flags, _STREAM_ID)
 
     def unwrap(self, plaintext: bytes) -> list[memoryview]:
         """The stream's data in `plaintext`, which may be cut anywhere. Raises PeerError."""

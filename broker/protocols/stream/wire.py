@@ -124,9 +124,12 @@ class FrameSplitter:
         if self.buffered_bytes < self.wanted_bytes:
             self._partial += data
             return
-        if self._partial:
-            data = b"".join((self._partial, data))
-        at = self.wanted_bytes = 0
+        at, partial = 0, self._partial
+        if self.wanted_bytes:
+            at, self.wanted_bytes = self.wanted_bytes - len(partial), 0
+            yield b"".join((memoryview(partial)[4:], memoryview(data)[:at]))
+        elif partial:
+            data = b"".join((partial, data))
         while at + 4 <= len(data):
             (size,) = _read_size(data, at)
             if size > self.frame_max:
