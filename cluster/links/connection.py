@@ -6,7 +6,7 @@ from collections.abc import Callable
 import trio
 
 from cluster.links.credentials import Credentials
-from cluster.links.framing import Payload, Reassembler, SendBuffer
+from cluster.links.framing import Payload, Reassembler, SendBuffer, frame
 from cluster.links.http2 import Http2Stream
 from cluster.links.tls import LinkTls, NoTls
 from cluster.network import Socket
@@ -16,6 +16,7 @@ from cluster.poller import OnReadable
 _PIECE_BYTES = (128 << 10) - 9  # With its frame header, a whole number of TLS records.
 _PIECES_PER_TURN = 8
 _READ_BYTES = 256 << 10
+_SMALL_BYTES = 16 << 10
 
 ENDED_BY_PEER = "the peer ended the stream"
 
@@ -61,6 +62,22 @@ class Connection:
         if self.close_reason is None:
             self._outbox.add(*parts)
             self.flush()
+
+    def try_send_small(self, payload: Payload) -> bool:
+        """As `send` in fewer steps, if the message is small and nothing waits before it."""
+        stream = self._stream
+        if len(payload) > _SMALL_BYTES or self._is_backlogged or self.close_reason is not None:
+            return False
+        if len(framed := frame(payload)) > stream.room_bytes:
+            return False
+        try:
+            data = self._tls.encrypt(stream.wrap(framed))
+            if (sent_bytes := self._socket.try_send(data)) < len(data):
+                self._unsent, self._is_backlogged = memoryview(data)[sent_bytes:], True
+                self._writer.unpark()
+        except OSError as error:
+            self.close(f"writing failed: {error}")
+        return True
 
     def send_heartbeat(self) -> None:
         if self.close_reason is None and not self._is_backlogged:

@@ -12,6 +12,10 @@ _HEARTBEAT_LENGTH = 0xFFFF_FFFF  # This length marks a heartbeat, which has no p
 Payload = bytes | memoryview
 
 
+def frame(payload: Payload) -> bytes:
+    return _LENGTH.pack(len(payload)) + payload
+
+
 class SendBuffer:
     """Queues framed messages until they are encrypted. Each byte is copied only once."""
 

@@ -77,11 +77,11 @@ class Http2Stream:
         if self._missing_preface_bytes:
             plaintext = self._read_preface(plaintext)
         plaintext = self._partial_frame + plaintext
-        chunks, view, offset = [], memoryview(plaintext), 0
-        while offset < len(plaintext):
+        chunks, view, offset, end = [], memoryview(plaintext), 0, len(plaintext)
+        while offset < end:
             if self._missing_data_bytes:
-                chunks.append(view[offset : offset + self._missing_data_bytes])
-                used_bytes = len(chunks[-1])
+                chunks.append(chunk := view[offset : offset + self._missing_data_bytes])
+                used_bytes = len(chunk)
                 self._missing_data_bytes -= used_bytes
                 self._owed_credit_bytes += used_bytes
             elif not (used_bytes := self._read_frame(plaintext, offset)):

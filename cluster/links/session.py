@@ -49,6 +49,9 @@ class LinkSession:
         self._bulk_streams: list[BulkStream] = []
 
     def send(self, *parts: Payload) -> None:
+        self._has_sent = True
+        if len(parts) == 1 and self.connection.try_send_small(parts[0]):
+            return
         size_bytes = sum(map(len, parts))
         # Dropping one message would leave a gap in the session, so the session ends instead.
         if size_bytes > MAX_PAYLOAD_BYTES:
