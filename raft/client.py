@@ -16,6 +16,8 @@ REQUEST_BYTES = 1 << 20  # One operation may be larger; it then travels alone.
 OPERATION_OVERHEAD_BYTES = 64
 WINDOW_BYTES = 8 << 20
 PARTIAL_REQUESTS_IN_FLIGHT = 2  # Beyond these, operations gather into the next request.
+# With more groups busy than this, the node has work enough, and one such request each is cheaper.
+MANY_BUSY_GROUPS = 16
 
 OnResult = Callable[[Any], None]
 
@@ -38,6 +40,7 @@ class RequestRouter(Protocol):
     boot_id: int
     version: int
     scheduler: BatchScheduler
+    busy_groups: set[int]  # Those to which a request is in flight. Their clients keep this current.
 
     def forward(self, group: int, request: bytes | SplicedRequest) -> None:
         """Send to the leader, if one is known."""
@@ -119,9 +122,9 @@ class GroupClient:
 
     def _may_send(self) -> bool:
         next_is_full = len(self._waiting) > 1
-        return self._in_flight_bytes < WINDOW_BYTES and (
-            next_is_full or len(self._in_flight) < PARTIAL_REQUESTS_IN_FLIGHT
-        )
+        are_many_busy = len(self._router.busy_groups) > MANY_BUSY_GROUPS
+        has_room = len(self._in_flight) < (1 if are_many_busy else PARTIAL_REQUESTS_IN_FLIGHT)
+        return self._in_flight_bytes < WINDOW_BYTES and (next_is_full or has_room)
 
     def _send(self) -> None:
         router = self._router
@@ -138,6 +141,7 @@ class GroupClient:
             batch.operations = []
             self._in_flight.append(batch)
             self._in_flight_bytes += batch.size_bytes
+            router.busy_groups.add(self.group)
             router.forward(self.group, batch.encoded)
 
     def resend(self) -> None:
@@ -173,6 +177,8 @@ class GroupClient:
         while self._in_flight and self._in_flight[0].sequence <= sequence:
             batch = self._in_flight.popleft()
             self._in_flight_bytes -= batch.size_bytes
+            if not self._in_flight:
+                self._router.busy_groups.discard(self.group)
             if batch.shared:
                 batch.shared.release()
             self._answer(batch, len(batch.callbacks), None)
@@ -190,6 +196,7 @@ class GroupClient:
         """Answer every open operation with GONE, because the group has been deleted."""
         self.is_gone = True
         batches = [*self._in_flight, *self._waiting]
+        self._router.busy_groups.discard(self.group)
         self._in_flight.clear()
         self._waiting.clear()
         for batch in batches:

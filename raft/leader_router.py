@@ -62,6 +62,7 @@ class LeaderRouter:
         self.version = FIRST_VERSION
         self.leaders: dict[int, KnownLeader] = {}
         self.clients: dict[int, GroupClient] = {}
+        self.busy_groups: set[int] = set()
         self.on_leader_missing: Callable[[int], None] = lambda group: None  # A request waits.
         self.payloads = PayloadExchange(self._send_request)
         self._outbox, self._receive_locally = outbox, receive_locally

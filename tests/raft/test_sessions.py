@@ -3,7 +3,7 @@
 import pytest
 from msgspec import msgpack
 
-from raft.client import GONE, GroupClient
+from raft.client import GONE, MANY_BUSY_GROUPS, GroupClient
 from raft.config import Configuration
 from raft.machine import MACHINE_VERSION, MachineCodec, Request
 from raft.sessions import ReplicatedState, VersionError
@@ -45,6 +45,7 @@ class FakeRouter:
     def __init__(self, boot_id=1):
         self.boot_id, self.scheduler, self.sent, self.results = boot_id, self, [], []
         self.client, self.jobs = GroupClient(7, CODEC, self), []
+        self.busy_groups = set()
 
     def soon(self, job):
         self.jobs.append(job)
@@ -140,3 +141,18 @@ def test_deleting_the_group_answers_everything():
     route.client.close()
     route.send("late")
     assert route.results == [GONE] * 3
+
+
+@pytest.mark.parametrize(("others", "requests"), [(MANY_BUSY_GROUPS - 1, 2), (MANY_BUSY_GROUPS, 1)])
+def test_operations_gather_sooner_while_many_groups_are_busy(others, requests):
+    router = FakeRouter()
+    router.busy_groups.update(range(100, 100 + others))
+    for line in "abc":
+        router.send(line)
+    assert len(router.sent) == requests
+    router.client.on_applied(requests)
+    assert len(router.busy_groups) == others
+    router.send()
+    assert len(router.sent) == requests + 1
+    router.client.close()
+    assert len(router.busy_groups) == others
