@@ -183,8 +183,6 @@ class MultiRaft:
 
     def _advance(self) -> None:
         touched, self._touched = iter(self._touched.values()), {}
-        if self._reviewer:
-            self._reviewer.unpark()
         for replica in touched:
             if self.replicas.get(replica.id) is replica:
                 try:
@@ -196,6 +194,8 @@ class MultiRaft:
                 if urgent := self._touched.get(self.urgent_group):
                     self._touched = {urgent.id: urgent} | self._touched
                 self.scheduler.soon(self._advance)
+        if (self._to_review or self._blocked) and self._reviewer:
+            self._reviewer.unpark()
 
     def _schedule(self, backlog: GroupBacklog, groups: Iterable[int]) -> None:
         backlog.schedule(groups)

@@ -83,7 +83,8 @@ class BatchScheduler:
                         self._jobs, has_time = dict.fromkeys(jobs) | self._jobs, False
             elif self._sends:
                 sends, self._sends = self._sends, {}
-                for send in sends:
+                # In reverse, a commit's confirm leaves before the followers are told of it.
+                for send in reversed(sends):
                     send()
             else:
                 self._writes.pop(0)()
