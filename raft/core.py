@@ -9,6 +9,7 @@ from random import Random
 
 from msgspec import msgpack
 
+from raft import inference
 from raft.config import Configuration
 from raft.election import Campaign, ElectionTimer
 from raft.leadership import Leadership, PeerLinks
@@ -18,6 +19,7 @@ from raft.messages import (
     AppendEntriesRejection,
     AppendEntriesResponse,
     CoreMessage,
+    LeaderSynced,
     RequestVote,
     RequestVoteResponse,
     TimeoutNow,
@@ -54,6 +56,7 @@ class RaftCore:
         self._timer = ElectionTimer(random)
         self._campaign: Campaign | None = None
         self._vote_owed_to: str | None = None
+        self._leader_synced: LeaderSynced | None = None  # The leader's last report in this term.
         self._reset_follower_state()
         self.rebase(snapshot_config)
         self._reset_election_timer()
@@ -92,8 +95,7 @@ class RaftCore:
         """
         if self.leadership is None or self.leadership.successor is not None:
             return False
-        marked = self.log.marked_indexes
-        return not marked or marked[-1] <= self.commit_index
+        return inference.has_committed_config(self.log, self.commit_index)
 
     def reconfigure(self, config: Configuration) -> None:
         if self.leadership is None or not self.may_reconfigure:
@@ -130,6 +132,8 @@ class RaftCore:
                 self._on_vote(sender, message)
             case _ if not self._is_current(message.term):
                 pass
+            case LeaderSynced():
+                self._leader_synced = message
             case AppendEntriesRejection() if self.leadership:
                 self.leadership.on_append_rejection(sender, message)
             case TimeoutNow() if self._could_win():
@@ -186,6 +190,8 @@ class RaftCore:
                 self.commit_index = max(self.commit_index, self.leadership.committable_index())
         elif self.leader is not None:
             self._acknowledge(self.leader)
+            if self._leader_synced:
+                self._infer_commit(self.leader, self._leader_synced)
 
     def replicate(self, awaiting_commit: Container[str]) -> None:
         if self.leadership:
@@ -211,6 +217,7 @@ class RaftCore:
     def _reset_follower_state(self) -> None:
         self._received_index = self._acknowledged_index = self._read_round = 0
         self._is_ack_due = False
+        self._leader_synced = None
 
     def _lose_leader(self) -> None:
         self.leader = self.leadership = None
@@ -355,6 +362,21 @@ class RaftCore:
                 if conflict or any(entry.marked for entry in entries):
                     self._derive_config()
                 return
+
+    def _infer_commit(self, leader: str, report: LeaderSynced) -> None:
+        log = self.log
+        index = inference.synced_by_both(log, report)
+        if (
+            index > self.commit_index
+            and inference.is_of_current_term(log, index)
+            and inference.has_committed_config(log, self.commit_index)
+            and inference.are_two_of_three_voters(
+                self.config, (self.node, log.incarnation), (leader, report.incarnation)
+            )
+        ):
+            self.commit_index = index
+        if self.commit_index >= report.synced_index:
+            self._leader_synced = None
 
     def _acknowledge(self, leader: str) -> None:
         synced_index = min(self._received_index, self.log.synced_index)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Container
 from typing import NamedTuple, Protocol
 
+from raft import inference
 from raft.config import Configuration
 from raft.log import Log, last_possible_match
 from raft.messages import (
@@ -11,6 +12,7 @@ from raft.messages import (
     AppendEntriesRejection,
     AppendEntriesResponse,
     CoreMessage,
+    LeaderSynced,
     TimeoutNow,
 )
 from raft.progress import BULK_BYTES, FollowerProgress, PeerWindow, ReplicationMode
@@ -52,6 +54,8 @@ class Leadership:
         self.successor: str | None = None  # The target of a leadership transfer.
         self.is_waiting_for_room = False  # The last `replicate` held entries back for a busy peer.
         self.node, self._log, self._peers = node, log, peers
+        # By node, an entry whose commit a client there awaits. It stays until it is synced here.
+        self.awaited: dict[str, int] = {}
         self._transfer_ticks = 0
         self._ticked_index = 0  # The last index at the last tick.
         self._has_sent_timeout_now = False
@@ -174,11 +178,38 @@ class Leadership:
                 if not (max_bytes := self._room_bytes(node, progress)):
                     break
                 self._send(node, progress, progress.next_index - 1, commit_index, max_bytes)
-            owes_commit = node in awaiting_commit and self._owes_commit(progress, commit_index)
+            owes_commit = (
+                node in awaiting_commit
+                and progress.inferable_index < commit_index
+                and self._owes_commit(progress, commit_index)
+            )
             if progress.probe_due or owes_commit:
                 self._send(node, progress, progress.next_index - 1, commit_index)
+        if self.awaited:
+            self._report_sync(commit_index)
         if self.successor is not None and not self._has_sent_timeout_now:
             self._send_timeout_now(self.successor)
+
+    def _report_sync(self, commit_index: int) -> None:
+        """Tell the followers that await a synced entry, in place of telling them of its commit.
+
+        One whose disk is behind would gain nothing, so it waits for the commit as usual.
+        """
+        log = self._log
+        for node in [node for node, index in self.awaited.items() if index <= log.synced_index]:
+            index, progress = self.awaited.pop(node), self.followers.get(node)
+            if (
+                progress
+                and progress.mode is ReplicationMode.STREAMING
+                and commit_index <= progress.synced_index
+                and commit_index < index < progress.next_index
+                and inference.are_two_of_three_voters(
+                    self._config, (self.node, log.incarnation), (node, progress.incarnation)
+                )
+            ):
+                report = LeaderSynced(log.group, log.incarnation, log.term, log.synced_index)
+                self._peers.post(node, report)
+                progress.inferable_index = min(log.synced_index, progress.next_index - 1)
 
     def _room_bytes(self, node: str, progress: FollowerProgress) -> int:
         """How large the next append to that follower may be. 0 if there should be none."""
@@ -268,6 +299,7 @@ class Leadership:
 
     def tick(self, commit_index: int) -> None:
         for node, progress in self.followers.items():
+            progress.inferable_index = 0  # In case it could not, or its disk has become slow.
             progress.pause_s = max(0, progress.pause_s - TICK_S)
             if self._owes_answer(progress) and self._peers.is_reachable(node):
                 progress.silent_ticks += 1

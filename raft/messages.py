@@ -68,6 +68,12 @@ class AppendEntriesRejection(ReplicaMessage, tag=5):
     hint_term: int
 
 
+class LeaderSynced(ReplicaMessage, tag=18):
+    """Tells a follower how far the leader has synced its log, so that it can infer a commit."""
+
+    synced_index: int
+
+
 class TimeoutNow(ReplicaMessage, tag=6):
     """Asks an up-to-date voter to start an election now, for a leadership transfer."""
 
@@ -158,6 +164,7 @@ CoreMessage = (
     | AppendEntries
     | AppendEntriesResponse
     | AppendEntriesRejection
+    | LeaderSynced
     | TimeoutNow
 )
 Message = (

@@ -327,6 +327,8 @@ class MultiRaft:
             if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender, node):
                 self._retry_blocked()  # Blocked groups get the room that this answer frees first.
         elif isinstance(message, m.ForwardedRequest):
+            if not (self._touched or sender == self.leader_router.worker):  # The load is light.
+                replica.let_infer_next_commit(sender)
             replica.accept(message.term, message.request)
         elif isinstance(message, m.ForwardedSplice):
             replica.accept(message.term, self.leader_router.payloads.request_of(sender, message))

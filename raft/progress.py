@@ -39,6 +39,7 @@ class FollowerProgress:
         self.next_index = next_index
         self.synced_index = 0
         self.sent_commit_index = 0
+        self.inferable_index = 0  # It can work out by itself when these entries are committed.
         self.read_round = 0
         self.silent_ticks = 0  # Only counted while an answer is due.
         self.probe_due = True
@@ -56,7 +57,8 @@ class FollowerProgress:
     def restart(self, mode: ReplicationMode, next_index: int) -> None:
         self.mode, self.next_index = mode, next_index
         self.probe_due = mode is ReplicationMode.PROBING
-        self.sent_commit_index, self.awaits_transfer = 0, False
+        self.sent_commit_index = self.inferable_index = 0
+        self.awaits_transfer = False
         self.clear_window()
 
     def clear_window(self) -> None:

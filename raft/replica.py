@@ -13,6 +13,7 @@ from raft.compaction import LogCompactor
 from raft.config import Configuration
 from raft.core import RaftCore
 from raft.disk_admission import DiskAdmission, Encoded, size_of
+from raft.inference import INFERENCE_VERSION
 from raft.leader_router import KnownLeader, LeaderRouter
 from raft.leadership import Leadership
 from raft.machine import (
@@ -168,7 +169,7 @@ class Replica:
     def waits_for_followers(self) -> bool:
         """Whether this replica leads, and can commit nothing more until a follower answers."""
         core = self.core
-        if not (core.leadership and core.leadership is self.leadership):
+        if not (core.leadership and core.leadership is self.leadership) or core.leadership.awaited:
             return False
         return core.leadership.committable_index() <= core.commit_index
 
@@ -192,6 +193,21 @@ class Replica:
         """
         if self.core.leadership and term == self.log.term:
             self._held_requests.append(request)
+
+    def let_infer_next_commit(self, worker: str) -> None:
+        """If that worker holds a replica, help it infer the commit of the request that it has sent.
+
+        On a busy disk that costs more than it saves. A ReadIndex knows only of the leader's
+        commits, so it is also not for groups that serve reads.
+        """
+        if (
+            (leadership := self.core.leadership)
+            and not (self._held_requests or self.log.unsynced_bytes)
+            and not self._machine_type.read_locally
+            and self._leader_router.version >= INFERENCE_VERSION
+            and self.links.workers.get(node := node_of(worker)) == worker
+        ):
+            leadership.awaited[node] = self.log.last_index + 1
 
     def propose_as_leader(
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None

@@ -30,6 +30,7 @@ from chaos.workloads.traffic import Traffic
 from chaos.workloads.transactions import Transactions
 from cluster.applied_reports import AppliedReports
 from cluster.workers.mirror import MetadataMirror
+from raft import inference
 from raft.client import GroupClient
 from raft.config import Configuration
 from raft.core import NOBODY, RaftCore
@@ -94,6 +95,34 @@ def test_committing_an_entry_of_an_older_term(monkeypatch):
 
     monkeypatch.setattr(Leadership, "committable_index", count_copies_of_any_term)
     assert_caught("of an older term", "ambush", "blackout")
+
+
+def test_inferring_a_commit_before_the_followers_own_sync(monkeypatch):
+    monkeypatch.setattr(
+        inference, "synced_by_both", lambda log, report: min(log.last_index, report.synced_index)
+    )
+    assert_caught("before a quorum of voters synced it", "slow_disk")
+
+
+def test_inferring_a_commit_beyond_what_the_leader_has_synced(monkeypatch):
+    report_sync = Leadership._report_sync
+
+    def report_what_is_only_written(leadership, commit_index):
+        log = leadership._log
+        synced_index, log.synced_index = log.synced_index, log.last_index
+        report_sync(leadership, commit_index)
+        log.synced_index = synced_index
+
+    monkeypatch.setattr(Leadership, "_report_sync", report_what_is_only_written)
+    assert_caught("before a quorum of voters synced it", "slow_disk")
+
+
+def test_inferring_a_commit_on_a_non_voter(monkeypatch):
+    monkeypatch.setattr(
+        inference, "are_two_of_three_voters", lambda config, *_: len(config.voters) == 3
+    )
+    failures = (run_scenario(seed, "planted", standbys.SCENARIO).failures for seed in SEEDS)
+    assert any("before a quorum of voters synced it" in "".join(each) for each in failures)
 
 
 def test_forgetting_the_vote_at_a_restart(monkeypatch):
