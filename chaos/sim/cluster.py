@@ -46,7 +46,8 @@ class SimulatedCluster:
         self.limits = StorageLimits(
             wal_padding_bytes=4 * KIB, reserve_bytes=64 * KIB
         )  # For new nodes.
-        self.workers = 1  # For new nodes, unless their settings say otherwise.
+        # These two are for new nodes, unless their settings say otherwise.
+        self.workers, self.secret = 1, "the secret of a simulated cluster"
         self.on_boot: list[Callable[[WorkerWiring], None]] = []  # Called for each worker.
         self._shared = SharedResources(random, self.network, self.timeline, nursery, self.on_boot)
         self._client_addresses: list[Address] = []
@@ -81,7 +82,7 @@ class SimulatedCluster:
             "name": f"n{number}",
             "bind": _ip(number),
             "data_dir": DATA_DIR,
-            "cluster_secret": "the secret of a simulated cluster",
+            "cluster_secret": self.secret,
             "default_user": LOGIN.user,
             "default_pass": LOGIN.password,
             "workers": self.workers,

@@ -40,6 +40,7 @@ CLIENTS_IP = "10.0.1.1"
 EPOCH_MS = 1_800_000_000_000
 MEMORY_LIMIT_BYTES = 4 << 30
 DESCRIPTOR_LIMIT = 65_536
+WITHOUT_TLS = "no secret"  # Nodes with this secret link as the workers of one node do.
 
 
 @dataclass
@@ -76,6 +77,8 @@ class _CachedCredentials(Worker):
     _derive = staticmethod(cache(Credentials.from_secret))
 
     def _credentials(self) -> Credentials:
+        if self.settings.cluster_secret == WITHOUT_TLS:
+            return cast(Credentials, None)
         if self.settings.cluster_secret:
             return self._derive(self.settings.cluster_secret, self.settings.name)
         return super()._credentials()

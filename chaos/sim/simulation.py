@@ -14,6 +14,7 @@ from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS
 from chaos.sim.health import convergence_problems
 from chaos.sim.invariants import InvariantError, RaftInvariantChecker
 from chaos.sim.nemesis import Fault, Nemesis
+from chaos.sim.node import WITHOUT_TLS
 from chaos.sim.scenario import Action, Scenario, discover
 from chaos.sim.timeline import Timeline
 from chaos.sim.worker_faults import WORKER_FAULTS
@@ -71,6 +72,8 @@ def run_scenario(seed: int, name: str, scenario: Scenario, workers: int = 1) -> 
 
 async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult) -> None:
     result.timeline, cluster.workers = cluster.timeline, result.workers
+    if result.workers > 1:  # The handshakes of their many links would take a third of the time.
+        cluster.secret = WITHOUT_TLS
     invariants = RaftInvariantChecker()
     cluster.on_boot.append(invariants.watch)
     nemesis = Nemesis(cluster, invariants)
