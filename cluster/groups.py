@@ -15,6 +15,7 @@ from raft.client import GroupClient
 from raft.machine import MachineCodec, MachineType
 from raft.multi_raft import ABANDON_AFTER_S, MultiRaft
 from raft.replica import Replica
+from raft.workers import holder_number, worker_name
 
 
 class LeaderTasks(Protocol):
@@ -27,7 +28,7 @@ class LeaderTasks(Protocol):
 
 
 class RaftGroups:
-    """Gives access to any group through its leader, and to the replicas on this node."""
+    """Gives access to any group through its leader, and to the replicas of this worker."""
 
     def __init__(
         self,
@@ -58,6 +59,13 @@ class RaftGroups:
     def leading_worker(self, group: int) -> str | None:
         leader = self._raft.leader_router.leaders.get(group)
         return leader.worker if leader else None
+
+    def worker_on_this_node(self, group: int) -> str | None:
+        """The worker of this node that should have a replica, which may be this worker."""
+        record, own = self.record_of(group), self._raft.own
+        if record is None or not record.is_held_by(own.node):
+            return None
+        return worker_name(own.node, holder_number(group, own.total))
 
     def replica_workers(self, group: int) -> list[str]:
         """The other workers that this one can reach, and that should have a replica."""

@@ -60,7 +60,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         # It stays short: a worker that does not get to it is restarted after a few seconds.
         self._updates: deque[Update] = deque()
         self._follower = trio.lowlevel.ParkingLot()
-        self._serving = trio.Event()
+        self._primary_has_started, self._serving = trio.Event(), trio.Event()
         self._silent_s = 0.0
         self.messenger.links.accepts_peer = self._worker_links.accepts
         self.messenger.listen(messages.UPDATE, self._on_update)
@@ -102,6 +102,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
 
     def _on_update(self, _: str, wrapped: WorkerUpdate) -> None:
         self._silent_s = 0
+        self._primary_has_started.set()
         self._updates.append(wrapped.update)
         self._follower.unpark()
         if isinstance(wrapped.update, NodeState):
@@ -145,6 +146,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
 
     async def _watch_primary(self) -> None:
         """Raises RestartNeeded. A stall of this process counts as one period."""
+        await self._primary_has_started.wait()  # Restoring its replicas may take any time.
         while self._silent_s < messages.RESTART_AFTER_S + self._options.silence_s:
             await next_period(_WATCH_S)
             self._silent_s += _WATCH_S

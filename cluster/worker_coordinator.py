@@ -91,7 +91,8 @@ class WorkerCoordinator:
             if silent_s >= messages.RESTART_AFTER_S + self._silence_s:
                 raise RestartNeeded(f"worker {number_of(name)} does not answer")
             if silent_s >= self._silence_s and self._messenger.peers:
-                self._log.warning("leaving the cluster while a worker is silent", silent=name)
+                number = number_of(name)
+                self._log.warning("dropping all links while a worker is silent", silent=number)
                 for node in self._messenger.peers:
                     self._messenger.links.disconnect(node)
 

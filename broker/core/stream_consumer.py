@@ -102,7 +102,7 @@ class StreamConsumer(Generic[Encoded]):
     async def start(self) -> None:
         """Nothing is sent before the caller's next wait."""
         subscribe = op.Subscribe(self._number, self._start, membership=self.membership)
-        result = self._subscribers.start_without_leader(subscribe, self._on_counted)
+        result = await self._subscribers.start_without_leader(subscribe, self._on_counted)
         result = result or await self.stream.call(subscribe)
         if not isinstance(result, op.Position):
             raise AccessRefusedError(f"{self.stream.record} is in exclusive use")

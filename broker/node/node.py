@@ -26,6 +26,7 @@ from cluster.workers.ports import PeerDispatcher, RoundRobinListener
 from cluster.workers.siblings import RestartNeeded
 from raft.periods import align_periods
 from storage.directory import DataDirectory
+from storage.errors import ShortageError
 
 CLOSE_CLIENTS_TIMEOUT_S = 2
 CLOSE_STORE_TIMEOUT_S = 5
@@ -242,7 +243,11 @@ class Node(Worker):
         if not cluster.allows_workers:
             log.warning("running one worker until the cluster is upgraded and this node restarted")
             return False
-        cluster.storage.amend_identity(may_use_workers=True)
+        try:
+            cluster.storage.amend_identity(may_use_workers=True)
+        except ShortageError as error:  # It must serve, or its consumers could never free the disk.
+            log.warning("running one worker until this node is restarted", cause=str(error))
+            return False
         self.stop()
         self._restarts_with_workers = True
         return True

@@ -141,7 +141,7 @@ class WorkerWiring:
         self.queues = queues = QueueDirectory(
             [
                 *(each(node, groups, health, catalog, bodies, timeout_s) for each in fifo_types),
-                StreamType(self.stream_coordinator, groups, replicas, sub_batches, timers, clock),
+                StreamType(self.stream_coordinator, groups, replicas, sub_batches, timers),
             ],
             groups,
             health,

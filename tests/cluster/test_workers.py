@@ -101,6 +101,20 @@ def test_the_others_take_over_from_a_frozen_worker_and_it_is_then_restarted(numb
 
 
 @story()
+async def test_a_primary_that_is_slow_to_restore_its_replicas_is_waited_for(cluster):
+    (node,) = await filled(cluster, 1)
+    node.crash()
+    cluster.on_boot.append(lambda _: node.pause_worker(0))
+    node.start()
+    before = node.process
+    await trio.sleep(30)
+    cluster.on_boot.pop()
+    node.resume()
+    await cluster.ready()
+    assert node.process is before and await has_everything(node)
+
+
+@story()
 async def test_a_change_is_not_answered_while_one_worker_could_still_route_without_it(cluster):
     n1, n2, _ = await filled(cluster)
     async with trio.open_nursery() as nursery:
@@ -178,6 +192,17 @@ async def test_a_node_runs_one_worker_until_the_upgrade_is_complete(cluster):
     assert not n1.disk.exists(DATA_DIR / "workers")
     n1.restart()
     await cluster.until(lambda: n1.is_ready and n1.worker_count == 2)
+
+
+@story(errors=["waiting for disk space"])
+async def test_a_full_disk_postpones_the_first_workers_and_not_the_start(cluster):
+    (node,) = await filled(cluster, 1, workers=1)
+    node.crash()
+    node.disk.capacity_bytes = node.disk.used_bytes
+    node.settings = replace(node.settings, workers=3)
+    node.start()
+    await cluster.ready()
+    assert node.worker_count == 1 and await has_everything(node)
 
 
 # Disks

@@ -37,7 +37,6 @@ from broker.queues.stream.subscription import StreamSubscription
 from broker.timers import Timers
 from cluster.interface import RaftGroups
 from raft.client import OnResult
-from raft.replica import WallClock
 
 
 class StreamHandle(QueueHandle):
@@ -53,10 +52,9 @@ class StreamHandle(QueueHandle):
         replicas: StreamReplicas,
         sub_batches: SubBatchCache,
         timers: Timers,
-        clock: WallClock,
     ) -> None:
         super().__init__(record, groups)
-        self.subscribers = LocalSubscribers(self, replicas, sub_batches, clock)
+        self.subscribers = LocalSubscribers(self, replicas, sub_batches)
         self.sub_batches = sub_batches
         self._replicas, self._timers = replicas, timers
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
@@ -136,7 +134,7 @@ class StreamHandle(QueueHandle):
         raise QueueUnavailableError(f"{self.record} was not read in time")
 
     def last_batch_offset(self) -> int:
-        """Return the newest batch's offset by this node's replica, or 0 without a replica."""
+        """Return the newest batch's offset by this worker's replica, or 0 without a replica."""
         local = self._replicas.find(self.record.group)
         return local.machine.state.index.last_batch_offset if local else 0
 
@@ -160,9 +158,8 @@ class StreamHandle(QueueHandle):
     async def dialect(self) -> Dialect:
         """Return the stream's dialect. It never changes, so any configured replica knows it."""
         if self._dialect is None:
-            local = self._replicas.find(self.record.group)
-            if local and local.machine.state.metadata_index:
-                return local.machine.state.rules.dialect
+            self._dialect = await self._replicas.dialect_on_this_node(self.record.group)
+        if self._dialect is None:
             description: op.Description = await self.call(op.Describe())
             self._dialect = description.dialect
         return self._dialect

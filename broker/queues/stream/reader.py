@@ -1,4 +1,4 @@
-"""Follows a stream, on this node's replica if it can and through another node if not."""
+"""Follows a stream, on this worker's replica if it can and through another worker if not."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -151,7 +151,8 @@ class StreamReader:
         if not (stream and self._is_current(stream)) and not self._is_requesting:
             self._is_requesting = True
             on_answer = partial(self._on_remote_page, cursor)
-            replicas.request_page(group, cursor, self._next_page_bytes, on_answer)
+            page_bytes = self._next_page_bytes
+            replicas.request_page(group, cursor, page_bytes, self._current_index, on_answer)
         return None
 
     def _is_current(self, stream: LocalStream) -> bool:
@@ -168,6 +169,8 @@ class StreamReader:
             return
         if response.page is not None:
             incarnation = _incarnation_of(self._replicas.find(self._group))
+            if incarnation is None:
+                self._current_index = max(self._current_index, response.index)
             if incarnation != self._incarnation:
                 self._incarnation, self._current_index = incarnation, response.index
             # Otherwise the local replica has supplied the page first.

@@ -1,16 +1,19 @@
-"""Reads pages of streams: from this node's replicas, or from another node's."""
+"""Reads pages of streams: from this worker's replicas, or from another worker's."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
+from broker.model.queue_options import Dialect
 from broker.pacing import paced
+from broker.queues.stream import operations as op
 from broker.queues.stream.machine import StreamMachine
 from broker.queues.stream.read_ahead import ReadAheadPool
 from broker.queues.stream.scan import PAGE_BYTES, Cursor, Page, read_page
@@ -40,6 +43,7 @@ class PageRequest(Struct, array_like=True):
     cursor: Cursor
     node: str  # The worker that asks.
     page_bytes: int = PAGE_BYTES  # Older releases ignore it.
+    least_index: int = 0  # A replica that has applied less lags, so it must not wait for the page.
 
 
 class PageResponse(Struct, array_like=True):
@@ -49,13 +53,25 @@ class PageResponse(Struct, array_like=True):
     index: int = 0
 
 
-READ_PAGE = Procedure("stream-pull", PageRequest, PageResponse)
+class StartRequest(Struct):
+    """Asks a replica where a consumer would start, while the stream has no leader."""
 
+    group: int
+    start: op.StartPoint
+
+
+READ_PAGE = Procedure("stream-pull", PageRequest, PageResponse)
+# These two stay within a node. The list is empty if its replica cannot tell.
+READ_DIALECT = Procedure("stream-dialect", int, list[Dialect])
+RESOLVE_START = Procedure("stream-start", StartRequest, list[op.Position])
+
+In = TypeVar("In")
+Out = TypeVar("Out")
 OnAnswer = Callable[[PageResponse], None]
 
 
 class LocalStream(NamedTuple):
-    """A stream's replica on this node, with its state machine."""
+    """A stream's replica in this worker, with its state machine."""
 
     replica: Replica
     machine: StreamMachine
@@ -79,7 +95,7 @@ class _WaitingReaders(NamedTuple):
 
 
 class StreamReplicas:
-    """Reads pages from the local replicas for any node, and fetches pages from other nodes."""
+    """Reads pages from the local replicas for any worker, and fetches pages from others."""
 
     def __init__(
         self,
@@ -101,6 +117,8 @@ class StreamReplicas:
             lambda: trio.Semaphore(LATE_PAGES_PER_TURN)
         )
         peers.serve(READ_PAGE, self._serve_page)
+        peers.serve(READ_DIALECT, self._serve_dialect)
+        peers.serve(RESOLVE_START, self._serve_start)
 
     # Local replicas
 
@@ -183,19 +201,50 @@ class StreamReplicas:
         self.call_on_change(group, event.set)
         await event.wait()
 
-    # Other nodes
+    # This node's replica, whichever worker has it
+
+    async def dialect_on_this_node(self, group: int) -> Dialect | None:
+        return await self._ask_on_this_node(group, READ_DIALECT, group)
+
+    async def start_on_this_node(self, group: int, start: op.StartPoint) -> op.Position | None:
+        """Resolve a start point. Returns None if a leader's answer could differ."""
+        return await self._ask_on_this_node(group, RESOLVE_START, StartRequest(group, start))
+
+    async def _ask_on_this_node(
+        self, group: int, procedure: Procedure[In, list[Out]], request: In
+    ) -> Out | None:
+        if worker := self._groups.worker_on_this_node(group):
+            with suppress(ConnectionError):
+                return next(iter(await self._peers.call(worker, procedure, request)), None)
+        return None
+
+    async def _serve_dialect(self, group: int) -> list[Dialect]:
+        stream = self.find(group)
+        if stream and stream.machine.state.metadata_index:
+            return [stream.machine.state.rules.dialect]
+        return []
+
+    async def _serve_start(self, request: StartRequest) -> list[op.Position]:
+        if stream := self.find(request.group):
+            start = request.start
+            is_held = start.origin is op.StartKind.OFFSET and stream.has_from(start.number - 1)
+            if is_held or start.origin is op.StartKind.FIRST:
+                return [stream.machine.resolve(start, stream.replica.now_ms())]
+        return []
+
+    # Pages from other workers
 
     def request_page(
-        self, group: int, cursor: Cursor, page_bytes: int, on_answer: OnAnswer
+        self, group: int, cursor: Cursor, page_bytes: int, current_index: int, on_answer: OnAnswer
     ) -> None:
         """`on_answer` is called once. If no node has a page, that is after a short pause.
 
-        Readers at the same offset share one request.
+        Readers at the same offset share one request. The stream has reached `current_index`.
         """
         key = group, cursor.offset, cursor.not_before_ms
         if key not in self._requests:
             self._requests[key] = []
-            request = PageRequest(group, cursor, self._peers.name, page_bytes)
+            request = PageRequest(group, cursor, self._peers.name, page_bytes, current_index)
             self._nursery.start_soon(self._request, request, key)
         self._requests[key].append(on_answer)
 
@@ -219,13 +268,23 @@ class StreamReplicas:
         self.read_ahead.keep(drop_page, 0)
 
     async def _call(self, request: PageRequest) -> PageResponse:
-        response = PageResponse(None)
-        if source := self._source_of(request.group):
-            with suppress(ConnectionError), trio.move_on_after(REMOTE_READ_TIMEOUT_S):
-                response = await self._peers.call(source, READ_PAGE, request)
+        """Ask this node's own replica first, which spares the network and the leader."""
+        response, nearest = PageResponse(None), self._groups.worker_on_this_node(request.group)
+        if nearest in self._peers.siblings:
+            response = await self._ask(nearest, request)
+        if response.page is None:
+            response = await self._ask(
+                self._source_of(request.group), replace(request, least_index=0)
+            )
         if response.page is None:
             await trio.sleep(RETRY_S)
         return response
+
+    async def _ask(self, worker: str | None, request: PageRequest) -> PageResponse:
+        if worker:
+            with suppress(ConnectionError), trio.move_on_after(REMOTE_READ_TIMEOUT_S):
+                return await self._peers.call(worker, READ_PAGE, request)
+        return PageResponse(None)
 
     def _source_of(self, group: int) -> str | None:
         """Choose the leader or, without one, any replica. Each serves only committed messages."""
@@ -238,6 +297,8 @@ class StreamReplicas:
         group, offset = request.group, request.cursor.offset
         with trio.move_on_after(LONG_POLL_S):
             while (stream := self.find(group)) and not stream.has_from(offset):
+                if request.least_index and self._lags(stream, request.least_index):
+                    return PageResponse(None)
                 await self.changed(group)
         if self._is_link_full(request.node) or self.scheduler.turn.is_over():
             async with self._late_pages[request.node]:
@@ -247,6 +308,9 @@ class StreamReplicas:
             page = self.read(stream, request.cursor, min(request.page_bytes, PAGE_BYTES))
             return PageResponse(page, stream.replica.state.index)
         return PageResponse(None)
+
+    def _lags(self, stream: LocalStream, index: int) -> bool:
+        return stream.replica.state.index < index or self.is_receiving_snapshot(stream.replica.id)
 
     def _is_link_full(self, node: str) -> bool:
         return self._peers.backlog_bytes(node) > LINK_BACKLOG_BYTES

@@ -16,7 +16,6 @@ from broker.queues.stream.reader import StreamReader
 from broker.queues.stream.replicas import StreamReplicas
 from broker.queues.stream.sub_batches import SubBatchCache
 from raft.client import GONE, OnResult
-from raft.replica import WallClock
 from raft.scheduler import Job
 
 # The most consumers that may start without a leader. Further ones wait for a leader.
@@ -53,16 +52,12 @@ class LocalSubscribers:
     """Numbers a stream's consumers on this node, starts them, and passes them its notices."""
 
     def __init__(
-        self,
-        stream: QueueHandle,
-        replicas: StreamReplicas,
-        sub_batches: SubBatchCache,
-        clock: WallClock,
+        self, stream: QueueHandle, replicas: StreamReplicas, sub_batches: SubBatchCache
     ) -> None:
         self.stream, self.node, self.scheduler = stream, replicas.node, replicas.scheduler
         self.by_number: dict[int, Subscriber] = {}
         self.on_activation: dict[int, Callable[[bool], None]] = {}  # For members of groups.
-        self._replicas, self._sub_batches, self._clock = replicas, sub_batches, clock
+        self._replicas, self._sub_batches = replicas, sub_batches
         self._unanswered = 0
         self._numbers = count(1)
 
@@ -101,33 +96,24 @@ class LocalSubscribers:
         record = self.stream.record
         return StreamMessageReader(self._replicas, self._sub_batches, record, position, on_ready)
 
-    def start_without_leader(
+    async def start_without_leader(
         self, subscribe: op.Subscribe, on_result: OnResult
     ) -> op.Position | None:
-        """If this returns a position, it has submitted `subscribe` for the next leader."""
+        """Resolve the start point on this node's replica, if a leader would give the same answer.
+
+        If this returns a position, it has submitted `subscribe` for the next leader.
+        """
 
         def on_answered(result: Any) -> None:
             self._unanswered -= 1
             on_result(result)
 
-        if self._unanswered >= MAX_UNANSWERED:
-            return None
-        if position := self._position_without_leader(subscribe):
-            self._unanswered += 1
-            self.stream.submit(subscribe, on_answered)
-        return position
-
-    def _position_without_leader(self, subscribe: op.Subscribe) -> op.Position | None:
-        """Resolve a start point on the local replica while there is no leader.
-
-        Returns None if the answer could differ from the leader's.
-        """
-        local, start = self._replicas.find(self.stream.record.group), subscribe.start
-        if local is None or self.stream.leader:
+        if self.stream.leader or self._unanswered >= MAX_UNANSWERED:
             return None
         if subscribe.exclusive or subscribe.membership or subscribe.tracked_as is not None:
             return None
-        is_held = start.origin is op.StartKind.OFFSET and local.has_from(start.number - 1)
-        if is_held or start.origin is op.StartKind.FIRST:
-            return local.machine.resolve(start, self._clock())
-        return None
+        group = self.stream.record.group
+        if position := await self._replicas.start_on_this_node(group, subscribe.start):
+            self._unanswered += 1
+            self.stream.submit(subscribe, on_answered)
+        return position

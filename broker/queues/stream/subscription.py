@@ -78,11 +78,9 @@ class StreamSubscription(TransactionalHolder):
     async def start(self) -> None:
         stream, arguments, exclusive = self._stream, self.arguments, self.options.exclusive
         subscribe = op.Subscribe(self._number, arguments.start, exclusive, arguments.tracked_as)
-        if position := self._subscribers.start_without_leader(subscribe, self._on_registered):
-            self._begin(position)
-            return
         try:
-            result = await stream.call(subscribe)
+            result = await self._subscribers.start_without_leader(subscribe, self._on_registered)
+            result = result or await stream.call(subscribe)
             if isinstance(result, op.Denied):
                 raise AccessRefusedError(f"{stream.record} {result.reason}")
             if not self._is_open:

@@ -12,7 +12,6 @@ from broker.queues.stream.replicas import StreamReplicas
 from broker.queues.stream.sub_batches import SubBatchCache
 from broker.timers import Timers
 from cluster.interface import RaftGroups, ReplicaCounts
-from raft.replica import WallClock
 
 
 class StreamType:
@@ -28,10 +27,9 @@ class StreamType:
         replicas: StreamReplicas,
         sub_batches: SubBatchCache,
         timers: Timers,
-        clock: WallClock,
     ) -> None:
         self._coordinator, self._groups, self._replicas = coordinator, groups, replicas
-        self._sub_batches, self._timers, self._clock = sub_batches, timers, clock
+        self._sub_batches, self._timers = sub_batches, timers
 
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         require_lasting(record)
@@ -42,6 +40,4 @@ class StreamType:
         return self._coordinator.replica_counts_for(record, policy)
 
     def open(self, record: QueueRecord) -> QueueHandle:
-        return StreamHandle(
-            record, self._groups, self._replicas, self._sub_batches, self._timers, self._clock
-        )
+        return StreamHandle(record, self._groups, self._replicas, self._sub_batches, self._timers)
