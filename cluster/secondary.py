@@ -87,7 +87,8 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
 
     def _hello(self) -> Hello:
         storage = self.storage
-        ids = storage.identity.node_id, storage.boot_id, 0  # The primaries compare the cluster ids.
+        cluster_id = 0  # Only primaries compare it. Their link vouches for this boot id.
+        ids = storage.identity.node_id, storage.boot_id, cluster_id
         return Hello(self.own.name, *ids, worker_count=self.own.total)
 
     async def join(self, listener: Listener) -> None:

@@ -86,7 +86,7 @@ class ClusterWorker(ABC, Generic[CatalogT]):
     ) -> None:
         self.storage, self.name = storage, storage.identity.name
         self.own = WorkerId(self.name, *((siblings.number, siblings.total) if siblings else ()))
-        self.is_stopping = False  # Then it is no fault if another worker of the node ends.
+        self.is_stopping = False  # Then the end of a secondary calls for no restart.
         self._options, self._random, self._nursery, self._log = options, random, nursery, log
         self._siblings, self._new_catalog = siblings, new_catalog
         self._has_caught_up = False  # Since this boot.

@@ -79,7 +79,8 @@ class WorkerCoordinator:
             self.send_state()
 
     def _on_report(self, name: str, report: WorkerReport) -> None:
-        self._reports[name], self._silent_s[name] = report, -messages.EXCHANGE_S
+        self._reports[name] = report
+        self._silent_s[name] = -messages.EXCHANGE_S  # It owes no report until the next state.
         if self.are_all_responsive:
             self._have_started.set()
         if self._have_started.is_set():

@@ -1,4 +1,4 @@
-"""Leads one replica's messages to the workers that hold the group's other replicas."""
+"""Routes one replica's messages to the workers that hold the group's other replicas."""
 
 from raft.messages import Message
 from raft.outbox import PeerOutbox

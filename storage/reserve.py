@@ -61,7 +61,7 @@ class ReservedSpace:
         return self.spare_bytes() - self.claimed_bytes() - self.others_bytes
 
     def promised_bytes(self) -> int:
-        """The free space that another worker's messages must leave alone."""
+        """The free space that this worker still needs, and so others' messages may not take."""
         return self.claimed_bytes() + max(0, self._wanted_bytes - self._held_bytes)
 
     def admits(self, size_bytes: int, may_borrow: bool = False) -> bool:

@@ -181,7 +181,7 @@ class Node(Worker):
         )
 
     def _start_workers(self, nursery: trio.Nursery, peers: Listener) -> Listener:
-        """Let the other workers open their stores. Returns what is left of the cluster port."""
+        """Let the other workers open their stores. Returns the listener for this one's peers."""
         if self._siblings is None:
             return peers
         storage = self.parts.cluster.storage

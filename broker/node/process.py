@@ -72,7 +72,7 @@ class WorkerPlace(NamedTuple):
 
     number: int = 0
     ends: SiblingSockets | None = None
-    wanted: int = 1
+    wanted: int = 1  # How many the settings ask for. The node may not be allowed them yet.
 
     @property
     def total(self) -> int:

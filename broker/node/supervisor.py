@@ -43,6 +43,9 @@ class Supervisor:
         self._count_workers, self._run_worker, self._log = count_workers, run_worker, log
         self._context = multiprocessing.get_context("fork")
         self._errors, self._error_sender = self._context.Pipe(duplex=False)
+        # Only the supervisor keeps the writing end, so the workers read EOF once it has ended.
+        # The pipes of `multiprocessing` would not do: later workers inherit their writing ends.
+        self._end_reader, self._end_writer = self._context.Pipe(duplex=False)
         self._workers: list[BaseProcess] = []
         self._is_stopping = False
 
@@ -109,7 +112,8 @@ class Supervisor:
             signal.signal(each, signal.SIG_IGN if number else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         ends.close_all_but(number)
-        threading.Thread(target=_end_with_supervisor, name="supervised", daemon=True).start()
+        self._end_writer.close()
+        threading.Thread(target=self._end_with_supervisor, name="supervised", daemon=True).start()
         status = STOPPED
         try:
             self._run_worker(number, ends)
@@ -124,8 +128,6 @@ class Supervisor:
         sys.stderr.flush()
         os._exit(status)  # A thread that waits for the disk must not hold up the restart.
 
-
-def _end_with_supervisor() -> None:
-    if supervisor := multiprocessing.parent_process():
-        supervisor.join()
+    def _end_with_supervisor(self) -> None:
+        wait([self._end_reader])
         os._exit(FAILED)

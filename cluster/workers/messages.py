@@ -11,7 +11,7 @@ from raft.periods import SHORTEST_PERIOD_S
 from storage.entry import Entry
 
 EXCHANGE_S = SHORTEST_PERIOD_S  # How often the primary sends its state, and so asks for reports.
-RESTART_AFTER_S = 10.0  # A worker that is silent for this long counts as dead.
+RESTART_AFTER_S = 10.0  # How long beyond the silence timeout a worker may stay silent.
 
 # The first bytes from the primary: the node's id and its boot id. The stores may now be opened.
 START = struct.Struct(">QQ")

@@ -64,6 +64,16 @@ def test_the_workers_end_with_their_supervisor(node):
     wait_for(lambda: all(map(has_ended, workers)), "the workers to end")
 
 
+def test_a_frozen_worker_does_not_keep_the_others_alive_without_their_supervisor(node):
+    *others, frozen = node.workers()
+    frozen.suspend()
+    try:
+        frozen.parent().kill()
+        wait_for(lambda: all(map(has_ended, others)), "the other workers to end", 5)
+    finally:
+        frozen.kill()
+
+
 def test_an_error_at_the_start_is_told_once_and_nothing_is_restarted(node):
     node.terminate()
     node.command += "--name", "other", "--peers", f"other={node.host}:25672"
