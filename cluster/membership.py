@@ -56,6 +56,16 @@ class MembershipView(NamedTuple):
         return self.config.with_voter(node, self.members[node].incarnation)
 
 
+def has_only_wanted_voters(config: Configuration, wanted: GroupRecord) -> bool:
+    """Whether all members are wanted and vote, so that only a loss of data calls for a change."""
+    return (
+        config.revision == wanted.revision
+        and not (config.non_voters or wanted.leaving)
+        and len(config.voters) == wanted.voters
+        and config.voters.keys() == set(wanted.nodes)
+    )
+
+
 def next_configuration(view: MembershipView) -> Configuration | None:
     """Return the next configuration, or None if no change is both needed and safe.
 

@@ -8,8 +8,15 @@ from structlog.typing import FilteringBoundLogger
 from cluster import metadata
 from cluster.alarms import DISK_HUNG, FaultAlarms
 from cluster.connectivity import ConnectivityMonitor
-from cluster.membership import MembershipView, MemberStatus, next_configuration, removed_nodes
+from cluster.membership import (
+    MembershipView,
+    MemberStatus,
+    has_only_wanted_voters,
+    next_configuration,
+    removed_nodes,
+)
 from cluster.registry import METADATA_GROUP, VOTER, GroupRecord, Registry
+from raft.config import Configuration
 from raft.leadership import TICK_S, Leadership
 from raft.multi_raft import MultiRaft
 from raft.replica import Replica
@@ -100,6 +107,8 @@ class MembershipController:
         core, leadership = replica.core, replica.core.leadership
         if leadership is None or (not leadership.followers and record.holders == [core.node]):
             return
+        if self._needs_no_change(core.config, record, leadership):
+            return
         members = self._members(replica, leadership)
         reclaims_votes = trio.current_time() < self._reclaim_until
         view = MembershipView(core.config, record, members, core.node, reclaims_votes)
@@ -120,6 +129,17 @@ class MembershipController:
             self._log.info(
                 "members changed", group=replica.id, voters=voters, non_voters=non_voters
             )
+
+    def _needs_no_change(
+        self, config: Configuration, record: GroupRecord, leadership: Leadership
+    ) -> bool:
+        """A quick test that most groups pass, since a change of one node wakes them all."""
+        if self._better_linked or not self._is_in_service(leadership.node):
+            return False
+        return has_only_wanted_voters(config, record) and all(
+            config.counts(node, progress.incarnation)
+            for node, progress in leadership.followers.items()
+        )
 
     def _members(self, replica: Replica, leadership: Leadership) -> dict[str, MemberStatus]:
         nodes = self._registry().nodes

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from chaos.sim.story import story
+from cluster import membership_controller
 
 WATCHED_S = 20
 BURST_S = 0.005  # Steps that are this close count as one wake-up.
@@ -68,3 +69,15 @@ async def test_an_idle_node_is_as_quick_to_find_itself_cut_off(cluster, phase_s)
     cluster.isolate(node)
     await cluster.until(lambda: not health.has_metadata_leader, within_s=1.2)
     await cluster.until(lambda: health.is_cut_off, within_s=2.5)
+
+
+@story()
+async def test_groups_that_are_as_wanted_need_no_plan_when_a_node_changes(cluster, monkeypatch):
+    nodes = await start_idle(cluster, queues=9)
+    plans, plan = [], membership_controller.next_configuration
+    monkeypatch.setattr(
+        membership_controller, "next_configuration", lambda view: plans.append(view) or plan(view)
+    )
+    cluster.network.reset_connections(nodes[1].ip, nodes[2].ip)
+    await trio.sleep(2 * membership_controller.STEADY_S)
+    assert not plans
