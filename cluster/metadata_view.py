@@ -35,6 +35,9 @@ class MetadataView(Generic[CatalogT]):
         # The cluster gave up on this node, and deleted the queues that end with it.
         self.on_abandoned: list[Callable[[], None]] = []
         self.times_abandoned = 0
+        # A secondary's changes wait for this. Registering deletes the node's non-durable queues,
+        # and only the primary's own requests are sure to follow it.
+        self.registration: trio.Event | None = None
         self.lease = RoutingLease(self.catch_up)
         self._machine = MetadataMachine(catalog)
         self._messenger, self._leader_router = messenger, messenger.raft.leader_router
@@ -76,6 +79,8 @@ class MetadataView(Generic[CatalogT]):
         A change of the catalog also waits for the routing leases of the other nodes to run out.
         Raises RefusedError if the registry refuses it.
         """
+        if self.registration:
+            await self.registration.wait()
         result = await self.commit(operation, steps)
         if isinstance(operation, metadata.ChangeCatalog):
             await self._barrier.wait_as_author(result.index)
