@@ -11,9 +11,11 @@ from broker.model.message import MessageFormat
 from broker.queues.stream import operations as op
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.reader import StreamReader
-from broker.queues.stream.scan import PAGE_BYTES, Chunk, buffer_bytes
+from broker.queues.stream.scan import Chunk, buffer_bytes
 from broker.queues.stream.subscriber import ConsumerProgress
 from raft.scheduler import Job
+
+SENT_PER_TURN_BYTES = 1 << 20  # About the largest entry, so that one turn sends what it has read.
 
 
 class EncodedChunk(Protocol):
@@ -188,7 +190,7 @@ class StreamConsumer(Generic[Encoded]):
         self._subscribers.scheduler.soon(self._deliver_job)
 
     def _deliver(self) -> None:
-        """Read at most one page, and send about as much."""
+        """Read at most one page, and send a bounded amount."""
         reader, encoded = self._reader, self._encoded
         if reader is None or not self.credit:
             return
@@ -201,7 +203,7 @@ class StreamConsumer(Generic[Encoded]):
     def _send_some(self, reader: StreamReader) -> bool:
         """Return whether the client has room for more."""
         sink, encoded, is_over = self._sink, self._encoded, self._subscribers.scheduler.turn.is_over
-        last_batch_offset, budget_bytes = self.stream.last_batch_offset(), 2 * PAGE_BYTES
+        last_batch_offset, budget_bytes = self.stream.last_batch_offset(), SENT_PER_TURN_BYTES
         room_bytes, self._needed_bytes = max(self._needed_bytes, sink.room_bytes), 0
         while self.credit and budget_bytes > 0:
             if encoded:
