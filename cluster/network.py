@@ -3,15 +3,17 @@
 import errno
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
 import trio
 
 from cluster.poller import OnReadable, SocketPoller
+from storage.files import skip_bytes
 
 MAX_RECEIVE_BYTES = 1 << 20
+MAX_SENT_PARTS = 64
 _COALESCE_BYTES = 64 << 10
 _MAX_UNSENT_LIMIT_BYTES = 1 << 30  # The option is a C int.
 _LISTEN_BACKLOG = 4096
@@ -77,6 +79,9 @@ class Socket(Protocol):
     def try_send(self, data: bytes | memoryview) -> int:
         """Send what fits without blocking and say how much. Raises OSError when broken."""
 
+    def try_send_parts(self, parts: Sequence[bytes | memoryview]) -> int:
+        """As `try_send` for up to MAX_SENT_PARTS parts, end to end."""
+
     async def wait_writable(self) -> None:
         """Wait until `try_send` would take something, or raise."""
 
@@ -139,6 +144,19 @@ class SocketWriter:
                 self._backlog.append(memoryview(data)[sent_bytes:])
                 self.backlog_bytes = len(data) - sent_bytes
                 self._writer.unpark()
+
+    def send_parts(self, parts: Sequence[bytes | memoryview]) -> None:
+        """As `send` of the joined parts. Of a few, it copies only what the socket does not take."""
+        if self._backlog or self.is_broken or len(parts) > MAX_SENT_PARTS:
+            self.send(b"".join(parts))
+            return
+        try:
+            sent_bytes = self._socket.try_send_parts(parts)
+        except OSError:
+            self._break()
+        else:
+            if rest := skip_bytes(parts, sent_bytes):
+                self.send_each([b"".join(rest)])  # A part may keep a far larger buffer alive.
 
     def send_each(self, parts: Iterable[bytes | memoryview]) -> None:
         """As `send`, but it leaves the parts to `run`, and so need not join them."""
@@ -330,6 +348,12 @@ class LocalSocket:
     def try_send(self, data: bytes | memoryview) -> int:
         try:
             return self.raw.send(data)
+        except BlockingIOError:
+            return 0
+
+    def try_send_parts(self, parts: Sequence[bytes | memoryview]) -> int:
+        try:
+            return self.raw.sendmsg(parts)
         except BlockingIOError:
             return 0
 

@@ -16,6 +16,7 @@ MAX_BUFFERED_BYTES = 16 << 20
 # A socket's unsent bytes in the kernel are limited to the share's size divided by this, because a
 # cgroup counts them too.
 KERNEL_FRACTION = 128
+_JOINED_BYTES = 64 << 10  # More is given to the socket in parts, which saves a copy.
 
 
 class SocketOutput:
@@ -172,11 +173,17 @@ class SocketOutput:
         self._on_sent(size_bytes)
 
     def flush(self) -> None:
-        if self._frames:
-            data, self._frames = b"".join(self._frames), []
-            self._gathered_bytes -= len(data)
-            self.writer.send(data)
-            self._on_sent(len(data))
+        if not (frames := self._frames):
+            return
+        self._frames = []
+        if self._gathered_bytes <= _JOINED_BYTES:
+            self.writer.send(data := b"".join(frames))
+            size_bytes = len(data)
+        else:
+            self.writer.send_parts(frames)
+            size_bytes = sum(map(len, frames))
+        self._gathered_bytes -= size_bytes
+        self._on_sent(size_bytes)
 
     def _on_sent(self, size_bytes: int) -> None:
         self.sent_bytes += size_bytes

@@ -1,6 +1,6 @@
 """TLS as a wrapper of the network seam, for protocols in which the client speaks first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import trio
@@ -169,6 +169,9 @@ class TlsSocket:
                 return False
             self._unsent = memoryview(b"")  # An empty slice would keep its whole buffer.
         return True
+
+    def try_send_parts(self, parts: Sequence[bytes | memoryview]) -> int:
+        return self.try_send(b"".join(parts))
 
     async def wait_writable(self) -> None:
         await self._socket.wait_writable()

@@ -5,6 +5,7 @@ import heapq
 import math
 import os
 from collections import deque
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import count
@@ -322,6 +323,9 @@ class _Socket:
 
     def limit_unsent(self, size_bytes: int) -> None:
         """The network's `buffer_bytes` is the limit."""
+
+    def try_send_parts(self, parts: Sequence[bytes | memoryview]) -> int:
+        return self.try_send(b"".join(parts))
 
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()

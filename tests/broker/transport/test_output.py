@@ -27,6 +27,9 @@ class Reader:
         self.window_bytes -= (sent_bytes := min(self.window_bytes, len(data)))
         return sent_bytes
 
+    def try_send_parts(self, parts):
+        return self.try_send(b"".join(parts))
+
     async def wait_writable(self):
         if not self.window_bytes:
             await self._writable.park()

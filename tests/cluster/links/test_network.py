@@ -68,6 +68,19 @@ async def test_a_writer_keeps_what_the_socket_does_not_take(pair, nursery):
     assert writer.backlog_bytes == 0
 
 
+@pytest.mark.parametrize("sizes", [[50, 20_000, 0, 7], [50, 12_000_000, 50, 900], [3] * 2000])
+async def test_a_writer_sends_parts_end_to_end(pair, nursery, sizes):
+    near, far = pair
+    writer, parts = SocketWriter(near), list(map(Random(6).randbytes, sizes))
+    nursery.start_soon(writer.run)
+    writer.send_parts(parts)
+    writer.send_parts(parts)
+    writer.send_each([b"end"])
+    writer.on_drained = near.close
+    assert await read_all(far) == 2 * b"".join(parts) + b"end"
+    assert writer.backlog_bytes == 0
+
+
 async def test_a_writer_ends_quietly_when_its_socket_breaks(pair):
     near, far = pair
     writer = SocketWriter(near)

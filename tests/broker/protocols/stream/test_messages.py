@@ -91,6 +91,8 @@ class Stuck:
     def try_send(self, data):
         return 0
 
+    try_send_parts = try_send
+
     async def wait_writable(self):
         await trio.sleep_forever()
 
