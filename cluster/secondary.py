@@ -61,6 +61,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         self._updates: deque[Update] = deque()
         self._follower = trio.lowlevel.ParkingLot()
         self._primary_has_started, self._serving = trio.Event(), trio.Event()
+        self._registered = self.metadata.registration = trio.Event()
         self._silent_s = 0.0
         self.messenger.links.accepts_peer = self._worker_links.accepts
         self.messenger.listen(messages.UPDATE, self._on_update)
@@ -134,6 +135,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         if state.has_caught_up and not self._has_caught_up:
             self._has_caught_up = True
             self._follow_registry(everything=True)
+            self._registered.set()
         if state.has_joined and not self.metadata.has_joined:
             self._begin_serving()
             self._serving.set()

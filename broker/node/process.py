@@ -29,7 +29,7 @@ from broker.node.node import Node, cannot_listen
 from broker.node.secondary import SecondaryProcess
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.node.supervisor import Supervisor
-from broker.node.worker_count import may_use_workers, usable_cpus, wanted_workers
+from broker.node.worker_count import count_to_keep, may_use_workers, usable_cpus, wanted_workers
 from broker.transport.certificates import Certificates, TlsOptions
 from broker.transport.descriptors import own_descriptors
 from cluster.links import CredentialsError
@@ -83,6 +83,8 @@ def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. Raises FatalError."""
     limit_bytes, usable_bytes = _memory_limit_bytes(settings), _usable_bytes()
     wanted = wanted_workers(settings.workers, usable_cpus(), limit_bytes, usable_bytes)
+    if settings.workers is None:
+        wanted = count_to_keep(LocalDisk(), settings.data_dir) or wanted
     restart_with_system_allocator(limit_bytes // wanted)
     _raise_file_limit()
     if wanted == 1:

@@ -19,26 +19,45 @@ from storage.errors import StorageError
 
 # With less, a worker could not take a message of the largest size that a node may be set to.
 AUTO_MEMORY_BYTES = 1 << 30
+ROOM_TO_MOVE_BYTES = 512 * MIB
 
 
 def wanted_workers(setting: int | None, cpus: int, limit_bytes: int, usable_bytes: int) -> int:
-    """`setting` is None for `auto`. Raises FatalError if the machine cannot hold that many."""
+    """`setting` is None for `auto`. Raises FatalError if there is no memory for that many."""
     if setting is None:
         return max(1, min(cpus, limit_bytes // AUTO_MEMORY_BYTES, MAX_WORKERS))
-    if setting > max(1, most := usable_bytes // SMALLEST_BUDGET_BYTES):
+    # A limit that is too low even for one worker is meant to raise the alarm.
+    available_bytes = usable_bytes if limit_bytes < SMALLEST_BUDGET_BYTES else limit_bytes
+    if setting > (most := max(1, min(available_bytes, usable_bytes) // SMALLEST_BUDGET_BYTES)):
         raise FatalError(
             f"--workers {setting} needs a memory limit of {SMALLEST_BUDGET_BYTES // MIB} MiB for "
-            f"each, and this machine or container has memory for {max(1, most)}"
+            f"each, and this node has memory for {most}"
         )
     return setting
 
 
 def may_use_workers(disk: Disk, data_dir: Path) -> bool:
-    """Whether the node has learnt that its cluster allows them. The primary reports any damage."""
-    with suppress(StorageError):
+    """Whether the node has learnt that its cluster allows them."""
+    identity = _identity_in(disk, data_dir)
+    return identity is not None and identity.may_use_workers
+
+
+def count_to_keep(disk: Disk, data_dir: Path) -> int | None:
+    """The number of the last start, if the disk may be too full to move replicas between workers.
+
+    `auto` then keeps it, since a node must start for consumers to free its disk.
+    """
+    identity = _identity_in(disk, data_dir)
+    if identity and disk.free_bytes(data_dir) < ROOM_TO_MOVE_BYTES:
+        return 1 + len(identity.worker_stores)
+    return None
+
+
+def _identity_in(disk: Disk, data_dir: Path) -> NodeIdentity | None:
+    with suppress(StorageError):  # The primary reports any damage.
         if record := read_record(disk, data_dir, RECORD_NAME):
-            return msgpack.decode(record, type=NodeIdentity).may_use_workers
-    return False
+            return msgpack.decode(record, type=NodeIdentity)
+    return None
 
 
 def usable_cpus(root: Path = Path("/")) -> int:

@@ -12,7 +12,7 @@ def workers(cluster: BenchCluster) -> Metrics:
     """As quorum-many on a lone Leveret node, with one, two and four workers."""
     for node in cluster.nodes:
         node.kill()
-    metrics = {}
+    metrics: Metrics = {}
     for count in (1, 2, 4):
         with ExitStack() as stack:
             nodes = leveret_nodes(scratch_directory(stack), loopback_hosts(1))

@@ -1,5 +1,7 @@
 """A node with several workers behaves as one node."""
 
+from functools import partial
+
 import pika
 import pytest
 import trio
@@ -390,3 +392,26 @@ async def test_an_idle_cluster_sends_nothing_between_secondaries(cluster):
                     session.connection.flush = lambda name=name: sent.append(name)
     await trio.sleep(30)
     assert sent == [] and len(n1.workers[1].cluster.messenger.linked) == 8
+
+
+@story()
+async def test_a_secondary_declares_only_after_its_node_has_registered(cluster):
+    n1, n2, _ = await cluster.start(3, workers=2, partition_handling="autoheal")
+    cluster.isolate(n1)
+    n1.restart()
+    await cluster.ready()
+    router = n1.parts.cluster.raft.leader_router
+    router.forward = lambda group, request: None  # The registration is slow to arrive.
+    async with trio.open_nursery() as nursery:
+        _, client = await on_each_worker(nursery, n1)
+        cluster.heal()
+        await trio.sleep(4)
+        nursery.start_soon(
+            partial(client.call, client.channel.queue_declare, "own", exclusive=True)
+        )
+        await trio.sleep(2)
+        del router.forward
+        router.clients[METADATA_GROUP].resend()
+        await trio.sleep(4)
+        assert "own" in n2.parts.catalog.now.vhosts["/"].queues
+        nursery.cancel_scope.cancel()

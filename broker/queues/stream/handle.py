@@ -134,9 +134,7 @@ class StreamHandle(QueueHandle):
         raise QueueUnavailableError(f"{self.record} was not read in time")
 
     def last_batch_offset(self) -> int:
-        """Return the newest batch's offset by this worker's replica, or 0 without a replica."""
-        local = self._replicas.find(self.record.group)
-        return local.machine.state.index.last_batch_offset if local else 0
+        return self._replicas.last_batch_offset(self.record.group)
 
     # Consumers
 

@@ -51,6 +51,7 @@ class PageResponse(Struct, array_like=True):
 
     page: Page | None  # None if the node has no replica, or cannot read it now.
     index: int = 0
+    last_batch_offset: int = 0
 
 
 class StartRequest(Struct):
@@ -116,6 +117,8 @@ class StreamReplicas:
         self._late_pages = defaultdict[str, trio.Semaphore](
             lambda: trio.Semaphore(LATE_PAGES_PER_TURN)
         )
+        self._last_batch_offsets: dict[int, int] = {}  # As other workers have last reported them.
+        groups.on_deleted.append(self._forget)
         peers.serve(READ_PAGE, self._serve_page)
         peers.serve(READ_DIALECT, self._serve_dialect)
         peers.serve(RESOLVE_START, self._serve_start)
@@ -234,6 +237,15 @@ class StreamReplicas:
 
     # Pages from other workers
 
+    def last_batch_offset(self, group: int) -> int:
+        """The newest batch's offset, by the local replica or the last page from another."""
+        if local := self.find(group):
+            return local.machine.state.index.last_batch_offset
+        return self._last_batch_offsets.get(group, 0)
+
+    def _forget(self, group: int) -> None:
+        self._last_batch_offsets.pop(group, None)
+
     def request_page(
         self, group: int, cursor: Cursor, page_bytes: int, current_index: int, on_answer: OnAnswer
     ) -> None:
@@ -250,6 +262,8 @@ class StreamReplicas:
 
     async def _request(self, request: PageRequest, key: tuple[int, int, int]) -> None:
         response = await self._call(request)
+        if response.page and self._groups.record_of(request.group):
+            self._last_batch_offsets[request.group] = response.last_batch_offset
         first, *others = self._requests.pop(key)
         first(response)
         if not others:
@@ -306,7 +320,8 @@ class StreamReplicas:
                     await trio.sleep(LINK_BACKLOG_WAIT_S)
         if stream := self.find(group):
             page = self.read(stream, request.cursor, min(request.page_bytes, PAGE_BYTES))
-            return PageResponse(page, stream.replica.state.index)
+            last_batch_offset = stream.machine.state.index.last_batch_offset
+            return PageResponse(page, stream.replica.state.index, last_batch_offset)
         return PageResponse(None)
 
     def _lags(self, stream: LocalStream, index: int) -> bool:

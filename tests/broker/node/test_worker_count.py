@@ -4,7 +4,9 @@ import pytest
 
 from broker.model.errors import FatalError
 from broker.node import settings
-from broker.node.worker_count import usable_cpus, wanted_workers
+from broker.node.worker_count import count_to_keep, usable_cpus, wanted_workers
+from chaos.sim.cluster import DATA_DIR
+from chaos.sim.story import story
 
 GIB = 1 << 30
 
@@ -21,6 +23,16 @@ def test_more_workers_than_the_machine_has_memory_for_are_refused():
     assert wanted_workers(1, 8, 1, 1) == 1 and wanted_workers(4, 1, 1, GIB // 2) == 4
     with pytest.raises(FatalError, match=r"--workers 5 needs .* has memory for 4"):
         wanted_workers(5, 8, GIB, GIB // 2)
+    with pytest.raises(FatalError, match="has memory for 1"):
+        wanted_workers(4, 8, 200 << 20, 100 * GIB)
+
+
+@story()
+async def test_the_last_number_is_kept_while_the_disk_is_nearly_full(cluster):
+    (node,) = await cluster.start(1, workers=3)
+    assert count_to_keep(node.disk, DATA_DIR) is None
+    node.disk.capacity_bytes = node.disk.used_bytes
+    assert count_to_keep(node.disk, DATA_DIR) == 3
 
 
 @pytest.mark.parametrize(

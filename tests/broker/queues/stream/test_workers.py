@@ -59,3 +59,14 @@ async def test_the_leader_serves_while_the_replica_on_another_worker_lags(cluste
         consumer = await Consumer.on(client, "log", 10, arguments=FIRST)
         await consumer.received(6)
     assert offsets(consumer) == [*range(6)]
+
+
+@story()
+async def test_every_worker_knows_the_newest_batch_of_a_stream_that_it_reads(cluster):
+    leader, node = await stream_with_non_voters(cluster)
+    await leader.publish("log", b"last")
+    await trio.sleep(1)
+    for _ in range(WORKERS):
+        await read(node, 4)
+    group = cluster.group_id("log")
+    assert [each.stream_replicas.last_batch_offset(group) for each in node.workers] == [3, 3]
