@@ -69,6 +69,7 @@ class Cluster(ClusterWorker[CatalogT]):
         )
         messenger.on_peer_change.append(self._on_peer_change)
         self.metadata.lease.on_renewed.append(self.workers.send_state)
+        self._partitions.on_change.append(self.workers.send_state)
         self.metadata.on_abandoned.append(self.workers.send_state)
 
     def _build_membership(self) -> None:

@@ -79,7 +79,7 @@ class MetadataView(Generic[CatalogT]):
         A change of the catalog also waits for the routing leases of the other nodes to run out.
         Raises RefusedError if the registry refuses it.
         """
-        if self.registration and not self.registration.is_set():
+        if self.registration is not None and not self.registration.is_set():
             await self.registration.wait()
         result = await self.commit(operation, steps)
         if isinstance(operation, metadata.ChangeCatalog):

@@ -43,6 +43,7 @@ class PartitionMonitor:
         log: FilteringBoundLogger,
     ) -> None:
         self.state = partitions.PartitionState()
+        self.on_change: list[Callable[[], None]] = []  # When it is cut off, or no longer is.
         self.pauses = 0  # Since the node started.
         self._messenger, self._registry, self._catch_up = messenger, registry, catch_up
         self._setting, self._clock, self._log = setting, clock, log
@@ -100,6 +101,8 @@ class PartitionMonitor:
             mode = self.choice.mode
             report = self._log.warning if state.is_cut_off else self._log.info
             report(partitions.decision(mode, state), mode=mode, unreachable=self.unreachable())
+            for listener in self.on_change:
+                listener()
 
     def status(self) -> PartitionStatus:
         raft, now_ms, choice = self._messenger.raft, self._clock(), self.choice

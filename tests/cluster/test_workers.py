@@ -415,3 +415,13 @@ async def test_a_secondary_declares_only_after_its_node_has_registered(cluster):
         await trio.sleep(4)
         assert "own" in n2.parts.catalog.now.vhosts["/"].queues
         nursery.cancel_scope.cancel()
+
+
+@story()
+async def test_all_workers_pause_and_resume_together(cluster):
+    n1, *_ = await cluster.start(3, workers=3, partition_handling="pause-minority")
+    for change, is_paused in ((partial(cluster.isolate, n1), True), (cluster.heal, False)):
+        change()
+        await cluster.until(lambda: n1.is_ready != is_paused)  # noqa: B023
+        await trio.sleep(0.001)
+        assert [each.cluster.health.is_paused for each in n1.workers] == [is_paused] * 3
