@@ -193,9 +193,9 @@ class RaftCore:
             if self._leader_synced:
                 self._infer_commit(self.leader, self._leader_synced)
 
-    def replicate(self, awaiting_commit: Container[str]) -> None:
+    def replicate(self, awaiting_commit: Container[str], deferred: str = "") -> None:
         if self.leadership:
-            self.leadership.replicate(self.commit_index, awaiting_commit)
+            self.leadership.replicate(self.commit_index, awaiting_commit, deferred)
 
     # Terms
 

@@ -152,10 +152,13 @@ class Leadership:
 
     # Sending
 
-    def replicate(self, commit_index: int, awaiting_commit: Container[str]) -> None:
+    def replicate(
+        self, commit_index: int, awaiting_commit: Container[str], deferred: str = ""
+    ) -> None:
         """Send each follower the entries that it lacks.
 
         Only the nodes in `awaiting_commit` get a message whose sole purpose is a new commit index.
+        The follower `deferred` gets nothing, unless it is due for a probe.
         """
         # While a configuration is uncommitted, only its voters get entries. If a demoted voter
         # alone held its demotion, it would neither campaign nor vote for the shorter logs.
@@ -166,7 +169,7 @@ class Leadership:
             is_sent_all = progress.next_index > last_index
             if is_sent_all and not progress.probe_due and node not in awaiting_commit:
                 continue
-            if not self._peers.is_reachable(node):
+            if (node == deferred and not progress.probe_due) or not self._peers.is_reachable(node):
                 continue
             if progress.next_index <= self._log.base_index:
                 progress.mode = ReplicationMode.SNAPSHOT

@@ -1,7 +1,7 @@
 """One replica of a group: its log, its Raft state and its state machine."""
 
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -12,6 +12,7 @@ from msgspec import Struct, msgpack
 from raft.compaction import LogCompactor
 from raft.config import Configuration
 from raft.core import RaftCore
+from raft.deferral import FollowerDeferral
 from raft.disk_admission import DiskAdmission, Encoded, size_of
 from raft.inference import INFERENCE_VERSION
 from raft.leader_router import KnownLeader, LeaderRouter
@@ -98,6 +99,7 @@ class Replica:
         self._leader_router, self._outbox = leader_router, outbox
         self._leadership_term = 0
         self._elected_at = 0.0
+        self._deferral: FollowerDeferral | None = None
         self._read_at: dict[str, float] = {}
         self._keeps_following = False
         self._was_down = log.last_index > 0
@@ -270,7 +272,7 @@ class Replica:
         if leadership:
             if self._held_requests or self._admission.waiting:
                 self._propose(leadership)
-            core.replicate(self._awaiting_commit(leadership))
+            self._replicate(leadership)
             for read in leadership.take_confirmed_reads():
                 self._leader_router.send(
                     read.node, ReadIndexResponse(self.id, read.token, read.log_index)
@@ -278,11 +280,14 @@ class Replica:
         if self.state.pending_nodes:
             self.notices.serve(leadership)
 
-    def _awaiting_commit(self, leadership: Leadership) -> Container[str]:
-        """The nodes whose replica has a reader or a client that waits for the next commit."""
-        if self._machine_type.read_locally:
-            return leadership.followers
-        return set(map(node_of, self.state.pending_nodes))
+    def _replicate(self, leadership: Leadership) -> None:
+        core, deferral = self.core, self._deferral
+        if self._machine_type.read_locally or deferral is None:
+            core.replicate(leadership.followers)  # Each may have readers that wait for a commit.
+            return
+        awaiting_commit = set(map(node_of, self.state.pending_nodes))
+        waiting = [*sorted(awaiting_commit), *leadership.awaited]
+        core.replicate(awaiting_commit, deferral.deferred(core.config, core.commit_index, waiting))
 
     def _apply(self) -> None:
         state, commit_index = self.state, self.core.commit_index
@@ -308,6 +313,7 @@ class Replica:
     def _begin_leadership(self, leadership: Leadership) -> None:
         self.leadership, self._leadership_term = leadership, self.log.term
         self._elected_at = trio.current_time()
+        self._deferral = FollowerDeferral(leadership, self.log)
         for worker in self.state.sessions:
             self.notices.resend_to(worker)
         self._outbox.broadcast(LeaderAnnouncement(self.id, self._leadership_term))
@@ -318,7 +324,7 @@ class Replica:
     def end_leadership(self) -> None:
         if self.leadership:
             self.leadership.end()
-            self.leadership = None
+            self.leadership = self._deferral = None
             self._held_requests.clear()
             self._admission.waiting.clear()
             # A deleted group needs no successor, and its clients hear of that from the metadata.
