@@ -206,9 +206,19 @@ class DataDirectory:
             return Store(disk, self.path / name, log, limits, self._cache, reserve, already_read)
         except OSError as error:
             # A node must start on a full disk, or its consumers could never empty it.
-            if not (files.is_shortage(error) and self._reserve and self._reserve.release()):
+            if not (files.is_shortage(error) and self._release_reserves()):
                 raise
         return Store(disk, self.path / name, log, limits, self._cache, reserve)
+
+    def _release_reserves(self) -> bool:
+        """Delete this worker's reserve, or else those of the workers that start after it."""
+        if self._reserve and self._reserve.release():
+            return True
+        paths = [self.worker_path(number) / _RESERVE_FILE for number in self.worker_numbers()]
+        held = [path for path in paths if self._disk.exists(path)]
+        for path in held:
+            self._disk.remove(path)
+        return bool(held)
 
 
 def read_record(disk: Disk, data_directory: Path, name: str) -> bytes | None:

@@ -79,11 +79,14 @@ class SimulatedDisk:
     def power_cut(self) -> None:
         """Crash, and keep none, all or any part of what was not synced."""
         self.crash()
+        excess_bytes = max(0, self.used_bytes - self.capacity_bytes)
         for change in self._unsynced_names:
             if self._random.random() < 0.5:
                 make_durable(change)
         self._unsynced_names.clear()
         self._root.lose_power(self._random, self._sector_bytes)
+        # On a real disk, a removed file that can come back still has its blocks.
+        self.capacity_bytes = max(self.capacity_bytes, self.used_bytes - excess_bytes)
 
     def wipe(self) -> None:
         """Crash, and come back with a new disk."""

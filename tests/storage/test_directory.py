@@ -106,6 +106,19 @@ async def test_the_spool_never_syncs_and_starts_empty_even_on_a_full_disk(node, 
     assert node.directory.open_spool(node.log, TINY).logs == {}
 
 
+async def test_a_primary_that_has_used_its_reserve_starts_on_that_of_another_worker(node):
+    limits = replace(TINY, reserve_bytes=4096)
+    primary = DataDirectory.open(node.disk, DATA)
+    worker = primary.open_worker(1)
+    await worker.open_store(node.log, limits).close()
+    await primary.open_store(node.log, limits).close()
+    node.disk.remove(DATA / "ballast")
+    node.disk.capacity_bytes = node.disk.used_bytes
+    primary.open_store(node.log, limits)
+    assert primary.open_spool(node.log, limits).logs == {}
+    assert not node.disk.exists(worker.path / "ballast")
+
+
 async def write_sample(path):
     """Uses every kind of file and record. `version_1` is what this wrote in format 1."""
     directory = DataDirectory.open(LocalDisk(), path)
