@@ -62,7 +62,7 @@ class LoopMonitor(TurnTimer):
         turn_s = time.perf_counter() - self._started_s
         self._durations.observe(turn_s)
         if turn_s > SLICE_S:
-            self._note_slow_turn(turn_s, time.thread_time() - self._started_cpu_s)
+            self._note_slow_turn(turn_s, min(turn_s, time.thread_time() - self._started_cpu_s))
 
     def _note_slow_turn(self, turn_s: float, cpu_s: float) -> None:
         statistics, cause, self._cause = self._statistics, self._cause, ""

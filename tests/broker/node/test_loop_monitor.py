@@ -36,10 +36,16 @@ def compute_for(cpu_s):
 
 
 def test_a_long_computation_is_logged_with_its_function():
-    statistics, (report,) = monitored(lambda: compute_for(5 * SAMPLE_S))
+    statistics, (report,) = monitored(lambda: compute_for(6 * SAMPLE_S))
     assert report["cause"].startswith("compute_for (tests/broker/node/test_loop_monitor.py:")
     assert report["for_ms"] >= report["cpu_ms"] >= 5000 * SAMPLE_S
     assert statistics.longest_s >= statistics.longest_cpu_s >= 5 * SAMPLE_S
+
+
+def test_a_turn_is_not_given_more_processor_time_than_it_lasted():
+    # The processor's clock is not read again for the second turn, so it includes the first.
+    statistics, _ = monitored(lambda: compute_for(0.005), lambda: compute_for(SAMPLE_S))
+    assert statistics.longest_s >= statistics.longest_cpu_s > 0
 
 
 def test_a_wait_is_not_blamed_on_a_function():
@@ -55,7 +61,7 @@ def test_garbage_collection_is_named_if_it_takes_most_of_a_turn(other_s, cause):
             self.cycle = self
 
         def __del__(self):
-            compute_for(LONG_TURN_S)
+            compute_for(1.2 * LONG_TURN_S)
 
     _, (report,) = monitored(lambda: (compute_for(other_s), bool(SlowToFree()), gc.collect(0)))
     assert report["cause"].startswith(cause)
