@@ -371,7 +371,8 @@ def test_settling_a_delivery_that_waits_for_its_socket(monkeypatch):
 
 
 def test_taking_any_report_for_one_of_the_latest_change(monkeypatch):
-    monkeypatch.setattr(AppliedReports, "peers_at", lambda reports, _: list(reports._indexes))
+    nodes_at = AppliedReports.nodes_at
+    monkeypatch.setattr(AppliedReports, "nodes_at", lambda reports, _: nodes_at(reports, 1))
     assert_caught(
         "'each routed queue gets its copy' was broken",
         "partition",
