@@ -1,4 +1,4 @@
-"""Under a light load, one follower gets its entries in batches, and a confirm hardly depends on it."""
+"""Under a light load one follower gets entries in batches, and a confirm hardly depends on it."""
 
 from collections import Counter
 
