@@ -6,6 +6,7 @@ most one tick longer if the other follower stalls.
 """
 
 from collections.abc import Collection
+from math import inf
 
 import trio
 
@@ -29,6 +30,7 @@ class FollowerDeferral:
     def __init__(self, leadership: Leadership, log: Log) -> None:
         self._leadership, self._log = leadership, log
         self._now = trio.lowlevel.current_clock().current_time
+        self._config: Configuration | None = None
         self._timed_index = 0
         self._answered_at: dict[str, float] = {}  # For the entry at that index.
         self._chosen = self._deferred = ""
@@ -38,6 +40,8 @@ class FollowerDeferral:
     def deferred(self, config: Configuration, commit_index: int, waiting: Collection[str]) -> str:
         """The follower that need not get new entries now, or "". Clients wait on `waiting`."""
         followers, last_index = self._leadership.followers, self._log.last_index
+        if config is not self._config:  # The choice was among other voters.
+            self._config, self._chosen, self._expires_at = config, "", 0.0
         for node in waiting:
             if node in followers:
                 self._last_with_client = node
@@ -63,15 +67,17 @@ class FollowerDeferral:
         self._chosen, self._expires_at = "", self._now() + CHOICE_LASTS_S
 
     def _choose(self, config: Configuration) -> None:
-        followers, now = self._leadership.followers, self._now()
+        followers, answered_at, now = self._leadership.followers, self._answered_at, self._now()
         voters = [node for node in config.voters if node in followers]
         for node in voters:
             if followers[node].synced_index >= self._timed_index:
-                self._answered_at.setdefault(node, now)
-        if len(voters) != 2 or not self._answered_at:
+                answered_at.setdefault(node, now)
+        if len(voters) != 2 or not answered_at:
             return
-        quickest, first_at = next(iter(self._answered_at.items()))
-        if len(self._answered_at) == 2 or now - first_at > EQUALLY_QUICK_S:
-            later_s = self._answered_at.get(self._last_with_client, now + 1) - first_at
-            self._chosen = self._last_with_client if later_s <= EQUALLY_QUICK_S else quickest
-            (self._deferred,) = (node for node in voters if node != self._chosen)
+        quickest, first_at = next(iter(answered_at.items()))
+        if len(answered_at) == 2 or now - first_at > EQUALLY_QUICK_S:
+            (other,) = (node for node in voters if node != quickest)
+            is_as_quick = answered_at.get(other, inf) - first_at <= EQUALLY_QUICK_S
+            self._chosen, self._deferred = quickest, other
+            if is_as_quick and other == self._last_with_client:
+                self._chosen, self._deferred = other, quickest

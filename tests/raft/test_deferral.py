@@ -99,3 +99,22 @@ async def test_a_chosen_follower_that_stalls_delays_one_confirm_by_a_tick(cluste
     *others_s, longest_s = sorted(await confirm_times(leader, before_each=stall_the_chosen))
     assert others_s[-1] < longest_s < TICK_S + others_s[-1]
     assert others_s[-1] < TICK_S / 4
+
+
+@story()
+async def test_the_voters_may_change_while_the_followers_are_timed(cluster):
+    n1, *_ = nodes = await cluster.start(4)
+    await n1.declare(QUEUE)
+    async with trio.open_nursery() as nursery:
+
+        async def publish_forever():
+            while True:
+                await confirm_times(n1)
+
+        nursery.start_soon(publish_forever)
+        for left_out in nodes[1:] * 2:
+            voters = cluster.others(left_out)
+            cluster.move(QUEUE, voters, voters=3)
+            await cluster.until(lambda voters=voters: set(cluster.replicas(QUEUE)) == set(voters))
+        nursery.cancel_scope.cancel()
+    assert all(node.is_running for node in nodes)
