@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
 
 from cluster.links import Hello, Links, MalformedMessage, Payload
-from raft.messages import AppendEntries, Message
+from raft.messages import AppendEntries, Message, PayloadOffer
 from raft.multi_raft import MultiRaft
 from raft.outbox import BATCH_BYTES, BulkStream
 from raft.splicing import encode_around
@@ -223,7 +223,10 @@ class PeerMessenger:
     def on_message(self, name: str, payload: Payload) -> None:
         packet = decode_packet(payload)
         if isinstance(packet, RaftBatch):
-            self.raft.scheduler.directly_after(self._on_batch, name, packet)
+            if len(payload) > BATCH_BYTES:  # Let it be freed before the work that it causes.
+                self._on_batch(name, packet)
+            else:
+                self.raft.scheduler.directly_after(self._on_batch, name, packet)
         elif isinstance(packet, _CallPacket):
             self._on_call(name, packet)
         elif isinstance(packet, _SignalPacket):
@@ -254,6 +257,10 @@ class PeerMessenger:
             without_data = replace(last, entries=[replace(first, data=object()), *rest])
             head, tail = encode_around(RaftBatch([*messages[:-1], without_data]), len(first.data))
             self.links.send(worker, head, first.data, tail)
+        elif type(last) is PayloadOffer:
+            without_payload = RaftBatch([*messages[:-1], replace(last, data=object())])
+            head, tail = encode_around(without_payload, len(last.data))
+            self.links.send(worker, head, last.data, tail)
         else:
             self.links.send(worker, msgpack.encode(RaftBatch(messages)))
 

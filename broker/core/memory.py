@@ -195,8 +195,9 @@ class MemoryBudget:
         self.limit_bytes, self.measure_used_bytes = limit_bytes, measure_used_bytes
         self._measure_reusable_bytes = measure_reusable_bytes
         self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
-        # A message exists several times over while it is encoded, replicated and delivered.
-        self.largest_message_bytes = budget_bytes // 8
+        # While a message is replicated to many queues, a node may hold seven copies of it. They
+        # must fit into what the machine has beyond the limit, which by default is two fifths.
+        self.largest_message_bytes = min(budget_bytes // 8, machine_bytes // 20)
         # For a decoded request other than a message.
         self.largest_request_bytes = budget_bytes // 256
         self.client_properties_bytes = budget_bytes // 8192  # For each connection.

@@ -25,7 +25,7 @@ from broker.formats.address import address
 from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
 from broker.formats.tables import decode_table
 from broker.model.errors import InvalidRequestError, MessageTooLargeError
-from broker.model.message import Message
+from broker.model.message import LARGEST_MESSAGE_RULE, Message
 from broker.queues.base import QueueHandle
 from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
@@ -63,7 +63,7 @@ class Session:
         self.memory = memory
         self.max_message_bytes = min(max_message_bytes, memory.largest_message_bytes)
         is_lowered = self.max_message_bytes < max_message_bytes
-        self.size_limit_origin = ", an eighth of --memory-limit-bytes" if is_lowered else ""
+        self.size_limit_origin = f", {LARGEST_MESSAGE_RULE}" if is_lowered else ""
         self.has_exclusive_queues = False
         self.window = PublishWindow(flow)
         self.streams = StreamSession(access, catalog, topology, queues, self.window, memory, guard)

@@ -8,6 +8,10 @@ from typing import NamedTuple
 # cheapest thing to build.
 Message = tuple[bytes, bytes, bytes]
 
+LARGEST_MESSAGE_RULE = (
+    "the lesser of a twentieth of the machine's memory and an eighth of --memory-limit-bytes"
+)
+
 
 class MessageFormat(IntEnum):
     """The encoding in which a batch of messages arrived. It is stored with the batch."""

@@ -1,5 +1,7 @@
 """The queues that this node has in use."""
 
+from collections.abc import Callable
+
 from broker.catalog.records import QueueRecord
 from broker.model.errors import InvalidRequestError
 from broker.queues.base import QueueHandle, QueueType
@@ -12,6 +14,7 @@ class QueueDirectory:
     """Opens one handle for each queue, and has it nack what is waiting during an outage."""
 
     def __init__(self, types: list[QueueType], groups: RaftGroups, health: NodeHealth) -> None:
+        self.on_closed: list[Callable[[], None]] = []  # The queue of an open handle was deleted.
         self._types, self._groups = {each.name: each for each in types}, groups
         self._open: dict[int, QueueHandle] = {}
         self._to_check = GroupBacklog(groups.scheduler, self._give_up_if_down)
@@ -37,7 +40,9 @@ class QueueDirectory:
         return self._open[record.group]
 
     def _on_group_deleted(self, group: int) -> None:
-        self._open.pop(group, None)
+        if self._open.pop(group, None):
+            for listener in self.on_closed:
+                listener()
 
     def _give_up_if_down(self, group: int) -> None:
         if queue := self._open.get(group):

@@ -15,6 +15,7 @@ from broker.queues.directory import QueueDirectory
 
 CACHED_ROUTES = 10_000
 CACHED_REFERENCES = 200_000  # To queues and exchanges, in all cached routes together.
+DELETED_QUEUES_KEPT = 100  # A route that is never used again would keep their handles for ever.
 
 
 class Route(NamedTuple):
@@ -52,7 +53,9 @@ class Router:
         self._cached_references = 0
         # The cached routes that have been checked since the last change of the metadata.
         self._checked: dict[tuple[str, bytes], Route] = {}
+        self._deleted_queues = 0  # Since the cache was last empty.
         catalog.on_change.append(self._checked.clear)
+        queues.on_closed.append(self._on_queue_closed)
 
     def route_publish(
         self, vhost: str, address: bytes, properties: bytes, more_keys: Sequence[str] = ()
@@ -95,10 +98,19 @@ class Router:
         references = cached.references
         self._cached_references += references
         if len(self._cache) >= CACHED_ROUTES or self._cached_references > CACHED_REFERENCES:
-            self._cache.clear()
-            self._checked.clear()
+            self._forget_all()
             self._cached_references = references
         self._cache[key], self._checked[key] = cached, cached.route
+
+    def _on_queue_closed(self) -> None:
+        self._deleted_queues += 1
+        if self._deleted_queues > DELETED_QUEUES_KEPT:
+            self._forget_all()
+
+    def _forget_all(self) -> None:
+        self._cache.clear()
+        self._checked.clear()
+        self._cached_references = self._deleted_queues = 0
 
     def _follow(
         self, vhost_name: str, exchange: str, keys: list[str], properties: bytes

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from broker.formats.convert import as_amqp091
 from broker.formats.stream_entries import CODECS, SIZE_BYTES, SUB_BATCH, SUB_BATCH_FLAG, codec_of
-from broker.model.message import MessageFormat
+from broker.model.message import LARGEST_MESSAGE_RULE, MessageFormat
 from broker.protocols.stream.wire import FrameError, ResponseCode, malformed
 from broker.queues.stream.batches import KEY_OVERHEAD_BYTES, entry_batch, key_of
 from broker.queues.stream.machine import ID_BYTES
@@ -118,7 +118,7 @@ def require_storable(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
         detail = (
             f"a publish would store {size_bytes} bytes at once, and the limit is {limit_bytes}, "
-            "an eighth of --memory-limit-bytes"
+            f"{LARGEST_MESSAGE_RULE}"
         )
         raise FrameError(ResponseCode.FRAME_TOO_LARGE, detail)
 

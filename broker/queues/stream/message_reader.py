@@ -12,7 +12,7 @@ from broker.catalog.records import QueueRecord
 from broker.formats.convert import CONVERTED_BYTES, CONVERTED_MESSAGES, as_amqp091
 from broker.formats.stream_entries import Unpacked, unpacked_bytes
 from broker.model.errors import MemoryLimitError
-from broker.model.message import Message, MessageFormat
+from broker.model.message import LARGEST_MESSAGE_RULE, Message, MessageFormat
 from broker.queues.stream.batches import is_sub_batch, messages_of
 from broker.queues.stream.operations import Position
 from broker.queues.stream.reader import FIRST_PAGE_BYTES, StreamReader, first_chunk
@@ -183,7 +183,7 @@ class StreamMessageReader:
                 return 0
             raise MemoryLimitError(
                 f"a compressed message in {self._stream} unpacks to {len(entries)} bytes, and the "
-                f"limit is {limit_bytes}, an eighth of --memory-limit-bytes"
+                f"limit is {limit_bytes}, {LARGEST_MESSAGE_RULE}"
             )
         values, name = [filter_value] * (stop - start), self._stream.name
         messages = as_amqp091(MessageFormat.STREAM_ENTRIES, entries, slice(None), values, name)

@@ -45,7 +45,7 @@ async def transactions(load: Load, clients: int, mib: int, kib: int, left_open: 
     return [partial(transact, True)] * clients + [partial(transact, False)] * left_open
 
 
-@kind(type=ALL_TYPES, shape=((200, 1), (50, 4), (12, 16)))
+@kind(type=ALL_TYPES, shape=((200, 1), (50, 4), (12, 12)))
 async def large_fan_out(load: Load, type: str, shape: tuple[int, int]) -> Clients:
     """One message to many queues. The shape is their number, and its size in MiB."""
     queues, mib = shape

@@ -99,3 +99,10 @@ def test_gaps_in_the_heap_raise_no_alarm_until_memory_is_nearly_full(used_mib, g
         assert memory.is_low == is_low
 
     trio.run(main)
+
+
+@pytest.mark.parametrize("machine_mib", [256, 512, 2048])
+def test_seven_copies_of_the_largest_message_fit_beyond_the_default_limit(machine_mib):
+    limit_bytes = machine_mib * MIB * 3 // 5
+    largest_bytes = MemoryBudget(limit_bytes, machine_mib * MIB, lambda: 0).largest_message_bytes
+    assert 12 * MIB < largest_bytes <= (machine_mib * MIB - limit_bytes) // 7

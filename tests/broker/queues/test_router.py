@@ -1,5 +1,7 @@
 """The cache of routes: it is never out of date, is bounded, and survives unrelated changes."""
 
+import gc
+import weakref
 from random import Random
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ from broker.formats.properties import NO_PROPERTIES
 from broker.formats.tables import canonical
 from broker.model.errors import NotFoundError
 from broker.queues import router
+from chaos.sim.story import story
 from tests.broker.catalog.test_large_catalogs import Metadata, bind, exchange, queue
 from tests.work import counting_lines
 
@@ -24,7 +27,8 @@ class Routing(Metadata):
         self.on_change, self._policies = [], PolicyMatcher()
         super().__init__(*wanted)
         self.now = self.catalog
-        self.router = router.Router(self, SimpleNamespace(open=lambda record: record), None)
+        queues = SimpleNamespace(open=lambda record: record, on_closed=[])
+        self.router = router.Router(self, queues, None)
 
     def definition_for(self, record):
         return self._policies.applied_to(self.now, record).definition
@@ -92,3 +96,17 @@ def test_the_cache_is_bounded_by_the_size_of_its_routes(monkeypatch):
         routing.publish("amq.fanout", str(key))
         most = max(most, sum(len(each.route.queues) for each in routing.router._cache.values()))
     assert 500 < most <= 1000
+
+
+@story()
+async def test_routes_that_are_not_used_again_keep_few_deleted_queues(cluster, monkeypatch):
+    monkeypatch.setattr(router, "DELETED_QUEUES_KEPT", 3)
+    (node,) = await cluster.start(1)
+    handles = weakref.WeakSet()
+    for name in map(str, range(20)):
+        await node.declare(name)
+        await node.publish(name, b"x")
+        handles.update(node.parts.queues._open.values())
+        await node.delete(name)
+    gc.collect()
+    assert len(handles) <= 4
