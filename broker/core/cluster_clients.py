@@ -1,5 +1,6 @@
 """Lists and closes the clients of the whole cluster."""
 
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -174,7 +175,10 @@ class ClusterClients:
 
         The None lets the caller pause even while it passes many clients that have no rows.
         """
-        for client in wanted.select(self._clients):
+        # A list that nobody finishes must not keep closed connections in memory.
+        for reference in [weakref.ref(client) for client in wanted.select(self._clients)]:
+            if (client := reference()) is None:
+                continue
             try:
                 if client.session:  # It may have ended since the list began.
                     rows = _DESCRIBERS[subject](client, wanted.queue)

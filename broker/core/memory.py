@@ -25,7 +25,6 @@ CHANNEL_COST_BYTES = 8 << 10
 CONSUMER_COST_BYTES = 4 << 10
 LARGE_INPUT_BYTES = (1 << 20) + (256 << 10)  # Above the largest frame of any protocol.
 NEARLY_FULL = 0.8  # Of the machine or cgroup.
-MEASURE_GAPS_ABOVE = 0.85  # Of the limit. It walks the heap, so it is not done all the time.
 
 # While others wait for its memory, a client that moves less than this in that time has stalled.
 STALL_BYTES = 100 << 10
@@ -217,7 +216,7 @@ class MemoryBudget:
         self.shares = *self._held_for_clients, self.unconfirmed, self.channels
         self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
         self.is_low = self.is_nearly_full = False
-        self.lasting_bytes = 0  # The memory that counts towards the alarm.
+        self.lasting_bytes = 0  # What neither waits for a client nor is being replicated.
 
     def _unconfirmed_bytes(self, workers: int) -> int:
         """The size of the `unconfirmed` share.
@@ -245,10 +244,11 @@ class MemoryBudget:
             unsynced_bytes, workers * self.most_unsynced_bytes
         )
         self.lasting_bytes = used_bytes - awaited_bytes - passing_bytes
-        if self.lasting_bytes > self.limit_bytes * MEASURE_GAPS_ABOVE:
-            # No client could free the gaps in the heap, so an alarm about them would never end.
-            self.lasting_bytes -= self._measure_reusable_bytes()
-        self.is_low = self.is_nearly_full or self.lasting_bytes > self.limit_bytes
+        # No client could free the gaps in the heap, so an alarm about them would never end.
+        self.is_low = self.is_nearly_full or (
+            self.lasting_bytes > self.limit_bytes
+            and self.lasting_bytes - self._measure_reusable_bytes() > self.limit_bytes
+        )
         for share in self._held_for_clients:
             share.end_stalls()
 
