@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import trio
 
 from broker.core import cluster_clients
-from broker.core.cluster_clients import CONNECTIONS, ClientFilter
+from broker.core.cluster_clients import CONNECTIONS, ClientFilter, ClusterClients
 from chaos.sim.story import story
 
 
@@ -19,8 +19,10 @@ async def test_a_list_that_is_never_finished_keeps_one_closed_connection(cluster
         for _ in range(20):
             await stack.enter_async_context(node.client())
         connections = weakref.WeakSet(node.parts.clients)
+        peers, groups = node.parts.cluster.messenger, node.parts.cluster.groups
+        lists = ClusterClients(peers, groups, node.parts.clients, None)
         with trio.move_on_after(1):
-            await node.parts.cluster_clients.list_in_pages(
+            await lists.list_in_pages(
                 CONNECTIONS, ClientFilter(), lambda rows: trio.sleep_forever()
             )
         assert len(connections) == 20
