@@ -230,6 +230,7 @@ def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0)
             finally:
                 for node in [*cluster.nodes, *cluster.outsiders]:
                     node.discard()
+                    node.disk.is_hung = False  # Or its jobs, which cannot be cancelled, never end.
                 nursery.cancel_scope.cancel()
 
     try:
