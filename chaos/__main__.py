@@ -7,13 +7,15 @@ import click
 
 from chaos.bench.command import bench
 from chaos.clusters.base import ClusterError
+from chaos.compare.command import compare
 from chaos.drills.command import drill
 from chaos.run import run
 from chaos.sim.command import simulate
 
 
 @click.group(
-    commands=[simulate, run, drill, bench], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[simulate, run, drill, bench, compare],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 def main() -> None:
     """Test and measure whole clusters."""

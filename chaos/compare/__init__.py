@@ -1,0 +1,1 @@
+"""Sends the same requests to Leveret and to RabbitMQ, and reports where the answers differ."""
