@@ -1,5 +1,6 @@
 """Puts the routes together as one web application."""
 
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 from string import punctuation
 from urllib.parse import quote_from_bytes
@@ -29,8 +30,12 @@ def create_app(
     collector: MetricsCollector,
     node: LocalNode,
     budget: MemoryBudget,
+    metrics_ports: Mapping[int, list[routing.Route]],
 ) -> ASGIApp:
-    """The API, the metrics and the console. Of two routes that match, the first is taken."""
+    """The API, the metrics and the console. Of two routes that match, the first is taken.
+
+    Each of the `metrics_ports` serves only its own routes.
+    """
 
     async def readiness(_: Request) -> Response:
         """Needs no login: probes have none, and a starting node cannot check one."""
@@ -45,11 +50,12 @@ def create_app(
             for r in starmap(Route, api_routes)
         ),
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
-    app.router.redirect_slashes = False
+    api = _application(routes)
+    by_port = {port: _application(its_routes) for port, its_routes in metrics_ports.items()}
     shared_memory = HttpMemory(budget)
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        app = by_port.get(scope["server"][1], api) if scope.get("server") else api
         memory = RequestMemory(shared_memory)
         try:
             with trio.CancelScope() as answering:
@@ -61,6 +67,12 @@ def create_app(
             memory.release()
 
     return serve
+
+
+def _application(routes: Sequence[routing.BaseRoute]) -> ASGIApp:
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    app.router.redirect_slashes = False
+    return app
 
 
 def _routed_path(raw_path: bytes) -> str:

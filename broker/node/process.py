@@ -159,12 +159,12 @@ async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> Non
 
 
 async def _serve_http(node: Node, environment: Environment) -> None:
-    certificates = environment.certificates
-    ports = {"http_port": None} | ({"https_port": certificates} if certificates else {})
+    ports = dict.fromkeys(("https_port", "prometheus_tls_port"), environment.certificates)
     with ExitStack() as stack:
         sockets = {}
-        for setting, port_certificates in ports.items():
-            address = node.settings.listeners[setting]
+        for setting, port_certificates in dict(ports, http_port=None, prometheus_port=None).items():
+            if not (address := node.settings.listeners.get(setting)):
+                continue
             try:
                 sockets[stack.enter_context(server.listen(address))] = port_certificates
             except OSError as error:

@@ -54,6 +54,16 @@ def parse_port(value: object) -> int:
     return int(text)
 
 
+def parse_port_or_off(value: object) -> int:
+    return 0 if value is False or str(value).strip().lower() == "off" else parse_port(value)
+
+
+def parse_url_path(value: object) -> str:
+    if not re.fullmatch(r"(/[A-Za-z0-9_.~-]+)+/?", path := parse_text(value).strip()):
+        raise ValueError("expected a path such as /metrics, of letters, digits and _ . ~ -")
+    return path.removesuffix("/")
+
+
 def parse_workers(value: object) -> int | None:
     if (text := str(value).strip().lower()) == "auto":
         return None

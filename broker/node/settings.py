@@ -22,10 +22,12 @@ from broker.node.setting_values import (
     parse_path,
     parse_peers,
     parse_port,
+    parse_port_or_off,
     parse_rate,
     parse_seconds,
     parse_seconds_or_off,
     parse_switch,
+    parse_url_path,
     parse_workers,
     parse_zone,
 )
@@ -46,7 +48,8 @@ LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
 # Each port's setting, and the API's name for what is spoken there.
 PLAIN_PORTS = {"amqp_port": "amqp", "stream_port": "stream", "http_port": "http"}
 TLS_PORTS = {"amqps_port": "amqp/ssl", "stream_tls_port": "stream/ssl", "https_port": "https"}
-PORTS = PLAIN_PORTS | TLS_PORTS | {"cluster_port": "clustering"}
+METRICS_PORTS = {"prometheus_port": "http/prometheus", "prometheus_tls_port": "https/prometheus"}
+PORTS = PLAIN_PORTS | TLS_PORTS | METRICS_PORTS | {"cluster_port": "clustering"}
 
 
 class Option(NamedTuple):
@@ -147,6 +150,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str,
         Option(parse_host, "ADDRESS", "The address of the ports without TLS. Default: as bound."),
     ] = ""
+    prometheus_port: Annotated[
+        int, Option(parse_port_or_off, "PORT|off", "For metrics under RabbitMQ's names.")
+    ] = 0
+    prometheus_tls_port: Annotated[
+        int, Option(parse_port_or_off, "PORT|off", "The same, with TLS.")
+    ] = 0
+    prometheus_bind: Annotated[
+        str, Option(parse_host, "ADDRESS", "The address of those two ports. Default: as bound.")
+    ] = ""
+    prometheus_path: Annotated[
+        str, Option(parse_url_path, "PATH", "Where those ports serve the metrics.")
+    ] = "/metrics"
+    prometheus_per_object: Annotated[
+        bool, Option(parse_switch, "", "List each queue at that path, instead of totals.")
+    ] = False
+    prometheus_login: Annotated[
+        bool, Option(parse_switch, "", "Serve those ports only to monitoring users.")
+    ] = False
     default_user: Annotated[str, Option(parse_filled, "USER", "A new cluster's administrator.")] = (
         "guest"
     )
@@ -203,10 +224,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def listeners(self) -> dict[str, Address]:
         """Where this node listens, by the port's setting."""
         hosts = dict.fromkeys(PLAIN_PORTS, self.plain_bind)
+        hosts["prometheus_port"] = self.prometheus_bind or self.plain_bind
+        hosts["prometheus_tls_port"] = self.prometheus_bind
         return {
-            key: Address(hosts.get(key) or self.bind, getattr(self, key))
+            key: Address(hosts.get(key) or self.bind, port)
             for key in PORTS
-            if self.tls_cert or key not in TLS_PORTS
+            if (port := getattr(self, key)) and (self.tls_cert or key not in TLS_PORTS)
         }
 
     def stream_address(self, is_secure: bool) -> Address | None:
@@ -344,7 +367,8 @@ def _check_addresses(settings: Settings) -> None:
 
 def _check_tls(settings: Settings) -> None:
     missing = [flag_of(key) for key in ("tls_cert", "tls_key") if not getattr(settings, key)]
-    if missing and (settings.tls_cert or settings.tls_key or settings.tls_ca):
+    wanted = settings.tls_cert, settings.tls_key, settings.tls_ca, settings.prometheus_tls_port
+    if missing and any(wanted):
         raise FatalError(f"TLS for clients also needs {' and '.join(missing)}")
     if settings.tls_client_certs == REQUIRED and not settings.tls_ca:
         raise FatalError("to require client certificates, name their CA with --tls-ca")

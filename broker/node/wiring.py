@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import trio
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from broker.auth.logins import Authenticator
@@ -20,7 +21,7 @@ from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
-from broker.http import bindings, permissions, policies, queue_options
+from broker.http import bindings, metrics, permissions, policies, queue_options
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
@@ -40,7 +41,7 @@ from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
 from broker.http.worker_figures import NodeFigures
 from broker.node.environment import Environment
-from broker.node.settings import PORTS, Settings
+from broker.node.settings import METRICS_PORTS, PORTS, Settings
 from broker.protocols.amqp091.connection import AmqpConnection
 from broker.protocols.stream.connection import StreamConnection
 from broker.protocols.stream.locator import StreamEndpoints, StreamLocator, StreamWatcher
@@ -306,4 +307,6 @@ class NodeWiring(WorkerWiring):
             node, reporter, statistics, streams, flow, health, metadata, peers
         )
         logins = RequestAuthenticator(self.broker, self.catalog, node)
-        return create_app(self.api_routes, logins, collector, node, self.memory)
+        scrapes = [Route(settings.prometheus_path, metrics.endpoint(collector, logins))]
+        ports = {at.port: scrapes for key, at in settings.listeners.items() if key in METRICS_PORTS}
+        return create_app(self.api_routes, logins, collector, node, self.memory, ports)
