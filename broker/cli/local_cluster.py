@@ -18,7 +18,7 @@ from urllib.parse import quote
 import click
 
 from broker.model.errors import FatalError
-from broker.node import settings
+from broker.node import settings, sources
 from broker.textfiles import printable
 from cluster.network import Address
 
@@ -31,7 +31,7 @@ class LocalNode:
     """One `leveret serve` process, with its output in a file beside its data."""
 
     def __init__(self, flags: dict[str, str]) -> None:
-        self.settings = settings.load(flags, os.environ)
+        self.settings = sources.load(flags, os.environ)
         self.name = self.settings.name
         self.log_path = self.settings.data_dir.with_suffix(".log")
         self.process: subprocess.Popen[bytes] | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from broker.node import settings
+from broker.node import settings, sources
 from broker.node.sizes import MIB
 
 
@@ -58,7 +58,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     --data-dir, LEVERET_DATA_DIR, data_dir. A SIZE may have a unit, as in 500MB or 2GiB.
     """
     given = {key: value for key, value in flags.items() if value is not None}
-    loaded = settings.load(given, os.environ, config)
+    loaded = sources.load(given, os.environ, config)
 
     gc.disable()  # Imports make almost no garbage, and collecting would slow them by a tenth.
     from broker.node import logs, process

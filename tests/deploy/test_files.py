@@ -11,7 +11,7 @@ import yaml
 
 from broker.cli.ctl import ctl
 from broker.model.errors import FatalError
-from broker.node import settings
+from broker.node import settings, sources
 from chaos.clusters.processes import CHECKOUT
 
 DEPLOY = CHECKOUT / "deploy"
@@ -24,7 +24,7 @@ def read(name):
 
 def load(environment):
     assert set(environment) <= {settings.variable_of(key) for key in settings.OPTIONS}
-    loaded = settings.load({}, IMAGE_ENVIRONMENT | environment)
+    loaded = sources.load({}, IMAGE_ENVIRONMENT | environment)
     assert loaded.default_user != "guest" and loaded.default_pass != "guest"
     return loaded
 
@@ -75,7 +75,7 @@ def test_the_systemd_settings_need_only_a_secret_and_a_password(tmp_path):
     config = shutil.copy(DEPLOY / "systemd/leveret.toml", tmp_path / "leveret.toml")
     (tmp_path / "secret").write_text("long and random\n")
     with pytest.raises(FatalError, match="default_pass is not valid: it must not be empty"):
-        settings.load({}, {}, config)
+        sources.load({}, {}, config)
     config.write_text(config.read_text().replace('default_pass = ""', 'default_pass = "chosen"'))
     [state] = re.findall(r"StateDirectory=(.*)", (DEPLOY / "systemd/leveret.service").read_text())
-    assert settings.load({}, {}, config).data_dir.is_relative_to(f"/var/lib/{state}")
+    assert sources.load({}, {}, config).data_dir.is_relative_to(f"/var/lib/{state}")

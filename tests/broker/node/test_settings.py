@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from broker.model.errors import FatalError
-from broker.node.settings import OPTIONS, Settings, load
+from broker.node.settings import OPTIONS, Settings
 from broker.node.sizes import MIB
+from broker.node.sources import load
 from cluster.network import Address
 
 SECRET = {"LEVERET_CLUSTER_SECRET": "correct horse"}

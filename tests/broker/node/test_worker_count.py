@@ -3,7 +3,7 @@
 import pytest
 
 from broker.model.errors import FatalError
-from broker.node import settings
+from broker.node import sources
 from broker.node.worker_count import count_to_keep, usable_cpus, wanted_workers
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.story import story
@@ -55,8 +55,8 @@ def test_a_cpu_quota_counts_in_whole_cores(tmp_path, monkeypatch, membership, fi
 
 
 def test_the_setting_is_a_number_or_auto():
-    assert settings.load({}, {"LEVERET_WORKERS": " Auto"}).workers is None
-    assert settings.load({"workers": "4"}, {}).workers == 4
+    assert sources.load({}, {"LEVERET_WORKERS": " Auto"}).workers is None
+    assert sources.load({"workers": "4"}, {}).workers == 4
     for text in ("0", "33", "-1", "1.5", "many"):
         with pytest.raises(FatalError, match="expected auto, or a number from 1 to 32"):
-            settings.load({"workers": text}, {})
+            sources.load({"workers": text}, {})

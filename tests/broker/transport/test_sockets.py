@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from structlog.testing import LogCapture
 
 from broker.model.errors import FatalError
-from broker.node import settings
+from broker.node import sources
 from broker.node.process import tls_options
 from broker.transport import tls
 from broker.transport.certificates import Certificates
@@ -32,7 +32,7 @@ def load(authority, logged):
         files["tls_ca"] = authority.ca_file
         given = {key: str(value) for key, value in (files | flags).items() if value}
         log = structlog.wrap_logger(None, [logged], structlog.BoundLogger)
-        return Certificates(tls_options(settings.load(given, {})), log), log
+        return Certificates(tls_options(sources.load(given, {})), log), log
 
     return load
 
