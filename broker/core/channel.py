@@ -17,7 +17,7 @@ class SessionChannel:
 
         The returned events are set once the queues have their messages back.
         """
-        self.publisher.discard_transaction()
+        self.publisher.close()
         return self.deliveries.release_all()
 
     def begin_transactions(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
+from broker.core.counters import ChurnCounts
 from broker.model.errors import NotAllowedError
 from cluster.interface import Peers, Procedure, Signal
 
@@ -26,10 +27,10 @@ class _Admitted:
 class ConnectionLimits:
     """Counts this worker's connections and channels, and refuses those above a limit."""
 
-    def __init__(self, peers: Peers, catalog: CatalogView) -> None:
+    def __init__(self, peers: Peers, catalog: CatalogView, churn: ChurnCounts) -> None:
         self.connections_by_vhost: Counter[str] = Counter()
         self.channels_by_vhost: Counter[str] = Counter()
-        self._peers, self._catalog = peers, catalog
+        self._peers, self._catalog, self._churn = peers, catalog, churn
         self._admitted: dict[ConnectionId, _Admitted] = {}
         self._connections_by_user: Counter[str] = Counter()
         self._channels_by_user: Counter[str] = Counter()
@@ -46,6 +47,7 @@ class ConnectionLimits:
         It is counted before others are, so that two at once cannot both take the last place.
         """
         self._admitted[connection] = _Admitted(vhost, user)
+        self._churn.connections_opened += 1
         _add(self.connections_by_vhost, vhost, 1)
         _add(self._connections_by_user, user, 1)
         records = self._catalog.now.vhost(vhost).record, self._catalog.now.user(user)
@@ -62,6 +64,7 @@ class ConnectionLimits:
 
     def release(self, connection: ConnectionId) -> None:
         if admitted := self._admitted.pop(connection, None):
+            self._churn.connections_closed += 1
             self._count_channels(admitted, -admitted.channels)
             _add(self.connections_by_vhost, admitted.vhost, -1)
             _add(self._connections_by_user, admitted.user, -1)
@@ -82,6 +85,8 @@ class ConnectionLimits:
 
     def _count_channels(self, admitted: _Admitted, change: int) -> None:
         admitted.channels += change
+        self._churn.channels_opened += max(0, change)
+        self._churn.channels_closed += max(0, -change)
         _add(self.channels_by_vhost, admitted.vhost, change)
         _add(self._channels_by_user, admitted.user, change)
         if self._peers.siblings and self._channel_limit(admitted.user) is not None:

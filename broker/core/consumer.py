@@ -1,6 +1,6 @@
 """Consumers, and the deliveries that a client has yet to settle."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.core.consumer_timeouts import ConsumerTimeouts
+from broker.core.counters import DeliveryCounts
 from broker.core.guard import Guard
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation, consumer_cost_bytes
 from broker.core.settlements import PendingSettlements, require_held, wait_committed
@@ -65,8 +66,8 @@ class DeliverySink(Protocol):
 class _Get:
     """Stands in for a consumer as the recipient of one fetched message."""
 
-    def __init__(self, queue: QueueHandle) -> None:
-        self._queue = queue
+    def __init__(self, queue: QueueHandle, counts: DeliveryCounts) -> None:
+        self._queue, self.counts = queue, counts
 
     @property
     def timeout_s(self) -> float:
@@ -97,6 +98,7 @@ class Consumer:
         self._on_subscribed = tracker.guard(on_subscribed)
         self._send = tracker.guard(tracker.sink.deliver)
         self.cost_bytes = consumer_cost_bytes(options.arguments)
+        self.counts = tracker.counts[queue.record.type]
 
     def drop_arguments(self) -> None:
         """Free the arguments of a consumer that has ended, except its timeout.
@@ -184,7 +186,12 @@ class Consumer:
     ) -> None:
         tracker, count = self._tracker, len(messages)
         first = tracker.issue_numbers(count)
-        if not self.options.no_ack:
+        if redelivered:
+            self.counts.redelivered += count
+        if self.options.no_ack:
+            self.counts.consume_auto_ack += count
+        else:
+            self.counts.consume_manual_ack += count
             now = trio.current_time()
             tracker.add_unacked(DeliveryRange(first, count, first_id, holder, True, self, now))
             self._prefetch.used += count
@@ -204,11 +211,12 @@ class DeliveryTracker:
         timers: Timers,
         memory: MemoryBudget,
         log: FilteringBoundLogger,
+        counts: Mapping[str, DeliveryCounts],
     ) -> None:
         """The owner must call `release_memory` when the channel closes."""
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._reserved.force(CHANNEL_COST_BYTES)
-        self.sink, self.guard = sink, guard
+        self.sink, self.guard, self.counts = sink, guard, counts
         self.consumers: dict[str, Consumer] = {}
         self.unacked = UnackedDeliveries()
         self.shared_prefetch = SharedPrefetch(scheduler)
@@ -269,6 +277,7 @@ class DeliveryTracker:
         is_free = not self.consumers and consumer.cost_bytes <= CHANNEL_COST_BYTES
         self._memory.require_room("consumers", 0 if is_free else consumer.cost_bytes)
         self.consumers[options.tag] = consumer
+        consumer.counts.consumers += 1
         self._charge(consumer.cost_bytes)
         consumer.subscription = await queue.subscribe(options, consumer)
         consumer.subscription.replenish()
@@ -283,6 +292,7 @@ class DeliveryTracker:
 
     def forget(self, tag: str) -> None:
         if consumer := self.consumers.pop(tag, None):
+            consumer.counts.consumers -= 1
             self.sink.output.stop_waiting(consumer.replenish)
             self.shared_prefetch.stop_waiting(consumer.replenish)
             self._waiting_for_acks.pop(consumer.replenish, None)
@@ -297,15 +307,19 @@ class DeliveryTracker:
         """One message with its delivery number, unless the queue is empty."""
         if self._memory.is_nearly_full and not no_ack and any(self.unacked):
             self._memory.require_room("gets from a channel with unacknowledged messages")
-        fetched = await queue.get(self.sink.output)
+        fetched, counts = await queue.get(self.sink.output), self.counts[queue.record.type]
         if fetched is None:
+            counts.get_empty += 1
             return None
+        counts.redelivered += fetched.redelivered
         number, holder, message_id = self.issue_numbers(1), fetched.holder, fetched.message_id
         if no_ack:
+            counts.get_auto_ack += 1
             holder.settle(Outcome.DONE, [(message_id, 1)])
         else:
-            now = trio.current_time()
-            self.add_unacked(DeliveryRange(number, 1, message_id, holder, False, _Get(queue), now))
+            counts.get_manual_ack += 1
+            get, now = _Get(queue, counts), trio.current_time()
+            self.add_unacked(DeliveryRange(number, 1, message_id, holder, False, get, now))
         return number, fetched
 
     # Direct reply-to
@@ -380,10 +394,12 @@ class DeliveryTracker:
 
     def _tell_queues(self, outcome: Outcome, ranges: Sequence[DeliveryRange]) -> None:
         by_holder: dict[DeliveryHolder, list[tuple[int, int]]] = {}
-        consumed = 0
+        consumed, is_ack = 0, outcome is Outcome.DONE
         for each in ranges:
             by_holder.setdefault(each.holder, []).append((each.first_id, each.count))
             consumed += each.count if each.is_consumed else 0
+            if is_ack and each.recipient:
+                each.recipient.counts.acknowledged += each.count
         self.shared_prefetch.free(consumed)
         for holder, ids in by_holder.items():
             holder.settle(outcome, ids)

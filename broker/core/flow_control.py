@@ -35,6 +35,7 @@ class FlowControl:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
         self._by_worker: dict[str, list[str]] = {}
         self.confirm_latencies = LatencyHistogram()
+        self.latest_confirm_s = 0.0
         self.memory, self.disk_free_limit_bytes = memory, disk_free_limit_bytes
         self._peers, self._health, self._log = peers, health, log
         self._limit_unsynced = limit_unsynced
@@ -186,4 +187,5 @@ class PublishWindow:
         self._staged.force(self._staged.size_bytes - size_bytes)
 
     def note_confirm(self, sent_at: float, count: int) -> None:
-        self._flow.confirm_latencies.observe(trio.current_time() - sent_at, count)
+        self._flow.latest_confirm_s = elapsed_s = trio.current_time() - sent_at
+        self._flow.confirm_latencies.observe(elapsed_s, count)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import trio
 
 from broker.catalog.view import CatalogView
+from broker.core.counters import PublishCounts
 from broker.core.fan_out import MESSAGE_COST_BYTES, FanOut, cost_of, memory_for
 from broker.core.flow_control import WAITING_FOR_CONFIRMS, PublishWindow
 from broker.core.guard import Guard
@@ -63,11 +64,13 @@ class Publisher:
         window: PublishWindow,
         guard: Guard,
         on_unroutable: Callable[[list[Message]], None],
+        counts: PublishCounts,
     ) -> None:
         self.confirms: ConfirmListener | None = None
         self.transaction: deque[PublishRun] | None = None
         self._splitter, self._catalog, self._window = splitter, catalog, window
         self._on_unroutable = guard(on_unroutable)
+        self._counts, self._has_published = counts, False
         # `_confirm(f, n)` calls the front end's `f(n)` under the guard.
         self._confirm: Callable[[Callable[[int], None], int], None] = guard(call)
         self._transaction_bytes = 0  # The size of the open transaction's messages.
@@ -127,6 +130,7 @@ class Publisher:
             if self.transaction is None and not self._has_room(runs, free_operations):
                 return _Wait.ROOM
             batch.remove(runs)
+            self._count_received(runs)
             if self.transaction is not None:
                 self._stage(self.transaction, runs)
             elif fan_out := self._send(runs):
@@ -135,6 +139,24 @@ class Publisher:
                 return _Wait.TURN
             free_operations = 0
         return None
+
+    def _count_received(self, runs: list[PublishRun]) -> None:
+        counts = self._counts
+        if not self._has_published:
+            self._has_published = True
+            counts.publishers += 1
+        for messages, size_bytes, metadata, _, _, _ in runs:
+            count = len(messages)
+            # The properties of a run are alike, so the first stand for all.
+            other_bytes = count * (len(messages[0][1]) + len(metadata.bcc))
+            counts.note_received(count, max(0, size_bytes - other_bytes))
+            if self.confirms:
+                counts.received_confirm += count
+
+    def close(self) -> None:
+        self.discard_transaction()
+        self._counts.publishers -= self._has_published
+        self._has_published = False
 
     def _route(self, batch: PublishBatch, check: CatalogCheck) -> list[PublishRun] | None:
         """The batch's first runs, or None if the catalog must be checked first.
@@ -191,10 +213,15 @@ class Publisher:
         return fan_out
 
     def _drop_unroutable(self, run: PublishRun) -> None:
+        count = len(run.messages)
         if run.mandatory:
+            self._counts.unroutable_returned += count
             self._on_unroutable(run.messages)
+        else:
+            self._counts.unroutable_dropped += count
         if self.confirms:
-            self._confirm(self.confirms.expect(len(run.messages)), len(run.messages))
+            self._counts.confirmed += count
+            self._confirm(self.confirms.expect(count), count)
 
     def _expect(self, run: PublishRun, memory_bytes: int) -> PublishReceipt:
         """Charge the run to the window, and confirm it once the receipt has all answers."""
@@ -206,6 +233,7 @@ class Publisher:
             if on_answer:
                 self._confirm(on_answer, receipt.accepted)
                 window.note_confirm(sent_at, count)
+                self._counts.confirmed += receipt.accepted
             self._refused += count - receipt.accepted
             self._in_flight -= 1
             window.release(work_bytes, memory_bytes)
@@ -213,6 +241,7 @@ class Publisher:
                 self._settled.unpark_all()
 
         self._in_flight += 1
+        self._counts.routed += count * len(run.queues)
         window.charge(work_bytes, memory_bytes)
         return PublishReceipt(count, len(run.queues), on_done)
 

@@ -14,6 +14,7 @@ from broker.core import fetching
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import DeliverySink, DeliveryTracker
+from broker.core.counters import AMQP, ClientCounters
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget
@@ -57,16 +58,19 @@ class Session:
         scheduler: BatchScheduler,
         timers: Timers,
         random: Random,
+        counters: ClientCounters,
     ) -> None:
         self.access, self.connection = access, connection
         self.user, self.vhost = access.user, access.vhost
-        self.memory = memory
+        self.memory, self.counters = memory, counters
         self.max_message_bytes = min(max_message_bytes, memory.largest_message_bytes)
         is_lowered = self.max_message_bytes < max_message_bytes
         self.size_limit_origin = f", {LARGEST_MESSAGE_RULE}" if is_lowered else ""
         self.has_exclusive_queues = False
         self.window = PublishWindow(flow)
-        self.streams = StreamSession(access, catalog, topology, queues, self.window, memory, guard)
+        self.streams = StreamSession(
+            access, catalog, topology, queues, self.window, memory, guard, counters
+        )
         self._catalog, self._topology, self._router = catalog, topology, router
         self._replies, self._limits, self._guard = replies, limits, guard
         self._scheduler, self._timers, self._random = scheduler, timers, random
@@ -132,6 +136,7 @@ class Session:
         if self.memory.is_nearly_full and declaration.name not in self._vhost.queues:
             self.memory.require_room("queues")
         self.has_exclusive_queues |= declaration.owner is not None
+        self.counters.churn.queues_declared += 1
         return await self._topology.declare_queue(declaration)
 
     async def inspect_queue(self, name: str) -> DeclaredQueue:
@@ -193,9 +198,13 @@ class Session:
             self._timers,
             self.memory,
             log,
+            self.counters.deliveries[AMQP],
         )
         splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
-        publisher = Publisher(splitter, self._catalog, self.window, self._guard, on_unroutable)
+        counts = self.counters.publishes[AMQP]
+        publisher = Publisher(
+            splitter, self._catalog, self.window, self._guard, on_unroutable, counts
+        )
         self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
 
@@ -217,7 +226,11 @@ class Session:
         if not run.queues:
             await self._catalog.require_current()
             [run] = splitter.split(batch)
+        counts = self.counters.publishes[AMQP]
+        counts.note_received(1, len(body))
+        counts.routed += len(run.queues)
         if not run.queues:
+            counts.unroutable_returned += 1
             return False
         if not await publish_and_wait(self.window, run.queues, run.messages, run.metadata):
             raise InvalidRequestError("Unable to publish message. Check queue limits.")

@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import trio
 
+from broker.core.counters import DeliveryCounts
 from broker.core.guard import Guard
 from broker.model.errors import AccessRefusedError, BrokerError, QueueUnavailableError
 from broker.model.message import MessageFormat
@@ -71,6 +72,7 @@ class StreamConsumer(Generic[Encoded]):
         membership: op.GroupMembership | None,
         sink: ChunkSink[Encoded],
         guard: Guard,
+        counts: DeliveryCounts,
     ) -> None:
         self.stream, self.membership = stream, membership
         self.credit = 0
@@ -79,7 +81,7 @@ class StreamConsumer(Generic[Encoded]):
         self._reader: StreamReader | None = None
         self._encoded: deque[Encoded] = deque()  # Encoded, and not yet sent.
         self._needed_bytes = 0  # The next chunk's size, if the client had no room for it.
-        self._delivered = 0
+        self._delivered, self._counts = 0, counts
         self._activations: deque[bool] = deque()  # At most two: to start, and then to stop.
         self._activation_came = trio.lowlevel.ParkingLot()
         self._lifetime = trio.CancelScope()
@@ -215,6 +217,7 @@ class StreamConsumer(Generic[Encoded]):
                 sink.send(ready := encoded.popleft(), last_batch_offset)
                 self.credit -= 1
                 self._delivered += ready.messages
+                self._counts.consume_auto_ack += ready.messages
                 budget_bytes -= size_bytes
             elif chunk := reader.head:
                 encoded += sink.encode(chunk)

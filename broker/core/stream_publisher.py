@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import trio
 
+from broker.core.counters import PublishCounts
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
 from broker.queues.stream import operations as op
@@ -18,12 +19,19 @@ class StreamPublisher:
     """Appends batches to a stream in order, counts them against the window, and confirms them."""
 
     def __init__(
-        self, stream: StreamHandle, producer: str, claim: int, window: PublishWindow, guard: Guard
+        self,
+        stream: StreamHandle,
+        producer: str,
+        claim: int,
+        window: PublishWindow,
+        guard: Guard,
+        counts: PublishCounts,
     ) -> None:
         self.stream, self.producer = stream, producer
         self.unconfirmed_bytes = self.published = self.confirmed = 0
         self._claim, self._window, self._guard = claim, window, guard
-        self._is_closed = False
+        self._is_closed, self._counts = False, counts
+        counts.publishers += 1
 
     @contextmanager
     def preparing(self, size_bytes: int) -> Iterator[None]:
@@ -49,6 +57,10 @@ class StreamPublisher:
         size_bytes, window, sent_at = sum(batch.unpack_sizes()), self._window, trio.current_time()
         cost_bytes = size_bytes + ID_BYTES * count + BATCH_COST_BYTES
         self.published += count
+        if count:  # The first parts of a large sub-batch have none.
+            self._counts.note_received(count, size_bytes)
+            self._counts.received_confirm += count
+            self._counts.routed += count
         self.unconfirmed_bytes += cost_bytes
         window.charge(cost_bytes, cost_bytes)
 
@@ -60,6 +72,7 @@ class StreamPublisher:
             window.release(cost_bytes, cost_bytes)
             if refusal is None:
                 self.confirmed += count
+                self._counts.confirmed += count
                 window.note_confirm(sent_at, count)
             self._guard(on_done)(refusal is None)
 
@@ -68,4 +81,5 @@ class StreamPublisher:
     def close(self) -> None:
         """What it has under way may still be stored."""
         self._is_closed = True
+        self._counts.publishers -= 1
         self._window.release(self.unconfirmed_bytes, 0)

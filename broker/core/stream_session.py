@@ -10,6 +10,7 @@ from broker.catalog.records import QueueRecord, not_found
 from broker.catalog.vhost import Exchange
 from broker.catalog.view import CatalogView
 from broker.core import super_streams
+from broker.core.counters import STREAM, ClientCounters
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation, consumer_cost_bytes
@@ -42,7 +43,9 @@ class StreamSession:
         window: PublishWindow,
         memory: MemoryBudget,
         guard: Guard,
+        counters: ClientCounters,
     ) -> None:
+        self._counters, self._deliveries = counters, counters.deliveries[STREAM][StreamType.name]
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._access, self._catalog, self._topology = access, catalog, topology
         self._queues, self._window, self._guard = queues, window, guard
@@ -93,6 +96,7 @@ class StreamSession:
         if self._record_of(name) is None:
             self._memory.require_room("streams")
         declaration = stream_declaration(self._access.vhost, name, arguments)
+        self._counters.churn.queues_declared += 1
         return (await self._topology.declare_queue(declaration)).is_new
 
     async def delete(self, name: str) -> None:
@@ -144,7 +148,8 @@ class StreamSession:
         if producer:
             _require_name(producer, "a producer")
             claim = (await stream.call(op.ClaimProducerName(producer))).value
-        return StreamPublisher(stream, producer, claim, self._window, self._guard)
+        counts = self._counters.publishes[STREAM]
+        return StreamPublisher(stream, producer, claim, self._window, self._guard, counts)
 
     async def last_sequence(self, name: str, producer: str) -> int:
         stream = await self.open(name, "read")
@@ -175,13 +180,15 @@ class StreamSession:
         cost_bytes = consumer_cost_bytes(properties)
         is_free = not self._consumers and cost_bytes <= CHANNEL_COST_BYTES
         self._memory.require_room("consumers", 0 if is_free else cost_bytes)
-        consumer = StreamConsumer(stream, start, membership, sink, self._guard)
+        consumer = StreamConsumer(stream, start, membership, sink, self._guard, self._deliveries)
+        self._deliveries.consumers += 1
         self._consumers[consumer] = cost_bytes
         self._reserved.force(self._reserved.size_bytes + cost_bytes)
         return consumer
 
     def cancel(self, consumer: StreamConsumer[Any]) -> None:
         self._reserved.force(self._reserved.size_bytes - self._consumers.pop(consumer))
+        self._deliveries.consumers -= 1
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:

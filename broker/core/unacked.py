@@ -9,6 +9,7 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from broker.core.counters import DeliveryCounts
 from broker.model.errors import InvalidRequestError
 from broker.queues.base import DeliveryHolder
 
@@ -17,6 +18,8 @@ BLOCK_RANGES = 512
 
 class Recipient(Protocol):
     """A consumer, or one basic.get."""
+
+    counts: DeliveryCounts
 
     @property
     def timeout_s(self) -> float: ...

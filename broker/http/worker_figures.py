@@ -1,14 +1,14 @@
 """What each worker process counts for itself, and the totals of its node."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from broker.auth.logins import Authenticator
 from broker.core.connection_limits import ConnectionLimits
+from broker.core.counters import ClientCounters
 from broker.core.flow_control import FlowControl
 from cluster.interface import NodeHealth, Peers, Procedure, RaftGroups
 from raft.turns import TurnStatistics
@@ -49,6 +49,8 @@ class WorkerFigures(Struct):
     turns: Durations
     longest_turn_s: float
     longest_turn_cpu_s: float
+    latest_confirm_s: float = 0.0
+    counters: ClientCounters = field(default_factory=ClientCounters)
 
 
 FIGURES = Procedure("worker-figures", bool, WorkerFigures)
@@ -66,18 +68,19 @@ class NodeFigures:
         limits: ConnectionLimits,
         authenticator: Authenticator,
         turns: TurnStatistics,
+        counters: ClientCounters,
     ) -> None:
         self._peers, self._groups, self._health, self._flow = peers, groups, health, flow
         self._limits, self._authenticator, self._turns = limits, authenticator, turns
+        self._counters = counters
         # A busy worker's last figures stand in for it, or the node's counters would seem to fall.
         self._latest: dict[str, WorkerFigures] = {}
         peers.serve(FIGURES, self._own)
 
     async def total(self) -> WorkerFigures:
         self._latest |= await self._peers.call_all(FIGURES, True, TIMEOUT_S, self._peers.siblings)
-        workers = [await self._own(), *self._latest.values()]
-        columns = zip(*map(astuple, workers), strict=True)
-        return WorkerFigures(*map(_combine, columns))
+        total: WorkerFigures = _combine([await self._own(), *self._latest.values()])
+        return total
 
     async def _own(self, _: bool = True) -> WorkerFigures:
         flow, memory, replicas = self._flow, self._flow.memory, self._groups.local_replicas
@@ -98,19 +101,26 @@ class NodeFigures:
             Durations.of([self._turns.durations]),
             float(self._turns.longest_s),
             float(self._turns.longest_cpu_s),
+            float(flow.latest_confirm_s),
+            self._counters,
         )
 
 
-def _combine(values: tuple[Any, ...]) -> Any:
+def _combine(values: Sequence[Any]) -> Any:
     """Add up one field of all workers. The floats are longest times, so their maximum counts."""
     match values[0]:
         case float():
             return max(values)
         case Durations():
             return Durations.of(values)
+        case Struct():
+            return type(values[0])(*map(_combine, zip(*map(astuple, values), strict=True)))
+        case list():
+            return [*map(_combine, zip(*values, strict=True))]
         case dict():
-            totals: Counter[str] = Counter()
-            for counts in values:
-                totals.update(counts)
-            return dict(totals)
+            by_key: dict[str, list[Any]] = {}
+            for each in values:
+                for key, value in each.items():
+                    by_key.setdefault(key, []).append(value)
+            return {key: _combine(found) for key, found in by_key.items()}
     return sum(values)

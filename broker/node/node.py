@@ -226,6 +226,7 @@ class Node(Worker):
             await parts.cluster.join(peers, wrap(Bootstrap(administrator)), self._started_at)
         if self._joining.cancel_called or self._restart_for_workers():
             return
+        parts.queue_churn.start()
         self._serve_clients(nursery, listeners)
         self._is_serving = not self._stop_wanted.is_set()
         address = str(settings.listeners["amqp_port"])

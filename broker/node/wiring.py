@@ -16,6 +16,7 @@ from broker.core.browsing import QueueBrowser
 from broker.core.clients import ClientRegistry
 from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
+from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.flow_control import FlowControl
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
@@ -193,7 +194,9 @@ class WorkerWiring:
             env.log,
         )
         self.topology = Topology(catalog, self.queues)
-        self.connection_limits = ConnectionLimits(peers, catalog)
+        self.counters = counters = ClientCounters()
+        self.queue_churn = QueueChurnCounter(cluster.name, cluster.metadata, counters.churn)
+        self.connection_limits = ConnectionLimits(peers, catalog, counters.churn)
         self.authenticator = Authenticator(lambda: catalog.now, env.log)
         new_session = partial(
             Session,
@@ -209,6 +212,7 @@ class WorkerWiring:
             scheduler=groups.scheduler,
             timers=self.timers,
             random=env.random,
+            counters=counters,
         )
         self.broker = Broker(
             cluster.name,
@@ -239,7 +243,13 @@ class WorkerWiring:
         self.front_ends: dict[str, FrontEnd] = {
             "amqp": partial(AmqpConnection, self.broker, log),
             "stream": partial(
-                StreamConnection, self.broker, self.stream_coordinator, locator, watcher, log
+                StreamConnection,
+                self.broker,
+                self.stream_coordinator,
+                locator,
+                watcher,
+                self.counters,
+                log,
             ),
         }
 
@@ -250,7 +260,14 @@ class WorkerWiring:
         self.cluster_clients = ClusterClients(peers, groups, self.clients, env.log)
         self.browser = QueueBrowser(peers, groups, env.log)
         self.figures = NodeFigures(
-            peers, groups, cluster.health, self.flow, limits, self.authenticator, env.turns
+            peers,
+            groups,
+            cluster.health,
+            self.flow,
+            limits,
+            self.authenticator,
+            env.turns,
+            self.counters,
         )
         self.nursery.start_soon(self.statistics.sample_forever)
 

@@ -9,6 +9,7 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.core.broker import Broker
 from broker.core.clients import STREAM_PROTOCOL, Json
+from broker.core.counters import ClientCounters
 from broker.model.errors import BrokerError, ForcedCloseError, MessageTooLargeError
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
@@ -44,6 +45,7 @@ class StreamConnection(ClientConnection):
         coordinator: StreamCoordinator,
         locator: StreamLocator,
         watcher: StreamWatcher,
+        counters: ClientCounters,
         log: FilteringBoundLogger,
         client: ClientInfo,
         socket_input: SocketInput,
@@ -52,6 +54,7 @@ class StreamConnection(ClientConnection):
         super().__init__(client, socket_input, output, log)
         self.dispatcher: CommandDispatcher | None = None  # Once the connection is open.
         self._coordinator, self._locator, self._watcher = coordinator, locator, watcher
+        self._counters = counters
         self._handshake = Handshake(broker, client, output, self.guard)
         self._is_secure = isinstance(client.socket, TlsSocket)
         self._splitter = wire.FrameSplitter(EARLY_FRAME_MAX)
@@ -145,6 +148,7 @@ class StreamConnection(ClientConnection):
             await dispatcher.carry_out(command, self.nursery)
 
     def _refuse(self, command: c.Command, refusal: RefusalError) -> None:
+        self._counters.note_stream_error(refusal.code.name.lower())
         if refusal.detail:
             what, cause = type(command).__name__, refusal.detail[:MAX_REASON_CHARACTERS]
             self._log.info("command refused", command=what, cause=cause)
@@ -164,6 +168,7 @@ class StreamConnection(ClientConnection):
     def _close(self, error: FrameError) -> None:
         if not self._last_frame:
             self._log.info("connection closed", cause=error.detail)
+            self._counters.note_stream_error(error.code.name.lower())
         reason = wire.text(error.detail[:MAX_REASON_CHARACTERS])
         correlation = _CLOSE_CORRELATION.to_bytes(4)
         self._end_with(wire.frame(CommandKey.CLOSE, correlation, error.code.to_bytes(2), reason))

@@ -145,6 +145,7 @@ class PublisherCommands:
         self._require_sizes(publish)
         publisher = self.by_id.get(publish.publisher)
         if publisher is None:
+            self._session.counters.note_stream_error("publisher_does_not_exist")
             code = ResponseCode.PUBLISHER_DOES_NOT_EXIST.to_bytes(2)
             errors = b"".join([publishing_id + code for publishing_id in publish.ids])
             self._report(CommandKey.PUBLISH_ERROR, publish.publisher, errors, ID_BYTES + len(code))

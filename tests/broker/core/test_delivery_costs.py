@@ -9,6 +9,7 @@ import trio.testing
 from pika import BasicProperties
 
 from broker.core.consumer import DeliveryTracker
+from broker.core.counters import DeliveryCounts
 from broker.core.guard import unguarded
 from broker.core.memory import MemoryBudget
 from broker.core.unacked import BLOCK_RANGES, DeliveryRange
@@ -69,6 +70,7 @@ class Get:
 
     def __init__(self, events, timeout_s):
         self.events, self.timeout_s = events, timeout_s
+        self.counts = DeliveryCounts()
 
     def settle(self, outcome, ranges):
         self.events += [outcome] * len(ranges)
@@ -86,7 +88,9 @@ async def tracker_with_gets(count, timeout_s=1000):
         memory, events = MemoryBudget(MIB, MIB, lambda: 0), []
         memory.transactions.limit_bytes = MIB
         log = type("Log", (), {"warning": lambda *_, **__: events.append("timed out")})()
-        tracker = DeliveryTracker("/", Mock(), unguarded, Mock(), scheduler, timers, memory, log)
+        tracker = DeliveryTracker(
+            "/", Mock(), unguarded, Mock(), scheduler, timers, memory, log, {}
+        )
         for tag in range(1, count + 1):
             get = Get(events, timeout_s)
             tracker.add_unacked(DeliveryRange(tag, 1, tag, get, False, get, trio.current_time()))
