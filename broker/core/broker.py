@@ -27,7 +27,9 @@ class Broker:
         limits: ConnectionLimits,
         new_session: NewSession,
         random: Random,
+        server_properties: Callable[[], dict[str, str]],
     ) -> None:
+        self.server_properties = server_properties
         self._node, self._authenticator, self._catalog = node, authenticator, catalog
         self._limits, self._new_session, self._random = limits, new_session, random
 

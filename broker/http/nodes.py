@@ -8,11 +8,11 @@ from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
 from broker.core.flow_control import DISK, MEMORY, FlowControl
+from broker.core.identity import cluster_name
 from broker.core.statistics import GroupStatistics, MessageStatistics
 from broker.http.calls import ApiRequest, Json, Role, Routes, json_response, no_content, not_found
 from broker.http.listing import listing, single
 from broker.http.node_status import NodeStatus, NodeStatusReporter
-from broker.http.parameters import cluster_name
 from broker.http.statistics import depths_json, message_stats_json
 from broker.model.product import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.pacing import paced

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import VHost
+from broker.core.identity import CLUSTER_NAME, cluster_name
 from broker.http.bodies import policy_terms_json
 from broker.http.calls import (
     ApiRequest,
@@ -23,7 +24,6 @@ from broker.http.calls import (
 from broker.http.listing import listing
 from cluster.interface import MetadataView
 
-CLUSTER_NAME = "cluster_name"
 OPERATOR_POLICY, VHOST_LIMITS = "operator_policy", "vhost-limits"
 
 
@@ -42,13 +42,6 @@ class ClusterNameBody(msgspec.Struct):
     """A new name for the cluster."""
 
     name: str
-
-
-def cluster_name(metadata: MetadataView[Catalog]) -> str:
-    """Until it is given one, the name of the first of its present nodes."""
-    if named := metadata.catalog.parameters.get(CLUSTER_NAME):
-        return msgspec.json.decode(named, type=str)
-    return next(iter(metadata.registry.nodes))
 
 
 def global_parameters_json(catalog: Catalog) -> Iterator[Json]:

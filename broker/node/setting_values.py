@@ -26,6 +26,12 @@ def parse_filled(value: object) -> str:
     return text
 
 
+def parse_label(value: object) -> str:
+    if len(text := parse_filled(value).strip()) > 255:
+        raise ValueError("it may have at most 255 characters")
+    return text
+
+
 def parse_name(value: object) -> str:
     text = unicodedata.normalize("NFC", parse_text(value).strip())
     if not re.fullmatch(r"\w[\w.@-]{0,254}", text):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 
+from broker.model.product import PRODUCT
 from broker.model.queue_options import Dialect
 from broker.node.installation import DEFAULT_DATA_DIR
 from broker.node.setting_values import (
@@ -14,6 +15,7 @@ from broker.node.setting_values import (
     parse_address,
     parse_filled,
     parse_host,
+    parse_label,
     parse_message_bytes,
     parse_name,
     parse_path,
@@ -200,6 +202,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_dialect: Annotated[
         Dialect, Option(one_of(DIALECTS), "|".join(DIALECTS), "Whose habits new streams follow.")
     ] = "rabbitmq"
+    product_name: Annotated[
+        str, Option(parse_label, "NAME", "The product that clients and tools are told of.")
+    ] = PRODUCT
     log_level: Annotated[
         str, Option(one_of(LOG_LEVELS), "|".join(LOG_LEVELS), "The least that is logged.")
     ] = "info"

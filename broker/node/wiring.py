@@ -18,6 +18,7 @@ from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.flow_control import FlowControl
+from broker.core.identity import server_properties
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
@@ -221,6 +222,7 @@ class WorkerWiring:
             self.connection_limits,
             new_session,
             env.random,
+            partial(server_properties, settings.product_name, cluster.metadata),
         )
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)

@@ -15,7 +15,6 @@ from broker.core.broker import Broker
 from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.formats.tables import decode_table
-from broker.model.product import PRODUCT, VERSION
 from broker.pacing import pace
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
@@ -113,9 +112,7 @@ class Handshake:
             raise ConnectionError("the client does not speak AMQP 0-9-1")
         self._events += self._scanner.feed(data[len(PROTOCOL_HEADER) :])
         properties = {
-            "product": PRODUCT,
-            "version": VERSION,
-            "platform": "Python",
+            **self._broker.server_properties(),
             "capabilities": dict.fromkeys(CAPABILITIES, True),
         }
         mechanisms = "PLAIN AMQPLAIN" + (" EXTERNAL" if certified_user(self._socket) else "")

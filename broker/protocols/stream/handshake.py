@@ -11,7 +11,6 @@ from broker.core.broker import Broker
 from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.model.errors import BrokerError
-from broker.model.product import PRODUCT, RABBITMQ_VERSION
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import (
@@ -46,9 +45,7 @@ class Handshake:
         match command:
             case c.PeerProperties() if not principal:
                 client.keep_properties(command.properties)
-                # Clients choose features by the version, so it is RabbitMQ's.
-                own = {"product": PRODUCT, "version": RABBITMQ_VERSION, "platform": "Python"}
-                self._answer(command, wire.table(own))
+                self._answer(command, wire.table(self._broker.server_properties()))
             case c.SaslHandshake() if not principal:
                 self._answer(command, wire.texts(self._mechanisms()))
             case c.SaslAuthenticate() if not principal:
