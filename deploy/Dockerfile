@@ -20,6 +20,7 @@ RUN install -d -o 10001 -g 10001 /var/lib/leveret
 # The data is one level down, because the root of a mounted disk holds lost+found.
 ENV PATH=/opt/leveret/bin:$PATH \
     LEVERET_BIND=0.0.0.0 \
+    LEVERET_CONTROL_SOCKET=/dev/shm/leveret.sock \
     LEVERET_WORKERS=auto \
     LEVERET_DATA_DIR=/var/lib/leveret/data
 USER 10001:10001

@@ -123,3 +123,16 @@ class AccessControl:
 
     def _refused(self, what: str) -> BrokerError:
         return AccessRefusedError(f"{what} refused for user '{self.user}'")
+
+
+class OperatorAccess(AccessControl):
+    """Grants every right to the local operator, who could change the node's files anyway."""
+
+    def require_vhost(self) -> None:
+        self._catalog.now.vhost(self.vhost)
+
+    def require(self, right: Right, kind: ResourceKind, name: str) -> None:
+        """Refuse nothing."""
+
+    def require_topic(self, right: Literal["write", "read"], exchange: str, key: str) -> None:
+        """Refuse nothing."""

@@ -29,3 +29,8 @@ class Principal(NamedTuple):
 
     name: str
     tags: tuple[str, ...]
+    is_operator: bool = False
+
+
+# Whoever can open the control socket. It is in no list of users, and has every right.
+LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), is_operator=True)

@@ -1,7 +1,7 @@
 """The `leveret` command. Only the sub-command that is asked for is imported, to start quickly."""
 
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -10,36 +10,58 @@ from broker.textfiles import printable
 
 # Each is the function of that name in the module of that name.
 COMMANDS = ("apply", "ctl", "dev", "inspect", "plan", "recover", "serve")
-
-
-class _CommandLineError(click.ClickException):
-    """A wrong command line, which is reported on one line with exit status 2."""
-
-    exit_code = 2
+# RabbitMQ's commands, each with its module in broker/cli/rabbitmq/. A link of that name runs it.
+RABBITMQ_COMMANDS = {
+    "rabbitmqctl": "rabbitmqctl",
+    "rabbitmq-diagnostics": "rabbitmqctl",
+    "rabbitmq-queues": "rabbitmqctl",
+    "rabbitmq-streams": "rabbitmqctl",
+    "rabbitmq-upgrade": "rabbitmqctl",
+    "rabbitmq-plugins": "plugins",
+}
 
 
 class _LazyCommandGroup(click.Group):
     """Imports each sub-command when it is asked for, and formats its errors."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*COMMANDS, *RABBITMQ_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        name = RABBITMQ_COMMANDS.get(cmd_name, cmd_name)
+        package = f"{__name__}.rabbitmq" if cmd_name in RABBITMQ_COMMANDS else __name__
+        command: click.Command = getattr(import_module(f"{package}.{name}"), name)
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.info_name in RABBITMQ_COMMANDS:
+            args, ctx.info_name = [ctx.info_name, *args], "leveret"
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        """Every error is one line of plain text, whatever names it quotes."""
         try:
             return super().invoke(ctx)
         except FatalError as error:
-            raise click.ClickException(printable(str(error))) from error
+            _fail(ctx, str(error), error)
         except click.UsageError as error:
             message = " ".join(error.format_message().split()).rstrip(".")
-            hint = f"see `{(error.ctx or ctx).command_path} --help`"
-            raise _CommandLineError(printable(f"{message} ({hint})")) from error
+            _fail(ctx, f"{message} (see `{(error.ctx or ctx).command_path} --help`)", error)
+
+
+def _fail(ctx: click.Context, message: str, error: Exception) -> NoReturn:
+    """Every error is one line of plain text, whatever names it quotes."""
+    click.echo(f"Error: {printable(message)}", err=True)
+    ctx.exit(_exit_status(ctx, error))
+
+
+def _exit_status(ctx: click.Context, error: Exception) -> int:
+    if ctx.invoked_subcommand not in RABBITMQ_COMMANDS:
+        return 2 if isinstance(error, click.UsageError) else 1
+    from broker.cli.rabbitmq.context import exit_status
+
+    return exit_status(error)
 
 
 @click.group(

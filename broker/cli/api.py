@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping
@@ -20,6 +21,10 @@ Json = dict[str, Any]
 
 class UnreachableError(FatalError):
     """The node could not be reached, or did not answer."""
+
+
+class WaitTimeoutError(FatalError):
+    """What a command waited for did not happen within its --timeout."""
 
 
 class RefusalError(FatalError):
@@ -135,6 +140,28 @@ class ManagementClient:
         return reason or f"{self.address} answered {status}"
 
 
+class ControlSocketClient(ManagementClient):
+    """Sends those requests to a local node's control socket, which needs no login."""
+
+    def __init__(self, socket_path: str, timeout_s: float | None) -> None:
+        super().__init__("http://localhost", {}, None, timeout_s)
+        self.address = socket_path
+
+    def _connect(self) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(self._timeout_s)
+        try:
+            connection.sock.connect(self.address)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                raise FatalError(f"only the node's user and root may open {self.address}") from None
+            cause = error.strerror or error
+            raise UnreachableError(f"no node answers at {self.address}: {cause}") from None
+        return connection
+
+
 def _parse(url: str) -> SplitResult:
     """Parse the URL. Errors do not quote it, since it may hold a password."""
     has_scheme = "://" in url
@@ -156,7 +183,12 @@ def _login(url: SplitResult, environment: Mapping[str, str]) -> tuple[str, str]:
     """Take the login from the URL or the environment, or else use the default administrator's."""
     user = unquote(url.username or "") or environment.get("LEVERET_USER")
     password = unquote(url.password or "") or environment.get("LEVERET_PASSWORD")
-    founder = environment.get("LEVERET_DEFAULT_USER") or "guest"
+    founder = _default_login(environment, "USER")
     if not password and user in (None, "", founder):
-        password = environment.get("LEVERET_DEFAULT_PASS") or "guest"
+        password = _default_login(environment, "PASS")
     return user or founder, password or ""
+
+
+def _default_login(environment: Mapping[str, str], part: str) -> str:
+    ours, theirs = (environment.get(f"{name}_DEFAULT_{part}") for name in ("LEVERET", "RABBITMQ"))
+    return ours or theirs or "guest"

@@ -64,12 +64,15 @@ class Output:
         with click.progressbar(length=total, label=label, show_pos=True, file=sys.stderr) as bar:
             yield lambda done: bar.update(done - bar.pos)
 
-    def _rows(self, rows: list[list[str]], are_numbers: list[bool]) -> None:
+    def _aligns_tables(self) -> bool:
         """In a pipe a table has tabs, as scripts written for rabbitmqctl expect."""
+        return sys.stdout.isatty()
+
+    def _rows(self, rows: list[list[str]], are_numbers: list[bool]) -> None:
         if self._formatter == "csv":
             csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(rows)
             click.echo(buffer.getvalue(), nl=False)
-        elif rows and (self._formatter == "pretty_table" or sys.stdout.isatty()):
+        elif rows and (self._formatter == "pretty_table" or self._aligns_tables()):
             click.echo("\n".join(_aligned(rows, are_numbers)))
         elif rows:
             click.echo("\n".join("\t".join(row) for row in rows))

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from broker.cli.api import DEFAULT_URL, ManagementClient
+from broker.cli.api import DEFAULT_URL, ManagementClient, WaitTimeoutError
 from broker.cli.output import FORMATTERS, Output
 from broker.model.errors import FatalError
 
@@ -37,6 +37,9 @@ def common_options(hidden: bool = False) -> list[click.Parameter]:
         option("-q", "--quiet", is_flag=True, help="Print only results."),
         option("--no-table-headers", is_flag=True, help="Leave out the names of columns."),
         option("-s", "--silent", is_flag=True, help="Both of the last two."),
+        # Scripts give these to rabbitmqctl, to say how Erlang finds the node.
+        click.Option(["-l", "--longnames"], is_flag=True, expose_value=False, hidden=True),
+        click.Option(["--erlang-cookie"], expose_value=False, hidden=True),
     ]
 
 
@@ -48,12 +51,13 @@ def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
 class CommandContext:
     """Gives a command its API client, its output and the values of the shared options."""
 
+    _output_type = Output
+
     def __init__(self, given: dict[str, Any]) -> None:
-        url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
         self._timeout_s: float | None = given.get("timeout")
         self._started = time.monotonic()
-        self.api = ManagementClient(url, os.environ, given.get("cacert"), self._timeout_s)
-        self.out = Output(
+        self.api = self._client(given)
+        self.out = self._output_type(
             "json" if "json" in given else given.get("formatter", "table"),
             is_quiet="quiet" in given or "silent" in given,
             has_headers="no_table_headers" not in given and "silent" not in given,
@@ -64,6 +68,10 @@ class CommandContext:
         if self.named_node is not None:
             # An unknown node suggests that the URL is another cluster's.
             self.find_node(self.named_node)
+
+    def _client(self, given: dict[str, Any]) -> ManagementClient:
+        url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
+        return ManagementClient(url, os.environ, given.get("cacert"), self._timeout_s)
 
     def node(self) -> str:
         """The name of the node that the command is about."""
@@ -78,11 +86,11 @@ class CommandContext:
         return nodes[name]
 
     def polls(self, what: str) -> Iterator[None]:
-        """Yields at once and then ever more slowly. Raises FatalError after --timeout."""
+        """Yields at once and then ever more slowly. Raises WaitTimeoutError after --timeout."""
         for number in count(1):
             yield
             if self._timeout_s and time.monotonic() - self._started > self._timeout_s:
-                raise FatalError(f"waited {self._timeout_s:g} s for {what}")
+                raise WaitTimeoutError(f"waited {self._timeout_s:g} s for {what}")
             time.sleep(min(_SLOWEST_POLL_S, _FIRST_POLL_S * number))
 
     def wait(self, label: str, total: int, remaining: Callable[[], int]) -> None:
@@ -96,8 +104,12 @@ class CommandContext:
 
 
 class RemoteCommand(click.Command):
-    """A click command that passes a `CommandContext` to its function as the first argument."""
+    """A click command that passes a `CommandContext` to its function as the first argument.
+
+    A group may put a subclass of that in `ctx.obj`.
+    """
 
     def invoke(self, ctx: click.Context) -> Any:
         assert self.callback is not None
-        return ctx.invoke(self.callback, CommandContext(ctx.meta.get(__name__, {})), **ctx.params)
+        remote = (ctx.obj or CommandContext)(ctx.meta.get(__name__, {}))
+        return ctx.invoke(self.callback, remote, **ctx.params)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from random import Random
 
-from broker.auth.access import AccessControl
+from broker.auth.access import AccessControl, OperatorAccess
 from broker.auth.credentials import Credentials, Principal
 from broker.auth.logins import Authenticator
 from broker.catalog.records import ConnectionId
@@ -55,7 +55,8 @@ class Broker:
 
     def open_for_request(self, principal: Principal, vhost: str) -> Session:
         """A session for one request. It has the same rights, but counts as no connection."""
-        access = AccessControl(self._catalog, principal.name, vhost)
+        rights = OperatorAccess if principal.is_operator else AccessControl
+        access = rights(self._catalog, principal.name, vhost)
         return self._new_session(access, self._new_id(), unguarded)
 
     def _new_id(self) -> ConnectionId:

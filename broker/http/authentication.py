@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from starlette.requests import Request
 from starlette.responses import Response
 
-from broker.auth.credentials import PasswordCredentials, Principal
+from broker.auth.credentials import LOCAL_OPERATOR, PasswordCredentials, Principal
 from broker.auth.logins import LOOPBACK_USER, LoginError
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
@@ -24,6 +24,8 @@ from broker.http.calls import (
 )
 from broker.http.node_status import LocalNode
 from broker.model.errors import BrokerError
+
+FROM_OPERATOR = "leveret.from_operator"  # In the scope of a request on the control socket.
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -71,6 +73,8 @@ class RequestAuthenticator:
     async def log_in(self, request: Request) -> Principal:
         if not self.can_check_logins:
             raise unavailable("this node is waiting for its cluster")
+        if FROM_OPERATOR in request.scope:
+            return LOCAL_OPERATOR
         host = request.client.host if request.client else ""
         try:
             user = await self._broker.authenticate(_credentials(request), host)

@@ -62,11 +62,11 @@ class VHostRoutes:
         return single(call, description)
 
     async def put_vhost(self, call: ApiRequest) -> Response:
-        """Whoever creates it gets full permissions in it."""
+        """A user who creates it gets full permissions in it."""
         body, name = await call.body(VHostBody), call.name("name")
         current = call.catalog.now.vhosts.get(name)
         put = changes.PutVHost(body.record(current.record if current else VHostRecord(name)))
-        if current:
+        if current or call.user.is_operator:
             return await call.put(put)
         grant = changes.PutPermission(Permission(name, call.user.name, ".*", ".*", ".*"))
         return stored(await call.catalog.change(changes.Batch([put, grant])))

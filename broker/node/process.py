@@ -12,7 +12,7 @@ from typing import NamedTuple
 import structlog
 import trio
 
-from broker.http import server
+from broker.http import control, server
 from broker.http.memory import most_connections
 from broker.model.errors import FatalError
 from broker.node import watchdog
@@ -145,6 +145,7 @@ async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> 
             watchdog.watch_event_loop()
             if isinstance(worker, Node):
                 nursery.start_soon(_serve_http, worker, environment)
+                nursery.start_soon(_serve_control_socket, worker, environment)
             if worker.certificates:
                 nursery.start_soon(worker.certificates.watch)
 
@@ -171,6 +172,25 @@ async def _serve_http(node: Node, environment: Environment) -> None:
                 raise cannot_listen(address, setting, error) from error
         limit = most_connections(node.parts.memory)
         await server.serve(node.http_app, sockets, node.parts.sockets, limit, environment.log)
+
+
+async def _serve_control_socket(node: Node, environment: Environment) -> None:
+    """Clients do not need this socket, so the node also runs if it cannot be made."""
+    if (path := node.settings.control_socket) is None:
+        return
+    with ExitStack() as stack:
+        try:
+            sockets = {stack.enter_context(control.listening(path)): None}
+        except OSError as error:
+            cause = error.strerror or str(error)
+            environment.log.error("cannot make the control socket", path=str(path), cause=cause)
+            return
+        stop = partial(signal.raise_signal, signal.SIGTERM)
+        app, limit = (
+            control.create_app(node.http_app, node.parts.broker, stop),
+            control.MOST_CONNECTIONS,
+        )
+        await server.serve(app, sockets, node.parts.sockets, limit, environment.log)
 
 
 def tls_options(settings: Settings) -> TlsOptions | None:

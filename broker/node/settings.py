@@ -75,6 +75,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_port: Annotated[int, Option(parse_port, "PORT", "For stream clients.")] = 5552
     http_port: Annotated[int, Option(parse_port, "PORT", "For the management API.")] = 15672
     cluster_port: Annotated[int, Option(parse_port, "PORT", "For the other nodes.")] = 25672
+    control_socket: Annotated[
+        Path | None,
+        Option(parse_path, "PATH", "A socket on which this node's user needs no password."),
+    ] = None
     peers: Annotated[
         dict[str, Address],
         Option(parse_peers, "NAME=HOST:PORT,...", "The founding nodes, this one included."),

@@ -13,9 +13,12 @@ from broker.model.errors import FatalError
 
 section = VerbSection("Definitions")
 
+_format = click.option("--format", type=click.Choice(["json"]), expose_value=False, hidden=True)
+
 
 @section.verb()
 @click.argument("file", metavar="FILE|-")
+@_format
 def export_definitions(remote: CommandContext, file: str) -> None:
     """Save users, vhosts, policies and topology; with --vhost, one vhost's."""
     vhost = remote.named_vhost
@@ -51,6 +54,7 @@ def _save_privately(target: Path, text: str) -> None:
 
 @section.verb()
 @click.argument("file", metavar="[FILE]", default="-")
+@_format
 def import_definitions(remote: CommandContext, file: str) -> None:
     """Declare what FILE or standard input holds, as `leveret apply` does."""
     from broker.cli.apply import declare

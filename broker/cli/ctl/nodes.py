@@ -20,7 +20,7 @@ _ALARMS = {
 }
 
 
-def _summary(node: Json) -> Json:
+def summary(node: Json) -> Json:
     flags = {
         "down": not node["running"],
         "paused": node["paused"],
@@ -33,19 +33,26 @@ def _summary(node: Json) -> Json:
     }
 
 
+def cluster_json(name: str, nodes: list[Json]) -> Json:
+    return {
+        "cluster_name": name,
+        "disk_nodes": [node["name"] for node in nodes],
+        "running_nodes": [node["name"] for node in nodes if node["running"]],
+        "partitions": {node["name"]: node["partitions"] for node in nodes if node["partitions"]},
+        "nodes": nodes,
+    }
+
+
 @section.verb()
 def cluster_status(remote: CommandContext) -> None:
     """Show the nodes, their alarms, and who cannot reach whom."""
     name, nodes = remote.api.get("cluster-name")["name"], remote.api.get("nodes")
     running = [node["name"] for node in nodes if node["running"]]
     if remote.out.is_json:
-        names = [node["name"] for node in nodes]
-        cut = {node["name"]: node["partitions"] for node in nodes if node["partitions"]}
-        status = {"cluster_name": name, "disk_nodes": names, "running_nodes": running}
-        remote.out.json(status | {"partitions": cut, "nodes": nodes})
+        remote.out.json(cluster_json(name, nodes))
         return
     remote.out.remark(f"Cluster '{name}': {len(running)} of {count(len(nodes), 'node')} running.")
-    remote.out.table([_summary(node) for node in nodes], _NODE_COLUMNS)
+    remote.out.table([summary(node) for node in nodes], _NODE_COLUMNS)
     if handling := next(
         (n["partition_handling"] for n in nodes if "partition_handling" in n), None
     ):
@@ -56,7 +63,7 @@ def cluster_status(remote: CommandContext) -> None:
 def status(remote: CommandContext) -> None:
     """Show a node's version, listeners, memory and disk."""
     overview = remote.api.get("overview")
-    node = _summary(remote.find_node(remote.named_node or overview["node"]))
+    node = summary(remote.find_node(remote.named_node or overview["node"]))
     listeners = [each for each in overview["listeners"] if each["node"] == node["name"]]
     figures = ("mem_used", "mem_limit", "disk_free", "disk_free_limit", "sockets_used")
     remote.out.record(

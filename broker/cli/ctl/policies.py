@@ -71,3 +71,21 @@ def clear_global_parameter(remote: CommandContext, name: str) -> None:
 section.listing(
     "list_global_parameters", "List such values.", "global-parameters", Columns("name value")
 )
+
+
+@section.verb()
+@click.argument("component")
+@click.argument("name")
+@click.argument("value")
+def set_parameter(remote: CommandContext, component: str, name: str, value: str) -> None:
+    """Store a JSON value for a component of a vhost."""
+    route = path("parameters/{}/{}/{}", component, remote.vhost, name)
+    remote.api.call("PUT", route, {"value": parse_json(value, "the value")})
+    remote.out.done(f"Set parameter '{name}' in vhost '{remote.vhost}'.")
+
+
+@section.verb()
+def list_parameters(remote: CommandContext) -> None:
+    """List a vhost's parameters."""
+    found = [each for each in remote.api.get("parameters") if each["vhost"] == remote.vhost]
+    remote.out.table(found, ["component", "name", "value"])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import click
 
 from broker.cli.api import Json, RefusalError, path
-from broker.cli.ctl.verbs import VerbSection
+from broker.cli.ctl.verbs import RegexParameter, VerbSection
 from broker.cli.output import count
 from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
@@ -21,20 +21,6 @@ _CAUGHT_UP_LAG = 100  # A busy queue's followers are always a few entries behind
 _STEADY_POLLS = 3
 
 
-class _RegexParameter(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """Parses a command-line value as a regular expression."""
-
-    name = "pattern"
-
-    def convert(
-        self, value: str, param: click.Parameter | None, ctx: click.Context | None
-    ) -> re.Pattern[str]:
-        try:
-            return re.compile(value)
-        except (re.error, OverflowError) as error:
-            self.fail(f"not a regular expression: {error}", param, ctx)
-
-
 _membership = click.option(
     "--membership",
     type=click.Choice(["promotable", "voter", "non_voter"]),
@@ -44,8 +30,8 @@ _membership = click.option(
 _no_wait = click.option("--no-wait", is_flag=True, help="Do not wait for the copying.")
 _errors_only = click.option("--errors-only", is_flag=True, help="List only refused queues.")
 _streams = click.option("--streams", is_flag=True, help="Streams too.")
-_vhost_pattern = click.option("--vhost-pattern", type=_RegexParameter(), default=".*")
-_queue_pattern = click.option("--queue-pattern", type=_RegexParameter(), default=".*")
+_vhost_pattern = click.option("--vhost-pattern", type=RegexParameter(), default=".*")
+_queue_pattern = click.option("--queue-pattern", type=RegexParameter(), default=".*")
 
 
 def replicated_queues(remote: CommandContext) -> list[Json]:

@@ -1,6 +1,9 @@
 """Verbs about users and their permissions."""
 
+import hashlib
+import os
 import sys
+from base64 import b64encode
 
 import click
 
@@ -13,13 +16,14 @@ from broker.textfiles import decode_text
 section = VerbSection("Users and permissions")
 
 _MAX_PASSWORD_BYTES = 1 << 16
+_SALT_BYTES = 4
 
 section.listing(
     "list_users", "List users.", "users", Columns("user tags", "limits", {"user": "name"})
 )
 
 
-def _password(given: str | None) -> str:
+def read_password(given: str | None) -> str:
     """Return the given password, or else prompt for it or read it from a pipe.
 
     An argument is optional because other users can see it in the process list.
@@ -57,7 +61,7 @@ def add_user(
     else:
         raise FatalError(f"user '{user}' already exists; change_password changes its password")
     field = "password_hash" if pre_hashed_password else "password"
-    remote.api.call("PUT", route, {field: _password(password), "tags": []})
+    remote.api.call("PUT", route, {field: read_password(password), "tags": []})
     remote.out.done(f"Added user '{user}'. It needs set_permissions before it can connect.")
 
 
@@ -74,7 +78,7 @@ def delete_user(remote: CommandContext, user: str) -> None:
 @click.argument("password", required=False)
 def change_password(remote: CommandContext, user: str, password: str | None) -> None:
     """Give a user a new password."""
-    _change(remote, user, password=_password(password))
+    _change(remote, user, password=read_password(password))
     remote.out.done(f"Changed the password of '{user}'.")
 
 
@@ -84,6 +88,19 @@ def clear_password(remote: CommandContext, user: str) -> None:
     """Turn off a user's logins by password."""
     _change(remote, user, password_hash="")
     remote.out.done(f"Cleared the password of '{user}'.")
+
+
+@section.verb()
+@click.argument("password", required=False)
+def hash_password(remote: CommandContext, password: str | None) -> None:
+    """Print a salted hash, for a definitions file. This needs no node."""
+    remote.out.line(salted_hash(read_password(password), "sha256"))
+
+
+def salted_hash(password: str, algorithm: str) -> str:
+    salt = os.urandom(_SALT_BYTES)
+    digest = hashlib.new(algorithm, salt + os.fsencode(password)).digest()
+    return b64encode(salt + digest).decode()
 
 
 @section.verb()

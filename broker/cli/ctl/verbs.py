@@ -1,7 +1,8 @@
 """How verbs are declared."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -41,6 +42,54 @@ class VerbSection:
         @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
         def show(remote: CommandContext, chosen: tuple[str, ...]) -> None:
             columns.show(remote, remote.api.get(path(route, remote.vhost)), chosen)
+
+
+class VerbGroup(click.Group):
+    """Looks up verbs, gives advice for an unknown one, and lists them by section in the help."""
+
+    def __init__(
+        self, sections: Sequence[VerbSection], advice: Mapping[str, str], **details: Any
+    ) -> None:
+        """A verb of a later section replaces one of the same name."""
+        verbs = {name: verb for section in sections for name, verb in section.verbs.items()}
+        details["params"] = details.get("params") or common_options()
+        super().__init__(
+            commands=verbs | {"help": _help},
+            invoke_without_command=True,
+            subcommand_metavar="VERB [ARGUMENTS]...",
+            **details,
+        )
+        self._sections, self._advice = sections, advice
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = cmd_name.replace("-", "_")
+        if name in self.commands or ctx.resilient_parsing:
+            return self.commands.get(name)
+        close = get_close_matches(name, self.commands, n=1)
+        advice = self._advice.get(name) or (f"did you mean {close[0]}?" if close else "")
+        problem = f"there is no verb '{cmd_name}'"
+        raise click.UsageError(f"{problem}; {advice}" if advice else problem, ctx)
+
+    def invoke(self, ctx: click.Context) -> None:
+        super().invoke(ctx)
+        if ctx.invoked_subcommand is None:
+            click.echo(ctx.get_help())
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section in self._sections:
+            verbs = [each for each in section.verbs.items() if self.commands[each[0]] is each[1]]
+            with formatter.section(section.title):
+                formatter.write_dl([(name, v.get_short_help_str(90)) for name, v in verbs], 36)
+
+
+@click.command("help")
+@click.argument("verb", required=False)
+@click.pass_context
+def _help(ctx: click.Context, verb: str | None) -> None:
+    """Explain a verb."""
+    assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group)
+    command = ctx.parent.command.get_command(ctx.parent, verb) if verb else None
+    click.echo((click.Context(command, ctx.parent, verb) if command else ctx.parent).get_help())
 
 
 class Columns:
@@ -86,6 +135,20 @@ def _lookup(item: Any, field: str) -> Any:
     for key in field.split("."):
         item = item.get(key, ...) if isinstance(item, dict) else ...
     return item
+
+
+class RegexParameter(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Parses a command-line value as a regular expression."""
+
+    name = "pattern"
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> re.Pattern[str]:
+        try:
+            return re.compile(value)
+        except (re.error, OverflowError) as error:
+            self.fail(f"not a regular expression: {error}", param, ctx)
 
 
 def parse_json(text: str, what: str) -> Any:

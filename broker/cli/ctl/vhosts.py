@@ -53,6 +53,16 @@ def update_vhost_metadata(remote: CommandContext, name: str, **metadata: str | N
 
 @section.verb()
 @click.argument("name", metavar="VHOST")
+@click.argument("tags", nargs=-1)
+def set_vhost_tags(remote: CommandContext, name: str, tags: tuple[str, ...]) -> None:
+    """Replace a vhost's tags."""
+    remote.api.get(path("vhosts/{}", name))
+    _put(remote, name, {"tags": ",".join(tags)})
+    remote.out.done(f"Set the tags of vhost '{name}' to [{', '.join(tags)}].")
+
+
+@section.verb()
+@click.argument("name", metavar="VHOST")
 def delete_vhost(remote: CommandContext, name: str) -> None:
     """Delete a vhost and everything in it."""
     remote.api.call("DELETE", path("vhosts/{}", name))

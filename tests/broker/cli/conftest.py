@@ -1,13 +1,14 @@
+from contextlib import ExitStack
+
 import pytest
 
-from chaos.clusters.processes import process_cluster
-from tests.broker.cli.support import Operator
+from tests.broker.cli.support import Operator, start_node
 
 
 @pytest.fixture(scope="package")
 def node():
-    with process_cluster(1) as cluster:
-        yield cluster.nodes[0]
+    with ExitStack() as stack:
+        yield start_node(stack)
 
 
 @pytest.fixture

@@ -5,6 +5,16 @@ from urllib.parse import quote
 from click.testing import CliRunner
 
 from broker.cli import main
+from chaos.clusters.base import Cluster
+from chaos.clusters.processes import leveret_nodes, loopback_hosts, scratch_directory
+
+
+def start_node(stack):
+    """A real node, with a control socket in its directory."""
+    [node] = leveret_nodes(scratch_directory(stack), loopback_hosts(1))
+    node.environment["LEVERET_CONTROL_SOCKET"] = str(node.directory / "control")
+    Cluster([node]).start(stack)
+    return node
 
 
 def leveret(*arguments, stdin=None, **environment):

@@ -15,7 +15,7 @@ def test_help_lists_every_setting_and_secrets_only_as_variables():
 
 def test_ctl_loads_nothing_heavy():
     """Importing these would take longer than all else that it does."""
-    script = "import sys, broker.cli.ctl; print(*sys.modules)"
+    script = "import sys, broker.cli.rabbitmq.rabbitmqctl; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=CHECKOUT, text=True)
     assert {"trio", "msgspec", "rich", "yaml", "cryptography"} & set(loaded.split()) == set()
 

@@ -2,8 +2,9 @@
 
 import re
 
-from broker.cli import COMMANDS
+from broker.cli import COMMANDS, RABBITMQ_COMMANDS
 from broker.cli.ctl import ctl
+from broker.cli.rabbitmq import diagnostics, lifecycle, plugins
 from broker.node import settings
 from chaos.clusters.processes import CHECKOUT
 
@@ -12,6 +13,12 @@ def test_every_command_and_verb_is_documented():
     page = (CHECKOUT / "docs/cli.md").read_text()
     assert set(COMMANDS) <= set(re.findall(r"`leveret (\w+)", page))
     assert set(ctl.commands) - set(re.findall(r"`(?:leveret ctl )?(\w+)", page)) == set()
+
+
+def test_every_command_and_verb_of_rabbitmq_is_documented():
+    page = (CHECKOUT / "docs/rabbitmq-commands.md").read_text()
+    verbs = [name for each in (diagnostics, lifecycle, plugins) for name in each.section.verbs]
+    assert {*RABBITMQ_COMMANDS, *verbs} - set(re.findall(r"`([\w-]+)", page)) == set()
 
 
 def test_every_setting_is_documented_with_its_default():

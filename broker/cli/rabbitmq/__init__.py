@@ -1,0 +1,1 @@
+"""RabbitMQ's commands under their own names, with the output and statuses that scripts expect."""
