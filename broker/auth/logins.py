@@ -7,7 +7,7 @@ import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.auth.credentials import CertificateCredentials, Credentials, Principal
-from broker.auth.passwords import is_password_of
+from broker.auth.passwords import PasswordChecker
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
 from broker.pacing import pace
@@ -41,9 +41,11 @@ class Authenticator:
     check, so neither guessing in parallel nor disconnecting early reveals the result sooner.
     """
 
-    def __init__(self, catalog: Callable[[], Catalog], log: FilteringBoundLogger) -> None:
+    def __init__(
+        self, catalog: Callable[[], Catalog], passwords: PasswordChecker, log: FilteringBoundLogger
+    ) -> None:
         self.failures = 0
-        self._catalog, self._log = catalog, log
+        self._catalog, self._passwords, self._log = catalog, passwords, log
         self._failed_logins: dict[tuple[str, str], _FailedLogins] = {}
 
     async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
@@ -64,12 +66,18 @@ class Authenticator:
         key = client_host, name[:MAX_NAME_CHARACTERS]
         await self._wait_for_next_attempt(key)
         try:
-            user = user_with_password(self._catalog(), name, password, client_host)
+            user = _from_allowed_host(await self._user_with_password(name, password), client_host)
         except LoginError:
             self._note_failure(key)
             await trio.sleep(FIRST_DELAY_S)
             raise
         self._failed_logins.pop(key, None)
+        return user
+
+    async def _user_with_password(self, name: str, password: bytes) -> UserRecord:
+        user = self._catalog().users.get(name)
+        if user is None or not await self._passwords.is_password_of(user, password):
+            raise LoginError("invalid credentials")
         return user
 
     def _check_certificate(self, name: str | None, client_host: str) -> UserRecord:
@@ -106,15 +114,6 @@ class Authenticator:
         failed.next_attempt_s = max(failed.next_attempt_s, trio.current_time() + failed.delay_s)
         if len(self._failed_logins) > TRACKED_CLIENTS:
             del self._failed_logins[next(iter(self._failed_logins))]
-
-
-def user_with_password(
-    catalog: Catalog, name: str, password: bytes, client_host: str
-) -> UserRecord:
-    user = catalog.users.get(name)
-    if user is None or not is_password_of(user, password):
-        raise LoginError("invalid credentials")
-    return _from_allowed_host(user, client_host)
 
 
 def _from_allowed_host(user: UserRecord, client_host: str) -> UserRecord:

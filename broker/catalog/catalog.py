@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from broker.catalog import changes
 from broker.catalog.records import (
+    TRACE_EXCHANGE,
     Binding,
     ConnectionId,
     ExchangeRecord,
@@ -18,8 +19,10 @@ from broker.catalog.records import (
     TopicPermission,
     UserRecord,
     VHostRecord,
+    not_found,
 )
 from broker.catalog.results import CatalogResult
+from broker.catalog.versions import SECOND_VERSION, involves_trace_exchange
 from broker.catalog.vhost import VHost
 from broker.model.errors import BrokerError, NotFoundError
 from cluster.interface import METADATA_GROUP, Registry
@@ -144,7 +147,7 @@ class Catalog:
                 owned = self.groups_owned_by(owner)
                 return sum(self._delete_queue(registry, group) for group in owned) > 0
             case changes.Bind(binding):
-                return self.vhost(binding.vhost).bind(binding)
+                return self._bind(registry, binding)
             case changes.Unbind(binding):
                 return self.vhost(binding.vhost).unbind(binding)
             case changes.PutVHost(record):
@@ -196,10 +199,19 @@ class Catalog:
         if record.type == "topic" and vhost.topic_permissions:
             self.access_version += 1
         is_new = vhost.add_exchange(record)
+        if not is_new and registry.state.version < SECOND_VERSION:
+            vhost.exchange(record.name).record.require_same_extensions(record)
         if is_new and placement:
             record = replace(record, group=_create_group(registry, placement, is_durable=True))
             vhost.exchanges[record.name].record = self.delayed_exchanges[record.group] = record
         return is_new
+
+    def _bind(self, registry: Registry, binding: Binding) -> bool:
+        vhost = self.vhost(binding.vhost)
+        if registry.state.version < SECOND_VERSION and involves_trace_exchange(binding):
+            vhost.exchange(binding.source)  # The first release names a missing source first.
+            raise not_found("exchange", TRACE_EXCHANGE, vhost.name)
+        return vhost.bind(binding)
 
     def _delete_orphaned_delay_groups(self, registry: Registry) -> None:
         while self._orphaned_groups:
@@ -214,9 +226,11 @@ class Catalog:
         return True
 
     def _delete_vhost(self, registry: Registry, name: str) -> bool:
-        vhost = self.vhosts.pop(name, None)
+        vhost = self.vhosts.get(name)
         if vhost is None:
             return False
+        vhost.record.require_deletable()
+        del self.vhosts[name]
         for queue in vhost.queues.values():
             self._forget_queue(registry, queue)
         self._orphaned_groups += [
@@ -295,12 +309,14 @@ class Catalog:
 
     def snapshot(self) -> bytes:
         vhosts = self.vhosts.values()
+        exchanges = (exchange.record for vhost in vhosts for exchange in vhost.exchanges.values())
         return msgpack.encode(
             _Stored(
                 self.is_bootstrapped,
                 list(self.users.values()),
                 [vhost.record for vhost in vhosts],
-                [exchange.record for vhost in vhosts for exchange in vhost.exchanges.values()],
+                # Each vhost makes its own trace exchange. The first release must not learn of it.
+                [record for record in exchanges if record.name != TRACE_EXCHANGE],
                 list(self.queues.values()),
                 list(chain.from_iterable(vhost.bindings() for vhost in vhosts)),
                 self._transient_queue_nodes,

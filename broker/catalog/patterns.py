@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import regex
 
+from broker.catalog import pcre
 from broker.model.errors import BrokerError, InvalidRequestError
 
 MAX_PATTERN_CHARACTERS = 4096
@@ -24,7 +25,7 @@ _COUNTED_REPEAT = regex.compile(r"(?<=(?P<before>.))\{0*(?P<least>\d{1,12})[\d,]
 
 
 class Pattern:
-    """Compiles a user's regular expression, and matches names against it with a timeout."""
+    """Compiles a user's PCRE pattern, and matches names against it with a timeout."""
 
     def __init__(self, text: str) -> None:
         """Raises BrokerError for a pattern that is malformed, or too costly to compile."""
@@ -32,12 +33,13 @@ class Pattern:
         self._retries = 0
         if len(text) > MAX_PATTERN_CHARACTERS:
             raise _invalid(text, f"it is longer than {MAX_PATTERN_CHARACTERS} characters")
-        if _VERBOSE_FLAG.search(text):
-            raise _invalid(text, "the x flag is not supported")
-        if _unrolled_size(text) > MAX_UNROLLED_CHARACTERS:
+        translated = pcre.translate(text)
+        if _VERBOSE_FLAG.search(translated):  # Spaces would hide repeats from the next check.
+            raise _invalid(text, "the x flag can be combined only with i, m, s, J, U and X")
+        if _unrolled_size(translated) > MAX_UNROLLED_CHARACTERS:
             raise _invalid(text, "its repeat counts are too large")
         try:
-            self._search = regex.compile(text, cache_pattern=False).search
+            self._search = regex.compile(translated, cache_pattern=False).search
         except Exception as error:  # Odd flags and deep nesting raise more than regex.error.
             raise _invalid(text, str(error)) from None
 

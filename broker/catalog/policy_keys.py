@@ -31,7 +31,7 @@ def check_definition(definition: Definition, is_operator: bool) -> None:
             raise _invalid(name, f"it is not a recognised policy setting{hints}")
         if is_operator and not POLICY_KEYS[name].operator:
             raise _invalid(name, "an operator policy cannot set it")
-        _require(name, value, POLICY_KEYS[name].values)
+        _require(name, value, POLICY_KEYS[name].policy_values or POLICY_KEYS[name].values)
     mode = definition.get("ha-mode")
     if mode in ("exactly", "nodes"):
         _require(

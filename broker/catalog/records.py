@@ -1,16 +1,23 @@
 """The catalog's stored records. Tables are canonical wire bytes, so equal ones compare equal."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
+from broker.formats.primitives import to_text
 from broker.formats.tables import Table, decode_table
 from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError, QueueLockedError
+
+BCRYPT = "bcrypt"
+TRACE_EXCHANGE = "amq.rabbitmq.trace"
 
 
 class UserRecord(Struct, frozen=True):
     """A user, with their password hash, tags and limits."""
 
     name: str
-    password_hash: bytes  # Four bytes of salt, then the digest of salt and password.
+    # Four bytes of salt, then the digest of salt and password. With BCRYPT, that hash's own text.
+    password_hash: bytes
     hashing: str
     tags: tuple[str, ...]
     limits: dict[str, int] = {}
@@ -24,6 +31,14 @@ class VHostRecord(Struct, frozen=True):
     tags: tuple[str, ...] = ()
     default_queue_type: str = "classic"
     limits: dict[str, int] = {}
+    is_protected: bool = False  # From deletion.
+
+    def require_deletable(self) -> None:
+        if self.is_protected:
+            raise InvalidRequestError(
+                f"Refusing to delete virtual host '{self.name}' because it is protected from "
+                "deletion"
+            )
 
 
 class Permission(Struct, frozen=True):
@@ -90,8 +105,16 @@ class ExchangeRecord(Struct, frozen=True):
     def require_equivalent(self, wanted: "ExchangeRecord") -> None:
         for key in ("type", "durable", "auto_delete", "internal"):
             _require_same(self, key, getattr(wanted, key), getattr(self, key))
+        self._require_same_arguments(wanted, ["alternate-exchange"])
+
+    def require_same_extensions(self, wanted: "ExchangeRecord") -> None:
+        """Machine version 1 also compares every argument that begins with `x-`."""
+        keys = decode_table(self.arguments) | decode_table(wanted.arguments)
+        self._require_same_arguments(wanted, [key for key in keys if key.startswith("x-")])
+
+    def _require_same_arguments(self, wanted: "ExchangeRecord", keys: Iterable[str]) -> None:
         received, current = decode_table(wanted.arguments), decode_table(self.arguments)
-        for key in ("alternate-exchange", *(k for k in {**current, **received} if k[:2] == "x-")):
+        for key in keys:
             _require_same(self, key, received.get(key), current.get(key))
 
 
@@ -121,19 +144,21 @@ class QueueRecord(Struct, frozen=True):
     def require_equivalent(self, wanted: "QueueRecord", significant: tuple[str, ...]) -> None:
         if self.owner != wanted.owner:
             raise self._locked()
-        _require_same(self, "durable", wanted.durable, self.durable)
+        if self.owner is None:  # An exclusive queue never outlives its connection.
+            _require_same(self, "durable", wanted.durable, self.durable)
         _require_same(self, "auto_delete", wanted.auto_delete, self.auto_delete)
         _require_same(self, "x-queue-type", wanted.type, self.type)
         if wanted.arguments != self.arguments:
             received, current = decode_table(wanted.arguments), decode_table(self.arguments)
             for key in significant:
                 if key != "x-queue-type":
-                    _require_same(self, key, received.get(key), current.get(key))
+                    _require_same(self, key, _as_text(received.get(key)), current.get(key))
 
     def _locked(self) -> BrokerError:
         return QueueLockedError(
-            f"cannot obtain exclusive access to locked {self}. It was declared on another "
-            "connection, or with another value of the exclusive flag",
+            f"cannot obtain exclusive access to locked {self}. It could be originally declared "
+            "on another connection or the exclusive property value does not match that of the "
+            "original declaration.",
         )
 
 
@@ -174,6 +199,10 @@ def _require_same(subject: object, key: str, received: object, current: object) 
             f"inequivalent arg '{key}' for {subject}: "
             f"received {_shown(received)} but current is {_shown(current)}",
         )
+
+
+def _as_text(value: object) -> object:
+    return to_text(value) if isinstance(value, bytes) else value
 
 
 def _shown(value: object) -> str:

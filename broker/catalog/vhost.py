@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from broker.catalog.records import (
+    TRACE_EXCHANGE,
     Binding,
     Destination,
     ExchangeRecord,
@@ -25,6 +26,7 @@ STANDARD_EXCHANGES = {
     "amq.fanout": "fanout",
     "amq.headers": "headers",
     "amq.match": "headers",
+    TRACE_EXCHANGE: "topic",
     "amq.topic": "topic",
 }
 
@@ -71,7 +73,9 @@ class VHost:
         self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
         for name, kind in STANDARD_EXCHANGES.items():
-            self.add_exchange(ExchangeRecord(self.name, name, kind))
+            self.add_exchange(
+                ExchangeRecord(self.name, name, kind, internal=name == TRACE_EXCHANGE)
+            )
         self._default_exchange = self.exchanges[""]  # It routes by the names of the queues.
 
     def exchange(self, name: str) -> Exchange:

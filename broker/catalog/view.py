@@ -14,6 +14,7 @@ from broker.catalog.policies import AppliedPolicies, PolicyMatcher
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
 from broker.catalog.results import CatalogResult
+from broker.catalog.versions import require_supported
 from broker.model.errors import BrokerError, NotFoundError, UnavailableError
 from cluster.interface import ChangeCatalog, MetadataView, NodeHealth
 
@@ -43,6 +44,10 @@ class CatalogView:
     @property
     def applied_index(self) -> int:
         return self._metadata.applied_index
+
+    @property
+    def machine_version(self) -> int:
+        return self._metadata.registry.state.version
 
     @property
     def has_joined(self) -> bool:
@@ -125,6 +130,7 @@ class CatalogView:
 
     async def change(self, change: Change) -> bool:
         """Make a change, and wait until reachable nodes have it. Returns whether it had effect."""
+        require_supported(change, self.machine_version)
         with trio.move_on_after(CHANGE_TIMEOUT_S):
             answer = await self._metadata.change(wrap(change), _steps_in(change))
             result = msgpack.decode(answer, type=CatalogResult)

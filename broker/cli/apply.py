@@ -38,10 +38,13 @@ def apply(remote: CommandContext, files: tuple[str, ...], dry_run: bool) -> None
     The cluster checks all entries first, so a bad one changes nothing. Nothing is ever deleted.
     Entries that name no vhost go into that of --vhost.
     """
-    declare(remote, files, dry_run)
+    declare(remote, files, dry_run, is_strict=True)
 
 
-def declare(remote: CommandContext, files: Sequence[str], dry_run: bool) -> None:
+def declare(
+    remote: CommandContext, files: Sequence[str], dry_run: bool, is_strict: bool = False
+) -> None:
+    """If it `is_strict`, a queue or exchange that exists with other settings is an error."""
     sections: Sections = {}
     for document in [document for file in files for document in read_documents(file)]:
         for entry in _entries(document, remote):
@@ -50,8 +53,9 @@ def declare(remote: CommandContext, files: Sequence[str], dry_run: bool) -> None
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
     request = {section: [entry.content for entry in sections[section]] for section in sections}
     request.setdefault("queues", [])  # An empty export is valid too.
+    trial = {"dry_run": "true", "strict": str(is_strict).lower()}
     try:
-        steps = remote.api.call("POST", "definitions", request, query={"dry_run": "true"})
+        steps = remote.api.call("POST", "definitions", request, query=trial)
     except RefusalError as error:
         raise FatalError(f"{_located(str(error), sections)} (nothing was changed)") from None
     if not dry_run:
@@ -60,6 +64,9 @@ def declare(remote: CommandContext, files: Sequence[str], dry_run: bool) -> None
             remote.api.call("POST", "definitions", request)
         except RefusalError as error:
             raise FatalError(_located(str(error), sections)) from None
+    for step in steps:
+        if cause := step.get("skipped"):
+            remote.out.remark(f"Skipped {_located(step['entry'], sections)}: {cause}")
     _report(remote, sections, steps, dry_run)
 
 
@@ -95,13 +102,13 @@ def _located(message: str, sections: Sections) -> str:
 
 
 def _report(remote: CommandContext, sections: Sections, steps: list[Json], dry_run: bool) -> None:
-    is_new = {step["entry"].partition(" ")[0]: step["new"] for step in steps}
+    results = {step["entry"].partition(" ")[0]: _result(step) for step in steps}
     rows = [
         {
             "section": section,
             "vhost": entry.content.get("vhost"),
             "name": _name(entry.content),
-            "result": "new" if is_new.get(f"{section}[{index}]") else "exists",
+            "result": results.get(f"{section}[{index}]", "exists"),
         }
         for section in _SECTIONS
         for index, entry in enumerate(sections.get(section, ()))
@@ -109,6 +116,10 @@ def _report(remote: CommandContext, sections: Sections, steps: list[Json], dry_r
     remote.out.table(rows, ["section", "vhost", "name", "result"])
     totals = f"{len(rows):,} in all, {sum(row['result'] == 'new' for row in rows):,} new"
     remote.out.remark(f"Dry run: {totals}. Nothing was changed." if dry_run else f"Done: {totals}.")
+
+
+def _result(step: Json) -> str:
+    return "skipped" if "skipped" in step else "new" if step["new"] else "exists"
 
 
 def _name(entry: Json) -> object:

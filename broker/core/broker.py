@@ -10,6 +10,7 @@ from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.guard import Guard, unguarded
+from broker.core.ignored_input import IgnoredInputLog
 from broker.core.session import Session
 from broker.model.errors import BrokerError, NotAllowedError
 
@@ -26,10 +27,11 @@ class Broker:
         catalog: CatalogView,
         limits: ConnectionLimits,
         new_session: NewSession,
+        ignored: IgnoredInputLog,
         random: Random,
         server_properties: Callable[[], dict[str, str]],
     ) -> None:
-        self.server_properties = server_properties
+        self.server_properties, self.ignored = server_properties, ignored
         self._node, self._authenticator, self._catalog = node, authenticator, catalog
         self._limits, self._new_session, self._random = limits, new_session, random
 

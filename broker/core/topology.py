@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import trio
+from msgspec.structs import replace
 
 from broker.catalog import changes
 from broker.catalog.records import (
@@ -15,15 +16,16 @@ from broker.catalog.records import (
     describe,
 )
 from broker.catalog.view import CatalogView
+from broker.core.ignored_input import IgnoredInputLog
 from broker.formats.tables import Table, canonical, decode_table
 from broker.model.errors import AccessRefusedError, BrokerError
 from broker.model.option_values import NAME
-from broker.model.queue_options import TYPE_ARGUMENT
+from broker.model.queue_options import TYPE_ARGUMENT, ignored_arguments
 from broker.queues import arguments
 from broker.queues.base import QueueClosedError, QueueDepth, QueueHandle
 from broker.queues.delays import delay_queue_record
 from broker.queues.directory import QueueDirectory
-from broker.routing import DELAYED_TYPE, matcher_for
+from broker.routing import DELAYED_TYPE, matcher_for, require_exchange_type
 
 RESERVED_PREFIX = "amq."
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
@@ -40,6 +42,7 @@ class QueueDeclaration(NamedTuple):
     owner: ConnectionId | None
     arguments: Table
     is_server_named: bool = False
+    node: str | None = None  # Where a durable queue is to have its first leader.
 
     def type_or(self, default: str) -> object:
         """The type that it names. The default applies only if the queue could be replicated."""
@@ -53,6 +56,11 @@ class DeclaredQueue(NamedTuple):
     record: QueueRecord
     is_new: bool
     depth: QueueDepth
+
+
+def without_line_breaks(name: str) -> str:
+    """RabbitMQ drops line breaks from names, and its clients may rely on that."""
+    return name.replace("\n", "").replace("\r", "")
 
 
 def _refuse_reserved(kind: str, name: str) -> None:
@@ -69,8 +77,18 @@ def _refuse_default_exchange(*names: str) -> None:
 class Topology:
     """Turns declarations into changes of the catalog, and refuses what RabbitMQ refuses."""
 
-    def __init__(self, catalog: CatalogView, queues: QueueDirectory) -> None:
-        self._catalog, self._queues = catalog, queues
+    def __init__(
+        self, catalog: CatalogView, queues: QueueDirectory, ignored: IgnoredInputLog
+    ) -> None:
+        self._catalog, self._queues, self.ignored = catalog, queues, ignored
+
+    def _note_other_arguments(self, record: QueueRecord | ExchangeRecord, wanted: bytes) -> None:
+        if wanted == record.arguments:
+            return
+        current = decode_table(record.arguments)
+        keys = [key for key, value in decode_table(wanted).items() if current.get(key) != value]
+        if keys := [key for key in keys if key != TYPE_ARGUMENT]:
+            self.ignored.note(record, f"a redeclare does not change {', '.join(map(repr, keys))}")
 
     # Exchanges
 
@@ -80,14 +98,19 @@ class Topology:
 
     async def declare_exchange(self, wanted: ExchangeRecord) -> bool:
         """Returns whether it is new."""
-        declare = self.plan_exchange(wanted)
+        require_exchange_type(wanted.type)
+        _refuse_default_exchange(wanted.name)
         await self._catalog.refresh()
         if existing := self._catalog.now.vhost(wanted.vhost).exchanges.get(wanted.name):
-            existing.record.require_equivalent(wanted)
+            self.require_equivalent_exchange(existing.record, wanted)
             await self._catalog.wait_for_other_nodes()
             return False
         _refuse_reserved("exchange", wanted.name)
-        return await self._catalog.change(declare)
+        return await self._catalog.change(self.plan_exchange(wanted))
+
+    def require_equivalent_exchange(self, record: ExchangeRecord, wanted: ExchangeRecord) -> None:
+        record.require_equivalent(wanted)
+        self._note_other_arguments(record, wanted.arguments)
 
     def plan_exchange(self, wanted: ExchangeRecord) -> changes.DeclareExchange:
         _refuse_default_exchange(wanted.name)
@@ -160,9 +183,14 @@ class Topology:
         if not declaration.is_server_named:
             _refuse_reserved("queue", declaration.name)
         wanted = self._record_of(declaration, declaration.type_or(default_type))
-        return changes.CreateQueue(
-            wanted, self._queues.type_named(wanted.type).placement_for(wanted)
-        )
+        placement = self._queues.type_named(wanted.type).placement_for(wanted)
+        for key, values in ignored_arguments(wanted.type, declaration.arguments).items():
+            self.ignored.note(wanted, f"'{key}' is not {values.expected}")
+        if declaration.node and wanted.survives_restart:
+            placement = replace(placement, first=declaration.node)
+        elif declaration.node not in (None, placement.first):
+            self.ignored.note(wanted, "it is not durable, so it stays on the node that declares it")
+        return changes.CreateQueue(wanted, placement)
 
     def require_equivalent(
         self, record: QueueRecord, declaration: QueueDeclaration, default_type: str
@@ -171,10 +199,11 @@ class Topology:
         was_chosen = record.type != "classic" and TYPE_ARGUMENT in decode_table(record.arguments)
         kind = declaration.type_or(default_type if was_chosen else record.type)
         significant = self._queues.type_named(record.type).significant_arguments
-        record.require_equivalent(self._record_of(declaration, kind), significant)
+        record.require_equivalent(wanted := self._record_of(declaration, kind), significant)
+        self._note_other_arguments(record, wanted.arguments)
 
     def _record_of(self, declaration: QueueDeclaration, kind: object) -> QueueRecord:
-        vhost, name, durable, auto_delete, owner, table, _ = declaration
+        vhost, name, durable, auto_delete, owner, table, *_ = declaration
         type_name = self._queues.type_named(kind).name
         return QueueRecord(vhost, name, type_name, durable, auto_delete, owner, canonical(table))
 

@@ -1,14 +1,13 @@
 """The JSON forms of things, in requests and in definitions files, and the records they mean."""
 
-import binascii
-import hashlib
-from base64 import b64decode, b64encode
+from collections.abc import Iterator
 from random import Random
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
-from broker.auth.passwords import HASHING, SALT_BYTES, new_user
+from broker.auth.passwords import ALGORITHMS, HASHING, decode_hash, encode_hash, new_user
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.policy_keys import APPLY_TO, check_definition
@@ -25,16 +24,15 @@ from broker.catalog.records import (
 from broker.core.topology import QueueDeclaration
 from broker.formats.tables import Table, canonical, decode_table, from_json, to_json
 from broker.http.calls import Json, bad_request, checked_name
+from broker.model.option_values import MAX_INTEGER
 from broker.model.queue_options import QUEUE_TYPES
 from broker.routing import DELAYED_TYPE
 
-HASHING_PREFIX = "rabbit_password_hashing_"
-HASHINGS = ("sha256", "sha512", "md5")
 LIMITS = {"vhost": ("max-connections", "max-queues"), "user": ("max-connections", "max-channels")}
 UNSET = (None, "", "undefined")  # RabbitMQ's exports have all three.
 
 Tags = str | list[str] | None
-Integer = Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
+Integer = Annotated[int, Meta(ge=-MAX_INTEGER - 1, le=MAX_INTEGER)]
 
 
 def _tags(tags: Tags) -> tuple[str, ...]:
@@ -60,23 +58,30 @@ class VHostSettings(Struct):
     description: str | None = None
     tags: Tags = None
     default_queue_type: str | None = None
+    protected_from_deletion: bool | None = None
 
 
 class VHostBody(VHostSettings):
     """A virtual host to create or change."""
 
     metadata: VHostSettings | None = None
+    defaultqueuetype: str | None = None  # As older tools spell it.
 
     def record(self, current: VHostRecord) -> VHostRecord:
         """What is left out stays as it is."""
-        sources = self, self.metadata or self, current
-        description = next(s.description for s in sources if s.description is not None)
-        tags = next((s.tags for s in (self, self.metadata or self) if s.tags is not None), None)
-        kind = next(s.default_queue_type for s in sources if s.default_queue_type not in UNSET)
+        given = [asdict(each) for each in (self.metadata, self) if each]
+        new = {key: value for each in given for key, value in each.items() if value is not None}
+        kinds = *(each["default_queue_type"] for each in reversed(given)), self.defaultqueuetype
+        kind = next((each for each in kinds if each not in UNSET), current.default_queue_type)
+        kind = kind.removeprefix("rabbit_").removesuffix("_queue")  # RabbitMQ's module for it.
         if kind not in QUEUE_TYPES:
             raise bad_request(f"default_queue_type must be one of {', '.join(QUEUE_TYPES)}")
         return VHostRecord(
-            current.name, description, current.tags if tags is None else _tags(tags), kind
+            current.name,
+            new.get("description", current.description),
+            _tags(new["tags"]) if "tags" in new else current.tags,
+            kind,
+            is_protected=new.get("protected_from_deletion", current.is_protected),
         )
 
 
@@ -85,6 +90,7 @@ def vhost_json(record: VHostRecord) -> Json:
         "description": record.description,
         "tags": record.tags,
         "default_queue_type": record.default_queue_type,
+        "protected_from_deletion": record.is_protected,
     }
     return {"name": record.name, **settings, "metadata": settings}
 
@@ -96,43 +102,44 @@ class UserBody(Struct):
     password_hash: str | None = None
     hashing_algorithm: str | None = None
     tags: Tags = None
+    administrator: bool | None = None  # What RabbitMQ 2 had in place of tags.
+    limits: dict[str, Integer] | list[tuple[str, Integer]] | None = None
+    permissions: "dict[str, PermissionBody] | None" = None  # By vhost, for a new user.
 
-    def record(self, name: str, current: UserRecord | None, random: Random) -> UserRecord:
-        """What is left out stays as it is. With an empty password, no password is right."""
-        tags = current.tags if current and self.tags is None else _tags(self.tags)
+    def changes_for(
+        self, name: str, current: UserRecord | None, random: Random
+    ) -> Iterator[changes.SingleChange]:
+        """What is left out stays as it is."""
+        yield changes.PutUser(self._record(name, current, random))
+        for limit, value in dict(self.limits or {}).items():
+            yield set_limit("user", name, limit, value)
+        if current is None:
+            for vhost, permission in (self.permissions or {}).items():
+                yield changes.PutPermission(permission.record(vhost, name))
+
+    def _record(self, name: str, current: UserRecord | None, random: Random) -> UserRecord:
+        if self.tags is None and self.administrator is not None:
+            tags = _tags("administrator" if self.administrator else "")
+        else:
+            tags = current.tags if current and self.tags is None else _tags(self.tags)
         if self.password and self.password_hash:
             raise bad_request("give either password or password_hash, not both")
         if self.password:
             return new_user(name, self.password, tags, random)
         if self.password_hash:
-            return UserRecord(name, *self._hash(self.password_hash), tags)
-        if self.password is not None or self.password_hash is not None:
-            return UserRecord(name, b"", HASHING, tags)
-        if current is None:
-            raise bad_request("a new user needs password or password_hash")
+            return UserRecord(name, *decode_hash(self.password_hash, self.hashing_algorithm), tags)
+        # To clear a password, some tools leave the hash out and name only its algorithm.
+        is_cleared = "" in (self.password, self.password_hash) or self.hashing_algorithm
+        if current is None or is_cleared:
+            return UserRecord(name, b"", HASHING, tags)  # No password is right.
         return UserRecord(name, current.password_hash, current.hashing, tags)
-
-    def _hash(self, encoded: str) -> tuple[bytes, str]:
-        """Old exports name no algorithm, but the length of a hash tells which it is."""
-        try:
-            salted = b64decode(encoded, validate=True)
-        except (binascii.Error, ValueError):
-            raise bad_request("password_hash is not base64") from None
-        named = (self.hashing_algorithm or "").removeprefix(HASHING_PREFIX)
-        if named and named not in HASHINGS:
-            known = ", ".join(HASHING_PREFIX + hashing for hashing in HASHINGS)
-            raise bad_request(f"hashing_algorithm must be one of {known}")
-        for hashing in [named] if named else HASHINGS:
-            if len(salted) == SALT_BYTES + hashlib.new(hashing).digest_size:
-                return salted, hashing
-        raise bad_request(f"password_hash has the wrong length for {named or 'any known hash'}")
 
 
 def user_json(user: UserRecord) -> Json:
     return {
         "name": user.name,
-        "password_hash": b64encode(user.password_hash).decode(),
-        "hashing_algorithm": HASHING_PREFIX + user.hashing,
+        "password_hash": encode_hash(user),
+        "hashing_algorithm": ALGORITHMS[user.hashing],
         "tags": user.tags,
         "limits": user.limits,
     }
@@ -246,13 +253,14 @@ class QueueBody(Struct):
     arguments: Any = None
     type: str | None = None
 
-    def declaration(self, vhost: str, name: str) -> QueueDeclaration:
+    def declaration(self, vhost: str, name: str, node: str | None = None) -> QueueDeclaration:
         arguments = _settings(self.arguments)
         if arguments.get("x-queue-type") in UNSET:
             arguments.pop("x-queue-type", None)
             if self.type not in UNSET:
                 arguments["x-queue-type"] = self.type
-        return QueueDeclaration(vhost, name, self.durable, self.auto_delete, None, arguments)
+        flags = self.durable, self.auto_delete
+        return QueueDeclaration(vhost, name, *flags, None, arguments, node=node)
 
 
 class BindingBody(Struct):

@@ -1,8 +1,9 @@
 """What every route has in common: who calls, with what, and how answers and errors look."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from enum import Enum
 from functools import cached_property
+from itertools import islice
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -26,6 +27,7 @@ from broker.pacing import pace
 MAX_BODY_BYTES = 1 << 20
 MAX_LARGE_BODY_BYTES = 32 << 20  # Definitions, and a message to publish.
 MAX_NAME_BYTES = 255
+MAX_LOGGED_FIELDS = 20
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -113,6 +115,14 @@ def decode_json(data: bytes | bytearray | msgspec.Raw, shape: type[T]) -> T:
         raise bad_request(str(error)) from None
 
 
+def describe_unknown_fields(
+    given: Iterable[str], shape: type[msgspec.Struct], *also_known: str
+) -> str | None:
+    known = {*shape.__struct_encode_fields__, *also_known}
+    unknown = list(islice((key for key in given if key not in known), MAX_LOGGED_FIELDS))
+    return f"fields without effect: {', '.join(map(repr, unknown))}" if unknown else None
+
+
 class ApiRequest:
     """Gives a route what it needs of one request: its parameters, body, user and session."""
 
@@ -150,7 +160,19 @@ class ApiRequest:
         return int(text)
 
     async def body(self, shape: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
-        return await self.parse(await self.unparsed_body(max_bytes), shape)
+        body = await self.parse(data := await self.unparsed_body(max_bytes), shape)
+        if isinstance(body, msgspec.Struct):
+            self.note_unknown_fields(decode_json(data, dict[str, msgspec.Raw]), type(body))
+        return body
+
+    def note_unknown_fields(self, given: Iterable[str], shape: type[msgspec.Struct]) -> None:
+        """RabbitMQ ignores them too. Tools repeat the names from the path, which loses nothing."""
+        if cause := describe_unknown_fields(given, shape, "name", "vhost", "user"):
+            self.note_ignored(cause)
+
+    def note_ignored(self, cause: str) -> None:
+        things = self.request.scope["path"].removeprefix("/api/").partition("/")[0]
+        self._broker.ignored.note(f"{self.request.method} {things}", cause)
 
     async def unparsed_body(self, max_bytes: int) -> bytearray:
         try:

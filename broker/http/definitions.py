@@ -23,7 +23,7 @@ from broker.http.calls import (
     api_error_of,
     no_content,
 )
-from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep
+from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, SkippedEntry
 from broker.http.parameters import global_parameters_json, vhost_parameters_json
 from broker.http.queues import declared_json
 from broker.model.errors import BrokerError
@@ -73,10 +73,12 @@ def _without_vhost(entry: Json) -> Json:
     return entry
 
 
-def _trial_json(steps: list[ImportStep]) -> Iterator[Json]:
+def _trial_json(steps: list[ImportStep], skipped: list[SkippedEntry]) -> Iterator[Json]:
     """One row for each entry, whose steps follow each other."""
     for _, (first, *_) in groupby(steps, attrgetter("entry")):
         yield {"section": first.section, "entry": first.entry, "new": first.is_new}
+    for section, entry, cause in skipped:
+        yield {"section": section, "entry": entry, "new": False, "skipped": cause}
 
 
 class DefinitionRoutes:
@@ -130,19 +132,22 @@ class DefinitionRoutes:
         await writer.write(b"}")
         return writer.finish()
 
-    async def _plan(self, call: ApiRequest) -> list[ImportStep]:
+    async def _plan(self, call: ApiRequest) -> tuple[list[ImportStep], list[SkippedEntry]]:
         document = await call.body(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
         await call.catalog.require_current()
         records = await _count_records(list(call.catalog.now.vhosts.values()))
         await call.memory.reserve_body(call.memory.body_bytes + records * COPIED_BYTES)
         vhost = call.name("vhost") if call.has("vhost") else None
-        plan = ImportPlan(self._node, self._metadata, self._topology, self._random, vhost)
-        return await plan.run(document)
+        is_strict = call.flag("strict")
+        plan = ImportPlan(
+            self._node, self._metadata, self._topology, self._random, vhost, is_strict
+        )
+        return await plan.run(document), plan.skipped
 
     async def import_(self, call: ApiRequest) -> Response:
-        steps = await self._plan(call)
+        steps, skipped = await self._plan(call)
         if call.flag("dry_run"):
-            await call.writer.write_array(_trial_json(steps))
+            await call.writer.write_array(_trial_json(steps, skipped))
             return call.writer.finish()
         for start in range(0, len(steps), CHANGES_PER_ENTRY):
             batch = steps[start : start + CHANGES_PER_ENTRY]

@@ -1,6 +1,7 @@
 """Turns a definitions file into changes, each tried first on a copy of the catalog."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from random import Random
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -13,17 +14,32 @@ from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination, VHostRecord
+from broker.catalog.versions import require_supported
+from broker.catalog.vhost import STANDARD_EXCHANGES
 from broker.core.topology import RESERVED_PREFIX, Topology
 from broker.http import bodies
-from broker.http.calls import ApiError, Json, bad_request, checked_name, decode_json
+from broker.http.calls import (
+    ApiError,
+    Json,
+    bad_request,
+    checked_name,
+    decode_json,
+    describe_unknown_fields,
+)
 from broker.http.parameters import OPERATOR_POLICY, VHOST_LIMITS, ParameterBody, unsupported
-from broker.model.errors import BrokerError
+from broker.model.errors import BrokerError, InvalidRequestError, QueueLockedError
 from broker.pacing import pace, paced
 from cluster.interface import MetadataView, Registry
 
 VHOST_SECTIONS = ("policies", "parameters", "exchanges", "queues", "bindings")
+# The fields that say what an entry is about, or that follow from its other fields.
+IDENTIFYING_FIELDS = ("name", "vhost", "user", "component", "properties_key")
+MQTT_TYPES = ("mqtt", "rabbit_mqtt_qos0_queue")  # Of sessions, in LavinMQ and in RabbitMQ.
+LAVINMQ_MARKS = ("lavinmq_version", "avalanchemq_version")
+LAVINMQ_TAGS = {"policy_maker": "policymaker"}
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
 Changes = Iterator[changes.SingleChange]
 _Entries: Any = list[msgspec.Raw] | None  # Each is parsed when its turn comes.
 
@@ -37,8 +53,26 @@ class ImportStep(NamedTuple):
     is_new: bool
 
 
-class _BindingEnds(Struct):
-    """The source and the destination in a binding's entry."""
+class SkippedEntry(NamedTuple):
+    """An entry of the file that is left out, and why."""
+
+    section: str
+    entry: str
+    cause: str
+
+
+class _SkipError(Exception):
+    """The entry is not to be imported, and the rest of the file still is."""
+
+
+class _VHostEntry(bodies.VHostBody):
+    """A virtual host, which in a file also has its limits."""
+
+    limits: Any = None
+
+
+class _BindingEntry(bodies.BindingBody, kw_only=True):
+    """A binding, which in a file also names its source and its destination."""
 
     source: str
     destination: str
@@ -83,8 +117,18 @@ class ImportPlan:
         topology: Topology,
         random: Random,
         vhost: str | None,
+        is_strict: bool = False,
     ) -> None:
-        """With `vhost`, everything goes into that vhost, and users and vhosts are not imported."""
+        """With `vhost`, everything goes into that vhost, and users and vhosts are not imported.
+
+        A queue or exchange that the cluster has with other settings is skipped, as in RabbitMQ.
+        If the import `is_strict`, that is an error.
+        """
+        self.skipped: list[SkippedEntry] = []
+        self._is_strict, self._is_from_lavinmq = is_strict, False
+        # The file's queues and exchanges so far, and whether each belongs to the other broker.
+        self._listed: dict[tuple[str, Destination], bool] = {}
+        self._section = ""  # The one that is being read.
         self._node, self._topology, self._random, self._vhost = node, topology, random, vhost
         self._catalog, self._policies = Catalog(), PolicyMatcher()
         self._metadata = metadata
@@ -105,11 +149,13 @@ class ImportPlan:
     async def run(self, document: dict[str, msgspec.Raw]) -> list[ImportStep]:
         """Raises ApiError, naming the first bad entry."""
         await self._check_sections(document)
+        self._is_from_lavinmq = not document.keys().isdisjoint(LAVINMQ_MARKS)
         async for _ in paced(self._catalog.restore_in_steps(self._metadata.catalog.snapshot())):
             pass
         steps = []
         for section in VHOST_SECTIONS if self._vhost else self._readers:
             await pace()
+            self._section = section
             entries = decode_json(document.get(section, b"[]"), _Entries) or []
             async for index, encoded in paced(enumerate(entries)):
                 entry = decode_json(encoded, object)
@@ -124,6 +170,8 @@ class ImportPlan:
                     raise bad_request(f"'{key}' must be a list")
             elif start == b"[" and (hints := get_close_matches(key[:80].lower(), self._readers)):
                 raise bad_request(f"unknown section {key!r:.80}; did you mean '{hints[0]}'?")
+            if start == b"[" and key not in (VHOST_SECTIONS if self._vhost else self._readers):
+                self._topology.ignored.note("definitions", f"section without effect: {key!r:.80}")
         if not document.keys() & self._readers.keys():
             raise bad_request(
                 f"these are not definitions: expected any of {', '.join(self._readers)}"
@@ -132,15 +180,26 @@ class ImportPlan:
     def _try_entry(self, section: str, label: str, entry: object) -> list[ImportStep]:
         try:
             return [
-                ImportStep(
-                    section, label, change, self._catalog.make(self._node, self._registry, change)
-                )
+                ImportStep(section, label, change, self._try_change(change))
                 for change in self._readers[section](_read(entry, dict[str, Any]))
             ]
+        except _SkipError as skip:
+            self.skipped.append(SkippedEntry(section, label, str(skip)))
+            self._topology.ignored.note(f"definitions: {label}", str(skip))
+            return []
         except BrokerError as error:
             raise bad_request(f"{label}: {error.detail}") from None
         except (ApiError, msgspec.ValidationError) as error:
             raise bad_request(f"{label}: {error}") from None
+
+    def _try_change(self, change: changes.SingleChange) -> bool:
+        require_supported(change, self._registry.state.version)
+        return self._catalog.make(self._node, self._registry, change)
+
+    def _body(self, entry: Json, shape: type[S]) -> S:
+        if cause := describe_unknown_fields(entry, shape, *IDENTIFYING_FIELDS):
+            self._topology.ignored.note(f"definitions: {self._section}", cause)
+        return _read(entry, shape)
 
     def _vhost_of(self, entry: Json) -> str:
         if self._vhost is None and "vhost" not in entry:
@@ -150,67 +209,99 @@ class ImportPlan:
     # One entry of each section
 
     def _user(self, entry: Json) -> Changes:
-        name, random = _name(entry), self._random
-        current = self._catalog.users.get(name)
-        yield changes.PutUser(_read(entry, bodies.UserBody).record(name, current, random))
-        yield from _limits("user", name, entry.get("limits"))
+        name, body = _name(entry), self._body(entry, bodies.UserBody)
+        if self._is_from_lavinmq and isinstance(body.tags, list):
+            body.tags = [LAVINMQ_TAGS.get(tag, tag) for tag in body.tags]
+        return body.changes_for(name, self._catalog.users.get(name), self._random)
 
     def _vhost_entry(self, entry: Json) -> Changes:
-        name = _name(entry)
+        name, body = _name(entry), self._body(entry, _VHostEntry)
         current = self._catalog.vhosts[name].record if name in self._catalog.vhosts else None
-        yield changes.PutVHost(_read(entry, bodies.VHostBody).record(current or VHostRecord(name)))
-        yield from _limits("vhost", name, entry.get("limits"))
+        yield changes.PutVHost(body.record(current or VHostRecord(name)))
+        yield from _limits("vhost", name, body.limits)
 
     def _permission(self, entry: Json) -> Changes:
-        body = _read(entry, bodies.PermissionBody)
+        body = self._body(entry, bodies.PermissionBody)
         yield changes.PutPermission(body.record(self._vhost_of(entry), _name(entry, "user")))
 
     def _topic_permission(self, entry: Json) -> Changes:
-        body = _read(entry, bodies.TopicPermissionBody)
+        body = self._body(entry, bodies.TopicPermissionBody)
         yield changes.PutTopicPermission(body.record(self._vhost_of(entry), _name(entry, "user")))
 
     def _global_parameter(self, entry: Json) -> Changes:
-        if (name := _name(entry)) != "internal_cluster_id":  # That is the other cluster's identity.
-            yield _read(entry, ParameterBody).change(name)
+        if (name := _name(entry)) == "internal_cluster_id":
+            raise _SkipError("it is the other cluster's identity")
+        yield self._body(entry, ParameterBody).change(name)
 
     def _policy(self, entry: Json) -> Changes:
-        body = _read(entry, bodies.PolicyBody)
+        body = self._body(entry, bodies.PolicyBody)
         yield changes.PutPolicy(body.record(self._vhost_of(entry), _name(entry), False))
 
     def _parameter(self, entry: Json) -> Changes:
-        vhost, component, value = (
-            self._vhost_of(entry),
-            _name(entry, "component"),
-            entry.get("value"),
-        )
-        if component == OPERATOR_POLICY:
-            terms = _read(_as_object(value), bodies.PolicyBody)
-            yield changes.PutPolicy(terms.record(vhost, _name(entry), True))
+        vhost, component = self._vhost_of(entry), _name(entry, "component")
+        value = self._body(entry, ParameterBody).value
+        if component in (OPERATOR_POLICY, "policy"):  # RabbitMQ 3.0 exported policies here.
+            terms = self._body(_read(_as_object(value), Json), bodies.PolicyBody)
+            yield changes.PutPolicy(terms.record(vhost, _name(entry), component == OPERATOR_POLICY))
         elif component == VHOST_LIMITS:
             yield from _limits("vhost", vhost, value)
         else:
             raise bad_request(f"{unsupported(component)}; remove this entry")
 
     def _exchange(self, entry: Json) -> Changes:
-        if entry.get("name") != "" and not _name(entry).startswith(RESERVED_PREFIX):
-            record = _read(entry, bodies.ExchangeBody).record(self._vhost_of(entry), _name(entry))
-            yield self._topology.plan_exchange(record)
+        if entry.get("name") == "" or (name := _name(entry)) in STANDARD_EXCHANGES:
+            return
+        vhost, body = self._vhost_of(entry), self._body(entry, bodies.ExchangeBody)
+        record, existing = body.record(vhost, name), self._catalog.vhost(vhost).exchanges.get(name)
+        with self._declaring(vhost, Destination(False, name), body.type, existing is not None):
+            if existing:
+                self._topology.require_equivalent_exchange(existing.record, record)
+            else:
+                yield self._topology.plan_exchange(record)
 
     def _queue(self, entry: Json) -> Changes:
         vhost, name, topology = self._vhost_of(entry), _name(entry), self._topology
-        declaration = _read(entry, bodies.QueueBody).declaration(vhost, name)
-        declaration = declaration._replace(is_server_named=name.startswith("amq.gen-"))
+        declaration = self._body(entry, bodies.QueueBody).declaration(vhost, name)
         default_type = self._policies.default_queue_type(self._catalog, vhost, name)
-        if existing := self._catalog.vhost(vhost).queues.get(name):
-            topology.require_equivalent(existing, declaration, default_type)
-        else:
-            yield topology.plan_queue(declaration, default_type)
+        existing, kind = self._catalog.vhost(vhost).queues.get(name), declaration.type_or("")
+        with self._declaring(vhost, Destination(True, name), kind, existing is not None):
+            if existing:
+                topology.require_equivalent(existing, declaration, default_type)
+            else:
+                yield topology.plan_queue(declaration, default_type)
+
+    @contextmanager
+    def _declaring(
+        self, vhost: str, what: Destination, kind: object, exists: bool
+    ) -> Iterator[None]:
+        """Skip a queue or exchange that belongs to the other broker, or that is already there."""
+        is_repeat, is_reserved = (
+            (vhost, what) in self._listed,
+            what.name.startswith(RESERVED_PREFIX),
+        )
+        self._listed[vhost, what] = is_foreign = is_reserved or kind in MQTT_TYPES
+        if is_foreign:
+            raise _SkipError("its name is reserved" if is_reserved else "it belongs to MQTT")
+        try:
+            yield
+        except (InvalidRequestError, QueueLockedError) as error:
+            if not exists or (self._is_strict and not is_repeat):
+                raise
+            cause = "an earlier entry has its name" if is_repeat else "it exists and stays as it is"
+            raise _SkipError(f"{cause}: {error.detail}") from None
 
     def _binding(self, entry: Json) -> Changes:
-        ends = _read(entry, _BindingEnds)
-        destination = Destination(ends.destination_type == "queue", ends.destination)
+        body = self._body(entry, _BindingEntry)
+        destination = Destination(body.destination_type == "queue", body.destination)
         if not destination.name:
             raise bad_request("'destination' is empty")
-        if ends.source:  # The default exchange's bindings exist by themselves.
-            body = _read(entry, bodies.BindingBody)
-            yield changes.Bind(body.record(self._vhost_of(entry), ends.source, destination))
+        if not body.source:  # The default exchange's bindings exist by themselves.
+            return
+        vhost = self._vhost_of(entry)
+        for end in (Destination(False, body.source), destination):
+            is_reserved = (
+                end.name.startswith(RESERVED_PREFIX) and end.name not in STANDARD_EXCHANGES
+            )
+            if is_reserved or self._listed.get((vhost, end)):
+                raise _SkipError(f"{end.name!r} belongs to the other broker")
+        yield changes.Bind(body.record(vhost, body.source, destination))

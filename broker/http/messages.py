@@ -173,6 +173,7 @@ async def _read_publish(call: ApiRequest) -> Message:
     # The copy lets the buffer of the whole request be freed.
     body.properties = body.properties.copy()
     properties = await call.parse(bytes(body.properties), object)
+    call.note_unknown_fields(properties if isinstance(properties, dict) else (), Properties)
     return await body.message((await find_exchange(call)).name, properties)
 
 

@@ -18,6 +18,8 @@ def _option_json(option: Option) -> Json:
         "expected": values.expected,
         "minimum": values.lowest,
         "maximum": values.highest,
+        "policy_minimum": (option.policy_values or values).lowest,
+        "policy_maximum": (option.policy_values or values).highest,
         "choices": values.choices,
         "default": {k: value for k in kinds if (value := option.default_for(k)) is not None},
         "argument": option.argument_name if option.argument else None,
@@ -31,7 +33,8 @@ def _option_json(option: Option) -> Json:
             if kind in option.policy
         },
         "operator_precedence": option.operator.value if option.operator else None,
-        "compared_on_redeclare": bool(option.argument) and option.is_compared,
+        "compared_on_redeclare": bool(option.compared),
+        "compared_types": option.compared,
         "replicas": option.replicas,
     }
 

@@ -10,8 +10,9 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
 from broker.core.cluster_clients import ClientFilter, ClusterClients
 from broker.core.statistics import GroupStatistics, GroupStatus, StatusSurvey
+from broker.core.topology import without_line_breaks
 from broker.http.bodies import QueueBody, table_json
-from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
+from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, no_content, stored
 from broker.http.clients import with_consumers
 from broker.http.listing import costly_listing
 from broker.http.statistics import queue_figures_json
@@ -66,6 +67,12 @@ async def find_queue(call: ApiRequest, name: str | None = None) -> QueueRecord:
 
 async def open_for_reading(call: ApiRequest) -> QueueHandle:
     return await call.session.open_for_reading((await find_queue(call)).name)
+
+
+class PutQueueBody(QueueBody):
+    """A queue to declare, and the node that is to lead it first."""
+
+    node: str | None = None
 
 
 class QueueRoutes:
@@ -141,9 +148,14 @@ class QueueRoutes:
         )
 
     async def put_queue(self, call: ApiRequest) -> Response:
-        declaration = (await call.body(QueueBody)).declaration(
-            call.name("vhost"), call.name("queue")
-        )
+        if not (name := without_line_breaks(call.name("queue"))):
+            raise bad_request("the queue's name has nothing but line breaks")
+        body = await call.body(PutQueueBody)
+        spellings = (body.node, body.node.partition("@")[2]) if body.node else ()  # rabbit@n1
+        node = next((each for each in spellings if each in self._peers.reachable()), None)
+        if body.node and not node:
+            call.note_ignored(f"no running node is named {body.node!r}")
+        declaration = body.declaration(call.name("vhost"), name, node)
         return stored((await call.session.declare_queue(declaration)).is_new)
 
     async def delete_queue(self, call: ApiRequest) -> Response:

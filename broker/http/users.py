@@ -1,5 +1,6 @@
 """Routes about users and their limits."""
 
+from functools import partial
 from operator import attrgetter
 from random import Random
 
@@ -7,9 +8,10 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from broker.catalog import changes
+from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
 from broker.http.bodies import LimitBody, UserBody, set_limit, user_json
-from broker.http.calls import ApiRequest, Role, Routes, json_response, no_content
+from broker.http.calls import ApiRequest, Role, Routes, json_response, no_content, stored
 from broker.http.listing import listing, single
 from broker.pacing import paced
 
@@ -67,8 +69,14 @@ class UserRoutes:
 
     async def put_user(self, call: ApiRequest) -> Response:
         body, name = await call.body(UserBody), call.name("user")
-        user = body.record(name, call.catalog.now.users.get(name), self._random)
-        return await call.put(changes.PutUser(user))
+        for vhost in body.permissions or ():  # A refusal must not leave half of the changes made.
+            await call.catalog.find(partial(Catalog.vhost, name=vhost))
+        current = call.catalog.now.users.get(name)
+        put, *further = body.changes_for(name, current, self._random)
+        if not further:
+            return await call.put(put)
+        await call.catalog.change(changes.Batch([put, *further]))
+        return stored(current is None)
 
     async def delete_user(self, call: ApiRequest) -> Response:
         return await call.delete(changes.DeleteUser(call.name("user")))

@@ -10,9 +10,10 @@ from broker.catalog.records import Permission, VHostRecord
 from broker.catalog.vhost import VHost
 from broker.core.statistics import GroupStatistics, MessageStatistics
 from broker.http.bodies import LimitBody, VHostBody, set_limit, vhost_json
-from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
+from broker.http.calls import ApiError, ApiRequest, Json, Role, Routes, no_content, stored
 from broker.http.listing import listing, single
 from broker.http.statistics import depths_json, message_stats_json
+from broker.model.errors import InvalidRequestError
 from cluster.interface import MetadataView, Peers
 
 
@@ -31,6 +32,8 @@ class VHostRoutes:
             ("GET", "vhosts/{vhost}", self.get_vhost, Role.MANAGEMENT),
             ("PUT", "vhosts/{name}", self.put_vhost),
             ("DELETE", "vhosts/{vhost}", self.delete_vhost),
+            ("POST", "vhosts/{vhost}/deletion/protection", self.set_protection),
+            ("DELETE", "vhosts/{vhost}/deletion/protection", self.set_protection),
             ("GET", "vhost-limits", self.list_limits, Role.MANAGEMENT),
             ("GET", "vhost-limits/{vhost}", self.list_limits, Role.MANAGEMENT),
             ("PUT", "vhost-limits/{vhost}/{limit}", self.set_vhost_limit),
@@ -72,7 +75,15 @@ class VHostRoutes:
         return stored(await call.catalog.change(changes.Batch([put, grant])))
 
     async def delete_vhost(self, call: ApiRequest) -> Response:
-        return await call.delete(changes.DeleteVHost(call.name("vhost")))
+        try:
+            return await call.delete(changes.DeleteVHost(call.name("vhost")))
+        except InvalidRequestError as error:  # It is protected.
+            raise ApiError(412, "precondition_failed", error.detail) from None
+
+    async def set_protection(self, call: ApiRequest) -> Response:
+        body = VHostBody(protected_from_deletion=call.request.method == "POST")
+        await call.catalog.change(changes.PutVHost(body.record(call.vhost.record)))
+        return no_content()
 
     async def list_limits(self, call: ApiRequest) -> Response:
         records = [vhost.record for vhost in call.vhosts()]

@@ -35,7 +35,10 @@ class Option:
     default: Any = None
     # Between a policy and an operator policy. None if an operator policy cannot set the key.
     operator: Precedence | None = None
-    is_compared: bool = True  # Whether a redeclare must repeat the argument.
+    policy_values: Values | None = None  # If a policy may have values that the argument may not.
+    # The queue types of which a redeclare must repeat the argument. They are RabbitMQ's.
+    compared: tuple[str, ...] = ()
+    is_lenient: bool = False  # RabbitMQ takes any value, so an invalid argument is only ignored.
     ignored_by: tuple[str, ...] = ()  # The queue types that accept it and do nothing with it.
     stream_refusal: str | None = None  # Why a stream refuses the argument, if it does.
     replicas: Literal["voters", "non-voters"] | None = None  # What it is the number of.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-MAX_INTEGER = (1 << 62) - 1
+MAX_INTEGER = (1 << 63) - 1
 MAX_MILLISECONDS = 315_360_000_000  # Ten years, as in RabbitMQ.
 
 # Longer intervals count as this one, so that a time plus an interval still fits in 64 bits.
@@ -28,7 +28,7 @@ class Values(NamedTuple):
 
 def integer(lowest: int, highest: int = MAX_INTEGER) -> Values:
     def accepts(value: Any) -> bool:
-        return isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest
+        return type(value) is int and lowest <= value <= highest  # Not a boolean or a timestamp.
 
     return Values("integer", f"an integer from {lowest} to {highest}", accepts, lowest, highest)
 
@@ -55,6 +55,7 @@ def _is_name(value: Any) -> bool:
         return False
 
 
+ANY_INTEGER = integer(-MAX_INTEGER - 1)
 BOOLEAN = Values("boolean", "true or false", lambda value: isinstance(value, bool))
 NAME = Values("text", "text of at most 255 bytes", _is_name)
 AGE = Values(
@@ -64,7 +65,7 @@ AGE = Values(
     sort_key=interval_ms,
 )
 # A negative number means no limit, so it sorts after every limit.
-LIMIT_OR_NONE = integer(-(1 << 31))._replace(sort_key=lambda value: (value < 0, abs(value)))
+LIMIT_OR_NONE = ANY_INTEGER._replace(sort_key=lambda value: (value < 0, abs(value)))
 NODE_NAMES = Values(
     "other",
     "a list of node names",

@@ -47,52 +47,56 @@ _ROWS = (
         "How long a message may wait, in ms",
         argument=FIFO, policy=FIFO, precedence=LOWER, operator=LOWER,
         stream_refusal="a stream drops whole segments; use x-max-age",
+        compared=FIFO, policy_values=integer(0),
     ),
     Option(
         "expires", milliseconds(1),
         "Delete the queue after this many ms without a consumer, a get or a declare",
         argument=FIFO, policy=FIFO, precedence=LOWER, operator=LOWER,
         stream_refusal="a stream stays until it is deleted",
+        compared=FIFO, policy_values=integer(1),
     ),
     Option(
         "max-length", integer(0),
         "Limit on waiting messages; for a stream, retention by count",
-        argument=ALL, policy=ALL, precedence=LOWER, operator=LOWER,
+        argument=ALL, policy=ALL, precedence=LOWER, operator=LOWER, compared=FIFO,
     ),
     Option(
         "max-length-bytes", integer(0),
         "Limit on the bodies of waiting messages; for a stream, retention by size",
-        argument=ALL, policy=ALL, precedence=LOWER, operator=LOWER,
+        argument=ALL, policy=ALL, precedence=LOWER, operator=LOWER, compared=ALL,
     ),
     Option(
         "overflow", one_of(*get_args(Overflow)),
         "What a full queue does with a new message",
         argument=FIFO, policy=FIFO, precedence={"classic": ARGUMENT, "quorum": POLICY},
         default="drop-head", operator=POLICY,
-        stream_refusal="a full stream always drops its oldest segment",
+        stream_refusal="a full stream always drops its oldest segment", compared=FIFO,
     ),
     # Dead letters and retries
     Option(
         "dead-letter-exchange", NAME,
         "Where dead letters go; an empty name is the default exchange",
         argument=FIFO, policy=FIFO, precedence=ARGUMENT, stream_refusal=_NO_DEAD_LETTERS,
+        compared=FIFO,
     ),
     Option(
         "dead-letter-routing-key", NAME,
         "The routing key that dead letters get in place of their own",
         argument=FIFO, policy=FIFO, precedence=ARGUMENT, stream_refusal=_NO_DEAD_LETTERS,
+        compared=FIFO,
     ),
     Option(
         "dead-letter-strategy", one_of("at-most-once", "at-least-once"),
         "Whether a dead letter is kept until its targets have confirmed it",
         argument=FIFO, policy=FIFO, precedence=ARGUMENT, default="at-most-once",
-        stream_refusal=_NO_DEAD_LETTERS,
+        stream_refusal=_NO_DEAD_LETTERS, compared=QUORUM,
     ),
     Option(
         "delivery-limit", LIMIT_OR_NONE,
         "Failed deliveries that a message survives; -1 is no limit, and loses to any limit",
         argument=FIFO, policy=FIFO, precedence=LOWER, default={"quorum": 20}, operator=LOWER,
-        stream_refusal=_NO_DEAD_LETTERS,
+        stream_refusal=_NO_DEAD_LETTERS, compared=QUORUM, is_lenient=True,
     ),
     Option(
         "delayed-retry-type", one_of(*get_args(RetryType)),
@@ -110,9 +114,9 @@ _ROWS = (
         argument=FIFO, policy=FIFO, precedence=LOWER,
     ),
     Option(
-        "consumer-timeout", integer(1),
-        "How long a delivery may stay unsettled, in ms",
-        argument=FIFO, policy=FIFO, precedence=LOWER,
+        "consumer-timeout", integer(0),
+        "How long a delivery may stay unsettled, in ms; 0 stands for the node's setting",
+        argument=FIFO, policy=FIFO, precedence=LOWER, is_lenient=True,
     ),
     # De-duplication
     Option(
@@ -140,24 +144,25 @@ _ROWS = (
         "max-priority", integer(0, 255),
         "The highest priority of a classic queue",
         argument=FIFO, default={"classic": 0}, ignored_by=QUORUM,
-        stream_refusal="a stream is read in the order in which it was written",
+        stream_refusal="a stream is read in the order in which it was written", compared=CLASSIC,
     ),
     Option(
         "single-active-consumer", BOOLEAN,
         "Deliver to one consumer at a time",
         argument=FIFO, default=False,
-        stream_refusal="every consumer of a stream reads all of it",
+        stream_refusal="every consumer of a stream reads all of it", compared=FIFO,
     ),
     # Streams
     Option(
         "max-age", AGE,
         "Retention by age",
-        argument=STREAM, policy=STREAM, precedence=LOWER,
+        argument=STREAM, policy=STREAM, precedence=LOWER, compared=STREAM,
     ),
     Option(
-        "stream-max-segment-size-bytes", integer(1),
+        "stream-max-segment-size-bytes", integer(0),
         "The size of a segment, which is the unit of retention",
         argument=STREAM, policy=STREAM, precedence=ARGUMENT, default=DEFAULT_SEGMENT_BYTES,
+        compared=STREAM,
     ),
     Option(
         "stream-compaction-key", NAME,
@@ -173,19 +178,20 @@ _ROWS = (
     Option(
         "queue-type", one_of(*ALL),
         "The type of a new queue",
-        argument=ALL, policy=ALL, precedence=ARGUMENT,
+        argument=ALL, policy=ALL, precedence=ARGUMENT, compared=ALL,
     ),
     Option(
         "quorum-initial-group-size", integer(1),
         "A quorum queue's voters, unless target-group-size is higher",
         argument=FIFO, default={"quorum": DEFAULT_VOTERS}, ignored_by=CLASSIC,
         stream_refusal="use x-initial-cluster-size for a stream", replicas="voters",
+        compared=QUORUM,
     ),
     Option(
         "initial-cluster-size", integer(1),
         "A stream's voters, unless target-group-size is higher",
         argument=STREAM, policy=STREAM, precedence=HIGHER, default=DEFAULT_VOTERS,
-        replicas="voters",
+        replicas="voters", compared=STREAM, policy_values=integer(0),
     ),
     Option(
         "target-group-size", integer(1),
@@ -201,7 +207,7 @@ _ROWS = (
     Option(
         "queue-leader-locator", _LOCATORS,
         "With client-local, the first leader is on the node that declares the queue",
-        argument=ALL, policy=ALL, precedence=ARGUMENT_ONLY, ignored_by=CLASSIC,
+        argument=ALL, policy=ALL, precedence=ARGUMENT_ONLY, ignored_by=CLASSIC, compared=ALL,
     ),
     Option(
         "ha-mode", one_of("all", "exactly", "nodes"),
@@ -224,7 +230,7 @@ _ROWS = (
         "queue-mode", one_of("default", "lazy"),
         "No effect: bodies always stay on disk until they are wanted",
         argument=FIFO, policy=CLASSIC, ignored_by=ALL,
-        stream_refusal="a stream is always on disk",
+        stream_refusal="a stream is always on disk", compared=CLASSIC,
     ),
     Option(
         "stream-filter-size-bytes", integer(16, 255),
@@ -301,14 +307,23 @@ def refused_arguments(kind: str) -> Mapping[str, str]:
 
 def compared_arguments(kind: str) -> tuple[str, ...]:
     """The arguments that a redeclare of a queue of this type must repeat."""
-    return tuple(o.argument_name for o in _ROWS if kind in o.argument and o.is_compared)
+    return tuple(o.argument_name for o in _ROWS if kind in o.compared)
+
+
+def ignored_arguments(kind: str, arguments: Mapping[str, Any]) -> Mapping[str, Values]:
+    """The invalid arguments that do not stop a declaration, and what each should have been."""
+    return {
+        key: values
+        for key, values in argument_values(kind).items()
+        if key in arguments and OPTIONS[key[2:]].is_lenient and not values.accepts(arguments[key])
+    }
 
 
 class EffectiveOptions:
     """Gives one queue's value of each option: from its arguments, its policy or the default.
 
-    An invalid argument counts as absent. A queue holds one if it was declared before that option
-    was added to the table.
+    An invalid argument counts as absent. A queue holds one if the option is lenient, or was added
+    to the table after the queue was declared.
     """
 
     def __init__(self, kind: str, arguments: Mapping[str, Any], policy: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from broker.auth.logins import Authenticator
+from broker.auth.passwords import PasswordChecker
 from broker.catalog.catalog import Catalog
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
@@ -19,6 +20,7 @@ from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.flow_control import FlowControl
 from broker.core.identity import server_properties
+from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
@@ -194,11 +196,13 @@ class WorkerWiring:
             cluster.raft.limit_unsynced,
             env.log,
         )
-        self.topology = Topology(catalog, self.queues)
         self.counters = counters = ClientCounters()
         self.queue_churn = QueueChurnCounter(cluster.name, cluster.metadata, counters.churn)
         self.connection_limits = ConnectionLimits(peers, catalog, counters.churn)
-        self.authenticator = Authenticator(lambda: catalog.now, env.log)
+        ignored = IgnoredInputLog(env.log)
+        self.topology = Topology(catalog, self.queues, ignored)
+        passwords = PasswordChecker(env.disk.worker)
+        self.authenticator = Authenticator(lambda: catalog.now, passwords, env.log)
         new_session = partial(
             Session,
             catalog=catalog,
@@ -221,6 +225,7 @@ class WorkerWiring:
             catalog,
             self.connection_limits,
             new_session,
+            ignored,
             env.random,
             partial(server_properties, settings.product_name, cluster.metadata),
         )

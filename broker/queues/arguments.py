@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from broker.catalog.records import QueueRecord
 from broker.formats.tables import Table, decode_table
 from broker.model.errors import BrokerError, InvalidRequestError
-from broker.model.option_values import Values, integer
-from broker.model.queue_options import OPTIONS, argument_values, refused_arguments
+from broker.model.option_values import ANY_INTEGER, Values
+from broker.model.queue_options import argument_values, ignored_arguments, refused_arguments
 
-CONSUMER_CHECKS = {
-    "x-priority": integer(-(1 << 31), (1 << 31) - 1),
-    "x-consumer-timeout": OPTIONS["consumer-timeout"].values,
-}
+CONSUMER_CHECKS = {"x-priority": ANY_INTEGER}
 
 
 def invalid(key: str, subject: object, problem: str) -> BrokerError:
@@ -31,7 +28,9 @@ def check_declaration(record: QueueRecord) -> None:
     for key in arguments:
         if key in refused:
             raise invalid(key, record, refused[key])
-    check_arguments(arguments, argument_values(record.type), record)
+    ignored = ignored_arguments(record.type, arguments)
+    obeyed = {key: value for key, value in arguments.items() if key not in ignored}
+    check_arguments(obeyed, argument_values(record.type), record)
     if "x-dead-letter-routing-key" in arguments and "x-dead-letter-exchange" not in arguments:
         raise invalid("x-dead-letter-routing-key", record, "routing_key_but_no_dlx_defined")
 

@@ -30,7 +30,7 @@ def wanted_non_voters(record: QueueRecord, policy: Definition) -> int:
 def _wanted(replicas: str, record: QueueRecord, policy: Definition) -> int:
     """The most replicas of this kind that any option asks for, or 0."""
     # A quorum queue follows a stream's `x-initial-cluster-size` too, though it does not check it.
-    numbers = {k: v for k, v in decode_table(record.arguments).items() if isinstance(v, int)}
+    numbers = {k: v for k, v in decode_table(record.arguments).items() if type(v) is int}
     options = [option for option in OPTIONS.values() if option.replicas == replicas]
     counts = [option.given(record.type, numbers, policy) or 0 for option in options]
     return min(max(0, *counts), MAX_REPLICAS)

@@ -10,7 +10,7 @@ from broker.routing.headers import HeadersMatcher
 from broker.routing.matcher import Matcher
 from broker.routing.topic import TopicMatcher
 
-__all__ = ["DELAYED_TYPE", "EXCHANGE_TYPES", "Matcher", "matcher_for"]
+__all__ = ["DELAYED_TYPE", "EXCHANGE_TYPES", "Matcher", "matcher_for", "require_exchange_type"]
 
 _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
     "direct": DirectMatcher,
@@ -23,6 +23,11 @@ DELAYED_TYPE: Final = "x-delayed-message"  # It routes as the type that x-delaye
 EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
 
 
+def require_exchange_type(name: str) -> None:
+    if name not in EXCHANGE_TYPES:
+        raise InvalidRequestError(f"unknown exchange type '{name}'")
+
+
 def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[Any]:
     """A matcher with no bindings. Raises BrokerError for a bad type or bad exchange arguments."""
     arguments = arguments or {}
@@ -31,6 +36,5 @@ def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[A
         if not isinstance(exchange_type, str) or exchange_type not in _MATCHERS:
             detail = f"Invalid argument, 'x-delayed-type' must be one of {', '.join(_MATCHERS)}"
             raise InvalidRequestError(detail)
-    if exchange_type not in _MATCHERS:
-        raise InvalidRequestError(f"unknown exchange type '{exchange_type}'")
+    require_exchange_type(exchange_type)
     return _MATCHERS[exchange_type].for_exchange(arguments)

@@ -218,10 +218,12 @@ class Channel:
         if self._is_closing:  # A consumer timeout has closed it meanwhile.
             self._await_close_ok(MethodFrame(self.number, method))
             return
-        if isinstance(method, topology_methods.Request):
-            self._reply(method, await self._topology.serve(method))
-            return
         match method:
+            case m.QueueDelete():
+                with self._output.postponing_cancels():  # AMQPStorm needs RabbitMQ's order.
+                    self._reply(method, await self._topology.serve(method))
+            case _ if isinstance(method, topology_methods.Request):
+                self._reply(method, await self._topology.serve(method))
             case m.BasicGet():
                 await self._get(method)
             case m.BasicConsume():

@@ -1,6 +1,7 @@
 """Encodes what the broker sends on one channel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from broker.model.message import Message
 from broker.protocols.amqp091 import methods as m
@@ -25,6 +26,7 @@ class ChannelOutput:
     ) -> None:
         self._channel, self._client, self.output = channel, client, output
         self._frame_max, self._close_channel = client.frame_max, close_channel
+        self._postponed_cancels: list[str] | None = None
 
     def send(self, method: m.Method) -> None:
         self.output.write(m.method_frame(self._channel, method))
@@ -58,8 +60,22 @@ class ChannelOutput:
         else:
             self.output.write(b"".join(parts))
 
+    @contextmanager
+    def postponing_cancels(self) -> Iterator[None]:
+        """Tell the client of cancelled consumers only when the block ends."""
+        tags: list[str] = []
+        self._postponed_cancels = tags
+        try:
+            yield
+        finally:
+            self._postponed_cancels = None
+            for tag in tags:
+                self.on_cancelled(tag)
+
     def on_cancelled(self, tag: str) -> None:
-        if self._client.supports("consumer_cancel_notify"):
+        if self._postponed_cancels is not None:
+            self._postponed_cancels.append(tag)
+        elif self._client.supports("consumer_cancel_notify"):
             self.send(m.BasicCancel(tag, no_wait=True))
 
     def on_timed_out(self, timeout_s: float) -> None:

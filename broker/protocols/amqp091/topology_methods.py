@@ -2,7 +2,7 @@
 
 from broker.catalog.records import Binding, Destination, ExchangeRecord
 from broker.core.session import Session
-from broker.core.topology import QueueDeclaration
+from broker.core.topology import QueueDeclaration, without_line_breaks
 from broker.formats.properties import DIRECT_REPLY_TO
 from broker.formats.tables import canonical
 from broker.model.errors import NotFoundError
@@ -22,11 +22,6 @@ Request = (
 )
 
 
-def _plain(name: str) -> str:
-    """RabbitMQ drops line breaks from names, and its clients may rely on that."""
-    return name.replace("\n", "").replace("\r", "")
-
-
 class TopologyMethods:
     """Turns a channel's exchange and queue methods into calls of its session."""
 
@@ -42,7 +37,9 @@ class TopologyMethods:
                 await self._declare_exchange(request)
                 return m.ExchangeDeclareOk()
             case m.ExchangeDelete():
-                await session.delete_exchange(_plain(request.exchange), request.if_unused)
+                await session.delete_exchange(
+                    without_line_breaks(request.exchange), request.if_unused
+                )
                 return m.ExchangeDeleteOk()
             case m.ExchangeBind():
                 await session.bind(self._exchange_binding(request))
@@ -68,13 +65,13 @@ class TopologyMethods:
 
     def _queue_name(self, name: str) -> str:
         if name:
-            return _plain(name)
+            return without_line_breaks(name)
         if self._last_queue is None:
             raise NotFoundError("no previously declared queue")
         return self._last_queue
 
     async def _declare_exchange(self, request: m.ExchangeDeclare) -> None:
-        vhost, name = self._session.vhost, _plain(request.exchange)
+        vhost, name = self._session.vhost, without_line_breaks(request.exchange)
         if request.passive:
             await self._session.find_exchange(name)
             return
@@ -83,7 +80,7 @@ class TopologyMethods:
         await self._session.declare_exchange(record)
 
     async def _declare_queue(self, request: m.QueueDeclare) -> m.QueueDeclareOk:
-        session, name = self._session, _plain(request.queue)
+        session, name = self._session, without_line_breaks(request.queue)
         if request.queue.startswith(DIRECT_REPLY_TO):
             await session.require_reply_consumer(name)
             return m.QueueDeclareOk(name, 0, 1)
@@ -111,7 +108,10 @@ class TopologyMethods:
             return 0
 
     def _exchange_binding(self, request: m.ExchangeBind | m.ExchangeUnbind) -> Binding:
-        ends = _plain(request.source), Destination(False, _plain(request.destination))
+        ends = (
+            without_line_breaks(request.source),
+            Destination(False, without_line_breaks(request.destination)),
+        )
         return Binding(
             self._session.vhost, *ends, request.routing_key, canonical(request.arguments)
         )
@@ -119,5 +119,5 @@ class TopologyMethods:
     def _queue_binding(self, request: m.QueueBind | m.QueueUnbind) -> Binding:
         queue = self._queue_name(request.queue)
         key = request.routing_key if request.queue or request.routing_key else queue
-        ends = _plain(request.exchange), Destination(True, queue)
+        ends = without_line_breaks(request.exchange), Destination(True, queue)
         return Binding(self._session.vhost, *ends, key, canonical(request.arguments))

@@ -32,7 +32,7 @@ def queue_arguments(given: Mapping[str, str]) -> Table:
 
 
 def _is_number(text: str) -> bool:
-    return text.isdecimal() and len(text) < 19
+    return text.isdecimal() and len(text) < 20
 
 
 class TopologyCommands:

@@ -49,9 +49,6 @@ def spoiled(section, index, **fields):
 async def test_a_bad_entry_is_named_and_nothing_changes(cluster):
     [api] = await start(cluster)
     before = await api.get("definitions")
-    twice = SAMPLE | {
-        "queues": [*SAMPLE["queues"], {"name": "parked", "vhost": "bookshop", "durable": False}]
-    }
     for document, *fragments in [
         (spoiled("bindings", 8, destination="typo"), "bindings[8]", "no queue 'typo'"),
         (spoiled("queues", 2, durable=False), "queues[2] (name 'parked'", "non-durable"),
@@ -62,7 +59,6 @@ async def test_a_bad_entry_is_named_and_nothing_changes(cluster):
         (spoiled("permissions", 0, read="("), "permissions[0]", "invalid pattern"),
         (spoiled("users", 0, password_hash="AAAA"), "'checkout'", "wrong length"),
         (spoiled("parameters", 0, component="shovel"), "parameters[0]", "'shovel'"),
-        (twice, "queues[8]", "inequivalent arg 'durable'"),
         (SAMPLE | {"bindings": [7]}, "bindings[0]"),
         (SAMPLE | {"queus": []}, "did you mean 'queues'"),
         ({"kind": "Queue"}, "not definitions"),

@@ -7,6 +7,7 @@ from broker.catalog.records import QueueRecord
 from broker.formats.tables import canonical
 from broker.model.errors import InvalidRequestError
 from broker.model.option_row import Precedence
+from broker.model.option_values import MAX_INTEGER
 from broker.model.queue_options import OPTIONS, POLICY_KEYS, QUEUE_TYPES
 from broker.protocols.stream.topology_commands import queue_arguments
 from broker.queues.arguments import check_declaration
@@ -69,15 +70,22 @@ def record(kind, arguments):
 
 
 @each(ROWS)
-def test_bounds_are_the_same_for_the_argument_and_the_policy_key(option):
+def test_the_argument_and_the_policy_key_keep_to_their_bounds(option):
     valid, invalid = valid_and_invalid(option.values)
+    # No field of a table can hold more than 64 bits.
+    invalid = [value for value in invalid if value not in (MAX_INTEGER + 1, -MAX_INTEGER - 2)]
     for kind in option.argument:
         for value in valid:
             check_declaration(record(kind, arguments_with(option, value)))
         for value in invalid:
+            if option.is_lenient:
+                check_declaration(record(kind, arguments_with(option, value)))
+                assert effect(kind, option, value) == effect(kind, option)
+                continue
             with pytest.raises(InvalidRequestError, match=f"arg 'x-{option.name}'.*: expected"):
                 check_declaration(record(kind, arguments_with(option, value)))
     if option.policy:
+        valid, invalid = valid_and_invalid(option.policy_values or option.values)
         for value in valid:
             needs = {"ha-params": {"exactly": 1, "nodes": ["n1"]}.get(value)}
             needs = needs if option.name == "ha-mode" and value != "all" else {}
@@ -123,7 +131,7 @@ async def test_a_redeclare_must_repeat_the_arguments_that_the_table_compares(clu
             changed = declared | {key: low_and_high(option.values)[0]}
             left_out = {name: value for name, value in declared.items() if name != key}
             for body in ({"arguments": changed}, {"arguments": left_out}):
-                if kind in option.argument and option.is_compared:
+                if kind in option.compared:
                     assert f"inequivalent arg '{key}'" in (await api("PUT", path, body)).reason
                 else:
                     await api.ok("PUT", path, body)

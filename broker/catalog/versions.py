@@ -1,0 +1,54 @@
+"""What the catalog can hold only from machine version 2 on.
+
+Until then a node may run the first release, or go back to it. That release would refuse these
+changes where this one applies them, or would store them and then fail on them.
+"""
+
+from collections.abc import Iterator
+
+from broker.catalog import changes, pcre
+from broker.catalog.records import BCRYPT, TRACE_EXCHANGE, Binding, Destination
+from broker.formats.tables import decode_table
+from broker.model.errors import InvalidRequestError
+from broker.model.queue_options import ignored_arguments
+
+SECOND_VERSION = 2
+
+
+def require_supported(change: changes.Change, version: int) -> None:
+    """A node checks this before it proposes a change. The version never falls afterwards."""
+    if version < SECOND_VERSION and (feature := next(_new_features(change), None)):
+        raise InvalidRequestError(
+            f"{feature} must wait until every node is upgraded, and the upgrade is not held"
+        )
+
+
+def involves_trace_exchange(binding: Binding) -> bool:
+    ends = Destination(False, binding.source), binding.destination
+    return Destination(False, TRACE_EXCHANGE) in ends
+
+
+def _new_features(change: changes.Change) -> Iterator[str]:
+    match change:
+        case changes.Batch():
+            for each in change.changes:
+                yield from _new_features(each)
+        case changes.Bind(binding) if involves_trace_exchange(binding):
+            yield f"a binding of {TRACE_EXCHANGE}"
+        case changes.PutUser(user) if user.hashing == BCRYPT:
+            yield "a bcrypt hash"
+        case changes.PutVHost(vhost) if vhost.is_protected:
+            yield "protection from deletion"
+        case changes.CreateQueue(queue):
+            for key in ignored_arguments(queue.type, decode_table(queue.arguments)):
+                yield f"an invalid '{key}', which is otherwise ignored,"
+        case changes.PutPolicy(policy):
+            yield from _new_patterns(policy.pattern)
+        case changes.PutPermission(rights):
+            yield from _new_patterns(rights.configure, rights.write, rights.read)
+        case changes.PutTopicPermission(topic):
+            yield from _new_patterns(topic.write, topic.read)
+
+
+def _new_patterns(*texts: str) -> Iterator[str]:
+    return (f"the pattern {text[:80]!r}" for text in texts if pcre.translate(text) != text)
