@@ -1,34 +1,28 @@
 """Prometheus metrics. Queues' are for the whole cluster, and the rest for the node that answers."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from itertools import accumulate, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import trio
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import QueueRecord
 from broker.core.flow_control import DISK, MEMORY, FlowControl
 from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics, GroupStatus
+from broker.http.exposition import Labels, Sample, Write, labels, text_of, write_metric
 from broker.http.node_status import LocalNode, NodeStatus, NodeStatusReporter
 from broker.http.worker_figures import Durations, WorkerFigures
 from broker.model.product import VERSION
-from broker.pacing import pace, paced
+from broker.pacing import paced
 from broker.queues.stream.statistics import StreamStatistics
 from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, Peers
 from storage.latency import BOUNDS_S
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "leveret_"
 SUMMARY_BYTES, STATUS_BYTES = 800, 2000  # What a scrape takes for each group, and to ask for it.
-LINES_AT_ONCE = 200
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-
-Labels = str  # Already as text: the library would escape a queue's again for each of its series.
-Sample = tuple[Labels, float]
-Write = Callable[[bytes], Awaitable[None]]
 
 
 class MetricFamily(NamedTuple):
@@ -56,7 +50,7 @@ QUEUE_FIGURES = {
 
 
 def _labels_of(record: QueueRecord) -> Labels:
-    return _labels(queue=record.name, type=record.type, vhost=record.vhost)
+    return labels(queue=record.name, type=record.type, vhost=record.vhost)
 
 
 class _QueueSummary(NamedTuple):
@@ -85,7 +79,7 @@ def _queue_families(queues: list[_QueueSummary]) -> Iterator[MetricFamily]:
         "queue_replica_lag_entries",
         "Committed log entries that a follower has yet to sync.",
         (
-            (f"{queue.labels},{_labels(replica=node)}", lag)
+            (f"{queue.labels},{labels(replica=node)}", lag)
             for queue in queues
             for node, lag in queue.lag
         ),
@@ -110,37 +104,12 @@ def _single(name: str, help_text: str, value: float) -> MetricFamily:
     return MetricFamily(name, help_text, [("", value)])
 
 
-class _OneMetric(NamedTuple):
-    """Lets the Prometheus library format a single metric."""
-
-    metric: Metric
-
-    def collect(self) -> Iterable[Metric]:
-        return [self.metric]
-
-
-def _text(metric: Metric) -> bytes:
-    return generate_latest(_OneMetric(metric))
-
-
-def _labels(**values: str) -> Labels:
-    return ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in values.items())
-
-
 async def _write_family(write: Write, family: MetricFamily, with_names: bool) -> None:
     name, samples = PREFIX + family.name, family.samples
     if family.is_per_object and not with_names:
         values = [value async for _, value in paced(samples)]
         samples = [("", family.combine(values))]
-    kind = "counter" if name.endswith("_total") else "gauge"
-    await write(_text(Metric(name.removesuffix("_total"), family.help, kind)))
-    lines = (
-        f"{name}{{{labels}}} {float(value)}\n" if labels else f"{name} {float(value)}\n"
-        for labels, value in samples
-    )
-    while text := "".join(islice(lines, LINES_AT_ONCE)):
-        await write(text.encode(errors="replace"))
-        await pace()
+    await write_metric(write, name, family.help, samples)
 
 
 def _histogram(name: str, help_text: str, latencies: Durations) -> Metric:
@@ -188,7 +157,7 @@ class MetricsCollector:
             _histogram("fsync_latency", "A WAL write with its sync.", figures.syncs),
             _histogram("event_loop_lag", "One turn of the event loop.", figures.turns),
         )
-        await write(b"".join(map(_text, histograms)))
+        await write(b"".join(map(text_of, histograms)))
 
     async def _cluster_families(self) -> list[MetricFamily]:
         groups, survey = list(self._metadata.registry.groups), self._groups.survey()
@@ -219,7 +188,7 @@ class MetricsCollector:
             "stream_consumer_lag_messages",
             "Messages that a stream's consumer has yet to read.",
             (
-                (f"{_labels_of(streams[g])},{_labels(consumer=tag)}", lag)
+                (f"{_labels_of(streams[g])},{labels(consumer=tag)}", lag)
                 for (g, tag), lag in lags.items()
             ),
             is_per_object=True,
@@ -228,18 +197,18 @@ class MetricsCollector:
 
     def _node_families(self, status: NodeStatus, figures: WorkerFigures) -> Iterator[MetricFamily]:
         health, alarms = self._health, self._flow.alarms.get(self._node.name, ())
-        identity = _labels(node=self._node.name, version=VERSION, zone=self._node.zone)
+        identity = labels(node=self._node.name, version=VERSION, zone=self._node.zone)
         yield MetricFamily("node_info", "The node that answers.", [(identity, 1)])
         yield MetricFamily(
             "alarm",
             "1 while a resource is low and publishers are blocked.",
-            [(_labels(resource=resource), resource in alarms) for resource in (DISK, MEMORY)],
+            [(labels(resource=resource), resource in alarms) for resource in (DISK, MEMORY)],
         )
         yield MetricFamily(
             "fault_alarm",
             "1 while the disk is hung, the clock is wrong, or a replica contradicts its leader.",
             [
-                (_labels(fault=kind), kind in health.fault_alarms(self._node.name))
+                (labels(fault=kind), kind in health.fault_alarms(self._node.name))
                 for kind in FAULT_KINDS
             ],
         )
@@ -247,7 +216,7 @@ class MetricsCollector:
             "peer_reachable",
             "1 if this node has a link to that one.",
             [
-                (_labels(peer=peer), peer in self._peers.reachable())
+                (labels(peer=peer), peer in self._peers.reachable())
                 for peer in self._metadata.registry.nodes
                 if peer != self._node.name
             ],
@@ -260,12 +229,12 @@ class MetricsCollector:
         yield MetricFamily(
             "memory_share_used_bytes",
             "What is charged to one share of the memory budget.",
-            [(_labels(share=name), size) for name, size in figures.share_used_bytes.items()],
+            [(labels(share=name), size) for name, size in figures.share_used_bytes.items()],
         )
         yield MetricFamily(
             "memory_share_limit_bytes",
             "The size of one share of the memory budget.",
-            [(_labels(share=name), size) for name, size in figures.share_limit_bytes.items()],
+            [(labels(share=name), size) for name, size in figures.share_limit_bytes.items()],
         )
         for name, help_text, value in (
             ("longest_turn_seconds", "The event loop's longest turn.", figures.longest_turn_s),

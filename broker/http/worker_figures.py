@@ -10,6 +10,7 @@ from broker.auth.logins import Authenticator
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters
 from broker.core.flow_control import FlowControl
+from broker.transport.descriptors import SocketBudget
 from cluster.interface import NodeHealth, Peers, Procedure, RaftGroups
 from raft.turns import TurnStatistics
 from storage.latency import LatencyHistogram
@@ -51,6 +52,9 @@ class WorkerFigures(Struct):
     longest_turn_cpu_s: float
     latest_confirm_s: float = 0.0
     counters: ClientCounters = field(default_factory=ClientCounters)
+    descriptors_used: int = 0
+    descriptor_limit: int = 0
+    workers_out_of_descriptors: int = 0
 
 
 FIGURES = Procedure("worker-figures", bool, WorkerFigures)
@@ -69,10 +73,11 @@ class NodeFigures:
         authenticator: Authenticator,
         turns: TurnStatistics,
         counters: ClientCounters,
+        sockets: SocketBudget,
     ) -> None:
         self._peers, self._groups, self._health, self._flow = peers, groups, health, flow
         self._limits, self._authenticator, self._turns = limits, authenticator, turns
-        self._counters = counters
+        self._counters, self._sockets = counters, sockets
         # A busy worker's last figures stand in for it, or the node's counters would seem to fall.
         self._latest: dict[str, WorkerFigures] = {}
         peers.serve(FIGURES, self._own)
@@ -103,6 +108,9 @@ class NodeFigures:
             float(self._turns.longest_cpu_s),
             float(flow.latest_confirm_s),
             self._counters,
+            self._sockets.used_descriptors,
+            self._sockets.descriptor_limit,
+            int(self._sockets.lacks_descriptors),
         )
 
 

@@ -33,6 +33,7 @@ from broker.http.clients import ClientRoutes
 from broker.http.definitions import DefinitionRoutes
 from broker.http.exchanges import ExchangeRoutes
 from broker.http.health import HealthRoutes
+from broker.http.local_queues import LocalQueues
 from broker.http.membership import MembershipRoutes
 from broker.http.messages import MessageRoutes
 from broker.http.node_status import LocalNode, NodeStatusReporter
@@ -40,6 +41,7 @@ from broker.http.nodes import NodeRoutes
 from broker.http.parameters import ParameterRoutes
 from broker.http.prometheus import MetricsCollector
 from broker.http.queues import QueueRoutes
+from broker.http.rabbitmq_metrics import RabbitMQMetrics
 from broker.http.streams import StreamRoutes
 from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
@@ -275,7 +277,9 @@ class WorkerWiring:
             self.authenticator,
             env.turns,
             self.counters,
+            self.sockets,
         )
+        self.local_queues = LocalQueues(peers, groups)
         self.nursery.start_soon(self.statistics.sample_forever)
 
 
@@ -331,6 +335,34 @@ class NodeWiring(WorkerWiring):
             node, reporter, statistics, streams, flow, health, metadata, peers
         )
         logins = RequestAuthenticator(self.broker, self.catalog, node)
-        scrapes = [Route(settings.prometheus_path, metrics.endpoint(collector, logins))]
-        ports = {at.port: scrapes for key, at in settings.listeners.items() if key in METRICS_PORTS}
+        ports = self._metrics_ports(reporter, logins)
         return create_app(self.api_routes, logins, collector, node, self.memory, ports)
+
+    def _metrics_ports(
+        self, reporter: NodeStatusReporter, logins: RequestAuthenticator
+    ) -> dict[int, list[Route]]:
+        settings, cluster = self._settings, self.cluster
+
+        def cluster_id() -> int:
+            founding = cluster.storage.identity.founding
+            return founding.cluster_id if founding else 0
+
+        source = RabbitMQMetrics(
+            reporter,
+            self.local_queues,
+            self.stream_statistics,
+            self.flow,
+            cluster.health,
+            cluster.groups,
+            cluster.metadata,
+            cluster.messenger,
+            cluster_id,
+        )
+        routes = metrics.rabbitmq_routes(
+            source,
+            logins,
+            settings.prometheus_path,
+            settings.prometheus_per_object,
+            settings.prometheus_login,
+        )
+        return {at.port: routes for key, at in settings.listeners.items() if key in METRICS_PORTS}

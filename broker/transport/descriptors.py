@@ -20,11 +20,20 @@ class SocketBudget:
         self, descriptor_limit: int, memory: MemoryBudget, log: FilteringBoundLogger
     ) -> None:
         self.used = 0
-        self._descriptor_limit, self._memory, self._log = descriptor_limit, memory, log
+        self.descriptor_limit, self._memory, self._log = descriptor_limit, memory, log
         self._total = descriptor_limit - own_descriptors(descriptor_limit)
         self._total = min(self._total, memory.most_connections)
         self._for_messaging = self._total - min(HTTP_DESCRIPTORS, self._total // 8)
         self._has_warned = False
+
+    @property
+    def used_descriptors(self) -> int:
+        """The clients' sockets, and what is set aside for the node's own files and peers."""
+        return self.used + own_descriptors(self.descriptor_limit)
+
+    @property
+    def lacks_descriptors(self) -> bool:
+        return self.used >= self._for_messaging and self._total < self._memory.most_connections
 
     def take(self, is_http: bool = False) -> bool:
         """Returns whether a new socket may stay open. If so, `release` must follow."""
@@ -48,7 +57,7 @@ class SocketBudget:
             self._log.warning(
                 "refusing new connections: raise the limit on open files (ulimit -n)",
                 connections=self.used,
-                open_files_limit=self._descriptor_limit,
+                open_files_limit=self.descriptor_limit,
             )
 
     def release(self) -> None:

@@ -39,6 +39,7 @@ class Api:
         auth=LOGIN,
         headers=None,
         client="10.0.1.1",
+        port=15672,
         receive=None,
         on_piece=None,
         **query,
@@ -51,9 +52,10 @@ class Api:
             "type": "http",
             "method": method,
             "raw_path": (path if path.startswith("/") else f"/api/{path}").encode(),
-            "query_string": urlencode(query).encode(),
+            "query_string": urlencode(query, doseq=True).encode(),
             "headers": [(name.encode(), value.encode()) for name, value in sent.items()],
             "client": (client, 40000),
+            "server": ("127.0.0.1", port),
         }
         data = (
             body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
