@@ -85,6 +85,7 @@ class Cluster(ClusterWorker[CatalogT]):
         JoinHandler(messenger, storage, self._current_registry, change)
         self._address_book = AddressBook(messenger, storage, options.peers, options.seed, log)
         founders = [] if options.seed or identity.others else list(options.peers)
+        founders = founders if self.name in founders else []  # A further node joins through them.
         self._founder = ClusterFounder(self._own_record(), founders, identity.founding, messenger)
 
     # What this node tells others about itself

@@ -111,7 +111,7 @@ class AddressBook:
     ) -> None:
         self._links, self._storage, self._seed, self._log = messenger.links, storage, seed, log
         self._name = storage.identity.name
-        self._attempts = 0
+        self._attempts, self._is_founder = 0, seed is None and self._name in peers
         self._linked = messenger.peers
         # Until the registry is current the flags come first, as all nodes may have moved at once.
         self._untried = dict(storage.identity.others)
@@ -157,5 +157,5 @@ class AddressBook:
 
     def _note_failure(self, address: Address, cause: str) -> None:
         is_first = self._attempts % ATTEMPTS_PER_WARNING == 1
-        if is_first and address == self._seed and not self._storage.identity.founding:
+        if is_first and not self._is_founder and not self._storage.identity.founding:
             self._log.warning("cannot join yet", through=str(address), cause=cause)

@@ -5,6 +5,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from ipaddress import IPv6Address
 from typing import Any, NamedTuple, Protocol, Self
 
 import trio
@@ -39,7 +40,7 @@ class Address(NamedTuple):
         """Read `HOST:PORT` or `[IPV6]:PORT`. Anything else raises ValueError."""
         host, _, port = text.rpartition(":")
         if host.startswith("[") and host.endswith("]"):
-            host = host[1:-1]
+            host = canonical_host(host[1:-1])
         elif ":" in host:
             raise ValueError(f"{text!r} needs brackets around its IPv6 host, as in [::1]:5672")
         if not host or not (port.isascii() and port.isdigit()):
@@ -50,6 +51,14 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def canonical_host(host: str) -> str:
+    """An IPv6 address has many spellings, and this gives its shortest."""
+    try:
+        return str(IPv6Address(host))
+    except ValueError:
+        return host
 
 
 class Socket(Protocol):
@@ -236,10 +245,8 @@ class LocalNetwork:
         self._scratch = memoryview(bytearray(MAX_RECEIVE_BYTES))
 
     async def listen(self, address: Address) -> Listener:
-        family, target = (await _resolve(address.host or "0.0.0.0", address.port))[0]
-        raw = socket.create_server(
-            target, family=family, backlog=_LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
-        )
+        await trio.lowlevel.checkpoint()
+        raw = listening_socket(address, _LISTEN_BACKLOG)
         return _LocalListener(raw, self._scratch, self._poller)
 
     def wrap(self, raw: socket.socket) -> Socket:
@@ -273,6 +280,19 @@ class LocalNetwork:
             return LocalSocket(raw, target, self._scratch, self._poller)
 
 
+def listening_socket(address: Address, backlog: int) -> socket.socket:
+    """The host :: means every address, also on a machine that has only IPv4. Raises OSError."""
+    host = address.host or "0.0.0.0"
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
+    try:
+        found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise OSError(f"{host!r} is not a valid host name") from error
+    family, _, _, _, target = min(found, key=lambda entry: entry[0])  # IPv4, as peers try first.
+    return socket.create_server(target, family=family, backlog=backlog, dualstack_ipv6=host == "::")
+
+
 async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
     """The socket addresses of a host, IPv4 first."""
     try:
@@ -283,7 +303,9 @@ async def _resolve(host: str, port: int) -> list[tuple[socket.AddressFamily, Any
 
 
 def _address_of(name: Any) -> Address:
-    return Address(*name[:2]) if name else Address("", 0)  # The ends of a socket pair have none.
+    host, port = name[:2] if name else ("", 0)  # The ends of a socket pair have none.
+    # A listener on :: shows an IPv4 client as ::ffff:10.0.0.1.
+    return Address(host.removeprefix("::ffff:") if "." in host else host, port)
 
 
 def _close(raw: socket.socket) -> None:

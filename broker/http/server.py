@@ -5,7 +5,6 @@ and its certificate could not change.
 """
 
 import logging
-import socket
 from collections.abc import Mapping
 from functools import partial
 
@@ -18,7 +17,7 @@ from broker.http.connection import HttpConnection, ServerLoad
 from broker.transport.certificates import Certificates
 from broker.transport.descriptors import SocketBudget
 from broker.transport.tls import HANDSHAKE_TIMEOUT_S
-from cluster.network import Address
+from cluster.network import Address, listening_socket
 
 # Hypercorn's queue must hold two events even if nobody reads them: the end of the request and the
 # end of the connection.
@@ -89,11 +88,7 @@ def _config() -> Config:
 
 def listen(address: Address) -> trio.socket.SocketType:
     """Raises OSError."""
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    raw = socket.create_server(
-        address, family=family, backlog=LISTEN_BACKLOG, dualstack_ipv6=address.host == "::"
-    )
-    return trio.socket.from_stdlib_socket(raw)
+    return trio.socket.from_stdlib_socket(listening_socket(address, LISTEN_BACKLOG))
 
 
 def _secured(plain: trio.SocketStream, certificates: Certificates) -> trio.abc.Stream:

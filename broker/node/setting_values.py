@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from broker.node.sizes import MIB, parse_size
-from cluster.network import Address
+from cluster.network import Address, canonical_host
 from cluster.workers.siblings import MAX_WORKERS
 
 _ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -47,7 +47,7 @@ def parse_host(value: object) -> str:
     host = parse_text(value).strip().removeprefix("[").removesuffix("]")
     if ip_address(host) is None and not re.fullmatch(r"[\w.-]+", host):
         raise ValueError("expected an address or a host name, without a port")
-    return host
+    return canonical_host(host)
 
 
 def parse_path(value: object) -> Path:

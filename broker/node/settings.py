@@ -222,7 +222,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def address(self) -> Address:
         """Where the other nodes reach this one."""
-        listed = self.peers[self.name]
+        listed = self.peers.get(self.name) or Address("", self.cluster_port)
         return Address(self.advertise or listed.host, listed.port)
 
     @property

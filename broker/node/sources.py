@@ -97,10 +97,12 @@ def _read_secret(path: Path) -> str:
 
 
 def _check_addresses(settings: Settings) -> None:
-    if settings.name not in settings.peers:
+    has_own_address = settings.advertise and settings.address not in settings.peers.values()
+    if settings.name not in settings.peers and not has_own_address:
         raise FatalError(
             f"this node's name, {settings.name}, is not in --peers "
-            f"({', '.join(settings.peers)}); set --name to one of them"
+            f"({', '.join(settings.peers)}); set --name to one of them, "
+            "or give --advertise an address of its own to join them as a further node"
         )
     if settings.join and len(settings.peers) > 1:
         raise FatalError("--peers founds a cluster and --join enters one; give only one of them")
@@ -111,11 +113,14 @@ def _check_addresses(settings: Settings) -> None:
         if (other := listeners.setdefault(port, key)) != key:
             raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
     bound, own = ip_address(settings.bind), ip_address(settings.address.host)
-    if bound and own and bound.is_loopback and not own.is_loopback:
+    if not (bound and own):
+        return
+    is_other_family = bound.version != own.version and settings.bind != "::"
+    if is_other_family or (bound.is_loopback and not own.is_loopback):
         raise FatalError(
             f"{'--advertise' if settings.advertise else '--peers'} puts this node at {own}, "
             f"but it listens only on {bound}; "
-            "set --bind to an address that the others can reach"
+            "set --bind to an address that the others can reach, or to :: for all"
         )
 
 
@@ -136,7 +141,7 @@ def _check_trust(settings: Settings) -> None:
         raise FatalError(f"certificates for the cluster also need {' and '.join(missing)}")
     if has_certificates and settings.cluster_secret:
         raise FatalError("give either a cluster secret or --cluster-ca, not both")
-    has_peers = settings.join or len(settings.peers) > 1
+    has_peers = settings.join or list(settings.peers) != [settings.name]
     if has_peers and not has_certificates and not settings.cluster_secret:
         raise FatalError(
             "several nodes need a shared secret: set LEVERET_CLUSTER_SECRET or --secret-file "

@@ -185,3 +185,55 @@ async def test_a_non_voter_restores_the_cluster_and_says_what_is_lost(cluster):
         node.start()
     await settled(cluster, "q", 3, 1)
     assert await n1.drain("q") == [b"copied", b"new"]
+
+
+@story()
+async def test_further_nodes_join_through_whichever_founder_is_up(cluster):
+    n1, n2, n3 = cluster.plan(3)
+
+    def start_further(name):
+        node = cluster.add(name=name, peers=n1.settings.peers)
+        node.settings = replace(node.settings, advertise=node.settings.bind)
+        node.start()
+        return node
+
+    early = start_further("early")  # Its name sorts first, yet it founds nothing.
+    n1.start()
+    n2.start()
+    await trio.sleep(20)
+    assert not any(node.is_ready for node in (early, n1, n2))
+    n3.start()
+    await cluster.ready()
+    await n1.declare("q")
+    await n1.publish("q", b"old")
+
+    n1.crash()
+    late = start_further("zed")
+    await cluster.ready(late)
+    assert await late.drain("q") == [b"old"]
+    n1.start()
+    early.restart()
+    await cluster.ready()
+    await settled(cluster, METADATA_GROUP, 5)
+
+
+@story()
+async def test_a_lone_founder_grows_when_its_list_of_peers_does(cluster):
+    """The Helm chart lists one founder for one replica, and three for more."""
+    n1, n2, n3 = cluster.plan(3)
+    three = n1.settings
+    n1.settings = replace(three, peers={"n1": three.address})
+    n1.start()
+    await cluster.ready(n1)
+    await n1.declare("q")
+    await n1.publish("q", b"old")
+    n2.start()
+    n3.start()
+    await cluster.ready()
+    await settled(cluster, "q", 3)
+
+    n1.wipe()
+    n1.settings = three
+    n1.start()
+    await cluster.ready()
+    assert await n1.drain("q") == [b"old"]

@@ -34,5 +34,7 @@ export const duration = ifKnown((ms) => {
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const listed = (names) => new Intl.ListFormat("en-GB").format(names);
+export const address = (host, port) =>
+  host?.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
 export const exchangeName = (name) => name || "(default)";
 export const rateOf = (object, counter) => object.message_stats?.[`${counter}_details`]?.rate;

@@ -2,7 +2,7 @@
 
 import { get, path, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, count, moment } from "../core/format.js";
+import { address, bytes, count, moment } from "../core/format.js";
 import { go } from "../core/route.js";
 import { askToDestroy } from "../widgets/form.js";
 import { Listing } from "../widgets/listing.js";
@@ -20,10 +20,10 @@ import {
 import { numberColumn, table, textColumn } from "../widgets/table.js";
 
 const connectionState = ({ state: word }) => state(word === "running" ? "good" : "warn", word);
-const address = ({ peer_host: host, peer_port: port }) => `${host}:${port}`;
+const peerOf = ({ peer_host: host, peer_port: port }) => address(host, port);
 
 const COLUMNS = [
-  { label: "From", sort: "name", cell: (each) => link(["connections", each.name], address(each)) },
+  { label: "From", sort: "name", cell: (each) => link(["connections", each.name], peerOf(each)) },
   textColumn("Client's name", "user_provided_name"),
   textColumn("User", "user"),
   textColumn("Virtual host", "vhost"),

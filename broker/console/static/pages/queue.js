@@ -2,7 +2,7 @@
 
 import { get, path } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, count, rate, rateOf } from "../core/format.js";
+import { address, bytes, count, rate, rateOf } from "../core/format.js";
 import { bindingsPanel } from "../widgets/bindings.js";
 import { trafficCharts } from "../widgets/chart.js";
 import { History } from "../widgets/history.js";
@@ -106,7 +106,7 @@ function settingsPanel(queue) {
 
 function consumersPanel(consumers) {
   const connection = ({ channel_details: { connection_name: name, peer_host, peer_port } }) =>
-    link(["connections", name], `${peer_host}:${peer_port}`);
+    link(["connections", name], address(peer_host, peer_port));
   const shown = [
     textColumn("Tag", "consumer_tag"),
     { label: "Connection", cell: connection },
