@@ -81,7 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     peers: Annotated[
         dict[str, Address],
-        Option(parse_peers, "NAME=HOST:PORT,...", "The founding nodes, this one included."),
+        Option(parse_peers, "NAME=HOST:PORT,...", "The founding nodes; others join through them."),
     ] = {}
     zone: Annotated[str, Option(parse_zone, "ZONE", "This node's availability zone.")] = ""
     join: Annotated[

@@ -1,10 +1,11 @@
-# Three nodes in three zones. It needs an image and a Secret: see docs/deployment.md.
+# Three nodes in three zones. It needs an image and a Secret: see docs/kubernetes.md.
 apiVersion: v1
 kind: Service
 metadata:
   name: leveret-nodes
 spec:
   clusterIP: None
+  ipFamilyPolicy: PreferDualStack
   publishNotReadyAddresses: true # Nodes become ready by finding each other.
   selector: {app.kubernetes.io/name: leveret}
   ports:
@@ -15,6 +16,7 @@ kind: Service
 metadata:
   name: leveret
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {app.kubernetes.io/name: leveret}
   ports:
     - {name: amqp, port: 5672, targetPort: amqp}
@@ -70,17 +72,22 @@ spec:
         - name: leveret
           image: registry.example/leveret:0.1.0
           env:
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
             - name: LEVERET_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
             - name: LEVERET_ZONE # Empty where Kubernetes does not copy this label to pods.
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}
-            - name: LEVERET_PEERS
+            - name: LEVERET_ADVERTISE
+              value: $(LEVERET_NAME).leveret-nodes.$(POD_NAMESPACE).svc.cluster.local
+            - name: LEVERET_PEERS # The founders. Further pods join through them.
               value: >-
-                leveret-0=leveret-0.leveret-nodes:25672,
-                leveret-1=leveret-1.leveret-nodes:25672,
-                leveret-2=leveret-2.leveret-nodes:25672
+                leveret-0=leveret-0.leveret-nodes.$(POD_NAMESPACE).svc.cluster.local:25672,
+                leveret-1=leveret-1.leveret-nodes.$(POD_NAMESPACE).svc.cluster.local:25672,
+                leveret-2=leveret-2.leveret-nodes.$(POD_NAMESPACE).svc.cluster.local:25672
             - name: LEVERET_CLUSTER_SECRET
               valueFrom:
                 secretKeyRef: {name: leveret, key: cluster-secret}
@@ -90,10 +97,13 @@ spec:
             - name: LEVERET_DEFAULT_PASS
               valueFrom:
                 secretKeyRef: {name: leveret, key: password}
+            - {name: LEVERET_BIND, value: "::"} # IPv4 and IPv6.
+            - {name: LEVERET_PROMETHEUS_PORT, value: "15692"}
           ports:
             - {name: amqp, containerPort: 5672}
             - {name: stream, containerPort: 5552}
             - {name: http, containerPort: 15672}
+            - {name: prometheus, containerPort: 15692}
             - {name: cluster, containerPort: 25672}
           # A restart cures neither a partition nor a long recovery, so only readiness asks those.
           startupProbe:

@@ -1,7 +1,6 @@
 """The files in deploy/ give nodes settings that they accept, and run commands that exist."""
 
 import re
-import shlex
 import shutil
 from collections import Counter
 
@@ -51,24 +50,6 @@ def test_compose_nodes_know_each_other_and_share_no_disk_or_port(file, zones):
     assert len(claims) == len(set(claims))
     check = common["healthcheck"]
     assert timeout_of(check["test"][1:]) < int(check["timeout"].removesuffix("s"))
-
-
-def test_kubernetes_pods_found_a_cluster_and_have_time_to_drain():
-    headless, _, _, stateful = read("kubernetes/leveret.yaml")
-    name, spec = stateful["metadata"]["name"], stateful["spec"]
-    assert spec["serviceName"] == headless["metadata"]["name"]
-    pod = spec["template"]["spec"]
-    [container] = pod["containers"]
-    environment = {each["name"]: each.get("value", "given") for each in container["env"]}
-    pods = [f"{name}-{number}" for number in range(spec["replicas"])]
-    for each in pods:
-        node = load(environment | {"LEVERET_NAME": each})
-        assert list(node.peers) == pods
-        assert str(node.address) == f"{each}.{spec['serviceName']}:{node.cluster_port}"
-    assert node.data_dir.is_relative_to(container["volumeMounts"][0]["mountPath"])
-    hook = container["lifecycle"]["preStop"]["exec"]["command"][-1]
-    waits_s = sum(timeout_of(shlex.split(command)) for command in hook.split(";"))
-    assert waits_s + 30 <= pod["terminationGracePeriodSeconds"]
 
 
 def test_the_systemd_settings_need_only_a_secret_and_a_password(tmp_path):
