@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,9 @@ from broker.textfiles import printable
 
 FORMATTERS = ("table", "pretty_table", "json", "csv")
 
+# Where a spreadsheet would see a formula begin. In many countries, it splits cells at semicolons.
+_FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+
 
 class Output:
     """Prints results to standard output, and remarks and progress to standard error."""
@@ -25,10 +29,17 @@ class Output:
 
     def remark(self, text: str) -> None:
         if not self._is_quiet:
-            click.echo(printable(text), err=True)
+            self.warning(text)
+
+    def warning(self, text: str) -> None:
+        """A remark that even a quiet command makes."""
+        click.echo(printable(text), err=True)
 
     def line(self, text: str = "") -> None:
-        click.echo(printable(text))
+        if text and self._formatter == "csv":
+            self._rows([[text]], [False])
+        else:
+            click.echo(printable(text))
 
     def json(self, value: object) -> None:
         click.echo(json.dumps(value, indent=2))  # All but printable ASCII is escaped.
@@ -44,15 +55,15 @@ class Output:
         if self.is_json:
             self.json(fields)
         else:
-            self._rows([[name, _cell(value)] for name, value in fields.items()], [False, False])
+            self._rows(list(fields.items()), [False, False])
 
     def table(self, rows: Sequence[Json], columns: Sequence[str]) -> None:
         if self.is_json:
             self.json([{column: row.get(column) for column in columns} for row in rows])
             return
-        cells = [[_cell(row.get(column)) for column in columns] for row in rows]
-        headers = [[printable(column) for column in columns]] if self._has_headers else []
-        self._rows(headers + cells, [_holds_numbers(rows, column) for column in columns])
+        values = [[row.get(column) for column in columns] for row in rows]
+        headers = [columns] if self._has_headers else []
+        self._rows([*headers, *values], [_holds_numbers(rows, column) for column in columns])
 
     @contextmanager
     def progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
@@ -68,14 +79,18 @@ class Output:
         """In a pipe a table has tabs, as scripts written for rabbitmqctl expect."""
         return sys.stdout.isatty()
 
-    def _rows(self, rows: list[list[str]], are_numbers: list[bool]) -> None:
+    def _rows(self, values: Sequence[Sequence[object]], are_numbers: list[bool]) -> None:
         if self._formatter == "csv":
-            csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(rows)
+            writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+            writer.writerows(map(_spreadsheet_cell, row) for row in values)
             click.echo(buffer.getvalue(), nl=False)
-        elif rows and (self._formatter == "pretty_table" or self._aligns_tables()):
-            click.echo("\n".join(_aligned(rows, are_numbers)))
-        elif rows:
-            click.echo("\n".join("\t".join(row) for row in rows))
+        elif rows := [list(map(_cell, row)) for row in values]:
+            click.echo("\n".join(self._lines(rows, are_numbers)))
+
+    def _lines(self, rows: list[list[str]], are_numbers: list[bool]) -> Iterator[str]:
+        if self._formatter == "pretty_table" or self._aligns_tables():
+            return ("  ".join(row).rstrip() for row in padded(rows, are_numbers))
+        return map("\t".join, rows)
 
 
 def count(number: int, noun: str) -> str:
@@ -92,18 +107,25 @@ def _cell(value: object) -> str:
     return value if value.isprintable() else printable(value)
 
 
+def _spreadsheet_cell(value: object) -> str:
+    """An apostrophe keeps text from being run as a formula. A negative number needs none."""
+    text = _cell(value)
+    return text if isinstance(value, int | float) else _FORMULA_START.sub("'", text)
+
+
 def _holds_numbers(rows: Sequence[Json], column: str) -> bool:
     return any(type(row.get(column)) in (int, float) for row in rows)
 
 
-def _aligned(rows: list[list[str]], are_numbers: list[bool]) -> Iterator[str]:
+def padded(rows: list[list[str]], are_numbers: list[bool]) -> Iterator[list[str]]:
+    """The rows with every cell as wide as its column."""
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = []
-        for cell, width, is_number in zip(row, widths, are_numbers, strict=True):
-            padding = " " * (width - _width(cell))
-            cells.append(padding + cell if is_number else cell + padding)
-        yield "  ".join(cells).rstrip()
+        for text, width, is_number in zip(row, widths, are_numbers, strict=True):
+            padding = " " * (width - _width(text))
+            cells.append(padding + text if is_number else text + padding)
+        yield cells
 
 
 def _width(text: str) -> int:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,45 +13,50 @@ from broker.cli.api import DEFAULT_URL, ManagementClient, WaitTimeoutError
 from broker.cli.output import FORMATTERS, Output
 from broker.model.errors import FatalError
 
+SECONDS = click.FloatRange(0, 1e6, min_open=True)
 _FIRST_POLL_S = 0.05
 _SLOWEST_POLL_S = 1.0
 
 
+def shared_option(*names: str, **details: Any) -> click.Option:
+    """An option that may come before or after a verb. Its value is collected in the context."""
+    return click.Option(names, expose_value=False, callback=_keep, **details)
+
+
+def given_options(ctx: click.Context) -> dict[str, Any]:
+    """The values of the shared options that have been parsed so far."""
+    given: dict[str, Any] = ctx.meta.setdefault(__name__, {})
+    return given
+
+
 def common_options(hidden: bool = False) -> list[click.Parameter]:
-    """Build the shared options.
-
-    They may come before or after a verb, so their values are collected in the context.
-    """
-
-    def option(*names: str, **details: Any) -> click.Option:
-        return click.Option(names, expose_value=False, callback=_keep, hidden=hidden, **details)
-
-    seconds = click.FloatRange(0, 1e6, min_open=True)
+    option = partial(shared_option, hidden=hidden)
     return [
         option("--url", metavar="URL", help=f"Any node. Default: LEVERET_URL, or {DEFAULT_URL}."),
         option("--cacert", metavar="FILE", help="The CA to trust for an https URL."),
-        option("-p", "--vhost", metavar="VHOST", help="The virtual host. Default: /."),
+        option("-p", "-V", "--vhost", metavar="VHOST", help="The virtual host. Default: /."),
         option("-n", "--node", metavar="NAME", help="The node meant. Default: the one asked."),
-        option("-t", "--timeout", type=seconds, metavar="SECONDS", help="How long to wait."),
+        option("-t", "--timeout", type=SECONDS, metavar="SECONDS", help="How long to wait."),
         option("--formatter", type=click.Choice(FORMATTERS), help="Default: table."),
         option("--json", is_flag=True, help="Short for --formatter json."),
         option("-q", "--quiet", is_flag=True, help="Print only results."),
         option("--no-table-headers", is_flag=True, help="Leave out the names of columns."),
         option("-s", "--silent", is_flag=True, help="Both of the last two."),
         # Scripts give these to rabbitmqctl, to say how Erlang finds the node.
-        click.Option(["-l", "--longnames"], is_flag=True, expose_value=False, hidden=True),
-        click.Option(["--erlang-cookie"], expose_value=False, hidden=True),
+        shared_option("-l", "--longnames", is_flag=True, hidden=True),
+        shared_option("--erlang-cookie", hidden=True),
     ]
 
 
 def _keep(ctx: click.Context, option: click.Parameter, value: object) -> None:
     if ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE:
-        ctx.meta.setdefault(__name__, {})[option.name] = value
+        given_options(ctx)[option.name or ""] = value
 
 
 class CommandContext:
     """Gives a command its API client, its output and the values of the shared options."""
 
+    options = staticmethod(common_options)
     _output_type = Output
 
     def __init__(self, given: dict[str, Any]) -> None:
@@ -111,5 +117,5 @@ class RemoteCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         assert self.callback is not None
-        remote = (ctx.obj or CommandContext)(ctx.meta.get(__name__, {}))
+        remote = (ctx.obj or CommandContext)(given_options(ctx))
         return ctx.invoke(self.callback, remote, **ctx.params)

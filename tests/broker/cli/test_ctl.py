@@ -1,5 +1,6 @@
 """The verbs of `leveret ctl`, against a real node."""
 
+import csv
 import json
 import stat
 
@@ -48,6 +49,28 @@ def test_names_and_bodies_cannot_steer_the_terminal(operator):
         assert operator.ctl("list_bindings --formatter", formatter).replace("\n", "").isprintable()
     assert ESCAPED in operator.ctl("delete_queue", HOSTILE)
     assert ESCAPED in operator.error("ctl delete_queue", HOSTILE)
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        *((text, f"'{text}") for text in ("=1+1", "+1", "-1", "@SUM(A1)", " =1", '=A("b,c")')),
+        ("a;=1+1;", "a;'=1+1;"),
+        ("a-b,=c", "a-b,=c"),
+    ],
+)
+def test_users_text_is_no_formula_in_any_column_of_csv(operator, text, written):
+    def cells(line, *arguments):
+        return list(csv.reader(operator.ctl(f"--formatter csv {line}", *arguments).splitlines()))
+
+    operator.declare(text)
+    operator.publish(text, text)
+    operator.ctl("set_policy --priority -1 --", text, "^$", '{"max-length": 1}')
+    assert cells("-s list_bindings destination_name routing_key") == [[written, written]]
+    assert cells("-s list_policies name priority") == [[written, "-1"]]
+    assert ["payload", written] in cells("peek --", text)
+    assert operator.json("list_queues name") == [{"name": text}]
+    assert [len(row) for row in cells("delete_queue --", text)] == [1]
 
 
 def test_messages_are_seen_moved_and_purged(operator):
