@@ -18,6 +18,7 @@ RABBITMQ_COMMANDS = {
     "rabbitmq-streams": "rabbitmqctl",
     "rabbitmq-upgrade": "rabbitmqctl",
     "rabbitmq-plugins": "plugins",
+    "rabbitmqadmin": "rabbitmqadmin",
 }
 
 

@@ -3,6 +3,7 @@
 import click
 
 from broker.cli.ctl import (
+    admin,
     clients,
     definitions,
     health,
@@ -15,6 +16,7 @@ from broker.cli.ctl import (
     vhosts,
 )
 from broker.cli.ctl.verbs import VerbGroup
+from broker.cli.remote import common_options
 
 SECTIONS = [
     module.section
@@ -29,6 +31,7 @@ SECTIONS = [
         vhosts,
         policies,
         definitions,
+        admin,
     )
 ]
 
@@ -44,14 +47,30 @@ ADVICE_FOR_MISSING_VERBS = {
     "set_vm_memory_high_watermark": "restart the node with --memory-limit-bytes",
     "set_disk_free_limit": "restart the node with --disk-free-limit-bytes",
     "set_log_level": "restart the node with --log-level",
+    "shovels": "Leveret has no shovels",
+    "federation": "Leveret has no federation",
+    "plugins": "use `leveret rabbitmq-plugins list`",
 }
 
 
-@click.group(cls=VerbGroup, sections=SECTIONS, advice=ADVICE_FOR_MISSING_VERBS)
+def _refuse_admin_option(ctx: click.Context, _option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        raise click.UsageError("use `leveret rabbitmqadmin` for that tool's -u, -p, -H, -P and -f")
+
+
+@click.group(
+    cls=VerbGroup, sections=SECTIONS, advice=ADVICE_FOR_MISSING_VERBS, params=common_options()
+)
+@click.option(
+    *("-u", "--username", "-H", "--host", "-P", "--port", "-f"),
+    callback=_refuse_admin_option,
+    expose_value=False,
+    hidden=True,
+)
 def ctl() -> None:
     """Operate a cluster, with the verbs of rabbitmqctl.
 
-    Those of rabbitmq-queues, rabbitmq-streams and rabbitmq-upgrade are here too. Options may
-    stand before or after the verb. The login comes from the URL, or else from LEVERET_USER and
-    LEVERET_PASSWORD.
+    Those of rabbitmq-queues, rabbitmq-streams, rabbitmq-upgrade and rabbitmqadmin are here too.
+    Options may stand before or after the verb. The login comes from the URL, or else from
+    LEVERET_USER and LEVERET_PASSWORD.
     """

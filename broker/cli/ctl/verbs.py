@@ -52,7 +52,6 @@ class VerbGroup(click.Group):
     ) -> None:
         """A verb of a later section replaces one of the same name."""
         verbs = {name: verb for section in sections for name, verb in section.verbs.items()}
-        details["params"] = details.get("params") or common_options()
         super().__init__(
             commands=verbs | {"help": _help},
             invoke_without_command=True,

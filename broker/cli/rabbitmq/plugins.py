@@ -11,6 +11,7 @@ from broker.cli.api import RefusalError, UnreachableError
 from broker.cli.ctl.verbs import RegexParameter, VerbGroup, VerbSection
 from broker.cli.rabbitmq.context import LocalContext
 from broker.cli.rabbitmq.diagnostics import listeners_of
+from broker.cli.remote import common_options
 from broker.model.errors import FatalError
 from broker.model.product import RABBITMQ_VERSION
 from broker.node import installation
@@ -156,6 +157,12 @@ def is_enabled(remote: LocalContext, names: tuple[str, ...]) -> None:
     remote.out.verdict(f"Enabled: {', '.join(names)}")
 
 
-@click.group(cls=VerbGroup, sections=[section], advice={}, context_settings={"obj": LocalContext})
+@click.group(
+    cls=VerbGroup,
+    sections=[section],
+    advice={},
+    params=common_options(),
+    context_settings={"obj": LocalContext},
+)
 def plugins() -> None:
     """List, enable and disable the plugins that are built in."""
