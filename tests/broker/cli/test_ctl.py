@@ -10,8 +10,8 @@ import pytest
 from chaos.clusters.base import wait_for
 from tests.broker.cli.support import Operator
 
-HOSTILE = "a\x1b[2J\tb\r\n\x9b\u202e/?#%"
-ESCAPED = r"a\x1b[2J\tb\r\n\x9b\u202e/?#%"
+HOSTILE = "a\x1b[2J\tb\x9b\u202e/?#%"
+ESCAPED = r"a\x1b[2J\tb\x9b\u202e/?#%"
 
 
 def connect(operator, user="guest", password="guest"):
@@ -41,9 +41,9 @@ def test_queues_are_listed_with_the_columns_asked_for(operator):
 
 def test_names_and_bodies_cannot_steer_the_terminal(operator):
     operator.declare(HOSTILE)
-    operator.publish(HOSTILE, HOSTILE)
+    operator.publish(HOSTILE, f"{HOSTILE}\r\n")  # A queue's name has no line breaks.
     assert operator.ctl("-s list_queues") == f"{ESCAPED}\t1\n"
-    assert f"payload\t{ESCAPED}\n" in operator.ctl("peek", HOSTILE)
+    assert f"payload\t{ESCAPED}\\r\\n\n" in operator.ctl("peek", HOSTILE)
     assert operator.json("list_queues name") == [{"name": HOSTILE}]
     for formatter in ("json", "csv", "pretty_table"):
         assert operator.ctl("list_bindings --formatter", formatter).replace("\n", "").isprintable()
