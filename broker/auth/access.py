@@ -101,9 +101,8 @@ class AccessControl:
         self.require("read", "exchange", source)
         self.require_topic("read", source, key)
 
-    def require_declare(self, kind: ResourceKind, name: str, arguments: dict[str, object]) -> None:
-        """Dead-lettering and alternate exchanges move messages, so they need those rights too."""
-        self.require("configure", kind, name)
+    def require_onward(self, kind: ResourceKind, name: str, arguments: dict[str, object]) -> None:
+        """Dead-lettering and alternate exchanges move messages, so creating one needs rights."""
         onward = (
             arguments.get("x-dead-letter-exchange") if kind == "queue" else alternate_of(arguments)
         )

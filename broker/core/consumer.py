@@ -18,7 +18,7 @@ from broker.core.unacked import DeliveryRange, Recipient, UnackedDeliveries
 from broker.core.weak import weakly
 from broker.model.errors import InvalidRequestError, NotAllowedError
 from broker.model.message import Message, Outcome
-from broker.model.queue_options import OPTIONS
+from broker.queues.arguments import drop_ignored_consumer_arguments
 from broker.queues.base import (
     ConsumerOptions,
     DeliveryHolder,
@@ -274,7 +274,8 @@ class DeliveryTracker:
     ) -> None:
         """`on_subscribed` is called before the first delivery."""
         self._require_unused(options.tag)
-        self._drop_invalid_timeout(options)
+        for cause in drop_ignored_consumer_arguments(options.arguments):
+            self._log.warning("input ignored", subject=f"consumer '{options.tag}'", cause=cause)
         consumer = Consumer(self, queue, options, on_subscribed)
         is_free = not self.consumers and consumer.cost_bytes <= CHANNEL_COST_BYTES
         self._memory.require_room("consumers", 0 if is_free else consumer.cost_bytes)
@@ -283,14 +284,6 @@ class DeliveryTracker:
         self._charge(consumer.cost_bytes)
         consumer.subscription = await queue.subscribe(options, consumer)
         consumer.subscription.replenish()
-
-    def _drop_invalid_timeout(self, options: ConsumerOptions) -> None:
-        """RabbitMQ takes any value, so an invalid one is not refused."""
-        values = (option := OPTIONS["consumer-timeout"]).values
-        if not values.accepts(options.arguments.get(key := option.argument_name, 0)):
-            del options.arguments[key]
-            cause = f"'{key}' is not {values.expected}"
-            self._log.warning("input ignored", subject=f"consumer '{options.tag}'", cause=cause)
 
     async def cancel(self, tag: str) -> None:
         if self._reply_consumer and tag == self._reply_consumer.tag:

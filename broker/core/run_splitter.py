@@ -153,7 +153,7 @@ class RunSplitter:
         return keys
 
     def _check(self, metadata: MessageMetadata) -> None:
-        if metadata.expiration is not None and not metadata.expiration.isdigit():
+        if metadata.expiration is not None and not metadata.expiration.removeprefix(b"+").isdigit():
             shown = metadata.expiration.decode(errors="replace")
             detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"
             raise InvalidRequestError(detail)

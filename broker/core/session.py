@@ -2,6 +2,7 @@
 
 from base64 import urlsafe_b64encode
 from collections.abc import Callable
+from functools import partial
 from random import Random
 
 from structlog.typing import FilteringBoundLogger
@@ -100,10 +101,12 @@ class Session:
 
     async def declare_exchange(self, exchange: ExchangeRecord) -> bool:
         """Returns whether it is new."""
-        self.access.require_declare("exchange", exchange.name, decode_table(exchange.arguments))
+        name, table = exchange.name, decode_table(exchange.arguments)
+        self.access.require("configure", "exchange", name)
         if self.memory.is_nearly_full and exchange.name not in self._vhost.exchanges:
             self.memory.require_room("exchanges")
-        return await self._topology.declare_exchange(exchange)
+        onward = partial(self.access.require_onward, "exchange", name, table)
+        return await self._topology.declare_exchange(exchange, onward)
 
     async def find_exchange(self, name: str) -> ExchangeRecord:
         self.access.require_any("exchange", name)
@@ -132,12 +135,15 @@ class Session:
     # Queues
 
     async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
-        self.access.require_declare("queue", declaration.name, declaration.arguments)
+        self.access.require("configure", "queue", declaration.name)
         if self.memory.is_nearly_full and declaration.name not in self._vhost.queues:
             self.memory.require_room("queues")
         self.has_exclusive_queues |= declaration.owner is not None
         self.counters.churn.queues_declared += 1
-        return await self._topology.declare_queue(declaration)
+        onward = partial(
+            self.access.require_onward, "queue", declaration.name, declaration.arguments
+        )
+        return await self._topology.declare_queue(declaration, onward)
 
     async def inspect_queue(self, name: str) -> DeclaredQueue:
         """A passive declaration, which creates nothing."""

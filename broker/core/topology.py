@@ -17,6 +17,7 @@ from broker.catalog.records import (
 )
 from broker.catalog.view import CatalogView
 from broker.core.ignored_input import IgnoredInputLog
+from broker.formats.primitives import to_text
 from broker.formats.tables import Table, canonical, decode_table
 from broker.model.errors import AccessRefusedError, BrokerError
 from broker.model.option_values import NAME
@@ -26,8 +27,10 @@ from broker.queues.base import QueueClosedError, QueueDepth, QueueHandle
 from broker.queues.delays import delay_queue_record
 from broker.queues.directory import QueueDirectory
 from broker.routing import DELAYED_TYPE, matcher_for, require_exchange_type
+from raft.scheduler import Job
 
 RESERVED_PREFIX = "amq."
+UNDEFINED_TYPE = "undefined"  # Tools copy it from RabbitMQ's answers.
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
 DELETIONS_PER_ENTRY = 100
 
@@ -47,7 +50,15 @@ class QueueDeclaration(NamedTuple):
     def type_or(self, default: str) -> object:
         """The type that it names. The default applies only if the queue could be replicated."""
         is_lasting = self.durable and not (self.owner or self.auto_delete or self.is_server_named)
-        return self.arguments.get(TYPE_ARGUMENT, default if is_lasting else "classic")
+        named = self.arguments.get(TYPE_ARGUMENT, UNDEFINED_TYPE)
+        return (default if is_lasting else "classic") if named == UNDEFINED_TYPE else named
+
+    def record(self, kind: object) -> QueueRecord:
+        flags, table = (self.durable, self.auto_delete), dict(self.arguments)
+        if table.get(TYPE_ARGUMENT) == UNDEFINED_TYPE:
+            del table[TYPE_ARGUMENT]
+        kind = to_text(kind) if isinstance(kind, bytes) else str(kind)
+        return QueueRecord(self.vhost, self.name, kind, *flags, self.owner, canonical(table))
 
 
 class DeclaredQueue(NamedTuple):
@@ -74,6 +85,12 @@ def _refuse_default_exchange(*names: str) -> None:
         raise AccessRefusedError("operation not permitted on the default exchange")
 
 
+def _refuse_default_ends(binding: Binding) -> None:
+    _refuse_default_exchange(binding.source)
+    if not binding.destination.is_queue:
+        _refuse_default_exchange(binding.destination.name)
+
+
 class Topology:
     """Turns declarations into changes of the catalog, and refuses what RabbitMQ refuses."""
 
@@ -96,8 +113,8 @@ class Topology:
         _refuse_default_exchange(name)
         return await self._catalog.find(lambda now: now.vhost(vhost).exchange(name).record)
 
-    async def declare_exchange(self, wanted: ExchangeRecord) -> bool:
-        """Returns whether it is new."""
+    async def declare_exchange(self, wanted: ExchangeRecord, before_creating: Job) -> bool:
+        """Returns whether it is new. `before_creating` may refuse that by raising."""
         require_exchange_type(wanted.type)
         _refuse_default_exchange(wanted.name)
         await self._catalog.refresh()
@@ -106,6 +123,7 @@ class Topology:
             await self._catalog.wait_for_other_nodes()
             return False
         _refuse_reserved("exchange", wanted.name)
+        before_creating()
         return await self._catalog.change(self.plan_exchange(wanted))
 
     def require_equivalent_exchange(self, record: ExchangeRecord, wanted: ExchangeRecord) -> None:
@@ -136,23 +154,26 @@ class Topology:
             # An old table may list a binding that the majority has removed, and a bind-ok
             # promises that confirmed messages reach the queue.
             await self._catalog.require_current()
-        self._check_binding(binding, client)
-        source = self._catalog.now.vhost(binding.vhost).exchanges.get(binding.source)
-        if source and binding in source.bindings:
+        _refuse_default_ends(binding)
+        self._require_unlocked(binding, client)
+        if self._has(binding):
             await self._catalog.wait_for_other_nodes()
             return False
         return await self._catalog.change(changes.Bind(binding))
 
     async def unbind(self, binding: Binding, client: ConnectionId | None) -> bool:
-        self._check_binding(binding, client)
+        _refuse_default_ends(binding)
+        if self._has(binding) or not self._catalog.is_current:
+            self._require_unlocked(binding, client)
         return await self._catalog.change(changes.Unbind(binding))
 
-    def _check_binding(self, binding: Binding, client: ConnectionId | None) -> None:
-        destination = binding.destination
-        _refuse_default_exchange(binding.source)
-        if not destination.is_queue:
-            _refuse_default_exchange(destination.name)
-        elif queue := self._catalog.now.vhost(binding.vhost).queues.get(destination.name):
+    def _has(self, binding: Binding) -> bool:
+        source = self._catalog.now.vhost(binding.vhost).exchanges.get(binding.source)
+        return source is not None and binding in source.bindings
+
+    def _require_unlocked(self, binding: Binding, client: ConnectionId | None) -> None:
+        queues, destination = self._catalog.now.vhost(binding.vhost).queues, binding.destination
+        if destination.is_queue and (queue := queues.get(destination.name)):
             queue.require_access(client)
 
     # Queues
@@ -160,13 +181,17 @@ class Topology:
     async def find_queue(self, vhost: str, name: str) -> QueueHandle:
         return self._queues.open(await self._catalog.find(lambda now: now.vhost(vhost).queue(name)))
 
-    async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
+    async def declare_queue(
+        self, declaration: QueueDeclaration, before_creating: Job = lambda: None
+    ) -> DeclaredQueue:
+        """`before_creating` may refuse a new queue by raising."""
         vhost, name, is_new = declaration.vhost, declaration.name, False
         await self._catalog.refresh()
         while True:
             record = self._catalog.now.vhost(vhost).queues.get(name)
             default_type = self._catalog.default_queue_type(vhost, name)
             if record is None:
+                before_creating()
                 is_new = await self._catalog.change(self.plan_queue(declaration, default_type))
                 continue
             self.require_equivalent(record, declaration, default_type)
@@ -182,8 +207,8 @@ class Topology:
     def plan_queue(self, declaration: QueueDeclaration, default_type: str) -> changes.CreateQueue:
         if not declaration.is_server_named:
             _refuse_reserved("queue", declaration.name)
-        wanted = self._record_of(declaration, declaration.type_or(default_type))
-        placement = self._queues.type_named(wanted.type).placement_for(wanted)
+        wanted = declaration.record(kind := declaration.type_or(default_type))
+        placement = self._queues.type_named(kind, wanted).placement_for(wanted)
         for key, values in ignored_arguments(wanted.type, declaration.arguments).items():
             self.ignored.note(wanted, f"'{key}' is not {values.expected}")
         if declaration.node and wanted.survives_restart:
@@ -198,14 +223,9 @@ class Topology:
         """A client that names no type is not broken by a later change of policy or default."""
         was_chosen = record.type != "classic" and TYPE_ARGUMENT in decode_table(record.arguments)
         kind = declaration.type_or(default_type if was_chosen else record.type)
-        significant = self._queues.type_named(record.type).significant_arguments
-        record.require_equivalent(wanted := self._record_of(declaration, kind), significant)
+        significant = self._queues.type_of(record).significant_arguments
+        record.require_equivalent(wanted := declaration.record(kind), significant)
         self._note_other_arguments(record, wanted.arguments)
-
-    def _record_of(self, declaration: QueueDeclaration, kind: object) -> QueueRecord:
-        vhost, name, durable, auto_delete, owner, table, *_ = declaration
-        type_name = self._queues.type_named(kind).name
-        return QueueRecord(vhost, name, type_name, durable, auto_delete, owner, canonical(table))
 
     async def delete_queue(self, queue: QueueHandle, if_unused: bool, if_empty: bool) -> int:
         """Returns how many messages were deleted with it."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from broker.catalog.records import QueueRecord
-from broker.model.errors import InvalidRequestError
+from broker.model.queue_options import TYPE_ARGUMENT
+from broker.queues.arguments import invalid
 from broker.queues.base import QueueHandle, QueueType
 from broker.routing import DELAYED_TYPE
 from cluster.interface import NodeHealth, RaftGroups
@@ -22,12 +23,11 @@ class QueueDirectory:
         groups.on_changed.append(self._give_up_if_down)  # It may have been reported as lost.
         health.on_check.append(self._nack_during_outages)
 
-    def type_named(self, name: object) -> QueueType:
-        """One of the types that clients may declare."""
+    def type_named(self, name: object, subject: object) -> QueueType:
+        """One of the types that clients may declare. A refusal names the `subject`."""
         if not isinstance(name, str) or name not in self._types or name == DELAYED_TYPE:
             known = ", ".join(each for each in self._types if each != DELAYED_TYPE)
-            detail = f"invalid arg 'x-queue-type': unsupported queue type {name!r}; use {known}"
-            raise InvalidRequestError(detail)
+            raise invalid(TYPE_ARGUMENT, subject, f"unsupported queue type {name!r}; use {known}")
         return self._types[name]
 
     def type_of(self, record: QueueRecord) -> QueueType:

@@ -108,7 +108,7 @@ def _conditions_met(properties: bytes) -> frozenset[_Condition]:
 
 
 def _comparable(value: object) -> Hashable:
-    """As in RabbitMQ, 1 equals 1.0 but not true, and a string equals a byte array."""
+    """1 equals 1.0 but not true, and a string equals a byte array."""
     if isinstance(value, bytes):
         return to_text(value)
     if isinstance(value, bool | list | dict) or (isinstance(value, float) and math.isnan(value)):

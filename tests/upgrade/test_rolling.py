@@ -148,16 +148,46 @@ def test_a_rolling_upgrade_loses_nothing_and_completes_by_itself(cluster):
     under_load(cluster, upgrade)
 
 
+LARGEST = 2**63 - 1
+EXTREMES = {
+    "quorum": {"max_length": LARGEST, "delivery_limit": -LARGEST, "consumer_timeout": 0},
+    "classic": {"max_length_bytes": LARGEST},
+    "stream": {"stream_max_segment_size_bytes": 0},
+}
+
+
+def declare_extremes(node):
+    """The old release refuses these numbers from clients, but must work with them once stored."""
+    times = {"message-ttl": LARGEST, "expires": LARGEST}
+    policy = {"pattern": "^extreme", "definition": times, "priority": LARGEST}
+    node.api("PUT", "policies/%2F/extreme", policy)
+    with connection_to(node) as connection:
+        for kind, arguments in EXTREMES.items():
+            declare(connection.channel(), f"extreme.{kind}", kind, **arguments)
+
+
+def use_extremes(node):
+    assert "amq.rabbitmq.trace" not in [each["name"] for each in node.api("GET", "exchanges")]
+    with connection_to(node) as connection:
+        for kind in EXTREMES:
+            publish(channel := confirming(connection), f"extreme.{kind}", b"1", b"2")
+            start = {"x-stream-offset": "first"} if kind == "stream" else None
+            got = receive(channel, f"extreme.{kind}", 2, timeout=PATIENCE_S, arguments=start)
+            assert bodies(got) == [b"1", b"2"]
+
+
 def test_a_held_upgrade_can_be_taken_back_node_by_node(cluster, old_release):
     def there_and_back(backlog):
         for node in cluster.nodes:
             switch(cluster, node, CHECKOUT, backlog, hold=True)
+        declare_extremes(cluster.nodes[0])
         force_checkpoint(cluster)  # The old release must read today's snapshots and segments too.
         backlog.grow()
         for described in cluster.nodes[0].api("GET", "nodes"):
             assert described["machine_version"] == OLD_MACHINE_VERSION
         for node in cluster.nodes:
             switch(cluster, node, old_release, backlog, kill=node is cluster.nodes[1])
+        use_extremes(cluster.nodes[0])
 
     under_load(cluster, there_and_back)
 

@@ -243,7 +243,7 @@ class Channel:
             case m.ChannelOpen():
                 raise AmqpError(ReplyCode.CHANNEL_ERROR, "second 'channel.open' seen")
             case _:
-                raise AmqpError(ReplyCode.COMMAND_INVALID, f"unexpected method {method.NAME}")
+                raise AmqpError(ReplyCode.COMMAND_INVALID, f"unimplemented method: {method.NAME}")
 
     async def _get(self, request: m.BasicGet) -> None:
         queue = await self._topology.open_for_reading(request.queue)

@@ -62,7 +62,7 @@ class AmqpConnection(ClientConnection):
             with trio.fail_after(HANDSHAKE_TIMEOUT_S):
                 session = self.session = await self._handshake.run(self.guard)
         except BrokerError as error:
-            self.close_with(error)
+            self.fail(AmqpError.of(error), self._handshake.cause)
             return
         except (ConnectionError, trio.TooSlowError) as error:
             self._log.debug("connection not opened", cause=str(error) or "the handshake timed out")
@@ -220,7 +220,8 @@ class AmqpConnection(ClientConnection):
         elif number == 0 and isinstance(method, m.ConnectionUpdateSecret):
             self._send(0, m.ConnectionUpdateSecretOk())
         elif number == 0:
-            self.fail(AmqpError(ReplyCode.COMMAND_INVALID, "unexpected method on channel 0"), cause)
+            detail = "unexpected method in connection state running"
+            self.fail(AmqpError(ReplyCode.CHANNEL_ERROR, detail), cause)
         elif isinstance(method, m.ChannelOpen):
             try:
                 self._open_channel(session, number)

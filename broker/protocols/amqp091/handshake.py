@@ -29,6 +29,7 @@ FRAME_MAX = 131_072
 FRAME_MIN = 4096
 CHANNEL_MAX = 2047
 HEARTBEAT_S = 60
+AMQP_0_9_HEADER = b"AMQP\x01\x01\x00\x09"  # Some old clients send it, and then speak 0-9-1.
 
 CAPABILITIES = (
     "authentication_failure_close",
@@ -57,6 +58,7 @@ class Handshake:
         receive: Callable[[], Awaitable[bytes]],
     ) -> None:
         self.channel_max = 0
+        self.cause = 0, 0  # The class and method that a refusal names.
         self._events: deque[Event] = deque()
         self._broker, self._client, self._output, self._scanner = broker, client, output, scanner
         self._socket, self._receive_some = client.socket, receive
@@ -68,6 +70,7 @@ class Handshake:
         self._send(m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
         self._tune(await self._expect(m.ConnectionTuneOk))
         vhost = (await self._expect(m.ConnectionOpen)).virtual_host
+        self.cause = m.ConnectionOpen.CLASS_ID, m.ConnectionOpen.METHOD_ID
         session = await self._broker.open(principal, vhost, guard)
         self._send(m.ConnectionOpenOk())
         return session
@@ -107,7 +110,7 @@ class Handshake:
         data = b""
         while len(data) < len(PROTOCOL_HEADER):
             data += await self._receive()
-        if not data.startswith(PROTOCOL_HEADER):
+        if not data.startswith((PROTOCOL_HEADER, AMQP_0_9_HEADER)):
             self._output.write(PROTOCOL_HEADER)
             raise ConnectionError("the client does not speak AMQP 0-9-1")
         self._events += self._scanner.feed(data[len(PROTOCOL_HEADER) :])
@@ -128,7 +131,7 @@ class Handshake:
             raise AmqpError(
                 ReplyCode.ACCESS_REFUSED,
                 f"Login was refused using authentication mechanism {client.mechanism}. "
-                "The broker's log has the cause.",
+                "For details see the broker logfile.",
             ) from error
 
     def _credentials(self, start_ok: m.ConnectionStartOk) -> Credentials:

@@ -173,7 +173,7 @@ class FifoSubscription:
     def __init__(
         self, holders: LocalHolders, options: ConsumerOptions, output: ConsumerOutput
     ) -> None:
-        check_arguments(options.arguments, CONSUMER_CHECKS, "a consumer")
+        check_arguments(options.arguments, CONSUMER_CHECKS, holders.queue.record)
         self._holders, self._queue = holders, holders.queue
         self._options, self._output = options, output
         self._priority: int = options.arguments.get("x-priority", 0)

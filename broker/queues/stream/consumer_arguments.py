@@ -19,7 +19,6 @@ _MATCH_TYPES = one_of("all", "any")
 _CHECKS = {
     TRACKING: BOOLEAN._replace(accepts=lambda v: v in ("true", "false") or BOOLEAN.accepts(v)),
     "x-stream-track-on": one_of("ack", "delivery"),
-    "x-stream-match-unfiltered": BOOLEAN,
     MATCH_TYPE: _MATCH_TYPES._replace(accepts=lambda v: _MATCH_TYPES.accepts(str(v).lower())),
 }
 
@@ -58,11 +57,11 @@ def parse_consumer_arguments(
 
 def _start(value: object, dialect: Dialect, subject: object) -> StartPoint:
     match value:
-        case None | "next":
+        case None | "next" | b"next":
             return StartPoint(StartKind.NEXT)
-        case "first":
+        case "first" | b"first":
             return StartPoint(StartKind.FIRST)
-        case "last":
+        case "last" | b"last":
             return StartPoint(
                 StartKind.LAST_SEGMENT if dialect == "lavinmq" else StartKind.LAST_BATCH
             )
