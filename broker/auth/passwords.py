@@ -70,6 +70,14 @@ def _checked_bcrypt_hash(text: str) -> bytes:
     return text.encode()
 
 
+def is_salted_hash_of(user: UserRecord, password: bytes) -> bool:
+    """False for a bcrypt hash, which only `PasswordChecker` can check."""
+    stored, hashing = user.password_hash, user.hashing
+    return hashing != BCRYPT and hmac.compare_digest(
+        _salted(hashing, stored[:SALT_BYTES], password), stored
+    )
+
+
 def _salted(hashing: str, salt: bytes, password: bytes) -> bytes:
     return salt + hashlib.new(hashing, salt + password).digest()
 
@@ -88,7 +96,7 @@ class PasswordChecker:
     async def is_password_of(self, user: UserRecord, password: bytes) -> bool:
         stored = user.password_hash
         if user.hashing != BCRYPT:
-            return hmac.compare_digest(_salted(user.hashing, stored[:SALT_BYTES], password), stored)
+            return is_salted_hash_of(user, password)
         quick = _salted(HASHING, stored, password := password[:BCRYPT_PASSWORD_BYTES])
         if stored not in self._right:
             async with self._one_at_a_time:

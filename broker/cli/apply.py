@@ -1,14 +1,16 @@
 """`leveret apply`: declare definitions exports and manifests, all or nothing."""
 
+import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 
 import click
 
-from broker.cli import manifests
 from broker.cli.api import Json, RefusalError
 from broker.cli.documents import Document, read_documents
-from broker.cli.manifests import DefinitionEntry
+from broker.cli.manifests.conversion import DefinitionEntry, ManifestConverter
+from broker.cli.manifests.objects import Manifest, unpack
 from broker.cli.remote import CommandContext, RemoteCommand, common_options
 from broker.model.errors import FatalError
 
@@ -31,55 +33,68 @@ Sections = dict[str, list[DefinitionEntry]]
     metavar="FILE",
     help="A file, a directory of them, or - for standard input. May be repeated.",
 )
-@click.option("--dry-run", is_flag=True, help="Check everything, and show what would be created.")
-def apply(remote: CommandContext, files: tuple[str, ...], dry_run: bool) -> None:
-    """Declare a definitions export or rabbitmq.com/v1beta1 manifests.
+@click.option("-R", "--recursive", is_flag=True, help="Also read the directories in a directory.")
+@click.option("--dry-run", is_flag=True, help="Check everything, and show what would change.")
+def apply(remote: CommandContext, files: tuple[str, ...], recursive: bool, dry_run: bool) -> None:
+    """Declare a definitions export, or manifests of RabbitMQ's topology operator.
 
     The cluster checks all entries first, so a bad one changes nothing. Nothing is ever deleted.
     Entries that name no vhost go into that of --vhost.
     """
-    declare(remote, files, dry_run, is_strict=True)
+    declare(remote, files, dry_run, recursive)
 
 
 def declare(
-    remote: CommandContext, files: Sequence[str], dry_run: bool, is_strict: bool = False
+    remote: CommandContext,
+    files: Sequence[str],
+    dry_run: bool = False,
+    is_recursive: bool = False,
+    is_strict: bool = True,
 ) -> None:
-    """If it `is_strict`, a queue or exchange that exists with other settings is an error."""
-    sections: Sections = {}
-    for document in [document for file in files for document in read_documents(file)]:
-        for entry in _entries(document, remote):
-            sections.setdefault(entry.section, []).append(entry)
-    if remote.api.get("overview").get("product_name") != "Leveret":
+    """Unless it `is_strict`, a queue or exchange that exists with other settings is skipped."""
+    sections, skipped = _read(remote, files, is_recursive)
+    overview = remote.api.get("overview")
+    if "leveret_version" not in overview and overview.get("product_name") != "Leveret":
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
     request = {section: [entry.content for entry in sections[section]] for section in sections}
     request.setdefault("queues", [])  # An empty export is valid too.
-    trial = {"dry_run": "true", "strict": str(is_strict).lower()}
+    query = {"strict": "true"} if is_strict else {}
     try:
-        steps = remote.api.call("POST", "definitions", request, query=trial)
+        steps = remote.api.call("POST", "definitions", request, query | {"dry_run": "true"})
     except RefusalError as error:
         raise FatalError(f"{_located(str(error), sections)} (nothing was changed)") from None
     if not dry_run:
         remote.out.remark("All entries are valid. Declaring them ...")
         try:
-            remote.api.call("POST", "definitions", request)
+            remote.api.call("POST", "definitions", request, query)
         except RefusalError as error:
             raise FatalError(_located(str(error), sections)) from None
-    for step in steps:
-        if cause := step.get("skipped"):
-            remote.out.remark(f"Skipped {_located(step['entry'], sections)}: {cause}")
-    _report(remote, sections, steps, dry_run)
+    _report(remote, _outcomes(remote, sections, steps), skipped, dry_run)
 
 
-def _entries(document: Document, remote: CommandContext) -> Iterator[DefinitionEntry]:
-    content = document.content
-    if isinstance(content, dict) and content.keys() & {"apiVersion", "kind", "spec"}:
-        return manifests.entries(content, document.place, remote.vhost)
-    if isinstance(content, dict) and content.keys() & _SECTIONS:
-        return _exported_entries(document, remote.named_vhost)
-    raise FatalError(
-        f"{document.place}: expected a manifest with apiVersion, kind and spec, "
-        f"or definitions with any of {', '.join(_COMMON_SECTIONS)}"
-    )
+def _read(remote: CommandContext, files: Sequence[str], is_recursive: bool) -> tuple[Sections, int]:
+    """The entries of all files, and how many manifests were left out."""
+    entries: list[DefinitionEntry] = []
+    manifests: list[Manifest] = []
+    for file in files:
+        for document in read_documents(file, is_recursive):
+            keys = document.content.keys() if isinstance(document.content, dict) else set()
+            if keys & {"apiVersion", "kind", "spec"}:
+                manifests += unpack(document.content, document.source, document.place)
+            elif keys & set(_SECTIONS):
+                entries += _exported_entries(document, remote.named_vhost)
+            elif os.path.isdir(file) and not document.source.lower().endswith(".json"):
+                # Such as the values of a Helm chart.
+                remote.out.remark(f"Skipped {document.place}, which is not a manifest.")
+            else:
+                raise FatalError(
+                    f"{document.place}: expected a manifest with apiVersion, kind and spec, "
+                    f"or definitions with any of {', '.join(_COMMON_SECTIONS)}"
+                )
+    converter, sections = ManifestConverter(manifests, remote.vhost, remote.out), Sections()
+    for entry in (*entries, *converter.entries()):
+        sections.setdefault(entry.section, []).append(entry)
+    return sections, converter.skipped
 
 
 def _exported_entries(document: Document, vhost: str | None) -> Iterator[DefinitionEntry]:
@@ -101,25 +116,53 @@ def _located(message: str, sections: Sections) -> str:
     return message.replace(found[0], sections[found[1]][int(found[2])].origin, 1)
 
 
-def _report(remote: CommandContext, sections: Sections, steps: list[Json], dry_run: bool) -> None:
-    results = {step["entry"].partition(" ")[0]: _result(step) for step in steps}
-    rows = [
-        {
-            "section": section,
-            "vhost": entry.content.get("vhost"),
-            "name": _name(entry.content),
-            "result": results.get(f"{section}[{index}]", "exists"),
-        }
-        for section in _SECTIONS
-        for index, entry in enumerate(sections.get(section, ()))
-    ]
-    remote.out.table(rows, ["section", "vhost", "name", "result"])
-    totals = f"{len(rows):,} in all, {sum(row['result'] == 'new' for row in rows):,} new"
+def _outcomes(remote: CommandContext, sections: Sections, steps: list[Json]) -> list[Json]:
+    """One row for each entry. The cluster has no step for a queue or exchange that exists."""
+    by_label, rows = {step["entry"].partition(" ")[0]: step for step in steps}, []
+    for section in _SECTIONS:
+        for index, entry in enumerate(sections.get(section, ())):
+            step = by_label.get(f"{section}[{index}]", {"changes": []})
+            result = "new" if step.get("new") else "exists"
+            if cause := step.get("skipped"):
+                result = "skipped"
+                remote.out.warning(f"Skipped {entry.origin}: {cause}.")
+            place = {"section": section, "vhost": entry.content.get("vhost")}
+            outcome = {"result": result, "changes": step.get("changes")}
+            rows.append({**place, "name": _name(entry.content), **outcome})
+    return rows
+
+
+def _report(remote: CommandContext, rows: list[Json], skipped: int, dry_run: bool) -> None:
+    columns = ["section", "vhost", "name", "result"]
+    if remote.out.is_json:
+        remote.out.table(rows, [*columns, "changes"])
+    elif dry_run:
+        remote.out.table([row | {"changes": _describe(row)} for row in rows], [*columns, "changes"])
+    else:
+        remote.out.table(rows, columns)
+    counts = {
+        "in all": len(rows),
+        "new": sum(row["result"] == "new" for row in rows),
+        "changed": sum(row["result"] == "exists" and bool(row["changes"]) for row in rows),
+        "skipped": sum(row["result"] == "skipped" for row in rows) + skipped,
+    }
+    totals = ", ".join(f"{number:,} {label}" for label, number in counts.items())
     remote.out.remark(f"Dry run: {totals}. Nothing was changed." if dry_run else f"Done: {totals}.")
 
 
-def _result(step: Json) -> str:
-    return "skipped" if "skipped" in step else "new" if step["new"] else "exists"
+def _describe(row: Json) -> str:
+    """As in `priority: 1 -> 5, pattern: "^a" -> "^b"`. A new entry has no earlier values."""
+    if row["changes"] is None:
+        return "(this node's release cannot say)"
+
+    def shown(value: object) -> str:
+        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+    sides = ["new"] if row["result"] == "new" else ["old", "new"]
+    return ", ".join(
+        f"{change['field']}: {' -> '.join(shown(change[side]) for side in sides)}"
+        for change in row["changes"]
+    )
 
 
 def _name(entry: Json) -> object:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,7 @@ class Document(NamedTuple):
         return self.source if self.line is None else f"{self.source}, line {self.line}"
 
 
-def read_documents(name: str) -> list[Document]:
+def read_documents(name: str, is_recursive: bool = False) -> list[Document]:
     """Read a file, a directory's files or, for "-", standard input. Finding nothing is an error."""
     if name == "-":
         name = "standard input"
@@ -38,13 +39,14 @@ def read_documents(name: str) -> list[Document]:
             raise FatalError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         documents = parse(decode_text(data, name), name)
     else:
-        documents = [each for file in _files(name) for each in parse(read_text(file), str(file))]
+        files = _files(name, is_recursive)
+        documents = [each for file in files for each in parse(read_text(file), str(file))]
     if not documents:
         raise FatalError(f"{name} holds no definitions or manifests")
     return documents
 
 
-def _files(name: str) -> list[Path]:
+def _files(name: str, is_recursive: bool) -> list[Path]:
     if not name:
         raise FatalError("the file's name is empty")
     try:
@@ -53,7 +55,15 @@ def _files(name: str) -> list[Path]:
         return [Path(name)]
     except OSError as error:
         raise FatalError(f"cannot read {name}: {error.strerror}") from error
-    return [f for f in entries if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
+    files = []
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if not os.path.isdir(entry):
+            files += [entry] if entry.suffix.lower() in SUFFIXES else []
+        elif is_recursive and not entry.is_symlink():
+            files += _files(str(entry), is_recursive)
+    return files
 
 
 def parse(text: str, source: str) -> list[Document]:

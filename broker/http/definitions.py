@@ -23,6 +23,7 @@ from broker.http.calls import (
     api_error_of,
     no_content,
 )
+from broker.http.differences import differences
 from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, SkippedEntry
 from broker.http.parameters import global_parameters_json, vhost_parameters_json
 from broker.http.queues import declared_json
@@ -75,10 +76,11 @@ def _without_vhost(entry: Json) -> Json:
 
 def _trial_json(steps: list[ImportStep], skipped: list[SkippedEntry]) -> Iterator[Json]:
     """One row for each entry, whose steps follow each other."""
-    for _, (first, *_) in groupby(steps, attrgetter("entry")):
-        yield {"section": first.section, "entry": first.entry, "new": first.is_new}
+    for entry, (first, *rest) in groupby(steps, attrgetter("entry")):
+        changed = [each for step in (first, *rest) for each in differences(step.before, step.after)]
+        yield {"section": first.section, "entry": entry, "new": first.is_new, "changes": changed}
     for section, entry, cause in skipped:
-        yield {"section": section, "entry": entry, "new": False, "skipped": cause}
+        yield {"section": section, "entry": entry, "new": False, "changes": [], "skipped": cause}
 
 
 class DefinitionRoutes:

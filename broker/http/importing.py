@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from broker.auth.passwords import is_salted_hash_of
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
@@ -26,6 +27,7 @@ from broker.http.calls import (
     decode_json,
     describe_unknown_fields,
 )
+from broker.http.differences import stored_for
 from broker.http.parameters import OPERATOR_POLICY, VHOST_LIMITS, ParameterBody, unsupported
 from broker.model.errors import BrokerError, InvalidRequestError, QueueLockedError
 from broker.pacing import pace, paced
@@ -51,6 +53,8 @@ class ImportStep(NamedTuple):
     entry: str
     change: changes.SingleChange
     is_new: bool
+    before: object  # What the catalog holds in the change's place, before and after it.
+    after: object
 
 
 class SkippedEntry(NamedTuple):
@@ -180,7 +184,7 @@ class ImportPlan:
     def _try_entry(self, section: str, label: str, entry: object) -> list[ImportStep]:
         try:
             return [
-                ImportStep(section, label, change, self._try_change(change))
+                self._try_change(section, label, change)
                 for change in self._readers[section](_read(entry, dict[str, Any]))
             ]
         except _SkipError as skip:
@@ -192,9 +196,11 @@ class ImportPlan:
         except (ApiError, msgspec.ValidationError) as error:
             raise bad_request(f"{label}: {error}") from None
 
-    def _try_change(self, change: changes.SingleChange) -> bool:
+    def _try_change(self, section: str, label: str, change: changes.SingleChange) -> ImportStep:
         require_supported(change, self._registry.state.version)
-        return self._catalog.make(self._node, self._registry, change)
+        before = stored_for(self._catalog, change)
+        is_new = self._catalog.make(self._node, self._registry, change)
+        return ImportStep(section, label, change, is_new, before, stored_for(self._catalog, change))
 
     def _body(self, entry: Json, shape: type[S]) -> S:
         if cause := describe_unknown_fields(entry, shape, *IDENTIFYING_FIELDS):
@@ -212,7 +218,11 @@ class ImportPlan:
         name, body = _name(entry), self._body(entry, bodies.UserBody)
         if self._is_from_lavinmq and isinstance(body.tags, list):
             body.tags = [LAVINMQ_TAGS.get(tag, tag) for tag in body.tags]
-        return body.changes_for(name, self._catalog.users.get(name), self._random)
+        current = self._catalog.users.get(name)
+        password = b"" if body.password_hash else (body.password or "").encode()
+        if current and password and is_salted_hash_of(current, password):
+            body.password = body.hashing_algorithm = None  # A new salt would look like a change.
+        return body.changes_for(name, current, self._random)
 
     def _vhost_entry(self, entry: Json) -> Changes:
         name, body = _name(entry), self._body(entry, _VHostEntry)

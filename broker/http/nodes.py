@@ -147,6 +147,7 @@ class NodeRoutes:
             "product_version": VERSION,
             "rabbitmq_version": RABBITMQ_VERSION,
             "management_version": RABBITMQ_VERSION,
+            "leveret_version": VERSION,
             "cluster_name": cluster_name(self._metadata),
             "node": self._peers.name,
             "rates_mode": "basic",

@@ -2,7 +2,6 @@
 
 import pytest
 
-from broker.cli import manifests
 from broker.cli.documents import parse, read_documents
 from broker.model.errors import FatalError
 from tests.paths import SAMPLES
@@ -62,10 +61,3 @@ def test_a_file_with_nothing_in_it_is_an_error(tmp_path):
     (tmp_path / "f.yaml").write_text("---\n")
     with pytest.raises(FatalError, match="holds no definitions or manifests"):
         read_documents(str(tmp_path / "f.yaml"))
-
-
-def test_a_list_from_kubectl_is_unpacked():
-    spec = {"name": "jobs", "deletionPolicy": "retain", "arguments": None}
-    item = {"apiVersion": manifests.API_VERSION, "kind": "Queue", "spec": spec, "status": {}}
-    [entry] = manifests.entries({"apiVersion": "v1", "kind": "List", "items": [item]}, "f", "/")
-    assert (entry.origin, entry.content["vhost"]) == ("f, items[0] (Queue 'jobs')", "/")
