@@ -82,7 +82,8 @@ def parse(text: str, source: str) -> list[Document]:
         raise FatalError(f"{place}: not valid JSON: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise FatalError(f"{source}{line}: not valid YAML: {error.problem}") from None
+        hint = "; is this a template that was not filled in?" if "{{" in text else ""
+        raise FatalError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise FatalError(f"{source}: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -150,7 +151,7 @@ def _prepare_keys(keys: list[yaml.Node]) -> None:
     seen = set()
     for key in keys:
         if not isinstance(key, yaml.ScalarNode):
-            raise _problem(key, "a key must be text; is this a template that was not filled in?")
+            raise _problem(key, "a key must be text")
         if key.value in seen:
             raise _problem(key, f"{key.value!r:.80} appears twice; is a --- missing above it?")
         if key.tag != _TAG + "merge":

@@ -133,6 +133,15 @@ class Policy(VhostScopedSpec, kw_only=True):
     apply_to: str | None = None
     priority: int = 0
 
+    def entries(self, around: Surroundings) -> Entries:
+        """A folder with a Federation, which is skipped, also has the policy that turns it on."""
+        if federated := [key for key in self.definition if key.startswith("federation-upstream")]:
+            if len(federated) == len(self.definition):
+                raise NotDeclaredError("Leveret does not have federation")
+            around.warn(f"{' and '.join(federated)} has no effect")
+            self.definition = {k: v for k, v in self.definition.items() if k not in federated}
+        return super().entries(around)
+
     def entry(self) -> Json:
         return {key.replace("_", "-"): value for key, value in super().entry().items()}
 

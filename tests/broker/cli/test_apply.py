@@ -196,15 +196,16 @@ def test_a_teams_folder_declares_what_it_can_and_says_what_it_skips(operator, tm
     (deep / "all.yaml").write_text(
         manifest("RabbitmqCluster", "replicas: 3")
         + manifest("Shovel", "name: out")
+        + manifest("Policy", "name: f, pattern: ., definition: {federation-upstream: a}")
         + manifest("Queue", "name: jobs")
         + (secrets + user("baker") + permission("baker"))
     )
     result = operator.run("apply -R -f", tmp_path)
-    assert result.exit_code == 0 and "1 in all, 1 new, 0 changed, 3 skipped" in result.stderr
+    assert result.exit_code == 0 and "1 in all, 1 new, 0 changed, 4 skipped" in result.stderr
     assert "RabbitmqCluster (1), User (1)" in result.stderr and "values.yaml" in result.stderr
     warnings = operator.run("apply -q -R -f", tmp_path).stderr.splitlines()
-    assert ["(Shovel" in warnings[0], "kubectl get secret login" in warnings[1]] == [True, True]
-    assert "its User 'baker' is skipped" in warnings[2] and len(warnings) == 3
+    expected = ["(Shovel", "federation", "kubectl get secret login", "its User 'baker' is skipped"]
+    assert all(text in line for text, line in zip(expected, warnings, strict=True))
     assert operator.ctl("-s list_queues name") == "jobs\n"
 
 
