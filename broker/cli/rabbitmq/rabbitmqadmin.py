@@ -170,8 +170,8 @@ def _configured(file: str | None, section: str | None) -> dict[str, str]:
     except configparser.Error as error:  # Its message would quote the line, perhaps a password.
         raise FatalError(f"{path} should hold sections of `key = value`, each key once") from error
     if not parser.has_section(name := section or DEFAULT_SECTION):
-        if section:
-            raise FatalError(f"{path} has no section [{section}]")
+        if file or section:
+            raise FatalError(f"{path} has no section [{name}]; -N picks another")
         return {}
     if unknown := [key for key in parser[name] if key not in _KEYS]:
         click.echo(printable(f"{path}: without effect here: {', '.join(unknown)}"), err=True)
