@@ -1,6 +1,7 @@
 """`rabbitmqadmin`: its forms, with its own options, variables, configuration file and tables."""
 
 import configparser
+import json
 import os
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -81,7 +82,21 @@ def admin_options(hidden: bool = False) -> list[click.Parameter]:
 class AdminOutput(Output):
     """Prints tables in the formats of rabbitmqadmin 1."""
 
+    def __init__(self, formatter: str, is_quiet: bool, has_headers: bool) -> None:
+        super().__init__(formatter, is_quiet, has_headers)
+        self.is_json = formatter.endswith("json")
+
+    def json(self, value: object) -> None:
+        if self._formatter == "raw_json":
+            click.echo(json.dumps(value, separators=(",", ":")))
+        else:
+            super().json(value)
+
     def table(self, rows: Sequence[Json], columns: Sequence[str]) -> None:
+        if not self.is_json:
+            rows = [
+                {column: _as_in_version_1(row.get(column)) for column in columns} for row in rows
+            ]
         if not rows and not self.is_json:
             self.done("No items")
         elif self._formatter == "bash":
@@ -108,6 +123,15 @@ class AdminOutput(Output):
             super().record(fields)
 
 
+def _as_in_version_1(value: object) -> object:
+    """Scripts compare with its `True`, and split its lists at spaces."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return " ".join(value)
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return str(value) if isinstance(value, bool) else value
+
+
 def _boxed(rows: list[list[str]]) -> Iterator[str]:
     header, *body = padded(rows, [False] * len(rows[0]))
     rule = f"+-{'-+-'.join('-' * len(cell) for cell in header)}-+"
@@ -130,8 +154,6 @@ class AdminContext(CommandContext):
             if str(given.get(name)).lower() != "true":
                 given.pop(name, None)
         formatter = given.setdefault("formatter", "tsv" if "non_interactive" in given else "table")
-        if formatter.endswith("json"):
-            given["json"] = True
         if formatter == "tsv" and given.keys() & {"quiet", "non_interactive"}:
             given["no_table_headers"] = True
         super().__init__(given)

@@ -135,12 +135,13 @@ def test_tables_have_the_formats_of_version_1(admin):
     rule = "+------+----------+\n"
     rows = "| a    | 0        |\n| long | 0        |\n"
     assert admin("list queues") == f"{rule}| name | messages |\n{rule}{rows}{rule}"
-    assert admin("-f tsv -q list queues name -S name -R") == "long\na\n"
+    assert admin("-f tsv -q list queues name durable -S name -R") == "long\tTrue\na\tTrue\n"
     assert admin("queues list --page 2 --page-size 1 --non-interactive") == "long\t0\n"
     assert admin("-f bash list queues") == "a long\n"
     assert admin("-f kvp list queues").startswith('name="a" messages="0"\n')
     assert admin("-f long list queues").startswith("name: a\nmessages: 0\n")
     assert json.loads(admin("list queues -f raw_json"))[0]["durable"] is True
+    assert admin("list queues name -f raw_json") == '[{"name":"a"},{"name":"long"}]\n'
     assert admin("list policies") == "No items\n"
 
 
