@@ -11,11 +11,11 @@ import click
 
 from chaos.clusters.processes import process_cluster
 from chaos.clusters.rabbitmq import rabbitmq_cluster
-from chaos.compare import amqp, listed
+from chaos.compare import amqp, http, listed
 from chaos.compare.cases import Suite, Target
 from chaos.compare.comparison import Comparison
 
-SUITES: Mapping[str, Suite] = MappingProxyType({"amqp": amqp.SUITE})
+SUITES: Mapping[str, Suite] = MappingProxyType({"http": http.SUITE, "amqp": amqp.SUITE})
 STATISTICS_MS = 500
 
 
