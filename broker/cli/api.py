@@ -129,7 +129,7 @@ class ManagementClient:
             raise FatalError(f"cannot use {self._ca_file} as a CA: {error.strerror}") from None
 
     def _explain(self, status: int, route: str, details: Json) -> str:
-        reason = str(details.get("reason") or "")
+        reason = str(details.get("detail") or details.get("reason") or "")
         if status == 401 and reason.startswith("Login failed"):
             return (
                 f"{self.address} refused the login of '{self._login[0]}'; "

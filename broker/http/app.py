@@ -17,11 +17,12 @@ from broker import console
 from broker.core.memory import MemoryBudget
 from broker.http import health, metrics
 from broker.http.authentication import RequestAuthenticator
-from broker.http.calls import ApiError, Route, Routes, error_response
+from broker.http.calls import ApiError, Route, Routes, error_response, json_response, not_found
 from broker.http.memory import HttpMemory, RequestMemory
 from broker.http.node_status import LocalNode
 from broker.http.prometheus import MetricsCollector
 from broker.http.writing import AnswerWriter
+from broker.model.product import RABBITMQ_VERSION
 
 
 def create_app(
@@ -43,6 +44,7 @@ def create_app(
 
     routes = [
         routing.Route("/api/health/checks/ready-to-serve-clients", readiness),
+        routing.Route("/api/version", _version),
         routing.Route("/metrics", metrics.endpoint(collector, logins)),
         *console.routes(),
         *(
@@ -75,6 +77,11 @@ def _application(routes: Sequence[routing.BaseRoute]) -> ASGIApp:
     return app
 
 
+async def _version(_: Request) -> Response:
+    """Needs no login, as in RabbitMQ. Any AMQP client is told the same before it logs in."""
+    return json_response(RABBITMQ_VERSION)
+
+
 def _routed_path(raw_path: bytes) -> str:
     """Still quoted, since names may hold slashes. Some tools give the default exchange no name."""
     parts = quote_from_bytes(raw_path, safe=punctuation).removesuffix("/").split("/")
@@ -85,4 +92,6 @@ def _routed_path(raw_path: bytes) -> str:
 
 async def _no_such_route(_: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
+    if error.status_code == 404:
+        return error_response(not_found())
     return error_response(ApiError(error.status_code, error.detail, error.detail))

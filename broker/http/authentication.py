@@ -13,8 +13,11 @@ from broker.auth.logins import LOOPBACK_USER, LoginError
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
 from broker.http.calls import (
+    NOT_OWN_OBJECT,
+    NOT_OWN_VHOST,
     ApiError,
     ApiRequest,
+    EvenWithoutVHost,
     Role,
     Route,
     api_error_of,
@@ -23,7 +26,7 @@ from broker.http.calls import (
     unavailable,
 )
 from broker.http.node_status import LocalNode
-from broker.model.errors import BrokerError
+from broker.model.errors import BrokerError, NotFoundError
 
 FROM_OPERATOR = "leveret.from_operator"  # In the scope of a request on the control socket.
 
@@ -58,10 +61,9 @@ class RequestAuthenticator:
             _refuse_cross_site(request)
             call = ApiRequest(request, await self.log_in(request), self._broker, self._catalog)
             if not call.holds(route.role):
-                tags = " or ".join(route.role.value)
-                raise not_authorized(f"this needs a user with the tag {tags}")
+                raise route.role.refusal(call.user)
             if call.has("vhost"):
-                await _require_vhost(call, is_reading=route.method == "GET")
+                await _require_vhost(route, call)
             return await _answer_within_memory(route, call)
 
         return answering_errors(respond)
@@ -79,7 +81,7 @@ class RequestAuthenticator:
         try:
             user = await self._broker.authenticate(_credentials(request), host)
         except LoginError:
-            raise not_authorized("Login failed") from None
+            raise _login_failed() from None
         if user.name == LOOPBACK_USER and not self.is_addressed_locally(request):
             raise not_authorized(
                 f"{LOOPBACK_USER} may not log in through a host name; use localhost"
@@ -113,25 +115,38 @@ async def _answer_within_memory(route: Route, call: ApiRequest) -> Response:
     return await route.handler(call)
 
 
-async def _require_vhost(call: ApiRequest, is_reading: bool) -> None:
+async def _require_vhost(route: Route, call: ApiRequest) -> None:
     """Creating a vhost names it {name} in the path, so that it need not exist."""
     name = call.name("vhost")
-    await call.catalog.find(lambda now: now.vhost(name))
-    if not call.holds(Role.MONITORING if is_reading else Role.ADMINISTRATOR):
-        call.session.access.require_vhost()
+    try:
+        await call.catalog.find(lambda now: now.vhost(name))
+    except NotFoundError as error:
+        if isinstance(route.handler, EvenWithoutVHost):
+            return
+        if route.method in ("PUT", "POST"):
+            raise ApiError(404, "not_found", error.detail, "vhost_not_found") from None
+        raise
+    reaches_all = call.holds(Role.MONITORING if route.method == "GET" else Role.ADMINISTRATOR)
+    if not (reaches_all or call.is_member_of(name)):
+        raise not_authorized(
+            f"access to vhost '{name}' refused for user '{call.user.name}'",
+            NOT_OWN_OBJECT if route.role is Role.POLICYMAKER else NOT_OWN_VHOST,
+        )
+
+
+def _login_failed(advice: str = "") -> ApiError:
+    return ApiError(401, "not_authorized", f"Login failed{advice}", "Not_Authorized")
 
 
 def _credentials(request: Request) -> PasswordCredentials:
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "basic":
-        raise not_authorized(
-            "Login failed: send a user name and a password by Basic authentication"
-        )
+        raise _login_failed(": send a user name and a password by Basic authentication")
     try:
         name, _, password = b64decode(encoded).partition(b":")
         return PasswordCredentials(name.decode(), password)
     except (binascii.Error, ValueError):
-        raise not_authorized("Login failed") from None
+        raise _login_failed() from None
 
 
 def _refuse_cross_site(request: Request) -> None:

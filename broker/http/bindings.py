@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 from starlette.responses import Response
 from xxhash import xxh3_64_hexdigest
@@ -10,16 +10,27 @@ from xxhash import xxh3_64_hexdigest
 from broker.catalog.records import Binding, Destination
 from broker.catalog.vhost import VHost
 from broker.http.bodies import BindingBody, binding_json
-from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
+from broker.http.calls import (
+    ApiRequest,
+    EvenWithoutVHost,
+    Handler,
+    Json,
+    Role,
+    Routes,
+    if_missing,
+    no_content,
+    not_found,
+)
 from broker.http.exchanges import find_exchange
 from broker.http.listing import listing, single
 from broker.http.queues import find_queue
+from broker.model.errors import NotFoundError
 from broker.pacing import paced
 
 
 def properties_key(binding: Binding) -> str:
     """What tells it from other bindings between the same two ends."""
-    key = quote(binding.key, safe="", errors="replace").replace("~", "%7E")
+    key = quote_plus(binding.key, errors="replace").replace("~", "%7E")
     return f"{key}~{xxh3_64_hexdigest(binding.arguments)}" if binding.arguments else key or "~"
 
 
@@ -56,7 +67,8 @@ async def _find(call: ApiRequest) -> Binding:
         await _between(call),
     )
     async for binding in paced(bindings):
-        if properties_key(binding) == wanted:
+        # The first release wrote a space as %20.
+        if properties_key(binding) == wanted.replace("%20", "+"):
             return binding
     for binding in bindings:
         if binding.key == wanted and not binding.arguments:
@@ -75,10 +87,23 @@ def _all(vhost: VHost) -> Iterator[Binding]:
         yield from list(exchange.bindings)
 
 
+def _or_none(list_them: Handler) -> Handler:
+    """What does not exist has no bindings. Terraform and the topology operator fail on a 404."""
+
+    async def handler(call: ApiRequest) -> Response:
+        try:
+            return await list_them(call)
+        except NotFoundError:
+            return await _list(call, ())
+
+    return EvenWithoutVHost(handler)
+
+
 async def list_bindings(call: ApiRequest) -> Response:
     return await _list(call, chain.from_iterable(map(_all, call.vhosts())))
 
 
+@_or_none
 async def list_from_exchange(call: ApiRequest) -> Response:
     name, vhost = (await find_exchange(call)).name, call.vhost
     if not name:
@@ -86,17 +111,20 @@ async def list_from_exchange(call: ApiRequest) -> Response:
     return await _list(call, list(vhost.exchange(name).bindings))
 
 
+@_or_none
 async def list_to_exchange(call: ApiRequest) -> Response:
     name = (await find_exchange(call)).name
     return await _list(call, call.vhost.bindings_to(Destination(False, name)))
 
 
+@_or_none
 async def list_to_queue(call: ApiRequest) -> Response:
     queue = await find_queue(call)
     explicit = call.vhost.bindings_to(Destination(True, queue.name))
     return await _list(call, [_implicit(queue.vhost, queue.name), *explicit])
 
 
+@_or_none
 async def list_between(call: ApiRequest) -> Response:
     return await _list(call, await _between(call))
 
@@ -106,8 +134,10 @@ async def get_binding(call: ApiRequest) -> Response:
 
 
 async def post_binding(call: ApiRequest) -> Response:
-    binding = (await call.body(BindingBody)).record(call.name("vhost"), *await _ends(call))
-    await call.session.bind(binding)
+    body = await call.body(BindingBody)
+    with if_missing(404, "not_found"):
+        binding = body.record(call.name("vhost"), *await _ends(call))
+        await call.session.bind(binding)
     parts = binding.destination.name, properties_key(binding)
     location = "/".join(quote(part, safe="") for part in parts)
     return Response(status_code=201, headers={"Location": location})

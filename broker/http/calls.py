@@ -1,6 +1,7 @@
 """What every route has in common: who calls, with what, and how answers and errors look."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
 from itertools import islice
@@ -17,8 +18,9 @@ from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
 from broker.core.session import Session
+from broker.http import forms
 from broker.http.memory import BodyTooLargeError, RequestMemory
-from broker.http.reading import BodyTimeoutError, read_json, reserve_values
+from broker.http.reading import BodyTimeoutError, as_utf8, receive_body, reserve_values
 from broker.http.writing import AnswerWriter
 from broker.model import errors
 from broker.model.errors import BrokerError, FatalError
@@ -28,6 +30,7 @@ MAX_BODY_BYTES = 1 << 20
 MAX_LARGE_BODY_BYTES = 32 << 20  # Definitions, and a message to publish.
 MAX_NAME_BYTES = 255
 MAX_LOGGED_FIELDS = 20
+MAX_REDIRECT_CHARACTERS = 2000
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -45,25 +48,54 @@ class Role(Enum):
     def is_held_by(self, user: Principal) -> bool:
         return any(tag in user.tags for tag in self.value)
 
+    def refusal(self, user: Principal) -> "ApiError":
+        lacking = self if Role.MANAGEMENT.is_held_by(user) else Role.MANAGEMENT
+        cause = f"this needs a user with the tag {' or '.join(self.value)}"
+        return not_authorized(cause, _REFUSALS[lacking])
+
+
+NOT_OWN_OBJECT = "User not authorised to access object"
+NOT_OWN_VHOST = "User not authorised to access virtual host"
+_REFUSALS = {
+    Role.MANAGEMENT: "Not management user",
+    Role.POLICYMAKER: NOT_OWN_OBJECT,
+    Role.MONITORING: "Not monitor user",
+    Role.ADMINISTRATOR: "Not administrator user",
+}
+
 
 class ApiError(Exception):
-    """An answer that is an error: its status, and the two fields of its body."""
+    """An answer that is an error: its status, and the fields of its body.
 
-    def __init__(self, status: int, error: str, reason: str) -> None:
+    Tools compare some of RabbitMQ's reasons as text. Such a `fixed_reason` is sent as the reason,
+    and the one that names the cause is then sent as `detail`.
+    """
+
+    def __init__(self, status: int, error: str, reason: str, fixed_reason: str = "") -> None:
         super().__init__(reason)
         self.status, self.error, self.reason = status, error, reason
+        self.fixed_reason = fixed_reason or reason
 
 
 def not_found(reason: str = "Not Found") -> ApiError:
-    return ApiError(404, "Object Not Found", reason)
+    return ApiError(404, "Object Not Found", reason, "Not Found")
+
+
+@contextmanager
+def if_missing(status: int, error: str, fixed_reason: str = "") -> Iterator[None]:
+    """For the requests to which RabbitMQ does not give its usual 404."""
+    try:
+        yield
+    except errors.NotFoundError as missing:
+        raise ApiError(status, error, api_error_of(missing).reason, fixed_reason) from None
 
 
 def bad_request(reason: str) -> ApiError:
     return ApiError(400, "bad_request", reason)
 
 
-def not_authorized(reason: str) -> ApiError:
-    return ApiError(401, "not_authorised", reason)
+def not_authorized(reason: str, fixed_reason: str = "") -> ApiError:
+    return ApiError(401, "not_authorised", reason, fixed_reason)
 
 
 def unavailable(reason: str) -> ApiError:
@@ -75,7 +107,9 @@ def api_error_of(error: BrokerError) -> ApiError:
     match error:
         case errors.NotFoundError() | errors.QueueUnavailableError():  # The latter as in RabbitMQ.
             return not_found(reason)
-        case errors.AccessRefusedError() | errors.NotAllowedError():
+        case errors.AccessRefusedError():
+            return not_authorized(reason, "Access refused.")
+        case errors.NotAllowedError():
             return not_authorized(reason)
         case errors.UnavailableError():
             return unavailable(reason)
@@ -91,7 +125,9 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 def error_response(error: ApiError) -> Response:
-    return json_response({"error": error.error, "reason": error.reason}, error.status)
+    detail = {"detail": error.reason} if error.reason != error.fixed_reason else {}
+    body = {"error": error.error, "reason": error.fixed_reason, **detail}
+    return json_response(body, error.status)
 
 
 def stored(is_new: bool) -> Response:
@@ -175,8 +211,28 @@ class ApiRequest:
         self._broker.ignored.note(f"{self.request.method} {things}", cause)
 
     async def unparsed_body(self, max_bytes: int) -> bytearray:
+        return await self._as_utf8(await receive_body(self.request, self.memory, max_bytes))
+
+    async def upload(self, shape: type[T], max_bytes: int) -> tuple[T, str]:
+        """The body, or a form's field `file`, and where that form wants to be redirected."""
+        content_type = self.request.headers.get("content-type", "")
+        if not content_type.lower().startswith(forms.MEDIA_TYPE):
+            return await self.body(shape, max_bytes), ""
+        fields = await forms.form_fields(
+            content_type,
+            await receive_body(self.request, self.memory, max_bytes),
+            ("file", "redirect"),
+        )
+        if "file" not in fields:
+            raise bad_request("the form has no field 'file'")
+        redirect = fields.get("redirect", b"").decode(errors="replace")
+        if len(redirect) > MAX_REDIRECT_CHARACTERS:
+            raise bad_request(f"the form's redirect has over {MAX_REDIRECT_CHARACTERS} characters")
+        return await self.parse(await self._as_utf8(fields.pop("file")), shape), redirect
+
+    async def _as_utf8(self, data: bytearray) -> bytearray:
         try:
-            return await read_json(self.request, self.memory, max_bytes)
+            return await as_utf8(data, self.memory)
         except FatalError as error:
             raise bad_request(str(error)) from None
 
@@ -226,6 +282,15 @@ class ApiRequest:
 
 
 Handler = Callable[[ApiRequest], Awaitable[Response]]
+
+
+class EvenWithoutVHost(NamedTuple):
+    """Marks a handler that is also called if the vhost in the path does not exist."""
+
+    handler: Handler
+
+    async def __call__(self, call: ApiRequest) -> Response:
+        return await self.handler(call)
 
 
 class Route(NamedTuple):

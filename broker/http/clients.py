@@ -15,7 +15,7 @@ from broker.core.cluster_clients import (
     ClusterClients,
     Subject,
 )
-from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_authorized, not_found
+from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.listing import ListAnswer, single
 
 DEFAULT_REASON = "Closed via management plugin"
@@ -54,7 +54,7 @@ def _filter(call: ApiRequest, for_others: Role = Role.MONITORING) -> ClientFilte
     user = call.name("user") if call.has("user") else None
     if not call.holds(for_others):
         if user not in (None, call.user.name):
-            raise not_authorized(f"this needs a user with the tag {' or '.join(for_others.value)}")
+            raise for_others.refusal(call.user)
         user = call.user.name
     vhosts = [call.name("vhost")] if call.has("vhost") else None
     return ClientFilter(vhosts, user, call.name("connection") if call.has("connection") else None)

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 
+import h11
 import trio
 from hypercorn import protocol
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import h2
+from hypercorn.protocol import h11 as h11_protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
+from hypercorn.typing import ConnectionState, H11SendableEvent
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from broker.http.calls import ApiError, error_response, unavailable
@@ -47,7 +50,20 @@ class _Http2Protocol(h2.H2Protocol):
         await super()._close_stream(stream_id)
 
 
+class _Http1Protocol(h11_protocol.H11Protocol):
+    """Adds the reason phrase to the status line. Some clients show it, or compare it."""
+
+    async def _send_h11_event(self, event: H11SendableEvent) -> None:
+        if isinstance(event, h11.Response):
+            phrase = HTTPStatus(event.status_code).phrase
+            event = h11.Response(
+                status_code=event.status_code, headers=event.headers, reason=phrase
+            )
+        await super()._send_h11_event(event)
+
+
 # Hypercorn has no settings for these.
+protocol.H11Protocol = _Http1Protocol  # type: ignore[attr-defined]
 h2.StreamBuffer = _DrainingBuffer  # type: ignore[misc]
 protocol.H2Protocol = _Http2Protocol  # type: ignore[attr-defined]
 

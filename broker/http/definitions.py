@@ -7,28 +7,32 @@ from random import Random
 
 import msgspec
 from msgspec.structs import asdict
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import STANDARD_EXCHANGES, VHost
+from broker.core.identity import cluster_name
 from broker.core.topology import Topology
 from broker.http import bodies
 from broker.http.calls import (
     MAX_LARGE_BODY_BYTES,
     ApiError,
     ApiRequest,
+    EvenWithoutVHost,
     Json,
     Routes,
     api_error_of,
+    if_missing,
     no_content,
 )
 from broker.http.differences import differences
 from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, SkippedEntry
+from broker.http.node_status import LocalNode
 from broker.http.parameters import global_parameters_json, vhost_parameters_json
 from broker.http.queues import declared_json
 from broker.model.errors import BrokerError
-from broker.model.product import PRODUCT, RABBITMQ_VERSION, VERSION
+from broker.model.product import RABBITMQ_VERSION, VERSION
 from broker.pacing import paced
 from cluster.interface import MetadataView
 
@@ -74,6 +78,26 @@ def _without_vhost(entry: Json) -> Json:
     return entry
 
 
+def _about_vhost(vhost: VHost) -> Json:
+    return {
+        "rabbitmq_definition_format": "single_virtual_host",
+        "original_vhost_name": vhost.name,
+        "explanation": f"Definitions of virtual host '{vhost.name}'",
+        "metadata": bodies.vhost_json(vhost.record)["metadata"],
+        "description": vhost.record.description,
+        "limits": vhost.record.limits,
+    }
+
+
+def _about_cluster(metadata: MetadataView[Catalog]) -> Json:
+    name = cluster_name(metadata)
+    return {
+        "rabbitmq_definition_format": "cluster",
+        "original_cluster_name": name,
+        "explanation": f"Definitions of cluster '{name}'",
+    }
+
+
 def _trial_json(steps: list[ImportStep], skipped: list[SkippedEntry]) -> Iterator[Json]:
     """One row for each entry, whose steps follow each other."""
     for entry, (first, *rest) in groupby(steps, attrgetter("entry")):
@@ -87,7 +111,7 @@ class DefinitionRoutes:
     """Exports and imports definitions."""
 
     def __init__(
-        self, node: str, metadata: MetadataView[Catalog], topology: Topology, random: Random
+        self, node: LocalNode, metadata: MetadataView[Catalog], topology: Topology, random: Random
     ) -> None:
         self._node, self._metadata = node, metadata
         self._topology, self._random = topology, random
@@ -95,16 +119,19 @@ class DefinitionRoutes:
     def routes(self) -> Routes:
         return [
             ("GET", "definitions", self.export),
-            ("GET", "definitions/{vhost}", self.export),
+            ("GET", "definitions/{vhost}", EvenWithoutVHost(self.export)),
             ("POST", "definitions", self.import_),
             ("POST", "definitions/{vhost}", self.import_),
+            ("GET", "all-configuration", self.export),  # The routes' old name.
+            ("POST", "all-configuration", self.import_),
         ]
 
     async def export(self, call: ApiRequest) -> Response:
         """Each vhost is shown as it was at one moment."""
         is_single, writer = call.has("vhost"), call.writer
-        await call.memory.reserve_answer(await _count_records(call.vhosts()) * EXPORTED_BYTES)
-        catalog, vhosts = call.catalog.now, call.vhosts()
+        with if_missing(400, "bad_request"):
+            await call.memory.reserve_answer(await _count_records(call.vhosts()) * EXPORTED_BYTES)
+            catalog, vhosts = call.catalog.now, call.vhosts()
         contents = [_contents(vhost) async for vhost in paced(vhosts)]
 
         def entries(section: str) -> Iterator[Json]:
@@ -123,9 +150,9 @@ class DefinitionRoutes:
         head = {
             "rabbit_version": RABBITMQ_VERSION,
             "rabbitmq_version": RABBITMQ_VERSION,
-            "product_name": PRODUCT,
+            "product_name": self._node.product,
             "product_version": VERSION,
-            "rabbitmq_definition_format": "single_virtual_host" if is_single else "cluster",
+            **(_about_vhost(vhosts[0]) if is_single else _about_cluster(self._metadata)),
         }
         await writer.write(msgspec.json.encode(head).removesuffix(b"}"))
         for name, section in sections.items():
@@ -134,20 +161,23 @@ class DefinitionRoutes:
         await writer.write(b"}")
         return writer.finish()
 
-    async def _plan(self, call: ApiRequest) -> tuple[list[ImportStep], list[SkippedEntry]]:
-        document = await call.body(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
+    async def _plan(
+        self, call: ApiRequest, document: dict[str, msgspec.Raw]
+    ) -> tuple[list[ImportStep], list[SkippedEntry]]:
         await call.catalog.require_current()
         records = await _count_records(list(call.catalog.now.vhosts.values()))
         await call.memory.reserve_body(call.memory.body_bytes + records * COPIED_BYTES)
         vhost = call.name("vhost") if call.has("vhost") else None
         is_strict = call.flag("strict")
         plan = ImportPlan(
-            self._node, self._metadata, self._topology, self._random, vhost, is_strict
+            self._node.name, self._metadata, self._topology, self._random, vhost, is_strict
         )
         return await plan.run(document), plan.skipped
 
     async def import_(self, call: ApiRequest) -> Response:
-        steps, skipped = await self._plan(call)
+        document, redirect = await call.upload(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
+        steps, skipped = await self._plan(call, document)
+        del document
         if call.flag("dry_run"):
             await call.writer.write_array(_trial_json(steps, skipped))
             return call.writer.finish()
@@ -160,4 +190,4 @@ class DefinitionRoutes:
                 where = f"at or after {batch[0].entry}, and can be repeated"
                 reason = f"the import stopped {where}: {cause.reason}"
                 raise ApiError(cause.status, cause.error, reason) from None
-        return no_content()
+        return RedirectResponse(redirect, 303) if redirect else no_content()

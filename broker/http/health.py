@@ -6,6 +6,8 @@ from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
 from broker.core.flow_control import FlowControl
+from broker.core.session import ALIVENESS_QUEUE
+from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, json_response, not_found
 from broker.http.node_status import LocalNode, NodeStatusReporter
 from broker.pacing import paced
@@ -22,14 +24,25 @@ PROTOCOL_ALIASES = {
 }
 
 
-def _verdict(problem: str | None, **details: object) -> Response:
+def _verdict(problem: str | None, if_well: Json | None = None, **details: object) -> Response:
     if problem:
         return json_response({"status": "failed", "reason": problem, **details}, 503)
-    return json_response({"status": "ok"})
+    return json_response({"status": "ok", **(if_well or {})})
 
 
 def readiness(node: LocalNode) -> Response:
     return _verdict(node.unready_reason())
+
+
+def _group_json(catalog: Catalog, group: int) -> Json:
+    """Clients require every field, so the metadata has them too."""
+    record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
+    return {
+        "readable_name": catalog.describe_group(group),
+        "name": record.name if record else "metadata",
+        "virtual_host": record.vhost if record else "(not applicable)",
+        "type": record.type if record else "process",
+    }
 
 
 class HealthRoutes:
@@ -39,6 +52,7 @@ class HealthRoutes:
         self,
         node: LocalNode,
         reporter: NodeStatusReporter,
+        statistics: GroupStatistics,
         flow: FlowControl,
         health: NodeHealth,
         admin: ClusterAdmin,
@@ -46,37 +60,34 @@ class HealthRoutes:
         peers: Peers,
         clock: WallClock,
     ) -> None:
-        self._node, self._reporter = node, reporter
+        self._node, self._reporter, self._statistics = node, reporter, statistics
         self._flow, self._health = flow, health
         self._admin, self._metadata = admin, metadata
         self._peers, self._clock = peers, clock
 
     def routes(self) -> Routes:
+        leaderless = "quorum-queues-without-elected-leaders"
+        checks = {
+            "alarms": self.cluster_alarms,
+            "local-alarms": self.local_alarms,
+            "is-in-service": self.in_service,
+            "virtual-hosts": self.metadata_store,
+            "metadata-store/initialized": self.metadata_store,
+            "metadata-store/initialized/with-data": self.metadata_store,
+            "port-listener/{port}": self.port_listener,
+            "protocol-listener/{protocols}": self.protocol_listener,
+            "certificate-expiration/{within}/{unit}": self.certificate_expiration,
+            "node-is-quorum-critical": self.quorum_critical,
+            "reached-target-cluster-size": self.cluster_size,
+            "below-node-connection-limit": self.connection_limit,
+            **{
+                f"{leaderless}/{scope}{pattern}": self.leaderless_queues
+                for scope in ("all-vhosts", "vhost/{vhost}")
+                for pattern in ("", "/pattern/{pattern}")
+            },
+        }
         return [
-            ("GET", "health/checks/alarms", self.cluster_alarms, Role.MANAGEMENT),
-            ("GET", "health/checks/local-alarms", self.local_alarms, Role.MANAGEMENT),
-            ("GET", "health/checks/is-in-service", self.in_service, Role.MANAGEMENT),
-            ("GET", "health/checks/virtual-hosts", self.metadata_store, Role.MANAGEMENT),
-            (
-                "GET",
-                "health/checks/metadata-store/initialized",
-                self.metadata_store,
-                Role.MANAGEMENT,
-            ),
-            ("GET", "health/checks/port-listener/{port}", self.port_listener, Role.MANAGEMENT),
-            (
-                "GET",
-                "health/checks/protocol-listener/{protocols}",
-                self.protocol_listener,
-                Role.MANAGEMENT,
-            ),
-            (
-                "GET",
-                "health/checks/certificate-expiration/{within}/{unit}",
-                self.certificate_expiration,
-                Role.MANAGEMENT,
-            ),
-            ("GET", "health/checks/node-is-quorum-critical", self.quorum_critical, Role.MANAGEMENT),
+            *(("GET", f"health/checks/{n}", check, Role.MANAGEMENT) for n, check in checks.items()),
             ("GET", "healthchecks/node", self.node_health, Role.MONITORING),
             ("GET", "healthchecks/node/{node}", self.node_health, Role.MONITORING),
             ("GET", "aliveness-test/{vhost}", self.aliveness, Role.MANAGEMENT),
@@ -110,15 +121,14 @@ class HealthRoutes:
         if not re.fullmatch("[0-9]{1,5}", wanted):
             raise bad_request("the port must be a number")
         problem = None if int(wanted) in ports else "No active listener"
-        return _verdict(problem, missing=int(wanted), ports=ports)
+        return _verdict(problem, {"port": int(wanted)}, missing=int(wanted), ports=ports)
 
     async def protocol_listener(self, call: ApiRequest) -> Response:
         protocols = list(self._node.listeners)
         wanted = call.name("protocols").lower().split(",")
         missing = [name for name in wanted if PROTOCOL_ALIASES.get(name, name) not in protocols]
-        return _verdict(
-            "No active listener" if missing else None, missing=missing, protocols=protocols
-        )
+        problem = "No active listener" if missing else None
+        return _verdict(problem, {"protocols": protocols}, missing=missing, protocols=protocols)
 
     async def certificate_expiration(self, call: ApiRequest) -> Response:
         within, unit = call.name("within"), call.name("unit").lower()
@@ -137,14 +147,41 @@ class HealthRoutes:
         async for group in paced(critical):
             record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
             if record is None or call.sees(record.vhost):
-                named = (
-                    {"name": record.name, "virtual_host": record.vhost, "type": record.type}
-                    if record
-                    else {}
-                )
-                shown.append({"readable_name": catalog.describe_group(group), **named})
+                shown.append(_group_json(catalog, group))
         problem = "there are groups that would have no quorum if this node were shut down"
-        return _verdict(problem if critical else None, queues=shown)
+        if_well = {"reason": "every group keeps its quorum without this node"}
+        return _verdict(problem if critical else None, if_well, queues=shown)
+
+    async def leaderless_queues(self, call: ApiRequest) -> Response:
+        pattern = call.catalog.pattern(call.name("pattern") if call.has("pattern") else "")
+        groups = [
+            queue.group
+            for vhost in call.vhosts()
+            async for queue in paced(list(vhost.queues.values()))
+            if queue.type == "quorum" and pattern.search(queue.name) is not False
+        ]
+        survey, shown = self._statistics.survey(), list[Json]()
+        for start in range(0, len(groups), GROUPS_PER_CALL):
+            led = await survey.gather(batch := groups[start : start + GROUPS_PER_CALL])
+            catalog = call.catalog.now
+            shown += [
+                _group_json(catalog, g) for g in batch if g not in led and g in catalog.queues
+            ]
+        problem = "Detected quorum queues without an elected leader"
+        return _verdict(problem if shown else None, queues=shown)
+
+    async def cluster_size(self, call: ApiRequest) -> Response:
+        online, target = len(self._peers.reachable()), len(self._metadata.registry.nodes)
+        problem = f"target cluster size not reached: {online} of {target} nodes are online"
+        return _verdict(problem if online < target else None, online=online, target=target)
+
+    async def connection_limit(self, call: ApiRequest) -> Response:
+        status, figures = await self._reporter.own()
+        most = figures.most_connections
+        is_reached = sum(status.connections.values()) >= min(
+            most, self._node.connection_limit or most
+        )
+        return _verdict("node connection limit is reached" if is_reached else None)
 
     async def node_health(self, call: ApiRequest) -> Response:
         """The check of RabbitMQ 3, which answers 200 either way."""
@@ -160,6 +197,12 @@ class HealthRoutes:
         return json_response({"status": "ok"})
 
     async def aliveness(self, call: ApiRequest) -> Response:
-        """Declares a queue, and sends a message through it. Each check has a queue of its own."""
+        """Sends a message through a queue of its own, if the caller may. RabbitMQ 4 sends none."""
+        access = call.session.access
+        if not (
+            access.allows("configure", "queue", ALIVENESS_QUEUE)
+            and access.allows("write", "exchange", "")
+        ):
+            return await self.metadata_store(call)
         is_alive = await call.session.check_aliveness()
         return _verdict(None if is_alive else "the message did not arrive")

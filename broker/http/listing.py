@@ -8,7 +8,7 @@ from msgspec import json
 from starlette.responses import Response
 
 from broker.catalog.patterns import Pattern
-from broker.http.calls import ApiRequest, Json, bad_request, json_response
+from broker.http.calls import ApiError, ApiRequest, Json, bad_request, json_response
 from broker.pacing import paced, paced_sort
 
 DEFAULT_PAGE_SIZE = 100
@@ -65,9 +65,8 @@ class ListAnswer:
         self._page: tuple[int, int] | None = None  # Its number and size.
         self._wanted = slice(0, None)
         if "page" in query:
-            size = call.number("page_size", DEFAULT_PAGE_SIZE, 1, MAX_PAGE_SIZE)
-            number = call.number("page", 1, 1, 1 << 31)
-            self._page, self._wanted = (number, size), slice((number - 1) * size, number * size)
+            self._page = number, size = _page(call)
+            self._wanted = slice((number - 1) * size, number * size)
         self._total = self._matching = self._written = 0
         self._is_chosen = False  # Every row that comes belongs to the answer, in that order.
         self._kept: list[tuple[Rank, bytes]] = []
@@ -125,7 +124,7 @@ class ListAnswer:
 
     def _require_page(self) -> None:
         if self._page and self._page[0] > (last := max(1, -(-self._matching // self._page[1]))):
-            raise bad_request(f"page_out_of_range: the last page is {last}")
+            raise ApiError(400, "page_out_of_range", f"page_out_of_range: the last page is {last}")
 
     def _encoded(self, row: Json) -> bytes:
         return json.encode(_selected(row, self._columns))
@@ -152,6 +151,14 @@ class ListAnswer:
 
     async def _sort_kept(self) -> None:
         self._kept = await paced_sort(self._kept, itemgetter(0), self._is_reversed)
+
+
+def _page(call: ApiRequest) -> tuple[int, int]:
+    try:
+        size = call.number("page_size", DEFAULT_PAGE_SIZE, 1, MAX_PAGE_SIZE)
+        return call.number("page", 1, 1, 1 << 31), size
+    except ApiError as error:
+        raise ApiError(400, "invalid_pagination_parameters", error.reason) from None
 
 
 def _name_filter(call: ApiRequest) -> Callable[[str], bool] | None:

@@ -37,6 +37,17 @@ TIMEOUT_S = 15
 GROUPS_NAMED = 20
 CHANGES_AT_ONCE = 32
 _TYPES = ("quorum", "stream")
+_RABBITMQ_NAMES = {
+    "Node Name": "node",
+    "Raft State": "state",
+    "Membership": "membership",
+    "Last Log Index": "last_index",
+    "Last Written": "synced_index",
+    "Last Applied": "applied_index",
+    "Commit Index": "commit_index",
+    "Snapshot Index": "snapshot_index",
+    "Term": "term",
+}
 
 Membership = Literal["promotable", "voter", "non_voter"]
 
@@ -125,6 +136,10 @@ def _describe(node: str, own: ReplicaStatus | None, newest: ReplicaStatus | None
         "snapshot_index": own.snapshot_index,
         "lag": max(0, newest.commit_index - own.synced_index),
     }
+
+
+def _under_rabbitmq_names(row: Json) -> Json:
+    return {name: row[key] for name, key in _RABBITMQ_NAMES.items() if key in row}
 
 
 async def _for_each(
@@ -231,7 +246,9 @@ class MembershipRoutes:
         # A replica that has left the group is listed no more, though it may not be deleted yet.
         members = newest.voters + newest.non_voters if newest else group.holders
         listed = [node for node in group.holders if node in group.nodes or node in members]
-        return json_response([_describe(node, by_node.get(node), newest) for node in listed])
+        rows = [_describe(node, by_node.get(node), newest) for node in listed]
+        version = {"Machine Version": self._metadata.registry.state.version}
+        return json_response([row | _under_rabbitmq_names(row) | version for row in rows])
 
     def _of_type(
         self, call: ApiRequest, records: list[QueueRecord]

@@ -27,6 +27,7 @@ from broker.http.calls import (
     bad_request,
     checked_name,
     decode_json,
+    if_missing,
     json_response,
 )
 from broker.http.exchanges import find_exchange
@@ -174,7 +175,9 @@ async def _read_publish(call: ApiRequest) -> Message:
     body.properties = body.properties.copy()
     properties = await call.parse(bytes(body.properties), object)
     call.note_unknown_fields(properties if isinstance(properties, dict) else (), Properties)
-    return await body.message((await find_exchange(call)).name, properties)
+    with if_missing(404, "not_found", "exchange_not_found"):
+        exchange = await find_exchange(call)
+    return await body.message(exchange.name, properties)
 
 
 class MessageRoutes:
@@ -199,7 +202,8 @@ class MessageRoutes:
         body = await call.body(GetBody)
         if body.ackmode not in OUTCOMES:
             raise bad_request(f"ackmode must be one of {', '.join(OUTCOMES)}")
-        queue = await open_for_reading(call)
+        with if_missing(404, "not_found", "queue_not_found"):
+            queue = await open_for_reading(call)
         await call.memory.reserve_messages(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
         with fetching.FetchedMessages(queue) as held:
             await held.take(min(body.count, MAX_GET))

@@ -1,6 +1,6 @@
 """Routes about global parameters, and the vhost parameters that stand for something else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import VHost
 from broker.core.identity import CLUSTER_NAME, cluster_name
-from broker.http.bodies import policy_terms_json
+from broker.http.bodies import Integer, PolicyBody, policy_terms_json, set_limit
 from broker.http.calls import (
     ApiRequest,
     Json,
@@ -20,8 +20,10 @@ from broker.http.calls import (
     json_response,
     no_content,
     not_found,
+    stored,
 )
-from broker.http.listing import listing
+from broker.http.listing import listing, single
+from broker.http.policies import store_policy
 from cluster.interface import MetadataView
 
 OPERATOR_POLICY, VHOST_LIMITS = "operator_policy", "vhost-limits"
@@ -36,6 +38,20 @@ class ParameterBody(msgspec.Struct):
         if name == CLUSTER_NAME and not (self.value and isinstance(self.value, str)):
             raise bad_request("the cluster's name must be text")
         return changes.SetParameter(name, msgspec.json.encode(self.value))
+
+
+class _OperatorPolicyBody(msgspec.Struct):
+    """An operator policy, in the form of a parameter."""
+
+    value: PolicyBody
+    component: str = ""  # Tools repeat it from the path.
+
+
+class _LimitsBody(msgspec.Struct):
+    """All limits of a vhost, in the form of a parameter."""
+
+    value: dict[str, Integer]
+    component: str = ""
 
 
 class ClusterNameBody(msgspec.Struct):
@@ -64,6 +80,27 @@ def unsupported(component: str) -> str:
     return f"parameters of the component '{component}' are not supported"
 
 
+def _find(call: ApiRequest) -> Json:
+    wanted = call.name("component"), call.name("name")
+    for parameter in vhost_parameters_json(call.vhost):
+        if (parameter["component"], parameter["name"]) == wanted:
+            return parameter
+    raise not_found()
+
+
+def _require_administrator(call: ApiRequest) -> None:
+    """Both components exist to restrict policymakers, as their own routes do."""
+    if not call.holds(Role.ADMINISTRATOR):
+        raise Role.ADMINISTRATOR.refusal(call.user)
+
+
+async def _replace_limits(call: ApiRequest, limits: Mapping[str, int]) -> Response:
+    current = call.vhost.record
+    wanted = {**dict.fromkeys(current.limits), **limits}.items()
+    await call.catalog.change(changes.Batch([set_limit("vhost", current.name, *w) for w in wanted]))
+    return stored(not current.limits)
+
+
 class ParameterRoutes:
     """Lists and sets parameters, and the cluster's name."""
 
@@ -71,15 +108,18 @@ class ParameterRoutes:
         self._metadata = metadata
 
     def routes(self) -> Routes:
+        one = "parameters/{component}/{vhost}/{name}"
         return [
             ("GET", "parameters", self.list_parameters, Role.POLICYMAKER),
             ("GET", "parameters/{component}", self.list_parameters, Role.POLICYMAKER),
             ("GET", "parameters/{component}/{vhost}", self.list_parameters, Role.POLICYMAKER),
-            ("PUT", "parameters/{component}/{vhost}/{name}", self.put_parameter, Role.POLICYMAKER),
-            ("GET", "global-parameters", self.list_global_parameters),
-            ("GET", "global-parameters/{name}", self.get_global_parameter),
-            ("PUT", "global-parameters/{name}", self.put_global_parameter),
-            ("DELETE", "global-parameters/{name}", self.delete_global_parameter),
+            ("GET", one, self.get_parameter, Role.POLICYMAKER),
+            ("PUT", one, self.put_parameter, Role.POLICYMAKER),
+            ("DELETE", one, self.delete_parameter, Role.POLICYMAKER),
+            ("GET", "global-parameters", self.list_global_parameters, Role.POLICYMAKER),
+            ("GET", "global-parameters/{name}", self.get_global_parameter, Role.POLICYMAKER),
+            ("PUT", "global-parameters/{name}", self.put_global_parameter, Role.POLICYMAKER),
+            ("DELETE", "global-parameters/{name}", self.delete_global_parameter, Role.POLICYMAKER),
             ("GET", "cluster-name", self.get_cluster_name, Role.MANAGEMENT),
             ("PUT", "cluster-name", self.put_cluster_name),
         ]
@@ -89,9 +129,25 @@ class ParameterRoutes:
         parameters = (each for vhost in call.vhosts() for each in vhost_parameters_json(vhost))
         return await listing(call, (p for p in parameters if component in (None, p["component"])))
 
+    async def get_parameter(self, call: ApiRequest) -> Response:
+        return single(call, _find(call))
+
     async def put_parameter(self, call: ApiRequest) -> Response:
-        hint = "operator policies and vhost limits have routes of their own"
-        raise bad_request(f"{unsupported(call.name('component'))} here; {hint}")
+        component, vhost = call.name("component"), call.name("vhost")
+        if component not in (OPERATOR_POLICY, VHOST_LIMITS):
+            raise bad_request(unsupported(component))
+        _require_administrator(call)
+        if component == OPERATOR_POLICY:
+            policy = (await call.body(_OperatorPolicyBody)).value
+            return await store_policy(call, policy.record(vhost, call.name("name"), True))
+        return await _replace_limits(call, (await call.body(_LimitsBody)).value)
+
+    async def delete_parameter(self, call: ApiRequest) -> Response:
+        found = _find(call)
+        _require_administrator(call)
+        if found["component"] == VHOST_LIMITS:
+            return await _replace_limits(call, {})
+        return await call.delete(changes.DeletePolicy(found["vhost"], found["name"], True))
 
     async def list_global_parameters(self, call: ApiRequest) -> Response:
         return await listing(call, global_parameters_json(call.catalog.now))

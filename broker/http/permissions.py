@@ -6,7 +6,7 @@ from starlette.responses import Response
 from broker.catalog import changes
 from broker.catalog.records import TopicPermission
 from broker.http.bodies import PermissionBody, TopicPermissionBody
-from broker.http.calls import ApiRequest, Routes, not_found
+from broker.http.calls import ApiRequest, EvenWithoutVHost, Routes, if_missing, not_found
 from broker.http.listing import listing, single
 from broker.http.users import find_user
 from broker.pacing import paced
@@ -33,7 +33,7 @@ async def get_permission(call: ApiRequest) -> Response:
 
 
 async def _topic_permissions(call: ApiRequest) -> list[TopicPermission]:
-    """Those of the user in the path, if there is one."""
+    """Those of the user in the path, if there is one. As in RabbitMQ, of every exchange."""
     user = await _user_in_path(call)
     return [
         permission
@@ -43,9 +43,14 @@ async def _topic_permissions(call: ApiRequest) -> list[TopicPermission]:
     ]
 
 
+async def _grant(call: ApiRequest, change: changes.Change) -> Response:
+    with if_missing(400, "bad_request"):
+        return await call.put(change)
+
+
 async def put_permission(call: ApiRequest) -> Response:
     permission = (await call.body(PermissionBody)).record(call.name("vhost"), call.name("user"))
-    return await call.put(changes.PutPermission(permission))
+    return await _grant(call, changes.PutPermission(permission))
 
 
 async def delete_permission(call: ApiRequest) -> Response:
@@ -65,7 +70,7 @@ async def get_topic_permissions(call: ApiRequest) -> Response:
 async def put_topic_permission(call: ApiRequest) -> Response:
     body = await call.body(TopicPermissionBody)
     permission = body.record(call.name("vhost"), call.name("user"))
-    return await call.put(changes.PutTopicPermission(permission))
+    return await _grant(call, changes.PutTopicPermission(permission))
 
 
 async def delete_topic_permissions(call: ApiRequest) -> Response:
@@ -80,13 +85,14 @@ ROUTES: Routes = [
     ("GET", "users/{user}/permissions", list_permissions),
     ("GET", "vhosts/{vhost}/permissions", list_permissions),
     ("GET", "permissions/{vhost}/{user}", get_permission),
-    ("PUT", "permissions/{vhost}/{user}", put_permission),
+    ("PUT", "permissions/{vhost}/{user}", EvenWithoutVHost(put_permission)),
     ("DELETE", "permissions/{vhost}/{user}", delete_permission),
     ("GET", "topic-permissions", list_topic_permissions),
     ("GET", "users/{user}/topic-permissions", list_topic_permissions),
     ("GET", "vhosts/{vhost}/topic-permissions", list_topic_permissions),
     ("GET", "topic-permissions/{vhost}/{user}", get_topic_permissions),
-    ("PUT", "topic-permissions/{vhost}/{user}", put_topic_permission),
+    ("GET", "topic-permissions/{vhost}/{user}/{exchange}", get_topic_permissions),
+    ("PUT", "topic-permissions/{vhost}/{user}", EvenWithoutVHost(put_topic_permission)),
     ("DELETE", "topic-permissions/{vhost}/{user}", delete_topic_permissions),
     ("DELETE", "topic-permissions/{vhost}/{user}/{exchange}", delete_topic_permissions),
 ]

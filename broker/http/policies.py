@@ -34,7 +34,12 @@ async def get_policy(is_operator: bool, call: ApiRequest) -> Response:
 
 async def put_policy(is_operator: bool, call: ApiRequest) -> Response:
     body = await call.body(PolicyBody)
-    policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
+    return await store_policy(
+        call, body.record(call.name("vhost"), call.name("policy"), is_operator)
+    )
+
+
+async def store_policy(call: ApiRequest, policy: PolicyRecord) -> Response:
     pattern = Pattern(policy.pattern)
     async for name in paced([*call.vhost.queues, *call.vhost.exchanges]):
         if pattern.search(name) is None:

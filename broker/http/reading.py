@@ -23,9 +23,8 @@ class BodyTimeoutError(BrokerError):
     """The client did not send all of a request's body."""
 
 
-async def read_json(request: Request, memory: RequestMemory, max_bytes: int) -> bytearray:
-    """The body in UTF-8. Its text is charged, but not its values. Raises FatalError if not text."""
-    data = await _receive(request, memory, max_bytes)
+async def as_utf8(data: bytearray, memory: RequestMemory) -> bytearray:
+    """The JSON's text is charged, but not its values. Raises FatalError if it is not text."""
     is_ascii = data.isascii()
     if not is_ascii or b"\0" in data or b"\\u" in data:
         await memory.reserve_body(UNICODE_COPIES * len(data))
@@ -45,7 +44,7 @@ async def reserve_values(memory: RequestMemory, data: bytes | bytearray) -> None
     await memory.reserve_body(memory.body_bytes + VALUE_BYTES * values)
 
 
-async def _receive(request: Request, memory: RequestMemory, max_bytes: int) -> bytearray:
+async def receive_body(request: Request, memory: RequestMemory, max_bytes: int) -> bytearray:
     deadline = trio.current_time() + TIMEOUT_S
 
     async def make_room(size_bytes: int) -> None:

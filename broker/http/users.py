@@ -7,11 +7,20 @@ from random import Random
 from msgspec import Struct
 from starlette.responses import Response
 
+from broker.auth.passwords import encode_hash, new_user
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
 from broker.http.bodies import LimitBody, UserBody, set_limit, user_json
-from broker.http.calls import ApiRequest, Role, Routes, json_response, no_content, stored
+from broker.http.calls import (
+    ApiRequest,
+    Role,
+    Routes,
+    if_missing,
+    json_response,
+    no_content,
+    stored,
+)
 from broker.http.listing import listing, single
 from broker.pacing import paced
 
@@ -33,6 +42,11 @@ def _users(call: ApiRequest) -> list[UserRecord]:
     return sorted(call.catalog.now.users.values(), key=attrgetter("name"))
 
 
+async def _set_limit(call: ApiRequest, value: int | None) -> Response:
+    await call.catalog.change(set_limit("user", call.name("user"), call.name("limit"), value))
+    return no_content()
+
+
 class UserRoutes:
     """Lists, creates and deletes users, and sets their limits."""
 
@@ -50,12 +64,15 @@ class UserRoutes:
             ("DELETE", "users/{user}", self.delete_user),
             ("GET", "user-limits", self.list_limits),
             ("GET", "user-limits/{user}", self.list_limits),
-            ("PUT", "user-limits/{user}/{limit}", self.set_user_limit),
-            ("DELETE", "user-limits/{user}/{limit}", self.set_user_limit),
+            ("PUT", "user-limits/{user}/{limit}", self.put_limit),
+            ("DELETE", "user-limits/{user}/{limit}", self.delete_limit),
+            ("GET", "auth/hash_password/{password}", self.hash_password),
         ]
 
     async def whoami(self, call: ApiRequest) -> Response:
-        return json_response({"name": call.user.name, "tags": call.user.tags})
+        return json_response(
+            {"name": call.user.name, "tags": call.user.tags, "is_internal_user": True}
+        )
 
     async def list_users(self, call: ApiRequest) -> Response:
         return await listing(call, map(user_json, _users(call)))
@@ -92,7 +109,14 @@ class UserRoutes:
         users = [await find_user(call)] if call.has("user") else _users(call)
         return await listing(call, ({"user": u.name, "value": u.limits} for u in users if u.limits))
 
-    async def set_user_limit(self, call: ApiRequest) -> Response:
-        value = (await call.body(LimitBody)).value if call.request.method == "PUT" else None
-        await call.catalog.change(set_limit("user", call.name("user"), call.name("limit"), value))
-        return no_content()
+    async def put_limit(self, call: ApiRequest) -> Response:
+        with if_missing(400, "bad_request"):
+            return await _set_limit(call, (await call.body(LimitBody)).value)
+
+    async def delete_limit(self, call: ApiRequest) -> Response:
+        with if_missing(404, "not_found"):
+            return await _set_limit(call, None)
+
+    async def hash_password(self, call: ApiRequest) -> Response:
+        user = new_user("", call.name("password"), (), self._random)
+        return json_response({"ok": encode_hash(user)})

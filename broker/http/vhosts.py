@@ -10,7 +10,16 @@ from broker.catalog.records import Permission, VHostRecord
 from broker.catalog.vhost import VHost
 from broker.core.statistics import GroupStatistics, MessageStatistics
 from broker.http.bodies import LimitBody, VHostBody, set_limit, vhost_json
-from broker.http.calls import ApiError, ApiRequest, Json, Role, Routes, no_content, stored
+from broker.http.calls import (
+    ApiError,
+    ApiRequest,
+    Json,
+    Role,
+    Routes,
+    bad_request,
+    no_content,
+    stored,
+)
 from broker.http.listing import listing, single
 from broker.http.statistics import depths_json, message_stats_json
 from broker.model.errors import InvalidRequestError
@@ -34,6 +43,7 @@ class VHostRoutes:
             ("DELETE", "vhosts/{vhost}", self.delete_vhost),
             ("POST", "vhosts/{vhost}/deletion/protection", self.set_protection),
             ("DELETE", "vhosts/{vhost}/deletion/protection", self.set_protection),
+            ("POST", "vhosts/{vhost}/start/{node}", self.start_vhost),
             ("GET", "vhost-limits", self.list_limits, Role.MANAGEMENT),
             ("GET", "vhost-limits/{vhost}", self.list_limits, Role.MANAGEMENT),
             ("PUT", "vhost-limits/{vhost}/{limit}", self.set_vhost_limit),
@@ -49,6 +59,7 @@ class VHostRoutes:
         return (
             {
                 **vhost_json(vhost.record),
+                "protected_from_deletion": vhost.record.is_protected,
                 "tracing": False,
                 "cluster_state": states,
                 **depths_json(traffic.get(vhost.name, MessageStatistics())),
@@ -83,6 +94,12 @@ class VHostRoutes:
     async def set_protection(self, call: ApiRequest) -> Response:
         body = VHostBody(protected_from_deletion=call.request.method == "POST")
         await call.catalog.change(changes.PutVHost(body.record(call.vhost.record)))
+        return no_content()
+
+    async def start_vhost(self, call: ApiRequest) -> Response:
+        """A vhost runs wherever a node does, so there is nothing to start."""
+        if (node := call.name("node")) not in self._peers.reachable():
+            raise bad_request(f"no running node is named '{node}'")
         return no_content()
 
     async def list_limits(self, call: ApiRequest) -> Response:

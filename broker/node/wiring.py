@@ -316,7 +316,9 @@ class NodeWiring(WorkerWiring):
             *MembershipRoutes(admin, metadata).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
             *NodeRoutes(reporter, statistics, flow, health, metadata, peers).routes(),
-            *HealthRoutes(node, reporter, flow, health, admin, metadata, peers, clock).routes(),
+            *HealthRoutes(
+                node, reporter, statistics, flow, health, admin, metadata, peers, clock
+            ).routes(),
             *VHostRoutes(statistics, metadata, peers).routes(),
             *UserRoutes(env.random).routes(),
             *permissions.ROUTES,
@@ -328,7 +330,7 @@ class NodeWiring(WorkerWiring):
             *bindings.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
-            *DefinitionRoutes(node.name, metadata, self.topology, env.random).routes(),
+            *DefinitionRoutes(node, metadata, self.topology, env.random).routes(),
         ]
         streams = self.stream_statistics
         collector = MetricsCollector(

@@ -56,7 +56,9 @@ def _put_policy(random: Random) -> Request:
 
 def _bind(random: Random) -> Request:
     destination = random.choice(["q/Q", "q/Q", "e/Y"])
-    return Request(f"POST bindings/V/e/X/{destination}", {"routing_key": random.choice(ROUTING_KEYS)})
+    return Request(
+        f"POST bindings/V/e/X/{destination}", {"routing_key": random.choice(ROUTING_KEYS)}
+    )
 
 
 def _publish(random: Random) -> Request:

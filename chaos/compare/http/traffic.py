@@ -53,7 +53,9 @@ def case(target: Target) -> Answers:
         client.send(Request("DELETE vhosts/V"))
         stack.callback(client.send, Request("DELETE vhosts/V"))
         client.send(Request("PUT vhosts/V"))
-        client.send(Request("PUT policies/V/P", {"pattern": "^q", "definition": {"expires": 10**7}}))
+        client.send(
+            Request("PUT policies/V/P", {"pattern": "^q", "definition": {"expires": 10**7}})
+        )
         for name, body in {**QUEUES, "log": queue_of("stream")}.items():
             client.send(Request(f"PUT queues/V/{name}", body))
         stack.callback(_close, _amqp_client(target))

@@ -22,7 +22,8 @@ class Answer(NamedTuple):
 
     @property
     def reason(self):
-        return self.json["reason"]
+        """The one that names the cause."""
+        return self.json.get("detail") or self.json["reason"]
 
 
 class Api:

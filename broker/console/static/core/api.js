@@ -62,8 +62,8 @@ export async function request(method, target, body) {
   const [response, answer] = await send(method, target, body);
   if (response.ok) return answer;
   const isJson = response.headers.get("Content-Type")?.includes("json");
-  const reason = isJson && parse(answer).reason;
-  throw new ApiError(response.status, reason || `The node answered ${response.status}.`);
+  const { detail, reason } = isJson ? parse(answer) : {};
+  throw new ApiError(response.status, detail || reason || `The node answered ${response.status}.`);
 }
 
 async function call(method, target, body) {
