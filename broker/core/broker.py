@@ -5,10 +5,11 @@ from random import Random
 
 from broker.auth.access import AccessControl, OperatorAccess
 from broker.auth.credentials import Credentials, Principal
-from broker.auth.logins import Authenticator
+from broker.auth.logins import Authenticator, LoginError
 from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.connection_limits import ConnectionLimits
+from broker.core.counters import HTTP, LoginCounts
 from broker.core.guard import Guard, unguarded
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.session import Session
@@ -30,14 +31,25 @@ class Broker:
         ignored: IgnoredInputLog,
         random: Random,
         server_properties: Callable[[], dict[str, str]],
+        logins: dict[str, LoginCounts],
     ) -> None:
+        self._logins = logins
         self.server_properties, self.ignored = server_properties, ignored
         self._node, self._authenticator, self._catalog = node, authenticator, catalog
         self._limits, self._new_session, self._random = limits, new_session, random
 
-    async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
+    async def authenticate(
+        self, credentials: Credentials, client_host: str, protocol: str = HTTP
+    ) -> Principal:
         """Raises LoginError, whose cause is in the log and is not for the client."""
-        return await self._authenticator.authenticate(credentials, client_host)
+        counts = self._logins.setdefault(protocol, LoginCounts())
+        try:
+            principal = await self._authenticator.authenticate(credentials, client_host)
+        except LoginError:
+            counts.failed += 1
+            raise
+        counts.succeeded += 1
+        return principal
 
     async def open(self, principal: Principal, vhost: str, guard: Guard) -> Session:
         """A session for a connection. `Session.close` must follow. Raises NotAllowedError."""

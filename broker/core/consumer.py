@@ -411,6 +411,10 @@ class DeliveryTracker:
 
     # Transactions
 
+    @property
+    def uncommitted(self) -> int:
+        return self._transaction.count if self._transaction else 0
+
     def begin_transactions(self) -> None:
         self._transaction = self._transaction or PendingSettlements(self._memory.transactions)
 

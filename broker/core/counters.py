@@ -11,6 +11,7 @@ from broker.catalog.catalog import Catalog
 from cluster.interface import MetadataView
 
 AMQP, STREAM = "amqp091", "stream"  # The protocols, as RabbitMQ's metrics name them.
+HTTP = "http"
 QUEUE_TYPES = {AMQP: ("classic", "quorum", "stream"), STREAM: ("stream",)}
 SIZE_BOUNDS_BYTES = (*(10**power for power in range(2, 8)), 50_000_000, 100_000_000)
 
@@ -67,6 +68,13 @@ class ChurnCounts(Struct):
     queues_deleted: int = 0
 
 
+class LoginCounts(Struct):
+    """Counts the logins in one protocol."""
+
+    succeeded: int = 0
+    failed: int = 0
+
+
 class ClientCounters(Struct):
     """Holds all counts of one worker, or their sums over a node."""
 
@@ -81,6 +89,7 @@ class ClientCounters(Struct):
     )
     churn: ChurnCounts = field(default_factory=ChurnCounts)
     stream_errors: dict[str, int] = {}  # By the name of the response code, in lower case.
+    logins: dict[str, LoginCounts] = {}  # By protocol.
 
     def note_stream_error(self, name: str) -> None:
         self.stream_errors[name] = self.stream_errors.get(name, 0) + 1

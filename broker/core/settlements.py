@@ -23,6 +23,10 @@ class PendingSettlements:
         self.settlements: list[Settlement] = []
         self._size_bytes, self._memory = 0, Reservation(share)
 
+    @property
+    def count(self) -> int:
+        return sum(each.count for _, ranges in self.settlements for each in ranges)
+
     def add(self, outcome: Outcome, ranges: list[DeliveryRange]) -> None:
         """Add settlements, and raise MemoryLimitError if they overfill the share.
 

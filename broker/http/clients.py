@@ -1,6 +1,6 @@
 """Routes about connections, channels and consumers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Raw, json
 from starlette.responses import Response
@@ -15,11 +15,24 @@ from broker.core.cluster_clients import (
     ClusterClients,
     Subject,
 )
+from broker.http import neutral
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.listing import ListAnswer, single
 
 DEFAULT_REASON = "Closed via management plugin"
 PAGES_BYTES = 1 << 20  # For a page of descriptions from each node.
+
+# What a node's rows leave out, because it is always the same or the node runs the first release.
+_DEFAULTS: dict[str, Json] = {
+    CONNECTIONS.name: {
+        **neutral.PROCESS,
+        **dict.fromkeys(("ssl_protocol", "ssl_cipher", "ssl_key_exchange", "ssl_hash")),
+        **dict.fromkeys(("peer_cert_subject", "peer_cert_issuer", "peer_cert_validity")),
+    },
+    CHANNELS.name: {**neutral.CHANNEL, "messages_unconfirmed": 0, "acks_uncommitted": 0},
+    CONSUMERS.name: {"consumer_timeout": 0},
+    PUBLISHERS.name: {"errored": 0},  # A stream's publisher ends at its first error.
+}
 
 Condition = Callable[[Json], bool]
 
@@ -28,25 +41,23 @@ def _always(_: Json) -> bool:
     return True
 
 
-async def with_consumers(
-    call: ApiRequest,
-    description: Json,
-    clients: ClusterClients,
-    wanted: ClientFilter | None,
-    condition: Condition = _always,
-) -> Response:
-    """Answer with a queue or a channel, and with its consumers, which are kept encoded."""
-    consumers = bytearray()
+class EncodedConsumers:
+    """Collects the consumers of one queue or channel. Encoded, they take much less memory."""
 
-    async def keep(rows: list[Json]) -> None:
-        for row in filter(condition, rows):
-            consumers.extend(json.encode(row) + b",")
-        await call.memory.reserve_answer(2 * len(consumers))
+    def __init__(self, call: ApiRequest) -> None:
+        self._memory, self._encoded = call.memory, bytearray()
 
-    if wanted:
-        await clients.list_in_pages(CONSUMERS, wanted, keep)
-    details = Raw(b"[" + consumers.removesuffix(b",") + b"]")
-    return single(call, description | {"consumer_details": details})
+    async def add(self, rows: Iterable[Json]) -> None:
+        for row in rows:
+            self._encoded += json.encode(_completed(CONSUMERS, row)) + b","
+        await self._memory.reserve_answer(2 * len(self._encoded))
+
+    def field(self) -> Json:
+        return {"consumer_details": Raw(b"[" + self._encoded.removesuffix(b",") + b"]")}
+
+
+def _completed(subject: Subject, row: Json) -> Json:
+    return _DEFAULTS[subject.name] | row
 
 
 def _filter(call: ApiRequest, for_others: Role = Role.MONITORING) -> ClientFilter:
@@ -88,6 +99,12 @@ class ClientRoutes:
                 self.close_connections,
                 Role.MANAGEMENT,
             ),
+            (
+                "GET",
+                "stream/connections/{vhost}/{connection}/publishers",
+                self.list_stream_publishers,
+                Role.MANAGEMENT,
+            ),
             ("GET", "stream/publishers", self.list_stream_publishers, Role.MANAGEMENT),
             ("GET", "stream/publishers/{vhost}", self.list_stream_publishers, Role.MANAGEMENT),
             (
@@ -113,9 +130,11 @@ class ClientRoutes:
     ) -> Response:
         answer = ListAnswer(call)
         await answer.reserve(PAGES_BYTES)
-        await self._clients.list_in_pages(
-            subject, wanted, lambda rows: answer.add(filter(condition, rows))
-        )
+
+        async def add(rows: list[Json]) -> None:
+            await answer.add(_completed(subject, row) for row in rows if condition(row))
+
+        await self._clients.list_in_pages(subject, wanted, add)
         return await answer.finish()
 
     async def _find(self, subject: Subject, wanted: ClientFilter, name: str) -> Json:
@@ -127,7 +146,7 @@ class ClientRoutes:
         await self._clients.list_in_pages(subject, wanted, keep)
         if not found:
             raise not_found()
-        return found[0]
+        return _completed(subject, found[0])
 
     async def list_connections(self, call: ApiRequest) -> Response:
         return await self._list(call, CONNECTIONS, _filter(call))
@@ -139,7 +158,11 @@ class ClientRoutes:
 
     async def list_stream_publishers(self, call: ApiRequest) -> Response:
         wanted = _filter(call)
-        wanted.queue = call.name("queue") if call.has("queue") else None
+        if call.has("queue"):
+            vhost, queue = call.name("vhost"), call.name("queue")
+            wanted.queue = (await call.catalog.find(lambda now: now.vhost(vhost).queue(queue))).name
+        if wanted.connection:
+            await self._find(CONNECTIONS, wanted, wanted.connection)
         return await self._list(call, PUBLISHERS, wanted)
 
     async def get_connection(self, call: ApiRequest) -> Response:
@@ -159,13 +182,15 @@ class ClientRoutes:
         name, wanted = call.name("channel"), _filter(call)
         wanted.connection = name.rpartition(" (")[0]
         channel = await self._find(CHANNELS, wanted, name)
-        return await with_consumers(
-            call,
-            channel,
-            self._clients,
-            wanted if channel["consumer_count"] else None,
-            lambda consumer: consumer["channel_details"]["name"] == name,
-        )
+        consumers = EncodedConsumers(call)
+
+        async def keep(rows: list[Json]) -> None:
+            await consumers.add(row for row in rows if row["channel_details"]["name"] == name)
+
+        if channel["consumer_count"]:
+            await self._clients.list_in_pages(CONSUMERS, wanted, keep)
+        flows: Json = {"publishes": [], "deliveries": []}  # They are not counted.
+        return single(call, channel | flows | consumers.field())
 
     async def list_consumers(self, call: ApiRequest) -> Response:
         wanted = ClientFilter([vhost.name for vhost in call.vhosts()])

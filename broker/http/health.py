@@ -177,10 +177,9 @@ class HealthRoutes:
 
     async def connection_limit(self, call: ApiRequest) -> Response:
         status, figures = await self._reporter.own()
-        most = figures.most_connections
-        is_reached = sum(status.connections.values()) >= min(
-            most, self._node.connection_limit or most
-        )
+        most = self._node.connection_limit
+        is_at_most = most is not None and sum(status.connections.values()) >= most
+        is_reached = is_at_most or figures.workers_out_of_descriptors
         return _verdict("node connection limit is reached" if is_reached else None)
 
     async def node_health(self, call: ApiRequest) -> Response:

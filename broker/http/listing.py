@@ -49,6 +49,12 @@ def single(call: ApiRequest, item: Json) -> Response:
     return json_response(_selected(item, _columns(call)))
 
 
+def is_wanted(call: ApiRequest, field: str) -> bool:
+    """Whether the answer may show the field, or be sorted by it."""
+    columns = _columns(call)
+    return columns is None or field in columns or call.request.query_params.get("sort") == field
+
+
 class ListAnswer:
     """Takes the rows of a list, and answers with those that the query asks for.
 

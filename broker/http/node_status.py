@@ -6,7 +6,9 @@ from typing import NamedTuple
 import trio
 from msgspec import Struct
 
+from broker.core.counters import LoginCounts
 from broker.core.flow_control import FlowControl
+from broker.http.activity import RateMeter, activity_of
 from broker.http.worker_figures import NodeFigures, WorkerFigures
 from broker.transport.certificates import Certificates
 from cluster.interface import ClusterAdmin, NodeHealth, Peers, Procedure
@@ -14,6 +16,15 @@ from cluster.network import Address
 from raft.machine import FIRST_VERSION
 
 TIMEOUT_S = 0.5
+
+
+class NodeSetup(Struct, frozen=True):
+    """What stays the same while a node runs, and every node's API shows."""
+
+    process_id: int = 0
+    processors: int = 0
+    data_dir: str = ""
+    plugins: tuple[str, ...] = ()  # RabbitMQ's names for what it serves.
 
 
 class LocalNode(NamedTuple):
@@ -25,6 +36,9 @@ class LocalNode(NamedTuple):
     listeners: dict[str, Address]  # By protocol.
     certificates: Certificates | None
     unready_reason: Callable[[], str | None]
+    product: str
+    connection_limit: int | None
+    setup: NodeSetup
 
 
 class NodeStatus(Struct):
@@ -45,6 +59,21 @@ class NodeStatus(Struct):
     supported_machine_version: int = FIRST_VERSION
     clock_skew_ms: int | None = None
     workers: int = 1
+    setup: NodeSetup = NodeSetup()
+    descriptors_used: int = 0
+    descriptor_limit: int = 0
+    logins: dict[str, LoginCounts] = {}  # By protocol.
+    activity: dict[str, int] = {}  # These two are by the API's names.
+    rates: dict[str, float] = {}
+
+    def levels(self) -> dict[str, int]:
+        """Its figures that rise and fall, by the API's names."""
+        return {
+            "mem_used": self.memory_used_bytes,
+            "disk_free": self.disk_free_bytes,
+            "fd_used": self.descriptors_used,
+            "sockets_used": sum(self.connections.values()),
+        }
 
 
 NODE_STATUS = Procedure("vitals", bool, NodeStatus)
@@ -64,7 +93,7 @@ class NodeStatusReporter:
     ) -> None:
         self._node, self._peers, self._figures, self._health = node, peers, figures, health
         self._admin, self._flow = admin, flow
-        self._started_at = trio.current_time()
+        self._started_at, self._meter = trio.current_time(), RateMeter()
         peers.serve(NODE_STATUS, self._answer)
 
     async def gather(self) -> dict[str, NodeStatus]:
@@ -72,7 +101,9 @@ class NodeStatusReporter:
         return await self._peers.call_all(NODE_STATUS, True, TIMEOUT_S, self._peers.reachable())
 
     async def _answer(self, _: bool) -> NodeStatus:
-        status, _figures = await self.own()
+        status, figures = await self.own()
+        status.logins, status.activity = figures.counters.logins, activity_of(figures.counters)
+        status.rates = self._meter.rates(status.activity | status.levels())
         return status
 
     async def own(self) -> tuple[NodeStatus, WorkerFigures]:
@@ -92,5 +123,8 @@ class NodeStatusReporter:
             self._admin.supported_machine_version,
             self._health.clock_skew_ms,
             1 + len(self._peers.siblings),
+            self._node.setup,
+            figures.descriptors_used,
+            figures.descriptor_limit,
         )
         return status, figures

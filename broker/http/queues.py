@@ -7,18 +7,28 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
-from broker.core.cluster_clients import ClientFilter, ClusterClients
+from broker.core.cluster_clients import CONSUMERS, ClientFilter, ClusterClients
+from broker.core.head_timestamps import HeadTimestamps
 from broker.core.statistics import GroupStatistics, GroupStatus, StatusSurvey
 from broker.core.topology import without_line_breaks
+from broker.formats.tables import decode_table
+from broker.http import neutral
 from broker.http.bodies import QueueBody, table_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, no_content, stored
-from broker.http.clients import with_consumers
-from broker.http.listing import costly_listing
+from broker.http.clients import EncodedConsumers
+from broker.http.listing import costly_listing, is_wanted, single
 from broker.http.statistics import queue_figures_json
+from broker.model.queue_options import EffectiveOptions
 from broker.pacing import paced, paced_sort
 from broker.queues.base import QueueHandle
 from cluster.interface import GroupRecord, MetadataView, Peers
+
+_DETAILED = "/api/queues/detailed"
+_NONE_PERSISTENT = {"messages_persistent": 0, "message_bytes_persistent": 0}
+# In no list but the detailed one. Flows between queues, channels and exchanges are not counted.
+_DETAILS: Json = {**neutral.PROCESS, "incoming": (), "deliveries": ()}
 
 
 def declared_json(record: QueueRecord) -> Json:
@@ -31,8 +41,30 @@ def declared_json(record: QueueRecord) -> Json:
     }
 
 
-def _running_json(status: GroupStatus) -> Json:
+def _limit_json(record: QueueRecord, policy: Definition) -> Json:
+    """NServiceBus takes a quorum queue without this field for one without a limit."""
+    if record.type == "stream":
+        return {}
+    limit = EffectiveOptions(record.type, decode_table(record.arguments), policy)["delivery-limit"]
+    if limit is None:
+        return {}
+    return {"delivery_limit": "unlimited" if limit < 0 else limit}
+
+
+def _load_json(record: QueueRecord, figures: dict[str, int]) -> Json:
+    # Whatever is ready waits only because no consumer has room for it.
+    is_keeping_up = record.type == "stream" or not figures["messages_ready"]
+    capacity = 1.0 if figures["consumers"] and is_keeping_up else 0.0
     return {
+        "consumer_utilisation": capacity,
+        "consumer_capacity": capacity,
+        **({} if record.survives_restart else _NONE_PERSISTENT),
+    }
+
+
+def _running_json(record: QueueRecord, status: GroupStatus) -> Json:
+    return {
+        **neutral.QUEUE,
         "state": "running",
         "node": status.leader,
         "leader": status.leader,
@@ -44,6 +76,7 @@ def _running_json(status: GroupStatus) -> Json:
         "commit_index": status.commit_index,
         "replica_lag": status.lag,
         **queue_figures_json(status),
+        **_load_json(record, status.figures),
     }
 
 
@@ -81,11 +114,12 @@ class QueueRoutes:
     def __init__(
         self,
         statistics: GroupStatistics,
+        timestamps: HeadTimestamps,
         clients: ClusterClients,
         metadata: MetadataView[Catalog],
         peers: Peers,
     ) -> None:
-        self._statistics, self._clients = statistics, clients
+        self._statistics, self._timestamps, self._clients = statistics, timestamps, clients
         self._metadata, self._peers = metadata, peers
 
     def routes(self) -> Routes:
@@ -104,8 +138,20 @@ class QueueRoutes:
     ) -> Iterator[Json]:
         """Return the queues' descriptions lazily, without any queue that is deleted meanwhile."""
         statuses = await survey.gather([record.group for record in records])
+        has_head = [
+            record.group
+            for record in (records if is_wanted(call, "head_message_timestamp") else ())
+            if record.type == "classic" and record.group in statuses
+            if statuses[record.group].figures["messages"]
+        ]
+        timestamps = await self._timestamps.gather(has_head)
+        details = _DETAILS if call.has("queue") or call.request.scope["path"] == _DETAILED else {}
         return (
-            self._queue_json(call, record, group, statuses.get(record.group))
+            {
+                **self._queue_json(call, record, group, statuses.get(record.group)),
+                "head_message_timestamp": timestamps.get(record.group),
+                **details,
+            }
             for record in records
             if (group := self._metadata.registry.groups.get(record.group))
         )
@@ -116,13 +162,16 @@ class QueueRoutes:
         applied = call.catalog.policies_of(record)
         return {
             **(
-                _running_json(status)
+                _running_json(record, status)
                 if status
                 else _leaderless_json(group, self._peers.reachable())
             ),
             **declared_json(record),
             "type": record.type,
             "exclusive": record.owner is not None,
+            "internal": False,
+            "internal_owner": False,
+            **_limit_json(record, applied.definition),
             "policy": applied.policy,
             "operator_policy": applied.operator_policy,
             "effective_policy_definition": applied.definition,
@@ -143,9 +192,20 @@ class QueueRoutes:
             description = next(described, None)
         wanted = ClientFilter([record.vhost], queue=record.name)
         is_consumed = description.get("consumers") and not call.flag("disable_stats")
-        return await with_consumers(
-            call, description, self._clients, wanted if is_consumed else None
-        )
+        tags: Json = {"exclusive_consumer_tag": None, "single_active_consumer_tag": None}
+        consumers = EncodedConsumers(call)
+
+        async def keep(rows: list[Json]) -> None:
+            for row in rows:
+                if row["exclusive"]:
+                    tags["exclusive_consumer_tag"] = row["consumer_tag"]
+                if row["activity_status"] == "single_active":
+                    tags["single_active_consumer_tag"] = row["consumer_tag"]
+            await consumers.add(rows)
+
+        if is_consumed:
+            await self._clients.list_in_pages(CONSUMERS, wanted, keep)
+        return single(call, description | tags | consumers.field())
 
     async def put_queue(self, call: ApiRequest) -> Response:
         if not (name := without_line_breaks(call.name("queue"))):

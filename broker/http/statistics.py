@@ -1,5 +1,6 @@
 """Queues' figures, under RabbitMQ's names."""
 
+from collections.abc import Mapping
 from functools import cache
 
 from broker.core.statistics import COUNTER_PREFIX, MessageStatistics
@@ -21,7 +22,7 @@ _DEPTH_NAMES: Names = [(name, f"{name}_details", name) for name in DEPTHS]
 _COUNTER_NAMES: Names = [(name, f"{name}_details", figure) for name, figure in COUNTERS.items()]
 
 
-def _with_rates(traffic: MessageStatistics, names: Names) -> Json:
+def _shown(traffic: MessageStatistics, names: Names) -> Json:
     figures, rates = traffic.figures, traffic.rates
     shown: Json = {}
     for name, details, figure in names:
@@ -30,12 +31,17 @@ def _with_rates(traffic: MessageStatistics, names: Names) -> Json:
     return shown
 
 
+def with_rates(figures: Json, rates: Mapping[str, float]) -> Json:
+    details = {f"{name}_details": {"rate": rates.get(name, 0.0)} for name in figures}
+    return figures | details
+
+
 def depths_json(traffic: MessageStatistics) -> Json:
-    return _with_rates(traffic, _DEPTH_NAMES)
+    return _shown(traffic, _DEPTH_NAMES)
 
 
 def message_stats_json(traffic: MessageStatistics) -> Json:
-    return _with_rates(traffic, _COUNTER_NAMES)
+    return _shown(traffic, _COUNTER_NAMES)
 
 
 @cache

@@ -45,6 +45,10 @@ def _describe(record: QueueRecord, progress: ConsumerProgress, extent: StreamExt
     }
 
 
+def _connection_of(progress: ConsumerProgress) -> object:
+    return progress.details.get("connection_details", {}).get("name")
+
+
 async def _find(call: ApiRequest) -> QueueRecord:
     record = await find_queue(call)
     if record.type != StreamType.name:
@@ -91,6 +95,12 @@ class StreamRoutes:
             ("GET", "stream/consumers", self.list_consumers, Role.MANAGEMENT),
             ("GET", "stream/consumers/{vhost}", self.list_consumers, Role.MANAGEMENT),
             ("GET", "stream/consumers/{vhost}/{queue}", self.list_consumers, Role.MANAGEMENT),
+            (
+                "GET",
+                "stream/connections/{vhost}/{connection}/consumers",
+                self.list_consumers,
+                Role.MANAGEMENT,
+            ),
             ("GET", "stream/segments/{vhost}/{queue}", self.get_segments, Role.MANAGEMENT),
         ]
 
@@ -101,6 +111,8 @@ class StreamRoutes:
         await call.memory.reserve_answer(len(streams) * DESCRIPTION_BYTES)
         found = await self._statistics.consumers(list(streams))
         call.memory.hold_answer(len(found) * CONSUMER_BYTES)
+        if call.has("connection"):
+            found = [each for each in found if _connection_of(each[0]) == call.name("connection")]
 
         def order(each: tuple[ConsumerProgress, StreamExtent]) -> tuple[str, str, str]:
             stream = streams[each[0].group]

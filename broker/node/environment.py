@@ -33,4 +33,6 @@ class Environment:
     turns: TurnStatistics = field(default_factory=TurnStatistics)
     certificates: Certificates | None = None  # For clients, if they are served TLS.
     siblings: Siblings | None = None  # If the node runs several workers now.
+    process_id: int = 0
+    processors: int = 1
     wanted_workers: int = 1  # It runs only one until it knows that its cluster allows more.

@@ -1,5 +1,6 @@
 """Runs a node as operating system processes, with real I/O, signals and the HTTP server."""
 
+import os
 import resource
 import signal
 import sys
@@ -230,6 +231,8 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
         siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
+        process_id=os.getpid(),
+        processors=usable_cpus(),
         wanted_workers=place.wanted,
     )
 

@@ -19,13 +19,14 @@ from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.flow_control import FlowControl
+from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
-from broker.http import bindings, metrics, permissions, policies, queue_options
+from broker.http import bindings, features, metrics, permissions, policies, queue_options
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
@@ -36,7 +37,7 @@ from broker.http.health import HealthRoutes
 from broker.http.local_queues import LocalQueues
 from broker.http.membership import MembershipRoutes
 from broker.http.messages import MessageRoutes
-from broker.http.node_status import LocalNode, NodeStatusReporter
+from broker.http.node_status import LocalNode, NodeSetup, NodeStatusReporter
 from broker.http.nodes import NodeRoutes
 from broker.http.parameters import ParameterRoutes
 from broker.http.prometheus import MetricsCollector
@@ -47,6 +48,7 @@ from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
 from broker.http.worker_figures import NodeFigures
 from broker.node.environment import Environment
+from broker.node.rabbitmq import plugins
 from broker.node.settings import METRICS_PORTS, PORTS, Settings
 from broker.protocols.amqp091.connection import AmqpConnection
 from broker.protocols.stream.connection import StreamConnection
@@ -230,6 +232,7 @@ class WorkerWiring:
             ignored,
             env.random,
             partial(server_properties, settings.product_name, cluster.metadata),
+            counters.logins,
         )
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
@@ -267,6 +270,7 @@ class WorkerWiring:
         cluster, env = self.cluster, self._env
         peers, groups, limits = cluster.messenger, cluster.groups, self.connection_limits
         self.cluster_clients = ClusterClients(peers, groups, self.clients, env.log)
+        self.head_timestamps = HeadTimestamps(peers, groups)
         self.browser = QueueBrowser(peers, groups, env.log)
         self.figures = NodeFigures(
             peers,
@@ -302,31 +306,29 @@ class NodeWiring(WorkerWiring):
 
     def build_http(self, unready_reason: Callable[[], str | None]) -> ASGIApp:
         self._build_reports()
-        settings, env, cluster = self._settings, self._env, self.cluster
+        env, cluster = self._env, self.cluster
         peers, health, admin = cluster.messenger, cluster.health, cluster.admin
         metadata, flow, statistics = cluster.metadata, self.flow, self.statistics
 
-        listeners = {PORTS[key]: address for key, address in settings.listeners.items()}
-        node = LocalNode(
-            settings.name, settings.zone, settings.bind, listeners, env.certificates, unready_reason
-        )
+        node = self._local_node(unready_reason)
         reporter = NodeStatusReporter(node, peers, self.figures, health, admin, flow)
         clients, clock = self.cluster_clients, cluster.clock.now_ms
         self.api_routes: Routes = [
             *MembershipRoutes(admin, metadata).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
-            *NodeRoutes(reporter, statistics, flow, health, metadata, peers).routes(),
+            *NodeRoutes(node, reporter, statistics, flow, health, metadata, peers).routes(),
             *HealthRoutes(
                 node, reporter, statistics, flow, health, admin, metadata, peers, clock
             ).routes(),
             *VHostRoutes(statistics, metadata, peers).routes(),
             *UserRoutes(env.random).routes(),
+            *features.ROUTES,
             *permissions.ROUTES,
             *policies.ROUTES,
             *queue_options.ROUTES,
             *ParameterRoutes(metadata).routes(),
             *ExchangeRoutes(statistics).routes(),
-            *QueueRoutes(statistics, clients, metadata, peers).routes(),
+            *QueueRoutes(statistics, self.head_timestamps, clients, metadata, peers).routes(),
             *bindings.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
@@ -339,6 +341,21 @@ class NodeWiring(WorkerWiring):
         logins = RequestAuthenticator(self.broker, self.catalog, node)
         ports = self._metrics_ports(reporter, logins)
         return create_app(self.api_routes, logins, collector, node, self.memory, ports)
+
+    def _local_node(self, unready_reason: Callable[[], str | None]) -> LocalNode:
+        settings, env = self._settings, self._env
+        running = plugins.running_with(settings.listeners.keys())
+        return LocalNode(
+            settings.name,
+            settings.zone,
+            settings.bind,
+            {PORTS[key]: address for key, address in settings.listeners.items()},
+            env.certificates,
+            unready_reason,
+            settings.product_name,
+            None,
+            NodeSetup(env.process_id, env.processors, str(settings.data_dir), running),
+        )
 
     def _metrics_ports(
         self, reporter: NodeStatusReporter, logins: RequestAuthenticator

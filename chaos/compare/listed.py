@@ -18,7 +18,8 @@ class ListError(Exception):
 class Row(NamedTuple):
     """Admits a difference in any of its aspects, for any of its requests.
 
-    Both are shell patterns. An aspect may also name Leveret's value, as in `status=400`.
+    Both are shell patterns. An aspect may also name Leveret's value, as in `status=400`, or
+    RabbitMQ's, as in `status!=500`.
     """
 
     requests: tuple[str, ...]
@@ -26,7 +27,8 @@ class Row(NamedTuple):
 
     def patterns_for(self, found: Difference) -> set[str]:
         """The patterns by which it admits the difference, or none."""
-        spellings = found.aspect, f"{found.aspect}={found.leveret}"
+        aspect = found.aspect
+        spellings = aspect, f"{aspect}={found.leveret}", f"{aspect}!={found.rabbitmq}"
         requests = {each for each in self.requests if fnmatchcase(found.request, each)}
         aspects = {each for each in self.aspects if any(fnmatchcase(s, each) for s in spellings)}
         return requests | aspects if requests and aspects else set()

@@ -1,7 +1,7 @@
 """Reads `enabled_plugins`, and knows which of RabbitMQ's plugins Leveret has built in."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from broker.model.errors import FatalError
@@ -30,6 +30,11 @@ _NEEDED_BY = {
     PROMETHEUS: re.compile(r"rabbitmq_\w+_prometheus"),
     STREAM: re.compile(r"rabbitmq_stream_management"),
 }
+
+
+def running_with(open_ports: Set[str]) -> tuple[str, ...]:
+    """The plugins that a node stands in for, given the settings of the ports that it opens."""
+    return tuple(p for p in BUILT_IN if p not in PORTS_OF or not open_ports.isdisjoint(PORTS_OF[p]))
 
 
 def plugins_file(config: Path, environment: Mapping[str, str]) -> Path | None:

@@ -81,7 +81,7 @@ class Channel:
         self.core = session.open_channel(self._output, self._output.return_unroutable, self._log)
         self._publisher, self._deliveries = self.core.publisher, self.core.deliveries
         self._topology = topology_methods.TopologyMethods(session)
-        self._confirms: ConfirmTracker | None = None
+        self.confirms: ConfirmTracker | None = None
         self._is_closing = False  # We sent channel.close, and ignore all but its answer.
         self._releases: list[trio.Event] = []
         self._is_busy = False
@@ -208,9 +208,9 @@ class Channel:
 
     def _select_confirms(self) -> None:
         output, guard = self._connection.output, self._connection.guard
-        confirms = self._confirms or ConfirmTracker(output, self.number, guard)
+        confirms = self.confirms or ConfirmTracker(output, self.number, guard)
         self._publisher.confirm_to(confirms)
-        self._confirms = confirms
+        self.confirms = confirms
 
     async def _serve(self, method: m.Method) -> None:
         """Carry out a method that must wait for a queue or for the metadata."""
@@ -286,8 +286,8 @@ class Channel:
         """Requeue the channel's deliveries, and send nothing more."""
         self._is_closing = True
         self.core.close()
-        if self._confirms:
-            self._confirms.close()
+        if self.confirms:
+            self.confirms.close()
 
     async def _drain_and_close(self) -> None:
         """Wait for the queues, so that the channel's publishes and requeues precede close-ok."""

@@ -33,6 +33,10 @@ class ConfirmTracker:
         self._resolved: list[ConfirmRange] = []
         self._is_closed = False
 
+    @property
+    def unconfirmed(self) -> int:
+        return sum(tags.count for tags in self._open if not tags.is_answered)
+
     def expect(self, count: int) -> Callable[[int], None]:
         tags = ConfirmRange(self._next_tag, count)
         self._next_tag += count

@@ -1,6 +1,7 @@
 """Channels and consumers as the management API shows them."""
 
 from collections.abc import Iterator
+from math import inf
 
 from broker.core.clients import Json
 from broker.protocols.amqp091.channel import Channel
@@ -23,6 +24,8 @@ def describe_channel(connection: ClientConnection, channel: Channel) -> Json:
         "prefetch_count": channel.prefetch,
         "global_prefetch_count": deliveries.shared_prefetch.limit,
         "messages_unacknowledged": sum(each.count for each in deliveries.unacked),
+        "messages_unconfirmed": channel.confirms.unconfirmed if channel.confirms else 0,
+        "acks_uncommitted": deliveries.uncommitted,
         "messages_uncommitted": sum(len(run.messages) for run in publisher.transaction or ()),
     }
 
@@ -38,7 +41,7 @@ def describe_consumers(
     for consumer in list(channel.core.deliveries.consumers.values()):
         record, options = consumer.queue.record, consumer.options
         if queue in (None, record.name):
-            holder = consumer.single_active_holder
+            holder, timeout_s = consumer.single_active_holder, consumer.timeout_s
             yield {
                 "consumer_tag": options.tag,
                 "queue": {"name": record.name, "vhost": record.vhost},
@@ -46,6 +49,7 @@ def describe_consumers(
                 "ack_required": not options.no_ack,
                 "exclusive": options.exclusive,
                 "prefetch_count": options.prefetch,
+                "consumer_timeout": 0 if timeout_s == inf else round(timeout_s * 1000),
                 "arguments": options.arguments,
                 "active": True,
                 "activity_status": "up",

@@ -12,6 +12,7 @@ from broker.auth.credentials import (
 )
 from broker.auth.logins import LoginError
 from broker.core.broker import Broker
+from broker.core.counters import AMQP
 from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.formats.tables import decode_table
@@ -124,7 +125,7 @@ class Handshake:
     async def _log_in(self, credentials: Credentials) -> Principal:
         client, host = self._client, self._socket.remote_address.host
         try:
-            return await self._broker.authenticate(credentials, host)
+            return await self._broker.authenticate(credentials, host, AMQP)
         except LoginError as error:
             if not client.supports("authentication_failure_close"):
                 raise ConnectionError("login refused") from error

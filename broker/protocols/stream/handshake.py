@@ -8,6 +8,7 @@ from broker.auth.credentials import (
 )
 from broker.auth.logins import LoginError
 from broker.core.broker import Broker
+from broker.core.counters import STREAM
 from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.model.errors import BrokerError
@@ -86,7 +87,7 @@ class Handshake:
         if request.mechanism == "EXTERNAL":
             credentials = CertificateCredentials(certified_user(socket))
         try:
-            return await self._broker.authenticate(credentials, socket.remote_address.host)
+            return await self._broker.authenticate(credentials, socket.remote_address.host, STREAM)
         except LoginError as error:
             raise RefusalError(ResponseCode.AUTHENTICATION_FAILURE) from error
 

@@ -72,7 +72,7 @@ class ReturnedMessages:
         return block.pop(0)
 
 
-class Backlog(Struct, array_like=True):
+class Backlog(Struct, array_like=True, dict=True):
     """Holds ready messages or dead letters, in the order in which they will leave.
 
     Ready messages have a lane for each priority, and dead letters one for each reason.
@@ -82,6 +82,7 @@ class Backlog(Struct, array_like=True):
     lanes: list[PriorityLane] = []  # No lane is empty, and the highest priority comes first.
     count: int = 0
     body_bytes: int = 0
+    transient_count = transient_bytes = 0  # They are not stored: see `recount_transient`.
 
     def push(self, run: MessageRun) -> None:
         self._add(run)
@@ -101,8 +102,11 @@ class Backlog(Struct, array_like=True):
             self.returned.append(run)
 
     def _add(self, run: MessageRun) -> None:
-        self.count += run.count
-        self.body_bytes += run.body_bytes
+        self.count += (count := run.count)
+        self.body_bytes += (body_bytes := run.body_bytes)
+        if not run.persistent:
+            self.transient_count += count
+            self.transient_bytes += body_bytes
 
     def front(self, returns_go_first: bool = True) -> RunSource:
         """Where the next delivery comes from."""
@@ -125,8 +129,11 @@ class Backlog(Struct, array_like=True):
 
     def take(self, source: RunSource, count: int) -> MessageRun:
         run = source.take(count)
-        self.count -= run.count
-        self.body_bytes -= run.body_bytes
+        self.count -= (count := run.count)
+        self.body_bytes -= (body_bytes := run.body_bytes)
+        if not run.persistent:
+            self.transient_count -= count
+            self.transient_bytes -= body_bytes
         if source.head is None and source is not self.returned:
             self.lanes = [lane for lane in self.lanes if lane is not source]
         return run
@@ -152,3 +159,11 @@ class Backlog(Struct, array_like=True):
         self.body_bytes -= sum(body_bytes for _, body_bytes in dropped)
         self.lanes = [lane for lane in self.lanes if lane.head]
         self.returned = ReturnedMessages([run for run in self.returned if run.persistent])
+        self.transient_count = self.transient_bytes = 0
+
+    def recount_transient(self) -> None:
+        """Count the transient messages of a backlog that comes from a snapshot."""
+        found = [lane.copy().drop_transient() for lane in self.lanes if lane.has_transient]
+        found += [(run.count, run.body_bytes) for run in self.returned if not run.persistent]
+        self.transient_count = sum(count for count, _ in found)
+        self.transient_bytes = sum(body_bytes for _, body_bytes in found)

@@ -165,6 +165,7 @@ class Holders:
         self.watchers = Watchers(state.watching)
         self.active = state.active  # The single active consumer.
         self.unacked_count = self.unacked_bytes = 0  # Without dead letters.
+        self.transient_count = self.transient_bytes = 0  # Of those.
         self._count_by_node = Counter(node for node, _ in self.by_key)
         for runs in (runs for holder in state.holders for runs in holder.held.values()):
             runs.sort(key=_first_id)  # The first release stored them in any order.
@@ -178,8 +179,16 @@ class Holders:
 
     def count_unacked(self, run: MessageRun, step: int) -> None:
         if run.death is None:
-            self.unacked_count += step * run.count
-            self.unacked_bytes += step * run.body_bytes
+            self.unacked_count += (count := step * run.count)
+            self.unacked_bytes += (body_bytes := step * run.body_bytes)
+            if not run.persistent:
+                self.transient_count += count
+                self.transient_bytes += body_bytes
+
+    def oldest_runs(self) -> Iterator[MessageRun]:
+        """Yield each holder's oldest run, unless it is of dead letters."""
+        runs = (each.held[min(each.held)][0] for each in self.by_key.values() if each.held)
+        return (run for run in runs if run.death is None)
 
     def ensure(self, node: str, number: int) -> Holder:
         return self.by_key.get((node, number)) or self._add(Holder(node, number))

@@ -1,6 +1,7 @@
 """The replicated state of one queue. It reads nothing but its own state and each entry."""
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -33,6 +34,9 @@ class QueueMachine:
 
     def _adopt(self, stored: StoredQueue) -> None:
         self.state = stored.state
+        if self.state.rules.is_classic:  # To any other queue, all messages are persistent.
+            self.state.ready.recount_transient()
+            self.state.retries.recount()
         self.holders = Holders(stored.holders)
         self.forwarding = stored.backlogs or ForwardingBacklogs()
         self.reader = QueueMessageReader(self._bodies, stored.relocated)
@@ -356,6 +360,11 @@ class QueueMachine:
         runs = self.state.ready.in_order(not self.state.rules.is_classic, skip)
         return self.reader.first_of(runs, count, max_bytes, read)
 
+    def oldest_run(self) -> MessageRun | None:
+        """Of the messages that are next to leave, or unacknowledged."""
+        heads = (source.head for source in self.state.ready.sources() if source.head)
+        return min((*heads, *self.holders.oldest_runs()), key=attrgetter("first"), default=None)
+
     def figures(self) -> dict[str, int]:
         """Return the queue's statistics, named as in the HTTP API."""
         ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
@@ -364,13 +373,20 @@ class QueueMachine:
             self.state.retries.count + self.state.delay_index.count,
         )
         unacked_count, unacked_bytes = self.holders.unacked_count, self.holders.unacked_bytes
+        count = ready.count + unacked_count + delayed
+        body_bytes = ready.body_bytes + unacked_bytes + retries.body_bytes
+        parts = (ready, retries, self.holders) if self.state.rules.is_classic else ()
+        dead_bytes = dead.body_bytes + self.state.forwarding_bytes + self.forwarding.size_bytes
         return {
-            "messages": ready.count + unacked_count + delayed,
+            "messages": count,
+            "messages_persistent": count - sum(each.transient_count for each in parts),
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
             "messages_dlx": dead.count + self.state.forwarding_count + self.forwarding.count,
-            "message_bytes": ready.body_bytes + unacked_bytes + retries.body_bytes,
+            "message_bytes": body_bytes,
+            "message_bytes_persistent": body_bytes - sum(each.transient_bytes for each in parts),
+            "message_bytes_dlx": dead_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,
             "consumers": len(self.holders.subscribers),

@@ -184,12 +184,20 @@ class PriorityLane(Struct, array_like=True):
         head = [self.head.first] if self.head else []
         return map(rshift, chain(head, firsts), repeat(POSITION_BITS))
 
+    @property
+    def _persistence(self) -> bytearray:
+        """A byte for each packed run: 1 if it is persistent."""
+        return self.headers[_HEADER.size - 1 :: _HEADER.size]
+
+    @property
+    def has_transient(self) -> bool:
+        return self.head is not None and (not self.head.persistent or 0 in self._persistence)
+
     def drop_transient(self) -> tuple[int, int]:
         """Remove the transient messages, and return their number and the bytes of their bodies."""
-        flags = self.headers[_HEADER.size - 1 :: _HEADER.size]
-        if self.head is None or (self.head.persistent and 0 not in flags):
+        if self.head is None or not self.has_transient:
             return 0, 0
-        count, body_bytes = self.count, self._body_bytes()
+        count, body_bytes, flags = self.count, self._body_bytes(), self._persistence
         headers, sizes, sizes_at = bytearray(), bytearray(), 0
         if 1 in flags:
             ends = accumulate(map(itemgetter(0), _HEADER_COUNT.iter_unpack(self.headers)))

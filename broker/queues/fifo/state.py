@@ -27,29 +27,39 @@ class MessageCounters(Struct, array_like=True):
     dead_lettered: int = 0
 
 
-class DelayedRetries(Struct, array_like=True):
+class DelayedRetries(Struct, array_like=True, dict=True):
     """Holds requeued messages until their retry delay is over."""
 
     heap: list[tuple[int, int, MessageRun]] = []  # By the time when each is due, then by id.
     count: int = 0
     body_bytes: int = 0
+    transient_count = transient_bytes = 0  # They are not stored: see `recount`.
 
     def push(self, run: MessageRun, due_ms: int) -> None:
         heappush(self.heap, (due_ms, run.first, run))
-        self.count += run.count
-        self.body_bytes += run.body_bytes
+        self._count(run, 1)
 
     def pop(self) -> MessageRun:
         run = heappop(self.heap)[2]
-        self.count -= run.count
-        self.body_bytes -= run.body_bytes
+        self._count(run, -1)
         return run
+
+    def _count(self, run: MessageRun, step: int) -> None:
+        self.count += step * run.count
+        self.body_bytes += step * run.body_bytes
+        if not run.persistent:
+            self.transient_count += step * run.count
+            self.transient_bytes += step * run.body_bytes
+
+    def recount(self) -> None:
+        self.count = self.body_bytes = self.transient_count = self.transient_bytes = 0
+        for _, _, run in self.heap:
+            self._count(run, 1)
 
     def drop_transient(self) -> None:
         self.heap = [item for item in self.heap if item[2].persistent]
         heapify(self.heap)
-        self.count = sum(run.count for _, _, run in self.heap)
-        self.body_bytes = sum(run.body_bytes for _, _, run in self.heap)
+        self.recount()
 
 
 class QueueState(Struct):

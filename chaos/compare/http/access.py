@@ -27,7 +27,7 @@ WRITES = [
     Request("PUT vhost-limits/V/max-queues", {"value": 1000}),
     Request("PUT permissions/V/U", EVERYTHING),
     Request("PUT global-parameters/NEW", {"value": 1}),
-    Request("POST definitions/V", {}),
+    Request("POST definitions/V", {"queues": []}),
     Request("DELETE connections/NONE"),
 ]
 LOGINS = {

@@ -21,6 +21,7 @@ SETTINGS = frozenset(
 )
 # RabbitMQ writes these as integers while they are 0.
 FRACTIONS = ("rate", "consumer_utilisation", "consumer_capacity")
+BY_NODE = ("cluster_state", "open_files", "readers")  # Their keys are the names of nodes.
 TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -66,4 +67,5 @@ def _within(values: list[Any], prefix: str, compared: Collection[str]) -> Aspect
         kinds = {"number" if key in FRACTIONS else TYPE_NAMES[type(each)] for each in found}
         # Some items of a list may have null where RabbitMQ leaves the field out.
         yield f"field {prefix}{key}", " or ".join(sorted(kinds - {"null"})) or "null"
-        yield from _within(found, f"{prefix}{key}.", compared)
+        if key not in BY_NODE:
+            yield from _within(found, f"{prefix}{key}.", compared)

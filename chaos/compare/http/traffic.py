@@ -86,9 +86,8 @@ def _has_caught_up(client: Client) -> bool:
     """RabbitMQ samples each kind of figure at its own interval."""
     expected: dict[str, dict[str, Any]] = {
         **{f"queues/V/{name}": {"messages": MESSAGES, "consumers": 1} for name in QUEUES},
-        "queues/V/log": {"messages": 1, "consumers": 1},
+        "queues/V/log": {"consumers": 1},
         "queues/V/exclusive": {"messages": 0},
-        "vhosts/V": {"messages": MESSAGES * len(QUEUES) + 1},
     }
     listed = {
         "vhosts/V/channels": {"consumer_count": len(QUEUES)},

@@ -100,7 +100,10 @@ PUBLISHES: Bodies = {
     "all properties": message(
         properties={
             **dict.fromkeys(["content_type", "correlation_id", "reply_to", "app_id"], "text"),
-            **{"delivery_mode": 2, "priority": 1, "timestamp": 17, "expiration": "60000"},
+            "delivery_mode": 2,
+            "priority": 1,
+            "timestamp": 17,
+            "expiration": "60000",
             "headers": {"a": 1, "b": [True, "c"], "d": {"e": 1.5}},
         }
     ),
