@@ -1,4 +1,4 @@
-"""Finds the `timestamp` property of each queue's oldest message, from which monitors tell its age."""
+"""Finds the `timestamp` property of each queue's oldest message. Monitors tell its age by it."""
 
 from collections import defaultdict
 from contextlib import suppress

@@ -1,6 +1,7 @@
 """Routes about bindings."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from urllib.parse import quote, quote_plus, unquote
 
@@ -119,9 +120,12 @@ async def list_to_exchange(call: ApiRequest) -> Response:
 
 @_or_none
 async def list_to_queue(call: ApiRequest) -> Response:
-    queue = await find_queue(call)
-    explicit = call.vhost.bindings_to(Destination(True, queue.name))
-    return await _list(call, [_implicit(queue.vhost, queue.name), *explicit])
+    """As in RabbitMQ, the default exchange's binding is listed for any name."""
+    name, explicit = call.name("queue"), list[Binding]()
+    with suppress(NotFoundError):
+        await find_queue(call)
+        explicit += call.vhost.bindings_to(Destination(True, name))
+    return await _list(call, [_implicit(call.vhost.name, name), *explicit])
 
 
 @_or_none

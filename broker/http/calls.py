@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from itertools import islice
@@ -284,7 +285,8 @@ class ApiRequest:
 Handler = Callable[[ApiRequest], Awaitable[Response]]
 
 
-class EvenWithoutVHost(NamedTuple):
+@dataclass(frozen=True)
+class EvenWithoutVHost:
     """Marks a handler that is also called if the vhost in the path does not exist."""
 
     handler: Handler

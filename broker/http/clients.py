@@ -57,7 +57,8 @@ class EncodedConsumers:
 
 
 def _completed(subject: Subject, row: Json) -> Json:
-    return _DEFAULTS[subject.name] | row
+    actor = {"user_who_performed_action": row["user"]} if "user" in row else {}
+    return _DEFAULTS[subject.name] | actor | row
 
 
 def _filter(call: ApiRequest, for_others: Role = Role.MONITORING) -> ClientFilter:

@@ -25,7 +25,8 @@ async def find_exchange(call: ApiRequest, parameter: str = "exchange") -> Exchan
 
 def _describe(call: ApiRequest, record: ExchangeRecord) -> Json:
     policy = call.catalog.policies_of(record).policy
-    return exchange_json(record) | ({"policy": policy} if policy else {})
+    described = exchange_json(record) | {"user_who_performed_action": "unknown"}
+    return described | ({"policy": policy} if policy else {})
 
 
 class ExchangeRoutes:

@@ -27,6 +27,13 @@ from broker.queues.stream.subscriber import ConsumerProgress
 from broker.queues.stream.types import StreamType
 
 CONSUMER_BYTES = 500
+# Clients require these of every row, also of an AMQP consumer or a position that nobody uses.
+_NO_SUBSCRIPTION: Json = {
+    "connection_details": {"name": "", "peer_host": "", "peer_port": 0},
+    "subscription_id": 0,
+    "credits": 0,
+    "properties": {},
+}
 
 
 def _describe(record: QueueRecord, progress: ConsumerProgress, extent: StreamExtent) -> Json:
@@ -41,6 +48,7 @@ def _describe(record: QueueRecord, progress: ConsumerProgress, extent: StreamExt
         "consumed": progress.delivered,
         "messages_unacknowledged": progress.unsettled,
         "prefetch_count": progress.prefetch,
+        **_NO_SUBSCRIPTION,
         **progress.details,
     }
 

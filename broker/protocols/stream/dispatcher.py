@@ -37,7 +37,8 @@ class CommandDispatcher:
     ) -> None:
         self.session, self._streams, self._node = session, session.streams, session.connection.node
         self._output, self._topology, self._watcher = output, topology, watcher
-        details = {"name": client.name, "user": session.user, "node": self._node}
+        details: dict[str, object] = {"name": client.name, "user": session.user, "node": self._node}
+        details |= client.describe_addresses()
         self.publishers = PublisherCommands(session, output, client.frame_max, self._drop)
         self.subscriptions = SubscriptionCommands(
             session.streams, output, client.frame_max, details, self._drop, close

@@ -137,6 +137,9 @@ class Checkout:
         if run.death is None:
             self._holders.unacked_count += count
             self._holders.unacked_bytes += body_bytes
+            if not run.persistent:
+                self._holders.transient_count += count
+                self._holders.transient_bytes += body_bytes
             totals.delivered += count
             totals.redelivered += count if run.returns else 0
         else:

@@ -41,7 +41,7 @@ def head_aspects(response: requests.Response) -> Aspects:
     if response.content:
         yield "content type", response.headers.get("content-type", "").partition(";")[0]
     if location := response.headers.get("location"):
-        yield "location", location
+        yield "location", location.rpartition("/")[2]  # RabbitMQ's is relative in several ways.
     if "www-authenticate" in response.headers:
         yield "challenge", response.headers["www-authenticate"].partition(" ")[0]
 
@@ -56,10 +56,13 @@ def body_aspects(status: int, body: Any, compared: Collection[str]) -> Aspects:
 
 
 def _within(values: list[Any], prefix: str, compared: Collection[str]) -> Aspects:
-    """The fields of all objects among the values, or in lists among them."""
+    """The fields of all objects among the values, or in lists among them.
+
+    RabbitMQ's `idle_since` is left out, because it comes and goes.
+    """
     items = [item for each in values for item in (each if isinstance(each, list) else [each])]
     objects = [item for item in items if isinstance(item, dict)]
-    for key in {key: None for each in objects for key in each}:
+    for key in {key: None for each in objects for key in each if key != "idle_since"}:
         found = [each[key] for each in objects if key in each]
         if key in compared:
             yield f"value {prefix}{key}", sorted(json.dumps(v, sort_keys=True) for v in found)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from chaos.compare.cases import Answers, Case, Target
+from chaos.compare.cases import Answer, Answers, Case, Target
 from chaos.compare.http.client import PREFIX, Client, Request
 from chaos.compare.http.world import get, message
 
@@ -94,12 +94,18 @@ def case(random: Random) -> Case:
     return partial(_run, vhost, steps)
 
 
+def _without_types(answer: Answer) -> Answer:
+    """RabbitMQ's statistics may still describe a policy or a queue that has just been replaced."""
+    kept = {name: each for name, each in answer.aspects.items() if not name.startswith("field ")}
+    return answer._replace(aspects=kept)
+
+
 def _run(vhost: str, steps: list[Step], target: Target) -> Answers:
     client = Client(target, {"V": vhost})
     try:
         yield client.ask(Request("PUT vhosts/V"))
         for request, names in steps:
             client.names |= names
-            yield client.ask(request)
+            yield _without_types(client.ask(request))
     finally:
         client.send(Request("DELETE vhosts/V"))

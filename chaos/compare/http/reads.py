@@ -1,6 +1,7 @@
 """Requests that change nothing: every route that reads, for things that exist or do not."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from chaos.compare.http.client import Request, Story
 
@@ -57,7 +58,7 @@ QUERIES = """
     page=1&page_size=501 page_size=1 page=1&name=PAY page=1&name=%5Ep.*s%24&use_regex=true
     page=1&name=nothing page=1&name=%28&use_regex=true page=1&name=&use_regex=false&pagination=true
     page=1&page_size=1&sort=name&sort_reverse=true name=pay disable_stats=true
-    disable_stats=true&enable_queue_totals=true lengths_age=60&lengths_incr=5
+    disable_stats=true&enable_queue_totals=true
 """
 OTHER_METHODS = [
     "HEAD overview",
@@ -84,7 +85,7 @@ def stories() -> Iterator[Story]:
     yield from ([Request(f"GET {path}", compared=())] for path in ABOUT_THE_BROKER.split())
     yield from ([Request(f"GET {path}", is_shared=True)] for path in WHOLE_LISTS.split())
     for path in [
-        *(each for path in ABOUT_THINGS.split() for each in _with_missing_names(path)),
+        *chain.from_iterable(map(_with_missing_names, ABOUT_THINGS.split())),
         *OTHERS.split(),
         *(f"health/checks/{check}" for check in HEALTH_CHECKS.split()),
         *(f"queues/V?{query}" for query in QUERIES.split()),

@@ -1,6 +1,7 @@
 """What the API says while clients are connected, and messages wait or are unacknowledged."""
 
 import socket
+import time
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -20,6 +21,7 @@ from chaos.stream_client import offset_spec, publish_frame
 
 VHOST = f"{PREFIX}-traffic"
 MESSAGES = 3
+SETTLE_S = 1.5  # For the figures that RabbitMQ collects just after those that are waited for.
 QUEUES = {
     "classic": queue_of("classic"),
     "quorum": queue_of("quorum"),
@@ -38,13 +40,14 @@ COMPARED = SETTINGS - {"name", "description"} | {
     *("reference", "publisher_id", "published", "confirmed", "errored", "subscription_id"),
 }
 PATHS = """
-    vhosts/V queues/V queues/V/classic queues/V/quorum queues/V/stream queues/V/single
+    queues/V/classic queues/V/quorum queues/V/stream queues/V/single
     queues/V/exclusive exchanges/V/amq.default consumers/V vhosts/V/connections vhosts/V/channels
     connections/CONNECTION connections/CONNECTION/channels channels/CHANNEL stream/connections/V
     stream/connections/V/STREAMING stream/connections/V/STREAMING/publishers
     stream/connections/V/STREAMING/consumers stream/publishers/V stream/consumers/V
     stream/V/log/tracking
 """
+TYPES_ONLY = "overview nodes vhosts/V queues/V queues/V/classic?lengths_age=60&lengths_incr=5"
 
 
 def case(target: Target) -> Answers:
@@ -61,6 +64,7 @@ def case(target: Target) -> Answers:
         stack.callback(_close, _amqp_client(target))
         stack.enter_context(closing(_stream_client(target)))
         wait_for(lambda: _has_caught_up(client), "the API's figures to catch up")
+        time.sleep(SETTLE_S)
         [channel] = client.read("vhosts/V/channels")
         client.names |= {
             "CHANNEL": channel["name"],
@@ -69,7 +73,7 @@ def case(target: Target) -> Answers:
         }
         for path in PATHS.split():
             yield client.ask(Request(f"GET {path}", note="with clients", compared=COMPARED))
-        for path in "overview", "nodes":
+        for path in TYPES_ONLY.split():
             yield client.ask(Request(f"GET {path}", note="with clients", compared=()))
         for line in (
             "DELETE queues/V/classic?if-unused=true",

@@ -186,6 +186,7 @@ def _rights_and_limits() -> Iterator[Story]:
         yield [user, put, put, read, Request(f"DELETE {path}"), read]
     yield [user, Request("POST users/bulk-delete", {"users": ["NEW"]}), Request("GET users/NEW")]
     vhost, read = Request("PUT vhosts/NEW", {"description": "d"}), Request("GET vhosts/NEW")
+    yield [vhost, Request("GET definitions/NEW")]
     delete, limits = Request("DELETE vhosts/NEW"), "parameters/vhost-limits/NEW/limits"
     yield [
         *(vhost, Request("POST vhosts/NEW/deletion/protection"), vhost, read, delete),
@@ -214,8 +215,8 @@ def _messages() -> Iterator[Story]:
 
 def _bindings() -> Iterator[Story]:
     declare, path = Request("PUT queues/V/NEW", DURABLE), "bindings/V/e/amq.headers/q/NEW"
-    bodies = {f"key '{key}'": {"routing_key": key} for key in ROUTING_KEYS}
-    bodies |= {"with arguments": {"arguments": {"x-match": "any", "a": 1}}, **MALFORMED}  # type: ignore[dict-item]
+    bodies: dict[str, Any] = {f"key '{key}'": {"routing_key": key} for key in ROUTING_KEYS}
+    bodies |= {"with arguments": {"arguments": {"x-match": "any", "a": 1}}, **MALFORMED}
     for note, body in bodies.items():
         yield [declare, Request(f"POST {path}", body, note), Request(f"GET {path}", note=note)]
 

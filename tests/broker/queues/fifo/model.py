@@ -15,6 +15,7 @@ class Letter:
     enqueued_ms: int
     ttl_ms: int | None
     key: bytes | None
+    persistent: bool = True
     returns: int = 0
     failures: int = 0
     due_ms: int = 0

@@ -102,6 +102,11 @@ class Comparison:
         assert figures["messages_unacknowledged"] == len(model.held)
         assert figures["messages_delayed"] == len(model.retrying)
         assert figures["messages_dlx"] == len(model.dead)
+        waiting = model.ready + model.retrying + [letter for _, letter in model.held.values()]
+        sizes = [each.size for each in waiting if each.persistent or not model.rules.is_classic]
+        assert figures["messages_persistent"] == len(sizes)
+        assert figures["message_bytes_persistent"] == sum(sizes)
+        assert self.replicas.twin.figures() == figures
         others = [letter for _, letter in model.held.values()] + [d for d, _ in model.dead]
         live = {entry_of(letter.id) for letter in model.ready + model.retrying + others}
         assert set(machine.snapshot()[1]) == live
@@ -113,14 +118,16 @@ class Comparison:
         priority, ttl_ms = random.choice((None, 1, 9)), random.choice((None, None, 0, 20))
         lane = model.rules.lane_of(priority)
         keys = [None, *(bytes([number]) * 16 for number in range(1, 12))]
+        alike = lane, model.now_ms, ttl_ms
+        persistent = random.random() < 0.6
         letters = [
-            Letter(first + n, random.randint(0, 9), lane, model.now_ms, ttl_ms, random.choice(keys))
+            Letter(first + n, random.randint(0, 9), *alike, random.choice(keys), persistent)
             for n in range(random.randint(1, 6))
         ]
         accepted = model.enqueue(letters)
         packed = b"".join(letter.key or NO_KEY for letter in letters)
         notices = self.apply(
-            enqueue([each.size for each in letters], priority, ttl_ms, keys=packed)
+            enqueue([each.size for each in letters], priority, ttl_ms, persistent, keys=packed)
         )
         refusals = [notice for notice in notices if isinstance(notice, op.Overflowed)]
         assert refusals == [op.Overflowed(accepted)] * (accepted < len(letters))
