@@ -365,6 +365,14 @@ class QueueMachine:
         heads = (source.head for source in self.state.ready.sources() if source.head)
         return min((*heads, *self.holders.oldest_runs()), key=attrgetter("first"), default=None)
 
+    def _transient(self) -> tuple[int, int]:
+        """The number of messages that a restart would drop, and the bytes of their bodies."""
+        if not self.state.rules.is_classic:
+            return 0, 0
+        ready, retries, held = self.state.ready, self.state.retries, self.holders
+        count = ready.transient_count + retries.transient_count + held.transient_count
+        return count, ready.transient_bytes + retries.transient_bytes + held.transient_bytes
+
     def figures(self) -> dict[str, int]:
         """Return the queue's statistics, named as in the HTTP API."""
         ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
@@ -375,17 +383,17 @@ class QueueMachine:
         unacked_count, unacked_bytes = self.holders.unacked_count, self.holders.unacked_bytes
         count = ready.count + unacked_count + delayed
         body_bytes = ready.body_bytes + unacked_bytes + retries.body_bytes
-        parts = (ready, retries, self.holders) if self.state.rules.is_classic else ()
+        transient_count, transient_bytes = self._transient()
         dead_bytes = dead.body_bytes + self.state.forwarding_bytes + self.forwarding.size_bytes
         return {
             "messages": count,
-            "messages_persistent": count - sum(each.transient_count for each in parts),
+            "messages_persistent": count - transient_count,
             "messages_ready": ready.count,
             "messages_unacknowledged": unacked_count,
             "messages_delayed": delayed,
             "messages_dlx": dead.count + self.state.forwarding_count + self.forwarding.count,
             "message_bytes": body_bytes,
-            "message_bytes_persistent": body_bytes - sum(each.transient_bytes for each in parts),
+            "message_bytes_persistent": body_bytes - transient_bytes,
             "message_bytes_dlx": dead_bytes,
             "message_bytes_ready": ready.body_bytes,
             "message_bytes_unacknowledged": unacked_bytes,

@@ -65,6 +65,7 @@ async def test_a_channel_counts_what_is_unconfirmed_and_uncommitted(cluster):
         consumer = await Consumer.on(client, "orders")
         await consumer.received(2)
         await consumer.ack_all()
+        await client.pause(0.1)
         [channel], [shown] = await api.get("channels"), await api.get("consumers")
         assert (channel["acks_uncommitted"], shown["consumer_timeout"]) == (2, 90_000)
     async with n1.client() as client:
