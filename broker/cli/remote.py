@@ -57,7 +57,6 @@ class CommandContext:
     """Gives a command its API client, its output and the values of the shared options."""
 
     options = staticmethod(common_options)
-    imports_strictly = True  # RabbitMQ's own commands skip a queue that exists with other settings.
     _output_type = Output
 
     def __init__(self, given: dict[str, Any]) -> None:

@@ -59,4 +59,4 @@ def import_definitions(remote: CommandContext, file: str) -> None:
     """Declare what FILE or standard input holds, as `leveret apply` does."""
     from broker.cli.apply import declare
 
-    declare(remote, [file], is_strict=remote.imports_strictly)
+    declare(remote, [file], is_strict=False)

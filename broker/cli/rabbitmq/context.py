@@ -60,7 +60,6 @@ class RabbitMqOutput(Output):
 class LocalContext(CommandContext):
     """Addresses the node on this machine, through its control socket unless a URL is given."""
 
-    imports_strictly = False
     _output_type = RabbitMqOutput
     out: RabbitMqOutput
 

@@ -143,7 +143,6 @@ class AdminContext(CommandContext):
     """Takes each setting from its option, or else its variable, or else the configuration file."""
 
     options = staticmethod(admin_options)
-    imports_strictly = False
     _output_type = AdminOutput
 
     def __init__(self, given: dict[str, Any]) -> None:

@@ -252,10 +252,10 @@ def test_a_dry_run_shows_each_field_that_would_change(operator):
     operator.ctl("delete_user ann")
 
 
-def test_a_queue_with_other_settings_stops_apply_but_not_rabbitmqctl(node, operator):
+def test_a_queue_with_other_settings_stops_apply_but_not_an_import(operator):
     operator.declare("jobs")
     export = '{"queues": [{"name": "jobs", "type": "stream"}, {"name": "more"}]}'
     assert "nothing was changed" in operator.error("apply -f -", stdin=export)
-    result = operator.run("rabbitmqctl import_definitions", stdin=export)
+    result = operator.run("ctl import_definitions", stdin=export)
     assert result.exit_code == 0 and "Skipped standard input: queues[0]" in result.stderr
     assert operator.ctl("-s list_queues name type") == "jobs\tquorum\nmore\tclassic\n"
