@@ -84,7 +84,7 @@ class Cluster(ClusterWorker[CatalogT]):
         messenger.links.accepts_peer = self._accepts_peer
         JoinHandler(messenger, storage, self._current_registry, change)
         self._address_book = AddressBook(messenger, storage, options.peers, options.seed, log)
-        founders = [] if options.seed or identity.others else list(options.peers)
+        founders = [] if options.seed or options.discovery or identity.others else [*options.peers]
         founders = founders if self.name in founders else []  # A further node joins through them.
         self._founder = ClusterFounder(self._own_record(), founders, identity.founding, messenger)
 
@@ -214,7 +214,14 @@ class Cluster(ClusterWorker[CatalogT]):
 
     async def _found_or_join(self) -> FoundingRecord:
         storage = self.storage
-        founding = await self._founder.find_cluster(self._random, self._log)
+        async with trio.open_nursery() as searching:
+            if discovery := self._options.discovery:
+                dial, expect = self._address_book.dial_also, self._expect_founders
+                searching.start_soon(
+                    discovery.run, self.name, self._network, dial, expect, self._log
+                )
+            founding = await self._founder.find_cluster(self._random, self._log)
+            searching.cancel_scope.cancel()
         self._reconciler.create(found_metadata_group(founding.nodes), storage.identity.node_id)
         await storage.store.flush()  # From here on, a missing replica means a lost one.
         others = [node for node in founding.nodes if node.name != self.name]
@@ -222,6 +229,10 @@ class Cluster(ClusterWorker[CatalogT]):
         storage.amend_identity(founding=founding, others=known)
         self._founder.announce(founding)
         return founding
+
+    def _expect_founders(self, names: list[str]) -> None:
+        if not self.storage.identity.others:  # A node that is being rebuilt has a cluster.
+            self._founder.expect(names)
 
     async def _register(self, done: trio.Event) -> None:
         try:

@@ -63,6 +63,13 @@ class ClusterFounder:
             if ours and status.founding and status.founding.cluster_id != ours.cluster_id:
                 self._messenger.links.disconnect(name)
 
+    def expect(self, peers: Sequence[str]) -> None:
+        """Change the list, which is as safe as a restart with another one."""
+        if sorted(peers) != self._own.peers:
+            self._own.peers = sorted(peers)
+            self._messenger.tell_all(FOUNDING_STATUS, self._own)
+            self._changed.unpark_all()
+
     def on_admitted(self, founding: FoundingRecord) -> None:
         self._admitted_to = founding
         self._changed.unpark_all()

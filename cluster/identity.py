@@ -1,12 +1,15 @@
 """Who this node is and which cluster it belongs to, as kept in its data directory."""
 
+from contextlib import suppress
+from pathlib import Path
 from random import Random
 
 from msgspec import Struct, msgpack
 
 from cluster.network import Address
 from cluster.registry import NodeRecord
-from storage.directory import DataDirectory
+from storage.directory import DataDirectory, read_record
+from storage.disk import Disk
 from storage.errors import StorageError
 
 RECORD_NAME = "identity"
@@ -46,6 +49,14 @@ def new_id(random: Random) -> int:
 def save_identity(directory: DataDirectory, identity: NodeIdentity) -> NodeIdentity:
     directory.write_record(RECORD_NAME, msgpack.encode(identity))
     return identity
+
+
+def stored_name(disk: Disk, data_directory: Path) -> str | None:
+    """The name of the directory's node. Any fault is left for the node's start to report."""
+    with suppress(StorageError):
+        if record := read_record(disk, data_directory, RECORD_NAME):
+            return msgpack.decode(record, type=NodeIdentity).name
+    return None
 
 
 def load_identity(directory: DataDirectory, name: str, random: Random) -> NodeIdentity:

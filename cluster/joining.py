@@ -121,6 +121,10 @@ class AddressBook:
         self._addresses = {name: at for name, at in addresses.items() if name != self._name}
         self._links.set_addresses(self._addresses)
 
+    def dial_also(self, addresses: Mapping[str, Address]) -> None:
+        if not addresses.keys() <= {self._name, *self._addresses}:
+            self._dial({**addresses, **self._addresses})
+
     def try_other_addresses(self) -> None:
         """Where flags and stored addresses differ, either may be outdated, so they take turns."""
         swapped = {name: at for name, at in self._untried.items() if name not in self._linked}

@@ -116,12 +116,15 @@ class Listener(Protocol):
 class Network(Protocol):
     """Opens listeners and connections.
 
-    Both methods raise OSError. Callers set the deadline of `connect`.
+    All methods raise OSError. Callers set the deadline of `connect`.
     """
 
     async def listen(self, address: Address) -> Listener: ...
 
     async def connect(self, address: Address) -> Socket: ...
+
+    async def host_names_behind(self, name: str) -> list[str]:
+        """The reverse records of all addresses of `name`. One that has none is left out."""
 
 
 class SocketWriter:
@@ -261,6 +264,16 @@ class LocalNetwork:
             except OSError as error:
                 failure = error
         raise failure
+
+    async def host_names_behind(self, name: str) -> list[str]:
+        hosts = []
+        for _, target in await _resolve(name, 0):
+            try:
+                hosts.append((await trio.socket.getnameinfo(target, socket.NI_NAMEREQD))[0])
+            except socket.gaierror as error:
+                if error.errno != socket.EAI_NONAME:  # After a passing fault, no list is whole.
+                    raise
+        return hosts
 
     async def _connect_to(self, family: socket.AddressFamily, target: Any) -> Socket:
         with trio.socket.socket(family) as dialler:

@@ -14,6 +14,7 @@ from cluster.administration import LocalReplicas
 from cluster.alarms import FaultAlarms
 from cluster.clock import WorkerClock
 from cluster.connectivity import ConnectivityMonitor
+from cluster.discovery import DnsDiscovery
 from cluster.disk_monitor import DiskMonitor
 from cluster.groups import LeaderTasks, RaftGroups
 from cluster.links import Credentials, Hello, Links
@@ -62,6 +63,7 @@ class ClusterOptions:
     partition_handling: str
     copy_bytes_per_s: int
     holds_upgrade: bool
+    discovery: DnsDiscovery | None  # It takes the place of `peers`.
 
 
 class ClusterWorker(ABC, Generic[CatalogT]):
@@ -88,7 +90,7 @@ class ClusterWorker(ABC, Generic[CatalogT]):
         self.own = WorkerId(self.name, *((siblings.number, siblings.total) if siblings else ()))
         self.is_stopping = False  # Then the end of a secondary calls for no restart.
         self._options, self._random, self._nursery, self._log = options, random, nursery, log
-        self._siblings, self._new_catalog = siblings, new_catalog
+        self._network, self._siblings, self._new_catalog = network, siblings, new_catalog
         self._has_caught_up = False  # Since this boot.
         self._leader_tasks: dict[str, LeaderTasks] = {}
         self._machine_types: dict[str, MachineType] = {}

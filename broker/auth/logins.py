@@ -1,6 +1,6 @@
 """Checks the credentials of clients that log in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from ipaddress import ip_address
 
 import trio
@@ -11,8 +11,6 @@ from broker.auth.passwords import PasswordChecker
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
 from broker.pacing import pace
-
-LOOPBACK_USER = "guest"
 
 FIRST_DELAY_S = 0.05
 MAX_DELAY_S = 2.0
@@ -42,9 +40,13 @@ class Authenticator:
     """
 
     def __init__(
-        self, catalog: Callable[[], Catalog], passwords: PasswordChecker, log: FilteringBoundLogger
+        self,
+        catalog: Callable[[], Catalog],
+        passwords: PasswordChecker,
+        loopback_users: Container[str],
+        log: FilteringBoundLogger,
     ) -> None:
-        self.failures = 0
+        self.failures, self.loopback_users = 0, loopback_users
         self._catalog, self._passwords, self._log = catalog, passwords, log
         self._failed_logins: dict[tuple[str, str], _FailedLogins] = {}
 
@@ -66,7 +68,8 @@ class Authenticator:
         key = client_host, name[:MAX_NAME_CHARACTERS]
         await self._wait_for_next_attempt(key)
         try:
-            user = _from_allowed_host(await self._user_with_password(name, password), client_host)
+            user = await self._user_with_password(name, password)
+            self._from_allowed_host(user, client_host)
         except LoginError:
             self._note_failure(key)
             await trio.sleep(FIRST_DELAY_S)
@@ -87,10 +90,15 @@ class Authenticator:
                 raise LoginError("the client showed no certificate that names a user")
             if (user := self._catalog().users.get(name)) is None:
                 raise LoginError("the certificate names no existing user")
-            return _from_allowed_host(user, client_host)
+            return self._from_allowed_host(user, client_host)
         except LoginError:
             self.failures += 1
             raise
+
+    def _from_allowed_host(self, user: UserRecord, client_host: str) -> UserRecord:
+        if user.name in self.loopback_users and not is_loopback(client_host):
+            raise LoginError(f"{user.name} may connect only from this machine; see loopback_users")
+        return user
 
     async def _wait_for_next_attempt(self, key: tuple[str, str]) -> None:
         failed, now = self._failed_logins.get(key), trio.current_time()
@@ -114,12 +122,6 @@ class Authenticator:
         failed.next_attempt_s = max(failed.next_attempt_s, trio.current_time() + failed.delay_s)
         if len(self._failed_logins) > TRACKED_CLIENTS:
             del self._failed_logins[next(iter(self._failed_logins))]
-
-
-def _from_allowed_host(user: UserRecord, client_host: str) -> UserRecord:
-    if user.name == LOOPBACK_USER and not is_loopback(client_host):
-        raise LoginError(f"{LOOPBACK_USER} may connect only from this machine")
-    return user
 
 
 def is_loopback(host: str) -> bool:

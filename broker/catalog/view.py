@@ -9,6 +9,7 @@ from msgspec import msgpack
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.changes import Batch, Change
+from broker.catalog.defaults import CatalogLimits, VHostDefaults
 from broker.catalog.patterns import Pattern
 from broker.catalog.policies import AppliedPolicies, PolicyMatcher
 from broker.catalog.policy_keys import Definition
@@ -28,7 +29,14 @@ T = TypeVar("T")
 class CatalogView:
     """Reads this node's copy of the catalog, brings it up to date, and submits changes to it."""
 
-    def __init__(self, metadata: MetadataView[Catalog], health: NodeHealth) -> None:
+    def __init__(
+        self,
+        metadata: MetadataView[Catalog],
+        health: NodeHealth,
+        vhost_defaults: VHostDefaults,
+        limits: CatalogLimits,
+    ) -> None:
+        self.vhost_defaults, self._limits = vhost_defaults, limits
         self.on_change = metadata.on_change  # Listeners, called after any change of the metadata.
         self._metadata, self._health = metadata, health
         self._policies = PolicyMatcher()
@@ -131,6 +139,7 @@ class CatalogView:
     async def change(self, change: Change) -> bool:
         """Make a change, and wait until reachable nodes have it. Returns whether it had effect."""
         require_supported(change, self.machine_version)
+        self._limits.require_room(self.now, change)
         with trio.move_on_after(CHANGE_TIMEOUT_S):
             answer = await self._metadata.change(wrap(change), _steps_in(change))
             result = msgpack.decode(answer, type=CatalogResult)

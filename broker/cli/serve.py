@@ -31,7 +31,7 @@ def _describe_default(option: settings.Option, default: object) -> str:
         return ""
     if option.metavar == "SIZE" and isinstance(default, int):
         return f" Default: {default // MIB}MiB."
-    return f" Default: {default}."
+    return f" Default: {','.join(default) if isinstance(default, tuple) else default}."
 
 
 def _secrets() -> str:
@@ -48,8 +48,8 @@ def _secrets() -> str:
     "--config",
     type=click.Path(path_type=Path),
     envvar="LEVERET_CONFIG",
-    metavar="FILE",
-    help="A TOML file of settings. Paths in it are relative to the file.",
+    metavar="PATH",
+    help="A TOML file of settings, or RabbitMQ's: a .conf file, conf.d or /etc/rabbitmq.",
 )
 def serve(config: Path | None, **flags: str | None) -> None:
     """Run one node, until SIGTERM or Ctrl-C.
@@ -63,5 +63,7 @@ def serve(config: Path | None, **flags: str | None) -> None:
     gc.disable()  # Imports make almost no garbage, and collecting would slow them by a tenth.
     from broker.node import logs, process
 
-    logs.configure(loaded.log_level)
+    log = logs.configure(loaded.log_level, outputs=loaded.log_outputs)
+    for remark in loaded.remarks:
+        getattr(log, remark.level)(remark.event, settings=remark.settings)
     process.serve(loaded)

@@ -51,6 +51,9 @@ class Broker:
         counts.succeeded += 1
         return principal
 
+    def is_loopback_user(self, name: str) -> bool:
+        return name in self._authenticator.loopback_users
+
     async def open(self, principal: Principal, vhost: str, guard: Guard) -> Session:
         """A session for a connection. `Session.close` must follow. Raises NotAllowedError."""
         try:

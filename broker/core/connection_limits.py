@@ -1,4 +1,4 @@
-"""Limits on the connections of a virtual host or a user, and on a user's channels."""
+"""Limits on the connections and channels of a node, a virtual host or a user."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.counters import ChurnCounts
 from broker.model.errors import NotAllowedError
+from broker.model.node_limits import NodeLimits
 from cluster.interface import Peers, Procedure, Signal
 
 COUNT_TIMEOUT_S = 0.5  # A node that does not answer is counted as having no connections.
 
 COUNT_CONNECTIONS = Procedure("count-connections", list[str], list[int])
 LIMITED_CHANNELS = Signal("limited-channels", dict[str, int])  # By user, within one node.
+WORKER_TOTALS = Signal("worker-totals", list[int])  # Its connections and its channels.
 
 
 @dataclass
@@ -27,7 +29,10 @@ class _Admitted:
 class ConnectionLimits:
     """Counts this worker's connections and channels, and refuses those above a limit."""
 
-    def __init__(self, peers: Peers, catalog: CatalogView, churn: ChurnCounts) -> None:
+    def __init__(
+        self, peers: Peers, catalog: CatalogView, churn: ChurnCounts, of_node: NodeLimits
+    ) -> None:
+        self.of_node = of_node
         self.connections_by_vhost: Counter[str] = Counter()
         self.channels_by_vhost: Counter[str] = Counter()
         self._peers, self._catalog, self._churn = peers, catalog, churn
@@ -36,9 +41,12 @@ class ConnectionLimits:
         self._channels_by_user: Counter[str] = Counter()
         self._sibling_channels: dict[str, dict[str, int]] = {}
         self._shared_channels: dict[str, int] = {}
+        self._channels = 0
+        self._sibling_totals: dict[str, list[int]] = {}
         peers.serve(COUNT_CONNECTIONS, self._count)
         if peers.siblings:
             peers.listen(LIMITED_CHANNELS, self._sibling_channels.__setitem__)
+            peers.listen(WORKER_TOTALS, self._sibling_totals.__setitem__)
             catalog.on_change.append(self._share_channel_counts)
 
     async def admit(self, connection: ConnectionId, vhost: str, user: str) -> None:
@@ -50,6 +58,10 @@ class ConnectionLimits:
         self._churn.connections_opened += 1
         _add(self.connections_by_vhost, vhost, 1)
         _add(self._connections_by_user, user, 1)
+        self._share_totals()
+        most, others = self.of_node.connections, self._sibling_totals.values()
+        if most is not None and sum((count for count, _ in others), len(self._admitted)) > most:
+            raise NotAllowedError(f"connection refused: node connection limit ({most}) is reached")
         records = self._catalog.now.vhost(vhost).record, self._catalog.now.user(user)
         limits = [record.limits.get("max-connections") for record in records]
         if limits == [None, None]:
@@ -78,6 +90,12 @@ class ConnectionLimits:
                 f"number of channels opened for user '{admitted.user}' has reached "
                 f"the maximum allowed user limit of ({limit})"
             )
+        most, others = self.of_node.channels, self._sibling_totals.values()
+        if most is not None and sum((count for _, count in others), self._channels) >= most:
+            raise NotAllowedError(
+                f"number of channels opened on node '{self._peers.node}' has reached "
+                f"the maximum allowed limit of ({most})"
+            )
         self._count_channels(admitted, 1)
 
     def close_channel(self, connection: ConnectionId) -> None:
@@ -85,12 +103,19 @@ class ConnectionLimits:
 
     def _count_channels(self, admitted: _Admitted, change: int) -> None:
         admitted.channels += change
+        self._channels += change
+        self._share_totals()
         self._churn.channels_opened += max(0, change)
         self._churn.channels_closed += max(0, -change)
         _add(self.channels_by_vhost, admitted.vhost, change)
         _add(self._channels_by_user, admitted.user, change)
         if self._peers.siblings and self._channel_limit(admitted.user) is not None:
             self._share_channel_counts()
+
+    def _share_totals(self) -> None:
+        if self.of_node.connections is not None or self.of_node.channels is not None:
+            for sibling in self._peers.siblings:
+                self._peers.tell(sibling, WORKER_TOTALS, [len(self._admitted), self._channels])
 
     def _channel_limit(self, user: str) -> int | None:
         record = self._catalog.now.users.get(user)

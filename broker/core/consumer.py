@@ -213,8 +213,10 @@ class DeliveryTracker:
         memory: MemoryBudget,
         log: FilteringBoundLogger,
         counts: Mapping[str, DeliveryCounts],
+        most_consumers: int | None = None,
     ) -> None:
         """The owner must call `release_memory` when the channel closes."""
+        self._most_consumers = most_consumers
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._reserved.force(CHANNEL_COST_BYTES)
         self.sink, self.guard, self.counts = sink, guard, counts
@@ -274,6 +276,8 @@ class DeliveryTracker:
     ) -> None:
         """`on_subscribed` is called before the first delivery."""
         self._require_unused(options.tag)
+        if len(self.consumers) == (most := self._most_consumers):
+            raise NotAllowedError(f"reached maximum ({most}) of consumers per channel")
         for cause in drop_ignored_consumer_arguments(options.arguments):
             self._log.warning("input ignored", subject=f"consumer '{options.tag}'", cause=cause)
         consumer = Consumer(self, queue, options, on_subscribed)

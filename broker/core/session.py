@@ -205,6 +205,7 @@ class Session:
             self.memory,
             log,
             self.counters.deliveries[AMQP],
+            self._limits.of_node.consumers_per_channel,
         )
         splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
         counts = self.counters.publishes[AMQP]

@@ -98,6 +98,7 @@ class Topology:
         self, catalog: CatalogView, queues: QueueDirectory, ignored: IgnoredInputLog
     ) -> None:
         self._catalog, self._queues, self.ignored = catalog, queues, ignored
+        self.vhost_defaults = catalog.vhost_defaults
 
     def _note_other_arguments(self, record: QueueRecord | ExchangeRecord, wanted: bytes) -> None:
         if wanted == record.arguments:

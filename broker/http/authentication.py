@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker.auth.credentials import LOCAL_OPERATOR, PasswordCredentials, Principal
-from broker.auth.logins import LOOPBACK_USER, LoginError
+from broker.auth.logins import LoginError
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
 from broker.http.calls import (
@@ -82,10 +82,8 @@ class RequestAuthenticator:
             user = await self._broker.authenticate(_credentials(request), host)
         except LoginError:
             raise _login_failed() from None
-        if user.name == LOOPBACK_USER and not self.is_addressed_locally(request):
-            raise not_authorized(
-                f"{LOOPBACK_USER} may not log in through a host name; use localhost"
-            )
+        if self._broker.is_loopback_user(user.name) and not self.is_addressed_locally(request):
+            raise not_authorized(f"{user.name} may not log in through a host name; use localhost")
         return user
 
     def is_addressed_locally(self, request: Request) -> bool:

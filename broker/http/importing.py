@@ -14,7 +14,7 @@ from broker.auth.passwords import is_salted_hash_of
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
-from broker.catalog.records import Destination, VHostRecord
+from broker.catalog.records import Destination
 from broker.catalog.versions import require_supported
 from broker.catalog.vhost import STANDARD_EXCHANGES
 from broker.core.topology import RESERVED_PREFIX, Topology
@@ -227,7 +227,10 @@ class ImportPlan:
     def _vhost_entry(self, entry: Json) -> Changes:
         name, body = _name(entry), self._body(entry, _VHostEntry)
         current = self._catalog.vhosts[name].record if name in self._catalog.vhosts else None
-        yield changes.PutVHost(body.record(current or VHostRecord(name)))
+        defaults = self._topology.vhost_defaults
+        yield changes.PutVHost(body.record(current or defaults.record(name)))
+        if not current:
+            yield from defaults.changes_for(name, self._catalog.users)
         yield from _limits("vhost", name, body.limits)
 
     def _permission(self, entry: Json) -> Changes:

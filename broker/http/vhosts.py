@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
-from broker.catalog.records import Permission, VHostRecord
+from broker.catalog.records import Permission
 from broker.catalog.vhost import VHost
 from broker.core.statistics import GroupStatistics, MessageStatistics
 from broker.http.bodies import LimitBody, VHostBody, set_limit, vhost_json
@@ -78,12 +78,14 @@ class VHostRoutes:
     async def put_vhost(self, call: ApiRequest) -> Response:
         """A user who creates it gets full permissions in it."""
         body, name = await call.body(VHostBody), call.name("name")
-        current = call.catalog.now.vhosts.get(name)
-        put = changes.PutVHost(body.record(current.record if current else VHostRecord(name)))
-        if current or call.user.is_operator:
+        current, defaults = call.catalog.now.vhosts.get(name), call.catalog.vhost_defaults
+        put = changes.PutVHost(body.record(current.record if current else defaults.record(name)))
+        if current:
             return await call.put(put)
-        grant = changes.PutPermission(Permission(name, call.user.name, ".*", ".*", ".*"))
-        return stored(await call.catalog.change(changes.Batch([put, grant])))
+        steps = [put, *defaults.changes_for(name, call.catalog.now.users)]
+        if not call.user.is_operator:
+            steps.append(changes.PutPermission(Permission(name, call.user.name, ".*", ".*", ".*")))
+        return stored(await call.catalog.change(changes.Batch(steps)))
 
     async def delete_vhost(self, call: ApiRequest) -> Response:
         try:

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from broker.model.errors import FatalError
+from broker.model.product import DEFAULT_DATA_DIR
 from broker.node.rabbitmq import files, plugins
 from broker.textfiles import read_text
-
-DEFAULT_DATA_DIR = Path("leveret-data")
 
 
 def data_directory(environment: Mapping[str, str]) -> Path:

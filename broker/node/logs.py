@@ -6,30 +6,62 @@ import logging
 import os
 import sys
 import textwrap
-from typing import Any, TextIO
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TextIO
 
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from broker.node.log_files import LogOutputs
 from broker.textfiles import printable
 
+_LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
+_ONLY_THE_CONSOLE = LogOutputs()
 
-def configure(level: str, stream: TextIO | None = None) -> FilteringBoundLogger:
-    """Send this process's logs, those of libraries too, to `stream` (default: standard error)."""
-    stream = stream or sys.stderr
+
+def configure(
+    level: str, stream: TextIO | None = None, outputs: LogOutputs = _ONLY_THE_CONSOLE
+) -> FilteringBoundLogger:
+    """Send this process's logs, those of libraries too, to `stream` (default: standard error).
+
+    Raises FatalError if the log file cannot be written.
+    """
+    sinks = []
+    if outputs.has_console:
+        stream = stream or (sys.stdout if outputs.uses_stdout else sys.stderr)
+        is_json = not stream.isatty() if outputs.is_json is None else outputs.is_json
+        processors = _json_processors() if is_json else _text_processors(stream.isatty())
+        sinks.append(_Sink(_LEVELS[level], processors, partial(_write_to, stream)))
+    if file := outputs.file:
+        file.check()
+        processors = _json_processors() if file.is_json else _text_processors(False)
+        sinks.append(_Sink(_LEVELS[file.level or level], processors, file.write))
+    lowest = min((sink.level for sink in sinks), default=logging.CRITICAL)
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.format_exc_info,
-            *(_terminal_processors() if stream.isatty() else _json_processors()),
+            _as_argument,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _LineWriter(stream),
+        wrapper_class=structlog.make_filtering_bound_logger(lowest),
+        logger_factory=lambda *_: _LineWriter(sinks),
     )
     log: FilteringBoundLogger = structlog.get_logger().bind()
-    logging.basicConfig(level=level.upper(), handlers=[_StructlogHandler(log)], force=True)
+    logging.basicConfig(level=lowest, handlers=[_StructlogHandler(log)], force=True)
     logging.captureWarnings(True)
     return log
+
+
+def _as_argument(
+    _logger: object, _method: str, event: EventDict
+) -> tuple[tuple[EventDict], dict[str, Any]]:
+    return (event,), {}
+
+
+def _write_to(stream: TextIO, text: str) -> None:
+    stream.write(text)
+    stream.flush()
 
 
 def _json_processors() -> list[Processor]:
@@ -39,12 +71,14 @@ def _json_processors() -> list[Processor]:
     ]
 
 
-def _terminal_processors() -> list[Processor]:
+def _text_processors(is_terminal: bool) -> list[Processor]:
     return [
-        structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
+        structlog.processors.TimeStamper(
+            fmt="%H:%M:%S" if is_terminal else "iso", utc=not is_terminal
+        ),
         _escape,
         structlog.dev.ConsoleRenderer(
-            colors=not os.environ.get("NO_COLOR"),
+            colors=is_terminal and not os.environ.get("NO_COLOR"),
             sort_keys=False,
             # The richer formatters print local variables, and so would print secrets.
             exception_formatter=structlog.dev.plain_traceback,
@@ -66,16 +100,28 @@ def _escape_value(value: Any) -> Any:
     return value if isinstance(value, int | float | None) else printable(str(value))
 
 
+class _Sink(NamedTuple):
+    """One place that logs go to."""
+
+    level: int
+    processors: list[Processor]  # The last one returns the line.
+    write: Callable[[str], object]
+
+
 class _LineWriter:
     """Writes log lines and ignores errors, so a full disk or closed pipe cannot stop the node."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, sinks: list[_Sink]) -> None:
+        self._sinks = sinks
 
-    def write(self, line: str) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._stream.write(line + "\n")
-            self._stream.flush()
+    def write(self, event: EventDict) -> None:
+        for sink in self._sinks:
+            if _LEVELS[event["level"]] >= sink.level:
+                line: Any = dict(event)
+                for processor in sink.processors:
+                    line = processor(self, event["level"], line)
+                with contextlib.suppress(OSError, ValueError):
+                    sink.write(line + "\n")
 
     debug = info = warning = error = critical = write
 

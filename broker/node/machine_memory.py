@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("sys/fs/cgroup")
+DEFAULT_MEMORY_FRACTION = 0.6  # Of the machine's, unless the node is given a limit.
 TRIM_ABOVE = 0.75  # Of the memory limit.
 TRIM_EVERY_S = 0.2
 SMALL_NODE_BYTES = 1 << 30

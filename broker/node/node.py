@@ -7,11 +7,10 @@ from functools import cached_property
 import trio
 from starlette.types import ASGIApp
 
-from broker.auth.passwords import new_user
-from broker.catalog.changes import Bootstrap
 from broker.catalog.view import wrap
 from broker.model.errors import FatalError
 from broker.node.environment import Environment
+from broker.node.provisioning import Provisioner, bootstrap
 from broker.node.settings import Settings, flag_of
 from broker.node.wiring import NodeWiring, WorkerWiring
 from broker.transport.tls import TlsListener
@@ -54,14 +53,15 @@ class Worker(ABC):
         """
 
     @abstractmethod
-    async def _listen(self, setting: str) -> Listener: ...
+    async def _listen(self, setting: str, stack: ExitStack) -> list[Listener]:
+        """The listeners of one of the ports. `stack` closes them."""
 
     async def _listen_for_clients(self, stack: ExitStack) -> _ClientListeners:
         listeners: _ClientListeners = {}
         for protocol, (plain, secure) in CLIENT_PORTS.items():
-            listeners[stack.enter_context(closing(await self._listen(plain)))] = protocol
-            if self.certificates:
-                listener = stack.enter_context(closing(await self._listen(secure)))
+            listeners |= dict.fromkeys(await self._listen(plain, stack), protocol)
+            for listener in await self._listen(secure, stack):
+                assert self.certificates
                 listeners[TlsListener(listener, self.certificates, self._environment.log)] = (
                     protocol
                 )
@@ -85,7 +85,7 @@ class Worker(ABC):
         parts = self.parts
         parts.flow.check()  # Alarms must be known before the first publisher connects.
         for listener, protocol in listeners.items():
-            nursery.start_soon(parts.server.run, listener, parts.front_ends[protocol])
+            nursery.start_soon(parts.server.run, listener, *parts.front_ends[protocol])
 
     async def _close_clients(self, listeners: _ClientListeners) -> None:
         for listener in listeners:
@@ -142,7 +142,7 @@ class Node(Worker):
         with ExitStack() as stack:
             directory = DataDirectory.open(environment.disk, settings.data_dir)
             stack.enter_context(closing(directory))
-            peers = stack.enter_context(closing(await self._listen("cluster_port")))
+            [peers] = await self._listen("cluster_port", stack)
             listeners = await self._listen_for_clients(stack)
             self._started_at, credentials = trio.current_time(), self._credentials()
             with self._opening:
@@ -204,32 +204,37 @@ class Node(Worker):
             self._removal_reason = reason
         self.stop()
 
-    async def _listen(self, setting: str) -> Listener:
-        address = self.settings.listeners[setting]
-        try:
-            listener = await self._environment.network.listen(address)
-        except OSError as error:
-            raise cannot_listen(address, setting, error) from error
-        if self._siblings and setting != "cluster_port":
-            return RoundRobinListener(listener, self._siblings)
-        return listener
+    async def _listen(self, setting: str, stack: ExitStack) -> list[Listener]:
+        listeners: list[Listener] = []
+        for address in self.settings.addresses(setting):
+            try:
+                listener = await self._environment.network.listen(address)
+            except OSError as error:
+                raise cannot_listen(address, setting, error) from error
+            stack.callback(listener.close)
+            if self._siblings and setting != "cluster_port":
+                listener = RoundRobinListener(listener, self._siblings)
+            listeners.append(listener)
+        return listeners
 
     async def _start(
         self, nursery: trio.Nursery, peers: Listener, listeners: _ClientListeners
     ) -> None:
         settings, env, parts = self.settings, self._environment, self.parts
         self._start_services(nursery)
-        administrator = new_user(
-            settings.default_user, settings.default_pass, ("administrator",), env.random
-        )
+        first_change = wrap(bootstrap(settings, env.random))
         with self._joining:
-            await parts.cluster.join(peers, wrap(Bootstrap(administrator)), self._started_at)
+            await parts.cluster.join(peers, first_change, self._started_at)
         if self._joining.cancel_called or self._restart_for_workers():
             return
         parts.queue_churn.start()
+        metadata = parts.cluster.metadata
+        await Provisioner(settings, env, metadata, parts.catalog, parts.topology).start(nursery)
         self._serve_clients(nursery, listeners)
         self._is_serving = not self._stop_wanted.is_set()
-        address = str(settings.listeners["amqp_port"])
+        address = ", ".join(
+            map(str, settings.addresses("amqp_port") or settings.addresses("amqps_port"))
+        )
         env.log.info("ready", node=settings.name, amqp=address, workers=self._worker_count)
 
     def _restart_for_workers(self) -> bool:

@@ -21,6 +21,7 @@ from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
 from broker.node.machine_memory import (
+    DEFAULT_MEMORY_FRACTION,
     ResidentMemory,
     machine_bytes,
     restart_with_system_allocator,
@@ -31,8 +32,9 @@ from broker.node.secondary import SecondaryProcess
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.node.supervisor import Supervisor
 from broker.node.worker_count import count_to_keep, may_use_workers, usable_cpus, wanted_workers
-from broker.transport.certificates import Certificates, TlsOptions
+from broker.transport.certificates import Certificates
 from broker.transport.descriptors import own_descriptors
+from broker.transport.tls_options import TlsOptions
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
 from cluster.poller import SocketPoller
@@ -42,8 +44,6 @@ from raft.periods import align_periods
 from storage.disk import LocalDisk
 from storage.errors import StorageError
 from storage.limits import StorageLimits
-
-DEFAULT_MEMORY_FRACTION = 0.6
 
 
 class NodeClock(trio.abc.Clock):
@@ -161,18 +161,22 @@ async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> Non
 
 
 async def _serve_http(node: Node, environment: Environment) -> None:
-    ports = dict.fromkeys(("https_port", "prometheus_tls_port"), environment.certificates)
+    settings, log = node.settings, environment.log
+    own = {key: Certificates(options, log) for key, options in settings.http_tls.items()}
+    ports = dict.fromkeys(("https_port", "prometheus_tls_port"), environment.certificates) | own
     with ExitStack() as stack:
         sockets = {}
         for setting, port_certificates in dict(ports, http_port=None, prometheus_port=None).items():
-            if not (address := node.settings.listeners.get(setting)):
-                continue
-            try:
-                sockets[stack.enter_context(server.listen(address))] = port_certificates
-            except OSError as error:
-                raise cannot_listen(address, setting, error) from error
+            for address in settings.addresses(setting):
+                try:
+                    sockets[stack.enter_context(server.listen(address))] = port_certificates
+                except OSError as error:
+                    raise cannot_listen(address, setting, error) from error
         limit = most_connections(node.parts.memory)
-        await server.serve(node.http_app, sockets, node.parts.sockets, limit, environment.log)
+        async with trio.open_nursery() as nursery:
+            for certificates in own.values():
+                nursery.start_soon(certificates.watch)
+            await server.serve(node.http_app, sockets, node.parts.sockets, limit, log)
 
 
 async def _serve_control_socket(node: Node, environment: Environment) -> None:
@@ -203,6 +207,7 @@ def tls_options(settings: Settings) -> TlsOptions | None:
         settings.tls_ca,
         requires_client_cert=settings.tls_client_certs == REQUIRED,
         user_is_common_name=settings.tls_login_from == COMMON_NAME,
+        rules=settings.tls_rules,
     )
 
 

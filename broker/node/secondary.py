@@ -1,6 +1,7 @@
 """Starts a secondary worker of a node and runs it, until its primary ends."""
 
 from contextlib import ExitStack, closing
+from itertools import chain
 
 import trio
 
@@ -28,10 +29,9 @@ class SecondaryProcess(Worker):
         assert environment.siblings
         self._siblings = environment.siblings
         ports = ["cluster_port", *(key for keys in CLIENT_PORTS.values() for key in keys)]
-        self._queues = {
-            key: QueueListener(address)
-            for key, address in settings.listeners.items()
-            if key in ports
+        self._queues = {  # The primary tells connections apart only by their port.
+            key: [*{each.port: QueueListener(each) for each in settings.addresses(key)}.values()]
+            for key in ports
         }
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -52,16 +52,18 @@ class SecondaryProcess(Worker):
                 self.parts.cluster.stop_with(
                     lambda: self._close_clients(listeners), self._close_store
                 )
-                nursery.start_soon(take_over_forever, self._siblings, [*self._queues.values()])
+                nursery.start_soon(
+                    take_over_forever, self._siblings, [*chain(*self._queues.values())]
+                )
                 nursery.start_soon(self._start, nursery, listeners)
                 task_status.started()
 
-    async def _listen(self, setting: str) -> Listener:
-        return self._queues[setting]
+    async def _listen(self, setting: str, stack: ExitStack) -> list[Listener]:
+        return [stack.enter_context(closing(each)) for each in self._queues[setting]]
 
     async def _start(self, nursery: trio.Nursery, listeners: dict[Listener, str]) -> None:
         self._start_services(nursery)
-        await self.parts.cluster.join(self._queues["cluster_port"])
+        await self.parts.cluster.join(self._queues["cluster_port"][0])
         self._serve_clients(nursery, listeners)
 
 

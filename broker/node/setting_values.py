@@ -39,6 +39,20 @@ def parse_name(value: object) -> str:
     return text
 
 
+def parse_vhost(value: object) -> str:
+    if len((name := parse_filled(value)).encode()) > 255:
+        raise ValueError("it may have at most 255 bytes")
+    return name
+
+
+def parse_users(value: object) -> tuple[str, ...]:
+    """From "ann,bob" or "none", or in TOML also from a list."""
+    if isinstance(value, list):
+        return tuple(map(parse_filled, value))
+    names = tuple(filter(None, map(str.strip, parse_filled(value).split(","))))
+    return () if names == ("none",) else names
+
+
 def parse_zone(value: object) -> str:
     return parse_name(value) if value != "" else ""
 

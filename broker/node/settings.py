@@ -3,13 +3,15 @@
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-from broker.model.product import PRODUCT
+from broker.catalog.defaults import CatalogLimits, VHostDefaults
+from broker.model.node_limits import NodeLimits
+from broker.model.product import DEFAULT_DATA_DIR, PRODUCT
 from broker.model.queue_options import Dialect
-from broker.node.installation import DEFAULT_DATA_DIR
+from broker.node.log_files import LogOutputs
 from broker.node.setting_values import (
     one_of,
     parse_address,
@@ -27,10 +29,14 @@ from broker.node.setting_values import (
     parse_seconds_or_off,
     parse_switch,
     parse_url_path,
+    parse_users,
+    parse_vhost,
     parse_workers,
     parse_zone,
 )
 from broker.node.sizes import MIB, parse_size
+from broker.transport.terms import AMQP_TERMS, STREAM_TERMS, ClientTerms
+from broker.transport.tls_options import TlsOptions, TlsRules
 from cluster.network import Address
 from cluster.partitions import AUTO, MODES
 from cluster.registry import NON_VOTER, VOTER
@@ -59,11 +65,19 @@ class Option(NamedTuple):
     secret: bool = False  # Never shown, and never a flag: any user can list a process's flags.
 
 
+class Remark(NamedTuple):
+    """Tells the operator of configuration that is not obeyed as it is written."""
+
+    level: Literal["info", "warning"]
+    event: str
+    settings: list[str]
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Holds a node's settings. `peers` is never empty: by default it holds the node itself."""
 
     name: Annotated[
-        str, Option(parse_name, "NAME", "This node's name. Default: the host's name.")
+        str, Option(parse_name, "NAME", "This node's name. Default: as before, or the host's.")
     ] = msgspec.field(default_factory=socket.gethostname)
     data_dir: Annotated[
         Path, Option(parse_path, "DIR", "Where the node keeps its data; created if missing.")
@@ -176,6 +190,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     default_pass: Annotated[
         str, Option(parse_filled, "PASSWORD", "That administrator's password.", secret=True)
     ] = "guest"
+    default_vhost: Annotated[str, Option(parse_vhost, "VHOST", "A new cluster's vhost.")] = "/"
+    load_definitions: Annotated[
+        Path | None,
+        Option(parse_path, "PATH", "Import this definitions file or directory at each start."),
+    ] = None
+    loopback_users: Annotated[
+        tuple[str, ...],
+        Option(parse_users, "USER,...|none", "Who may log in only from this machine."),
+    ] = ("guest",)
+    proxy_protocol: Annotated[
+        bool, Option(parse_switch, "", "AMQP connections begin with a proxy's PROXY header.")
+    ] = False
+    rabbitmq_image_defaults: Annotated[
+        bool, Option(parse_switch, "", "Default to the name rabbit@HOST and no loopback users.")
+    ] = False
     max_message_bytes: Annotated[
         int, Option(parse_message_bytes, "SIZE", "The largest message body that is accepted.")
     ] = 128 * MIB
@@ -213,6 +242,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str, Option(one_of(LOG_LEVELS), "|".join(LOG_LEVELS), "The least that is logged.")
     ] = "info"
 
+    # The rest have no flag. They come from RabbitMQ's configuration, or from the settings above.
+    listen_on: dict[str, tuple[Address, ...]] = {}  # By the port's setting. No host means `bind`.
+    stream_advertised_tls_host: str = ""
+    amqp_terms: ClientTerms = AMQP_TERMS
+    stream_terms: ClientTerms = STREAM_TERMS
+    tls_rules: TlsRules = TlsRules()
+    http_tls: dict[str, TlsOptions] = {}  # For each HTTPS port that has files of its own.
+    default_user_tags: tuple[str, ...] = ("administrator",)
+    default_permissions: tuple[str, str, str] = (".*", ".*", ".*")  # Configure, write and read.
+    vhost_defaults: VHostDefaults = VHostDefaults()
+    node_limits: NodeLimits = NodeLimits()
+    catalog_limits: CatalogLimits = CatalogLimits()
+    definition_files: tuple[Path, ...] | None = None  # With these there is no default user.
+    skips_unchanged_definitions: bool = False
+    cluster_name: str = ""
+    peers_hostname: str = ""  # A DNS name that lists the peers.
+    expected_nodes: int = 1
+    log_outputs: LogOutputs = LogOutputs()
+    remarks: tuple[Remark, ...] = ()  # To be logged, once the log is set up.
+
     def __post_init__(self) -> None:
         if not self.peers:
             bound = socket.gethostname() if self.bind in WILDCARDS else self.bind
@@ -227,25 +276,40 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def listeners(self) -> dict[str, Address]:
-        """Where this node listens, by the port's setting."""
-        hosts = dict.fromkeys(PLAIN_PORTS, self.plain_bind)
-        hosts["prometheus_port"] = self.prometheus_bind or self.plain_bind
-        hosts["prometheus_tls_port"] = self.prometheus_bind
-        return {
-            key: Address(hosts.get(key) or self.bind, port)
-            for key in PORTS
-            if (port := getattr(self, key)) and (self.tls_cert or key not in TLS_PORTS)
-        }
+        """The first address of each open port, by the port's setting."""
+        return {key: found[0] for key in PORTS if (found := self.addresses(key))}
+
+    def addresses(self, key: str) -> list[Address]:
+        """Everywhere that this node listens for one of the PORTS."""
+        port = getattr(self, key)
+        if not port or (key in TLS_PORTS and not (self.tls_cert or key in self.http_tls)):
+            return []
+        listed = self.listen_on.get(key) or (Address("", port),)
+        if listed[0].port != port:  # A flag or a variable has overridden the file.
+            listed = tuple(Address(host, port) for host, _ in listed)
+        found = [Address(self._own_bind(key) or host or self.bind, at) for host, at in listed]
+        # A listener on :: takes IPv4 too.
+        return [
+            each
+            for each in dict.fromkeys(found)
+            if each.host != "0.0.0.0" or Address("::", each.port) not in found
+        ]
+
+    def _own_bind(self, key: str) -> str:
+        plain = self.plain_bind if key in (*PLAIN_PORTS, "prometheus_port") else ""
+        return (self.prometheus_bind if key in METRICS_PORTS else "") or plain
 
     def stream_address(self, is_secure: bool) -> Address | None:
         """Where stream clients are sent to find this node."""
-        if is_secure and not self.tls_cert:
+        if not (first := self.listeners.get("stream_tls_port" if is_secure else "stream_port")):
             return None
-        bound = "" if is_secure or self.plain_bind in WILDCARDS else self.plain_bind
-        host = self.stream_advertised_host or bound or self.address.host
+        is_chosen = first.host != self.bind or (self.plain_bind and not is_secure)
+        is_own = is_chosen and first.host not in WILDCARDS
+        host = self.stream_advertised_host or (first.host if is_own else self.address.host)
         if is_secure:
-            return Address(host, self.stream_advertised_tls_port or self.stream_tls_port)
-        return Address(host, self.stream_advertised_port or self.stream_port)
+            host = self.stream_advertised_tls_host or host
+            return Address(host, self.stream_advertised_tls_port or first.port)
+        return Address(host, self.stream_advertised_port or first.port)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         return [(key, getattr(self, key)) for key, option in OPTIONS.items() if not option.secret]
@@ -255,7 +319,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 OPTIONS: Mapping[str, Option] = {
-    key: annotation.__metadata__[0] for key, annotation in Settings.__annotations__.items()
+    key: annotation.__metadata__[0]
+    for key, annotation in Settings.__annotations__.items()
+    if hasattr(annotation, "__metadata__")
 }
 
 

@@ -1,15 +1,20 @@
 """Combines flags, variables and a file into a node's settings, and checks them as a whole."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+import json
+import socket
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from broker.model.errors import FatalError
+from broker.model.product import DEFAULT_DATA_DIR
 from broker.node.installation import read_toml
+from broker.node.rabbitmq.files import files_at, is_rabbitmq_config
 from broker.node.setting_values import ip_address
 from broker.node.settings import (
     OPTIONS,
+    PORTS,
     REQUIRED,
     VARIABLE_PREFIX,
     WILDCARDS,
@@ -18,27 +23,71 @@ from broker.node.settings import (
     variable_of,
 )
 from broker.textfiles import read_text
+from cluster.identity import stored_name
+from storage.disk import LocalDisk
+
+RABBITMQ_VARIABLES = {
+    "RABBITMQ_DEFAULT_USER": "default_user",
+    "RABBITMQ_DEFAULT_PASS": "default_pass",
+    "RABBITMQ_DEFAULT_VHOST": "default_vhost",
+}
 
 
 def load(
     flags: Mapping[str, str], environment: Mapping[str, str], config: Path | None = None
 ) -> Settings:
     """Combine the sources: a flag beats a variable, which beats the file. Raises FatalError."""
-    values: dict[str, Any] = {}
-    for source in (_from_file(config), _from_variables(environment), _from_flags(flags)):
-        given = dict(source)
-        if "cluster_secret" in given and "secret_file" in given:
-            raise FatalError("give either the cluster secret or a secret file, not both")
-        if "cluster_secret" in given:
-            values.pop("secret_file", None)
-        values |= given
-    if "secret_file" in values:
-        values["cluster_secret"] = _read_secret(values["secret_file"])
-    settings = Settings(**values)
+    given = _combine(
+        _from_rabbitmq_variables(environment), _from_variables(environment), _from_flags(flags)
+    )
+    if config and is_rabbitmq_config(config):
+        from broker.node.rabbitmq import reader  # Other nodes need not hold its tables.
+
+        values = _combine(reader.read(config, environment, given).items(), given.items())
+    else:
+        values = _combine(_from_file(config), given.items())
+    settings = Settings(**values | _derived(values))
     _check_addresses(settings)
     _check_trust(settings)
     _check_tls(settings)
+    for path in settings.definition_files or ():
+        _check_json(path)
     return settings
+
+
+def _combine(*sources: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A later source overrides an earlier one."""
+    values: dict[str, Any] = {}
+    for source in map(dict, sources):
+        if "cluster_secret" in source and "secret_file" in source:
+            raise FatalError("give either the cluster secret or a secret file, not both")
+        if "cluster_secret" in source or "secret_file" in source:
+            values.pop("cluster_secret", None)
+            values.pop("secret_file", None)
+        values |= source
+    return values
+
+
+def _derived(values: Mapping[str, Any]) -> dict[str, Any]:
+    derived: dict[str, Any] = {}
+    is_like_image = values.get("rabbitmq_image_defaults")
+    if is_like_image and "loopback_users" not in values:
+        derived["loopback_users"] = ()
+    if "name" not in values:  # The host's name may have changed, as that of a container does.
+        stored = stored_name(LocalDisk(), values.get("data_dir", DEFAULT_DATA_DIR))
+        host = socket.gethostname()
+        derived["name"] = stored or (f"rabbit@{host.partition('.')[0]}" if is_like_image else host)
+    if "secret_file" in values:
+        derived["cluster_secret"] = _read_secret(values["secret_file"])
+    if "load_definitions" in values:
+        derived["definition_files"] = tuple(files_at(values["load_definitions"]))
+    return derived
+
+
+def _from_rabbitmq_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    for variable, key in RABBITMQ_VARIABLES.items():
+        if value := environment.get(variable):
+            yield key, _parse(key, value, variable)
 
 
 def _from_flags(flags: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
@@ -96,6 +145,14 @@ def _read_secret(path: Path) -> str:
     return secret
 
 
+def _check_json(path: Path) -> None:
+    """Before the node founds a cluster, which these definitions would leave without any user."""
+    try:
+        json.loads(read_text(path), object_hook=lambda _: None)  # It keeps nothing.
+    except (ValueError, RecursionError) as error:
+        raise FatalError(f"the definitions in {path} are not valid JSON: {error}") from error
+
+
 def _check_addresses(settings: Settings) -> None:
     has_own_address = settings.advertise and settings.address not in settings.peers.values()
     if settings.name not in settings.peers and not has_own_address:
@@ -109,9 +166,10 @@ def _check_addresses(settings: Settings) -> None:
     if settings.advertise in WILDCARDS:
         raise FatalError(f"other nodes cannot dial {settings.advertise}; change --advertise")
     listeners: dict[int, str] = {}
-    for key, (_, port) in settings.listeners.items():
-        if (other := listeners.setdefault(port, key)) != key:
-            raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
+    for key in PORTS:
+        for _, port in settings.addresses(key):
+            if (other := listeners.setdefault(port, key)) != key:
+                raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
     bound, own = ip_address(settings.bind), ip_address(settings.address.host)
     if not (bound and own):
         return
@@ -126,7 +184,8 @@ def _check_addresses(settings: Settings) -> None:
 
 def _check_tls(settings: Settings) -> None:
     missing = [flag_of(key) for key in ("tls_cert", "tls_key") if not getattr(settings, key)]
-    wanted = settings.tls_cert, settings.tls_key, settings.tls_ca, settings.prometheus_tls_port
+    shares_files = settings.prometheus_tls_port and "prometheus_tls_port" not in settings.http_tls
+    wanted = settings.tls_cert, settings.tls_key, settings.tls_ca, shares_files
     if missing and any(wanted):
         raise FatalError(f"TLS for clients also needs {' and '.join(missing)}")
     if settings.tls_client_certs == REQUIRED and not settings.tls_ca:
@@ -141,7 +200,7 @@ def _check_trust(settings: Settings) -> None:
         raise FatalError(f"certificates for the cluster also need {' and '.join(missing)}")
     if has_certificates and settings.cluster_secret:
         raise FatalError("give either a cluster secret or --cluster-ca, not both")
-    has_peers = settings.join or list(settings.peers) != [settings.name]
+    has_peers = settings.join or settings.peers_hostname or [*settings.peers] != [settings.name]
     if has_peers and not has_certificates and not settings.cluster_secret:
         raise FatalError(
             "several nodes need a shared secret: set LEVERET_CLUSTER_SECRET or --secret-file "

@@ -74,7 +74,9 @@ from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
 from broker.transport.descriptors import SocketBudget
 from broker.transport.server import ClientServer, FrontEnd
+from broker.transport.terms import ClientTerms
 from cluster.cluster import Cluster
+from cluster.discovery import DnsDiscovery
 from cluster.links import Credentials
 from cluster.node_storage import WorkerStorage
 from cluster.secondary import SecondaryWorker
@@ -108,6 +110,9 @@ class WorkerWiring:
 
     def _build_cluster(self, storage: WorkerStorage, credentials: Credentials) -> None:
         settings, env = self._settings, self._env
+        discovery = DnsDiscovery(
+            settings.peers_hostname, settings.cluster_port, settings.expected_nodes
+        )
         options = ClusterOptions(
             settings.address,
             settings.zone,
@@ -120,10 +125,16 @@ class WorkerWiring:
             settings.partition_handling,
             settings.copy_rate,
             settings.hold_upgrade,
+            discovery if settings.peers_hostname else None,
         )
         world = env.network, env.siblings, env.clock, env.random
         self.cluster = self._cluster_type(storage, options, Catalog, *world, self.nursery, env.log)
-        self.catalog = CatalogView(self.cluster.metadata, self.cluster.health)
+        self.catalog = CatalogView(
+            self.cluster.metadata,
+            self.cluster.health,
+            settings.vhost_defaults,
+            settings.catalog_limits,
+        )
         self.timers = Timers()
 
     def _build_queues(self) -> None:
@@ -202,11 +213,15 @@ class WorkerWiring:
         )
         self.counters = counters = ClientCounters()
         self.queue_churn = QueueChurnCounter(cluster.name, cluster.metadata, counters.churn)
-        self.connection_limits = ConnectionLimits(peers, catalog, counters.churn)
+        self.connection_limits = ConnectionLimits(
+            peers, catalog, counters.churn, settings.node_limits
+        )
         ignored = IgnoredInputLog(env.log)
         self.topology = Topology(catalog, self.queues, ignored)
         passwords = PasswordChecker(env.disk.worker)
-        self.authenticator = Authenticator(lambda: catalog.now, passwords, env.log)
+        self.authenticator = Authenticator(
+            lambda: catalog.now, passwords, settings.loopback_users, env.log
+        )
         new_session = partial(
             Session,
             catalog=catalog,
@@ -251,17 +266,15 @@ class WorkerWiring:
             self.memory,
             cluster.groups.scheduler,
             cluster.clock.now_ms,
+            log,
         )
-        self.front_ends: dict[str, FrontEnd] = {
-            "amqp": partial(AmqpConnection, self.broker, log),
-            "stream": partial(
-                StreamConnection,
-                self.broker,
-                self.stream_coordinator,
-                locator,
-                watcher,
-                self.counters,
-                log,
+        streams = self.stream_coordinator, locator, watcher, self.counters
+        amqp_terms = settings.amqp_terms._replace(expects_proxy_header=settings.proxy_protocol)
+        self.front_ends: dict[str, tuple[FrontEnd, ClientTerms]] = {
+            "amqp": (partial(AmqpConnection, self.broker, log), amqp_terms),
+            "stream": (
+                partial(StreamConnection, self.broker, *streams, log),
+                settings.stream_terms,
             ),
         }
 

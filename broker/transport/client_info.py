@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
+from broker.transport.proxy import Ends
+from broker.transport.terms import AMQP_TERMS, ClientTerms
 from cluster.network import Socket
 
 _NEEDED_PROPERTIES = ("capabilities", "connection_name")
@@ -16,6 +18,8 @@ class ClientInfo:
     socket: Socket
     connected_at_ms: int
     most_properties_bytes: int  # The most memory that the kept properties may take.
+    terms: ClientTerms = AMQP_TERMS
+    proxied: Ends | None = None
     mechanism: str = ""
     properties: Table = field(default_factory=dict)
     frame_max: int = 0
@@ -23,8 +27,13 @@ class ClientInfo:
     received_bytes: int = 0
 
     @property
+    def ends(self) -> Ends:
+        """The addresses that count, which behind a proxy are not those of the socket."""
+        return self.proxied or Ends(self.socket.remote_address, self.socket.local_address)
+
+    @property
     def name(self) -> str:
-        return f"{self.socket.remote_address} -> {self.socket.local_address}"
+        return "{} -> {}".format(*self.ends)
 
     def keep_properties(self, properties: Table) -> None:
         """Keep as many properties as fit the limit, starting with those that the broker reads."""
@@ -43,7 +52,7 @@ class ClientInfo:
 
     def describe_addresses(self) -> dict[str, object]:
         """In the terms of the management API."""
-        client, server = self.socket.remote_address, self.socket.local_address
+        client, server = self.ends
         return {
             "peer_host": client.host,
             "peer_port": client.port,

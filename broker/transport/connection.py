@@ -19,7 +19,6 @@ from broker.transport.output import SocketOutput
 from broker.transport.tls import describe_security
 from raft.turns import current_turn
 
-HANDSHAKE_TIMEOUT_S = 10
 GOODBYE_TIMEOUT_S = 3
 # The wait for unread replies also ends if other clients free output memory, so it is rechecked.
 UNREAD_REPLIES_CHECK_S = 1

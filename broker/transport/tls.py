@@ -46,7 +46,7 @@ class TlsSocket:
         self, socket: Socket, certificates: Certificates, log: FilteringBoundLogger
     ) -> None:
         self.local_address, self.remote_address = socket.local_address, socket.remote_address
-        self._socket, self._certificates, self._log = socket, certificates, log
+        self.plain, self._certificates, self._log = socket, certificates, log
         self._tls = TlsEngine(certificates.current.messaging, is_dialler=False)
         self._handshake_deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
         self._unread = b""
@@ -88,7 +88,7 @@ class TlsSocket:
         if self._unread or self._has_ended:
             await trio.lowlevel.checkpoint()
         elif self._tls.is_established:
-            await self._socket.wait_readable()
+            await self.plain.wait_readable()
         else:
             try:
                 await self._shake_hands()
@@ -107,7 +107,7 @@ class TlsSocket:
 
         while wants_more:
             if self._tls.is_established and not (self._unread or self._has_ended):
-                await self._socket.serve_reads(read)
+                await self.plain.serve_reads(read)
             else:
                 await self.wait_readable()
                 read()
@@ -115,7 +115,7 @@ class TlsSocket:
     def try_receive(self, max_bytes: int) -> bytes | None:
         if not (self._unread or self._has_ended):
             try:
-                self._decrypt(self._socket.try_receive(max_bytes))
+                self._decrypt(self.plain.try_receive(max_bytes))
             except OSError:
                 self.close()
         if not self._unread:
@@ -126,19 +126,21 @@ class TlsSocket:
     async def _shake_hands(self) -> None:
         with trio.move_on_at(self._handshake_deadline):
             while not (self._tls.is_established or self._has_ended):
-                self._decrypt(await self._socket.receive(HANDSHAKE_READ_BYTES))
+                self._decrypt(await self.plain.receive(HANDSHAKE_READ_BYTES))
                 while not self._flush():
-                    await self._socket.wait_writable()
+                    await self.plain.wait_writable()
             return
         raise TimeoutError(f"it took longer than {HANDSHAKE_TIMEOUT_S} s")
 
     def _decrypt(self, ciphertext: bytes | None) -> None:
         if ciphertext:
-            plaintext = []
+            plaintext, was_established = [], self._tls.is_established
             try:
                 for start in range(0, len(ciphertext), PIECE_BYTES):
                     plaintext.append(self._tls.decrypt(ciphertext[start : start + PIECE_BYTES]))
             finally:  # The session may end in a later piece.
+                if self._tls.is_established and not was_established:
+                    self._certificates.require_short_chain(self._tls.session)
                 self._unread = b"".join(plaintext)
         elif ciphertext is not None:
             self._has_ended = True
@@ -164,7 +166,7 @@ class TlsSocket:
         """Whether all ciphertext has left, that of the handshake and of alerts too."""
         while self._unsent or self._tls.has_output:
             unsent = self._unsent or memoryview(self._tls.encrypt(b""))
-            self._unsent = unsent[self._socket.try_send(unsent) :]
+            self._unsent = unsent[self.plain.try_send(unsent) :]
             if self._unsent:
                 return False
             self._unsent = memoryview(b"")  # An empty slice would keep its whole buffer.
@@ -174,10 +176,10 @@ class TlsSocket:
         return self.try_send(b"".join(parts))
 
     async def wait_writable(self) -> None:
-        await self._socket.wait_writable()
+        await self.plain.wait_writable()
 
     def limit_unsent(self, size_bytes: int) -> None:
-        self._socket.limit_unsent(size_bytes)
+        self.plain.limit_unsent(size_bytes)
 
     def close(self) -> None:
         self._has_ended = True
@@ -186,7 +188,12 @@ class TlsSocket:
                 self._tls.session.unwrap()
         with suppress(OSError):
             self._flush()
-        self._socket.close()
+        self.plain.close()
+
+
+def without_tls(socket: Socket) -> Socket:
+    """The socket on which a proxy's header arrives, ahead of any handshake."""
+    return socket.plain if isinstance(socket, TlsSocket) else socket
 
 
 def certified_user(socket: Socket) -> str | None:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from broker.node.machine_memory import CGROUPS, own_cgroups
-from broker.node.process import DEFAULT_MEMORY_FRACTION
+from broker.node.machine_memory import CGROUPS, DEFAULT_MEMORY_FRACTION, own_cgroups
 from chaos.clusters.processes import ProcessNode
 
 WATCH_EVERY_S = 0.05

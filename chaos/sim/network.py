@@ -49,6 +49,7 @@ class SimulatedNetwork:
         self.random = random
         self.buffer_bytes = buffer_bytes
         self.default_delay = (delay_s, jitter_s)
+        self.dns: dict[str, list[str]] = {}  # The hosts behind each name.
         self._delays: dict[tuple[str, str], tuple[float, float]] = {}
         self._cuts: set[tuple[str, str]] = set()
         self._hosts: dict[str, _Host] = {}  # Those with power, whether or not a process lives.
@@ -194,6 +195,12 @@ class _Host:
             socket.abort()
             raise
         return socket
+
+    async def host_names_behind(self, name: str) -> list[str]:
+        await trio.lowlevel.checkpoint()
+        if name not in self.network.dns:
+            raise OSError(f"{name} is not known")
+        return list(self.network.dns[name])
 
     def on_syn(self, dialler: "_Socket") -> None:
         socket = _Socket(self, dialler.remote_address, dialler.local_address)

@@ -61,12 +61,14 @@ class Credentials:
         return cls(*contexts)
 
 
-def load_identity(context: ssl.SSLContext, certificate: str | Path, key: str | Path) -> None:
+def load_identity(
+    context: ssl.SSLContext, certificate: str | Path, key: str | Path, password: str | None = None
+) -> None:
     def refuse_passphrase() -> NoReturn:  # OpenSSL would prompt on the terminal.
         raise CredentialsError(f"the key {key} is encrypted; supply it without a passphrase")
 
     with loading(f"the certificate {certificate} with the key {key}"):
-        context.load_cert_chain(certificate, key, refuse_passphrase)
+        context.load_cert_chain(certificate, key, password or refuse_passphrase)
 
 
 def _new_contexts() -> tuple[ssl.SSLContext, ssl.SSLContext]:

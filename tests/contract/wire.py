@@ -227,3 +227,14 @@ def reach(connection, queue):
     """A confirming channel on `connection`, once its node knows the queue."""
     eventually(lambda: exists(connection, queue))
     return confirming(connection)
+
+
+def proxy_v1(source, port, target="192.0.2.1"):
+    return f"PROXY TCP{6 if ':' in source else 4} {source} {target} {port} 5672\r\n".encode()
+
+
+def proxy_v2(source, port, target="192.0.2.1", extra=b""):
+    family, code = (socket.AF_INET6, 0x21) if ":" in source else (socket.AF_INET, 0x11)
+    addresses = b"".join(socket.inet_pton(family, address) for address in (source, target))
+    rest = addresses + struct.pack(">HH", port, 5672) + extra
+    return b"\r\n\r\n\x00\r\nQUIT\n" + struct.pack(">BBH", 0x21, code, len(rest)) + rest

@@ -52,3 +52,8 @@ def visible_files(directory: Path) -> list[Path]:
 
 def _fragments(directory: Path) -> list[Path]:
     return [path for path in visible_files(directory) if path.suffix.lower() == SUFFIX]
+
+
+def files_at(path: Path) -> list[Path]:
+    """A file, or the files in a directory."""
+    return visible_files(path) if path.is_dir() else [path]

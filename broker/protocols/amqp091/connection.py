@@ -18,12 +18,13 @@ from broker.protocols.amqp091.descriptions import describe_channel, describe_con
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import BadInput, Event, MethodFrame, PublishFrames
 from broker.protocols.amqp091.frames import HEARTBEAT_FRAME
-from broker.protocols.amqp091.handshake import FRAME_MAX, Handshake
+from broker.protocols.amqp091.handshake import Handshake
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.transport.client_info import ClientInfo
-from broker.transport.connection import HANDSHAKE_TIMEOUT_S, ClientConnection
+from broker.transport.connection import ClientConnection
 from broker.transport.input import READ_BYTES, SocketInput
 from broker.transport.output import SocketOutput
+from broker.transport.terms import AMQP_TERMS
 from raft.turns import current_turn
 
 FINISH_TIMEOUT_S = 20  # For what a client sent just before it closed.
@@ -48,7 +49,8 @@ class AmqpConnection(ClientConnection):
         super().__init__(client, socket_input, output, log)
         self.channels: dict[int, Channel] = {}
         self.backlog_bytes = 0
-        self._scanner = FrameScanner(FRAME_MAX, 0)  # No content is buffered before the login.
+        # No content is buffered before the login.
+        self._scanner = FrameScanner(min(client.terms.frame_max, AMQP_TERMS.frame_max), 0)
         self._scanner.method_max_bytes = socket_input.largest_request_bytes
         self._handshake = Handshake(broker, client, output, self._scanner, self._receive_frames)
         self._last_method: m.Method | None = None  # Set once the connection is closing.
@@ -59,7 +61,7 @@ class AmqpConnection(ClientConnection):
 
     async def _serve_client(self) -> None:
         try:
-            with trio.fail_after(HANDSHAKE_TIMEOUT_S):
+            with trio.fail_after(self.client.terms.handshake_timeout_s):
                 session = self.session = await self._handshake.run(self.guard)
         except BrokerError as error:
             self.fail(AmqpError.of(error), self._handshake.cause)

@@ -26,10 +26,8 @@ from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
 from broker.transport.tls import certified_user
 
-FRAME_MAX = 131_072
 FRAME_MIN = 4096
-CHANNEL_MAX = 2047
-HEARTBEAT_S = 60
+MOST_CHANNELS = 65_535
 AMQP_0_9_HEADER = b"AMQP\x01\x01\x00\x09"  # Some old clients send it, and then speak 0-9-1.
 
 CAPABILITIES = (
@@ -68,7 +66,8 @@ class Handshake:
         """Raises BrokerError to refuse the client, and ConnectionError if it has gone."""
         await self._greet()
         principal = await self._log_in(self._credentials(await self._expect(m.ConnectionStartOk)))
-        self._send(m.ConnectionTune(CHANNEL_MAX, FRAME_MAX, HEARTBEAT_S))
+        terms = self._client.terms
+        self._send(m.ConnectionTune(terms.channel_max, terms.frame_max, terms.heartbeat_s))
         self._tune(await self._expect(m.ConnectionTuneOk))
         vhost = (await self._expect(m.ConnectionOpen)).virtual_host
         self.cause = m.ConnectionOpen.CLASS_ID, m.ConnectionOpen.METHOD_ID
@@ -119,11 +118,12 @@ class Handshake:
             **self._broker.server_properties(),
             "capabilities": dict.fromkeys(CAPABILITIES, True),
         }
-        mechanisms = "PLAIN AMQPLAIN" + (" EXTERNAL" if certified_user(self._socket) else "")
+        offered, is_certified = self._client.terms.mechanisms, certified_user(self._socket)
+        mechanisms = " ".join(each for each in offered if is_certified or each != "EXTERNAL")
         self._send(m.ConnectionStart(0, 9, properties, mechanisms))
 
     async def _log_in(self, credentials: Credentials) -> Principal:
-        client, host = self._client, self._socket.remote_address.host
+        client, host = self._client, self._client.ends.client.host
         try:
             return await self._broker.authenticate(credentials, host, AMQP)
         except LoginError as error:
@@ -139,24 +139,26 @@ class Handshake:
         """Also notes what the client says of itself."""
         self._client.keep_properties(start_ok.client_properties)
         self._client.mechanism = start_ok.mechanism
+        if start_ok.mechanism not in self._client.terms.mechanisms:
+            detail = f"unknown authentication mechanism '{start_ok.mechanism}'"
+            raise AmqpError(ReplyCode.COMMAND_INVALID, detail)
         if start_ok.mechanism == "EXTERNAL":
             return CertificateCredentials(certified_user(self._socket))
         if start_ok.mechanism == "PLAIN":
             return PasswordCredentials.from_sasl_plain(start_ok.response)
-        if start_ok.mechanism == "AMQPLAIN":
-            table = decode_table(start_ok.response)
-            secret = str(table.get("PASSWORD", "")).encode(errors="surrogateescape")
-            return PasswordCredentials(str(table.get("LOGIN", "")), secret)
-        detail = f"unknown authentication mechanism '{start_ok.mechanism}'"
-        raise AmqpError(ReplyCode.COMMAND_INVALID, detail)
+        table = decode_table(start_ok.response)
+        secret = str(table.get("PASSWORD", "")).encode(errors="surrogateescape")
+        return PasswordCredentials(str(table.get("LOGIN", "")), secret)
 
     def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
-        frame_max, channel_max = tune_ok.frame_max or FRAME_MAX, tune_ok.channel_max or CHANNEL_MAX
-        if not FRAME_MIN <= frame_max <= FRAME_MAX:
-            detail = f"negotiated frame_max = {frame_max} is outside {FRAME_MIN} to {FRAME_MAX}"
+        terms = self._client.terms
+        largest, most_channels = terms.frame_max, terms.channel_max or MOST_CHANNELS
+        frame_max, channel_max = tune_ok.frame_max or largest, tune_ok.channel_max or most_channels
+        if not FRAME_MIN <= frame_max <= largest:
+            detail = f"negotiated frame_max = {frame_max} is outside {FRAME_MIN} to {largest}"
             raise AmqpError(ReplyCode.NOT_ALLOWED, detail)
-        if channel_max > CHANNEL_MAX:
-            detail = f"negotiated channel_max = {channel_max} is higher than {CHANNEL_MAX}"
+        if channel_max > most_channels:
+            detail = f"negotiated channel_max = {channel_max} is higher than {most_channels}"
             raise AmqpError(ReplyCode.NOT_ALLOWED, detail)
         self._client.frame_max = self._scanner.frame_max = frame_max
         self._client.heartbeat_s, self.channel_max = tune_ok.heartbeat, channel_max

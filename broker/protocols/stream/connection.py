@@ -22,7 +22,7 @@ from broker.protocols.stream.topology_commands import TopologyCommands
 from broker.protocols.stream.wire import CommandKey, FrameError, RefusalError, ResponseCode
 from broker.queues.stream.coordinator import StreamCoordinator
 from broker.transport.client_info import ClientInfo
-from broker.transport.connection import HANDSHAKE_TIMEOUT_S, ClientConnection
+from broker.transport.connection import ClientConnection
 from broker.transport.input import READ_BYTES, SocketInput
 from broker.transport.output import SocketOutput
 from broker.transport.tls import TlsSocket
@@ -61,7 +61,7 @@ class StreamConnection(ClientConnection):
         self._last_frame = b""  # Set once the connection is closing.
 
     async def _serve_client(self) -> None:
-        self._serving.deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
+        self._serving.deadline = trio.current_time() + self.client.terms.handshake_timeout_s
         try:
             while await self._read_once():
                 pass

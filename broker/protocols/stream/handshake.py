@@ -15,7 +15,6 @@ from broker.model.errors import BrokerError
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import (
-    FRAME_MAX,
     CommandKey,
     RefusalError,
     ResponseCode,
@@ -28,7 +27,6 @@ from cluster.network import Address
 
 EARLY_FRAME_MAX = 64 << 10
 FRAME_MIN = 1024
-HEARTBEAT_S = 60
 
 
 class Handshake:
@@ -42,7 +40,7 @@ class Handshake:
 
     async def handle(self, command: c.Command, advertised: Address) -> Session | None:
         """Returns the session once the client has opened a virtual host."""
-        client, principal = self._client, self._principal
+        client, principal, terms = self._client, self._principal, self._client.terms
         match command:
             case c.PeerProperties() if not principal:
                 client.keep_properties(command.properties)
@@ -52,10 +50,11 @@ class Handshake:
             case c.SaslAuthenticate() if not principal:
                 self._principal, client.mechanism = await self._log_in(command), command.mechanism
                 self._answer(command)
-                limits = FRAME_MAX.to_bytes(4), HEARTBEAT_S.to_bytes(4)
+                limits = terms.frame_max.to_bytes(4), terms.heartbeat_s.to_bytes(4)
                 self._output.write(wire.frame(CommandKey.TUNE, *limits))
             case c.Tune() if principal and not client.frame_max:
-                client.frame_max = max(FRAME_MIN, min(command.frame_max or FRAME_MAX, FRAME_MAX))
+                wanted = command.frame_max or terms.frame_max
+                client.frame_max = max(FRAME_MIN, min(wanted, terms.frame_max))
                 client.heartbeat_s = command.heartbeat_s
             case c.Open() if principal:
                 return await self._open(command, principal, advertised)
@@ -77,7 +76,8 @@ class Handshake:
         )
 
     def _mechanisms(self) -> list[str]:
-        return ["PLAIN", "EXTERNAL"] if certified_user(self._client.socket) else ["PLAIN"]
+        usable = ["PLAIN", "EXTERNAL"] if certified_user(self._client.socket) else ["PLAIN"]
+        return [each for each in usable if each in self._client.terms.mechanisms]
 
     async def _log_in(self, request: c.SaslAuthenticate) -> Principal:
         if request.mechanism not in self._mechanisms():
@@ -87,7 +87,9 @@ class Handshake:
         if request.mechanism == "EXTERNAL":
             credentials = CertificateCredentials(certified_user(socket))
         try:
-            return await self._broker.authenticate(credentials, socket.remote_address.host, STREAM)
+            return await self._broker.authenticate(
+                credentials, self._client.ends.client.host, STREAM
+            )
         except LoginError as error:
             raise RefusalError(ResponseCode.AUTHENTICATION_FAILURE) from error
 
@@ -96,7 +98,7 @@ class Handshake:
             session = await self._broker.open(principal, request.vhost, self._guard)
         except BrokerError as error:
             raise RefusalError(ResponseCode.VHOST_ACCESS_FAILURE, error.detail) from error
-        self._client.frame_max = self._client.frame_max or FRAME_MAX
+        self._client.frame_max = self._client.frame_max or self._client.terms.frame_max
         where = {"advertised_host": advertised.host, "advertised_port": str(advertised.port)}
         self._answer(request, wire.table(where))
         return session

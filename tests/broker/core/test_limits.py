@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from broker.core import publisher
-from broker.protocols.amqp091 import connection
+from broker.transport.terms import HANDSHAKE_TIMEOUT_S
 from chaos.sim.node import CLIENTS_IP
 from chaos.sim.story import story
 from tests.broker.queues.fifo.support import fetch, refusal
@@ -75,5 +75,5 @@ async def test_a_client_that_never_finishes_its_handshake_is_dropped(cluster):
     socket = await cluster.network.host(CLIENTS_IP).connect(node.amqp_address)
     started_s = trio.current_time()
     assert await socket.receive(100) == b""
-    assert round(trio.current_time() - started_s) == connection.HANDSHAKE_TIMEOUT_S
+    assert round(trio.current_time() - started_s) == HANDSHAKE_TIMEOUT_S
     socket.close()

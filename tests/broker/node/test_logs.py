@@ -1,11 +1,13 @@
 import io
 import json
 import logging
+import os
 
 import pytest
 import structlog
 
 from broker.node import logs
+from broker.node.log_files import LogFile, LogOutputs
 
 
 class Terminal(io.StringIO):
@@ -69,3 +71,21 @@ def test_logging_goes_on_after_the_disk_was_full():
     log.info("first")
     log.info("second")
     assert json.loads(output.getvalue())["event"] == "second"
+
+
+def test_a_file_has_its_own_level_and_form_and_is_rotated(tmp_path):
+    file = LogFile(tmp_path / "logs/node.log", "debug", rotate_above_bytes=1, kept_files=2)
+    log = logs.configure("error", output := io.StringIO(), LogOutputs(file=file))
+    for number in range(4):
+        log.debug(f"line\n{number}")
+    kept = {path.name: path.read_text().split()[-1] for path in file.path.parent.iterdir()}
+    assert kept == {"node.log": r"line\n3", "node.log.0": r"line\n2", "node.log.1": r"line\n1"}
+    assert output.getvalue() == ""
+
+
+def test_a_daily_file_is_rotated_at_its_first_line_of_another_day(tmp_path):
+    file = LogFile(tmp_path / "node.log", rotate_at_hour=0, kept_files=1)
+    file.write("old")
+    os.utime(file.path, (0, 0))
+    file.write("new")
+    assert (file.path.read_text(), (tmp_path / "node.log.0").read_text()) == ("new", "old")

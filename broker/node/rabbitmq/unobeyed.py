@@ -1,0 +1,166 @@
+"""RabbitMQ's keys that Leveret does not obey, and what becomes of each.
+
+A key that no area reads and that is not listed here counts as misspelt. When a feature arrives,
+its keys move from here into an area of their own.
+"""
+
+from typing import Literal, NamedTuple
+
+from broker.node.rabbitmq.tls import SECTIONS as TLS
+
+
+class Verdict(NamedTuple):
+    """Says whether a key is only logged or stops the start, and why."""
+
+    outcome: Literal["info", "warning", "stop"]
+    reason: str
+    harmless: tuple[str, ...] = ()  # Values that ask for what Leveret does anyway.
+
+
+def _weakens(what: str, *harmless: str) -> Verdict:
+    return Verdict("stop", f"cannot be obeyed, since Leveret {what}", harmless)
+
+
+def _absent(what: str, *harmless: str) -> Verdict:
+    return Verdict("warning", f"ignored, since Leveret {what}", harmless)
+
+
+_SOCKET_OPTIONS = (
+    "{backlog,nodelay,buffer,delay_send,dontroute,exit_on_close,fd,keepalive,port,priority,recbuf,"
+    "sndbuf,tos,send_timeout,send_timeout_close,linger.on,linger.timeout,high_watermark,"
+    "low_watermark,high_msgq_watermark,low_msgq_watermark}"
+)
+_HTTP_SERVERS = (
+    "{management.tcp,management.ssl,management.listener.server,prometheus.tcp,prometheus.ssl}"
+)
+_LOG_CATEGORIES = "log.{connection,channel,mirroring,queue,federation,upgrade,ra}"
+
+_ERLANG_TUNING = f"""
+    {{,stream.}}tcp_listen_options {{,stream.}}tcp_listen_options.{_SOCKET_OPTIONS}
+    {{,stream.}}num_acceptors.{{tcp,ssl}} socket_writer.gc_threshold erlang.K hipe_compile
+    net_ticktime cluster_keepalive_interval distribution.listener.port_range.max
+    {{,management.}}delegate_count default_worker_pool_size vhost_restart_strategy
+    background_gc_{{enabled,target_interval}} memory_monitor_interval
+    vm_memory_high_watermark_paging_ratio vm_memory_calculation_strategy
+    collect_statistics collect_statistics_interval
+    mnesia_table_loading_retry_{{timeout,limit}} metadata_store.khepri.default_timeout
+    message_store_shutdown_timeout queue_index_embed_msgs_below
+    mirroring_sync_{{batch_size,max_throughput}} classic_queue.default_version
+    quorum_queue.{{compute_checksums,commands_soft_limit}}
+    raft.{{segment_max_entries,snapshot_chunk_size}}
+    raft.wal_{{max_size_bytes,max_entries,hibernate_after,max_batch_size}}
+    raft.adaptive_failure_detector.{{poll_interval,scaling_factor}}
+    raft.adaptive_failure_detector.{{heartbeat_interval,detection_threshold}}
+    sysmon_handler.thresholds.busy_{{processes,ports}}
+    sysmon_handler.triggers.{{,distribution_}}port
+    sysmon_handler.triggers.process.{{garbage_collection,long_scheduled_execution,heap_size}}
+    credentials_obfuscation.{{enabled,cipher,hash,iterations}}
+    stream.{{initial_credits,credits_required_for_unblocking,read_ahead}}
+    stream.replication.{{address_family,port_range.min,port_range.max}}
+    log.{{summarize_process_state,error_logger_format_depth}}
+    definitions.hashing.algorithm management.db_cache_multiplier
+    management.sample_retention_policies.*.* prometheus.ssl.backlog management.ssl.backlog
+    {_HTTP_SERVERS}.{{compress,max_keepalive}}
+    {_HTTP_SERVERS}.{{idle,inactivity,request,shutdown}}_timeout
+    cluster_formation.{{node_type,registration.enabled,internal_lock_retries}}
+    cluster_formation.{{lock_retry_limit,lock_retry_timeout}}
+    cluster_formation.discovery_retry_{{limit,interval}}
+    cluster_formation.randomized_startup_delay_range.{{min,max}}
+    {TLS}.{{log_alert,log_level,bypass_pem_cache,honor_ecc_order}}
+"""
+
+_FIXED = f"""
+    ssl_options management.listener.ssl_opts ssl_allow_poodle_attack ssl_handshake_timeout
+    {TLS}.{{honor_cipher_order,client_renegotiation,secure_renegotiate,reuse_sessions,dh,dhfile}}
+    initial_frame_max stream.ssl_cert_login
+    queue_{{master,leader}}_locator deprecated_features.permit.*
+    cluster_partition_handling.pause_if_all_down.{{recover,nodes.*}}
+    quorum_queue.continuous_membership_reconciliation.{{enabled,interval,trigger_interval}}
+    management.{{rates_mode,disable_stats,enable_queue_totals,require_auth_for_api_reference}}
+    management.csp.policy management.headers.{{content_type_options,xss_protection,frame_options}}
+    management_agent.disable_metrics_collector management.http.max_body_size
+    log.{{console,file}}.formatter.{{time_format,level_format,single_line,plaintext.format}}
+    log.{{console,file}}.formatter.json.{{field_map,verbosity_map}}
+    log.console.use_colors log.console.color_esc_seqs.* log.file.rotation.compress
+    product.version motd_file
+"""
+
+VERDICTS = {
+    _ERLANG_TUNING: Verdict("info", "ignored, since they only tune Erlang or RabbitMQ's internals"),
+    _FIXED: Verdict("info", "ignored, since Leveret has a fixed behaviour in their place"),
+    # Without these, a node would let in or allow more than its operator believes.
+    "auth_backends.* auth_backends.*.{authn,authz} http_dispatch.auth_backends.**": _weakens(
+        "checks logins and rights only against its own users",
+        *("internal", "rabbit_auth_backend_internal"),
+    ),
+    "management.disable_basic_auth": _weakens("has no other login for HTTP", "false"),
+    "management.login_session_timeout": _weakens("ends a console's login only with its tab"),
+    "management.hsts.policy": _weakens("sends no such header"),
+    "management.restrictions.{operator_policy_changes,quorum_queue_replica_operations}.disabled": (
+        _weakens("lets administrators do this", "false")
+    ),
+    "credential_validator.validation_backend": _weakens(
+        "has no rules for passwords", "rabbit_credential_validator_accept_everything"
+    ),
+    "credential_validator.{min_length,regexp}": _weakens("has no rules for passwords"),
+    "password_hashing_module": _weakens(
+        "hashes new passwords with SHA-256",
+        *("rabbit_password_hashing_sha256", "rabbit_password_hashing_md5"),
+    ),
+    f"{TLS}.crl_check": _weakens("consults no revocation lists", "false"),
+    f"{TLS}.{{cert,key.*,psk_identity}}": _weakens("reads only certfile and keyfile"),
+    "trust_store.**": _weakens("trusts clients only by their CA"),
+    "message_interceptors.**": _absent("does not add headers to messages"),
+    "definitions.https.url definitions.tls.**": _weakens("imports only local files"),
+    "{raft,stream}.data_dir": _weakens("keeps everything in --data-dir"),
+    "prevent_startup_if_node_was_reset": _weakens(
+        "refills an emptied node from its peers", "false"
+    ),
+    "{management_agent,prometheus}.filter_aggregated_queue_metrics_pattern": _absent(
+        "counts every queue in its totals"
+    ),
+    # In RabbitMQ too these do nothing without a key above.
+    "auth_{ldap,http,oauth2,cache}.** ssl_options.crl_sources.**": _absent(
+        "checks logins and rights only against its own users"
+    ),
+    "management.oauth_{enabled,disable_basic_auth,provider_url,metadata_url,response_type,scopes} "
+    "management.oauth_{client_id,client_secret,initiated_logon_type} "
+    "management.oauth_{authorization_endpoint_params,token_endpoint_params,resource_servers}.**": (
+        _absent("checks logins and rights only against its own users", "false")
+    ),
+    "anonymous_login_{user,pass}": _absent("has no anonymous login", "none"),
+    "{,web_}{mqtt,stomp}.** session_max_per_connection link_max_per_session": _absent(
+        "speaks only AMQP 0-9-1 and the stream protocol"
+    ),
+    "{shovel,federation,event_exchange,tracing}.** runtime_parameters.limits.*": _absent(
+        "lacks that plugin"
+    ),
+    "cluster_formation.{aws,consul,etcd,k8s,proxy}.** aws.prefer_imdsv2": _absent(
+        "finds its peers only by a list or by DNS"
+    ),
+    "cluster_formation.node_cleanup.{interval,only_log_warning} "
+    "quorum_queue.continuous_membership_reconciliation.auto_remove": _absent(
+        "forgets a node only when it is told to"
+    ),
+    "quorum_queue.{initial_cluster_size,continuous_membership_reconciliation.target_group_size}": (
+        _absent("takes another number than 3 from the policy key target-group-size", "3")
+    ),
+    "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration": _absent(
+        "compares the type of a redeclared queue", "false"
+    ),
+    "queue_types.{classic,quorum,stream}.enabled": _absent("allows every type of queue", "true"),
+    "exchange_types.local_random.enabled": _absent("lacks that type of exchange", "false"),
+    "reverse_dns_lookups": _absent("shows clients by their addresses", "false"),
+    "{cluster,node}_tags.*": _absent("has no such tags"),
+    "management.path_prefix": _absent("serves HTTP at the root; let the proxy strip the prefix"),
+    "management.cors.{allow_origins,allow_origins.*,max_age}": _absent(
+        "refuses requests from other sites' pages", "none"
+    ),
+    "management.http_log_dir": _absent("keeps no log of HTTP requests"),
+    "log.{exchange,journald,syslog} log.{exchange,journald,syslog}.**": _absent(
+        "logs only to the console and to a file", "false"
+    ),
+    f"{_LOG_CATEGORIES}.{{level,file,rotation.*}} log.default.rotation.*": _absent(
+        "has one level and one file for all of its log"
+    ),
+}
