@@ -20,7 +20,7 @@ from chaos.clusters import base, image
 from chaos.clusters.base import Cluster, ClusterError, Cut, Node, wait_for
 from chaos.clusters.isolation import GATEWAY, SUBNET, enter_private_network, private_hosts
 from chaos.clusters.processes import scratch_directory
-from chaos.clusters.tools import require_root
+from chaos.clusters.tools import require_root, run
 
 _NETWORK = "chaos"
 
@@ -77,8 +77,8 @@ class DockerNetworkFaults:
 
 
 @contextlib.contextmanager
-def container_cluster(size: int = 3) -> Iterator[Cluster[ContainerNode]]:
-    """A ready cluster. The caller moves into its network, and stays there afterwards."""
+def engine_with_image() -> Iterator[tuple[docker.DockerClient, Path]]:
+    """The engine and its scratch directory. The caller moves into its network for good."""
     check_requirements()
     with contextlib.ExitStack() as stack:
         root, base_archive = scratch_directory(stack), image.prepare_base()
@@ -86,6 +86,19 @@ def container_cluster(size: int = 3) -> Iterator[Cluster[ContainerNode]]:
         enter_private_network()
         engine = stack.enter_context(_private_engine(root))
         image.build(engine, root / "context", base_archive)
+        yield engine, root
+
+
+def compose(root: Path, *arguments: str, stdin: str = "") -> str:
+    """Run docker-compose on the engine whose scratch directory is `root`."""
+    host = f"DOCKER_HOST=unix://{root}/docker.sock"
+    return run("env", host, "docker-compose", *arguments, stdin=stdin)
+
+
+@contextlib.contextmanager
+def container_cluster(size: int = 3) -> Iterator[Cluster[ContainerNode]]:
+    """A ready cluster. The caller moves into its network, and stays there afterwards."""
+    with engine_with_image() as (engine, _), contextlib.ExitStack() as stack:
         addresses = IPAMConfig(pool_configs=[IPAMPool(subnet=SUBNET, gateway=GATEWAY)])
         network = engine.networks.create(_NETWORK, internal=True, ipam=addresses)
         cluster = Cluster(_create_nodes(engine, private_hosts(size)), DockerNetworkFaults(network))

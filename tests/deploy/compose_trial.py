@@ -11,9 +11,7 @@ from functools import partial
 import pika
 
 from chaos.clusters import containers, image
-from chaos.clusters.isolation import enter_private_network
-from chaos.clusters.processes import CHECKOUT, scratch_directory
-from chaos.clusters.tools import run
+from chaos.clusters.processes import CHECKOUT
 
 BODIES = [b"order %d" % number for number in range(100)]
 RECORD = pika.BasicProperties(delivery_mode=2)
@@ -58,22 +56,17 @@ def try_the_cluster(compose, password):
 
 
 def main():
-    containers.check_requirements()
-    with contextlib.ExitStack() as stack:
-        root, base, password = scratch_directory(stack), image.prepare_base(), secrets.token_hex()
-        image.prepare_context(root / "context", base)
-        enter_private_network()
-        engine = stack.enter_context(containers._private_engine(root))
-        image.build(engine, root / "context", base)
+    password = secrets.token_hex()
+    with containers.engine_with_image() as (engine, root), contextlib.ExitStack() as stack:
         try_the_image_alone(engine)
         (root / "env").write_text(
             f"LEVERET_IMAGE={image.IMAGE}\nLEVERET_DEFAULT_PASS={password}\n"
             f"LEVERET_CLUSTER_SECRET={secrets.token_hex()}\n"
         )
         compose = partial(
-            run,
-            *("env", f"DOCKER_HOST=unix://{root}/docker.sock"),
-            *("docker-compose", f"--env-file={root}/env"),
+            containers.compose,
+            root,
+            f"--env-file={root}/env",
             f"--file={CHECKOUT}/deploy/compose/three-nodes.yaml",
         )
         stack.callback(compose, "down", "--volumes")
