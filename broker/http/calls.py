@@ -25,6 +25,7 @@ from broker.http.reading import BodyTimeoutError, as_utf8, receive_body, reserve
 from broker.http.writing import AnswerWriter
 from broker.model import errors
 from broker.model.errors import BrokerError, FatalError
+from broker.model.option_values import MAX_INTEGER
 from broker.pacing import pace
 
 MAX_BODY_BYTES = 1 << 20
@@ -35,7 +36,7 @@ MAX_REDIRECT_CHARACTERS = 2000
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INTEGER)]
 
 
 class Role(Enum):

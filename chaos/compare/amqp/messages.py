@@ -9,7 +9,7 @@ from pika import spec
 
 from chaos.compare.amqp.arguments import QUEUE_TYPES
 from chaos.compare.amqp.client import Client, Message, connect, is_refusal, name_of
-from chaos.compare.amqp.fields import INTEGERS, OTHER_VALUES, Table
+from chaos.compare.amqp.fields import INTEGERS, OTHER_VALUES, Table, Typed
 from chaos.compare.cases import Answer, Answers, Case, Target
 
 QUEUE, DEAD = QUEUES = "compare.messages", "compare.dead"
@@ -173,6 +173,8 @@ def fixed() -> Iterator[Case]:
         yield partial(die, kind, {}, Message(properties={"expiration": "1"}))
         yield from (partial(transact, kind, end) for end in (spec.Tx.Commit(), spec.Tx.Rollback()))
     yield partial(die, "quorum", {"x-delivery-limit": 0}, Message())
+    binary = Message(headers={"x-mine": Typed("x", b"bytes")})
+    yield partial(deliver, "stream", "a message", binary, spec.Basic.Ack(1))
     for what, message in ODD_MESSAGES.items():
         yield partial(deliver, "classic", what, message, spec.Basic.Ack(1))
     yield reply_directly
