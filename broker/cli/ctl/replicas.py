@@ -19,6 +19,7 @@ _REPLICA_COLUMNS = "node state membership term last_index commit_index snapshot_
 _STREAM_FIELDS = ("first_offset", "committed_offset", "messages", "message_bytes", "segments")
 _CAUGHT_UP_LAG = 100  # A busy queue's followers are always a few entries behind.
 _STEADY_POLLS = 3
+_REBALANCED = ("all", "quorum", "stream", "classic", "queues")
 
 
 _membership = click.option(
@@ -224,11 +225,12 @@ def shrink(
 
 
 @section.verb()
-@click.argument("kind", type=click.Choice(["all", "quorum", "stream", "classic"]), default="all")
+@click.argument("kind", type=click.Choice(_REBALANCED), default="all")
 @click.option("--vhost-pattern", metavar="PATTERN", default=".*")
 @click.option("--queue-pattern", metavar="PATTERN", default=".*")
 def rebalance(remote: CommandContext, kind: str, **patterns: str) -> None:
     """Spread the leaders evenly over the nodes."""
+    kind = "all" if kind == "queues" else kind  # As rabbitmqadmin says it.
     remote.api.call("POST", "rebalance/queues", {"type": kind, **patterns})
     remote.out.remark("Waiting for the leaders to settle ...")
     leaders: list[str | None] = []

@@ -22,6 +22,7 @@ _QUEUE_COLUMNS = Columns(
     "effective_policy_definition messages_ready messages_unacknowledged message_bytes consumers "
     "leader members online voters non_voters replica_lag publish_rate deliver_rate",
     {
+        "pid": "node",  # Scripts read the node's name out of RabbitMQ's pid.
         "publish_rate": "message_stats.publish_details.rate",
         "deliver_rate": "message_stats.deliver_get_details.rate",
     },

@@ -13,6 +13,7 @@ import click
 
 from broker.cli.api import DEFAULT_URL, Json, ManagementClient
 from broker.cli.ctl import ADVICE_FOR_MISSING_VERBS, admin
+from broker.cli.ctl.admin.forms import gather
 from broker.cli.ctl.verbs import VerbGroup
 from broker.cli.output import Output, padded
 from broker.cli.remote import SECONDS, CommandContext, shared_option
@@ -210,7 +211,7 @@ def _unquoted(path: Path, key: str, value: str) -> str:
 
 @click.group(
     cls=VerbGroup,
-    sections=[admin.section],
+    sections=[gather(admin.FORMS)],
     advice=ADVICE_FOR_MISSING_VERBS,
     params=admin_options(),
     context_settings={"obj": AdminContext},

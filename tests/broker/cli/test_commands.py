@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+from broker.cli.ctl import SECTIONS
 from broker.node.settings import OPTIONS, flag_of, variable_of
 from chaos.clusters.processes import CHECKOUT
 from tests.broker.cli.support import leveret
@@ -11,6 +12,11 @@ def test_help_lists_every_setting_and_secrets_only_as_variables():
     for key, option in OPTIONS.items():
         assert (flag_of(key) in text) != option.secret
         assert not option.secret or variable_of(key) in text
+
+
+def test_no_verb_of_ctl_hides_another():
+    names = [name for section in SECTIONS for name in section.verbs]
+    assert len(names) == len(set(names))
 
 
 def test_ctl_loads_nothing_heavy():

@@ -87,6 +87,15 @@ def test_both_versions_declare_and_delete_the_same_topology(operator, script, un
     assert operator.json("export_definitions -") == empty
 
 
+def test_a_blanket_policy_comes_last_and_an_override_first(operator):
+    operator.ctl("""policies declare_blanket --name all --definition '{"max-length": 1}'""")
+    operator.ctl("""policies declare_override --name all --definition '{"overflow":"drop-head"}'""")
+    assert [tuple(row.values()) for row in operator.json("policies list priority definition")] == [
+        (-20, {"max-length": 1}),
+        (80, {"max-length": 1, "overflow": "drop-head"}),
+    ]
+
+
 def test_version_1_puts_a_message_back_and_version_2_takes_it(operator):
     operator.ctl("declare queue name=jobs")
     published = "publish routing_key=jobs payload='a=1 é' properties='{\"priority\": 3}'"
@@ -182,6 +191,7 @@ def test_definitions_go_from_one_vhost_to_another(node, operator, tmp_path):
         *(f"show {noun}" for noun in ("overview", "churn", "endpoint")),
         *(f"health_check {check}" for check in ("local_alarms", "port_listener --port 5672")),
         "feature_flags enable_all",
+        "rebalance queues",
         "passwords salt_and_hash rye",
     ],
 )

@@ -3,6 +3,11 @@
 from broker.cli.ctl.admin import access, cluster, listings, messages, policies, topology
 from broker.cli.ctl.admin.forms import gather
 
-section = gather(
-    module.forms for module in (topology, messages, access, policies, listings, cluster)
-)
+FORMS = {
+    spelling: form
+    for module in (topology, messages, access, policies, listings, cluster)
+    for spelling, form in module.forms.items()
+}
+
+# In `ctl`, the word rebalance begins a verb of rabbitmq-queues, which also takes this form.
+section = gather({key: form for key, form in FORMS.items() if key != "rebalance queues"})

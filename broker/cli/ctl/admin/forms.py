@@ -1,7 +1,7 @@
 """Parses both of rabbitmqadmin's notations: `name=q` of version 1, and `--name q` of version 2."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -99,12 +99,11 @@ class Forms(dict[str, Form]):
         return declare
 
 
-def gather(all_forms: Iterable[Forms]) -> VerbSection:
+def gather(forms: Mapping[str, Form]) -> VerbSection:
     groups: dict[str, _FormGroup] = {}
-    for forms in all_forms:
-        for spelling, form in forms.items():
-            first, _, second = spelling.partition(" ")
-            groups.setdefault(first, _FormGroup(first)).commands[second] = form
+    for spelling, form in forms.items():
+        first, _, second = spelling.partition(" ")
+        groups.setdefault(first, _FormGroup(first)).commands[second] = form
     section = VerbSection("The forms of rabbitmqadmin")
     for word, group in sorted(groups.items()):
         group.help = ", ".join(sorted(filter(None, group.commands)))
