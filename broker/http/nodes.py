@@ -213,7 +213,7 @@ class NodeRoutes:
             "disable_stats": False,
             "enable_queue_totals": False,  # It matters only while statistics are disabled.
             "is_op_policy_updating_enabled": True,
-            "default_queue_type": "classic",
+            "default_queue_type": call.catalog.vhost_defaults.queue_type,
             "cluster_tags": _cluster_tags(call.catalog.now),
             "exchange_types": _named(EXCHANGE_TYPES),
             "object_totals": {

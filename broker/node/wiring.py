@@ -366,7 +366,7 @@ class NodeWiring(WorkerWiring):
             env.certificates,
             unready_reason,
             settings.product_name,
-            None,
+            settings.node_limits.connections,
             NodeSetup(env.process_id, env.processors, str(settings.data_dir), running),
         )
 

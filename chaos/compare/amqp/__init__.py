@@ -16,4 +16,4 @@ def _drawn(random: Random) -> Case:
     return random.choice((arguments.drawn, topology.drawn, messages.drawn))(random)
 
 
-SUITE = Suite("Differences in AMQP 0-9-1", _fixed, _drawn)
+SUITE = Suite("AMQP answers", _fixed, _drawn)

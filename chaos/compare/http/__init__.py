@@ -12,6 +12,7 @@ def _fixed() -> Iterator[Case]:
         yield world.case_of(story, number)
     yield world.remove
     yield traffic.case
+    yield traffic.exclusive_queue
 
 
 SUITE = Suite("HTTP answers", _fixed, drawn.case)

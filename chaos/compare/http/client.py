@@ -1,6 +1,7 @@
 """Requests as templates, and the client that fills them in and sends them."""
 
 import json
+import time
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ from urllib.parse import quote
 import requests
 
 from chaos.client import GUEST
+from chaos.clusters.base import wait_for
 from chaos.compare.cases import Answer, Target
 from chaos.compare.http.aspects import SETTINGS, body_aspects, head_aspects
 
 PREFIX = "compare"  # Of every vhost, user and parameter that the requests make.
 PASSWORD = "secret"
 TIMEOUT_S = 30
+SETTLE_S = 1.5  # For the figures that RabbitMQ collects just after those that are waited for.
 
 
 class Request(NamedTuple):
@@ -66,6 +69,19 @@ class Client:
 
     def read(self, path: str) -> Any:
         return self.send(Request(f"GET {path}")).json()
+
+    def wait_for_figures(self, expected: Mapping[str, Mapping[str, object]]) -> None:
+        """Wait until each path shows those values, if it is a list then in one of its rows.
+
+        RabbitMQ collects each kind of figure at its own interval, and has none before that.
+        """
+
+        def shows(path: str) -> bool:
+            rows = found if isinstance(found := self.read(path), list) else [found]
+            return any(row.items() >= expected[path].items() for row in rows)
+
+        wait_for(lambda: all(map(shows, expected)), "the API's figures to catch up", 60)
+        time.sleep(SETTLE_S)
 
     def send(self, request: Request) -> requests.Response:
         method, _, location = request.line.partition(" ")

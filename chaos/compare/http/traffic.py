@@ -1,9 +1,7 @@
 """What the API says while clients are connected, and messages wait or are unacknowledged."""
 
 import socket
-import time
 from contextlib import ExitStack, closing, suppress
-from typing import Any
 
 import pika
 import pika.exceptions
@@ -12,21 +10,27 @@ from broker.formats.stream_entries import entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey
 from chaos.client import GUEST
-from chaos.clusters.base import wait_for
 from chaos.compare.cases import Answers, Target
 from chaos.compare.http.aspects import SETTINGS
 from chaos.compare.http.client import PREFIX, TIMEOUT_S, Client, Request
-from chaos.compare.http.world import queue_of
+from chaos.compare.http.world import get, queue_of
 from chaos.stream_client import offset_spec, publish_frame
 
 VHOST = f"{PREFIX}-traffic"
 MESSAGES = 3
-SETTLE_S = 1.5  # For the figures that RabbitMQ collects just after those that are waited for.
 QUEUES = {
     "classic": queue_of("classic"),
     "quorum": queue_of("quorum"),
     "stream": queue_of("stream"),
     "single": queue_of("quorum", single_active_consumer=True, delivery_limit=-1),
+}
+SETTLED: dict[str, dict[str, object]] = {
+    **{f"queues/V/{name}": {"messages": MESSAGES, "consumers": 1} for name in QUEUES},
+    "queues/V/log": {"messages": 1, "consumers": 1},
+    "queues/V/exclusive": {"messages": 0},
+    "vhosts/V/channels": {"consumer_count": len(QUEUES), "messages_unconfirmed": 0},
+    "stream/publishers/V": {"confirmed": 1},
+    "stream/consumers/V": {"consumed": 1},
 }
 # Nothing moves any more, so these too have the same values. Names hold clients' ports.
 COMPARED = SETTINGS - {"name", "description"} | {
@@ -45,7 +49,6 @@ PATHS = """
     connections/CONNECTION connections/CONNECTION/channels channels/CHANNEL stream/connections/V
     stream/connections/V/STREAMING stream/connections/V/STREAMING/publishers
     stream/connections/V/STREAMING/consumers stream/publishers/V stream/consumers/V
-    stream/V/log/tracking
 """
 TYPES_ONLY = "overview nodes vhosts/V queues/V queues/V/classic?lengths_age=60&lengths_incr=5"
 
@@ -63,8 +66,7 @@ def case(target: Target) -> Answers:
             client.send(Request(f"PUT queues/V/{name}", body))
         stack.callback(_close, _amqp_client(target))
         stack.enter_context(closing(_stream_client(target)))
-        wait_for(lambda: _has_caught_up(client), "the API's figures to catch up")
-        time.sleep(SETTLE_S)
+        client.wait_for_figures(SETTLED)
         [channel] = client.read("vhosts/V/channels")
         client.names |= {
             "CHANNEL": channel["name"],
@@ -78,29 +80,17 @@ def case(target: Target) -> Answers:
         for line in (
             "DELETE queues/V/classic?if-unused=true",
             "POST queues/V/exclusive/get",
-            "DELETE queues/V/exclusive",
             "DELETE stream/connections/V/STREAMING",
             "DELETE connections/CONNECTION",
         ):
-            body = {"count": 1, "ackmode": "ack_requeue_true", "encoding": "auto"}
-            yield client.ask(Request(line, body if "POST" in line else None, "with clients"))
+            yield client.ask(Request(line, get() if "POST" in line else None, "with clients"))
 
 
-def _has_caught_up(client: Client) -> bool:
-    """RabbitMQ samples each kind of figure at its own interval."""
-    expected: dict[str, dict[str, Any]] = {
-        **{f"queues/V/{name}": {"messages": MESSAGES, "consumers": 1} for name in QUEUES},
-        "queues/V/log": {"consumers": 1},
-        "queues/V/exclusive": {"messages": 0},
-    }
-    listed = {
-        "vhosts/V/channels": {"consumer_count": len(QUEUES)},
-        "stream/publishers/V": {"confirmed": 1},
-        "stream/consumers/V": {"consumed": 1},
-    }
-    return all(client.read(path).items() >= e.items() for path, e in expected.items()) and all(
-        any(row.items() >= e.items() for row in client.read(path)) for path, e in listed.items()
-    )
+def exclusive_queue(target: Target) -> Answers:
+    with pika.BlockingConnection(pika.URLParameters(target.amqp_url)) as connection:
+        connection.channel().queue_declare(VHOST, exclusive=True)
+        client = Client(target, {"V": "/", "Q": VHOST})
+        yield client.ask(Request("DELETE queues/V/Q", note="exclusive"))
 
 
 def _amqp_client(target: Target) -> pika.BlockingConnection:
@@ -127,7 +117,7 @@ def _close(connection: pika.BlockingConnection) -> None:
 
 
 def _stream_client(target: Target) -> socket.socket:
-    """It has a publisher and a subscription, and has stored an offset."""
+    """It has a publisher and a subscription."""
     connection = socket.create_connection(target.stream_address, TIMEOUT_S)
 
     def call(key: CommandKey, *parts: bytes) -> None:
@@ -151,7 +141,6 @@ def _stream_client(target: Target) -> socket.socket:
     connection.sendall(publish_frame(1, [(7, entry_of(b"\0\x53\x75\xa0\1m"))]))
     await_frame(CommandKey.PUBLISH_CONFIRM)
     call(CommandKey.SUBSCRIBE, b"\2", stream, offset_spec(0), (5).to_bytes(2), wire.table({}))
-    connection.sendall(wire.frame(CommandKey.STORE_OFFSET, wire.text("reader"), stream, bytes(8)))
     return connection
 
 

@@ -69,6 +69,7 @@ def build(target: Target) -> Answers:
         Request("PUT global-parameters/V", {"value": {"a": 1}}),
     ):
         yield client.ask(request)
+    client.wait_for_figures({f"queues/V/{q}": {"messages": 0} for q in ("Q", "QUORUM", "STREAM")})
 
 
 def remove(target: Target) -> Answers:

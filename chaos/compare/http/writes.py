@@ -21,7 +21,6 @@ PUTS: Mapping[str, Bodies] = {
         "old key for the queue type": {"defaultqueuetype": "quorum"},
         "as rabbit-hole": {"description": "", "tags": "", "tracing": False},
         "unknown queue type": {"default_queue_type": "fast"},
-        "tracing": {"tracing": True},
     },
     "users/NEW": {
         "": {"password": "p", "tags": "management,monitoring"},
@@ -187,6 +186,11 @@ def _rights_and_limits() -> Iterator[Story]:
     yield [user, Request("POST users/bulk-delete", {"users": ["NEW"]}), Request("GET users/NEW")]
     vhost, read = Request("PUT vhosts/NEW", {"description": "d"}), Request("GET vhosts/NEW")
     yield [vhost, Request("GET definitions/NEW")]
+    yield [  # RabbitMQ would go on tracing a later vhost of that name.
+        Request("PUT vhosts/NEW", {"tracing": True}, "tracing"),
+        read._replace(note="tracing"),
+        Request("PUT vhosts/NEW", {"tracing": False}),
+    ]
     delete, limits = Request("DELETE vhosts/NEW"), "parameters/vhost-limits/NEW/limits"
     yield [
         *(vhost, Request("POST vhosts/NEW/deletion/protection"), vhost, read, delete),

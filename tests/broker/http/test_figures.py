@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from broker.model.node_limits import NodeLimits
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from tests.broker.http.support import start
@@ -123,6 +124,15 @@ async def test_checks_fail_for_a_missing_node_and_a_queue_without_a_leader(clust
     await trio.sleep(10)
     assert await statuses() == [503, 503, 503, 200]
     assert await api.get("nodes/n2/memory") == {"memory": "not_available"}
+
+
+@story()
+async def test_a_check_fails_while_the_node_has_all_the_connections_that_it_may(cluster):
+    [api] = await start(cluster, node_limits=NodeLimits(connections=1))
+    check = "health/checks/below-node-connection-limit"
+    assert (await api("GET", check)).status == 200
+    async with cluster.nodes[0].client():
+        assert (await api("GET", check)).status == 503
 
 
 @story()
