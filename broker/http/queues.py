@@ -19,14 +19,13 @@ from broker.http.bodies import QueueBody, table_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, no_content, stored
 from broker.http.clients import EncodedConsumers
 from broker.http.listing import costly_listing, is_wanted, single
-from broker.http.statistics import queue_figures_json
+from broker.http.statistics import NONE_PERSISTENT, consumer_capacity, queue_figures_json
 from broker.model.queue_options import EffectiveOptions
 from broker.pacing import paced, paced_sort
 from broker.queues.base import QueueHandle
 from cluster.interface import GroupRecord, MetadataView, Peers
 
 _DETAILED = "/api/queues/detailed"
-_NONE_PERSISTENT = {"messages_persistent": 0, "message_bytes_persistent": 0}
 # In no list but the detailed one. Flows between queues, channels and exchanges are not counted.
 _DETAILS: Json = {**neutral.PROCESS, "incoming": (), "deliveries": ()}
 
@@ -52,13 +51,11 @@ def _limit_json(record: QueueRecord, policy: Definition) -> Json:
 
 
 def _load_json(record: QueueRecord, figures: dict[str, int]) -> Json:
-    # Whatever is ready waits only because no consumer has room for it.
-    is_keeping_up = record.type == "stream" or not figures["messages_ready"]
-    capacity = 1.0 if figures["consumers"] and is_keeping_up else 0.0
+    capacity = consumer_capacity(record, figures)
     return {
         "consumer_utilisation": capacity,
         "consumer_capacity": capacity,
-        **({} if record.survives_restart else _NONE_PERSISTENT),
+        **({} if record.survives_restart else NONE_PERSISTENT),
     }
 
 

@@ -7,16 +7,20 @@ over all nodes counts everything once.
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+import trio
+
 from broker.catalog.catalog import Catalog
 from broker.catalog.patterns import Pattern
 from broker.catalog.records import QueueRecord
 from broker.core.flow_control import DISK, MEMORY, FlowControl
+from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import cluster_name
 from broker.http import rabbitmq_series as series
 from broker.http.exposition import Labels, Sample, Write, labels, text_of, write_metric
 from broker.http.local_queues import QUEUES_PER_CALL, LocalQueues, ReplicaReport, positions_of
 from broker.http.node_status import NodeStatusReporter
 from broker.http.rabbitmq_series import QUEUE_METRICS, RAFT_METRICS, Series, single
+from broker.http.statistics import consumer_capacity, shown_figures
 from broker.http.worker_figures import WorkerFigures
 from broker.model.product import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.pacing import pace, paced
@@ -26,6 +30,7 @@ from cluster.interface import METADATA_GROUP, MetadataView, NodeHealth, Peers, R
 PREFIX, DETAILED_PREFIX, CLUSTER_PREFIX = "rabbitmq_", "rabbitmq_detailed_", "rabbitmq_cluster_"
 # What a scrape takes for each queue that it passes, lists, or is asking about.
 PASSED_BYTES, LISTED_BYTES, REPORT_BYTES = 100, 800, 2000
+READING_TIMESTAMPS_S = 2  # What has been read is kept, so the next scrape gets further.
 LINK_IS_UP = 3  # As Erlang numbers the states of a link.
 
 RAFT, CONSUMER_COUNT, STREAM_LAG = "ra_metrics", "queue_consumer_count", "stream_consumer_metrics"
@@ -59,7 +64,8 @@ class _Row(NamedTuple):
     labels: Labels
     record: QueueRecord
     positions: tuple[int, ...]
-    figures: tuple[int | None, ...] | None  # Only its leader has them.
+    figures: tuple[int | None, ...] | None  # Only its leader has these two.
+    capacity: float | None
 
 
 class RabbitMQMetrics:
@@ -70,6 +76,7 @@ class RabbitMQMetrics:
         reporter: NodeStatusReporter,
         queues: LocalQueues,
         streams: StreamStatistics,
+        timestamps: HeadTimestamps,
         flow: FlowControl,
         health: NodeHealth,
         groups: RaftGroups,
@@ -78,7 +85,7 @@ class RabbitMQMetrics:
         cluster_id: Callable[[], int],
     ) -> None:
         self._reporter, self._queues, self._streams = reporter, queues, streams
-        self._flow, self._health, self._groups = flow, health, groups
+        self._timestamps, self._flow, self._health, self._groups = timestamps, flow, health, groups
         self._metadata, self._peers, self._cluster_id = metadata, peers, cluster_id
 
     def needed_bytes(self, lists_queues: bool) -> int:
@@ -95,8 +102,9 @@ class RabbitMQMetrics:
         def add(queue: QueueRecord, report: ReplicaReport) -> None:
             if report.figures is not None:
                 led.append(queue)
+                shown = shown_figures(queue, report.figures)
                 for each in levels:
-                    levels[each] += report.figures.get(each.figure, 0)
+                    levels[each] += shown.get(each.figure, 0)
 
         await self._queues.survey(list(self._metadata.catalog.queues.values()), add)
         lag = max((await self._stream_lags(led)).values(), default=0)
@@ -204,6 +212,8 @@ class RabbitMQMetrics:
         ]
         if {series.COARSE, series.DETAILS, CONSUMER_COUNT}.intersection(wanted.families):
             found.append(Series("queue_info", "A queue with a replica here.", map(_info, rows)))
+        if series.DETAILS in wanted.families:
+            found += await self._waiting_series([row for row in rows if row.figures])
         if STREAM_LAG in wanted.families:
             lags = await self._stream_lags([row.record for row in rows if row.figures])
             samples = ((r.labels, lags[r.record.group]) for r in rows if r.record.group in lags)
@@ -215,13 +225,32 @@ class RabbitMQMetrics:
         names = [each.figure for each in QUEUE_METRICS]
 
         def add(queue: QueueRecord, report: ReplicaReport) -> None:
-            figures = None if report.figures is None else tuple(map(report.figures.get, names))
+            shown, capacity = None, None
+            if report.figures is not None:
+                shown = tuple(map(shown_figures(queue, report.figures).get, names))
+                capacity = consumer_capacity(queue, report.figures)
             its_labels = labels(vhost=queue.vhost, queue=queue.name)
-            rows.append(_Row(its_labels, queue, report.positions, figures))
+            rows.append(_Row(its_labels, queue, report.positions, shown, capacity))
 
         queues = paced(list(self._metadata.catalog.queues.values()))
         await self._queues.survey([each async for each in queues if wanted.has_queue(each)], add)
         return rows
+
+    async def _waiting_series(self, led: list[_Row]) -> list[Series]:
+        """Whether each queue's consumers keep up, and how old its oldest message is."""
+        stamps: dict[int, int] = {}
+        with trio.move_on_after(READING_TIMESTAMPS_S):
+            for start in range(0, len(led), QUEUES_PER_CALL):
+                groups = [row.record.group for row in led[start : start + QUEUES_PER_CALL]]
+                stamps |= await self._timestamps.gather(groups)
+        oldest = ((r.labels, stamps[r.record.group]) for r in led if r.record.group in stamps)
+        return [
+            Series("queue_head_message_timestamp", "That of the oldest message.", oldest),
+            *(
+                Series(name, "1 if consumers keep up.", ((r.labels, r.capacity or 0) for r in led))
+                for name in ("queue_consumer_capacity", "queue_consumer_utilisation")
+            ),
+        ]
 
     async def _stream_lags(self, queues: list[QueueRecord]) -> dict[int, int]:
         """The greatest lag among each stream's connected consumers, on whichever node."""

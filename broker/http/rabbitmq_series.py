@@ -51,6 +51,8 @@ QUEUE_METRICS = [
             "message_bytes_unacknowledged",
             "That of those that are delivered and not settled.",
         ),
+        (DETAILS, "queue_messages_persistent", "messages_persistent", "Those that are stored."),
+        (DETAILS, "queue_messages_persistent_bytes", "message_bytes_persistent", "Their size."),
         (DETAILS, "stream_segments", "segments", "Segments of the stream."),
         (DELIVERIES, "queue_messages_delivered_ack_total", "total_delivered", "Messages taken."),
         (DELIVERIES, "queue_messages_redelivered_total", "total_redelivered", "Taken again."),
@@ -176,13 +178,20 @@ def node_families(status: NodeStatus, figures: WorkerFigures) -> dict[str, list[
             single("io_sync_ops_total", "WAL writes, each with its sync.", sum(syncs.counts)),
             single("io_sync_time_seconds_total", "The time that they took.", syncs.total_s),
         ],
-        "auth_attempt_metrics": [
-            single("auth_attempts_failed_total", "Failed logins.", figures.login_failures)
-        ],
+        "auth_attempt_metrics": [*_login_series(counters)],
         "channel_exchange_metrics": [*_publish_aliases("channel", counters)],
         "exchange_metrics": [*_publish_aliases("exchange", counters)],
         "channel_queue_metrics": [*delivery_aliases("channel", counters)],
     }
+
+
+def _login_series(counters: ClientCounters) -> Iterator[Series]:
+    logins = [(labels(protocol=protocol), counts) for protocol, counts in counters.logins.items()]
+    attempts = [(key, each.succeeded + each.failed) for key, each in logins]
+    yield Series("auth_attempts_total", "Attempts to log in.", attempts)
+    for outcome in ("succeeded", "failed"):
+        samples = [(key, getattr(each, outcome)) for key, each in logins]
+        yield Series(f"auth_attempts_{outcome}_total", f"Logins that {outcome}.", samples)
 
 
 def _publish_aliases(subject: str, counters: ClientCounters) -> Iterator[Series]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 
+from broker.catalog.records import QueueRecord
 from broker.core.statistics import COUNTER_PREFIX, MessageStatistics
 from broker.http.calls import Json
 
@@ -15,6 +16,7 @@ COUNTERS = {
     "ack": "total_acknowledged",
 }
 NO_RATE = {"rate": 0.0}
+NONE_PERSISTENT = {"messages_persistent": 0, "message_bytes_persistent": 0}
 
 # Each item names a field, its `_details` field, and the figure that they show.
 Names = list[tuple[str, str, str]]
@@ -53,3 +55,14 @@ def _levels(names: tuple[str, ...]) -> list[str]:
 def queue_figures_json(traffic: MessageStatistics) -> Json:
     levels = {name: traffic.figures[name] for name in _levels(tuple(traffic.figures))}
     return {**levels, **depths_json(traffic), "message_stats": message_stats_json(traffic)}
+
+
+def shown_figures(record: QueueRecord, figures: dict[str, int]) -> dict[str, int]:
+    """No message is persistent in a queue that ends with its node."""
+    return figures if record.survives_restart else figures | NONE_PERSISTENT
+
+
+def consumer_capacity(record: QueueRecord, figures: dict[str, int]) -> float:
+    """Whatever is ready waits only because no consumer has room for it."""
+    is_keeping_up = record.type == "stream" or not figures["messages_ready"]
+    return 1.0 if figures["consumers"] and is_keeping_up else 0.0

@@ -383,6 +383,7 @@ class NodeWiring(WorkerWiring):
             reporter,
             self.local_queues,
             self.stream_statistics,
+            self.head_timestamps,
             self.flow,
             cluster.health,
             cluster.groups,

@@ -86,7 +86,9 @@ async def test_sums_over_the_nodes_count_everything_once(cluster, workers):
             "queue_messages_ready": 3,
             "queue_messages_unacked": 3,
             "queue_messages_bytes": 3 * 50 + 3 * 2000,
+            "queue_messages_persistent": 6,
             "queue_consumers": 1,
+            "auth_attempts_succeeded_total": 8,
             "connections": 3,
             "connections_opened_total": 8,
             "connections_closed_total": 5,
@@ -129,7 +131,7 @@ async def test_a_queues_figures_move_with_its_leader_and_no_counter_falls(cluste
     await cluster.nodes[0].declare("jobs")
     first = await cluster.leader("jobs")
     other = cluster.others(first)[0]
-    await other.publish("jobs", b"one", b"two")
+    await other.publish("jobs", b"one", b"two", timestamp=1_700_000_000)
     found = await scrape(Api(other), "/metrics/per-object")
     assert found["queue_info", "/", "jobs", "rabbit_quorum_queue", "follower"] == 1
     assert ("queue_messages", "/", "jobs") not in found
@@ -140,6 +142,8 @@ async def test_a_queues_figures_move_with_its_leader_and_no_counter_falls(cluste
     await trio.sleep(2)
     found = await scrape(api, "/metrics/per-object")
     assert found["queue_messages", "/", "jobs"] == 2
+    assert found["queue_head_message_timestamp", "/", "jobs"] == 1_700_000_000
+    assert found["queue_consumer_utilisation", "/", "jobs"] == 0
     assert found["raft_term", "/", "jobs"] > term
     assert found["raft_commit_index", "/", "jobs"] == found["raft_last_written_index", "/", "jobs"]
     assert found["unreachable_cluster_peers_count",] == 1
@@ -177,6 +181,7 @@ async def test_stream_clients_are_counted_under_their_protocol(cluster):
         await consumer.received(1)
         found = await scrape(api, "/metrics/per-object")
     assert found["stream_consumer_max_offset_lag", "/", "log"] == 2
+    assert found["queue_consumer_capacity", "/", "log"] == 1
     assert found["global_publishers", "stream"] == found["global_consumers", "stream"] == 0
 
 
