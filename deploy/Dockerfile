@@ -22,7 +22,7 @@ RUN sh /opt/leveret/image/install.sh
 # moves it if a volume is mounted where RabbitMQ has its own.
 ENV PATH=$PATH:/opt/leveret/bin \
     HOME=/var/lib/rabbitmq \
-    LEVERET_BIND=0.0.0.0 \
+    LEVERET_BIND=:: \
     LEVERET_WORKERS=auto \
     LEVERET_CONTROL_SOCKET=/dev/shm/leveret.sock \
     LEVERET_DATA_DIR=/var/lib/leveret/data

@@ -171,10 +171,7 @@ def _check_addresses(settings: Settings) -> None:
             if (other := listeners.setdefault(port, key)) != key:
                 raise FatalError(f"{flag_of(other)} and {flag_of(key)} are both {port}")
     bound, own = ip_address(settings.bind), ip_address(settings.address.host)
-    if not (bound and own):
-        return
-    is_other_family = bound.version != own.version and settings.bind != "::"
-    if is_other_family or (bound.is_loopback and not own.is_loopback):
+    if bound and own and bound.is_loopback and not own.is_loopback:
         raise FatalError(
             f"{'--advertise' if settings.advertise else '--peers'} puts this node at {own}, "
             f"but it listens only on {bound}; "

@@ -21,9 +21,9 @@ def read(name):
     return list(yaml.safe_load_all((DEPLOY / name).read_text()))
 
 
-def load(environment):
+def load(environment, config=None):
     assert set(environment) <= {settings.variable_of(key) for key in settings.OPTIONS}
-    loaded = sources.load({}, IMAGE_ENVIRONMENT | environment)
+    loaded = sources.load({}, IMAGE_ENVIRONMENT | environment, config)
     assert loaded.default_user != "guest" and loaded.default_pass != "guest"
     return loaded
 

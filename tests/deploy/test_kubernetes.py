@@ -65,7 +65,7 @@ def pod_of(objects):
     return stateful["spec"]["template"]["spec"]
 
 
-def node_in(pod, name):
+def node_in(pod, name, config=None):
     """The settings of that pod's node, from its variables as Kubernetes would fill them in."""
     fields, found = {"metadata.name": name, "metadata.namespace": "shop"}, {}
     for each in pod["containers"][0]["env"]:
@@ -74,7 +74,8 @@ def node_in(pod, name):
         else:
             value = fields.get(each["valueFrom"].get("fieldRef", {}).get("fieldPath"), "given")
         found[each["name"]] = value
-    return load({key: value for key, value in found.items() if key.startswith("LEVERET_")})
+    own = {key: value for key, value in found.items() if key.startswith("LEVERET_")}
+    return load(own, config)
 
 
 def validate(document):
@@ -159,13 +160,17 @@ def test_raising_replicas_restarts_no_pod():
     assert pod_of(render({"replicas": 9})) == pod_of(render({}))
 
 
-def test_values_reach_the_node_as_they_were_written():
+def test_values_reach_the_node_as_they_were_written(tmp_path):
     objects = render(EVERYTHING)
-    node = node_in(pod_of(objects), "leveret-6")
+    [secret] = of_kind(objects, "Secret")
+    (tmp_path / "conf.d").mkdir()
+    for name, encoded in secret["data"].items():
+        (tmp_path / "conf.d" / name).write_bytes(b64decode(encoded))
+    node = node_in(pod_of(objects), "leveret-6", tmp_path)
+    assert node.amqp_terms.heartbeat_s == 30
+    assert node.listeners == node_in(pod_of(objects), "leveret-6").listeners
     assert {key: getattr(node, key) for key in EVERYTHING["settings"]} == EVERYTHING["settings"]
     assert node.address.host.endswith(".svc.k8s.example")
-    [secret] = of_kind(objects, "Secret")
-    assert b64decode(secret["data"]["rabbitmq.conf"]).decode() == EVERYTHING["rabbitmqConf"]
     assert helm("lint", "--strict", values=EVERYTHING).returncode == 0
 
 

@@ -136,7 +136,7 @@ def test_a_bad_file_is_refused_with_its_cause(toml, written, cause):
         ({"name": "c", "peers": "a=h:25672", "advertise": "c"}, "need a shared secret"),
         ({"peers": "a=[::1]:1,b=[0:0::1]:1"}, "two nodes have the address"),
         ({"advertise": "[::0]"}, "other nodes cannot dial ::"),
-        ({"bind": "0.0.0.0", "advertise": "2001:db8::1"}, "listens only on 0.0.0.0"),
+        ({"bind": "::1", "advertise": "2001:db8::1"}, "listens only on ::1"),
         (TWO, "several nodes need a shared secret"),
         ({"name": "a", "peers": "a=192.0.2.1:1"}, "listens only on 127.0.0.1"),
         ({"cluster_ca": "ca.pem"}, "also need --cluster-cert and --cluster-key"),

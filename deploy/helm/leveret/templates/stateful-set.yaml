@@ -133,7 +133,7 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /var/lib/leveret}
             {{- if .Values.rabbitmqConf }}
-            - {name: conf, mountPath: /etc/rabbitmq, readOnly: true}
+            - {name: conf, mountPath: /etc/rabbitmq/conf.d, readOnly: true}
             {{- end }}
             {{- if .Values.tls.secretName }}
             - {name: tls, mountPath: /etc/leveret/tls, readOnly: true}
