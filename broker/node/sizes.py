@@ -5,7 +5,7 @@ import re
 MIB = 1024 * 1024
 _UNIT_BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
+    for power, prefix in enumerate("kmgtp", 1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 

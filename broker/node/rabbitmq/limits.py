@@ -10,19 +10,21 @@ from broker.node.sizes import MIB, parse_size
 LARGEST_MESSAGE_BYTES = 128 * MIB
 MEMORY, DISK = "vm_memory_high_watermark", "disk_free_limit"
 TOTAL_MEMORY = "total_memory_available_override_value"
+CONNECTIONS = ("connection_max", "ranch_connection_max", "max_connections")
 
 KEYS: Keys = {
     f"{MEMORY}.absolute {DISK}.absolute {TOTAL_MEMORY}": parse_size,
     f"{MEMORY}.relative": values.fraction(1),
     f"{DISK}.relative": values.fraction(1000),
     "max_message_size consumer_timeout": values.integer(1),
-    "{,ranch_}connection_max channel_max_per_node consumer_max_per_channel": values.limit,
+    " ".join(CONNECTIONS): values.limit,
+    "channel_max_per_node consumer_max_per_channel": values.limit,
     "vhost_max cluster_{queue,exchange}_limit": values.limit,
 }
 
 
 def translate(conf: Conf) -> Values:
-    connections = [conf.get("connection_max"), conf.get("ranch_connection_max")]
+    connections = map(conf.get, CONNECTIONS)
     found: Values = {
         "node_limits": NodeLimits(
             min((each for each in connections if each is not None), default=None),

@@ -21,7 +21,8 @@ SERVERS = {
 }
 
 KEYS: Keys = {
-    "{,stream.}listeners.{tcp,ssl} prometheus.tcp.listener": values.choice("none"),
+    "{,stream.}listeners.{tcp,ssl}": values.choice("none"),
+    "prometheus.tcp.listener": lambda text: () if text == "none" else (values.listener(text),),
     "{,stream.}listeners.{tcp,ssl}.*": values.listener,
     "{management,prometheus}.{tcp,ssl}.port management.listener.port": parse_port,
     "{management,prometheus}.{tcp,ssl}.ip management.listener.ip": parse_host,
@@ -30,7 +31,7 @@ KEYS: Keys = {
     "prometheus.path": lambda text: parse_url_path("/" + text.removeprefix("/")),
     "stream.advertised_{host,tls_host}": parse_host,
     "stream.advertised_{port,tls_port}": parse_port,
-    "{,stream.}heartbeat channel_max": values.integer(0, 65_535),
+    "{,stream.}heartbeat channel_max max_channels_per_connection": values.integer(0, 65_535),
     "{,stream.}frame_max": values.binary_size,
     "handshake_timeout": values.integer(1),
     "auth_mechanisms.*": str.upper,
@@ -91,8 +92,8 @@ def _http_addresses(conf: Conf, server: str) -> dict[str, list[Address]]:
             address = Address(conf.get(f"{prefix}.ip", ""), conf.get(f"{prefix}.port", usual_port))
             addresses.setdefault(setting, []).append(address)
     plain = SERVERS[server]["tcp"][0]
-    if (addresses and plain not in addresses) or conf.get(f"{server}.tcp.listener"):
-        addresses[plain] = []
+    if addresses:
+        addresses[plain] = list(conf.get(f"{server}.tcp.listener", addresses.get(plain, [])))
     return addresses
 
 
@@ -106,7 +107,9 @@ def _terms(conf: Conf, prefix: str, usual: ClientTerms) -> ClientTerms:
     return usual._replace(
         heartbeat_s=conf.get(f"{prefix}heartbeat", usual.heartbeat_s),
         frame_max=min(frame_max or LARGEST_FRAME_BYTES, LARGEST_FRAME_BYTES),
-        channel_max=conf.get("channel_max", usual.channel_max),
+        channel_max=conf.get(
+            "max_channels_per_connection", conf.get("channel_max", usual.channel_max)
+        ),
         mechanisms=_mechanisms(conf),
         handshake_timeout_s=conf.get("handshake_timeout", usual.handshake_timeout_s * 1000) / 1000,
     )

@@ -35,6 +35,7 @@ PARSERS = {
 UNOBEYED = {
     spelling: verdict for patterns, verdict in VERDICTS.items() for spelling in spellings(patterns)
 }
+_QUOTING = "as in RabbitMQ, only single quotes enclose a value or protect a #"
 _SECRET_KEY = re.compile("pass|secret|token")
 
 
@@ -71,9 +72,10 @@ def _take(conf: Conf, line: syntax.Line) -> None:
             conf.values[key] = parse(line.value)
         except ValueError as error:
             shown = "" if _SECRET_KEY.search(key) else f" {line.value!r:.80}"
-            raise line.error(f"{key}{shown} is not valid: {error}") from error
+            hint = f"; {_QUOTING}" if line.is_doubtful else ""
+            raise line.error(f"{key}{shown} is not valid: {error}{hint}") from error
         if line.is_doubtful:
-            conf.remark(key, "as in RabbitMQ, only single quotes enclose a value or protect a #")
+            conf.remark(key, _QUOTING)
         return
     verdict = next((UNOBEYED[each] for each in UNOBEYED if match(each, key) is not None), None)
     if verdict is None:

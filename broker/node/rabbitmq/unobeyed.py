@@ -33,7 +33,7 @@ _SOCKET_OPTIONS = (
 _HTTP_SERVERS = (
     "{management.tcp,management.ssl,management.listener.server,prometheus.tcp,prometheus.ssl}"
 )
-_LOG_CATEGORIES = "log.{connection,channel,mirroring,queue,federation,upgrade,ra}"
+_LOG_CATEGORIES = "log.{connection,channel,mirroring,queue,federation,upgrade,ra,user}"
 
 _ERLANG_TUNING = f"""
     {{,stream.}}tcp_listen_options {{,stream.}}tcp_listen_options.{_SOCKET_OPTIONS}
@@ -43,10 +43,13 @@ _ERLANG_TUNING = f"""
     background_gc_{{enabled,target_interval}} memory_monitor_interval
     vm_memory_high_watermark_paging_ratio vm_memory_calculation_strategy
     collect_statistics collect_statistics_interval
-    mnesia_table_loading_retry_{{timeout,limit}} metadata_store.khepri.default_timeout
+    mnesia_table_loading_retry_{{timeout,limit}}
+    metadata_store.khepri.{{default_timeout,snapshot_interval}}
     message_store_shutdown_timeout queue_index_embed_msgs_below
     mirroring_sync_{{batch_size,max_throughput}} classic_queue.default_version
-    quorum_queue.{{compute_checksums,commands_soft_limit}}
+    quorum_queue.{{,wal_,segment_}}compute_checksums quorum_queue.commands_soft_limit
+    quorum_queue.{{compress_mem_tables,max_append_entries_rpc_batch_size,snapshot_chunk_size}}
+    quorum_queue.{{wal,segment}}_max_{{entries,size_bytes}} quorum_queue.wal_max_batch_size
     raft.{{segment_max_entries,snapshot_chunk_size}}
     raft.wal_{{max_size_bytes,max_entries,hibernate_after,max_batch_size}}
     raft.adaptive_failure_detector.{{poll_interval,scaling_factor}}
@@ -55,7 +58,7 @@ _ERLANG_TUNING = f"""
     sysmon_handler.triggers.{{,distribution_}}port
     sysmon_handler.triggers.process.{{garbage_collection,long_scheduled_execution,heap_size}}
     credentials_obfuscation.{{enabled,cipher,hash,iterations}}
-    stream.{{initial_credits,credits_required_for_unblocking,read_ahead}}
+    stream.{{initial_credits,credits_required_for_unblocking,read_ahead,read_ahead_limit}}
     stream.replication.{{address_family,port_range.min,port_range.max}}
     log.{{summarize_process_state,error_logger_format_depth}}
     definitions.hashing.algorithm management.db_cache_multiplier
@@ -72,12 +75,14 @@ _ERLANG_TUNING = f"""
 _FIXED = f"""
     ssl_options management.listener.ssl_opts ssl_allow_poodle_attack ssl_handshake_timeout
     {TLS}.{{honor_cipher_order,client_renegotiation,secure_renegotiate,reuse_sessions,dh,dhfile}}
-    initial_frame_max stream.ssl_cert_login
+    {{,stream.}}initial_frame_max stream.ssl_cert_login consumer_disconnected_timeout
     queue_{{master,leader}}_locator deprecated_features.permit.*
     cluster_partition_handling.pause_if_all_down.{{recover,nodes.*}}
     quorum_queue.continuous_membership_reconciliation.{{enabled,interval,trigger_interval}}
     management.{{rates_mode,disable_stats,enable_queue_totals,require_auth_for_api_reference}}
-    management.csp.policy management.headers.{{content_type_options,xss_protection,frame_options}}
+    management.headers.{{content_type_options,xss_protection,frame_options,referrer_policy}}
+    management.csp.policy management.http.hide_allow_header management.credential_encryption_secret
+    management.definitions.require_json_extension
     management_agent.disable_metrics_collector management.http.max_body_size
     log.{{console,file}}.formatter.{{time_format,level_format,single_line,plaintext.format}}
     log.{{console,file}}.formatter.json.{{field_map,verbosity_map}}
@@ -110,14 +115,10 @@ VERDICTS = {
     f"{TLS}.crl_check": _weakens("consults no revocation lists", "false"),
     f"{TLS}.{{cert,key.*,psk_identity}}": _weakens("reads only certfile and keyfile"),
     "trust_store.**": _weakens("trusts clients only by their CA"),
-    "message_interceptors.**": _absent("does not add headers to messages"),
     "definitions.https.url definitions.tls.**": _weakens("imports only local files"),
     "{raft,stream}.data_dir": _weakens("keeps everything in --data-dir"),
     "prevent_startup_if_node_was_reset": _weakens(
         "refills an emptied node from its peers", "false"
-    ),
-    "{management_agent,prometheus}.filter_aggregated_queue_metrics_pattern": _absent(
-        "counts every queue in its totals"
     ),
     # In RabbitMQ too these do nothing without a key above.
     "auth_{ldap,http,oauth2,cache}.** ssl_options.crl_sources.**": _absent(
@@ -128,13 +129,22 @@ VERDICTS = {
     "management.oauth_{authorization_endpoint_params,token_endpoint_params,resource_servers}.**": (
         _absent("checks logins and rights only against its own users", "false")
     ),
+    # The rest only lose a convenience.
+    "message_interceptors.** channel_interceptor.priorities.*": _absent("has no interceptors"),
+    "{management,prometheus}.{tcp,ssl}.max_connections "
+    "stream.max_{connections,super_stream_partitions,uncompressed_sub_entry_batch_size}": _absent(
+        "has limits of its own on these"
+    ),
+    "quorum_queue.member_placement_tag": _absent("spreads replicas by --zone"),
+    "{management_agent,prometheus}.filter_aggregated_queue_metrics_pattern": _absent(
+        "counts every queue in its totals"
+    ),
     "anonymous_login_{user,pass}": _absent("has no anonymous login", "none"),
     "{,web_}{mqtt,stomp}.** session_max_per_connection link_max_per_session": _absent(
         "speaks only AMQP 0-9-1 and the stream protocol"
     ),
-    "{shovel,federation,event_exchange,tracing}.** runtime_parameters.limits.*": _absent(
-        "lacks that plugin"
-    ),
+    "{shovel,federation,event_exchange,tracing,amqp_client,amqp10_client}.** "
+    "runtime_parameters.limits.*": _absent("lacks that plugin"),
     "cluster_formation.{aws,consul,etcd,k8s,proxy}.** aws.prefer_imdsv2": _absent(
         "finds its peers only by a list or by DNS"
     ),
@@ -156,7 +166,9 @@ VERDICTS = {
     "management.cors.{allow_origins,allow_origins.*,max_age}": _absent(
         "refuses requests from other sites' pages", "none"
     ),
-    "management.http_log_dir": _absent("keeps no log of HTTP requests"),
+    "management.http_log_dir http_dispatch.access_log_dir": _absent(
+        "keeps no log of HTTP requests"
+    ),
     "log.{exchange,journald,syslog} log.{exchange,journald,syslog}.**": _absent(
         "logs only to the console and to a file", "false"
     ),

@@ -110,6 +110,7 @@ def test_later_files_win_and_variables_and_flags_beat_them_all(read, home):
         ("default_pass = $(default_user)\ndefault_user = $(default_pass)", "refer to each other"),
         ("include rabbitmq.conf", "files include each other"),
         ("heartbeat = 30s", "heartbeat '30s' is not valid"),
+        ('heartbeat = "30"', "only single quotes enclose a value"),
         ("frame_max = 100", "at least 4096"),
         ("vm_memory_high_watermark.relative = 0,5", "with a point"),
         ("vm_memory_high_watermark.relative = 50", "from 0 to 1"),
@@ -174,6 +175,8 @@ def test_each_listener_is_opened_where_it_is_asked_for(read):
     assert ports(read(text, {"amqp_port": "1"}))["amqp_port"] == ["10.0.0.1:1", "[::1]:1"]
     both = "listeners.tcp.1 = 0.0.0.0:5672\nlisteners.tcp.2 = :::5672"
     assert ports(read(both))["amqp_port"] == ["[::]:5672"]
+    assert ports(read("prometheus.tcp.listener = ::1:9"))["prometheus_port"] == ["[::1]:9"]
+    assert "prometheus_port" not in ports(read("prometheus.tcp.listener = none"))
     assert read(RABBITMQ_NODE_PORT="5999").amqp_port == 5999
 
 
