@@ -27,16 +27,19 @@ rabbitmq_volume() {
 become_owner() {
   case $(stat -c %u "$volume/leveret" 2>/dev/null || stat -c %u "$volume" 2>/dev/null) in
     "$OWN_USER") return ;;
-    100) set -- "$HELPERS/as-100" --reuid=100 --regid=101 --keep-groups "$@" ;;
-    *) set -- "$HELPERS/as-999" --reuid=999 --regid=999 --keep-groups "$@" ;;
+    100) user=100 group=101 ;;
+    *) user=999 group=999 ;;
   esac
+  # Docker gives a missing host directory to root, so it may take the helper to make ours in it.
+  if [ "$command" = rabbitmq-server ] || [ "$command ${2:-}" = "leveret serve" ]; then
+    "$HELPERS/mkdir-$user" -p "$volume/leveret" 2>/dev/null || :
+  fi
+  set -- "$HELPERS/as-$user" "--reuid=$user" "--regid=$group" --keep-groups "$@"
   if "$1" "$2" "$3" "$4" true 2>/dev/null; then exec "$@"; fi
 }
 
-# Docker gives a missing host directory to root, so it may take the helper to make ours in it.
 make_data_directory() {
-  mkdir -p "$LEVERET_DATA_DIR" 2>/dev/null ||
-    "$HELPERS/mkdir" -p "$LEVERET_DATA_DIR" 2>/dev/null || :
+  mkdir -p "$LEVERET_DATA_DIR" 2>/dev/null || :
   if [ ! -w "$LEVERET_DATA_DIR" ]; then
     echo "Error: user $(id -u) cannot write $LEVERET_DATA_DIR; run the container as its owner," \
       "or as that of $volume" >&2

@@ -19,16 +19,21 @@ echo '[rabbitmq_management,rabbitmq_prometheus,rabbitmq_stream].' >/etc/rabbitmq
 chmod 666 /etc/rabbitmq/enabled_plugins
 
 # RabbitMQ's image starts as root to get at its volume. This one must also run where root has no
-# rights or is forbidden, so it has three narrow helpers instead. Two become RabbitMQ's users, and
-# one makes a directory whoever owns its parent. None of them makes anyone root.
+# rights or is forbidden, so it has two helpers for each of RabbitMQ's users instead. One becomes
+# that user, and one makes a directory for that user, whoever owns its parent. Only the user that
+# a container starts as can enter their directory.
 helpers=/usr/local/libexec/leveret
-install -D -m 6755 -o 999 -g 999 "$(command -v setpriv)" $helpers/as-999
-install -m 6755 -o 100 -g 101 "$(command -v setpriv)" $helpers/as-100
-install -m 755 "$(command -v mkdir)" $helpers/mkdir
-python3 - $helpers/mkdir <<'PYTHON'
+install -d -m 500 -o 10001 -g 10001 $helpers
+for ids in 999:999 100:101; do
+  user=${ids%:*} group=${ids#*:}
+  install -m 6555 -o "$user" -g "$group" "$(command -v setpriv)" "$helpers/as-$user"
+  install -m 6555 -o "$user" -g "$group" "$(command -v mkdir)" "$helpers/mkdir-$user"
+done
+python3 - $helpers/mkdir-* <<'PYTHON'
 import os, struct, sys
 
 REVISION_2, EFFECTIVE, CAP_DAC_OVERRIDE = 0x02000000, 1, 1
 capability = struct.pack("<5I", REVISION_2 | EFFECTIVE, 1 << CAP_DAC_OVERRIDE, 0, 0, 0)
-os.setxattr(sys.argv[1], "security.capability", capability)
+for path in sys.argv[1:]:
+    os.setxattr(path, "security.capability", capability)
 PYTHON

@@ -92,6 +92,10 @@ def try_a_volume_that_rabbitmq_has_used(engine, root, owner):
         assert get_as_guest(container, 15672, "api/whoami").ok
         assert b"NoNewPrivs:\t1" in container.exec_run("cat /proc/1/status").output
         assert container.exec_run("rabbitmqctl list_users", user="1234").exit_code != 0
+        for user in ("1234", "1234:10001", str(owner)):
+            for helper in (f"as-{owner}", f"mkdir-{owner}"):
+                run_it = f"sh -c '/usr/local/libexec/leveret/{helper} --version'"
+                assert b"Permission denied" in container.exec_run(run_it, user=user).output
     assert (volume / "leveret").stat().st_uid == owner and rabbitmqs_files() == before
 
 
