@@ -1,6 +1,7 @@
 """Checks the credentials of clients that log in."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from ipaddress import ip_address
 
 import trio
@@ -49,6 +50,7 @@ class Authenticator:
         self.failures, self.loopback_users = 0, loopback_users
         self._catalog, self._passwords, self._log = catalog, passwords, log
         self._failed_logins: dict[tuple[str, str], _FailedLogins] = {}
+        self._checks_under_way: dict[tuple[str, str], trio.Event] = {}
 
     async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
         """Raises LoginError, and logs its cause."""
@@ -66,10 +68,15 @@ class Authenticator:
 
     async def _check_password(self, name: str, password: bytes, client_host: str) -> UserRecord:
         key = client_host, name[:MAX_NAME_CHARACTERS]
+        # A bcrypt check takes time. Guesses that arrive meanwhile must not escape its delay.
+        while key in self._checks_under_way:
+            await self._checks_under_way[key].wait()
+            await pace()
         await self._wait_for_next_attempt(key)
         try:
-            user = await self._user_with_password(name, password)
-            self._from_allowed_host(user, client_host)
+            with self._checking(key):
+                user = await self._user_with_password(name, password)
+                self._from_allowed_host(user, client_host)
         except LoginError:
             self._note_failure(key)
             await trio.sleep(FIRST_DELAY_S)
@@ -77,11 +84,24 @@ class Authenticator:
         self._failed_logins.pop(key, None)
         return user
 
+    @contextmanager
+    def _checking(self, key: tuple[str, str]) -> Iterator[None]:
+        done = self._checks_under_way.setdefault(key, trio.Event())
+        try:
+            yield
+        finally:
+            if self._checks_under_way.get(key) is done:
+                del self._checks_under_way[key]
+            done.set()
+
     async def _user_with_password(self, name: str, password: bytes) -> UserRecord:
         user = self._catalog().users.get(name)
         if user is None or not await self._passwords.is_password_of(user, password):
             raise LoginError("invalid credentials")
-        return user
+        current = self._catalog().users.get(name)
+        if current is None or current.password_hash != user.password_hash:
+            raise LoginError("the user was changed while its password was checked")
+        return current
 
     def _check_certificate(self, name: str | None, client_host: str) -> UserRecord:
         """TLS has verified the certificate, so there is nothing to guess and no need to delay."""

@@ -4,7 +4,9 @@ import json
 
 import bcrypt
 import pytest
+import trio
 
+from broker.auth.passwords import PasswordChecker
 from chaos.sim.story import story
 from tests.broker.http.support import EVERYTHING, start
 from tests.paths import SAMPLES
@@ -66,6 +68,39 @@ async def test_a_bcrypt_password_from_lavinmq_works_and_is_exported_again(
     assert not await can_log_in(other, "baker", "rye")
     await api.ok("POST", "definitions", exported)
     assert await can_log_in(other, "baker", "rye")
+
+
+@story()
+async def test_guesses_that_arrive_during_a_bcrypt_check_are_throttled_too(cluster, monkeypatch):
+    async def all_at_once(password):
+        async def attempt():
+            results.append(await can_log_in(api, "baker", password))
+
+        results = []
+        async with trio.open_nursery() as nursery:
+            for _ in range(200):
+                nursery.start_soon(attempt)
+        return results
+
+    [api] = await start(cluster)
+    checks = []
+    monkeypatch.setattr(bcrypt, "checkpw", lambda given, _: checks.append(given) or given == b"rye")
+    await api.ok("PUT", "users/baker", {"password_hash": RYE, "tags": "management"})
+    assert not any(await all_at_once("wheat")) and len(checks) <= 62  # 6 s at 0.1 s apart.
+    await trio.sleep(70)
+    assert all(await all_at_once("rye")) and checks.count(b"rye") == 1
+
+
+@story()
+async def test_a_user_who_is_deleted_during_a_bcrypt_check_is_refused(cluster, monkeypatch):
+    async def delete_meanwhile(*_):
+        await api.ok("DELETE", "users/baker")
+        return True
+
+    [api] = await start(cluster)
+    await api.ok("PUT", "users/baker", {"password_hash": RYE, "tags": "management"})
+    monkeypatch.setattr(PasswordChecker, "_run_bcrypt", delete_meanwhile)
+    assert not await can_log_in(api, "baker", "rye")
 
 
 @story()
