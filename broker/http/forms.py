@@ -7,6 +7,7 @@ from broker.pacing import paced
 
 MEDIA_TYPE = "multipart/form-data"
 PARSED_AT_ONCE = 16 << 10
+MOST_HEADER_BYTES = 2048  # A header is parsed in one turn.
 
 
 class _Fields:
@@ -23,6 +24,8 @@ class _Fields:
 
     def on_header_data(self, data: bytes, start: int, end: int) -> None:
         self._header += data[start:end]
+        if len(self._header) > MOST_HEADER_BYTES:
+            raise InvalidRequestError(f"a header in the form is over {MOST_HEADER_BYTES} bytes")
 
     def on_header_end(self) -> None:
         header, self._header = bytes(self._header), bytearray()

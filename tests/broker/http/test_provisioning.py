@@ -39,6 +39,7 @@ async def test_a_bad_form_is_refused_with_its_cause(cluster):
         (form(file_with("a"), file_with("b")), FORM, "more than one field 'file'"),
         (form(file_with("a")), {"content-type": "multipart/form-data"}, "names no boundary"),
         (b"--b\r\nno header\r\n\r\n", FORM, "malformed"),
+        (form(("n" * 3000, b"{}")), FORM, "over 2048 bytes"),
         (form(file_with("a"))[:110], FORM, "truncated"),
     ]:
         answer = await api("POST", "definitions", body, headers=headers)
