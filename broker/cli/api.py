@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import ssl
 from base64 import b64encode
@@ -152,6 +153,7 @@ class ControlSocketClient(ManagementClient):
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.settimeout(self._timeout_s)
         try:
+            _require_own(self.address)
             connection.sock.connect(self.address)
         except OSError as error:
             connection.close()
@@ -160,6 +162,12 @@ class ControlSocketClient(ManagementClient):
             cause = error.strerror or error
             raise UnreachableError(f"no node answers at {self.address}: {cause}") from None
         return connection
+
+
+def _require_own(socket_path: str) -> None:
+    """In a shared directory, another user's socket could pose as the node and collect passwords."""
+    if (user := os.geteuid()) != 0 and os.lstat(socket_path).st_uid not in (0, user):
+        raise PermissionError
 
 
 def _parse(url: str) -> SplitResult:

@@ -142,6 +142,26 @@ async def test_the_socket_is_private_and_replaces_no_live_socket_or_file(tmp_pat
     with pytest.raises(OSError, match="in use"), control.listening(path):
         pass
     assert path.read_text() == "mine"
+    path.unlink()
+    path.symlink_to("elsewhere")
+    with pytest.raises(OSError, match="in use"), control.listening(path):
+        pass
+    assert path.is_symlink() and not path.exists()
+
+
+def test_no_password_is_sent_to_another_users_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.bind("control")
+        stranger.listen()
+        stranger.setblocking(False)
+        if os.geteuid() == 0:
+            os.chown("control", 1234, 1234)
+        monkeypatch.setattr(os, "geteuid", lambda: os.stat("control").st_uid + 1)
+        result = Shell("control").run("rabbitmqctl -t 1 add_user ann sesame")
+        assert "only the node's user and root" in result.stderr
+        with pytest.raises(BlockingIOError):
+            stranger.accept()
 
 
 def test_plugins_are_enabled_and_disabled_without_a_node(tmp_path):
