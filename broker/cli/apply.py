@@ -35,13 +35,20 @@ Sections = dict[str, list[DefinitionEntry]]
 )
 @click.option("-R", "--recursive", is_flag=True, help="Also read the directories in a directory.")
 @click.option("--dry-run", is_flag=True, help="Check everything, and show what would change.")
-def apply(remote: CommandContext, files: tuple[str, ...], recursive: bool, dry_run: bool) -> None:
+@click.option("--skip-missing-users", is_flag=True, help="Succeed even if a User lacks its Secret.")
+def apply(
+    remote: CommandContext,
+    files: tuple[str, ...],
+    recursive: bool,
+    dry_run: bool,
+    skip_missing_users: bool,
+) -> None:
     """Declare a definitions export, or manifests of RabbitMQ's topology operator.
 
     The cluster checks all entries first, so a bad one changes nothing. Nothing is ever deleted.
     Entries that name no vhost go into that of --vhost.
     """
-    declare(remote, files, dry_run, recursive)
+    declare(remote, files, dry_run, recursive, needs_all_users=not skip_missing_users)
 
 
 def declare(
@@ -50,9 +57,10 @@ def declare(
     dry_run: bool = False,
     is_recursive: bool = False,
     is_strict: bool = True,
+    needs_all_users: bool = True,
 ) -> None:
     """Unless it `is_strict`, a queue or exchange that exists with other settings is skipped."""
-    sections, skipped = _read(remote, files, is_recursive)
+    sections, converter = _read(remote, files, is_recursive)
     overview = remote.api.get("overview")
     if "leveret_version" not in overview and overview.get("product_name") != "Leveret":
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
@@ -69,11 +77,18 @@ def declare(
             remote.api.call("POST", "definitions", request, query)
         except RefusalError as error:
             raise FatalError(_located(str(error), sections)) from None
-    _report(remote, _outcomes(remote, sections, steps), skipped, dry_run)
+    _report(remote, _outcomes(remote, sections, steps), converter.skipped, dry_run)
+    if converter.lacks_users and needs_all_users:
+        raise FatalError(
+            "the users and permissions in the warnings above were left out; "
+            "add their Secret or User manifests, or give --skip-missing-users"
+        )
 
 
-def _read(remote: CommandContext, files: Sequence[str], is_recursive: bool) -> tuple[Sections, int]:
-    """The entries of all files, and how many manifests were left out."""
+def _read(
+    remote: CommandContext, files: Sequence[str], is_recursive: bool
+) -> tuple[Sections, ManifestConverter]:
+    """The entries of all files, and the converter, which knows what it left out."""
     entries: list[DefinitionEntry] = []
     manifests: list[Manifest] = []
     for file in files:
@@ -94,7 +109,7 @@ def _read(remote: CommandContext, files: Sequence[str], is_recursive: bool) -> t
     converter, sections = ManifestConverter(manifests, remote.vhost, remote.out), Sections()
     for entry in (*entries, *converter.entries()):
         sections.setdefault(entry.section, []).append(entry)
-    return sections, converter.skipped
+    return sections, converter
 
 
 def _exported_entries(document: Document, vhost: str | None) -> Iterator[DefinitionEntry]:

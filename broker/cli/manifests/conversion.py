@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from broker.cli.api import Json
-from broker.cli.manifests.objects import Manifest, ManifestError, ManifestIndex, NotDeclaredError
+from broker.cli.manifests.objects import (
+    Manifest,
+    ManifestError,
+    ManifestIndex,
+    MissingUserError,
+    NotDeclaredError,
+)
 from broker.cli.manifests.specs import (
     API_GROUP,
     KINDS,
@@ -42,6 +48,7 @@ class ManifestConverter:
         self._manifests, self._index = manifests, ManifestIndex(manifests)
         self._default_vhost, self._out = default_vhost, out
         self.skipped = 0  # Of those that would have declared something in RabbitMQ.
+        self.lacks_users = False
 
     def entries(self) -> Iterator[DefinitionEntry]:
         topology = [each for each in self._manifests if _is_topology(each)]
@@ -60,6 +67,7 @@ class ManifestConverter:
                 yield from self._convert(manifest)
             except NotDeclaredError as cause:
                 self.skipped += 1
+                self.lacks_users |= isinstance(cause, MissingUserError)
                 self._out.warning(f"Skipped {manifest.origin}: {cause}.")
             except (ManifestError, msgspec.ValidationError) as error:
                 message = str(error).replace("`$", "`spec")

@@ -3,7 +3,7 @@
 from base64 import b64decode
 
 from broker.cli.api import Json
-from broker.cli.manifests.objects import Manifest, ManifestError, ManifestIndex, NotDeclaredError
+from broker.cli.manifests.objects import Manifest, ManifestError, ManifestIndex, MissingUserError
 
 
 def login_of(user: Manifest, index: ManifestIndex) -> Json:
@@ -14,7 +14,7 @@ def login_of(user: Manifest, index: ManifestIndex) -> Json:
     if secret is None or "sops" in secret.content:
         problem = "is encrypted" if secret else "is not in these files"
         advice = f"also apply the output of `kubectl get secret {name} -o yaml`"
-        raise NotDeclaredError(f"its login is in the Secret {name!r}, which {problem}; {advice}")
+        raise MissingUserError(f"its login is in the Secret {name!r}, which {problem}; {advice}")
     if not (username := _value(secret, "username")):
         raise ManifestError(f"{secret.origin} has no username")
     if (password_hash := _value(secret, "passwordHash")) is not None:

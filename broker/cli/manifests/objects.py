@@ -15,6 +15,10 @@ class NotDeclaredError(Exception):
     """A manifest is left out, and the others are still declared."""
 
 
+class MissingUserError(NotDeclaredError):
+    """A user or its rights are left out, because the files lack a part of them."""
+
+
 class Manifest(NamedTuple):
     """One Kubernetes object, with the file and the place in it that it came from."""
 

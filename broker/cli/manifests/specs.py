@@ -8,7 +8,13 @@ from msgspec import Meta, Struct
 
 from broker.cli.api import Json
 from broker.cli.manifests.logins import login_of
-from broker.cli.manifests.objects import Manifest, ManifestError, ManifestIndex, NotDeclaredError
+from broker.cli.manifests.objects import (
+    Manifest,
+    ManifestError,
+    ManifestIndex,
+    MissingUserError,
+    NotDeclaredError,
+)
 
 API_GROUP = "rabbitmq.com"
 DEFAULT_PARTITIONS, MAX_PARTITIONS = 3, 1000
@@ -196,11 +202,11 @@ class GrantSpec(VhostScopedSpec, kw_only=True):
             return self.user
         name = self.user_reference.name
         if (user := around.others.find(around.manifest, API_GROUP, "User", name)) is None:
-            raise NotDeclaredError(f"its User {name!r} is not in these files")
+            raise MissingUserError(f"its User {name!r} is not in these files")
         try:
             return login_of(user, around.others)["name"]
-        except NotDeclaredError:
-            raise NotDeclaredError(f"its User {name!r} is skipped") from None
+        except MissingUserError:
+            raise MissingUserError(f"its User {name!r} is skipped") from None
 
 
 class Permission(GrantSpec, kw_only=True):

@@ -200,10 +200,14 @@ def test_a_teams_folder_declares_what_it_can_and_says_what_it_skips(operator, tm
         + manifest("Queue", "name: jobs")
         + (secrets + user("baker") + permission("baker"))
     )
-    result = operator.run("apply -R -f", tmp_path)
+    for options in ("--dry-run", ""):
+        assert "--skip-missing-users" in operator.error(f"apply {options} -R -f", tmp_path)
+        assert operator.ctl("-s list_queues name") == ("" if options else "jobs\n")
+    operator.ctl("delete_queue jobs")
+    result = operator.run("apply --skip-missing-users -R -f", tmp_path)
     assert result.exit_code == 0 and "1 in all, 1 new, 0 changed, 4 skipped" in result.stderr
     assert "RabbitmqCluster (1), User (1)" in result.stderr and "values.yaml" in result.stderr
-    warnings = operator.run("apply -q -R -f", tmp_path).stderr.splitlines()
+    warnings = operator.run("apply --skip-missing-users -q -R -f", tmp_path).stderr.splitlines()
     expected = ["(Shovel", "federation", "kubectl get secret login", "its User 'baker' is skipped"]
     assert all(text in line for text, line in zip(expected, warnings, strict=True))
     assert operator.ctl("-s list_queues name") == "jobs\n"
