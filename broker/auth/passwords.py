@@ -7,6 +7,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable
 from contextlib import closing
 from random import Random
+from typing import NamedTuple
 
 import trio
 
@@ -31,9 +32,15 @@ _BCRYPT_HASH = re.compile(r"\$2[aby]\$(?P<cost>[0-9]{2})\$[./A-Za-z0-9]{21}[.Oeu
 _OLD_LAVINMQ_PREFIX = re.compile(r"^\$[156]\$")
 
 
-def new_user(name: str, password: str, tags: tuple[str, ...], random: Random) -> UserRecord:
-    salt = random.randbytes(SALT_BYTES)
-    return UserRecord(name, _salted(HASHING, salt, password.encode()), HASHING, tags)
+class PasswordHasher(NamedTuple):
+    """Makes the records of users who are given a password."""
+
+    random: Random
+    hashing: str = HASHING
+
+    def new_user(self, name: str, password: str, tags: tuple[str, ...]) -> UserRecord:
+        salt = self.random.randbytes(SALT_BYTES)
+        return UserRecord(name, _salted(self.hashing, salt, password.encode()), self.hashing, tags)
 
 
 def decode_hash(text: str, algorithm: str | None) -> tuple[bytes, str]:

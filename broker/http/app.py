@@ -21,6 +21,7 @@ from broker.http.calls import ApiError, Route, Routes, error_response, json_resp
 from broker.http.memory import HttpMemory, RequestMemory
 from broker.http.node_status import LocalNode
 from broker.http.prometheus import MetricsCollector
+from broker.http.site import Site
 from broker.http.writing import AnswerWriter
 from broker.model.product import RABBITMQ_VERSION
 
@@ -32,6 +33,7 @@ def create_app(
     node: LocalNode,
     budget: MemoryBudget,
     metrics_ports: Mapping[int, list[routing.Route]],
+    site: Site,
 ) -> ASGIApp:
     """The API, the metrics and the console. Of two routes that match, the first is taken.
 
@@ -52,12 +54,21 @@ def create_app(
             for r in starmap(Route, api_routes)
         ),
     ]
-    api = _application(routes)
-    by_port = {port: _application(its_routes) for port, its_routes in metrics_ports.items()}
-    shared_memory = HttpMemory(budget)
+    memory = HttpMemory(budget)
+    api = site.around(_within(memory, _application(routes)))
+    by_port = {port: _within(memory, _application(its)) for port, its in metrics_ports.items()}
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         app = by_port.get(scope["server"][1], api) if scope.get("server") else api
+        await app(scope, receive, send)
+
+    return serve
+
+
+def _within(shared_memory: HttpMemory, app: ASGIApp) -> ASGIApp:
+    """Give each request its part of the memory budget, and its path as the routes expect it."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         memory = RequestMemory(shared_memory)
         try:
             with trio.CancelScope() as answering:

@@ -26,9 +26,8 @@ from broker.http.calls import (
     unavailable,
 )
 from broker.http.node_status import LocalNode
+from broker.http.site import FROM_ALLOWED_ORIGIN, FROM_OPERATOR
 from broker.model.errors import BrokerError, NotFoundError
-
-FROM_OPERATOR = "leveret.from_operator"  # In the scope of a request on the control socket.
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -155,5 +154,5 @@ def _refuse_cross_site(request: Request) -> None:
     else:
         origin = headers.get("origin")
         is_own = origin is None or origin.partition("://")[2] == headers.get("host")
-    if not is_own:
+    if not (is_own or request.scope.get(FROM_ALLOWED_ORIGIN)):
         raise ApiError(403, "forbidden", "requests from another site's pages are refused")

@@ -1,13 +1,12 @@
 """The JSON forms of things, in requests and in definitions files, and the records they mean."""
 
 from collections.abc import Iterator
-from random import Random
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
-from broker.auth.passwords import ALGORITHMS, HASHING, decode_hash, encode_hash, new_user
+from broker.auth.passwords import ALGORITHMS, HASHING, PasswordHasher, decode_hash, encode_hash
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.policy_keys import APPLY_TO, check_definition
@@ -107,17 +106,17 @@ class UserBody(Struct):
     permissions: "dict[str, PermissionBody] | None" = None  # By vhost, for a new user.
 
     def changes_for(
-        self, name: str, current: UserRecord | None, random: Random
+        self, name: str, current: UserRecord | None, hasher: PasswordHasher
     ) -> Iterator[changes.SingleChange]:
         """What is left out stays as it is."""
-        yield changes.PutUser(self._record(name, current, random))
+        yield changes.PutUser(self._record(name, current, hasher))
         for limit, value in dict(self.limits or {}).items():
             yield set_limit("user", name, limit, value)
         if current is None:
             for vhost, permission in (self.permissions or {}).items():
                 yield changes.PutPermission(permission.record(vhost, name))
 
-    def _record(self, name: str, current: UserRecord | None, random: Random) -> UserRecord:
+    def _record(self, name: str, current: UserRecord | None, hasher: PasswordHasher) -> UserRecord:
         if self.tags is None and self.administrator is not None:
             tags = _tags("administrator" if self.administrator else "")
         else:
@@ -125,7 +124,7 @@ class UserBody(Struct):
         if self.password and self.password_hash:
             raise bad_request("give either password or password_hash, not both")
         if self.password:
-            return new_user(name, self.password, tags, random)
+            return hasher.new_user(name, self.password, tags)
         if self.password_hash:
             return UserRecord(name, *decode_hash(self.password_hash, self.hashing_algorithm), tags)
         # To clear a password, some tools leave the hash out and name only its algorithm.

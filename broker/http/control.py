@@ -16,8 +16,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from broker.auth.credentials import PasswordCredentials
 from broker.auth.logins import LoginError
 from broker.core.broker import Broker
-from broker.http.authentication import FROM_OPERATOR, answering_errors
+from broker.http.authentication import answering_errors
 from broker.http.calls import decode_json, no_content, not_authorized
+from broker.http.site import FROM_OPERATOR
 
 MOST_CONNECTIONS = 16  # They do not count against the ports', so busy ports fail no health check.
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from operator import attrgetter
-from random import Random
 
 import msgspec
 from msgspec.structs import asdict
 from starlette.responses import RedirectResponse, Response
 
+from broker.auth.passwords import PasswordHasher
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import STANDARD_EXCHANGES, VHost
@@ -111,10 +111,14 @@ class DefinitionRoutes:
     """Exports and imports definitions."""
 
     def __init__(
-        self, node: LocalNode, metadata: MetadataView[Catalog], topology: Topology, random: Random
+        self,
+        node: LocalNode,
+        metadata: MetadataView[Catalog],
+        topology: Topology,
+        hasher: PasswordHasher,
     ) -> None:
         self._node, self._metadata = node, metadata
-        self._topology, self._random = topology, random
+        self._topology, self._hasher = topology, hasher
 
     def routes(self) -> Routes:
         return [
@@ -170,7 +174,7 @@ class DefinitionRoutes:
         vhost = call.name("vhost") if call.has("vhost") else None
         is_strict = call.flag("strict")
         plan = ImportPlan(
-            self._node.name, self._metadata, self._topology, self._random, vhost, is_strict
+            self._node.name, self._metadata, self._topology, self._hasher, vhost, is_strict
         )
         return await plan.run(document), plan.skipped
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from random import Random
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.auth.passwords import is_salted_hash_of
+from broker.auth.passwords import PasswordHasher, is_salted_hash_of
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
@@ -119,7 +118,7 @@ class ImportPlan:
         node: str,
         metadata: MetadataView[Catalog],
         topology: Topology,
-        random: Random,
+        hasher: PasswordHasher,
         vhost: str | None,
         is_strict: bool = False,
     ) -> None:
@@ -133,7 +132,7 @@ class ImportPlan:
         # The file's queues and exchanges so far, and whether each belongs to the other broker.
         self._listed: dict[tuple[str, Destination], bool] = {}
         self._section = ""  # The one that is being read.
-        self._node, self._topology, self._random, self._vhost = node, topology, random, vhost
+        self._node, self._topology, self._hasher, self._vhost = node, topology, hasher, vhost
         self._catalog, self._policies = Catalog(), PolicyMatcher()
         self._metadata = metadata
         self._registry = Registry(replace(metadata.registry.state, groups={}))
@@ -222,7 +221,7 @@ class ImportPlan:
         password = b"" if body.password_hash else (body.password or "").encode()
         if current and password and is_salted_hash_of(current, password):
             body.password = body.hashing_algorithm = None  # A new salt would look like a change.
-        return body.changes_for(name, current, self._random)
+        return body.changes_for(name, current, self._hasher)
 
     def _vhost_entry(self, entry: Json) -> Changes:
         name, body = _name(entry), self._body(entry, _VHostEntry)

@@ -2,12 +2,11 @@
 
 from functools import partial
 from operator import attrgetter
-from random import Random
 
 from msgspec import Struct
 from starlette.responses import Response
 
-from broker.auth.passwords import encode_hash, new_user
+from broker.auth.passwords import PasswordHasher, encode_hash
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
@@ -50,8 +49,8 @@ async def _set_limit(call: ApiRequest, value: int | None) -> Response:
 class UserRoutes:
     """Lists, creates and deletes users, and sets their limits."""
 
-    def __init__(self, random: Random) -> None:
-        self._random = random
+    def __init__(self, hasher: PasswordHasher) -> None:
+        self._hasher = hasher
 
     def routes(self) -> Routes:
         return [
@@ -89,7 +88,7 @@ class UserRoutes:
         for vhost in body.permissions or ():  # A refusal must not leave half of the changes made.
             await call.catalog.find(partial(Catalog.vhost, name=vhost))
         current = call.catalog.now.users.get(name)
-        put, *further = body.changes_for(name, current, self._random)
+        put, *further = body.changes_for(name, current, self._hasher)
         if not further:
             return await call.put(put)
         await call.catalog.change(changes.Batch([put, *further]))
@@ -118,5 +117,5 @@ class UserRoutes:
             return await _set_limit(call, None)
 
     async def hash_password(self, call: ApiRequest) -> Response:
-        user = new_user("", call.name("password"), (), self._random)
+        user = self._hasher.new_user("", call.name("password"), ())
         return json_response({"ok": encode_hash(user)})

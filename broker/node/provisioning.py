@@ -8,7 +8,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from broker.auth.passwords import new_user
+from broker.auth.passwords import PasswordHasher
 from broker.catalog import changes
 from broker.catalog.catalog import DEFAULT_VHOST, Catalog
 from broker.catalog.defaults import VHostDefaults
@@ -37,8 +37,8 @@ def bootstrap(settings: Settings, random: Random) -> changes.Change:
     it makes a placeholder user, in a batch whose second step is refused unless that user exists.
     So the rest of the batch applies once, and in the same way on every release.
     """
-    user = new_user(
-        settings.default_user, settings.default_pass, settings.default_user_tags, random
+    user = PasswordHasher(random, settings.password_hashing).new_user(
+        settings.default_user, settings.default_pass, settings.default_user_tags
     )
     vhost, defaults = settings.default_vhost, settings.vhost_defaults
     rights = Permission(vhost, user.name, *settings.default_permissions)
@@ -116,9 +116,8 @@ class Provisioner:
             await self._set_parameter(IMPORTED_HASH, digest)
 
     async def _import(self, path: Path, data: bytes) -> None:
-        plan = ImportPlan(
-            self._settings.name, self._metadata, self._topology, self._env.random, None
-        )
+        hasher = PasswordHasher(self._env.random, self._settings.password_hashing)
+        plan = ImportPlan(self._settings.name, self._metadata, self._topology, hasher, None)
         try:
             text = decode_text(data, str(path))
             steps = await plan.run(msgspec.json.decode(text, type=dict[str, msgspec.Raw]))

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
+from broker.auth.passwords import HASHING
 from broker.catalog.defaults import CatalogLimits, VHostDefaults
+from broker.http.site import Site
 from broker.model.node_limits import NodeLimits
 from broker.model.product import DEFAULT_DATA_DIR, PRODUCT
-from broker.model.queue_options import Dialect
+from broker.model.queue_options import DEFAULT_VOTERS, Dialect
 from broker.node.log_files import LogOutputs
 from broker.node.setting_values import (
     one_of,
@@ -249,6 +251,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_terms: ClientTerms = STREAM_TERMS
     tls_rules: TlsRules = TlsRules()
     http_tls: dict[str, TlsOptions] = {}  # For each HTTPS port that has files of its own.
+    http_site: Site = Site()
+    password_hashing: str = HASHING
+    quorum_voters: int = DEFAULT_VOTERS  # For a quorum queue that asks for no number.
     default_user_tags: tuple[str, ...] = ("administrator",)
     default_permissions: tuple[str, str, str] = (".*", ".*", ".*")  # Configure, write and read.
     vhost_defaults: VHostDefaults = VHostDefaults()

@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from broker.auth.logins import Authenticator
-from broker.auth.passwords import PasswordChecker
+from broker.auth.passwords import PasswordChecker, PasswordHasher
 from broker.catalog.catalog import Catalog
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
@@ -157,10 +157,12 @@ class WorkerWiring:
             groups, peers, boot_id, timers, nursery, kept_bytes
         )
         fifo_types = fifo.ClassicType, fifo.QuorumType, fifo.DelayedMessagesType
-        timeout_s = self._settings.consumer_timeout_s
+        defaults = fifo.FifoDefaults(
+            self._settings.consumer_timeout_s, self._settings.quorum_voters
+        )
         self.queues = queues = QueueDirectory(
             [
-                *(each(node, groups, health, catalog, bodies, timeout_s) for each in fifo_types),
+                *(each(node, groups, health, catalog, bodies, defaults) for each in fifo_types),
                 StreamType(self.stream_coordinator, groups, replicas, sub_batches, timers),
             ],
             groups,
@@ -326,6 +328,7 @@ class NodeWiring(WorkerWiring):
         node = self._local_node(unready_reason)
         reporter = NodeStatusReporter(node, peers, self.figures, health, admin, flow)
         clients, clock = self.cluster_clients, cluster.clock.now_ms
+        hasher = PasswordHasher(env.random, self._settings.password_hashing)
         self.api_routes: Routes = [
             *MembershipRoutes(admin, metadata).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
@@ -334,7 +337,7 @@ class NodeWiring(WorkerWiring):
                 node, reporter, statistics, flow, health, admin, metadata, peers, clock
             ).routes(),
             *VHostRoutes(statistics, metadata, peers).routes(),
-            *UserRoutes(env.random).routes(),
+            *UserRoutes(hasher).routes(),
             *features.ROUTES,
             *permissions.ROUTES,
             *policies.ROUTES,
@@ -345,7 +348,7 @@ class NodeWiring(WorkerWiring):
             *bindings.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
-            *DefinitionRoutes(node, metadata, self.topology, env.random).routes(),
+            *DefinitionRoutes(node, metadata, self.topology, hasher).routes(),
         ]
         streams = self.stream_statistics
         collector = MetricsCollector(
@@ -353,7 +356,8 @@ class NodeWiring(WorkerWiring):
         )
         logins = RequestAuthenticator(self.broker, self.catalog, node)
         ports = self._metrics_ports(reporter, logins)
-        return create_app(self.api_routes, logins, collector, node, self.memory, ports)
+        site = self._settings.http_site
+        return create_app(self.api_routes, logins, collector, node, self.memory, ports, site)
 
     def _local_node(self, unready_reason: Callable[[], str | None]) -> LocalNode:
         settings, env = self._settings, self._env

@@ -17,9 +17,11 @@ from cluster.interface import METADATA_GROUP, NodeHealth, RaftGroups, ReplicaCou
 MAX_REPLICAS = 255
 
 
-def replicated_counts(record: QueueRecord, policy: Definition) -> ReplicaCounts:
+def replicated_counts(
+    record: QueueRecord, policy: Definition, usual_voters: int = DEFAULT_VOTERS
+) -> ReplicaCounts:
     """Of a quorum queue or a stream."""
-    voters = _wanted("voters", record, policy) or DEFAULT_VOTERS
+    voters = _wanted("voters", record, policy) or usual_voters
     return ReplicaCounts(voters, wanted_non_voters(record, policy))
 
 

@@ -85,4 +85,6 @@ class Conf:
         remark = next((each for each in self.remarks if each.event == event), None)
         if remark is None:
             self.remarks.append(remark := Remark(level, event, []))
-        remark.settings.append(f"{key} ({self.lines[key].origin})" if key in self.lines else key)
+        setting = f"{key} ({self.lines[key].origin})" if key in self.lines else key
+        if setting not in remark.settings:
+            remark.settings.append(setting)

@@ -3,13 +3,13 @@
 from pathlib import Path
 from random import SystemRandom
 
-from broker.auth.passwords import HASHING, new_user
+from broker.auth.passwords import HASHING, PasswordHasher
 from broker.catalog.defaults import VHostDefaults
 from broker.catalog.policy_keys import APPLY_TO, check_definition
 from broker.catalog.records import Permission, PolicyRecord, UserRecord
 from broker.formats.tables import canonical
 from broker.model.errors import BrokerError
-from broker.model.queue_options import QUEUE_TYPES
+from broker.model.queue_options import DEFAULT_VOTERS, QUEUE_TYPES
 from broker.node.rabbitmq import files, values
 from broker.node.rabbitmq.conf import Conf, Keys, Values
 from broker.node.setting_values import parse_filled, parse_label, parse_path, parse_vhost
@@ -17,6 +17,11 @@ from broker.node.setting_values import parse_filled, parse_label, parse_path, pa
 RIGHTS = ("configure", "write", "read")
 DEFINITIONS = ("load_definitions", "definitions.local.path", "management.load_definitions")
 POLICY, LIMITS = "default_policies.operator", "default_limits.vhosts"
+HASHING_MODULE, MODULE_PREFIX = "password_hashing_module", "rabbit_password_hashing_"
+GROUP_SIZES = (
+    "quorum_queue.initial_cluster_size",
+    "quorum_queue.continuous_membership_reconciliation.target_group_size",
+)
 
 
 def _queue_type(text: str) -> str:
@@ -36,7 +41,9 @@ KEYS: Keys = {
     "default_users.*.{vhost_pattern,configure,write,read}": values.pattern,
     "default_users.*.tags": _names,
     "loopback_users": values.choice("none"),
+    HASHING_MODULE: values.choice(*(MODULE_PREFIX + each for each in ("sha256", "sha512", "md5"))),
     "default_queue_type": _queue_type,
+    " ".join(GROUP_SIZES): values.integer(1, 255),
     f"{LIMITS}.*.pattern {POLICY}.*.{{vhost,queue}}_pattern": values.pattern,
     f"{LIMITS}.*.max_{{connections,queues}}": values.integer(),
     f"{POLICY}.*.apply_to": values.choice(*(each for each in APPLY_TO if each != "exchanges")),
@@ -69,6 +76,7 @@ def translate(conf: Conf) -> Values:
     if conf.each("default_user_tags"):
         found["default_user_tags"] = _switched_on(conf, "default_user_tags")
     found["default_permissions"] = _rights(conf, "default_permissions")
+    found["password_hashing"], found["quorum_voters"] = _hashing(conf), _quorum_voters(conf)
     found["vhost_defaults"] = VHostDefaults(
         conf.get("default_queue_type", "classic"),
         tuple(_limits(conf, prefix) for prefix in conf.groups(LIMITS).values()),
@@ -78,6 +86,23 @@ def translate(conf: Conf) -> Values:
     if "load_definitions" not in conf.given:
         found["definition_files"] = _definition_files(conf)
     return found
+
+
+def _hashing(conf: Conf) -> str:
+    name: str = conf.get(HASHING_MODULE, HASHING).removeprefix(MODULE_PREFIX)
+    if name == "md5":
+        conf.remark(HASHING_MODULE, "new passwords are hashed with SHA-256, and not with MD5")
+        return HASHING
+    return name
+
+
+def _quorum_voters(conf: Conf) -> int:
+    """The number also applies to queues that exist, so it must not take copies from them."""
+    sizes: dict[str, int] = {key: conf.get(key, DEFAULT_VOTERS) for key in GROUP_SIZES}
+    for key, size in sizes.items():
+        if size < DEFAULT_VOTERS:
+            conf.remark(key, "a queue has fewer than 3 voters only by its argument or its policy")
+    return max(DEFAULT_VOTERS, *sizes.values())
 
 
 def _switched_on(conf: Conf, prefix: str) -> tuple[str, ...]:
@@ -109,7 +134,7 @@ def _user(conf: Conf, name: str, prefix: str) -> tuple[str, UserRecord, Permissi
     tags, password = tuple(conf.get(f"{prefix}.tags", ())), conf.get(f"{prefix}.password")
     user = UserRecord(name, b"", HASHING, tags)
     if password:
-        user = new_user(name, password, tags, SystemRandom())
+        user = PasswordHasher(SystemRandom(), _hashing(conf)).new_user(name, password, tags)
     rights = Permission("", name, *_rights(conf, prefix))
     return conf.get(f"{prefix}.vhost_pattern", ".*"), user, rights
 

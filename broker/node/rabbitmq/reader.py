@@ -16,6 +16,7 @@ from broker.node.rabbitmq import (
     listeners,
     logs,
     plugins,
+    site,
     syntax,
     tls,
     variables,
@@ -25,7 +26,7 @@ from broker.node.rabbitmq.unobeyed import VERDICTS
 from broker.node.settings import OPTIONS
 
 # Each has a table of KEYS, and `translate`. Where two give the same setting, the later one wins.
-AREAS = (tls, listeners, contents, limits, logs, formation)
+AREAS = (tls, listeners, site, contents, limits, logs, formation)
 PARSERS = {
     spelling: parse
     for area in AREAS

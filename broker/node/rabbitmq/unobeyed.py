@@ -108,10 +108,6 @@ VERDICTS = {
         "has no rules for passwords", "rabbit_credential_validator_accept_everything"
     ),
     "credential_validator.{min_length,regexp}": _weakens("has no rules for passwords"),
-    "password_hashing_module": _weakens(
-        "hashes new passwords with SHA-256",
-        *("rabbit_password_hashing_sha256", "rabbit_password_hashing_md5"),
-    ),
     f"{TLS}.crl_check": _weakens("consults no revocation lists", "false"),
     f"{TLS}.{{cert,key.*,psk_identity}}": _weakens("reads only certfile and keyfile"),
     "trust_store.**": _weakens("trusts clients only by their CA"),
@@ -152,9 +148,6 @@ VERDICTS = {
     "quorum_queue.continuous_membership_reconciliation.auto_remove": _absent(
         "forgets a node only when it is told to"
     ),
-    "quorum_queue.{initial_cluster_size,continuous_membership_reconciliation.target_group_size}": (
-        _absent("takes another number than 3 from the policy key target-group-size", "3")
-    ),
     "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration": _absent(
         "compares the type of a redeclared queue", "false"
     ),
@@ -162,10 +155,6 @@ VERDICTS = {
     "exchange_types.local_random.enabled": _absent("lacks that type of exchange", "false"),
     "reverse_dns_lookups": _absent("shows clients by their addresses", "false"),
     "{cluster,node}_tags.*": _absent("has no such tags"),
-    "management.path_prefix": _absent("serves HTTP at the root; let the proxy strip the prefix"),
-    "management.cors.{allow_origins,allow_origins.*,max_age}": _absent(
-        "refuses requests from other sites' pages", "none"
-    ),
     "management.http_log_dir http_dispatch.access_log_dir": _absent(
         "keeps no log of HTTP requests"
     ),

@@ -16,16 +16,20 @@ KEY_OF = {
     "RABBITMQ_PRODUCT_NAME": "product.name",
 }
 ERLANG_FLAGS = ("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", "RABBITMQ_SERVER_START_ARGS")
-# Erlang's names for what a key sets, where the value is written in the same way.
+# Erlang's application and name for what a key sets, where the value is written in the same way.
 KEY_OF_TERM = {
-    "disk_free_limit": "disk_free_limit.absolute",
-    "vm_memory_high_watermark": "vm_memory_high_watermark.relative",
+    "rabbit disk_free_limit": "disk_free_limit.absolute",
+    "rabbit vm_memory_high_watermark": "vm_memory_high_watermark.relative",
     **{
-        name: name
-        for name in (
-            *("channel_max", "consumer_timeout", "frame_max", "heartbeat"),
-            *("load_definitions", "max_message_size", "proxy_protocol"),
+        f"{application} {name}": prefix + name
+        for application, prefix, names in (
+            ("rabbit", "", "channel_max consumer_timeout frame_max heartbeat"),
+            ("rabbit", "", "load_definitions max_message_size proxy_protocol"),
+            ("rabbitmq_management", "management.", "load_definitions path_prefix"),
+            ("rabbitmq_stream", "stream.", "advertised_host advertised_port frame_max heartbeat"),
+            ("rabbitmq_stream", "stream.", "advertised_tls_host advertised_tls_port"),
         )
+        for name in names.split()
     },
 }
 NO_TIMEOUT_MS = 10 * 365 * 86_400_000
@@ -34,7 +38,7 @@ _RETIRED = re.compile(
     r"RABBITMQ_(DEFAULT_(USER|PASS)_FILE|VM_MEMORY_HIGH_WATERMARK"
     r"|(MANAGEMENT_)?SSL_(CACERTFILE|CERTFILE|DEPTH|FAIL_IF_NO_PEER_CERT|KEYFILE|VERIFY))"
 )
-_ERLANG_SETTING = re.compile(r"""(?:^|\s)-rabbit\w*\s+(\w+)\s+\\?["']?([^\s"'\\]*)""")
+_RABBITMQ_FLAG = re.compile(r"(?:^|\s)-(rabbit\w*)\s+(.*?)(?=\s+[-+][a-zA-Z]|\s*\Z)", re.DOTALL)
 _GUARDS_ACCESS = re.compile(r"ssl|auth|listener|tcp_config|loopback|default_(user|pass)")
 
 
@@ -77,22 +81,39 @@ def overriding_lines(config: Path, environment: Mapping[str, str]) -> Iterator[L
     for origin, name, value in _erlang_flags(environment):
         if name in KEY_OF_TERM:
             yield Line(KEY_OF_TERM[name], value, origin)
-        elif (name, value) == ("loopback_users", "[]"):
-            yield Line(name, "none", origin)
+        elif (name, value) == ("rabbit loopback_users", "[]"):
+            yield Line("loopback_users", "none", origin)
         elif _GUARDS_ACCESS.search(name):
             raise FatalError(f"{origin} sets {name}, which is read only from rabbitmq.conf")
 
 
 def ignored_erlang_flags(environment: Mapping[str, str]) -> Iterator[str]:
     for origin, name, _ in _erlang_flags(environment):
-        if name not in (*KEY_OF_TERM, "loopback_users"):
-            yield f"{name} ({origin})"
+        if name not in (*KEY_OF_TERM, "rabbit loopback_users"):
+            yield f"{name.split()[1]} ({origin})"
 
 
 def _erlang_flags(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """One flag may set several things, as in `-rabbit heartbeat 30 channel_max 100`."""
     for origin in ERLANG_FLAGS:
-        for name, value in _ERLANG_SETTING.findall(environment.get(origin, "")):
-            yield origin, name, value
+        for application, text in _RABBITMQ_FLAG.findall(environment.get(origin, "")):
+            terms = _terms(text)
+            if len(terms) % 2 or not all(name.isidentifier() for name in terms[::2]):
+                raise FatalError(f"{origin}: -{application} needs pairs of a name and a value")
+            for name, value in zip(terms[::2], terms[1::2], strict=True):
+                yield origin, f"{application} {name}", value.strip("\\\"'<>")
+
+
+def _terms(text: str) -> list[str]:
+    """Split at white space, except within brackets or double quotes."""
+    terms: list[str] = []
+    for word in text.split():
+        last = terms[-1] if terms else ""
+        if sum(map(last.count, "[{")) > sum(map(last.count, "]}")) or last.count('"') % 2:
+            terms[-1] += f" {word}"
+        else:
+            terms.append(word)
+    return terms
 
 
 def _from_erlang_files(config: Path, environment: Mapping[str, str]) -> Iterator[Line]:

@@ -1,6 +1,6 @@
 """The types of queue that the queue machine serves."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from broker.catalog.changes import PlacementRequest
 from broker.catalog.policy_keys import Definition
@@ -20,6 +20,13 @@ from cluster.interface import METADATA_REPLICA_COUNTS, NodeHealth, RaftGroups, R
 MACHINE_TYPE = "queue"
 
 
+class FifoDefaults(NamedTuple):
+    """What this node gives a queue whose arguments and policy do not say."""
+
+    consumer_timeout_s: float
+    quorum_voters: int
+
+
 class _FifoType:
     """Opens handles on the queues of one type."""
 
@@ -33,14 +40,14 @@ class _FifoType:
         health: NodeHealth,
         catalog: CatalogView,
         bodies: DeliveryBodies,
-        consumer_timeout_s: float,
+        defaults: FifoDefaults,
     ) -> None:
         self._node, self._groups, self._health, self._catalog = node, groups, health, catalog
-        self._bodies, self._consumer_timeout_s = bodies, consumer_timeout_s
+        self._bodies, self._defaults = bodies, defaults
 
     def open(self, record: QueueRecord) -> QueueHandle:
         return self.handle_class(
-            record, self._groups, self._catalog, self._bodies, self._consumer_timeout_s
+            record, self._groups, self._catalog, self._bodies, self._defaults.consumer_timeout_s
         )
 
     def _placement(self, voters: int, is_local: bool) -> PlacementRequest:
@@ -65,7 +72,7 @@ class ClassicType(_FifoType):
 
 
 class QuorumType(_FifoType):
-    """Places a quorum queue's replicas, three unless an argument or a policy says otherwise."""
+    """Places a quorum queue's replicas. An argument or a policy overrides their usual number."""
 
     name = "quorum"
     significant_arguments = compared_arguments(name)
@@ -73,12 +80,13 @@ class QuorumType(_FifoType):
     def placement_for(self, record: QueueRecord) -> PlacementRequest:
         arguments.require_lasting(record)
         arguments.check_declaration(record)
-        options = EffectiveOptions(self.name, decode_table(record.arguments), {})
+        usual = {"x-quorum-initial-group-size": self._defaults.quorum_voters}
+        options = EffectiveOptions(self.name, usual | decode_table(record.arguments), {})
         is_local = options["queue-leader-locator"] == "client-local"
         return self._placement(options["quorum-initial-group-size"], is_local)
 
     def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:
-        return replicated_counts(record, policy)
+        return replicated_counts(record, policy, self._defaults.quorum_voters)
 
 
 class DelayedMessagesType(_FifoType):

@@ -6,7 +6,7 @@ import pika
 import pytest
 import trio
 
-from broker.auth.passwords import new_user
+from broker.auth.passwords import PasswordHasher
 from broker.catalog import changes
 from broker.catalog.records import Permission, TopicPermission
 from chaos.client import ConnectionLost, Login, connect
@@ -19,7 +19,7 @@ from tests.broker.queues.fifo.support import change, declare_exchange, fetch, re
 async def add_ann(cluster, tags=(), configure="^ann", write="^ann", read="^ann"):
     """Returns a way to connect as her."""
     node = cluster.nodes[0]
-    await change(node, changes.PutUser(new_user("ann", "secret", tags, Random(0))))
+    await change(node, changes.PutUser(PasswordHasher(Random(0)).new_user("ann", "secret", tags)))
     await change(node, changes.PutPermission(Permission("/", "ann", configure, write, read)))
     network = cluster.network.host(CLIENTS_IP)
     return lambda node=node: connect(network, node.amqp_address, Login("ann", "secret"))

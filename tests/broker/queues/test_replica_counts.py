@@ -2,13 +2,13 @@ import pytest
 
 from broker.catalog.records import QueueRecord
 from broker.formats.tables import canonical
-from broker.queues.fifo.types import ClassicType, QuorumType
+from broker.queues.fifo.types import ClassicType, FifoDefaults, QuorumType
 from broker.queues.stream.coordinator import StreamCoordinator
 from cluster.interface import METADATA_REPLICA_COUNTS, ReplicaCounts
 
 TYPES = {
-    "classic": ClassicType("n1", None, None, None, None, 0),
-    "quorum": QuorumType("n1", None, None, None, None, 0),
+    "classic": ClassicType("n1", None, None, None, None, FifoDefaults(0, 3)),
+    "quorum": QuorumType("n1", None, None, None, None, FifoDefaults(0, 3)),
     "stream": StreamCoordinator("n1", None, None),
 }
 

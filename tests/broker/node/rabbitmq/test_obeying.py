@@ -243,3 +243,61 @@ async def test_no_cluster_is_founded_until_dns_lists_the_expected_nodes(cluster)
     nodes[0].start()
     await cluster.ready()
     assert founders(nodes) == 2
+
+
+@story()
+async def test_quorum_queues_get_the_configured_voters_unless_they_ask_for_others(cluster, conf):
+    nodes = await cluster.start(5, **conf("quorum_queue.initial_cluster_size = 5"))
+    await nodes[0].declare("usual", "quorum")
+    await nodes[0].declare("small", "quorum", quorum_initial_group_size=3)
+    await nodes[0].declare("log", "stream")
+    for wait_s in (0, 30):  # The number is right at first, and is not corrected later.
+        await trio.sleep(wait_s)
+        voters = {each["name"]: len(each["voters"]) for each in await Api(nodes[0]).get("queues")}
+        assert voters == {"usual": 5, "small": 3, "log": 3}
+    await nodes[1].declare("usual", "quorum")
+
+
+@story()
+async def test_every_new_password_gets_the_configured_hashing(cluster, conf):
+    module = "rabbit_password_hashing_sha512"
+    text = f"password_hashing_module = {module}\ndefault_users.eye.password = secret"
+    (node,) = await cluster.start(1, **conf(text))
+    api = Api(node)
+    login = await api.add_user("ann", "management")
+    await api.ok("POST", "definitions", {"users": [{"name": "bob", "password": "rye"}]})
+    assert [each["hashing_algorithm"] for each in await api.get("users")] == [module] * 4
+    assert (await api.get("whoami", auth=login))["name"] == "ann"
+
+
+@story()
+async def test_the_api_and_the_console_also_answer_under_the_path_prefix(cluster, conf):
+    (node,) = await cluster.start(1, **conf("management.path_prefix = /ops/rabbit/"))
+    api = Api(node)
+    assert (await api.get("/ops/rabbit/api/exchanges/%2F//"))["name"] == ""
+    assert await api.get("/ops/rabbit/api/whoami") == await api.get("whoami")
+    assert (await api("GET", "/ops/rabbit")).headers[b"location"] == b"/ops/rabbit/"
+    paths = "/ops/rabbit/", "/ops/rabbit/console/main.js", "/ops/rabbits/api/whoami"
+    assert [(await api("GET", path)).status for path in paths] == [200, 200, 404]
+
+
+@pytest.mark.parametrize("written", ["https://Ops.example/", "*"])
+@story()
+async def test_only_the_configured_sites_may_call_the_api(cluster, conf, written):
+    def page_of(origin, **more):
+        return {"origin": origin, "sec-fetch-site": "cross-site", **more}
+
+    text = f"management.cors.allow_origins.1 = {written}\nmanagement.cors.max_age = 60"
+    (node,) = await cluster.start(1, **conf(text))
+    api, ops, is_named = Api(node), "https://ops.example", written != "*"
+    asking = page_of(ops, **{"access-control-request-method": "PUT"})
+    preflight = await api("OPTIONS", "vhosts/a", auth=None, headers=asking)
+    assert preflight.status < 300 and preflight.headers[b"access-control-max-age"] == b"60"
+    for method, path in (("PUT", "vhosts/a"), ("GET", "definitions")):
+        answer = await api(method, path, headers=page_of(ops))
+        assert answer.status < 300
+        assert answer.headers[b"access-control-allow-origin"].decode() == (ops if is_named else "*")
+        assert (b"access-control-allow-credentials" in answer.headers) == is_named
+    other = await api("PUT", "vhosts/b", headers=page_of("https://ops.example.net"))
+    assert other.status == (403 if is_named else 201)
+    assert (await api("PUT", "vhosts/c", headers=page_of("null"))).status == 403

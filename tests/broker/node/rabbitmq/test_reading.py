@@ -304,3 +304,27 @@ def test_the_other_files_are_obeyed_in_their_common_uses(read, home):
     settings = read(RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS="-rabbit channel_max 9 -rabbit log [x]")
     assert (settings.name, settings.amqp_terms.channel_max) == ("bunny@burrow", 9)
     assert settings.consumer_timeout_s > 10**8 and remarks(settings) == {"log": "warning"}
+
+
+def test_each_pair_of_an_erlang_flag_is_read_for_its_own_application(read):
+    flags = (
+        "+S 2 -rabbit log_levels [{connection, error}] disk_free_limit 2147483648 -kernel a b "
+        '-rabbitmq_stream advertised_host <<"localhost">> heartbeat 7 '
+        '-rabbitmq_management path_prefix "/rabbit"'
+    )
+    settings = read(RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=flags)
+    assert settings.disk_free_limit_bytes == 1 << 31 and settings.http_site.path_prefix == "/rabbit"
+    assert settings.stream_advertised_host == "localhost"
+    assert (settings.stream_terms.heartbeat_s, settings.amqp_terms.heartbeat_s) == (7, 60)
+    assert remarks(settings) == {"log_levels": "warning"}
+    for text in ("-rabbit heartbeat 5 default_pass sesame", "-rabbit default_pass open sesame"):
+        with pytest.raises(FatalError, match="ERL_ARGS") as refusal:
+            read(RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=text)
+        assert "sesame" not in str(refusal.value)
+
+
+def test_keys_that_would_weaken_queues_or_passwords_get_a_warning_instead(read):
+    size, hashing = "quorum_queue.initial_cluster_size", "password_hashing_module"
+    settings = read(f"{size} = 1\n{hashing} = rabbit_password_hashing_md5")
+    assert (settings.quorum_voters, settings.password_hashing) == (3, "sha256")
+    assert remarks(settings) == {size: "warning", hashing: "warning"}
