@@ -34,7 +34,7 @@ def plugins_file(environment: Mapping[str, str]) -> Path | None:
 
 
 def enabled_plugins(environment: Mapping[str, str]) -> list[str] | None:
-    """The plugins that the node's list names or implies, or None if it has no list.
+    """The plugins that the node's list names, or None if it has no list.
 
     The list opens and closes only the ports of `plugins.PORTS_OF`. Without one, the ports of the
     management and stream plugins are open. Raises FatalError.
@@ -42,8 +42,7 @@ def enabled_plugins(environment: Mapping[str, str]) -> list[str] | None:
     config = _config(environment)
     if config is None or not files.is_rabbitmq_config(config):
         return None
-    listed = plugins.listed_plugins(config, environment)
-    return None if listed is None else plugins.with_dependencies(listed)
+    return plugins.listed_plugins(config, environment)
 
 
 def read_toml(path: Path) -> dict[str, object]:

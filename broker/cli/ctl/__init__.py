@@ -47,6 +47,7 @@ ADVICE_FOR_MISSING_VERBS = {
     "set_vm_memory_high_watermark": "restart the node with --memory-limit-bytes",
     "set_disk_free_limit": "restart the node with --disk-free-limit-bytes",
     "set_log_level": "restart the node with --log-level",
+    "trace_on": "Leveret does not trace messages",
     "shovels": "Leveret has no shovels",
     "federation": "Leveret has no federation",
     "plugins": "use `leveret rabbitmq-plugins list`",

@@ -85,6 +85,15 @@ def set_parameter(remote: CommandContext, component: str, name: str, value: str)
 
 
 @section.verb()
+@click.argument("component")
+@click.argument("name")
+def clear_parameter(remote: CommandContext, component: str, name: str) -> None:
+    """Delete a component's value from a vhost."""
+    remote.api.call("DELETE", path("parameters/{}/{}/{}", component, remote.vhost, name))
+    remote.out.done(f"Cleared parameter '{name}' in vhost '{remote.vhost}'.")
+
+
+@section.verb()
 def list_parameters(remote: CommandContext) -> None:
     """List a vhost's parameters."""
     found = [each for each in remote.api.get("parameters") if each["vhost"] == remote.vhost]

@@ -147,6 +147,7 @@ def status(remote: LocalContext) -> None:
     if remote.out.is_json:
         product = ("product_name", "product_version", "rabbitmq_version")
         fields = {"uptime": node["uptime"] // 1000, "alarms": _alarms([node]), "listeners": ports}
+        fields["is_under_maintenance"] = node["being_drained"]
         remote.out.json(node | {key: overview[key] for key in product} | fields)
         return
     remote.out.banner(f"Status of node {node['name']} ...")

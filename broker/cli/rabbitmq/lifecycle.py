@@ -5,6 +5,8 @@ from contextlib import suppress
 import click
 
 from broker.cli.api import ControlSocketClient, RefusalError, UnreachableError, path
+from broker.cli.ctl import replicas
+from broker.cli.ctl.admin.forms import run_verb
 from broker.cli.ctl.health import READY, repeat_until_passed, run_check
 from broker.cli.ctl.users import read_password
 from broker.cli.ctl.verbs import VerbSection
@@ -48,6 +50,12 @@ def start_app(remote: LocalContext) -> None:
     remote.api.call("POST", path("nodes/{}/revive", remote.node()))
     _await_ready(remote)
     remote.out.done("The node serves clients.")
+
+
+@section.verb()
+def post_upgrade(remote: LocalContext) -> None:
+    """Spread the leaders evenly over the nodes, as rebalance does."""
+    run_verb(replicas.rebalance, remote)
 
 
 @click.argument("pid_file", required=False, expose_value=False)
@@ -95,6 +103,7 @@ def _declare_needless(name: str, reason: str) -> None:
         remote.out.done(f"Nothing to do: {reason}.")
 
 
+_declare_needless("trace_off", "messages are never traced")
 _declare_needless("force_boot", "nodes start in any order")
 _declare_needless("await_online_synchronized_mirror", "replicas use Raft, and not mirroring")
 _declare_needless("check_if_node_is_mirror_sync_critical", "replicas use Raft, and not mirroring")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
@@ -40,7 +41,7 @@ def _listed() -> list[str]:
 
 
 def _enabled() -> list[str]:
-    listed = _listed()
+    listed = with_dependencies(_listed())
     return sorted(name for name in BUILT_IN if name in listed or name not in PORTS_OF)
 
 
@@ -53,21 +54,29 @@ def _running(remote: LocalContext) -> list[str]:
 
 
 def _save(remote: LocalContext, names: list[str]) -> None:
-    """Write the list, if that opens or closes a port."""
-    names = with_dependencies(names)
-    if PORTS_OF.keys() & names == PORTS_OF.keys() & _listed():
-        remote.out.done("Plugin configuration unchanged.")
+    """Write the list. Failing to is an error only if it would open or close a port."""
+    listed = _listed()
+    if PORTS_OF.keys() & with_dependencies(names) != PORTS_OF.keys() & with_dependencies(listed):
+        file = _write(names)
+        remote.out.done(f"Changed {file}. The node opens and closes the ports at its next start.")
         return
+    if set(names) != set(listed) and installation.enabled_plugins(os.environ) is not None:
+        with suppress(FatalError):  # Provisioning tools look for the name in `list -E`.
+            _write(names)
+    remote.out.done("Plugin configuration unchanged.")
+
+
+def _write(names: list[str]) -> Path:
     file = installation.plugins_file(os.environ)
     if os.environ.get("RABBITMQ_ENABLED_PLUGINS"):
         raise FatalError("RABBITMQ_ENABLED_PLUGINS lists the plugins; change that variable")
     if file is None:
         raise FatalError("LEVERET_CONFIG names no directory with a list of plugins")
-    try:
-        file.write_text(f"[{','.join(sorted(names))}].\n")  # In place, since it may be mounted.
+    try:  # In place, since it may be mounted.
+        file.write_text(f"[{','.join(sorted(set(names)))}].\n")
     except OSError as error:
         raise FatalError(f"cannot write {file}: {error.strerror}") from None
-    remote.out.done(f"Changed {file}. The node opens and closes the ports at its next start.")
+    return file
 
 
 def _require_built_in(names: tuple[str, ...]) -> None:
@@ -92,15 +101,21 @@ def _chosen(names: tuple[str, ...], are_all: bool, everything: list[str]) -> lis
 
 @section.verb("list")
 @click.argument("pattern", type=RegexParameter(), default=".*")
-@click.option("-e", "-E", "--enabled", "only_enabled", is_flag=True, help="Only enabled ones.")
+@click.option("-e", "--implicitly-enabled", "only_enabled", is_flag=True, help="Enabled ones.")
+@click.option("-E", "--enabled", "only_listed", is_flag=True, help="Those that the list names.")
 @click.option("-m", "--minimal", is_flag=True, help="Only the names.")
 @click.option("-v", "--verbose", is_flag=True, expose_value=False, hidden=True)
 def list_plugins(
-    remote: LocalContext, pattern: re.Pattern[str], only_enabled: bool, minimal: bool
+    remote: LocalContext,
+    pattern: re.Pattern[str],
+    only_enabled: bool,
+    only_listed: bool,
+    minimal: bool,
 ) -> None:
     """List the plugins that are built in. E marks an enabled one, and * one that runs."""
     enabled, running = _enabled(), _running(remote)
-    names = list(filter(pattern.search, enabled if only_enabled else sorted(BUILT_IN)))
+    shown = enabled if only_enabled else set(_listed() if only_listed else BUILT_IN)
+    names = sorted(name for name in shown if name in BUILT_IN and pattern.search(name))
     if remote.out.is_json:
         rows = [
             {

@@ -4,7 +4,7 @@ import click
 
 from broker.cli.ctl import ADVICE_FOR_MISSING_VERBS, SECTIONS
 from broker.cli.ctl.verbs import VerbGroup
-from broker.cli.rabbitmq import diagnostics, lifecycle
+from broker.cli.rabbitmq import diagnostics, lifecycle, values
 from broker.cli.rabbitmq.context import LocalContext
 from broker.cli.remote import common_options
 from broker.model.product import RABBITMQ_VERSION
@@ -12,7 +12,7 @@ from broker.model.product import RABBITMQ_VERSION
 
 @click.group(
     cls=VerbGroup,
-    sections=[*SECTIONS, diagnostics.section, lifecycle.section],
+    sections=[*SECTIONS, diagnostics.section, lifecycle.section, values.section],
     advice=ADVICE_FOR_MISSING_VERBS,
     params=common_options(),
     context_settings={"obj": LocalContext},

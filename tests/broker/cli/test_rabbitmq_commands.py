@@ -187,3 +187,35 @@ def test_a_link_runs_the_command_that_it_is_named_after_and_pip_installs_none(tm
     assert output == b"Ping succeeded\n"
     scripts = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["scripts"]
     assert scripts.keys().isdisjoint(RABBITMQ_COMMANDS)
+
+
+def test_what_ansible_reads_back_is_json(shell):
+    def ctl(line):
+        return shell.output(f"rabbitmqctl -q -n rabbit {line}")
+
+    ctl("add_vhost limited")
+    ctl("add_user limited secret")
+    assert ctl("list_vhost_limits -p limited") == "\n"
+    assert ctl("list_user_limits --user limited") == "{}\n"
+    ctl("""set_parameter -p limited vhost-limits limits '{"max-queues": 5}'""")
+    ctl("""set_user_limits limited '{"max-channels": 9}'""")
+    assert ctl("list_vhost_limits -p limited") == '{"max-queues":5}\n'
+    assert ctl("list_user_limits --user limited") == '{"max-channels":9}\n'
+    assert 'limited\t{"max-queues":5}' in ctl("list_vhost_limits --global")
+    ctl("clear_parameter -p limited vhost-limits limits")
+    assert ctl("list_vhost_limits -p limited") == "\n"
+    ctl("""set_global_parameter owner '"bakery"'""")
+    assert 'owner\t"bakery"\n' in ctl("list_global_parameters")
+    assert json.loads(ctl("status --formatter json"))["is_under_maintenance"] is False
+    shell.output("rabbitmq-upgrade post_upgrade")
+
+
+def test_the_explicit_plugins_are_just_those_that_were_enabled(tmp_path):
+    (home := tmp_path / "rabbitmq").mkdir()
+    shell = Shell(tmp_path / "none", LEVERET_CONFIG=str(home))
+    (home / "enabled_plugins").write_text("[].")
+    shell.output("rabbitmq-plugins set rabbitmq_stream_management")
+    shell.output("rabbitmq-plugins enable rabbitmq_consistent_hash_exchange")
+    listed = shell.output("rabbitmq-plugins list -q -E -m").split()
+    assert listed == ["rabbitmq_consistent_hash_exchange", "rabbitmq_stream_management"]
+    assert "rabbitmq_stream" in shell.output("rabbitmq-plugins list -q -e -m").split()

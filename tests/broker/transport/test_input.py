@@ -96,9 +96,7 @@ async def test_a_message_that_can_never_fit_is_refused_with_the_limits_name(clus
     (node,) = await start_small(cluster, monkeypatch)
     await node.declare("q")
     await node.publish("q", bytes(4 * MIB))
-    with pytest.raises(
-        ConnectionLost, match=r"406 .*4194304, .*eighth of --memory-limit-bytes"
-    ):
+    with pytest.raises(ConnectionLost, match=r"406 .*4194304, .*eighth of --memory-limit-bytes"):
         await node.publish("q", bytes(4 * MIB + 1))
 
 

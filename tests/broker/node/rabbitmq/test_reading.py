@@ -278,7 +278,9 @@ def test_the_list_of_plugins_opens_and_closes_ports(read, home):
     assert read(flags={"http_port": "81"}).http_port == 81
     (home / "enabled_plugins").write_text("[rabbitmq_stream_management].")
     assert list(ports(read())) == ["amqp_port", "stream_port", "http_port", "cluster_port"]
-    assert "rabbitmq_stream" in installation.enabled_plugins({"LEVERET_CONFIG": str(home)})
+    assert "rabbitmq_stream_management" in installation.enabled_plugins(
+        {"LEVERET_CONFIG": str(home)}
+    )
 
 
 @pytest.mark.parametrize(
