@@ -2,7 +2,7 @@
 
 import trio
 
-from broker.core.consumer import DeliveryTracker
+from broker.core.deliveries import DeliveryTracker
 from broker.core.publisher import Publisher
 
 

@@ -14,8 +14,9 @@ from broker.catalog.view import CatalogView
 from broker.core import fetching
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
-from broker.core.consumer import DeliverySink, DeliveryTracker
+from broker.core.consumer import DeliverySink
 from broker.core.counters import AMQP, ClientCounters
+from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget

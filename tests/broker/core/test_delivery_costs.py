@@ -8,8 +8,8 @@ import trio
 import trio.testing
 from pika import BasicProperties
 
-from broker.core.consumer import DeliveryTracker
 from broker.core.counters import DeliveryCounts
+from broker.core.deliveries import DeliveryTracker
 from broker.core.guard import unguarded
 from broker.core.memory import MemoryBudget
 from broker.core.unacked import BLOCK_RANGES, DeliveryRange
