@@ -34,14 +34,13 @@ class Pattern:
         if len(text) > MAX_PATTERN_CHARACTERS:
             raise _invalid(text, f"it is longer than {MAX_PATTERN_CHARACTERS} characters")
         translated = pcre.translate(text)
-        if _VERBOSE_FLAG.search(translated):  # Spaces would hide repeats from the next check.
-            raise _invalid(text, "the x flag can be combined only with i, m, s, J, U and X")
-        if _unrolled_size(translated) > MAX_UNROLLED_CHARACTERS:
-            raise _invalid(text, "its repeat counts are too large")
         try:
-            self._search = regex.compile(translated, cache_pattern=False).search
-        except Exception as error:  # Odd flags and deep nesting raise more than regex.error.
-            raise _invalid(text, str(error)) from None
+            compiled = _compile(translated)
+        except ValueError as error:
+            if translated == text or not suits_first_release(text):
+                raise _invalid(text, str(error)) from None
+            compiled = _compile(text)  # A catalog may hold it, so it keeps the meaning that it had.
+        self._search = compiled.search
 
     def search(self, name: str) -> bool | None:
         """Return whether the name matches, or None on a timeout.
@@ -63,6 +62,27 @@ class Pattern:
 
     def too_slow(self, name: str) -> BrokerError:
         return _invalid(self.text, f"it backtracks too much on the name {name!r}")
+
+
+def suits_first_release(text: str) -> bool:
+    """Whether the first release, which does not translate from PCRE, takes the pattern."""
+    try:
+        _compile(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _compile(source: str) -> regex.Pattern[str]:
+    """Raises ValueError with the cause."""
+    if _VERBOSE_FLAG.search(source):  # Spaces would hide repeats from the next check.
+        raise ValueError("the x flag can be combined only with i, m, s, J, U and X")
+    if _unrolled_size(source) > MAX_UNROLLED_CHARACTERS:
+        raise ValueError("its repeat counts are too large")
+    try:
+        return regex.compile(source, cache_pattern=False)
+    except Exception as error:  # Odd flags and deep nesting raise more than regex.error.
+        raise ValueError(str(error)) from None
 
 
 def _unrolled_size(text: str) -> int:

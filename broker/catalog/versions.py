@@ -7,6 +7,7 @@ changes where this one applies them, or would store them and then fail on them.
 from collections.abc import Iterator
 
 from broker.catalog import changes, pcre
+from broker.catalog.patterns import suits_first_release
 from broker.catalog.records import BCRYPT, TRACE_EXCHANGE, Binding, Destination
 from broker.formats.tables import decode_table
 from broker.model.errors import InvalidRequestError
@@ -51,4 +52,6 @@ def _new_features(change: changes.Change) -> Iterator[str]:
 
 
 def _new_patterns(*texts: str) -> Iterator[str]:
-    return (f"the pattern {text[:80]!r}" for text in texts if pcre.translate(text) != text)
+    for text in texts:
+        if pcre.translate(text) != text and not suits_first_release(text):
+            yield f"the pattern {text[:80]!r}"

@@ -22,6 +22,7 @@ from broker.model.errors import (
         (r"^\my\_queue\H\N$", "my_queue-1", "my_queue 1"),
         ("[[:<:]]eu[[:>:]]", "shop.eu", "shop.europe"),
         ("^order{s}$", "order{s}", "ordex"),
+        (r"^lo\g1$", "log1", "log"),  # PCRE refuses it, but the first release may have stored it.
         ("(*UTF8)(?U)^(?>a+)a$", "aa", "aaa"),
     ],
 )

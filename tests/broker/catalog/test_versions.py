@@ -48,6 +48,9 @@ async def test_new_things_wait_for_the_upgrade_and_old_entries_keep_their_result
     assert await api.get("definitions") == before
     assert TRACE_EXCHANGE.encode() not in n1.parts.catalog.now.snapshot()
 
+    # The first release takes this pattern, so programs that send it go on working.
+    await api.ok("PUT", f"permissions/%2F/{LOGIN.user}", EVERYTHING | {"read": r".*\Z"})
+
     early = changes.Bind(Binding("/", TRACE_EXCHANGE, Destination(False, "amq.topic"), "early"))
     refusal = 404, f"no exchange '{TRACE_EXCHANGE}' in vhost '/'"
     assert (await proposed_unchecked(n1, early)).error == refusal
