@@ -66,6 +66,8 @@ AGE = Values(
 )
 # A negative number means no limit, so it sorts after every limit.
 LIMIT_OR_NONE = ANY_INTEGER._replace(sort_key=lambda value: (value < 0, abs(value)))
+# Zero stands for no value, so it sorts after every timeout.
+TIMEOUT_OR_UNSET = integer(0)._replace(sort_key=lambda value: (value == 0, value))
 NODE_NAMES = Values(
     "other",
     "a list of node names",

@@ -15,6 +15,7 @@ from broker.model.option_values import (
     COUNT_OR_NODE_NAMES,
     LIMIT_OR_NONE,
     NAME,
+    TIMEOUT_OR_UNSET,
     Values,
     integer,
     milliseconds,
@@ -114,8 +115,8 @@ _ROWS = (
         argument=FIFO, policy=FIFO, precedence=LOWER,
     ),
     Option(
-        "consumer-timeout", integer(0),
-        "How long a delivery may stay unsettled, in ms; 0 stands for the node's setting",
+        "consumer-timeout", TIMEOUT_OR_UNSET,
+        "How long a delivery may stay unsettled, in ms; 0 is the same as none set",
         argument=FIFO, policy=FIFO, precedence=LOWER, is_lenient=True,
     ),
     # De-duplication

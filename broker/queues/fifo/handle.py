@@ -66,7 +66,7 @@ class FifoQueueHandle(QueueHandle):
         return self._groups.machine_version
 
     def consumer_timeout_s(self, arguments: Table) -> float:
-        timeout_ms = arguments.get("x-consumer-timeout", self.rules.consumer_timeout_ms)
+        timeout_ms = arguments.get("x-consumer-timeout") or self.rules.consumer_timeout_ms
         return timeout_ms / 1000 if timeout_ms else self._default_consumer_timeout_s
 
     def on_notice(self, notice: Any) -> None:

@@ -39,6 +39,12 @@ def test_precedence_is_rabbitmqs(kind, key, argument, policy, rule, expected):
     assert getattr(rules_of(record(kind, {key: argument}), {key: policy}), rule) == expected
 
 
+@pytest.mark.parametrize(("argument", "policy"), [(0, 500), (500, 0), (-1, 500), ("soon", 500)])
+def test_an_odd_consumer_timeout_is_accepted_and_hides_no_real_one(argument, policy):
+    check_declaration(queue := record("quorum", {"consumer-timeout": argument}))
+    assert rules_of(queue, {"consumer-timeout": policy}).consumer_timeout_ms == 500
+
+
 def test_delayed_retry_needs_a_minimum_which_is_also_its_default_maximum():
     queue = record("quorum", {"delayed-retry-type": "all"})
     assert rules_of(queue, {}).retry is None
@@ -50,7 +56,7 @@ def test_delayed_retry_needs_a_minimum_which_is_also_its_default_maximum():
     [
         ("delayed-retry-type", "sometimes"),
         ("delayed-retry-min", "1s"),
-        ("consumer-timeout", 0),
+        ("cache-ttl", 0),
         ("message-deduplication", "true"),
         ("cache-size", 10**9),
         ("cache-ttl", 1.5),
