@@ -1,16 +1,31 @@
 """Finds RabbitMQ's configuration files. It imports little, so that commands start quickly."""
 
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
 from broker.model.errors import FatalError
+from broker.textfiles import read_text
 
 MAIN_FILE, FRAGMENTS, SUFFIX = "rabbitmq.conf", "conf.d", ".conf"
 
 
 def is_rabbitmq_config(config: Path) -> bool:
     """Whether `--config` names RabbitMQ's kind of file, or a directory of them, and not TOML."""
-    return config.suffix.lower() == SUFFIX or config.is_dir()
+    return config.is_dir() or (config.suffix.lower() == SUFFIX and not _has_own_settings(config))
+
+
+def _has_own_settings(config: Path) -> bool:
+    """The first release read a file of any name as TOML, such as a leveret.conf."""
+    if config.name == MAIN_FILE:
+        return False
+    try:
+        keys = {key.replace("-", "_") for key in tomllib.loads(read_text(config))}
+    except (FatalError, tomllib.TOMLDecodeError, RecursionError):
+        return False  # The reader of RabbitMQ's files names the fault, if there is one.
+    from broker.node.settings import OPTIONS
+
+    return keys <= OPTIONS.keys()
 
 
 def home_of(config: Path) -> Path | None:

@@ -178,3 +178,10 @@ def test_secrets_are_never_shown(toml):
 
 def test_a_name_is_the_same_with_composed_and_decomposed_accents():
     assert load({"zone": "zu\u0308rich"}, {}).zone == "z\u00fcrich"
+
+
+def test_a_toml_file_may_be_named_like_one_of_rabbitmq(tmp_path):
+    (config := tmp_path / "leveret.conf").write_text('amqp-port = 5673\ndefault_user = "ann"\n')
+    assert load({}, {}, config).listeners["amqp_port"].port == 5673
+    config.write_text("listeners.tcp.default = 5674\n")
+    assert load({}, {}, config).listeners["amqp_port"].port == 5674
