@@ -9,6 +9,7 @@ import trio
 from xxhash import xxh3_64_intdigest
 
 from broker.node.wiring import WorkerWiring
+from broker.queues.fifo.machine import QueueMachine
 from raft.config import Configuration
 from raft.replica import Replica
 from raft.sessions import ReplicatedState
@@ -156,6 +157,15 @@ def _check_restore(group: Replica, snapshot: Snapshot) -> None:
     again = copy.snapshot(snapshot.term, copy.restore(snapshot))
     if again.state != snapshot.state or list(again.live) != list(snapshot.live):
         raise _broken(group, f"has a state at index {snapshot.index} that restoring changes")
+    live, restored = group.machine, copy.machine
+    if isinstance(live, QueueMachine) and isinstance(restored, QueueMachine):
+        _check_figures(group, live, restored)
+
+
+def _check_figures(group: Replica, live: QueueMachine, restored: QueueMachine) -> None:
+    """A snapshot leaves out the counts that follow from it, so its bytes cannot show a drift."""
+    if drifted := sorted(dict(live.figures().items() - restored.figures().items())):
+        raise _broken(group, f"has figures that restoring changes: {', '.join(drifted)}")
 
 
 def _broken(group: Replica, what: str) -> InvariantError:

@@ -7,8 +7,11 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+from broker.catalog import view
+from broker.catalog.records import VHostRecord
 from broker.model.message import Outcome
 from broker.queues.base import PublishReceipt
+from broker.queues.fifo import backlog
 from broker.queues.fifo.live_messages import LiveMessages
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue, Settle
@@ -17,9 +20,11 @@ from broker.queues.fifo.subscription import FifoSubscription
 from broker.queues.fifo.waiting_deliveries import WaitingDeliveries
 from broker.queues.stream.machine import StreamMachine
 from chaos.sim.admin import SimulatedAdmin
+from chaos.sim.catalog_changes import CatalogChanges
 from chaos.sim.faults import FAULTS
 from chaos.sim.scenario import Scenario
 from chaos.sim.scenarios import bulk, full_disks, slow_readers, standbys
+from chaos.sim.scenarios.catalog import MixedPersistence
 from chaos.sim.simulation import run_scenario
 from chaos.sim.worker_faults import change_workers
 from chaos.workloads.backlog import Backlog
@@ -402,3 +407,20 @@ def test_a_secondary_whose_copy_of_the_metadata_drifts(monkeypatch):
 
     monkeypatch.setattr(MetadataMirror, "apply", apply_and_drift)
     assert_caught("has other metadata than its primary", nodes=THREE_WITH_WORKERS)
+
+
+def test_storing_new_values_while_the_upgrade_is_held(monkeypatch):
+    monkeypatch.setattr(view, "require_supported", lambda *_: None)
+    held = [{"hold_upgrade": True}] * 3
+    assert_caught("stored at machine version 1", "crash", workload=CatalogChanges, nodes=held)
+
+
+def test_deleting_a_protected_vhost(monkeypatch):
+    monkeypatch.setattr(VHostRecord, "require_deletable", lambda _: None)
+    assert_caught("lacks the protected vhost", "crash", workload=CatalogChanges)
+
+
+def test_not_counting_the_transient_messages_of_a_snapshot(monkeypatch):
+    monkeypatch.setattr(backlog.Backlog, "recount_transient", lambda _: None)
+    symptom = "figures that restoring changes: .*messages_persistent"
+    assert_caught(symptom, "crash", workload=lambda _: MixedPersistence())
