@@ -66,7 +66,7 @@ def declare(
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
     request = {section: [entry.content for entry in sections[section]] for section in sections}
     request.setdefault("queues", [])  # An empty export is valid too.
-    query = {"strict": "true"} if is_strict else {}
+    query = {"strict": "true" if is_strict else "false"}
     try:
         steps = remote.api.call("POST", "definitions", request, query | {"dry_run": "true"})
     except RefusalError as error:

@@ -1,5 +1,6 @@
 """Declares, binds and deletes exchanges and queues. A `Session` checks the rights first."""
 
+from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -72,6 +73,11 @@ class DeclaredQueue(NamedTuple):
 def without_line_breaks(name: str) -> str:
     """RabbitMQ drops line breaks from names, and its clients may rely on that."""
     return name.replace("\n", "").replace("\r", "")
+
+
+def name_to_declare(name: str, existing: Container[str]) -> str:
+    """An import or the first release may have made a name with line breaks. It gets no twin."""
+    return name if name in existing else without_line_breaks(name)
 
 
 def _refuse_reserved(kind: str, name: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import quote, unquote, unquote_plus
 
 from starlette.responses import Response
 from xxhash import xxh3_64_hexdigest
@@ -31,7 +31,7 @@ from broker.pacing import paced
 
 def properties_key(binding: Binding) -> str:
     """What tells it from other bindings between the same two ends."""
-    key = quote_plus(binding.key, errors="replace").replace("~", "%7E")
+    key = quote(binding.key, safe="", errors="replace").replace("~", "%7E")
     return f"{key}~{xxh3_64_hexdigest(binding.arguments)}" if binding.arguments else key or "~"
 
 
@@ -68,12 +68,12 @@ async def _find(call: ApiRequest) -> Binding:
         await _between(call),
     )
     async for binding in paced(bindings):
-        # The first release wrote a space as %20.
-        if properties_key(binding) == wanted.replace("%20", "+"):
+        if properties_key(binding) == wanted:
             return binding
-    for binding in bindings:
-        if binding.key == wanted and not binding.arguments:
-            return binding
+    for key in wanted, unquote_plus(wanted):  # RabbitMQ's keys have + for a space.
+        for binding in bindings:
+            if binding.key == key and not binding.arguments:
+                return binding
     raise not_found()
 
 

@@ -192,7 +192,7 @@ class PolicyBody(Struct):
     apply_to: str | None = field(default=None, name="apply-to")
 
     def record(self, vhost: str, name: str, is_operator: bool) -> PolicyRecord:
-        apply_to = self.apply_to or "all"
+        apply_to = self.apply_to or ("queues" if is_operator else "all")
         allowed = [kind for kind in APPLY_TO if not is_operator or kind != "exchanges"]
         if apply_to not in allowed:
             raise bad_request(f"apply-to must be one of {', '.join(allowed)}, not {apply_to!r:.80}")

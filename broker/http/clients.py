@@ -159,9 +159,7 @@ class ClientRoutes:
 
     async def list_stream_publishers(self, call: ApiRequest) -> Response:
         wanted = _filter(call)
-        if call.has("queue"):
-            vhost, queue = call.name("vhost"), call.name("queue")
-            wanted.queue = (await call.catalog.find(lambda now: now.vhost(vhost).queue(queue))).name
+        wanted.queue = call.name("queue") if call.has("queue") else None
         if wanted.connection:
             await self._find(CONNECTIONS, wanted, wanted.connection)
         return await self._list(call, PUBLISHERS, wanted)

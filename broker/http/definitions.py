@@ -172,7 +172,8 @@ class DefinitionRoutes:
         records = await _count_records(list(call.catalog.now.vhosts.values()))
         await call.memory.reserve_body(call.memory.body_bytes + records * COPIED_BYTES)
         vhost = call.name("vhost") if call.has("vhost") else None
-        is_strict = call.flag("strict")
+        # The first release's `leveret apply` learns of a conflict only from its refused dry run.
+        is_strict = call.flag("strict" if "strict" in call.request.query_params else "dry_run")
         plan = ImportPlan(
             self._node.name, self._metadata, self._topology, self._hasher, vhost, is_strict
         )
@@ -194,4 +195,7 @@ class DefinitionRoutes:
                 where = f"at or after {batch[0].entry}, and can be repeated"
                 reason = f"the import stopped {where}: {cause.reason}"
                 raise ApiError(cause.status, cause.error, reason) from None
-        return RedirectResponse(redirect, 303) if redirect else no_content()
+        response = RedirectResponse(redirect, 303) if redirect else no_content()
+        if skipped:
+            response.headers["Leveret-Skipped-Entries"] = str(len(skipped))
+        return response

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from broker.catalog.records import ExchangeRecord
 from broker.core.statistics import GroupStatistics
-from broker.core.topology import without_line_breaks
+from broker.core.topology import name_to_declare
 from broker.http.bodies import ExchangeBody, exchange_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
 from broker.http.listing import listing, single
@@ -59,7 +59,7 @@ class ExchangeRoutes:
         return single(call, description)
 
     async def put_exchange(self, call: ApiRequest) -> Response:
-        name = without_line_breaks(exchange_name(call))
+        name = name_to_declare(exchange_name(call), call.vhost.exchanges)
         record = (await call.body(ExchangeBody)).record(call.name("vhost"), name)
         return stored(await call.session.declare_exchange(record))
 

@@ -12,7 +12,7 @@ from broker.catalog.records import QueueRecord
 from broker.core.cluster_clients import CONSUMERS, ClientFilter, ClusterClients
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.statistics import GroupStatistics, GroupStatus, StatusSurvey
-from broker.core.topology import without_line_breaks
+from broker.core.topology import name_to_declare
 from broker.formats.tables import decode_table
 from broker.http import neutral
 from broker.http.bodies import QueueBody, table_json
@@ -205,7 +205,7 @@ class QueueRoutes:
         return single(call, description | tags | consumers.field())
 
     async def put_queue(self, call: ApiRequest) -> Response:
-        if not (name := without_line_breaks(call.name("queue"))):
+        if not (name := name_to_declare(call.name("queue"), call.vhost.queues)):
             raise bad_request("the queue's name has nothing but line breaks")
         body = await call.body(PutQueueBody)
         spellings = (body.node, body.node.partition("@")[2]) if body.node else ()  # rabbit@n1

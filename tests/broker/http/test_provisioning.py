@@ -80,7 +80,7 @@ async def test_bindings_outlive_neither_their_vhost_nor_the_spelling_of_their_ke
     [api] = await start(cluster)
     assert await api.get("bindings/gone/e/amq.topic/q/orders") == []
     await api.ok("PUT", "queues/%2F/orders")
-    for key in "a%2Bb", "a%2520b", "a%20b":  # As listed, as the first release did, and bare.
+    for key in "a%2Bb", "a%2520b", "a%20b":  # As RabbitMQ lists it, as Leveret does, and bare.
         await api.ok("POST", "bindings/%2F/e/amq.topic/q/orders", {"routing_key": "a b"})
         await api.ok("DELETE", f"bindings/%2F/e/amq.topic/q/orders/{key}")
 
