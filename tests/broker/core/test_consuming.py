@@ -128,7 +128,7 @@ async def test_a_responder_can_ask_whether_its_caller_still_waits(cluster):
 
 
 @story()
-async def test_bad_consumers_are_refused_by_name(cluster):
+async def test_what_is_wrong_with_a_consumer_is_named(cluster):
     (node,) = await cluster.start(1)
     await node.declare("jobs")
 
@@ -140,4 +140,6 @@ async def test_bad_consumers_are_refused_by_name(cluster):
         await Consumer.on(client, "jobs", arguments={"x-consumer-timeout": "soon"})
 
     assert "reply consumer already set" in await refusal(node.client(), two_reply_consumers)
-    assert "invalid arg 'x-consumer-timeout'" in await refusal(node.client(), bad_timeout)
+    # RabbitMQ takes any value here, so this one is named in the log instead.
+    assert await refusal(node.client(), bad_timeout) is None
+    assert any("'x-consumer-timeout' is not an integer" in str(x) for x in cluster.timeline.lines)
