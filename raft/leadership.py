@@ -196,7 +196,8 @@ class Leadership:
     def _report_sync(self, commit_index: int) -> None:
         """Tell the followers that await a synced entry, in place of telling them of its commit.
 
-        One whose disk is behind would gain nothing, so it waits for the commit as usual.
+        One whose disk is behind, or that has yet to learn that the configuration is committed,
+        would gain nothing. It is told of the commit as usual.
         """
         log = self._log
         for node in [node for node, index in self.awaited.items() if index <= log.synced_index]:
@@ -206,6 +207,7 @@ class Leadership:
                 and progress.mode is ReplicationMode.STREAMING
                 and commit_index <= progress.synced_index
                 and commit_index < index < progress.next_index
+                and inference.has_committed_config(log, progress.sent_commit_index)
                 and inference.are_two_of_three_voters(
                     self._config, (self.node, log.incarnation), (node, progress.incarnation)
                 )
