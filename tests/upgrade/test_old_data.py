@@ -123,6 +123,10 @@ def test_the_old_release_left_its_data_in_the_intended_files(upgraded):
 def test_every_node_has_all_the_definitions(upgraded):
     sections = {k: v for k, v in upgraded.old_definitions.items() if isinstance(v, list)}
     assert all(sections[name] for name in ("users", "vhosts", "policies", "queues", "bindings"))
+    added = {"protected_from_deletion": False}  # The first release has no such field.
+    sections["vhosts"] = [
+        {**vhost, **added, "metadata": vhost["metadata"] | added} for vhost in sections["vhosts"]
+    ]
     for definitions in upgraded.new_definitions:
         assert {name: definitions[name] for name in sections} == sections
 
