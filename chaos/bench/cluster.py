@@ -17,6 +17,7 @@ Options = dict[str, Any]
 MIB = 1 << 20
 WARM_UP_S = 2
 SETTLE_S = 3
+IDLE_PERIODS = 4  # CPU time is counted in steps of 10 ms, and an idle cluster uses few of them.
 LONG_TIMEOUT_S = 3000
 
 
@@ -99,7 +100,7 @@ class BenchCluster:
         """CPU of all nodes together, in percent of one core, and memory."""
         time.sleep(SETTLE_S)
         before, start = self.cpu_seconds(), time.monotonic()
-        time.sleep(self.seconds)
+        time.sleep(IDLE_PERIODS * self.seconds)
         percent = 100 * (self.cpu_seconds() - before) / (time.monotonic() - start)
         return {"idle_cpu_percent": percent, "idle_rss_mib": self.rss_mib()}
 
