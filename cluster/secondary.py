@@ -20,8 +20,6 @@ from raft.periods import next_period
 from raft.replica import WallClock
 from raft.turns import current_turn
 
-_WATCH_S = 1.0
-
 
 class _PrimaryClock:
     """Tells the time that the primary has agreed with the other nodes."""
@@ -62,7 +60,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         self._follower = trio.lowlevel.ParkingLot()
         self._primary_has_started, self._serving = trio.Event(), trio.Event()
         self._registered = self.metadata.registration = trio.Event()
-        self._silent_s = 0.0
+        self._silent_s = self._reported_at = 0.0
         self.messenger.links.accepts_peer = self._worker_links.accepts
         self.messenger.listen(messages.UPDATE, self._on_update)
         self.messenger.serve(AWAIT_MIRRORED, self._await_mirrored)
@@ -103,7 +101,6 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         self._start_monitors()
 
     def _on_update(self, _: str, wrapped: WorkerUpdate) -> None:
-        self._silent_s = 0
         self._primary_has_started.set()
         self._updates.append(wrapped.update)
         self._follower.unpark()
@@ -111,6 +108,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
             storage = self.storage
             report = WorkerReport(storage.synced_ticket, storage.directory.promised_bytes())
             self.messenger.tell(self.name, messages.REPORT, report)
+            self._reported_at = trio.current_time()
 
     async def _follow_primary(self) -> None:
         turn = current_turn()
@@ -150,9 +148,13 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
     async def _watch_primary(self) -> None:
         """Raises RestartNeeded. A stall of this process counts as one period."""
         await self._primary_has_started.wait()  # Restoring its replicas may take any time.
+        links, period_s = self.messenger.links, messages.EXCHANGE_S
         while self._silent_s < messages.RESTART_AFTER_S + self._options.silence_s:
-            await next_period(_WATCH_S)
-            self._silent_s += _WATCH_S
-            if self._silent_s > _WATCH_S + self._options.silence_s:
+            since = trio.current_time()
+            await next_period(period_s)
+            if self._reported_at < since:  # The primary's state may be behind a large message.
+                links.send_heartbeat(self.name)
+            self._silent_s = 0 if links.heard_at(self.name) > since else self._silent_s + period_s
+            if self._silent_s > period_s + self._options.silence_s:
                 self._worker_links.follow({})  # The other nodes have given up on this one.
         raise RestartNeeded("worker 0 does not answer")

@@ -39,6 +39,7 @@ class WorkerCoordinator:
         self._silence_s, self._log = silence_s, log
         self._reports: dict[str, WorkerReport] = {}
         self._silent_s: dict[str, float] = {}
+        self._checked_at = 0.0
         self._have_started = trio.Event()
         messenger.listen(messages.REPORT, self._on_report)
 
@@ -87,7 +88,11 @@ class WorkerCoordinator:
             self._record_tickets()
 
     def _check_silence(self) -> None:
+        last_check_at, self._checked_at = self._checked_at, trio.current_time()
         for name in self._silent_s:
+            # Its report, or the state that it answers, may be behind a large message.
+            if self._messenger.links.heard_at(name) > last_check_at:
+                self._silent_s[name] = -messages.EXCHANGE_S
             silent_s = self._silent_s[name] = self._silent_s[name] + messages.EXCHANGE_S
             if silent_s >= messages.RESTART_AFTER_S + self._silence_s:
                 raise RestartNeeded(f"worker {number_of(name)} does not answer")

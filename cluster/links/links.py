@@ -117,6 +117,15 @@ class Links:
         session = self._sessions.get(name)
         return 0 if session is None else session.connection.backlog_bytes
 
+    def heard_at(self, name: str) -> float:
+        """When the last bytes came over this link, even if they did not complete a message."""
+        session = self._sessions.get(name)
+        return 0.0 if session is None else session.connection.heard_at
+
+    def send_heartbeat(self, name: str) -> None:
+        if session := self._sessions.get(name):
+            session.connection.send_heartbeat()
+
     def disconnect(self, name: str) -> None:
         """Deliver nothing more from this link. `on_down` follows shortly, and then a redial."""
         session = self._sessions.get(name)

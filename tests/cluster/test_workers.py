@@ -13,6 +13,7 @@ from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.cluster import DATA_DIR
 from chaos.sim.identities import MARKED_AFTER_S, RESTORED, node_id_of
 from chaos.sim.story import story
+from cluster.messenger import Signal
 from cluster.registry import METADATA_GROUP
 from storage.inspection import inspect
 from tests.broker.http.support import Api
@@ -100,6 +101,25 @@ def test_the_others_take_over_from_a_frozen_worker_and_it_is_then_restarted(numb
         await healed(cluster)
 
     run()
+
+
+@pytest.mark.parametrize(("sender", "receiver"), [(0, 1), (1, 0)])
+@story()
+async def test_a_large_message_between_two_workers_is_not_taken_for_silence(
+    cluster, sender, receiver
+):
+    n1, *_ = await filled(cluster)
+    before, linked = n1.process, [dict(each.cluster.messenger.linked) for each in n1.workers]
+    cluster.network.set_delay(n1.ip, n1.ip, 0.05)  # As if each turn of their loops took that long.
+    one, other = (n1.workers[number].cluster.messenger for number in (sender, receiver))
+    started_at = trio.current_time()
+    one.tell(other.name, Signal("unknown", bytes), bytes(40 * cluster.network.buffer_bytes))
+    await cluster.until(lambda: not one.backlog_bytes(other.name))
+    assert trio.current_time() - started_at > 1.5
+    await trio.sleep(1)
+    assert n1.process is before
+    for worker, hellos in zip(n1.workers, linked, strict=True):
+        assert all(worker.cluster.messenger.linked.get(name) is hellos[name] for name in hellos)
 
 
 @story()
