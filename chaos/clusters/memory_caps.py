@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from broker.node.machine_memory import CGROUPS, DEFAULT_MEMORY_FRACTION, own_cgroups
+from chaos.clusters.base import wait_for
 from chaos.clusters.processes import ProcessNode
 
 WATCH_EVERY_S = 0.05
@@ -67,8 +68,14 @@ class CgroupCap(MemoryCap):
 
 def _make_cgroup(stack: ExitStack, parent: Path, name: str) -> Path:
     (cgroup := parent / f"leveret-chaos-{os.getpid()}-{name}").mkdir()
-    stack.callback(cgroup.rmdir)
+    stack.callback(_remove_cgroup, cgroup)
     return cgroup
+
+
+def _remove_cgroup(cgroup: Path) -> None:
+    """A node's workers may end a moment after their supervisor."""
+    wait_for(lambda: not (cgroup / "cgroup.procs").read_text(), f"{cgroup} to be empty")
+    cgroup.rmdir()
 
 
 def _let_children_limit_memory(stack: ExitStack, parent: Path) -> None:
