@@ -60,7 +60,7 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
         self._follower = trio.lowlevel.ParkingLot()
         self._primary_has_started, self._serving = trio.Event(), trio.Event()
         self._registered = self.metadata.registration = trio.Event()
-        self._silent_s = self._reported_at = 0.0
+        self._reported_at = 0.0
         self.messenger.links.accepts_peer = self._worker_links.accepts
         self.messenger.listen(messages.UPDATE, self._on_update)
         self.messenger.serve(AWAIT_MIRRORED, self._await_mirrored)
@@ -148,13 +148,13 @@ class SecondaryWorker(ClusterWorker[CatalogT]):
     async def _watch_primary(self) -> None:
         """Raises RestartNeeded. A stall of this process counts as one period."""
         await self._primary_has_started.wait()  # Restoring its replicas may take any time.
-        links, period_s = self.messenger.links, messages.EXCHANGE_S
-        while self._silent_s < messages.RESTART_AFTER_S + self._options.silence_s:
+        links, period_s, silent_s = self.messenger.links, messages.EXCHANGE_S, 0.0
+        while silent_s < messages.RESTART_AFTER_S + self._options.silence_s:
             since = trio.current_time()
             await next_period(period_s)
             if self._reported_at < since:  # The primary's state may be behind a large message.
                 links.send_heartbeat(self.name)
-            self._silent_s = 0 if links.heard_at(self.name) > since else self._silent_s + period_s
-            if self._silent_s > period_s + self._options.silence_s:
+            silent_s = 0 if links.heard_at(self.name) > since else silent_s + period_s
+            if silent_s > period_s + self._options.silence_s:
                 self._worker_links.follow({})  # The other nodes have given up on this one.
         raise RestartNeeded("worker 0 does not answer")
