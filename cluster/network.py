@@ -61,7 +61,23 @@ def canonical_host(host: str) -> str:
         return host
 
 
-class Socket(Protocol):
+class Readable(Protocol):
+    """The reading half of a connection."""
+
+    async def wait_readable(self) -> None:
+        """Wait until `try_receive` may have something. Always yields."""
+
+    def try_receive(self, max_bytes: int) -> bytes | None:
+        """Returns None if there are no bytes yet, and b"" after EOF, a reset or `close`."""
+
+    async def serve_reads(self, on_readable: OnReadable) -> None:
+        """Call `on_readable` whenever `try_receive` may have something, until it returns False.
+
+        It is like a loop around `wait_readable`, but need not wake the task each time.
+        """
+
+
+class Socket(Readable, Protocol):
     """One TCP connection, for one reading and one writing task. Cancellation loses no data."""
 
     @property
@@ -72,18 +88,6 @@ class Socket(Protocol):
 
     async def receive(self, max_bytes: int) -> bytes:
         """Wait for some bytes. Returns b"" after EOF, a reset or `close`. Always yields."""
-
-    async def wait_readable(self) -> None:
-        """Wait until `try_receive` may have something. Always yields."""
-
-    def try_receive(self, max_bytes: int) -> bytes | None:
-        """As `receive`, but it returns None instead of waiting."""
-
-    async def serve_reads(self, on_readable: OnReadable) -> None:
-        """Call `on_readable` whenever `try_receive` may have something, until it returns False.
-
-        It is like a loop around `wait_readable`, but need not wake the task each time.
-        """
 
     def try_send(self, data: bytes | memoryview) -> int:
         """Send what fits without blocking and say how much. Raises OSError when broken."""

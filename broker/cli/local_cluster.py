@@ -1,6 +1,7 @@
 """The processes behind `leveret dev`: start them, watch them, restart them on request."""
 
 import ctypes
+import errno
 import fcntl
 import http.client
 import os
@@ -19,12 +20,24 @@ import click
 
 from broker.model.errors import FatalError
 from broker.node import settings, sources
+from broker.node.ports import OPTIONAL_PORTS
 from broker.textfiles import printable
-from cluster.network import Address
+from cluster.network import Address, listening_socket
 
 _POLL_S = 0.05
 _STOP_TIMEOUT_S = 15
 _PR_SET_PDEATHSIG = 1
+# The usual ports of WebSockets, and STOMP's for TLS, would be those of the later nodes.
+_OPTIONAL_FIRST_PORTS = {
+    "mqtt_port": 1883,
+    "mqtts_port": 8883,
+    "stomp_port": 61613,
+    "stomp_tls_port": 61633,
+    "web_mqtt_port": 15710,
+    "web_mqtt_tls_port": 15720,
+    "web_stomp_port": 15730,
+    "web_stomp_tls_port": 15740,
+}
 
 
 class LocalNode:
@@ -73,6 +86,14 @@ class LocalNode:
             f"  stream port {node.stream_port}"
         )
 
+    def describe_optional(self) -> str:
+        node, urls = self.settings, []
+        for name in node.protocols:
+            address = Address(node.bind, getattr(node, OPTIONAL_PORTS[name].plain))
+            is_web = name.startswith("web-")
+            urls.append(f"{name} ws://{address}/ws" if is_web else f"{name}://{address}")
+        return "  ".join(["", self.name, *urls])
+
     def reap(self) -> str | None:
         """Describe how the process ended, if it has ended since the last call."""
         if self.process is None or (status := self.process.poll()) is None:
@@ -109,7 +130,10 @@ class LocalCluster:
             signal.signal(number, self._request_stop)
         signal.signal(signal.SIGUSR1, self._request_restart)
         with self._claimed_directory() as secret_file:
-            self._nodes = [LocalNode(self._flags(name, secret_file)) for name in self._names]
+            chosen = {} if os.environ.get("LEVERET_PROTOCOLS") else self._free_protocols()
+            self._nodes = [
+                LocalNode(self._flags(name, secret_file) | chosen) for name in self._names
+            ]
             try:
                 self._start()
                 self._watch()
@@ -154,6 +178,20 @@ class LocalCluster:
                 f"pass --nodes {size} or another --data-dir"
             )
 
+    def _free_protocols(self) -> dict[str, str]:
+        """The flag for all protocols, less those whose ports another program has taken."""
+        free = []
+        for name, ports in OPTIONAL_PORTS.items():
+            first = _OPTIONAL_FIRST_PORTS[ports.plain]
+            try:
+                for port in range(first, first + len(self._names)):
+                    listening_socket(Address(self._bind, port), backlog=1).close()
+                free.append(name)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:  # The nodes report any other cause.
+                    click.echo(f"{name} is off, since port {port} is in use.")
+        return {"protocols": ",".join(free) or "none"}
+
     def _flags(self, name: str, secret_file: Path) -> dict[str, str]:
         defaults, offset = settings.Settings(), self._names.index(name)
         peers = (
@@ -171,6 +209,7 @@ class LocalCluster:
             "amqps_port": str(defaults.amqps_port - offset),
             "stream_tls_port": str(defaults.stream_tls_port - offset),
             "https_port": str(defaults.https_port - offset),
+            **{key: str(first + offset) for key, first in _OPTIONAL_FIRST_PORTS.items()},
             "cluster_port": str(defaults.cluster_port + offset),
             "peers": ",".join(peers),
             "secret_file": str(secret_file),
@@ -190,6 +229,8 @@ class LocalCluster:
                     raise FatalError(ending)
         click.echo("Leveret is ready.\n")
         click.echo("\n".join(node.describe() for node in self._nodes))
+        if self._nodes[0].settings.protocols:
+            click.echo("\n" + "\n".join(node.describe_optional() for node in self._nodes))
         click.echo(f"\nData and logs are in {self._directory}. Ctrl-C stops all nodes.")
         click.echo(f"Try `kill -9 PID` on a node. To start it again, {self._how_to_restart()}.")
 

@@ -18,6 +18,10 @@ UNIT_DAYS = {"days": 1, "weeks": 7, "months": 30, "years": 365}
 PROTOCOL_ALIASES = {
     "amqps": "amqp/ssl",
     "streams": "stream/ssl",
+    "mqtts": "mqtt/ssl",
+    "stomps": "stomp/ssl",
+    "web-mqtt": "http/web-mqtt",
+    "web-stomp": "http/web-stomp",
     "amqp091": "amqp",
     "amqp0.9.1": "amqp",
     "prometheus": "http",

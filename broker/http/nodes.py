@@ -67,7 +67,7 @@ def _contexts_json(node: str, report: NodeStatus) -> list[Json]:
             "ssl_opts": [],
         }
         for protocol, (host, port) in report.listeners.items()
-        if protocol.startswith("http")
+        if protocol.startswith("http") and "/web-" not in protocol
     ]
 
 

@@ -32,6 +32,8 @@ class Environment:
     storage_limits: StorageLimits = field(default_factory=StorageLimits)
     turns: TurnStatistics = field(default_factory=TurnStatistics)
     certificates: Certificates | None = None  # For clients, if they are served TLS.
+    # By the setting of each port that has files of its own.
+    port_certificates: dict[str, Certificates] = field(default_factory=dict)
     siblings: Siblings | None = None  # If the node runs several workers now.
     process_id: int = 0
     processors: int = 1

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from broker.catalog.view import wrap
 from broker.model.errors import FatalError
 from broker.node.environment import Environment
+from broker.node.ports import CLIENT_PORTS
 from broker.node.provisioning import Provisioner, bootstrap
 from broker.node.settings import Settings, flag_of
 from broker.node.wiring import NodeWiring, WorkerWiring
@@ -29,9 +30,6 @@ from storage.errors import ShortageError
 
 CLOSE_CLIENTS_TIMEOUT_S = 2
 CLOSE_STORE_TIMEOUT_S = 5
-
-# The settings of each protocol's two ports, without TLS and with it.
-CLIENT_PORTS = {"amqp": ("amqp_port", "amqps_port"), "stream": ("stream_port", "stream_tls_port")}
 
 _ClientListeners = dict[Listener, str]  # Each with its protocol.
 
@@ -58,13 +56,13 @@ class Worker(ABC):
 
     async def _listen_for_clients(self, stack: ExitStack) -> _ClientListeners:
         listeners: _ClientListeners = {}
-        for protocol, (plain, secure) in CLIENT_PORTS.items():
-            listeners |= dict.fromkeys(await self._listen(plain, stack), protocol)
-            for listener in await self._listen(secure, stack):
-                assert self.certificates
-                listeners[TlsListener(listener, self.certificates, self._environment.log)] = (
-                    protocol
-                )
+        env = self._environment
+        for protocol, ports in CLIENT_PORTS.items():
+            listeners |= dict.fromkeys(await self._listen(ports.plain, stack), protocol)
+            for listener in await self._listen(ports.secure, stack):
+                certificates = env.port_certificates.get(ports.secure, env.certificates)
+                assert certificates
+                listeners[TlsListener(listener, certificates, env.log)] = protocol
         return listeners
 
     def _credentials(self) -> Credentials:
@@ -85,7 +83,10 @@ class Worker(ABC):
         parts = self.parts
         parts.flow.check()  # Alarms must be known before the first publisher connects.
         for listener, protocol in listeners.items():
-            nursery.start_soon(parts.server.run, listener, *parts.front_ends[protocol])
+            if front_end := parts.front_end(CLIENT_PORTS[protocol].front_end):
+                nursery.start_soon(
+                    parts.server.run, listener, front_end, self.settings.terms_of(protocol)
+                )
 
     async def _close_clients(self, listeners: _ClientListeners) -> None:
         for listener in listeners:

@@ -149,6 +149,8 @@ async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> 
                 nursery.start_soon(_serve_control_socket, worker, environment)
             if worker.certificates:
                 nursery.start_soon(worker.certificates.watch)
+            for certificates in environment.port_certificates.values():
+                nursery.start_soon(certificates.watch)
 
 
 async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> None:
@@ -162,8 +164,8 @@ async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> Non
 
 async def _serve_http(node: Node, environment: Environment) -> None:
     settings, log = node.settings, environment.log
-    own = {key: Certificates(options, log) for key, options in settings.http_tls.items()}
-    ports = dict.fromkeys(("https_port", "prometheus_tls_port"), environment.certificates) | own
+    own, shared = environment.port_certificates, environment.certificates
+    ports = {key: own.get(key, shared) for key in ("https_port", "prometheus_tls_port")}
     with ExitStack() as stack:
         sockets = {}
         for setting, port_certificates in dict(ports, http_port=None, prometheus_port=None).items():
@@ -173,10 +175,7 @@ async def _serve_http(node: Node, environment: Environment) -> None:
                 except OSError as error:
                     raise cannot_listen(address, setting, error) from error
         limit = most_connections(node.parts.memory)
-        async with trio.open_nursery() as nursery:
-            for certificates in own.values():
-                nursery.start_soon(certificates.watch)
-            await server.serve(node.http_app, sockets, node.parts.sockets, limit, log)
+        await server.serve(node.http_app, sockets, node.parts.sockets, limit, log)
 
 
 async def _serve_control_socket(node: Node, environment: Environment) -> None:
@@ -235,6 +234,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         log=log,
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
+        port_certificates={key: Certificates(own, log) for key, own in settings.http_tls.items()},
         siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
         process_id=os.getpid(),
         processors=usable_cpus(),

@@ -6,7 +6,8 @@ from itertools import chain
 import trio
 
 from broker.node.environment import Environment
-from broker.node.node import CLIENT_PORTS, Worker
+from broker.node.node import Worker
+from broker.node.ports import CLIENT_PORTS
 from broker.node.settings import Settings
 from broker.node.wiring import SecondaryWiring
 from cluster.identity import NodeIdentity
@@ -28,7 +29,10 @@ class SecondaryProcess(Worker):
         super().__init__(settings, environment)
         assert environment.siblings
         self._siblings = environment.siblings
-        ports = ["cluster_port", *(key for keys in CLIENT_PORTS.values() for key in keys)]
+        ports = [
+            "cluster_port",
+            *chain(*((each.plain, each.secure) for each in CLIENT_PORTS.values())),
+        ]
         self._queues = {  # The primary tells connections apart only by their port.
             key: [*{each.port: QueueListener(each) for each in settings.addresses(key)}.values()]
             for key in ports

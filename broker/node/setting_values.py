@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
+from broker.node.ports import OPTIONAL_PORTS
 from broker.node.sizes import MIB, parse_size
 from cluster.network import Address, canonical_host
 from cluster.workers.siblings import MAX_WORKERS
@@ -45,12 +46,29 @@ def parse_vhost(value: object) -> str:
     return name
 
 
-def parse_users(value: object) -> tuple[str, ...]:
+def parse_names(value: object) -> tuple[str, ...]:
     """From "ann,bob" or "none", or in TOML also from a list."""
     if isinstance(value, list):
         return tuple(map(parse_filled, value))
     names = tuple(filter(None, map(str.strip, parse_filled(value).split(","))))
     return () if names == ("none",) else names
+
+
+def parse_protocols(value: object) -> tuple[str, ...]:
+    return tuple(map(one_of(tuple(OPTIONAL_PORTS)), parse_names(value)))
+
+
+def parse_origin(value: object) -> str:
+    """As a browser sends it: in lower case, and without the scheme's usual port."""
+    origin = parse_text(value).strip().lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+        raise ValueError("expected a site such as https://shop.example, without a path")
+    return re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", origin)
+
+
+def parse_origins(value: object) -> tuple[str, ...]:
+    sites = value if isinstance(value, list) else parse_filled(value).strip(", ").split(",")
+    return tuple(map(parse_origin, sites))
 
 
 def parse_zone(value: object) -> str:

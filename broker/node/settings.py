@@ -14,6 +14,7 @@ from broker.model.node_limits import NodeLimits
 from broker.model.product import DEFAULT_DATA_DIR, PRODUCT
 from broker.model.queue_options import DEFAULT_VOTERS, Dialect
 from broker.node.log_files import LogOutputs
+from broker.node.ports import METRICS_PORTS, OPTIONAL_PROTOCOL_OF, PLAIN_PORTS, PORTS, TLS_PORTS
 from broker.node.setting_values import (
     one_of,
     parse_address,
@@ -22,22 +23,24 @@ from broker.node.setting_values import (
     parse_label,
     parse_message_bytes,
     parse_name,
+    parse_names,
+    parse_origins,
     parse_path,
     parse_peers,
     parse_port,
     parse_port_or_off,
+    parse_protocols,
     parse_rate,
     parse_seconds,
     parse_seconds_or_off,
     parse_switch,
     parse_url_path,
-    parse_users,
     parse_vhost,
     parse_workers,
     parse_zone,
 )
 from broker.node.sizes import MIB, parse_size
-from broker.transport.terms import AMQP_TERMS, STREAM_TERMS, ClientTerms
+from broker.transport.terms import AMQP_TERMS, OPTIONAL_TERMS, STREAM_TERMS, ClientTerms
 from broker.transport.tls_options import TlsOptions, TlsRules
 from cluster.network import Address
 from cluster.partitions import AUTO, MODES
@@ -51,11 +54,6 @@ WILDCARDS = ("0.0.0.0", "::")
 DIALECTS = get_args(Dialect)
 CLIENT_CERTS = ("optional", REQUIRED := "required")
 LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
-# Each port's setting, and the API's name for what is spoken there.
-PLAIN_PORTS = {"amqp_port": "amqp", "stream_port": "stream", "http_port": "http"}
-TLS_PORTS = {"amqps_port": "amqp/ssl", "stream_tls_port": "stream/ssl", "https_port": "https"}
-METRICS_PORTS = {"prometheus_port": "http/prometheus", "prometheus_tls_port": "https/prometheus"}
-PORTS = PLAIN_PORTS | TLS_PORTS | METRICS_PORTS | {"cluster_port": "clustering"}
 
 
 class Option(NamedTuple):
@@ -91,6 +89,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_port: Annotated[int, Option(parse_port, "PORT", "For stream clients.")] = 5552
     http_port: Annotated[int, Option(parse_port, "PORT", "For the management API.")] = 15672
     cluster_port: Annotated[int, Option(parse_port, "PORT", "For the other nodes.")] = 25672
+    protocols: Annotated[
+        tuple[str, ...],
+        Option(parse_protocols, "NAME,...|none", "Also serve mqtt, stomp, web-mqtt or web-stomp."),
+    ] = ()
+    mqtt_port: Annotated[int, Option(parse_port, "PORT", "For MQTT clients.")] = 1883
+    stomp_port: Annotated[int, Option(parse_port, "PORT", "For STOMP clients.")] = 61613
+    web_mqtt_port: Annotated[int, Option(parse_port, "PORT", "For MQTT over WebSockets.")] = 15675
+    web_stomp_port: Annotated[int, Option(parse_port, "PORT", "For STOMP over WebSockets.")] = 15674
+    websocket_origins: Annotated[
+        tuple[str, ...],
+        Option(parse_origins, "ORIGIN,...", "The only sites whose pages may open a WebSocket."),
+    ] = ()
     control_socket: Annotated[
         Path | None,
         Option(parse_path, "PATH", "A socket on which this node's user needs no password."),
@@ -164,6 +174,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     https_port: Annotated[int, Option(parse_port, "PORT", "For the management API, with TLS.")] = (
         15671
     )
+    mqtts_port: Annotated[int, Option(parse_port, "PORT", "For MQTT clients, with TLS.")] = 8883
+    stomp_tls_port: Annotated[int, Option(parse_port, "PORT", "For STOMP clients, with TLS.")] = (
+        61614
+    )
+    web_mqtt_tls_port: Annotated[
+        int, Option(parse_port, "PORT", "For MQTT over secure WebSockets.")
+    ] = 15676
+    web_stomp_tls_port: Annotated[
+        int, Option(parse_port, "PORT", "For STOMP over secure WebSockets.")
+    ] = 15673
     plain_bind: Annotated[
         str,
         Option(parse_host, "ADDRESS", "The address of the ports without TLS. Default: as bound."),
@@ -199,7 +219,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     loopback_users: Annotated[
         tuple[str, ...],
-        Option(parse_users, "USER,...|none", "Who may log in only from this machine."),
+        Option(parse_names, "USER,...|none", "Who may log in only from this machine."),
     ] = ("guest",)
     proxy_protocol: Annotated[
         bool, Option(parse_switch, "", "AMQP connections begin with a proxy's PROXY header.")
@@ -249,8 +269,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_advertised_tls_host: str = ""
     amqp_terms: ClientTerms = AMQP_TERMS
     stream_terms: ClientTerms = STREAM_TERMS
+    optional_terms: dict[str, ClientTerms] = {}  # For those `protocols` that depart from the usual.
     tls_rules: TlsRules = TlsRules()
-    http_tls: dict[str, TlsOptions] = {}  # For each HTTPS port that has files of its own.
+    http_tls: dict[str, TlsOptions] = {}  # For each HTTPS or WebSocket port with files of its own.
     http_site: Site = Site()
     password_hashing: str = HASHING
     quorum_voters: int = DEFAULT_VOTERS  # For a quorum queue that asks for no number.
@@ -289,6 +310,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         port = getattr(self, key)
         if not port or (key in TLS_PORTS and not (self.tls_cert or key in self.http_tls)):
             return []
+        if key in OPTIONAL_PROTOCOL_OF and OPTIONAL_PROTOCOL_OF[key] not in self.protocols:
+            return []
         listed = self.listen_on.get(key) or (Address("", port),)
         if listed[0].port != port:  # A flag or a variable has overridden the file.
             listed = tuple(Address(host, port) for host, _ in listed)
@@ -303,6 +326,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def _own_bind(self, key: str) -> str:
         plain = self.plain_bind if key in (*PLAIN_PORTS, "prometheus_port") else ""
         return (self.prometheus_bind if key in METRICS_PORTS else "") or plain
+
+    def terms_of(self, protocol: str) -> ClientTerms:
+        """For one of the CLIENT_PORTS."""
+        if protocol == "amqp":
+            return self.amqp_terms._replace(expects_proxy_header=self.proxy_protocol)
+        if protocol == "stream":
+            return self.stream_terms
+        terms = self.optional_terms.get(protocol, OPTIONAL_TERMS[protocol])
+        if terms.websocket and self.websocket_origins:
+            return terms._replace(
+                websocket=terms.websocket._replace(origins=self.websocket_origins)
+            )
+        return terms
 
     def stream_address(self, is_secure: bool) -> Address | None:
         """Where stream clients are sent to find this node."""

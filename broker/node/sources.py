@@ -10,11 +10,11 @@ from typing import Any
 from broker.model.errors import FatalError
 from broker.model.product import DEFAULT_DATA_DIR
 from broker.node.installation import read_toml
+from broker.node.ports import PORTS
 from broker.node.rabbitmq.files import files_at, is_rabbitmq_config
 from broker.node.setting_values import ip_address
 from broker.node.settings import (
     OPTIONS,
-    PORTS,
     REQUIRED,
     VARIABLE_PREFIX,
     WILDCARDS,

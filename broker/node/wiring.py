@@ -48,8 +48,9 @@ from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
 from broker.http.worker_figures import NodeFigures
 from broker.node.environment import Environment
+from broker.node.ports import METRICS_PORTS, PORTS
 from broker.node.rabbitmq import plugins
-from broker.node.settings import METRICS_PORTS, PORTS, Settings
+from broker.node.settings import Settings
 from broker.protocols.amqp091.connection import AmqpConnection
 from broker.protocols.stream.connection import StreamConnection
 from broker.protocols.stream.locator import StreamEndpoints, StreamLocator, StreamWatcher
@@ -74,7 +75,6 @@ from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
 from broker.transport.descriptors import SocketBudget
 from broker.transport.server import ClientServer, FrontEnd
-from broker.transport.terms import ClientTerms
 from cluster.cluster import Cluster
 from cluster.discovery import DnsDiscovery
 from cluster.links import Credentials
@@ -270,15 +270,16 @@ class WorkerWiring:
             cluster.clock.now_ms,
             log,
         )
-        streams = self.stream_coordinator, locator, watcher, self.counters
-        amqp_terms = settings.amqp_terms._replace(expects_proxy_header=settings.proxy_protocol)
-        self.front_ends: dict[str, tuple[FrontEnd, ClientTerms]] = {
-            "amqp": (partial(AmqpConnection, self.broker, log), amqp_terms),
-            "stream": (
-                partial(StreamConnection, self.broker, *streams, log),
-                settings.stream_terms,
-            ),
-        }
+        self._stream_parts = self.stream_coordinator, locator, watcher, self.counters
+
+    def front_end(self, name: str) -> FrontEnd | None:
+        """The optional ones are imported only here, so that other nodes start without them."""
+        log = self._env.log
+        if name == "amqp":
+            return partial(AmqpConnection, self.broker, log)
+        if name == "stream":
+            return partial(StreamConnection, self.broker, *self._stream_parts, log)
+        return None
 
     def _build_reports(self) -> None:
         """From then on the worker answers the questions that any node's API asks of it."""

@@ -20,6 +20,7 @@ class ClientInfo:
     most_properties_bytes: int  # The most memory that the kept properties may take.
     terms: ClientTerms = AMQP_TERMS
     proxied: Ends | None = None
+    http_authorization: bytes = field(default=b"", repr=False)  # Of a WebSocket's request.
     mechanism: str = ""
     properties: Table = field(default_factory=dict)
     frame_max: int = 0

@@ -79,6 +79,7 @@ class ClientConnection(ABC):
                 await self._serve()
                 with trio.move_on_after(GOODBYE_TIMEOUT_S):
                     await self._finish_closing()
+                    await self.output.finish()
                 writing.cancel_scope.cancel()
         except Exception:
             self._log.exception("connection failed")

@@ -15,6 +15,7 @@ from broker.core.memory import (
 )
 from broker.model.errors import BrokerError, MemoryLimitError
 from broker.transport.client_info import ClientInfo
+from cluster.network import Readable
 from raft.turns import current_turn
 
 READ_BYTES = 256 << 10
@@ -24,11 +25,11 @@ SMALL_READ_BYTES = 4 << 10  # When memory or the turn's time is short.
 class SocketInput:
     """Reads from a client only as far as the memory budget and the event loop have room."""
 
-    def __init__(self, client: ClientInfo, memory: MemoryBudget) -> None:
+    def __init__(self, client: ClientInfo, memory: MemoryBudget, socket: Readable) -> None:
         self.on_stalled: Callable[[BrokerError], None] = lambda error: None
         self.may_stall = True
         self.largest_request_bytes = memory.largest_request_bytes
-        self._client, self._socket, self._turn = client, client.socket, current_turn()
+        self._client, self._socket, self._turn = client, socket, current_turn()
         self._small, self._large = (
             Reservation(share, partial(self._report_stall, share))
             for share in (memory.small_input, memory.large_input)

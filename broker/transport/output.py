@@ -221,6 +221,9 @@ class SocketOutput:
         cause = f"this client has stopped reading for {STALL_S} s while other clients wait"
         self.on_stalled(MemoryLimitError(f"{cause}, and {self._share.describe_limit()}"))
 
+    async def finish(self) -> None:
+        """Send what must follow the protocol's last frame. Over TCP that is nothing."""
+
     def close(self) -> None:
         """Stop waiting for room. The writer's end gives back the memory of the backlog."""
         self._waiting.clear()

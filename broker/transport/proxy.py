@@ -8,6 +8,7 @@ import struct
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
+from broker.transport.terms import PreambleError
 from cluster.network import Address, Socket
 
 V2_SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
@@ -26,7 +27,7 @@ class Ends(NamedTuple):
     server: Address
 
 
-class ProxyHeaderError(Exception):
+class ProxyHeaderError(PreambleError):
     """A connection did not begin with a valid header."""
 
 

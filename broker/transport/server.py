@@ -14,14 +14,15 @@ from broker.transport.connection import ClientConnection
 from broker.transport.descriptors import SocketBudget
 from broker.transport.input import SocketInput
 from broker.transport.output import SocketOutput
-from broker.transport.proxy import ProxyHeaderError, read_header
-from broker.transport.terms import ClientTerms
+from broker.transport.proxy import read_header
+from broker.transport.terms import ClientTerms, PreambleError
 from broker.transport.tls import without_tls
-from cluster.network import Listener
+from cluster.network import Listener, Readable
 from raft.replica import WallClock
 from raft.scheduler import BatchScheduler
 
 FrontEnd = Callable[[ClientInfo, SocketInput, SocketOutput], ClientConnection]
+_Ends = tuple[Readable, SocketOutput]
 
 
 class ClientServer:
@@ -54,14 +55,19 @@ class ClientServer:
                 client = ClientInfo(
                     socket, self._clock(), self._memory.client_properties_bytes, terms
                 )
-                if terms.expects_proxy_header:
-                    nursery.start_soon(self._serve_proxied, client, front_end)
+                if terms.expects_proxy_header or terms.websocket:
+                    nursery.start_soon(self._serve_after_preamble, client, front_end)
                 else:
-                    nursery.start_soon(self._serve, self._connect(client, front_end))
+                    connection = self._connect(client, front_end, *self._plain_ends(client))
+                    nursery.start_soon(self._serve, connection)
 
-    def _connect(self, client: ClientInfo, front_end: FrontEnd) -> ClientConnection:
-        output = SocketOutput(client.socket, self._scheduler, self._memory.output)
-        connection = front_end(client, SocketInput(client, self._memory), output)
+    def _plain_ends(self, client: ClientInfo) -> _Ends:
+        return client.socket, SocketOutput(client.socket, self._scheduler, self._memory.output)
+
+    def _connect(
+        self, client: ClientInfo, front_end: FrontEnd, reader: Readable, output: SocketOutput
+    ) -> ClientConnection:
+        connection = front_end(client, SocketInput(client, self._memory, reader), output)
         self._clients.add(connection)
         return connection
 
@@ -72,17 +78,30 @@ class ClientServer:
             self._clients.remove(connection)
             self._sockets.release()
 
-    async def _serve_proxied(self, client: ClientInfo, front_end: FrontEnd) -> None:
-        is_admitted = False
+    async def _serve_after_preamble(self, client: ClientInfo, front_end: FrontEnd) -> None:
+        ends = None
         try:
             with trio.move_on_after(client.terms.handshake_timeout_s), suppress(ConnectionError):
-                client.proxied = await read_header(without_tls(client.socket))
-                is_admitted = not self._admission.refusal
-        except ProxyHeaderError as error:
+                ends = await self._read_preamble(client)
+        except PreambleError as error:
             self._log.warning("connection refused", connection=client.name, cause=str(error))
         finally:
-            if not is_admitted:
+            if ends is None:
                 client.socket.close()
                 self._sockets.release()
-        if is_admitted:
-            await self._serve(self._connect(client, front_end))
+        if ends:
+            await self._serve(self._connect(client, front_end, *ends))
+
+    async def _read_preamble(self, client: ClientInfo) -> _Ends | None:
+        """Read a PROXY header and a WebSocket's request. None if the node now refuses clients."""
+        terms = client.terms
+        if terms.expects_proxy_header:
+            client.proxied = await read_header(without_tls(client.socket))
+        ends: _Ends
+        if terms.websocket:
+            from broker.transport.websocket import upgrade  # Most nodes never need its library.
+
+            ends = await upgrade(client, terms.websocket, self._scheduler, self._memory.output)
+        else:
+            ends = self._plain_ends(client)
+        return None if self._admission.refusal else ends

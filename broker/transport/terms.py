@@ -6,6 +6,19 @@ HANDSHAKE_TIMEOUT_S = 10
 MECHANISMS = ("PLAIN", "AMQPLAIN", "EXTERNAL")
 
 
+class PreambleError(Exception):
+    """What must precede a client's protocol is missing or wrong."""
+
+
+class WebSocketTerms(NamedTuple):
+    """What a WebSocket's opening request must ask for, and how messages are sent."""
+
+    subprotocols: tuple[str, ...]  # The preferred one comes first.
+    prefers_text: bool
+    path: str = "/ws"
+    origins: tuple[str, ...] = ()  # The sites whose pages may connect. None listed allows all.
+
+
 class ClientTerms(NamedTuple):
     """The terms of one protocol's connections. The defaults are those of AMQP."""
 
@@ -15,6 +28,15 @@ class ClientTerms(NamedTuple):
     mechanisms: tuple[str, ...] = MECHANISMS
     handshake_timeout_s: float = HANDSHAKE_TIMEOUT_S
     expects_proxy_header: bool = False
+    websocket: WebSocketTerms | None = None
 
 
 AMQP_TERMS, STREAM_TERMS = ClientTerms(), ClientTerms(frame_max=1 << 20)
+OPTIONAL_TERMS = {
+    "mqtt": ClientTerms(),
+    "stomp": ClientTerms(),
+    "web-mqtt": ClientTerms(websocket=WebSocketTerms(("mqtt", "mqttv3.1"), prefers_text=False)),
+    "web-stomp": ClientTerms(
+        websocket=WebSocketTerms(("v12.stomp", "v11.stomp", "v10.stomp"), prefers_text=True)
+    ),
+}

@@ -7,6 +7,7 @@ import trio
 from cryptography import x509
 from structlog.typing import FilteringBoundLogger
 
+from broker.transport.buffered import serve_buffered_reads
 from broker.transport.certificates import Certificates
 from cluster.network import Address, Listener, Socket
 from cluster.tls import TlsEngine
@@ -98,19 +99,10 @@ class TlsSocket:
                 self.close()
 
     async def serve_reads(self, on_readable: Callable[[], bool]) -> None:
-        wants_more = True
+        def has_own() -> bool:
+            return not self._tls.is_established or bool(self._unread) or self._has_ended
 
-        def read() -> bool:
-            nonlocal wants_more
-            wants_more = on_readable()
-            return wants_more and not self._unread  # The socket would not report those bytes.
-
-        while wants_more:
-            if self._tls.is_established and not (self._unread or self._has_ended):
-                await self.plain.serve_reads(read)
-            else:
-                await self.wait_readable()
-                read()
+        await serve_buffered_reads(self, self.plain, has_own, on_readable)
 
     def try_receive(self, max_bytes: int) -> bytes | None:
         if not (self._unread or self._has_ended):

@@ -16,22 +16,18 @@ from broker.cli.remote import common_options
 from broker.model.errors import FatalError
 from broker.model.product import RABBITMQ_VERSION
 from broker.node import installation
+from broker.node.ports import PORTS
 from broker.node.rabbitmq.plugins import (
     BUILT_IN,
     MANAGEMENT,
     PORTS_OF,
-    PROMETHEUS,
     STREAM,
     with_dependencies,
 )
 
 section = VerbSection("Plugins")
 
-_PROTOCOLS_OF = {
-    MANAGEMENT: {"http", "https"},
-    PROMETHEUS: {"http/prometheus", "https/prometheus"},
-    STREAM: {"stream", "stream/ssl"},
-}
+_PROTOCOLS_OF = {plugin: {PORTS[key] for key in keys} for plugin, keys in PORTS_OF.items()}
 
 
 def _listed() -> list[str]:

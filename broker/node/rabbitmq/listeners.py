@@ -13,6 +13,10 @@ LISTENERS = {
     "amqps_port": "listeners.ssl",
     "stream_port": "stream.listeners.tcp",
     "stream_tls_port": "stream.listeners.ssl",
+    "mqtt_port": "mqtt.listeners.tcp",
+    "mqtts_port": "mqtt.listeners.ssl",
+    "stomp_port": "stomp.listeners.tcp",
+    "stomp_tls_port": "stomp.listeners.ssl",
 }
 # The plain and the TLS port of each HTTP server, with their defaults.
 SERVERS = {
@@ -21,9 +25,9 @@ SERVERS = {
 }
 
 KEYS: Keys = {
-    "{,stream.}listeners.{tcp,ssl}": values.choice("none"),
+    "{,stream.,mqtt.,stomp.}listeners.{tcp,ssl}": values.choice("none"),
     "prometheus.tcp.listener": lambda text: () if text == "none" else (values.listener(text),),
-    "{,stream.}listeners.{tcp,ssl}.*": values.listener,
+    "{,stream.,mqtt.,stomp.}listeners.{tcp,ssl}.*": values.listener,
     "{management,prometheus}.{tcp,ssl}.port management.listener.port": parse_port,
     "{management,prometheus}.{tcp,ssl}.ip management.listener.ip": parse_host,
     "management.listener.ssl proxy_protocol": values.switch,

@@ -5,15 +5,22 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 
 from broker.model.errors import FatalError
+from broker.node.ports import OPTIONAL_PORTS
 from broker.node.rabbitmq import files
 from broker.textfiles import read_text
 
 MANAGEMENT, PROMETHEUS, STREAM = "rabbitmq_management", "rabbitmq_prometheus", "rabbitmq_stream"
+# The plugins that stand for a value of `--protocols`.
+PROTOCOLS = {f"rabbitmq_{name.replace('-', '_')}": name for name in OPTIONAL_PORTS}
 # The ports that a plugin opens. With a list of plugins that lacks it, they stay closed.
 PORTS_OF = {
     MANAGEMENT: ("http_port", "https_port"),
     PROMETHEUS: ("prometheus_port", "prometheus_tls_port"),
     STREAM: ("stream_port", "stream_tls_port"),
+    **{
+        plugin: (OPTIONAL_PORTS[name].plain, OPTIONAL_PORTS[name].secure)
+        for plugin, name in PROTOCOLS.items()
+    },
 }
 # These work whether or not they are listed.
 ALWAYS_ON = (
@@ -29,6 +36,8 @@ _NEEDED_BY = {
     MANAGEMENT: re.compile(r"rabbitmq_(\w+_management|top|tracing)"),
     PROMETHEUS: re.compile(r"rabbitmq_\w+_prometheus"),
     STREAM: re.compile(r"rabbitmq_stream_management"),
+    "rabbitmq_mqtt": re.compile(r"rabbitmq_web_mqtt"),
+    "rabbitmq_stomp": re.compile(r"rabbitmq_web_stomp"),
 }
 
 

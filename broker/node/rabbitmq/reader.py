@@ -16,6 +16,7 @@ from broker.node.rabbitmq import (
     listeners,
     logs,
     plugins,
+    protocols,
     site,
     syntax,
     tls,
@@ -26,7 +27,7 @@ from broker.node.rabbitmq.unobeyed import VERDICTS
 from broker.node.settings import OPTIONS
 
 # Each has a table of KEYS, and `translate`. Where two give the same setting, the later one wins.
-AREAS = (tls, listeners, site, contents, limits, logs, formation)
+AREAS = (tls, listeners, protocols, site, contents, limits, logs, formation)
 PARSERS = {
     spelling: parse
     for area in AREAS
@@ -109,8 +110,9 @@ def _follow_plugins(conf: Conf, listed: list[str] | None, found: Values) -> None
     enabled = plugins.with_dependencies(listed)
     if plugins.PROMETHEUS in enabled:
         found.setdefault("prometheus_port", listeners.SERVERS["prometheus"]["tcp"][1])
+    found["protocols"] = tuple(each for name, each in plugins.PROTOCOLS.items() if name in enabled)
     for name, ports in plugins.PORTS_OF.items():
-        if name not in enabled:
+        if name not in enabled and name not in plugins.PROTOCOLS:
             found |= dict.fromkeys(ports, 0)
             conf.remark(name, "the ports of plugins that are not enabled stay closed", "info")
 

@@ -1,6 +1,5 @@
 """The keys that put the management API under a path, and open it to other sites' pages."""
 
-import re
 
 from broker.http.site import ANY_ORIGIN, Site
 from broker.node.rabbitmq import values
@@ -15,18 +14,10 @@ def _prefix(text: str) -> str:
     return parse_url_path("/" + text.removeprefix("/")) if text != "/" else ""
 
 
-def _origin(text: str) -> str:
-    """As a browser writes it, since the two are compared as text."""
-    origin = text.lower().removesuffix("/")
-    if origin != ANY_ORIGIN and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
-        raise ValueError("expected *, or a site without a path such as https://ops.example")
-    return origin
-
-
 KEYS: Keys = {
     PREFIX: _prefix,
     ORIGINS: values.choice("none"),
-    f"{ORIGINS}.*": _origin,
+    f"{ORIGINS}.*": values.origin_or_any,
     MAX_AGE: values.integer(),
 }
 

@@ -4,10 +4,11 @@ import ssl
 from dataclasses import replace
 from pathlib import Path
 
+from broker.node.ports import TLS_PORTS
 from broker.node.rabbitmq import values
 from broker.node.rabbitmq.conf import Conf, Keys, Values
 from broker.node.setting_values import parse_path
-from broker.node.settings import COMMON_NAME, REQUIRED, TLS_PORTS
+from broker.node.settings import COMMON_NAME, REQUIRED
 from broker.transport.tls_options import CIPHERS, TlsOptions, TlsRules
 
 MESSAGING = "ssl_options"
@@ -15,6 +16,8 @@ HTTP_SERVERS = {
     "management.listener.ssl_opts": "https_port",
     "management.ssl": "https_port",
     "prometheus.ssl": "prometheus_tls_port",
+    "web_mqtt.ssl": "web_mqtt_tls_port",
+    "web_stomp.ssl": "web_stomp_tls_port",
 }
 SECTIONS = "{" + ",".join([MESSAGING, *HTTP_SERVERS]) + "}"
 VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
@@ -39,7 +42,7 @@ def translate(conf: Conf) -> Values:
     """The ports of the listeners' own keys override those that are closed here."""
     found: Values = {"http_tls": {}}
     for section, port in HTTP_SERVERS.items():
-        if conf.under(section):
+        if set(conf.under(section)) - {f"{section}.listener"}:
             found["http_tls"][port] = _http_options(conf, section)
     source = conf.get("ssl_cert_login_from", "")
     if source == "common_name":
@@ -53,8 +56,9 @@ def translate(conf: Conf) -> Values:
         found |= dict.fromkeys(TLS_PORTS, 0)  # RabbitMQ opens only those that are asked for.
         found |= {"tls_cert": cert, "tls_key": conf.path(f"{MESSAGING}.keyfile") or cert}
     elif "tls_cert" not in conf.given:
-        for key in conf.under("listeners.ssl") + conf.under("stream.listeners.ssl"):
-            raise conf.refusal(key, f"needs {MESSAGING}.certfile")
+        for prefix in ("", "stream.", "mqtt.", "stomp."):
+            for key in conf.under(f"{prefix}listeners.ssl"):
+                raise conf.refusal(key, f"needs {MESSAGING}.certfile")
         return found
     ca, is_required = _client_check(conf, MESSAGING)
     return found | {"tls_ca": ca} | ({"tls_client_certs": REQUIRED} if is_required else {})

@@ -33,11 +33,14 @@ _SOCKET_OPTIONS = (
 _HTTP_SERVERS = (
     "{management.tcp,management.ssl,management.listener.server,prometheus.tcp,prometheus.ssl}"
 )
+_PLUGINS, _WEB = "{,stream.,mqtt.,stomp.}", "web_{mqtt,stomp}"
 _LOG_CATEGORIES = "log.{connection,channel,mirroring,queue,federation,upgrade,ra,user}"
 
 _ERLANG_TUNING = f"""
-    {{,stream.}}tcp_listen_options {{,stream.}}tcp_listen_options.{_SOCKET_OPTIONS}
-    {{,stream.}}num_acceptors.{{tcp,ssl}} socket_writer.gc_threshold erlang.K hipe_compile
+    {_PLUGINS}tcp_listen_options {_PLUGINS}tcp_listen_options.{_SOCKET_OPTIONS}
+    {_WEB}.{{tcp,ssl}}.backlog {_WEB}.{{cowboy_opts.*,use_file_handle_cache}}
+    {_WEB}.num_acceptors.{{tcp,ssl}} {_WEB}.ws_opts.{{compress,idle_timeout}}
+    {_PLUGINS}num_acceptors.{{tcp,ssl}} socket_writer.gc_threshold erlang.K hipe_compile
     net_ticktime cluster_keepalive_interval distribution.listener.port_range.max
     {{,management.}}delegate_count default_worker_pool_size vhost_restart_strategy
     background_gc_{{enabled,target_interval}} memory_monitor_interval
@@ -100,7 +103,7 @@ VERDICTS = {
     ),
     "management.disable_basic_auth": _weakens("has no other login for HTTP", "false"),
     "management.login_session_timeout": _weakens("ends a console's login only with its tab"),
-    "management.hsts.policy": _weakens("sends no such header"),
+    "{management,web_mqtt,web_stomp}.hsts.policy": _weakens("sends no such header"),
     "management.restrictions.{operator_policy_changes,quorum_queue_replica_operations}.disabled": (
         _weakens("lets administrators do this", "false")
     ),
@@ -128,6 +131,7 @@ VERDICTS = {
     # The rest only lose a convenience.
     "message_interceptors.** channel_interceptor.priorities.*": _absent("has no interceptors"),
     "{management,prometheus}.{tcp,ssl}.max_connections "
+    "{,web_}{mqtt,stomp}.max_connections web_{mqtt,stomp}.ws_opts.max_frame_size "
     "stream.max_{connections,super_stream_partitions,uncompressed_sub_entry_batch_size}": _absent(
         "has limits of its own on these"
     ),
@@ -136,7 +140,9 @@ VERDICTS = {
         "counts every queue in its totals"
     ),
     "anonymous_login_{user,pass}": _absent("has no anonymous login", "none"),
-    "{,web_}{mqtt,stomp}.** session_max_per_connection link_max_per_session": _absent(
+    "mqtt.**": _absent("lacks MQTT"),
+    "stomp.** web_stomp.use_http_auth": _absent("lacks STOMP"),
+    "session_max_per_connection link_max_per_session": _absent(
         "speaks only AMQP 0-9-1 and the stream protocol"
     ),
     "{shovel,federation,event_exchange,tracing,amqp_client,amqp10_client}.** "

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 
 from broker.catalog.patterns import Pattern
+from broker.http.site import ANY_ORIGIN
 from broker.model.errors import BrokerError
-from broker.node.setting_values import parse_filled, parse_host, parse_port
+from broker.node.setting_values import parse_filled, parse_host, parse_origin, parse_port
 from broker.node.sizes import parse_size
 from cluster.network import Address
 
@@ -68,6 +69,10 @@ def listener(text: str) -> Address:
     """From PORT or ADDRESS:PORT. An IPv6 address needs no brackets, as in :::5672."""
     host, colon, port = text.rpartition(":")
     return Address(parse_host(host) if colon else "", parse_port(port))
+
+
+def origin_or_any(text: str) -> str:
+    return text if text == ANY_ORIGIN else parse_origin(text)
 
 
 def pattern(text: str) -> str:

@@ -14,7 +14,6 @@ from broker.model.errors import BrokerError, NotAllowedError
 from broker.pacing import paced
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.channel import EVENT_COST_BYTES, Channel
-from broker.protocols.amqp091.descriptions import describe_channel, describe_consumers
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import BadInput, Event, MethodFrame, PublishFrames
 from broker.protocols.amqp091.frames import HEARTBEAT_FRAME
@@ -22,6 +21,7 @@ from broker.protocols.amqp091.handshake import Handshake
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.transport.client_info import ClientInfo
 from broker.transport.connection import ClientConnection
+from broker.transport.descriptions import describe_channel, describe_consumers
 from broker.transport.input import READ_BYTES, SocketInput
 from broker.transport.output import SocketOutput
 from broker.transport.terms import AMQP_TERMS
@@ -284,8 +284,10 @@ class AmqpConnection(ClientConnection):
         return {"protocol": "AMQP 0-9-1", **counts}
 
     def describe_channels(self) -> Iterator[Json]:
-        return (describe_channel(self, channel) for channel in list(self.channels.values()))
+        for number, channel in list(self.channels.items()):
+            unconfirmed = channel.confirms.unconfirmed if channel.confirms else 0
+            yield describe_channel(self, number, channel.core, channel.prefetch, unconfirmed)
 
     def describe_consumers(self, queue: str | None) -> Iterator[Json]:
         for channel in list(self.channels.values()):
-            yield from describe_consumers(self, channel, queue)
+            yield from describe_consumers(self, channel.number, channel.core, queue)

@@ -130,7 +130,7 @@ def test_input_that_arrives_together_is_spread_over_turns(needed_bytes, work_s):
 
     async def read(memory):
         socket = Mock(wait_readable=trio.lowlevel.checkpoint, try_receive=lambda _: b"x")
-        reader = SocketInput(ClientInfo(socket, 0, 0), memory)
+        reader = SocketInput(ClientInfo(socket, 0, 0), memory, socket)
         assert reader.try_admit(needed_bytes)
         await reader.receive()
         turns_s[-1] += work_s

@@ -143,7 +143,7 @@ def test_a_line_that_cannot_be_obeyed_stops_the_start_and_is_named(read, written
 
 def test_keys_without_effect_are_logged_together_unless_they_ask_for_what_is_done(read):
     settings = read(
-        "raft.wal_max_size_bytes = 1\ntcp_listen_options.backlog = 9\nmqtt.vhost = /\n"
+        "raft.wal_max_size_bytes = 1\ntcp_listen_options.backlog = 9\nnode_tags.a = b\n"
         "auth_backends.1 = internal\nlog.syslog = false\nmax_message_size = 536870912"
     )
     assert [(each.level, len(each.settings)) for each in settings.remarks] == [
@@ -271,10 +271,12 @@ def test_the_log_goes_to_a_file_only_if_one_is_named(read, home):
 
 
 def test_the_list_of_plugins_opens_and_closes_ports(read, home):
-    (home / "enabled_plugins").write_text("% Ours.\r\n[rabbitmq_prometheus,\n 'rabbitmq_mqtt'].\n")
+    (home / "enabled_plugins").write_text(
+        "% Ours.\r\n[rabbitmq_prometheus,\n 'rabbitmq_sharding'].\n"
+    )
     settings = read("management.tcp.port = 80")
     assert list(ports(settings)) == ["amqp_port", "prometheus_port", "cluster_port"]
-    assert remarks(settings)["rabbitmq_mqtt"] == "warning"
+    assert remarks(settings)["rabbitmq_sharding"] == "warning"
     assert read(flags={"http_port": "81"}).http_port == 81
     (home / "enabled_plugins").write_text("[rabbitmq_stream_management].")
     assert list(ports(read())) == ["amqp_port", "stream_port", "http_port", "cluster_port"]

@@ -3,42 +3,48 @@
 from collections.abc import Iterator
 from math import inf
 
+from broker.core.channel import SessionChannel
 from broker.core.clients import Json
-from broker.protocols.amqp091.channel import Channel
 from broker.transport.connection import ClientConnection
 
 
-def _identify(connection: ClientConnection, channel: Channel) -> Json:
-    name = f"{connection.name} ({channel.number})"
-    return {"name": name, "number": channel.number, **connection.describe_identity()}
+def _identify(connection: ClientConnection, number: int) -> Json:
+    name = f"{connection.name} ({number})"
+    return {"name": name, "number": number, **connection.describe_identity()}
 
 
-def describe_channel(connection: ClientConnection, channel: Channel) -> Json:
-    publisher, deliveries = channel.core.publisher, channel.core.deliveries
+def describe_channel(
+    connection: ClientConnection,
+    number: int,
+    channel: SessionChannel,
+    prefetch: int,
+    unconfirmed: int,
+) -> Json:
+    publisher, deliveries = channel.publisher, channel.deliveries
     return {
-        **_identify(connection, channel),
+        **_identify(connection, number),
         "connection_details": {"name": connection.name, **connection.client.describe_addresses()},
         "confirm": publisher.confirms is not None,
         "transactional": publisher.transaction is not None,
         "consumer_count": len(deliveries.consumers),
-        "prefetch_count": channel.prefetch,
+        "prefetch_count": prefetch,
         "global_prefetch_count": deliveries.shared_prefetch.limit,
         "messages_unacknowledged": sum(each.count for each in deliveries.unacked),
-        "messages_unconfirmed": channel.confirms.unconfirmed if channel.confirms else 0,
+        "messages_unconfirmed": unconfirmed,
         "acks_uncommitted": deliveries.uncommitted,
         "messages_uncommitted": sum(len(run.messages) for run in publisher.transaction or ()),
     }
 
 
 def describe_consumers(
-    connection: ClientConnection, channel: Channel, queue: str | None
+    connection: ClientConnection, number: int, channel: SessionChannel, queue: str | None
 ) -> Iterator[Json]:
     details = {
-        **_identify(connection, channel),
+        **_identify(connection, number),
         "connection_name": connection.name,
         **connection.client.describe_addresses(),
     }
-    for consumer in list(channel.core.deliveries.consumers.values()):
+    for consumer in list(channel.deliveries.consumers.values()):
         record, options = consumer.queue.record, consumer.options
         if queue in (None, record.name):
             holder, timeout_s = consumer.single_active_holder, consumer.timeout_s
