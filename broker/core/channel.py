@@ -24,6 +24,12 @@ class SessionChannel:
         self.publisher.begin_transactions()
         self.deliveries.begin_transactions()
 
+    def end_transactions(self) -> None:
+        """Discard the open transaction, and let what follows take effect at once again."""
+        self.publisher.discard_transaction()
+        self.publisher.transaction = None
+        self.deliveries.end_transactions()
+
     async def commit(self) -> None:
         """Publishes go first, so that a message is never acknowledged if its result is refused."""
         self.deliveries.require_committable()

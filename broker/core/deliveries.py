@@ -231,6 +231,10 @@ class DeliveryTracker:
             taken = self.unacked.take_through(number) if number else self.unacked.take_all()
         self._settle(outcome, taken)
 
+    def settle_for_consumer(self, outcome: Outcome, number: int) -> None:
+        """Settle this delivery, and the earlier ones that went to the same consumer."""
+        self._settle(outcome, self.unacked.take_recipients_through(number))
+
     def requeue_all(self) -> None:
         self._settle_now(Outcome.RETURN, self.unacked.take_all())
 
@@ -274,6 +278,10 @@ class DeliveryTracker:
 
     def begin_transactions(self) -> None:
         self._transaction = self._transaction or PendingSettlements(self._memory.transactions)
+
+    def end_transactions(self) -> None:
+        self.rollback()
+        self._transaction = None
 
     def require_committable(self) -> None:
         """Fail a transaction that is known to be in vain, before any of it takes effect."""

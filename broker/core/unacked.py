@@ -2,7 +2,7 @@
 
 from bisect import bisect_right, insort
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Protocol
 
@@ -98,6 +98,16 @@ class UnackedDeliveries:
         taken.append(last.split_off(tag + 1 - last.first_tag))
         del block[: position if last.count else position + 1]
         del self._blocks[: number if block else number + 1]
+        return taken
+
+    def take_recipients_through(self, tag: int) -> list[DeliveryRange]:
+        """That tag, which must be outstanding, and those of its recipient before it."""
+        number, position = self._position_of(tag)
+        recipient = self._blocks[number][position].recipient
+        taken: list[DeliveryRange] = []
+        earlier = takewhile(lambda span: span.first_tag <= tag, self)
+        for span in [span for span in earlier if span.recipient is recipient]:
+            self.take_range(span.first_tag, min(span.count, tag + 1 - span.first_tag), taken)
         return taken
 
     def take_range(self, tag: int, count: int, taken: list[DeliveryRange]) -> None:

@@ -195,21 +195,29 @@ class ClientConnection(ABC):
     # Heartbeats
 
     def _start_heartbeats(self) -> None:
-        if self.client.heartbeat_s:
-            self.nursery.start_soon(self._send_and_expect_heartbeats)
+        self._start_uneven_heartbeats(self.client.heartbeat_s, self.client.heartbeat_s)
 
-    async def _send_and_expect_heartbeats(self) -> None:
+    def _start_uneven_heartbeats(self, send_s: float, expect_s: float) -> None:
+        """Send one every `send_s`, and close after twice `expect_s` of silence. 0 is never."""
+        for period_s in dict.fromkeys(filter(None, (send_s, expect_s))):
+            sends, expects = period_s == send_s, period_s == expect_s
+            self.nursery.start_soon(self._keep_heartbeats, period_s, sends, expects)
+
+    async def _keep_heartbeats(self, period_s: float, sends: bool, expects: bool) -> None:
         output, silent_periods, unsent_bytes = self.output, 0, 0
         while silent_periods < SILENT_PERIODS:
-            await trio.sleep(self.client.heartbeat_s / 2)
-            if not output.has_sent:
-                output.write(self.heartbeat_frame)
-                output.flush()
-            is_taking = output.has_too_many_replies and unsent_bytes != output.writer.backlog_bytes
-            is_alive = self._has_heard or self._is_reading_paused or is_taking
-            silent_periods = 0 if is_alive else silent_periods + 1
-            output.has_sent = self._has_heard = False
-            unsent_bytes = output.writer.backlog_bytes
+            await trio.sleep(period_s / 2)
+            if sends:
+                if not output.has_sent:
+                    output.write(self.heartbeat_frame)
+                    output.flush()
+                output.has_sent = False
+            if expects:
+                backlog_bytes = output.writer.backlog_bytes
+                is_taking = output.has_too_many_replies and unsent_bytes != backlog_bytes
+                is_alive = self._has_heard or self._is_reading_paused or is_taking
+                silent_periods = 0 if is_alive else silent_periods + 1
+                self._has_heard, unsent_bytes = False, backlog_bytes
         self._log.warning("connection missed its heartbeats")
         self._serving.cancel()
 
