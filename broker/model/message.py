@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 # An AMQP 0-9-1 message: (address, properties, body). The address is the exchange and the routing
 # key as two short strings, and the properties start at their flags word. A plain tuple is the
 # cheapest thing to build.
@@ -20,6 +22,18 @@ class MessageFormat(IntEnum):
     STREAM_ENTRIES = 2  # The stream protocol's entries, each of which holds AMQP 1.0 messages.
 
 
+# Consecutive ids of messages in their queue: the first, the count, and whether they may be repeats.
+IdRange = tuple[int, int, bool]
+
+
+class TransferIds(Struct, eq=False):
+    """Names messages that come from another queue. Being unequal, two are never batched as one."""
+
+    sender: str
+    claim: int
+    ranges: list[IdRange]
+
+
 class MessageMetadata(NamedTuple):
     """What the broker must know of a published message, so that it need not decode it again."""
 
@@ -30,6 +44,7 @@ class MessageMetadata(NamedTuple):
     wants_direct_reply: bool = False
     may_have_cc: bool = False  # True whenever there is a CC or BCC header, and rarely otherwise.
     bcc: bytes = b""  # The packed keys of a BCC header that routing has removed.
+    transfer: TransferIds | None = None  # Set if their queue must store them only once.
 
 
 class Outcome(IntEnum):

@@ -88,6 +88,10 @@ class FifoQueueHandle(QueueHandle):
         )
         if rule := self.rules.deduplication:
             enqueue.keys = b"".join([key_of(message[1], rule.header) for message in messages])
+        if ids := metadata.transfer:
+            once = op.EnqueueOnce(*astuple(enqueue))
+            once.bcc, once.sender, once.claim, once.ids = metadata.bcc, *astuple(ids)
+            return once, len(encoded) + len(metadata.bcc)
         if metadata.bcc and self.cluster_version >= op.BCC_VERSION:
             with_bcc = op.EnqueueWithBcc(*astuple(enqueue))
             with_bcc.bcc = metadata.bcc
@@ -95,7 +99,17 @@ class FifoQueueHandle(QueueHandle):
         return enqueue, len(encoded)
 
     def accepted_count(self, result: Any, count: int) -> int:
-        return result.accepted if isinstance(result, op.Overflowed) else count
+        if result is None:
+            return count
+        return result.accepted if isinstance(result, op.Overflowed) else 0
+
+    async def identity(self, proposed: int) -> int:
+        """A number that no other queue has, or 0 until the cluster has been upgraded."""
+        if self.cluster_version < op.TRANSFERS_VERSION:
+            return 0
+        result: op.NumberResult = await self.call(op.Identify(proposed))
+        # A queue that is forced online keeps its state in a new group, and may use ids again.
+        return result.value ^ self.record.group
 
     async def depth(self) -> QueueDepth:
         counts: op.Counts = await self.call(op.Count())

@@ -20,8 +20,11 @@ from broker.queues.fifo.rules import DeduplicationRule
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_delays
 from broker.queues.fifo.snapshots import StoredQueue, decode_snapshot, encode_snapshot
 from broker.queues.fifo.state import DelayedRetries, QueueState
+from broker.queues.fifo.transfers import Transfers
 from raft.machine import ApplyContext, EntryReader
 from storage.ranges import IndexRanges
+
+_CLAIM_LOST = op.Denied("has a newer claim of this sender")
 
 
 class QueueMachine:
@@ -41,6 +44,7 @@ class QueueMachine:
         self.forwarding = stored.backlogs or ForwardingBacklogs()
         self.reader = QueueMessageReader(self._bodies, stored.relocated)
         self._seen = SeenKeys(stored.seen_keys)
+        self.transfers = stored.transfers or Transfers()
         self._checkout = Checkout(self.state, self.holders)
 
     def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
@@ -91,7 +95,7 @@ class QueueMachine:
 
     # Enqueueing
 
-    def _enqueue(self, context: ApplyContext, enqueue: op.Enqueue) -> op.Overflowed | None:
+    def _enqueue(self, context: ApplyContext, enqueue: op.Enqueue) -> op.Notice | None:
         state, rules = self.state, self.state.rules
         run = MessageRun(
             context.index << POSITION_BITS | self._position,
@@ -108,6 +112,8 @@ class QueueMachine:
             state.delay_index.add(run, unpack_delays(enqueue.delays))
             state.totals.published += count
             return None
+        if type(enqueue) is op.EnqueueOnce:
+            return self._enqueue_once(context, enqueue, run)
         if enqueue.keys and rules.deduplication:
             accepted = self._admit_deduplicated(
                 context, run, split_keys(enqueue.keys), rules.deduplication
@@ -159,6 +165,46 @@ class QueueMachine:
                 self._refuse(run)
                 break
         return done
+
+    # Messages from another queue
+
+    def _enqueue_once(
+        self, context: ApplyContext, enqueue: op.EnqueueOnce, run: MessageRun
+    ) -> op.Notice | None:
+        """Repeats count as accepted. A refused message leaves no id, so it can be resent."""
+        if (sender := self.transfers.holder_of(enqueue.sender, enqueue.claim)) is None:
+            return _CLAIM_LOST
+        done, keys, rule = 0, split_keys(enqueue.keys), self.state.rules.deduplication
+        for repeats, new in sender.sort_out(enqueue.ids):
+            if repeats:
+                run.split_off(repeats)
+                done += repeats
+                continue
+            part = run.split_off(count := sum([size for _, size in new]))
+            if keys and rule:
+                accepted = self._admit_deduplicated(context, part, keys[done : done + count], rule)
+            else:
+                accepted = self._admit(context, part)
+            sender.remember_first(new, accepted)
+            done += accepted
+            if accepted < count:
+                return op.Overflowed(done)
+        return None
+
+    def _forget_transferred(
+        self, context: ApplyContext, forget: op.ForgetTransferred
+    ) -> op.Denied | None:
+        if (sender := self.transfers.holder_of(forget.sender, forget.claim)) is None:
+            return _CLAIM_LOST
+        for first, count in forget.ranges:
+            sender.forget(first, count)
+        return None
+
+    def _identify(self, context: ApplyContext, identify: op.Identify) -> op.NumberResult:
+        return op.NumberResult(self.transfers.identify(identify.proposed))
+
+    def _claim_transfer(self, context: ApplyContext, claim: op.ClaimTransfer) -> op.NumberResult:
+        return op.NumberResult(self.transfers.claim(claim.sender))
 
     # Gets and dead letters
 
@@ -407,6 +453,8 @@ class QueueMachine:
         stored = StoredQueue(
             self.state, self.holders.state(), self._seen.pack(), backlogs, self.reader.relocated
         )
+        if self.transfers.identity or self.transfers.claims:
+            stored.transfers = self.transfers
         return encode_snapshot(stored), live
 
     def restore(self, state: bytes) -> None:
@@ -434,4 +482,8 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.AddToForwardingBacklogs: QueueMachine._add_to_backlogs,
     op.MoveFromForwardingBacklog: QueueMachine._move_from_backlog,
     op.Relocate: QueueMachine._relocate,
+    op.Identify: QueueMachine._identify,
+    op.ClaimTransfer: QueueMachine._claim_transfer,
+    op.EnqueueOnce: QueueMachine._enqueue,
+    op.ForgetTransferred: QueueMachine._forget_transferred,
 }

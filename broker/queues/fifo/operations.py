@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from broker.model.message import Message, Outcome
+from broker.model.message import IdRange, Message, Outcome
 from broker.queues.fifo.rules import QueueRules
 from raft.machine import MachineCodec
 
@@ -12,6 +12,7 @@ from raft.machine import MachineCodec
 BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
 FORWARDING_BACKLOGS_VERSION = 2  # `AddToForwardingBacklogs` and `MoveFromForwardingBacklog`.
 RELOCATION_VERSION = 2  # `Relocate`.
+TRANSFERS_VERSION = 2  # `Identify`, `ClaimTransfer`, `EnqueueOnce` and `ForgetTransferred`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
 
@@ -173,6 +174,34 @@ class RefuseEnqueue(_Packed, tag=20):
     """Stands for an `Enqueue` that the leader's disk had no room for, and refuses all of it."""
 
 
+class Identify(_Packed, tag=60):
+    """Asks for the queue's identity, and proposes one in case it has none yet."""
+
+    proposed: int
+
+
+class ClaimTransfer(_Packed, tag=61):
+    """Begins a sender's transfer, and ends its earlier ones. `transfers.py` has the rules."""
+
+    sender: str
+
+
+class EnqueueOnce(EnqueueWithBcc, tag=62):
+    """Adds a sender's messages, except those that it has stored before."""
+
+    sender: str = ""
+    claim: int = 0
+    ids: list[IdRange] = []
+
+
+class ForgetTransferred(_Packed, tag=63):
+    """Drops the ids of messages that their source will not deliver again."""
+
+    sender: str
+    claim: int
+    ranges: list[tuple[int, int]]  # The first id and the count.
+
+
 Operation = (
     Enqueue
     | Subscribe
@@ -194,6 +223,10 @@ Operation = (
     | MoveFromForwardingBacklog
     | Relocate
     | RefuseEnqueue
+    | Identify
+    | ClaimTransfer
+    | EnqueueOnce
+    | ForgetTransferred
 )
 
 
@@ -238,7 +271,7 @@ class Overflowed(_Packed, tag=5):
 
 
 class Denied(_Packed, tag=6):
-    """Reports why a `Subscribe` or a `Close` was refused."""
+    """Reports why an operation was refused."""
 
     reason: str
 
@@ -259,6 +292,12 @@ class DeliveryWithBcc(_Packed, tag=9):
     delivery: Delivery
 
 
+class NumberResult(_Packed, tag=60):
+    """Answers an operation whose result is one number: an identity or a claim."""
+
+    value: int
+
+
 Notice = (
     Delivery
     | Available
@@ -269,6 +308,7 @@ Notice = (
     | Closed
     | DeadLetters
     | DeliveryWithBcc
+    | NumberResult
 )
 
 CODEC = MachineCodec(Operation, Notice, read_later=(Delivery, DeliveryWithBcc))

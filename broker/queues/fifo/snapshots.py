@@ -8,6 +8,7 @@ from broker.queues.fifo.backlog import ReturnedMessages
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.holders import HoldersState
 from broker.queues.fifo.state import QueueState
+from broker.queues.fifo.transfers import Transfers
 
 
 class StoredQueue(Struct, omit_defaults=True):
@@ -18,6 +19,7 @@ class StoredQueue(Struct, omit_defaults=True):
     seen_keys: bytes
     backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
     relocated: dict[int, int] = {}
+    transfers: Transfers | None = None
 
 
 def _store_returned(returned: ReturnedMessages) -> ReturnedMessages.Stored:
