@@ -11,11 +11,13 @@ class TlsEngine:
     It raises ConnectionError, unless a subclass overrides `_failure`.
     """
 
-    def __init__(self, context: ssl.SSLContext, *, is_dialler: bool) -> None:
+    def __init__(
+        self, context: ssl.SSLContext, *, is_dialler: bool, server_name: str | None = None
+    ) -> None:
         self.is_established = False
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
-        self.session = context.wrap_bio(self._incoming, self._outgoing, server_side=not is_dialler)
+        self.session = context.wrap_bio(self._incoming, self._outgoing, not is_dialler, server_name)
         if is_dialler:
             self.decrypt(b"")  # Writes the ClientHello.
 

@@ -1,7 +1,9 @@
 """TLS as a wrapper of the network seam, for protocols in which the client speaks first."""
 
+import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import trio
 from cryptography import x509
@@ -9,6 +11,7 @@ from structlog.typing import FilteringBoundLogger
 
 from broker.transport.buffered import serve_buffered_reads
 from broker.transport.certificates import Certificates
+from cluster.links.credentials import CredentialsError, load_identity, loading
 from cluster.network import Address, Listener, Socket
 from cluster.tls import TlsEngine
 
@@ -37,46 +40,35 @@ class TlsListener:
         self._listener.close()
 
 
-class TlsSocket:
-    """Encrypts and decrypts one client's socket.
+class EncryptedSocket:
+    """Encrypts and decrypts one socket.
 
     What `try_send` did not take must begin the next call, as it does with a SocketWriter.
     """
 
-    def __init__(
-        self, socket: Socket, certificates: Certificates, log: FilteringBoundLogger
-    ) -> None:
+    def __init__(self, socket: Socket, tls: TlsEngine) -> None:
         self.local_address, self.remote_address = socket.local_address, socket.remote_address
-        self.plain, self._certificates, self._log = socket, certificates, log
-        self._tls = TlsEngine(certificates.current.messaging, is_dialler=False)
+        self.plain, self._tls = socket, tls
         self._handshake_deadline = trio.current_time() + HANDSHAKE_TIMEOUT_S
         self._unread = b""
         self._has_ended = False
         self._unsent = memoryview(b"")
         self._sealed_bytes = 0  # The plaintext in `_unsent`. It counts as taken once it has left.
 
-    @property
-    def certified_user(self) -> str | None:
-        """Whom the client's certificate names, if it showed one."""
-        certificate = self._peer_certificate()
-        return self._certificates.user_named_by(certificate) if certificate else None
-
-    def describe(self) -> dict[str, object]:
-        """As the management API does."""
-        session, certificate = self._tls.session, self._peer_certificate()
-        return {
-            "ssl": True,
-            "ssl_protocol": str(session.version()).lower(),
-            "ssl_cipher": (session.cipher() or [None])[0],
-            "peer_cert_subject": certificate.subject.rfc4514_string() if certificate else None,
-            "peer_cert_issuer": certificate.issuer.rfc4514_string() if certificate else None,
-        }
-
-    def _peer_certificate(self) -> x509.Certificate | None:
-        encoded = self._tls.session.getpeercert(binary_form=True)
-        with suppress(ValueError):  # OpenSSL takes some that are not well formed.
-            return x509.load_der_x509_certificate(encoded) if encoded else None
-        return None
+    @staticmethod
+    async def dial(socket: Socket, context: ssl.SSLContext, server_name: str | None) -> Socket:
+        """Shake hands as the client. Raises OSError."""
+        try:
+            tls = TlsEngine(context, is_dialler=True, server_name=server_name)
+        except ValueError:
+            raise ConnectionError(f"{server_name!r} is not a valid name for TLS") from None
+        encrypted = EncryptedSocket(socket, tls)
+        while not encrypted._flush():
+            await socket.wait_writable()
+        await encrypted._shake_hands()
+        if not tls.is_established:
+            raise ConnectionError("it has hung up during the TLS handshake")
+        return encrypted
 
     async def receive(self, max_bytes: int) -> bytes:
         data = None
@@ -94,9 +86,13 @@ class TlsSocket:
             try:
                 await self._shake_hands()
             except OSError as error:
-                client = str(self.remote_address)
-                self._log.warning("TLS handshake failed", client=client, cause=str(error))
-                self.close()
+                self._on_failed_handshake(error)
+
+    def _on_failed_handshake(self, error: OSError) -> None:
+        self.close()
+
+    def _on_established(self) -> None:
+        """A subclass may refuse the peer here, by raising ConnectionError."""
 
     async def serve_reads(self, on_readable: Callable[[], bool]) -> None:
         def has_own() -> bool:
@@ -132,7 +128,7 @@ class TlsSocket:
                     plaintext.append(self._tls.decrypt(ciphertext[start : start + PIECE_BYTES]))
             finally:  # The session may end in a later piece.
                 if self._tls.is_established and not was_established:
-                    self._certificates.require_short_chain(self._tls.session)
+                    self._on_established()
                 self._unread = b"".join(plaintext)
         elif ciphertext is not None:
             self._has_ended = True
@@ -175,12 +171,66 @@ class TlsSocket:
 
     def close(self) -> None:
         self._has_ended = True
-        with suppress(OSError):  # It would go on to wait for the client's own close_notify.
+        with suppress(OSError):  # It would go on to wait for the peer's own close_notify.
             if self._tls.is_established:
                 self._tls.session.unwrap()
         with suppress(OSError):
             self._flush()
         self.plain.close()
+
+
+class TlsSocket(EncryptedSocket):
+    """Is the node's end of a client's TLS session, and knows that client's certificate."""
+
+    def __init__(
+        self, socket: Socket, certificates: Certificates, log: FilteringBoundLogger
+    ) -> None:
+        super().__init__(socket, TlsEngine(certificates.current.messaging, is_dialler=False))
+        self._certificates, self._log = certificates, log
+
+    def _on_failed_handshake(self, error: OSError) -> None:
+        self._log.warning("TLS handshake failed", client=str(self.remote_address), cause=str(error))
+        self.close()
+
+    def _on_established(self) -> None:
+        self._certificates.require_short_chain(self._tls.session)
+
+    @property
+    def certified_user(self) -> str | None:
+        """Whom the client's certificate names, if it showed one."""
+        certificate = self._peer_certificate()
+        return self._certificates.user_named_by(certificate) if certificate else None
+
+    def describe(self) -> dict[str, object]:
+        """As the management API does."""
+        session, certificate = self._tls.session, self._peer_certificate()
+        return {
+            "ssl": True,
+            "ssl_protocol": str(session.version()).lower(),
+            "ssl_cipher": (session.cipher() or [None])[0],
+            "peer_cert_subject": certificate.subject.rfc4514_string() if certificate else None,
+            "peer_cert_issuer": certificate.issuer.rfc4514_string() if certificate else None,
+        }
+
+    def _peer_certificate(self) -> x509.Certificate | None:
+        encoded = self._tls.session.getpeercert(binary_form=True)
+        with suppress(ValueError):  # OpenSSL takes some that are not well formed.
+            return x509.load_der_x509_certificate(encoded) if encoded else None
+        return None
+
+
+def new_client_context(
+    ca: Path | None, cert: Path | None, key: Path | None, key_password: str | None
+) -> ssl.SSLContext:
+    """For dialling. Without `ca` it trusts the system's CAs. Raises OSError."""
+    try:
+        with loading(f"the CA certificate {ca}"):
+            context = ssl.create_default_context(cafile=ca)
+        if cert:
+            load_identity(context, cert, key or cert, key_password)
+    except (CredentialsError, ValueError) as error:
+        raise OSError(str(error)) from error
+    return context
 
 
 def without_tls(socket: Socket) -> Socket:

@@ -1,6 +1,5 @@
 """The keys that put the management API under a path, and open it to other sites' pages."""
 
-
 from broker.http.site import ANY_ORIGIN, Site
 from broker.node.rabbitmq import values
 from broker.node.rabbitmq.conf import Conf, Keys, Values

@@ -51,7 +51,7 @@ def scan_publishes(
     low_byte_at = len(method) + _BOUNDARY_BYTES - 1
     opening = data[at : at + low_byte_at]
     boundary, high_bytes = divmod(int.from_bytes(opening[len(method) :]) << 8, 1 << 32)
-    if boundary != HEADER_BOUNDARY | channel or not _is_plain_address(address):
+    if boundary != HEADER_BOUNDARY | channel or not is_plain_address(address):
         return None
     body_boundary = BODY_BOUNDARY | channel
     body_max_bytes = frame_max if frame_max < message_max_bytes else message_max_bytes
@@ -117,7 +117,7 @@ def _scan_same_shape(data: bytes, at: int, preamble: bytes, messages: list[Messa
         at = end + 1
 
 
-def _is_plain_address(address: bytes) -> bool:
+def is_plain_address(address: bytes) -> bool:
     """Whether these are exactly two short strings, and the exchange needs no check for UTF-8."""
     try:
         exchange_end = 1 + address[0]

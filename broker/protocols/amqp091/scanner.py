@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 from broker.formats.address import address
 from broker.formats.footprints import footprint_bytes
 from broker.model.errors import BrokerError, MemoryLimitError, MessageTooLargeError
+from broker.model.message import Message
 from broker.protocols.amqp091.envelope import (
     BASIC_CLASS,
     BODY_FRAME,
@@ -23,7 +24,10 @@ from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import AckFrames, BadInput, Event, MethodFrame, PublishFrames
 from broker.protocols.amqp091.methods import (
     BasicAck,
+    BasicDeliver,
+    BasicGetOk,
     BasicPublish,
+    BasicReturn,
     Method,
     decode_method,
     method_ids,
@@ -38,11 +42,13 @@ _STEP_BYTES = 32 << 10
 _FRAME_COST_BYTES = 24
 _SMALL_METHOD_BYTES = 4 << 10
 
+ContentMethod = BasicPublish | BasicDeliver | BasicGetOk | BasicReturn
+
 
 class _PartialPublish(Struct):
     """A publish whose frames are still arriving."""
 
-    publish: BasicPublish
+    publish: ContentMethod
     body: BytesIO  # One growing buffer: many tiny frames cost no more than a few large ones.
     properties: bytes | None = None  # None until the header frame.
     missing_bytes: int = 0
@@ -60,6 +66,8 @@ class FrameScanner:
     lets a payload be as large as `frame_max`, since some clients forget to count the eight bytes
     around it. Both limits are positive, and may change between feeds.
     """
+
+    content_methods: tuple[type[ContentMethod], ...] = (BasicPublish,)  # A message follows these.
 
     def __init__(self, frame_max: int, message_max_bytes: int) -> None:
         self.frame_max = frame_max
@@ -118,7 +126,7 @@ class FrameScanner:
             if end >= available:
                 self._wanted_bytes = end + 1 - at
                 return at
-            run: tuple[PublishFrames | AckFrames, int] | None = None
+            run: tuple[Event, int] | None = None
             if kind == METHOD_FRAME and channel and channel not in self._contents:
                 ids = data[at + 7 : at + 11]
                 if ids == PUBLISH_IDS:
@@ -127,6 +135,8 @@ class FrameScanner:
                     )
                 elif ids == ACK_IDS and size == 13:
                     run = scan_acks(data, at, channel)
+                else:
+                    run = self._scan_other_run(data, at, channel)
             if run:
                 event, at = run
                 _add(event, events)
@@ -136,6 +146,10 @@ class FrameScanner:
                 left_bytes -= _FRAME_COST_BYTES + (size if kind == METHOD_FRAME else 0)
         self._wanted_bytes = 7
         return at
+
+    def _scan_other_run(self, data: bytes, at: int, channel: int) -> tuple[Event, int] | None:
+        """A subclass may parse further methods in runs."""
+        return None
 
     def _on_frame(
         self, kind: int, channel: int, payload: bytes, end: int, events: list[Event]
@@ -172,10 +186,10 @@ class FrameScanner:
         method = decode_method(payload)
         if len(payload) > _SMALL_METHOD_BYTES:
             self._require_small_when_decoded(method)
-        if isinstance(method, BasicPublish):
+        if isinstance(method, self.content_methods):
             if not channel:
                 raise AmqpError(
-                    ReplyCode.CHANNEL_ERROR, "basic.publish needs a channel other than 0"
+                    ReplyCode.CHANNEL_ERROR, f"{method.NAME} needs a channel other than 0"
                 )
             if len(self._contents) >= _MAX_PARTIALS:
                 detail = f"over {_MAX_PARTIALS} messages on this connection are half-sent"
@@ -235,7 +249,7 @@ class FrameScanner:
             )
         self.buffered_bytes += size_bytes
 
-    def _finish(self, channel: int) -> PublishFrames | None:
+    def _finish(self, channel: int) -> Event | None:
         content = self._contents.pop(channel)
         if content.refused:
             return None
@@ -244,9 +258,12 @@ class FrameScanner:
         self._announced_bytes -= size_bytes
         to = address(publish.exchange, publish.routing_key)
         message = (to, content.properties or b"", content.body.getvalue())
-        return PublishFrames(
-            publish.mandatory, to, [message], size_bytes, channel, publish.immediate
-        )
+        return self._content_event(channel, publish, message)
+
+    def _content_event(self, channel: int, method: ContentMethod, message: Message) -> Event:
+        assert isinstance(method, BasicPublish)
+        to, size_bytes = message[0], len(message[1]) + len(message[2])
+        return PublishFrames(method.mandatory, to, [message], size_bytes, channel, method.immediate)
 
     def _report(self, fault: BadInput, events: list[Event]) -> None:
         fault.error.__traceback__ = None  # It would keep the whole read alive, in a cycle.

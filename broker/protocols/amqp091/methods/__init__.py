@@ -60,6 +60,15 @@ from broker.protocols.amqp091.methods.connection import (
     ConnectionUpdateSecret,
     ConnectionUpdateSecretOk,
 )
+from broker.protocols.amqp091.methods.shovel import (
+    ShovelClaim,
+    ShovelClaimOk,
+    ShovelExpect,
+    ShovelForget,
+    ShovelInspect,
+    ShovelInspectOk,
+    ShovelOrigin,
+)
 from broker.protocols.amqp091.methods.topology import (
     ExchangeBind,
     ExchangeBindOk,
@@ -144,6 +153,13 @@ __all__ = [
     "QueuePurgeOk",
     "QueueUnbind",
     "QueueUnbindOk",
+    "ShovelClaim",
+    "ShovelClaimOk",
+    "ShovelExpect",
+    "ShovelForget",
+    "ShovelInspect",
+    "ShovelInspectOk",
+    "ShovelOrigin",
     "TxCommit",
     "TxCommitOk",
     "TxRollback",

@@ -7,9 +7,11 @@ from pika import spec
 from broker.protocols.amqp091 import methods
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.methods import METHODS, decode_method, method_frame
+from broker.protocols.amqp091.methods.shovel import SHOVEL_CLASS
 from tests.broker.protocols.amqp091 import support
 
 PIKA_NAMES = {"no_wait": "nowait", "global_": "global_qos"}
+STANDARD = {ids: cls for ids, cls in METHODS.items() if cls.CLASS_ID != SHOVEL_CLASS}
 each_method = pytest.mark.parametrize("cls", METHODS.values(), ids=lambda cls: cls.NAME)
 
 
@@ -25,10 +27,10 @@ def random_method(rng, cls):
 
 
 def test_every_method_that_pika_knows_is_declared():
-    assert {c << 16 | m for c, m in METHODS} == set(spec.methods)
+    assert {c << 16 | m for c, m in STANDARD} == set(spec.methods)
 
 
-@each_method
+@pytest.mark.parametrize("cls", STANDARD.values(), ids=lambda cls: cls.NAME)
 def test_methods_round_trip_and_match_pika(cls):
     rng = random.Random(cls.NAME)
     theirs = spec.methods[cls.CLASS_ID << 16 | cls.METHOD_ID]

@@ -1,0 +1,1 @@
+"""Shovels and federation links, and the client with which they reach a broker."""
