@@ -65,6 +65,7 @@ from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
+from broker.queues.stream.copies import copy_target
 from broker.queues.stream.leader_tasks import StreamLeaderTasks
 from broker.queues.stream.read_ahead import ReadAheadPool
 from broker.queues.stream.replicas import StreamReplicas
@@ -169,7 +170,7 @@ class WorkerWiring:
             health,
         )
         self.replies = DirectReplyTo(peers, random)
-        self.router = Router(catalog, queues, self.replies)
+        self.router = Router(catalog, queues, self.replies, partial(copy_target, queues))
 
         dead_letter_router = DeadLetterRouter(catalog, self.router, clock, log)
         forwarders = DeadLetterForwarders(groups, catalog, queues, dead_letter_router, nursery)

@@ -1,6 +1,6 @@
 """Which queues a message reaches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from broker.catalog.records import alternate_of
@@ -46,8 +46,14 @@ class Router:
     """Follows exchanges and bindings to find a message's queues, and caches the routes."""
 
     def __init__(
-        self, catalog: CatalogView, queues: QueueDirectory, replies: direct_reply_to.DirectReplyTo
+        self,
+        catalog: CatalogView,
+        queues: QueueDirectory,
+        replies: direct_reply_to.DirectReplyTo,
+        copy_target: Callable[[VHost, str], RouteTarget | None],
     ) -> None:
+        """`copy_target` knows the reserved routing keys by which messages are copied to streams."""
+        self._copy_target = copy_target
         self._catalog, self._queues, self._replies = catalog, queues, replies
         self._cache: dict[tuple[str, bytes], _CachedRoute] = {}
         self._cached_references = 0
@@ -146,6 +152,8 @@ class Router:
     def _target(self, vhost: VHost, name: str) -> RouteTarget:
         if record := vhost.queues.get(name):
             return self._queues.open(record)
+        if target := self._copy_target(vhost, name):
+            return target
         return direct_reply_to.ReplyTarget(self._replies, vhost.name, name)
 
     def _next_hops(
@@ -154,7 +162,11 @@ class Router:
         """Return the names of the queues and of the exchanges that one exchange routes to."""
         if not exchange.record.name:
             return [
-                k for k in keys if k in vhost.queues or k.startswith(direct_reply_to.PREFIX)
+                key
+                for key in keys
+                if key in vhost.queues
+                or key.startswith(direct_reply_to.PREFIX)
+                or self._copy_target(vhost, key)
             ], []
         if matched := exchange.matcher.match(keys, properties):
             queues = [destination.name for destination in matched if destination.is_queue]

@@ -19,7 +19,7 @@ from broker.queues.shared_messages import payload_of
 from broker.queues.stream.operations import Batch, pack_sizes
 from broker.queues.stream.scan import Chunk
 
-OFFSET_HEADER = "x-stream-offset"
+OFFSET_HEADER, TIME_HEADER = "x-stream-offset", "x-stream-time-ms"
 MESSAGE_OVERHEAD_BYTES = 12  # The framing of its three parts, and its size.
 KEY_BYTES = 16
 KEY_OVERHEAD_BYTES = KEY_BYTES + 2
@@ -186,11 +186,26 @@ def with_offsets(messages: list[Message], offsets: list[int], base: int) -> list
     return stamped
 
 
+def with_times(messages: list[Message], times_ms: list[int]) -> list[Message]:
+    return [
+        (address, _edited(properties, {TIME_HEADER: time_ms}), body)
+        for (address, properties, body), time_ms in zip(messages, times_ms, strict=True)
+    ]
+
+
+def without_position(properties: bytes) -> bytes:
+    """Remove the headers that a message got when it was delivered from a stream."""
+    return _edited(properties, {}, OFFSET_HEADER, TIME_HEADER)
+
+
 def _without_offset(properties: bytes) -> bytes:
     """Remove the offset header that a message from another stream still has."""
-    if _OFFSET_NAME in properties:
-        with suppress(BrokerError):  # Headers that cannot be read go out as they came in.
-            return edit_headers(properties, remove=[OFFSET_HEADER])
+    return _edited(properties, {}, OFFSET_HEADER) if _OFFSET_NAME in properties else properties
+
+
+def _edited(properties: bytes, added: Table, *removed: str) -> bytes:
+    with suppress(BrokerError):  # Headers that cannot be read go out as they came in.
+        return edit_headers(properties, added, removed)
     return properties
 
 

@@ -89,11 +89,11 @@ class KeyCompaction:
         """Yield the blocks in a range. Each is looked up afresh, since retention runs meanwhile."""
         while True:
             self._require_leadership()
-            index = self._stream.machine.state.index
-            block = index.block_from(offset)
+            state = self._stream.machine.state
+            block = state.index.block_from(offset)
             if block is None or block.first_offset >= end_offset:
                 return
-            yield block, chunks_of(index, block, self._stream.entry)
+            yield block, chunks_of(state, block, self._stream.entry)
             offset = block.end_offset
 
     async def _commit(self, operation: op.Rewrite | op.Compacted) -> None:

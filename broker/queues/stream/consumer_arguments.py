@@ -13,11 +13,13 @@ from broker.queues.stream.rules import offset_base
 
 OFFSET, FILTER, MATCH_TYPE = "x-stream-offset", "x-stream-filter", "x-filter-match-type"
 TRACKING = "x-stream-automatic-offset-tracking"
+TIMES = "x-stream-times"
 MAX_TIME_MS = (1 << 63) - 1
 
 _MATCH_TYPES = one_of("all", "any")
 _CHECKS = {
     TRACKING: BOOLEAN._replace(accepts=lambda v: v in ("true", "false") or BOOLEAN.accepts(v)),
+    TIMES: BOOLEAN,
     "x-stream-track-on": one_of("ack", "delivery"),
     MATCH_TYPE: _MATCH_TYPES._replace(accepts=lambda v: _MATCH_TYPES.accepts(str(v).lower())),
 }
@@ -31,6 +33,7 @@ class ConsumerArguments(NamedTuple):
     tracked_as: str | None
     tracks_deliveries: bool
     offset_base: int
+    shows_times: bool
 
 
 def parse_consumer_arguments(
@@ -52,6 +55,7 @@ def parse_consumer_arguments(
         tag if is_tracked else None,
         table.get("x-stream-track-on") == "delivery",
         offset_base(dialect),
+        bool(table.get(TIMES)),
     )
 
 

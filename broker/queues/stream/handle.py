@@ -60,6 +60,10 @@ class StreamHandle(QueueHandle):
         self.key_header: str | None = decode_table(record.arguments).get(rules.COMPACTION_KEY)
         self._dialect: Dialect | None = None
 
+    @property
+    def takes_copies(self) -> bool:
+        return self._groups.machine_version >= op.COPY_VERSION
+
     def on_notice(self, notice: Any) -> None:
         self.subscribers.on_notice(notice)
 
@@ -70,7 +74,10 @@ class StreamHandle(QueueHandle):
         return op.Append(batch), len(batch.payload)
 
     def append(
-        self, operation: op.Append | op.AppendDeduplicated, on_result: OnResult, size_bytes: int
+        self,
+        operation: op.Append | op.AppendDeduplicated | op.AppendAt,
+        on_result: OnResult,
+        size_bytes: int,
     ) -> None:
         """Submit a batch that the caller has already built."""
         self._client.submit(operation, on_result, size_bytes)

@@ -19,6 +19,7 @@ from storage.ranges import IndexRanges
 
 BLOCK_BYTES = 1 << 20  # These two bound the scan of a seek.
 BLOCK_ENTRIES = 512
+NO_EFFECT = -1  # In `OffsetIndex.repeats`, for an `AppendAt` that was refused or held nothing new.
 
 _SPAN = struct.Struct("<QQ")  # An entry's index, and the one after the last, as in IndexRanges.
 _end_offset = attrgetter("end_offset")
@@ -91,6 +92,7 @@ class OffsetIndex(Struct):
     entry_offset: int = 0  # What `next_offset` was before it.
     is_block_open: bool = False  # Whether the last block may take in more entries.
     # By entry, for each `AppendDeduplicated` in it: how many of its first messages were not stored.
+    # An `AppendAt` has 0 or NO_EFFECT here.
     repeats: dict[int, list[int]] = {}
 
     @property
@@ -100,6 +102,11 @@ class OffsetIndex(Struct):
     @property
     def active_offset(self) -> int:
         return self.active[0].first_offset if self.active else self.next_offset
+
+    @property
+    def newest_ms(self) -> int:
+        newest: Sequence[Block | Segment] = self.active or self.closed
+        return newest[-1].newest_ms if newest else 0
 
     def block_from(self, offset: int) -> Block | None:
         """The block that covers `offset`, or else the next one."""

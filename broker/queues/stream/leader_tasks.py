@@ -41,7 +41,7 @@ class StreamLeaderTasks:
         StreamMachine,
         op.CODEC,
         read_locally=True,
-        message_operations=(op.Append, op.AppendDeduplicated),
+        message_operations=(op.Append, op.AppendDeduplicated, op.AppendAt),
     )
 
     def __init__(

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.queues.stream import operations as op
 from broker.queues.stream.groups import ConsumerGroup, Member
-from broker.queues.stream.index import OffsetIndex
+from broker.queues.stream.index import NO_EFFECT, OffsetIndex
 from broker.queues.stream.rules import StreamRules, offset_base
 from raft.machine import ApplyContext, EntryReader
 from storage.ranges import IndexRanges
@@ -43,6 +43,7 @@ class StreamState(Struct):
     claims: int = 0
     offsets: dict[str, int] = {}
     groups: dict[str, ConsumerGroup] = {}
+    copied_offset: int = 0  # The next offset as the last `AppendAt` left it.
 
 
 def _remember(names: dict[str, T], name: str, value: T) -> None:
@@ -68,6 +69,8 @@ class StreamMachine:
                 state.index.append(batch.unpack_sizes(), context.time_ms, state.rules.segment_bytes)
             case op.AppendDeduplicated():
                 return self._append_deduplicated(context, operation)
+            case op.AppendAt():
+                return self._append_at(context, operation)
             case op.ClaimProducerName(name):
                 state.claims += 1
                 _remember(
@@ -152,6 +155,36 @@ class StreamMachine:
             state.index.append(sizes, context.time_ms, state.rules.segment_bytes)
             newest = ProducerState(operation.claim, id_at(batch.count - 1))
             _remember(state.producers, operation.producer, newest)
+        return None
+
+    # Copies of another stream
+
+    def _append_at(self, context: ApplyContext, append: op.AppendAt) -> op.Denied | None:
+        state, index = self.state, self.state.index
+        offset = append.offset - offset_base(state.rules.dialect)
+        refusal = self._copy_refusal(offset + append.skip, append.gap, append.batch.count)
+        if refusal or offset + append.batch.count <= index.next_offset:
+            index.note_repeats(NO_EFFECT)
+            return refusal
+        index.note_repeats(0)
+        start = max(append.skip, index.next_offset - offset)
+        index.next_offset = offset + start
+        if sizes := append.batch.unpack_sizes()[start:]:
+            # Seeks search the blocks by time, so their times must not fall.
+            time_ms = max(index.newest_ms, append.stored_ms(context.time_ms))
+            index.append(sizes, time_ms, state.rules.segment_bytes)
+        state.copied_offset = index.next_offset
+        return None
+
+    def _copy_refusal(self, offset: int, gap: int, count: int) -> op.Denied | None:
+        """Refuse whenever a message could be mistaken for a repeat, and so be lost."""
+        state = self.state
+        if state.index.next_offset != state.copied_offset:
+            return op.Denied("holds messages that were published to it")
+        if offset - gap > state.copied_offset:
+            return op.Denied("lacks the messages that come before these")
+        if offset < 0 and count:
+            return op.Denied("has no offset 0, since its dialect is lavinmq")
         return None
 
     # Retention

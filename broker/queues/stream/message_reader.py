@@ -59,6 +59,7 @@ class StreamMessageReader:
         self._offsets: list[int] = []
         self._taken = 0  # So many of them were delivered or skipped.
         self._size_bytes = 0  # Of them all.
+        self._times_ms: dict[int, int] = {}  # Of their chunks, by first offset.
         # This doubles with each fill, and is reset when the pool trims this reader.
         self._wanted_bytes = FIRST_PAGE_BYTES
 
@@ -87,6 +88,11 @@ class StreamMessageReader:
         if self._size_bytes > max_bytes:
             del messages[max(1, _count_within(messages, max_bytes)) :]
         return messages, self._offsets[start : start + len(messages)]
+
+    def times_of(self, offsets: list[int]) -> list[int]:
+        """When messages that were decoded since the last `fill` were stored."""
+        starts = sorted(self._times_ms)
+        return [self._times_ms[starts[bisect_right(starts, offset) - 1]] for offset in offsets]
 
     def skip(self, count: int) -> None:
         self._taken += count
@@ -128,6 +134,9 @@ class StreamMessageReader:
             chunks.fill()
         if (chunk := chunks.head) is None:
             return False
+        if not self._offsets:
+            self._times_ms.clear()
+        self._times_ms[chunk.offsets[0]] = chunk.time_ms
         if is_sub_batch(chunk):
             return self._decode_sub_batch(chunk)
         messages = messages_of(chunk, self._stream.name)

@@ -11,6 +11,7 @@ from broker.queues.stream.rules import StreamRules
 from raft.machine import MachineCodec
 
 BATCH_OVERHEAD_BYTES = 100  # A log entry's frame and request, which count towards a segment.
+COPY_VERSION = 2  # The machine version that the cluster must have before `AppendAt` is sent.
 
 
 class _Packed(Struct, array_like=True, gc=False):
@@ -192,6 +193,22 @@ class ConsumerStopped(_Packed, tag=17):
     group: str
 
 
+class AppendAt(_Packed, tag=50):
+    """Adds messages that come from another stream, with the offsets and the time they had there.
+
+    Those that the stream already has are dropped. An empty batch only advances the next offset.
+    """
+
+    batch: Batch
+    offset: int  # Of the batch's first message, as clients see it.
+    gap: int  # So many offsets before the first message are known to have none.
+    time_ms: int | None = None  # None for the time of the entry.
+    skip: int = 0  # So many first messages are left out, since a sub-batch cannot be cut.
+
+    def stored_ms(self, now_ms: int) -> int:
+        return now_ms if self.time_ms is None else min(self.time_ms, now_ms)
+
+
 Operation = (
     Append
     | Subscribe
@@ -210,6 +227,7 @@ Operation = (
     | QueryOffset
     | ResolveOffset
     | ConsumerStopped
+    | AppendAt
 )
 
 

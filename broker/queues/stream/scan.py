@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec import Struct
 
 from broker.queues.stream import operations as op
-from broker.queues.stream.index import Block, OffsetIndex
+from broker.queues.stream.index import NO_EFFECT, Block
 from broker.queues.stream.machine import StreamState
+from broker.queues.stream.rules import offset_base
 from storage.entry import Entry
 
 PAGE_BYTES = 256 << 10  # A page ends with the entry that reaches this.
@@ -76,22 +77,24 @@ def read_page(
     while budget_bytes > 0 and (block := index.block_from(cursor.offset)):
         # Without compaction nothing is missing after a block, so its last entry is taken whole.
         end_offset = block.end_offset if state.rules.is_compacted else index.next_offset
-        for found, after, size_bytes in _scan(index, block, read, cursor, end_offset):
+        for found, after, size_bytes in _scan(state, block, read, cursor, end_offset):
             chunks += [chunk for chunk in found if chunk.time_ms >= cursor.not_before_ms]
             cursor = after
             budget_bytes -= size_bytes + ENTRY_COST_BYTES
             if budget_bytes <= 0:
                 break
+    if budget_bytes > 0 and cursor.offset < index.next_offset:  # The stream ends with a gap.
+        cursor = Cursor(index.next_offset, cursor.not_before_ms)
     return Page(chunks, cursor)
 
 
-def chunks_of(index: OffsetIndex, block: Block, read: EntrySource) -> list[Chunk]:
-    scan = _scan(index, block, read, Cursor(0), block.end_offset)
+def chunks_of(state: StreamState, block: Block, read: EntrySource) -> list[Chunk]:
+    scan = _scan(state, block, read, Cursor(0), block.end_offset)
     return [chunk for chunks, _, _ in scan for chunk in chunks]
 
 
 def _scan(
-    index: OffsetIndex, block: Block, read: EntrySource, cursor: Cursor, end_offset: int
+    state: StreamState, block: Block, read: EntrySource, cursor: Cursor, end_offset: int
 ) -> Iterator[tuple[list[Chunk], Cursor, int]]:
     """For each entry: its chunks from the cursor to `end_offset`, the cursor after, its size."""
     wanted, not_before_ms = max(cursor.offset, block.first_offset), cursor.not_before_ms
@@ -103,16 +106,22 @@ def _scan(
     if first_entry < cursor.entry <= block.last_entry and cursor.entry_offset <= wanted:
         first_entry, offset = cursor.entry, cursor.entry_offset
     for number in range(first_entry, block.last_entry + 1):
-        entry, chunks, repeats = read(number), [], iter(index.repeats.get(number, ()))
+        entry, chunks, repeats = read(number), [], iter(state.index.repeats.get(number, ()))
         for operation in op.CODEC.request(entry.data).operations:
             if isinstance(operation, op.Append | op.AppendDeduplicated):
-                batch = operation.batch
                 first = next(repeats, 0) if isinstance(operation, op.AppendDeduplicated) else 0
-                offset -= first
-                start, stop = max(first, wanted - offset), min(batch.count, end_offset - offset)
-                if start < stop:
-                    chunks.append(Chunk(batch, entry.time_ms, start, stop, offset))
-                offset += batch.count
+                offset, time_ms = offset - first, entry.time_ms
+            elif isinstance(operation, op.AppendAt) and next(repeats, 0) != NO_EFFECT:
+                given = operation.offset - offset_base(state.rules.dialect)
+                first = max(operation.skip, offset - given)
+                offset, time_ms = given, operation.stored_ms(entry.time_ms)
+            else:
+                continue
+            batch = operation.batch
+            start, stop = max(first, wanted - offset), min(batch.count, end_offset - offset)
+            if start < stop:
+                chunks.append(Chunk(batch, time_ms, start, stop, offset))
+            offset += batch.count
         wanted = max(wanted, min(offset, end_offset))
         yield chunks, Cursor(wanted, not_before_ms, number + 1, offset), len(entry.data)
 

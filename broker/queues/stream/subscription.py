@@ -16,7 +16,7 @@ from broker.queues.base import (
     TransactionalHolder,
 )
 from broker.queues.stream import operations as op
-from broker.queues.stream.batches import with_offsets
+from broker.queues.stream.batches import with_offsets, with_times
 from broker.queues.stream.consumer_arguments import ConsumerArguments
 from broker.queues.stream.message_reader import MESSAGES_PER_TURN, StreamMessageReader, cost_of
 from broker.queues.stream.offset_tracking import OffsetTracker
@@ -201,6 +201,8 @@ class StreamSubscription(TransactionalHolder):
         self.unsettled += len(messages)
         if self._tracker and not self.arguments.tracks_deliveries:
             self._tracker.hold(first_id, offsets)
+        if self.arguments.shows_times:
+            messages = with_times(messages, reader.times_of(offsets))
         messages = with_offsets(messages, offsets, self.arguments.offset_base)
         self._output.deliver(self, first_id, False, messages)
 

@@ -97,7 +97,7 @@ class Bench:
         newest = {digest: at for at, digest in digests.items() if digest}
         for block in [block for segment in self.state.index.closed for block in segment.blocks]:
             if self.state.index.block_from(block.first_offset) == block:
-                chunks = chunks_of(self.state.index, block, self.entries.__getitem__)
+                chunks = chunks_of(self.state, block, self.entries.__getitem__)
                 if rewrite := rewrite_of(block, chunks, newest):
                     self.propose_as_leader(rewrite)
                     self.propose_as_leader(rewrite)  # A stale one changes nothing.
