@@ -1,87 +1,186 @@
 """What one user may do in one virtual host. A change of permissions takes effect at once."""
 
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-import regex
-
+from broker.auth.credentials import INTERNAL, BackendError, Principal
+from broker.auth.rights import (
+    CatalogRights,
+    Question,
+    ResourceKind,
+    ResourceQuestion,
+    Right,
+    Rights,
+    TopicQuestion,
+    TopicRight,
+    VHostQuestion,
+)
 from broker.catalog.records import alternate_of, describe
 from broker.catalog.view import CatalogView
 from broker.formats.address import split_address
-from broker.model.errors import AccessRefusedError, BrokerError, ForcedCloseError, NotAllowedError
+from broker.model.errors import (
+    AccessRefusedError,
+    BrokerError,
+    ForcedCloseError,
+    InvalidRequestError,
+    NotAllowedError,
+)
 
 CACHED_GRANTS = 1000
+MOST_QUESTIONS = 100  # That one request may put to a backend, as a message's CC keys do.
 
-Right = Literal["configure", "write", "read"]
-ResourceKind = Literal["queue", "exchange"]
+T = TypeVar("T")
+
+
+class UnansweredError(AccessRefusedError):
+    """A backend must be asked first. It is a refusal, so a caller that cannot wait stays safe."""
+
+    def __init__(self, question: Question, detail: str) -> None:
+        super().__init__(detail)
+        self.question = question
+
+
+def rights_of(principal: Principal, catalog: CatalogView) -> Rights:
+    return principal.rights or CatalogRights(catalog, principal.name, principal.origin.details)
 
 
 class AccessControl:
-    """Checks one user's rights in one vhost. Refusals have the same text as RabbitMQ's."""
+    """Checks one user's rights in one vhost. Refusals have the same text as RabbitMQ's.
 
-    def __init__(self, catalog: CatalogView, user: str, vhost: str) -> None:
-        self.user, self.vhost = user, vhost
-        self._catalog = catalog
-        self._version = -1
-        self._granted: set[tuple[str, str]] = set()
+    The `check` methods wait for a backend if they must. The `require` methods are for the path of
+    a publish, which cannot wait: they raise UnansweredError instead.
+    """
+
+    def __init__(self, catalog: CatalogView, principal: Principal, vhost: str) -> None:
+        self.principal, self.user, self.vhost = principal, principal.name, vhost
+        self._catalog, self._rights = catalog, rights_of(principal, catalog)
+        self._version = catalog.now.access_version
+        self._granted: set[Question] = set()
         self._addresses: set[bytes] = set()
 
-    def require_vhost(self) -> None:
-        vhost = self._catalog.now.vhosts.get(self.vhost)
-        if vhost is None:
-            raise NotAllowedError(f"vhost {self.vhost} not found")
-        if self.user not in vhost.permissions:
-            detail = f"access to vhost '{self.vhost}' refused for user '{self.user}'"
-            raise NotAllowedError(detail)
+    # The login
+
+    def replace_principal(self, principal: Principal) -> None:
+        self.principal, self._rights = principal, rights_of(principal, self._catalog)
+        self.forget_answers()
+
+    def withdraw_rights(self) -> None:
+        self._rights = Rights()
+        self.forget_answers()
+
+    def forget_answers(self) -> None:
+        self._granted.clear()
+        self._addresses.clear()
 
     def revocation(self) -> BrokerError | None:
         """Why a connection with this access must now be closed, if it must."""
-        now = self._catalog.now
+        now, principal = self._catalog.now, self.principal
         if self.vhost not in now.vhosts:
             return ForcedCloseError(f"vhost '{self.vhost}' is deleted")
-        if self.user not in now.users:
+        is_listed = INTERNAL in (principal.login_backend, principal.rights_backend)
+        if is_listed and self.user not in now.users:
             return ForcedCloseError(f"user '{self.user}' is deleted")
-        if self.user not in now.vhosts[self.vhost].permissions:
+        if principal.rights is None and self.user not in now.vhosts[self.vhost].permissions:
             detail = f"user '{self.user}' has lost access to vhost '{self.vhost}'"
             return ForcedCloseError(detail)
         return None
 
-    def require(self, right: Right, kind: ResourceKind, name: str) -> None:
-        self._refresh()
-        name = name or "amq.default"
-        if (right, name) in self._granted:
-            return
-        vhost = self._catalog.now.vhosts.get(self.vhost)
-        permission = vhost.permissions.get(self.user) if vhost else None
-        if permission is None or not self._matches(getattr(permission, right), name):
-            raise self._refused(f"{right} access to {describe(kind, name, self.vhost)}")
-        if len(self._granted) >= CACHED_GRANTS:
-            self._granted.clear()
-        self._granted.add((right, name))
+    # Checks that may wait
 
-    def allows(self, right: Right, kind: ResourceKind, name: str) -> bool:
+    async def check_vhost(self) -> None:
+        """Raises NotAllowedError."""
         try:
-            self.require(right, kind, name)
-        except AccessRefusedError:
-            return False
-        return True
+            if self.vhost in self._catalog.now.vhosts:
+                await self._check(VHostQuestion(self.vhost))
+        except AccessRefusedError as error:
+            raise NotAllowedError(error.detail) from None
+        if self.vhost not in self._catalog.now.vhosts:
+            raise NotAllowedError(f"vhost {self.vhost} not found")
 
-    def require_any(self, kind: ResourceKind, name: str) -> None:
+    async def check(self, right: Right, kind: ResourceKind, name: str) -> None:
+        await self._check(self._about(right, kind, name))
+
+    async def allows(self, right: Right, kind: ResourceKind, name: str) -> bool:
+        """Raises AccessRefusedError only if a backend does not answer."""
+        return await self._answer(self._about(right, kind, name))
+
+    async def check_any(self, kind: ResourceKind, name: str) -> None:
         """Any right lets a user learn whether the resource exists."""
-        if not (self.allows("read", kind, name) or self.allows("write", kind, name)):
-            self.require("configure", kind, name)
+        if not (await self.allows("read", kind, name) or await self.allows("write", kind, name)):
+            await self.check("configure", kind, name)
 
-    def require_topic(self, right: Literal["write", "read"], exchange: str, key: str) -> None:
-        """Only topic exchanges for which the user has a topic permission are restricted."""
+    async def check_topic(self, right: TopicRight, exchange: str, key: str) -> None:
+        await self.with_answers(partial(self.require_topic, right, exchange, key))
+
+    async def check_publish(self, address: bytes) -> None:
+        await self.with_answers(partial(self.require_publish, address))
+
+    async def check_binding(
+        self, source: str, kind: ResourceKind, destination: str, key: str
+    ) -> None:
+        """Check the rights that are needed to bind or to unbind."""
+        await self.check("write", kind, destination)
+        await self.check("read", "exchange", source)
+        await self.check_topic("read", source, key)
+
+    async def check_onward(
+        self, kind: ResourceKind, name: str, arguments: dict[str, object]
+    ) -> None:
+        """Dead-lettering and alternate exchanges move messages, so creating one needs rights."""
+        onward = (
+            arguments.get("x-dead-letter-exchange") if kind == "queue" else alternate_of(arguments)
+        )
+        if isinstance(onward, str):
+            await self.check("read", kind, name)
+            await self.check("write", "exchange", onward)
+
+    async def with_answers(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, which uses the `require` methods, until no answer is missing."""
+        for _ in range(MOST_QUESTIONS):
+            try:
+                return attempt()
+            except UnansweredError as error:
+                question = error.question
+            await self._check(question)
+        raise AccessRefusedError(
+            f"one request may need at most {MOST_QUESTIONS} answers from a login backend"
+        )
+
+    async def _check(self, question: Question) -> None:
+        if not await self._answer(question):
+            raise AccessRefusedError(self._refusal(question))
+
+    async def _answer(self, question: Question) -> bool:
+        if (is_granted := self._decide(question)) is not None:
+            return is_granted
+        rights = self._rights
+        try:
+            is_granted = await rights.ask(question)
+        except BackendError:  # The log has the cause.
+            cause = "its login backend does not answer"
+            raise AccessRefusedError(f"{self._refusal(question)}: {cause}") from None
+        if rights is not self._rights:  # The login expired or was replaced meanwhile.
+            return await self._answer(question)
+        if is_granted:
+            self._remember(question)
+        return is_granted
+
+    # Checks that never wait
+
+    def denies(self, right: Right, kind: ResourceKind, name: str) -> bool:
+        """False also if a backend would have to be asked."""
+        return self._decide(self._about(right, kind, name)) is False
+
+    def require(self, right: Right, kind: ResourceKind, name: str) -> None:
+        self._require(self._about(right, kind, name))
+
+    def require_topic(self, right: TopicRight, exchange: str, key: str) -> None:
+        """An exchange that this node has not heard of yet may be a topic exchange."""
         vhost = self._catalog.now.vhosts.get(self.vhost)
-        permission = vhost.topic_permissions.get((self.user, exchange)) if vhost else None
-        if vhost is None or permission is None:
-            return
-        if exchange in vhost.exchanges and vhost.exchanges[exchange].record.type != "topic":
-            return
-        text = getattr(permission, right).replace("{username}", regex.escape(self.user))
-        if not self._matches(text.replace("{vhost}", regex.escape(self.vhost)), key):
-            where = describe("exchange", exchange, self.vhost)
-            raise self._refused(f"{right} access to topic '{key}' in {where}")
+        found = vhost.exchanges.get(exchange) if vhost else None
+        if exchange and (found is None or found.record.type == "topic"):
+            self._require(TopicQuestion(self.vhost, right, exchange, key))
 
     def require_publish(self, address: bytes) -> None:
         """Write access to the exchange and the topic of a message's address."""
@@ -95,43 +194,54 @@ class AccessControl:
             self._addresses.clear()
         self._addresses.add(address)
 
-    def require_binding(self, source: str, kind: ResourceKind, destination: str, key: str) -> None:
-        """Check the rights that are needed to bind or to unbind."""
-        self.require("write", kind, destination)
-        self.require("read", "exchange", source)
-        self.require_topic("read", source, key)
+    def require_user_id(self, user_id: bytes) -> None:
+        """Only an impersonator may publish a message that names another user as its sender."""
+        if user_id == self.user.encode():
+            return
+        is_listed = self.principal.rights is None  # Then a change of tags applies at once.
+        user = self._catalog.now.user(self.user) if is_listed else self.principal
+        if "impersonator" not in user.tags:
+            claimed = user_id.decode(errors="replace")
+            raise InvalidRequestError(
+                f"user_id property set to '{claimed}' but authenticated user was '{self.user}'",
+            )
 
-    def require_onward(self, kind: ResourceKind, name: str, arguments: dict[str, object]) -> None:
-        """Dead-lettering and alternate exchanges move messages, so creating one needs rights."""
-        onward = (
-            arguments.get("x-dead-letter-exchange") if kind == "queue" else alternate_of(arguments)
-        )
-        if isinstance(onward, str):
-            self.require("read", kind, name)
-            self.require("write", "exchange", onward)
+    def _require(self, question: Question) -> None:
+        if (is_granted := self._decide(question)) is None:
+            raise UnansweredError(question, self._refusal(question))
+        if not is_granted:
+            raise AccessRefusedError(self._refusal(question))
+
+    def _decide(self, question: Question) -> bool | None:
+        self._refresh()
+        if question in self._granted:
+            return True
+        is_granted = self._rights.decide(question)
+        # Routing keys may all differ, and `require_publish` remembers its addresses anyway.
+        if is_granted and not isinstance(question, TopicQuestion):
+            self._remember(question)
+        return is_granted
+
+    def _remember(self, question: Question) -> None:
+        if len(self._granted) >= CACHED_GRANTS:
+            self._granted.clear()
+        self._granted.add(question)
 
     def _refresh(self) -> None:
         if (version := self._catalog.now.access_version) != self._version:
             self._version = version
-            self._granted.clear()
-            self._addresses.clear()
+            self.forget_answers()
 
-    def _matches(self, text: str, name: str) -> bool:
-        """An empty pattern grants nothing, and neither does one that times out."""
-        return bool(text and self._catalog.pattern(text).search(name))
+    def _about(self, right: Right, kind: ResourceKind, name: str) -> ResourceQuestion:
+        return ResourceQuestion(self.vhost, right, kind, name or "amq.default")
 
-    def _refused(self, what: str) -> BrokerError:
-        return AccessRefusedError(f"{what} refused for user '{self.user}'")
-
-
-class OperatorAccess(AccessControl):
-    """Grants every right to the local operator, who could change the node's files anyway."""
-
-    def require_vhost(self) -> None:
-        self._catalog.now.vhost(self.vhost)
-
-    def require(self, right: Right, kind: ResourceKind, name: str) -> None:
-        """Refuse nothing."""
-
-    def require_topic(self, right: Literal["write", "read"], exchange: str, key: str) -> None:
-        """Refuse nothing."""
+    def _refusal(self, question: Question) -> str:
+        match question:
+            case VHostQuestion():
+                what = f"access to vhost '{self.vhost}'"
+            case ResourceQuestion(_, right, kind, name):
+                what = f"{right} access to {describe(kind, name, self.vhost)}"
+            case TopicQuestion(_, right, name, key):
+                where = describe("exchange", name, self.vhost)
+                what = f"{right} access to topic '{key}' in {where}"
+        return f"{what} refused for user '{self.user}'"

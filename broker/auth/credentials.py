@@ -1,6 +1,13 @@
 """The credentials with which a client logs in, and its identity afterwards."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
+
+from broker.auth.rights import AllRights, Rights
+
+INTERNAL = "internal"  # The backend whose users and permissions are in the catalog.
+NO_DETAILS: Mapping[str, str] = MappingProxyType({})
 
 
 class PasswordCredentials(NamedTuple):
@@ -24,13 +31,35 @@ class CertificateCredentials(NamedTuple):
 Credentials = PasswordCredentials | CertificateCredentials
 
 
+class Origin(NamedTuple):
+    """Where a login comes from, and what its protocol says beside the credentials."""
+
+    host: str = ""
+    protocol: str = ""
+    details: Mapping[str, str] = NO_DETAILS  # For MQTT, `vhost` and `client_id`.
+
+
 class Principal(NamedTuple):
     """A user who has logged in, with the tags that they had then."""
 
     name: str
     tags: tuple[str, ...]
+    rights: Rights | None = None  # None stands for the user's permissions in the catalog.
+    login_backend: str = INTERNAL
+    rights_backend: str = INTERNAL
+    origin: Origin = Origin()
+    has_token: bool = False  # Then the client can renew the login with another token.
+    expires_at_ms: int | None = None
     is_operator: bool = False
 
 
 # Whoever can open the control socket. It is in no list of users, and has every right.
-LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), is_operator=True)
+LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), AllRights(), "", "", is_operator=True)
+
+
+class LoginError(Exception):
+    """A login was refused. The text is only for the log: the client is not told the cause."""
+
+
+class BackendError(LoginError):
+    """A login backend could not answer, so what it was asked is refused."""

@@ -7,11 +7,19 @@ from ipaddress import ip_address
 import trio
 from structlog.typing import FilteringBoundLogger
 
-from broker.auth.credentials import CertificateCredentials, Credentials, Principal
+from broker.auth.credentials import (
+    CertificateCredentials,
+    Credentials,
+    LoginError,
+    Origin,
+    Principal,
+)
 from broker.auth.passwords import PasswordChecker
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import UserRecord
 from broker.pacing import pace
+
+__all__ = ["Authenticator", "LoginError", "is_loopback"]
 
 FIRST_DELAY_S = 0.05
 MAX_DELAY_S = 2.0
@@ -19,10 +27,6 @@ MAX_WAIT_S = 6.0  # An attempt that would have to wait longer is refused uncheck
 FORGET_AFTER_S = 60.0
 TRACKED_CLIENTS = 10_000
 MAX_NAME_CHARACTERS = 255  # A longer user name is truncated before it is logged or tracked.
-
-
-class LoginError(Exception):
-    """A login was refused. The text is only for the log: the client is not told the cause."""
 
 
 class _FailedLogins:
@@ -52,8 +56,9 @@ class Authenticator:
         self._failed_logins: dict[tuple[str, str], _FailedLogins] = {}
         self._checks_under_way: dict[tuple[str, str], trio.Event] = {}
 
-    async def authenticate(self, credentials: Credentials, client_host: str) -> Principal:
+    async def authenticate(self, credentials: Credentials, origin: Origin) -> Principal:
         """Raises LoginError, and logs its cause."""
+        client_host = origin.host
         await pace()  # Each check is cheap, but thousands may be due in one turn.
         try:
             if isinstance(credentials, CertificateCredentials):
@@ -64,7 +69,7 @@ class Authenticator:
             name = credentials.name and credentials.name[:MAX_NAME_CHARACTERS]
             self._log.warning("login refused", client=client_host, user=name, cause=str(error))
             raise
-        return Principal(user.name, user.tags)
+        return Principal(user.name, user.tags, origin=origin)
 
     async def _check_password(self, name: str, password: bytes, client_host: str) -> UserRecord:
         key = client_host, name[:MAX_NAME_CHARACTERS]

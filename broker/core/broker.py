@@ -1,11 +1,18 @@
 """Where every client begins, in any protocol: logging in, and opening a session."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from random import Random
 
-from broker.auth.access import AccessControl, OperatorAccess
-from broker.auth.credentials import Credentials, Principal
-from broker.auth.logins import Authenticator, LoginError
+from broker.auth.access import AccessControl
+from broker.auth.credentials import (
+    NO_DETAILS,
+    Credentials,
+    LoginError,
+    Origin,
+    PasswordCredentials,
+    Principal,
+)
+from broker.auth.logins import Authenticator
 from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.connection_limits import ConnectionLimits
@@ -39,17 +46,50 @@ class Broker:
         self._limits, self._new_session, self._random = limits, new_session, random
 
     async def authenticate(
-        self, credentials: Credentials, client_host: str, protocol: str = HTTP
+        self,
+        credentials: Credentials,
+        client_host: str,
+        protocol: str = HTTP,
+        details: Mapping[str, str] = NO_DETAILS,
     ) -> Principal:
-        """Raises LoginError, whose cause is in the log and is not for the client."""
+        """Raises LoginError, whose cause is in the log and is not for the client.
+
+        The user is the principal's name, which with a token is not the name in the credentials.
+        `details` is what else the protocol knows by now, such as MQTT's `vhost` and `client_id`.
+        """
+        origin = Origin(client_host, protocol, details)
         counts = self._logins.setdefault(protocol, LoginCounts())
         try:
-            principal = await self._authenticator.authenticate(credentials, client_host)
+            principal = await self._authenticator.authenticate(credentials, origin)
         except LoginError:
             counts.failed += 1
             raise
         counts.succeeded += 1
         return principal
+
+    async def renew(self, session: Session, token: bytes) -> None:
+        """Replace a connection's token. Raises NotAllowedError, and the connection must then end.
+
+        As in RabbitMQ, it does nothing for a client that did not log in with a token.
+        """
+        if not (former := session.access.principal).has_token:
+            return
+        try:
+            credentials = PasswordCredentials(former.name, token)
+            principal = await self.authenticate(credentials, *former.origin)
+        except LoginError:
+            raise NotAllowedError("New secret was refused by one of the backends") from None
+        await self.replace_login(session, principal)
+
+    async def replace_login(self, session: Session, principal: Principal) -> None:
+        """For a client that has logged in again. It raises as `renew` does."""
+        former = session.access.principal
+        if (principal.name, principal.login_backend) != (former.name, former.login_backend):
+            raise NotAllowedError("New secret was refused: it belongs to another user")
+        try:
+            await session.replace_login(principal)
+        except BrokerError as error:
+            raise NotAllowedError(f"New secret was refused: {error.detail}") from None
 
     def is_loopback_user(self, name: str) -> bool:
         return name in self._authenticator.loopback_users
@@ -60,20 +100,23 @@ class Broker:
             await self._catalog.find(lambda now: now.vhost(vhost))
         except BrokerError as error:
             raise NotAllowedError(f"vhost {vhost} not found") from error
-        access, connection = AccessControl(self._catalog, principal.name, vhost), self._new_id()
-        access.require_vhost()
+        access, connection = AccessControl(self._catalog, principal, vhost), self._new_id()
+        await access.check_vhost()
         try:
             await self._limits.admit(connection, vhost, principal.name)
-            access.require_vhost()  # It may have been revoked while other nodes were counting.
+            await access.check_vhost()  # It may have been revoked while other nodes were counting.
+            if revocation := access.revocation():
+                raise NotAllowedError(revocation.detail)
         except BaseException:
             self._limits.release(connection)
             raise
-        return self._new_session(access, connection, guard)
+        session = self._new_session(access, connection, guard)
+        session.login_timer.start()
+        return session
 
     def open_for_request(self, principal: Principal, vhost: str) -> Session:
         """A session for one request. It has the same rights, but counts as no connection."""
-        rights = OperatorAccess if principal.is_operator else AccessControl
-        access = rights(self._catalog, principal.name, vhost)
+        access = AccessControl(self._catalog, principal, vhost)
         return self._new_session(access, self._new_id(), unguarded)
 
     def _new_id(self) -> ConnectionId:

@@ -6,7 +6,6 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
-from broker.auth.access import AccessControl
 from broker.catalog.view import CatalogView
 from broker.core.session import Session
 from broker.model.errors import BrokerError, ForcedCloseError
@@ -19,7 +18,7 @@ STREAM_PROTOCOL = "stream"  # As a connection's description names it.
 
 K = TypeVar("K")
 Json = dict[str, Any]
-Login = tuple[str, str]  # A user and a vhost.
+Login = tuple[str, str, str, str]  # A user, a vhost, and the backends that vouch for them.
 
 
 class Client(Protocol):
@@ -102,12 +101,18 @@ class ClientRegistry:
         self._access_version = version
         for client in self._by_login.pop(None, ()):
             session = client.session
-            self._file(client, (session.user, session.vhost) if session else None)
+            self._file(client, _login_of(session) if session else None)
         for login, clients in self._by_login.items():
-            if login and (error := AccessControl(self._catalog, *login).revocation()):
+            session = next(iter(clients)).session
+            if login and session and (error := session.access.revocation()):
                 for client in clients:
                     self._to_close.setdefault(client, error)
         self._close_some()
+
+
+def _login_of(session: Session) -> Login:
+    principal = session.access.principal
+    return session.user, session.vhost, principal.login_backend, principal.rights_backend
 
 
 def _discard(index: dict[K, dict[Client, None]], key: K, client: Client) -> None:

@@ -62,8 +62,8 @@ class ConnectionLimits:
         most, others = self.of_node.connections, self._sibling_totals.values()
         if most is not None and sum((count for count, _ in others), len(self._admitted)) > most:
             raise NotAllowedError(f"connection refused: node connection limit ({most}) is reached")
-        records = self._catalog.now.vhost(vhost).record, self._catalog.now.user(user)
-        limits = [record.limits.get("max-connections") for record in records]
+        records = self._catalog.now.vhost(vhost).record, self._catalog.now.users.get(user)
+        limits = [record.limits.get("max-connections") if record else None for record in records]
         if limits == [None, None]:
             return
         answers = await self._peers.call_all(COUNT_CONNECTIONS, [vhost, user], COUNT_TIMEOUT_S)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import trio
 
+from broker.auth.access import UnansweredError
 from broker.catalog.view import CatalogView
 from broker.core.counters import PublishCounts
 from broker.core.fan_out import MESSAGE_COST_BYTES, FanOut, cost_of, memory_for
@@ -40,6 +41,7 @@ class _Wait(Enum):
     """What the rest of a batch must wait for."""
 
     CATALOG = auto()
+    RIGHTS = auto()
     ROOM = auto()
     TURN = auto()
 
@@ -109,6 +111,8 @@ class Publisher:
             elif wait is _Wait.CATALOG:
                 has_caught_up = await self._catalog.catch_up_unless_cut_off()
                 check = CatalogCheck.CAUGHT_UP if has_caught_up else CatalogCheck.FAILED
+            elif wait is _Wait.RIGHTS:
+                await self._splitter.ask_rights(batch)
             elif wait is _Wait.ROOM:
                 await self._window.wait_for_room(self._wanted_bytes)
             if current_turn().is_over():
@@ -125,7 +129,11 @@ class Publisher:
         operations, because the caller has already found room for those.
         """
         while batch.messages:
-            if (runs := self._route(batch, check)) is None:
+            try:
+                runs = self._route(batch, check)
+            except UnansweredError:
+                return _Wait.RIGHTS
+            if runs is None:
                 return _Wait.CATALOG
             if self.transaction is None and not self._has_room(runs, free_operations):
                 return _Wait.ROOM

@@ -1,6 +1,7 @@
 """Checks and routes a batch of publishes, and splits it into runs that are treated alike."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -71,6 +72,15 @@ class RunSplitter:
         """
         runs = self._split(batch)
         return [self._without_stale_route(run) for run in runs] if is_stale else runs
+
+    async def ask_rights(self, batch: PublishBatch) -> None:
+        """Get the answers for which `split` raised UnansweredError. It raises for a refusal."""
+        await self._access.with_answers(partial(self._require_rights, batch))
+
+    def _require_rights(self, batch: PublishBatch) -> None:
+        self._access.require_publish(batch.address)
+        if inspect_properties(properties := batch.messages[0][1]).may_have_cc:
+            self._copy_keys(batch.address, properties)
 
     def _without_stale_route(self, run: PublishRun) -> PublishRun:
         """Only the default exchange has no bindings to miss, and only if each key is a queue."""
@@ -157,10 +167,5 @@ class RunSplitter:
             shown = metadata.expiration.decode(errors="replace")
             detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"
             raise InvalidRequestError(detail)
-        if metadata.user_id is not None and metadata.user_id != self._access.user.encode():
-            user = self._catalog.now.user(self._access.user)
-            if "impersonator" not in user.tags:
-                claimed = metadata.user_id.decode(errors="replace")
-                raise InvalidRequestError(
-                    f"user_id property set to '{claimed}' but authenticated user was '{user.name}'",
-                )
+        if metadata.user_id is not None:
+            self._access.require_user_id(metadata.user_id)

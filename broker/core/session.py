@@ -7,7 +7,9 @@ from random import Random
 
 from structlog.typing import FilteringBoundLogger
 
-from broker.auth.access import AccessControl, ResourceKind
+from broker.auth.access import AccessControl
+from broker.auth.credentials import Principal
+from broker.auth.rights import ResourceKind
 from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
@@ -19,6 +21,7 @@ from broker.core.counters import AMQP, ClientCounters
 from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
+from broker.core.login_timer import LoginTimer
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget
 from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
@@ -29,6 +32,7 @@ from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
 from broker.formats.tables import decode_table
 from broker.model.errors import InvalidRequestError, MessageTooLargeError
 from broker.model.message import LARGEST_MESSAGE_RULE, Message
+from broker.pacing import paced
 from broker.queues.base import QueueHandle
 from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
@@ -59,6 +63,7 @@ class Session:
         max_message_bytes: int,
         scheduler: BatchScheduler,
         timers: Timers,
+        now_ms: Callable[[], int],
         random: Random,
         counters: ClientCounters,
     ) -> None:
@@ -69,6 +74,7 @@ class Session:
         is_lowered = self.max_message_bytes < max_message_bytes
         self.size_limit_origin = f", {LARGEST_MESSAGE_RULE}" if is_lowered else ""
         self.has_exclusive_queues = False
+        self.login_timer = LoginTimer(access, guard, timers, now_ms)
         self.window = PublishWindow(flow)
         self.streams = StreamSession(
             access, catalog, topology, queues, self.window, memory, guard, counters
@@ -81,6 +87,7 @@ class Session:
     async def close(self) -> None:
         """Give back all that the client still holds, whatever state its front end is in."""
         self._limits.release(self.connection)
+        self.login_timer.stop()
         while self._channels:
             channel, _ = self._channels.popitem()
             channel.close()
@@ -89,6 +96,18 @@ class Session:
         if self.has_exclusive_queues:
             self.has_exclusive_queues = False
             await self._topology.delete_owned(self.connection)
+
+    async def replace_login(self, principal: Principal) -> None:
+        """Raises BrokerError unless the new login allows all that the client is doing now."""
+        access = AccessControl(self._catalog, principal, self.vhost)
+        await access.check_vhost()
+        in_use = self.streams.rights_in_use()
+        for channel in self._channels:
+            in_use += [("read", c.queue.record.name) for c in channel.deliveries.consumers.values()]
+        async for right, queue in paced(in_use):
+            await access.check(right, "queue", queue)
+        self.access.replace_principal(principal)
+        self.login_timer.start()
 
     @property
     def _vhost(self) -> VHost:
@@ -103,22 +122,22 @@ class Session:
     async def declare_exchange(self, exchange: ExchangeRecord) -> bool:
         """Returns whether it is new."""
         name, table = exchange.name, decode_table(exchange.arguments)
-        self.access.require("configure", "exchange", name)
+        await self.access.check("configure", "exchange", name)
         if self.memory.is_nearly_full and exchange.name not in self._vhost.exchanges:
             self.memory.require_room("exchanges")
-        onward = partial(self.access.require_onward, "exchange", name, table)
+        onward = partial(self.access.check_onward, "exchange", name, table)
         return await self._topology.declare_exchange(exchange, onward)
 
     async def find_exchange(self, name: str) -> ExchangeRecord:
-        self.access.require_any("exchange", name)
+        await self.access.check_any("exchange", name)
         return await self._topology.find_exchange(self.vhost, name)
 
     async def delete_exchange(self, name: str, if_unused: bool) -> None:
-        self.access.require("configure", "exchange", name)
+        await self.access.check("configure", "exchange", name)
         await self._topology.delete_exchange(self.vhost, name, if_unused)
 
     async def bind(self, binding: Binding) -> None:
-        self._require_binding_rights(binding)
+        await self._check_binding_rights(binding)
         if self.memory.is_nearly_full:
             source = self._vhost.exchanges.get(binding.source)
             if not (source and binding in source.bindings):
@@ -126,42 +145,40 @@ class Session:
         await self._topology.bind(binding, self.connection)
 
     async def unbind(self, binding: Binding) -> None:
-        self._require_binding_rights(binding)
+        await self._check_binding_rights(binding)
         await self._topology.unbind(binding, self.connection)
 
-    def _require_binding_rights(self, binding: Binding) -> None:
+    async def _check_binding_rights(self, binding: Binding) -> None:
         kind: ResourceKind = "queue" if binding.destination.is_queue else "exchange"
-        self.access.require_binding(binding.source, kind, binding.destination.name, binding.key)
+        await self.access.check_binding(binding.source, kind, binding.destination.name, binding.key)
 
     # Queues
 
     async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
-        self.access.require("configure", "queue", declaration.name)
+        await self.access.check("configure", "queue", declaration.name)
         if self.memory.is_nearly_full and declaration.name not in self._vhost.queues:
             self.memory.require_room("queues")
         self.has_exclusive_queues |= declaration.owner is not None
         self.counters.churn.queues_declared += 1
-        onward = partial(
-            self.access.require_onward, "queue", declaration.name, declaration.arguments
-        )
+        onward = partial(self.access.check_onward, "queue", declaration.name, declaration.arguments)
         return await self._topology.declare_queue(declaration, onward)
 
     async def inspect_queue(self, name: str) -> DeclaredQueue:
         """A passive declaration, which creates nothing."""
-        self.access.require_any("queue", name)
+        await self.access.check_any("queue", name)
         queue = await self._find_unlocked_queue(name)
         return DeclaredQueue(queue.record, False, await queue.depth())
 
     async def open_for_reading(self, name: str) -> QueueHandle:
         """A handle with which to consume, get, browse or purge."""
-        self.access.require("read", "queue", name)
+        await self.access.check("read", "queue", name)
         return await self._find_unlocked_queue(name)
 
     async def delete_queue(
         self, name: str, if_unused: bool, if_empty: bool, even_if_locked: bool = False
     ) -> int:
         """Returns how many messages were deleted with it."""
-        self.access.require("configure", "queue", name)
+        await self.access.check("configure", "queue", name)
         # A stale catalog may still map the name to an earlier, deleted queue.
         await self._catalog.refresh()
         queue = await self._topology.find_queue(self.vhost, name)
@@ -230,10 +247,11 @@ class Session:
         self.require_message_size(len(body))
         splitter = RunSplitter(self.access, self._catalog, self._router)
         batch = PublishBatch(False, target, [message], len(properties) + len(body))
-        [run] = splitter.split(batch, is_stale=not await self._catalog.refresh())
+        is_stale = not await self._catalog.refresh()
+        [run] = await self.access.with_answers(lambda: splitter.split(batch, is_stale))
         if not run.queues:
             await self._catalog.require_current()
-            [run] = splitter.split(batch)
+            [run] = await self.access.with_answers(lambda: splitter.split(batch))
         counts = self.counters.publishes[AMQP]
         counts.note_received(1, len(body))
         counts.routed += len(run.queues)
@@ -247,13 +265,13 @@ class Session:
     async def move(self, source: str, destination: str, count: int) -> fetching.MoveResult:
         """Move messages between queues, with the rights that consuming and publishing need."""
         source_queue = await self.open_for_reading(source)
-        self.access.require_publish(address("", destination))
+        await self.access.check_publish(address("", destination))
         destination_queue = await self._topology.find_queue(self.vhost, destination)
         return await fetching.move(source_queue, destination_queue, count, self.window)
 
     async def check_aliveness(self) -> bool:
         """Send a message through a queue of its own. The right to `aliveness-test` is enough."""
-        self.access.require("configure", "queue", ALIVENESS_QUEUE)
+        await self.access.check("configure", "queue", ALIVENESS_QUEUE)
         name = f"{ALIVENESS_QUEUE}-{self.connection.connection:x}"
         message = address("", name), NO_PROPERTIES, b"test_message"
         try:

@@ -30,7 +30,7 @@ class StreamPublisher:
         self.stream, self.producer = stream, producer
         self.unconfirmed_bytes = self.published = self.confirmed = 0
         self._claim, self._window, self._guard = claim, window, guard
-        self._is_closed, self._counts = False, counts
+        self.is_closed, self._counts = False, counts
         counts.publishers += 1
 
     @contextmanager
@@ -65,7 +65,7 @@ class StreamPublisher:
         window.charge(cost_bytes, cost_bytes)
 
         def on_result(refusal: object) -> None:
-            if self._is_closed:
+            if self.is_closed:
                 window.release(0, cost_bytes)
                 return
             self.unconfirmed_bytes -= cost_bytes
@@ -80,6 +80,6 @@ class StreamPublisher:
 
     def close(self) -> None:
         """What it has under way may still be stored."""
-        self._is_closed = True
+        self.is_closed = True
         self._counts.publishers -= 1
         self._window.release(self.unconfirmed_bytes, 0)

@@ -5,7 +5,8 @@ from typing import Any
 
 import trio
 
-from broker.auth.access import AccessControl, Right
+from broker.auth.access import AccessControl
+from broker.auth.rights import Right
 from broker.catalog.records import QueueRecord, not_found
 from broker.catalog.vhost import Exchange
 from broker.catalog.view import CatalogView
@@ -50,6 +51,7 @@ class StreamSession:
         self._access, self._catalog, self._topology = access, catalog, topology
         self._queues, self._window, self._guard = queues, window, guard
         self._consumers: dict[StreamConsumer[Any], int] = {}  # With the bytes that each costs.
+        self._publishers: list[StreamPublisher] = []
         self._stores_under_way = 0
         self._stored = trio.lowlevel.ParkingLot()
 
@@ -65,7 +67,7 @@ class StreamSession:
         return record if record and record.type == StreamType.name else None
 
     async def open(self, name: str, right: Right) -> StreamHandle:
-        self._access.require(right, "queue", name)
+        await self._access.check(right, "queue", name)
         if self._record_of(name) is None:
             await self._catalog.require_current()
         record = self._record_of(name)
@@ -78,21 +80,27 @@ class StreamSession:
         is_certain = all(map(self._record_of, names)) or await self._catalog.catch_up()
         return [record for name in names if (record := self._record_of(name))], is_certain
 
-    def inspect(self, name: str) -> QueueRecord | None:
+    async def inspect(self, name: str) -> QueueRecord | None:
         """As this node knows it now."""
-        self._access.require_any("queue", name)
+        await self._access.check_any("queue", name)
         return self._record_of(name)
 
     def may_still_use(self, stream: StreamHandle, right: Right) -> bool:
         """False once the stream has been deleted, or the user has lost that right."""
         exists = stream.record.group in self._catalog.now.queues
-        return exists and self._access.allows(right, "queue", stream.record.name)
+        return exists and not self._access.denies(right, "queue", stream.record.name)
+
+    def rights_in_use(self) -> list[tuple[Right, str]]:
+        """The streams that the client's publishers write and its consumers read."""
+        written = [each.stream.record.name for each in self._publishers if not each.is_closed]
+        read = [each.stream.record.name for each in self._consumers]
+        return [*(("write", name) for name in written), *(("read", name) for name in read)]
 
     # Creating and deleting
 
     async def create(self, name: str, arguments: Table) -> bool:
         """Returns whether it is new. One that exists with other arguments is an error."""
-        self._access.require("configure", "queue", name)
+        await self._access.check("configure", "queue", name)
         if self._record_of(name) is None:
             self._memory.require_room("streams")
         declaration = stream_declaration(self._access.vhost, name, arguments)
@@ -131,7 +139,7 @@ class StreamSession:
         return [each.name for each in destinations if is_stream(vhost, each)]
 
     async def _find_super_stream(self, name: str) -> Exchange:
-        self._access.require_any("exchange", name)
+        await self._access.check_any("exchange", name)
         if exchange := await super_streams.find(self._catalog, self._access.vhost, name):
             return exchange
         raise not_found("super stream", name, self._access.vhost)
@@ -140,7 +148,7 @@ class StreamSession:
 
     async def publisher(self, stream: StreamHandle, producer: str) -> StreamPublisher:
         """With a producer's name it drops duplicates, and fences earlier users of that name."""
-        self._access.require("write", "queue", stream.record.name)
+        await self._access.check("write", "queue", stream.record.name)
         self._memory.require_room("publishers")
         claim = 0
         if outage := stream.outage():
@@ -149,7 +157,9 @@ class StreamSession:
             _require_name(producer, "a producer")
             claim = (await stream.call(op.ClaimProducerName(producer))).value
         counts = self._counters.publishes[STREAM]
-        return StreamPublisher(stream, producer, claim, self._window, self._guard, counts)
+        publisher = StreamPublisher(stream, producer, claim, self._window, self._guard, counts)
+        self._publishers = [each for each in self._publishers if not each.is_closed] + [publisher]
+        return publisher
 
     async def last_sequence(self, name: str, producer: str) -> int:
         stream = await self.open(name, "read")
@@ -167,7 +177,7 @@ class StreamSession:
         partitions = partitions_of(vhost, exchange) if exchange else []
         return op.GroupMembership(group, partitions.index(name) if name in partitions else 0)
 
-    def consumer(
+    async def consumer(
         self,
         stream: StreamHandle,
         start: op.StartPoint,
@@ -176,7 +186,7 @@ class StreamSession:
         sink: ChunkSink[Any],
     ) -> StreamConsumer[Any]:
         """It reads nothing before its `start` method is called."""
-        self._access.require("read", "queue", stream.record.name)
+        await self._access.check("read", "queue", stream.record.name)
         cost_bytes = consumer_cost_bytes(properties)
         is_free = not self._consumers and cost_bytes <= CHANNEL_COST_BYTES
         self._memory.require_room("consumers", 0 if is_free else cost_bytes)

@@ -93,11 +93,11 @@ async def create(
         raise InvalidRequestError(
             f"a super stream needs 1 to {MAX_PARTITIONS} partitions, all different"
         )
-    access.require("configure", "exchange", name)
+    await access.check("configure", "exchange", name)
     async for stream, key in paced(partitions):
         short_string(key)
-        access.require("configure", "queue", stream)
-        access.require_binding(name, "queue", stream, key)
+        await access.check("configure", "queue", stream)
+        await access.check_binding(name, "queue", stream, key)
     await catalog.require_current()
     vhost = catalog.now.vhost(access.vhost)
     if name in vhost.exchanges or not streams.isdisjoint(vhost.queues):
@@ -121,7 +121,7 @@ async def delete(catalog: CatalogView, access: AccessControl, name: str) -> bool
     An ordinary exchange is refused, and an ordinary queue that is bound to it stays.
     """
     _check_name(name)
-    access.require("configure", "exchange", name)
+    await access.check("configure", "exchange", name)
     await catalog.require_current()  # An old view may list a stream that has since been unbound.
     vhost = catalog.now.vhost(access.vhost)
     if (exchange := vhost.exchanges.get(name)) is None:
@@ -132,7 +132,7 @@ async def delete(catalog: CatalogView, access: AccessControl, name: str) -> bool
             "delete it as an exchange, and its streams one by one"
         )
     steps: list[changes.SingleChange] = [changes.DeleteExchange(vhost.name, name, if_unused=False)]
-    for stream in partitions_of(vhost, exchange):
-        access.require("configure", "queue", stream)
-        steps.append(changes.DeleteQueue(vhost.queue(stream).group))
+    for stream in [vhost.queue(each) for each in partitions_of(vhost, exchange)]:
+        await access.check("configure", "queue", stream.name)
+        steps.append(changes.DeleteQueue(stream.group))
     return await catalog.change(changes.Batch(steps))

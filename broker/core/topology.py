@@ -1,6 +1,6 @@
 """Declares, binds and deletes exchanges and queues. A `Session` checks the rights first."""
 
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,12 +28,13 @@ from broker.queues.base import QueueClosedError, QueueDepth, QueueHandle
 from broker.queues.delays import delay_queue_record
 from broker.queues.directory import QueueDirectory
 from broker.routing import DELAYED_TYPE, matcher_for, require_exchange_type
-from raft.scheduler import Job
 
 RESERVED_PREFIX = "amq."
 UNDEFINED_TYPE = "undefined"  # Tools copy it from RabbitMQ's answers.
 DELETE_COUNT_TIMEOUT_S = 3  # A queue that cannot answer can still be deleted.
 DELETIONS_PER_ENTRY = 100
+
+Check = Callable[[], Awaitable[None]]
 
 
 class QueueDeclaration(NamedTuple):
@@ -120,7 +121,7 @@ class Topology:
         _refuse_default_exchange(name)
         return await self._catalog.find(lambda now: now.vhost(vhost).exchange(name).record)
 
-    async def declare_exchange(self, wanted: ExchangeRecord, before_creating: Job) -> bool:
+    async def declare_exchange(self, wanted: ExchangeRecord, before_creating: Check) -> bool:
         """Returns whether it is new. `before_creating` may refuse that by raising."""
         require_exchange_type(wanted.type)
         _refuse_default_exchange(wanted.name)
@@ -130,7 +131,7 @@ class Topology:
             await self._catalog.wait_for_other_nodes()
             return False
         _refuse_reserved("exchange", wanted.name)
-        before_creating()
+        await before_creating()
         return await self._catalog.change(self.plan_exchange(wanted))
 
     def require_equivalent_exchange(self, record: ExchangeRecord, wanted: ExchangeRecord) -> None:
@@ -189,7 +190,7 @@ class Topology:
         return self._queues.open(await self._catalog.find(lambda now: now.vhost(vhost).queue(name)))
 
     async def declare_queue(
-        self, declaration: QueueDeclaration, before_creating: Job = lambda: None
+        self, declaration: QueueDeclaration, before_creating: Check | None = None
     ) -> DeclaredQueue:
         """`before_creating` may refuse a new queue by raising."""
         vhost, name, is_new = declaration.vhost, declaration.name, False
@@ -198,7 +199,8 @@ class Topology:
             record = self._catalog.now.vhost(vhost).queues.get(name)
             default_type = self._catalog.default_queue_type(vhost, name)
             if record is None:
-                before_creating()
+                if before_creating:
+                    await before_creating()
                 is_new = await self._catalog.change(self.plan_queue(declaration, default_type))
                 continue
             self.require_equivalent(record, declaration, default_type)

@@ -203,8 +203,8 @@ class HealthRoutes:
         """Sends a message through a queue of its own, if the caller may. RabbitMQ 4 sends none."""
         access = call.session.access
         if not (
-            access.allows("configure", "queue", ALIVENESS_QUEUE)
-            and access.allows("write", "exchange", "")
+            await access.allows("configure", "queue", ALIVENESS_QUEUE)
+            and await access.allows("write", "exchange", "")
         ):
             return await self.metadata_store(call)
         is_alive = await call.session.check_aliveness()

@@ -25,6 +25,10 @@ class AccessRefusedError(BrokerError):
     """The user lacks a right, or the operation is not permitted on that resource."""
 
 
+class LoginExpiredError(AccessRefusedError):
+    """The connection's token has expired, and was not renewed."""
+
+
 class NotAllowedError(BrokerError):
     """The client may not use the virtual host, or has too many connections or channels."""
 

@@ -238,6 +238,7 @@ class WorkerWiring:
             max_message_bytes=settings.max_message_bytes,
             scheduler=groups.scheduler,
             timers=self.timers,
+            now_ms=cluster.clock.now_ms,
             random=env.random,
             counters=counters,
         )

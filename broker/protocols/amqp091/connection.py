@@ -49,6 +49,7 @@ class AmqpConnection(ClientConnection):
         super().__init__(client, socket_input, output, log)
         self.channels: dict[int, Channel] = {}
         self.backlog_bytes = 0
+        self._broker, self._is_renewing = broker, False
         # No content is buffered before the login.
         self._scanner = FrameScanner(min(client.terms.frame_max, AMQP_TERMS.frame_max), 0)
         self._scanner.method_max_bytes = socket_input.largest_request_bytes
@@ -220,7 +221,7 @@ class AmqpConnection(ClientConnection):
         elif number == 0 and isinstance(method, m.ConnectionClose):
             self._last_method = m.ConnectionCloseOk()
         elif number == 0 and isinstance(method, m.ConnectionUpdateSecret):
-            self._send(0, m.ConnectionUpdateSecretOk())
+            self._update_secret(session, method, cause)
         elif number == 0:
             detail = "unexpected method in connection state running"
             self.fail(AmqpError(ReplyCode.CHANNEL_ERROR, detail), cause)
@@ -231,6 +232,29 @@ class AmqpConnection(ClientConnection):
                 self.fail(AmqpError.of(error), cause)
         elif not isinstance(method, m.ChannelCloseOk):
             self.fail(AmqpError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'"), cause)
+
+    def _update_secret(
+        self, session: Session, request: m.ConnectionUpdateSecret, cause: tuple[int, int]
+    ) -> None:
+        """The channels go on with the former token while the new one is checked."""
+
+        async def renew() -> None:
+            try:
+                await self._broker.renew(session, request.new_secret)
+            except BrokerError as error:
+                self.fail(AmqpError.of(error), cause)
+            else:
+                self._is_renewing = False
+                self._send(0, m.ConnectionUpdateSecretOk())
+
+        if not session.access.principal.has_token:
+            self._send(0, m.ConnectionUpdateSecretOk())
+        elif self._is_renewing:
+            detail = "second 'connection.update-secret' before the first was answered"
+            self.fail(AmqpError(ReplyCode.COMMAND_INVALID, detail), cause)
+        else:
+            self._is_renewing = True
+            self.nursery.start_soon(renew)
 
     # Channels
 

@@ -10,7 +10,12 @@ from structlog.typing import FilteringBoundLogger
 from broker.core.broker import Broker
 from broker.core.clients import STREAM_PROTOCOL, Json
 from broker.core.counters import ClientCounters
-from broker.model.errors import BrokerError, ForcedCloseError, MessageTooLargeError
+from broker.model.errors import (
+    BrokerError,
+    ForcedCloseError,
+    LoginExpiredError,
+    MessageTooLargeError,
+)
 from broker.protocols.stream import commands as c
 from broker.protocols.stream import wire
 from broker.protocols.stream.dispatcher import CommandDispatcher
@@ -143,7 +148,7 @@ class StreamConnection(ClientConnection):
     async def _carry_out(self, dispatcher: CommandDispatcher, command: c.Command) -> None:
         dispatcher.publishers.flush()
         if isinstance(command, c.SaslAuthenticate):
-            await self._handshake.log_in_again(command, dispatcher.session.user)
+            await self._handshake.log_in_again(command, dispatcher.session)
         else:
             await dispatcher.carry_out(command, self.nursery)
 
@@ -163,6 +168,8 @@ class StreamConnection(ClientConnection):
     def _prepare_close(self, error: BrokerError) -> None:
         is_forced = isinstance(error, ForcedCloseError)
         code = ResponseCode.OK if is_forced else ResponseCode.INTERNAL_ERROR
+        if isinstance(error, LoginExpiredError):
+            code = ResponseCode.ACCESS_REFUSED
         self._close(FrameError(code, error.detail))
 
     def _close(self, error: FrameError) -> None:

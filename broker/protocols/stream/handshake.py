@@ -62,12 +62,16 @@ class Handshake:
                 raise malformed(f"{type(command).__name__} is out of place in the handshake")
         return None
 
-    async def log_in_again(self, request: c.SaslAuthenticate, user: str) -> None:
+    async def log_in_again(self, request: c.SaslAuthenticate, session: Session) -> None:
         """Check a renewed login, which clients send when their secret has changed."""
         if request.mechanism != self._client.mechanism:
             raise RefusalError(ResponseCode.SASL_CANNOT_CHANGE_MECHANISM)
-        if (await self._log_in(request)).name != user:
+        if (principal := await self._log_in(request)).name != session.user:
             raise RefusalError(ResponseCode.SASL_CANNOT_CHANGE_USERNAME)
+        try:
+            await self._broker.replace_login(session, principal)
+        except BrokerError as error:
+            raise RefusalError(ResponseCode.AUTHENTICATION_FAILURE, error.detail) from error
         self._answer(request)
 
     def _answer(self, request: c.Request, content: bytes = b"") -> None:

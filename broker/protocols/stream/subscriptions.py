@@ -75,7 +75,7 @@ class SubscriptionCommands:
             raise RefusalError(ResponseCode.SUBSCRIPTION_ID_ALREADY_EXISTS)
         membership, base = self._membership_of(request), offset_base(await stream.dialect())
         subscription, start = Subscription(self, request, base), start_of(request.start, base)
-        consumer = self._streams.consumer(
+        consumer = await self._streams.consumer(
             stream, start, membership, request.properties, subscription
         )
         subscription.consumer, consumer.credit = consumer, request.credit

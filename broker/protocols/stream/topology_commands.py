@@ -68,7 +68,7 @@ class TopologyCommands:
 
         streams = []
         async for name in paced(names):
-            code, nodes = self._locate(name, is_certain, endpoints)
+            code, nodes = await self._locate(name, is_certain, endpoints)
             leader, *replicas = [refer_to(node) for node in nodes] or [NO_LEADER.to_bytes(2)]
             streams.append(wire.text(name) + code.to_bytes(2) + leader + wire.array(replicas))
         brokers = [
@@ -77,12 +77,12 @@ class TopologyCommands:
         ]
         return wire.array(brokers) + wire.array(streams)
 
-    def _locate(
+    async def _locate(
         self, name: str, is_certain: bool, reachable: Mapping[str, object]
     ) -> tuple[ResponseCode, list[str]]:
         """The leader comes first. This node stands in for a leader that takes no clients."""
         try:
-            record = self._streams.inspect(name)
+            record = await self._streams.inspect(name)
         except AccessRefusedError:
             return ResponseCode.ACCESS_REFUSED, []
         if record is None and is_certain:

@@ -109,7 +109,7 @@ class ConnectionUnblocked(Method):
 
 @method(10, 70)
 class ConnectionUpdateSecret(Method):
-    """Offers a renewed credential. Leveret acknowledges it and ignores it."""
+    """Offers a renewed token, which replaces the one that the client logged in with."""
 
     new_secret: bytes = b""
     reason: ShortText = ""
