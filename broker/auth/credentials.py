@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from broker.auth.rights import AllRights, Rights
+from broker.auth.rights import Rights
 
 INTERNAL = "internal"  # The backend whose users and permissions are in the catalog.
 NO_DETAILS: Mapping[str, str] = MappingProxyType({})
@@ -50,11 +50,11 @@ class Principal(NamedTuple):
     origin: Origin = Origin()
     has_token: bool = False  # Then the client can renew the login with another token.
     expires_at_ms: int | None = None
-    is_operator: bool = False
+    is_operator: bool = False  # Then it has every right, and is in no list of users.
 
 
-# Whoever can open the control socket. It is in no list of users, and has every right.
-LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), AllRights(), "", "", is_operator=True)
+# Whoever can open the control socket.
+LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), is_operator=True)
 
 
 class LoginError(Exception):

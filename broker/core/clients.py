@@ -18,7 +18,7 @@ STREAM_PROTOCOL = "stream"  # As a connection's description names it.
 
 K = TypeVar("K")
 Json = dict[str, Any]
-Login = tuple[str, str, str, str]  # A user, a vhost, and the backends that vouch for them.
+Login = tuple[object, ...]  # All that decides whether a connection has lost its access.
 
 
 class Client(Protocol):
@@ -112,7 +112,8 @@ class ClientRegistry:
 
 def _login_of(session: Session) -> Login:
     principal = session.access.principal
-    return session.user, session.vhost, principal.login_backend, principal.rights_backend
+    backends = principal.login_backend, principal.rights_backend, principal.is_operator
+    return session.user, session.vhost, *backends
 
 
 def _discard(index: dict[K, dict[Client, None]], key: K, client: Client) -> None:
