@@ -28,6 +28,10 @@ class CertificateCredentials(NamedTuple):
     name: str | None
 
 
+class AnonymousCredentials(NamedTuple):
+    """Stands for the user that the setting `anonymous_login_user` names."""
+
+
 Credentials = PasswordCredentials | CertificateCredentials
 
 

@@ -6,6 +6,7 @@ from random import Random
 from broker.auth.access import AccessControl
 from broker.auth.credentials import (
     NO_DETAILS,
+    AnonymousCredentials,
     Credentials,
     LoginError,
     Origin,
@@ -39,7 +40,9 @@ class Broker:
         random: Random,
         server_properties: Callable[[], dict[str, str]],
         logins: dict[str, LoginCounts],
+        anonymous_login: PasswordCredentials | None,
     ) -> None:
+        self._anonymous_login, self.allows_anonymous = anonymous_login, bool(anonymous_login)
         self._logins = logins
         self.server_properties, self.ignored = server_properties, ignored
         self._node, self._authenticator, self._catalog = node, authenticator, catalog
@@ -47,7 +50,7 @@ class Broker:
 
     async def authenticate(
         self,
-        credentials: Credentials,
+        credentials: Credentials | AnonymousCredentials,
         client_host: str,
         protocol: str = HTTP,
         details: Mapping[str, str] = NO_DETAILS,
@@ -60,12 +63,19 @@ class Broker:
         origin = Origin(client_host, protocol, details)
         counts = self._logins.setdefault(protocol, LoginCounts())
         try:
+            if isinstance(credentials, AnonymousCredentials):
+                credentials = self._require_anonymous_login()
             principal = await self._authenticator.authenticate(credentials, origin)
         except LoginError:
             counts.failed += 1
             raise
         counts.succeeded += 1
         return principal
+
+    def _require_anonymous_login(self) -> PasswordCredentials:
+        if self._anonymous_login is None:
+            raise LoginError("anonymous_login_user is none")
+        return self._anonymous_login
 
     async def renew(self, session: Session, token: bytes) -> None:
         """Replace a connection's token. Raises NotAllowedError, and the connection must then end.

@@ -32,7 +32,7 @@ from cluster.interface import FAULT_KINDS, MetadataView, NodeHealth, PartitionSt
 
 T = TypeVar("T")
 
-LOGIN_MECHANISMS = ("PLAIN", "AMQPLAIN")
+LOGIN_MECHANISMS = ("PLAIN", "AMQPLAIN", "ANONYMOUS")
 
 
 def _named(names: Iterable[str]) -> list[Json]:

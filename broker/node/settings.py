@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
+from broker.auth.credentials import PasswordCredentials
 from broker.auth.passwords import HASHING
 from broker.catalog.defaults import CatalogLimits, VHostDefaults
 from broker.http.site import Site
@@ -221,6 +222,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[str, ...],
         Option(parse_names, "USER,...|none", "Who may log in only from this machine."),
     ] = ("guest",)
+    anonymous_login_user: Annotated[
+        str, Option(parse_filled, "USER|none", "Whom a client without credentials logs in as.")
+    ] = "guest"
+    anonymous_login_pass: Annotated[
+        str, Option(parse_filled, "PASSWORD", "That user's password.", secret=True)
+    ] = "guest"
     proxy_protocol: Annotated[
         bool, Option(parse_switch, "", "AMQP connections begin with a proxy's PROXY header.")
     ] = False
@@ -293,6 +300,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             bound = socket.gethostname() if self.bind in WILDCARDS else self.bind
             alone = {self.name: Address(self.advertise or bound, self.cluster_port)}
             msgspec.structs.force_setattr(self, "peers", alone)
+
+    @property
+    def anonymous_login(self) -> PasswordCredentials | None:
+        user, password = self.anonymous_login_user, self.anonymous_login_pass
+        return None if user == "none" else PasswordCredentials(user, password.encode())
 
     @property
     def address(self) -> Address:

@@ -252,6 +252,7 @@ class WorkerWiring:
             env.random,
             partial(server_properties, settings.product_name, cluster.metadata),
             counters.logins,
+            settings.anonymous_login,
         )
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)

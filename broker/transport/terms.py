@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 HANDSHAKE_TIMEOUT_S = 10
-MECHANISMS = ("PLAIN", "AMQPLAIN", "EXTERNAL")
+MECHANISMS = ("PLAIN", "AMQPLAIN", "ANONYMOUS", "EXTERNAL")
 
 
 class PreambleError(Exception):

@@ -33,8 +33,8 @@ def _names(text: str) -> list[str]:
 
 
 KEYS: Keys = {
-    "default_user": parse_filled,
-    "default_pass default_users.*.password": values.password,
+    "default_user anonymous_login_user": parse_filled,
+    "default_pass anonymous_login_pass default_users.*.password": values.password,
     "default_vhost": parse_vhost,
     "default_user_tags.* loopback_users.* definitions.skip_if_unchanged": values.switch,
     "default_permissions.{configure,write,read}": values.pattern,
@@ -65,6 +65,8 @@ def translate(conf: Conf) -> Values:
     found = conf.renamed(
         default_user="default_user",
         default_pass="default_pass",
+        anonymous_login_user="anonymous_login_user",
+        anonymous_login_pass="anonymous_login_pass",
         default_vhost="default_vhost",
         cluster_name="cluster_name",
         skips_unchanged_definitions="definitions.skip_if_unchanged",

@@ -122,7 +122,7 @@ def _terms(conf: Conf, prefix: str, usual: ClientTerms) -> ClientTerms:
 def _mechanisms(conf: Conf) -> tuple[str, ...]:
     """With RabbitMQ's TLS keys, a certificate replaces a password only if the file says so."""
     if not (keys := sorted(conf.under("auth_mechanisms"))):
-        return ("PLAIN", "AMQPLAIN") if conf.under("ssl_options") else MECHANISMS
+        return ("PLAIN", "AMQPLAIN", "ANONYMOUS") if conf.under("ssl_options") else MECHANISMS
     if not (known := [conf.get(key) for key in keys if conf.get(key) in MECHANISMS]):
         raise conf.refusal(keys[0], f"leaves no way to log in; Leveret has {', '.join(MECHANISMS)}")
     return tuple(dict.fromkeys(known))

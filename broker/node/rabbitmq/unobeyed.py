@@ -139,7 +139,6 @@ VERDICTS = {
     "{management_agent,prometheus}.filter_aggregated_queue_metrics_pattern": _absent(
         "counts every queue in its totals"
     ),
-    "anonymous_login_{user,pass}": _absent("has no anonymous login", "none"),
     "mqtt.**": _absent("lacks MQTT"),
     "stomp.** web_stomp.use_http_auth": _absent("lacks STOMP"),
     "session_max_per_connection link_max_per_session": _absent(

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from broker.auth.credentials import (
-    CertificateCredentials,
+    AnonymousCredentials,
     Credentials,
-    PasswordCredentials,
     Principal,
 )
 from broker.auth.logins import LoginError
@@ -15,7 +14,6 @@ from broker.core.broker import Broker
 from broker.core.counters import AMQP
 from broker.core.guard import Guard
 from broker.core.session import Session
-from broker.formats.tables import decode_table
 from broker.pacing import pace
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
@@ -24,7 +22,7 @@ from broker.protocols.amqp091.frames import PROTOCOL_HEADER
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
-from broker.transport.tls import certified_user
+from broker.transport.sasl import credentials_of, offered_mechanisms
 
 FRAME_MIN = 4096
 MOST_CHANNELS = 65_535
@@ -118,11 +116,10 @@ class Handshake:
             **self._broker.server_properties(),
             "capabilities": dict.fromkeys(CAPABILITIES, True),
         }
-        offered, is_certified = self._client.terms.mechanisms, certified_user(self._socket)
-        mechanisms = " ".join(each for each in offered if is_certified or each != "EXTERNAL")
+        mechanisms = " ".join(offered_mechanisms(self._client, self._broker))
         self._send(m.ConnectionStart(0, 9, properties, mechanisms))
 
-    async def _log_in(self, credentials: Credentials) -> Principal:
+    async def _log_in(self, credentials: Credentials | AnonymousCredentials) -> Principal:
         client, host = self._client, self._client.ends.client.host
         try:
             return await self._broker.authenticate(credentials, host, AMQP)
@@ -135,20 +132,14 @@ class Handshake:
                 "For details see the broker logfile.",
             ) from error
 
-    def _credentials(self, start_ok: m.ConnectionStartOk) -> Credentials:
+    def _credentials(self, start_ok: m.ConnectionStartOk) -> Credentials | AnonymousCredentials:
         """Also notes what the client says of itself."""
         self._client.keep_properties(start_ok.client_properties)
         self._client.mechanism = start_ok.mechanism
         if start_ok.mechanism not in self._client.terms.mechanisms:
             detail = f"unknown authentication mechanism '{start_ok.mechanism}'"
             raise AmqpError(ReplyCode.COMMAND_INVALID, detail)
-        if start_ok.mechanism == "EXTERNAL":
-            return CertificateCredentials(certified_user(self._socket))
-        if start_ok.mechanism == "PLAIN":
-            return PasswordCredentials.from_sasl_plain(start_ok.response)
-        table = decode_table(start_ok.response)
-        secret = str(table.get("PASSWORD", "")).encode(errors="surrogateescape")
-        return PasswordCredentials(str(table.get("LOGIN", "")), secret)
+        return credentials_of(self._client, start_ok.mechanism, start_ok.response)
 
     def _tune(self, tune_ok: m.ConnectionTuneOk) -> None:
         terms = self._client.terms

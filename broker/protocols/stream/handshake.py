@@ -1,9 +1,6 @@
 """The commands before a connection is open: properties, login, tuning and the virtual host."""
 
 from broker.auth.credentials import (
-    CertificateCredentials,
-    Credentials,
-    PasswordCredentials,
     Principal,
 )
 from broker.auth.logins import LoginError
@@ -22,7 +19,7 @@ from broker.protocols.stream.wire import (
 )
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
-from broker.transport.tls import certified_user
+from broker.transport.sasl import credentials_of, offered_mechanisms
 from cluster.network import Address
 
 EARLY_FRAME_MAX = 64 << 10
@@ -80,16 +77,13 @@ class Handshake:
         )
 
     def _mechanisms(self) -> list[str]:
-        usable = ["PLAIN", "EXTERNAL"] if certified_user(self._client.socket) else ["PLAIN"]
-        return [each for each in usable if each in self._client.terms.mechanisms]
+        offered = offered_mechanisms(self._client, self._broker)
+        return [each for each in offered if each != "AMQPLAIN"]
 
     async def _log_in(self, request: c.SaslAuthenticate) -> Principal:
         if request.mechanism not in self._mechanisms():
             raise RefusalError(ResponseCode.SASL_MECHANISM_NOT_SUPPORTED)
-        socket = self._client.socket
-        credentials: Credentials = PasswordCredentials.from_sasl_plain(request.data)
-        if request.mechanism == "EXTERNAL":
-            credentials = CertificateCredentials(certified_user(socket))
+        credentials = credentials_of(self._client, request.mechanism, request.data)
         try:
             return await self._broker.authenticate(
                 credentials, self._client.ends.client.host, STREAM

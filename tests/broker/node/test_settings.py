@@ -173,6 +173,7 @@ def test_secrets_are_never_shown(toml):
     assert [key for key, option in OPTIONS.items() if option.secret] == [
         "cluster_secret",
         "default_pass",
+        "anonymous_login_pass",
     ]
 
 

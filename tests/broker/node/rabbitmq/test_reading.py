@@ -126,7 +126,7 @@ def test_later_files_win_and_variables_and_flags_beat_them_all(read, home):
         ("ssl_options.crl_check = peer", "no revocation lists"),
         ("auth_backends.1 = ldap", "only against its own users"),
         ("auth_backends.1.authz = http", "only against its own users"),
-        ("auth_mechanisms.1 = ANONYMOUS", "no way to log in"),
+        ("auth_mechanisms.1 = RABBIT-CR-DEMO", "no way to log in"),
         ("management.disable_basic_auth = true", "cannot be obeyed"),
         ("credential_validator.min_length = 30", "no rules for passwords"),
         ("cluster_formation.peer_discovery_backend = k8s", "must be classic_config or dns"),
