@@ -1,6 +1,7 @@
 """A consumer, which passes one queue's deliveries on to a client."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from operator import call
 from typing import Protocol
 
 import trio
@@ -10,7 +11,8 @@ from broker.core.guard import Guard
 from broker.core.memory import consumer_cost_bytes
 from broker.core.shared_prefetch import SharedPrefetch
 from broker.core.unacked import DeliveryRange
-from broker.model.message import Message
+from broker.formats.convert import CONVERTED_BYTES
+from broker.model.message import Message, MessageFormat
 from broker.queues.base import (
     ConsumerOptions,
     DeliveryHolder,
@@ -21,6 +23,7 @@ from broker.queues.base import (
 from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.fifo.subscription import FifoSubscription
 from raft.scheduler import Job
+from raft.turns import current_turn
 
 
 class ClientOutput(OutputRoom, Protocol):
@@ -59,6 +62,9 @@ class ConsumerTracker(Hashable, Protocol):
     counts: Mapping[str, DeliveryCounts]
     consumers: dict[str, "Consumer"]
     shared_prefetch: SharedPrefetch
+    message_format: MessageFormat | None
+
+    def convert(self, messages: list[Message]) -> list[Message]: ...
 
     def issue_numbers(self, count: int) -> int: ...
 
@@ -73,6 +79,7 @@ class Consumer:
     """Takes one queue's deliveries for a client, as far as its prefetch and its socket allow."""
 
     subscription: Subscription | None = None
+    _is_converting = False  # Whether its last messages came in another protocol's format.
 
     def __init__(
         self,
@@ -84,7 +91,8 @@ class Consumer:
         self.queue, self.options, self._tracker = queue, options, tracker
         self._output, self._prefetch = tracker.sink.output, tracker.shared_prefetch
         self._on_subscribed = tracker.guard(on_subscribed)
-        self._send = tracker.guard(tracker.sink.deliver)
+        # `_call(f, *arguments)` calls `f` under the guard.
+        self._call: Callable[..., None] = tracker.guard(call)
         self.cost_bytes = consumer_cost_bytes(options.arguments)
         self.counts = tracker.counts[queue.record.type]
 
@@ -126,7 +134,14 @@ class Consumer:
 
     @property
     def room_bytes(self) -> int:
-        return self._output.room_bytes
+        if not self._is_converting:
+            return self._output.room_bytes
+        # Converting takes time, so deliveries are cut into pieces and spread over turns.
+        return 0 if current_turn().is_over() else min(self._output.room_bytes, CONVERTED_BYTES)
+
+    @property
+    def message_format(self) -> MessageFormat | None:
+        return self._tracker.message_format
 
     def has_room_for(self, size_bytes: int, on_room: Job) -> bool:
         return self._output.has_room_for(size_bytes, on_room)
@@ -183,4 +198,9 @@ class Consumer:
             now = trio.current_time()
             tracker.add_unacked(DeliveryRange(first, count, first_id, holder, True, self, now))
             self._prefetch.used += count
-        self._send(self.options.tag, first, redelivered, messages)
+        self._call(self._convert_and_send, first, redelivered, messages)
+
+    def _convert_and_send(self, first: int, redelivered: bool, messages: list[Message]) -> None:
+        converted = self._tracker.convert(messages)
+        self._is_converting = converted is not messages
+        self._tracker.sink.deliver(self.options.tag, first, redelivered, converted)

@@ -17,8 +17,9 @@ from broker.core.shared_prefetch import SharedPrefetch
 from broker.core.sliced_work import SLICE_ITEMS, SlicedWork
 from broker.core.unacked import DeliveryRange, Recipient, UnackedDeliveries
 from broker.core.weak import weakly
+from broker.formats.convert import to_format
 from broker.model.errors import InvalidRequestError, NotAllowedError
-from broker.model.message import Message, Outcome
+from broker.model.message import Message, MessageFormat, Outcome
 from broker.queues.arguments import drop_ignored_consumer_arguments
 from broker.queues.base import (
     ConsumerOptions,
@@ -67,8 +68,13 @@ class DeliveryTracker:
         log: FilteringBoundLogger,
         counts: Mapping[str, DeliveryCounts],
         most_consumers: int | None = None,
+        message_format: MessageFormat | None = MessageFormat.AMQP_0_9_1,
     ) -> None:
-        """The owner must call `release_memory` when the channel closes."""
+        """The owner must call `release_memory` when the channel closes.
+
+        Deliveries are converted to `message_format`, unless that is None.
+        """
+        self.message_format = message_format
         self._most_consumers = most_consumers
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._reserved.force(CHANNEL_COST_BYTES)
@@ -107,6 +113,9 @@ class DeliveryTracker:
     def issue_numbers(self, count: int) -> int:
         first, self._next_number = self._next_number, self._next_number + count
         return first
+
+    def convert(self, messages: list[Message]) -> list[Message]:
+        return to_format(messages, self.message_format) if self.message_format else messages
 
     # Credit
 
@@ -172,6 +181,7 @@ class DeliveryTracker:
             counts.get_empty += 1
             return None
         counts.redelivered += fetched.redelivered
+        fetched = fetched._replace(message=self.convert([fetched.message])[0])
         number, holder, message_id = self.issue_numbers(1), fetched.holder, fetched.message_id
         if no_ack:
             counts.get_auto_ack += 1
@@ -198,7 +208,8 @@ class DeliveryTracker:
         def deliver(messages: list[Message]) -> None:
             size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
             if self.sink.output.may_buffer(size_bytes):
-                self.sink.deliver(tag, self.issue_numbers(len(messages)), False, messages)
+                first = self.issue_numbers(len(messages))
+                self.sink.deliver(tag, first, False, self.convert(messages))
 
         name = self._replies.open(self._vhost, self.guard(deliver))
         self._reply_consumer = _ReplyConsumer(tag, name)

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 
+from broker.formats.convert import as_plain
 from broker.formats.properties import decode_properties
 from broker.model.errors import BrokerError
 from broker.pacing import paced
@@ -71,6 +72,6 @@ class HeadTimestamps:
             with suppress(BrokerError, StorageError):
                 if run.count_within(1, LARGEST_READ_BYTES):
                     [message] = machine.reader.messages(replica.operations_at, run.first, 1)
-                    timestamp = decode_properties(message[1]).timestamp
+                    timestamp = decode_properties(as_plain(message[1])).timestamp
             self._known[machine] = run.first, timestamp
         return None if timestamp is None else int(timestamp)

@@ -11,7 +11,12 @@ from broker.auth.access import AccessControl
 from broker.catalog.view import CatalogView
 from broker.formats.address import split_address
 from broker.formats.bcc import split_bcc, with_bcc
-from broker.formats.properties import inspect_properties, read_headers, replace_properties
+from broker.formats.properties import (
+    inspect_properties,
+    malformed_properties,
+    read_headers,
+    replace_properties,
+)
 from broker.model.errors import BrokerError, InvalidRequestError
 from broker.model.message import Message, MessageMetadata
 from broker.queues.base import RouteTarget
@@ -60,7 +65,10 @@ class RunSplitter:
         catalog: CatalogView,
         router: Router,
         reply_name: Callable[[], str | None] = lambda: None,
+        allows_native: bool = False,
     ) -> None:
+        """Only a front end that builds native parts itself may pass `allows_native`."""
+        self._allows_native = allows_native
         self._access, self._catalog, self._router = access, catalog, router
         self._reply_name = reply_name  # Where direct replies to this publisher go, if anywhere.
 
@@ -163,6 +171,8 @@ class RunSplitter:
         return keys
 
     def _check(self, metadata: MessageMetadata) -> None:
+        if metadata.is_native and not self._allows_native:
+            raise malformed_properties()
         if metadata.expiration is not None and not metadata.expiration.removeprefix(b"+").isdigit():
             shown = metadata.expiration.decode(errors="replace")
             detail = f"invalid expiration '{shown}': it must be a whole number of milliseconds"

@@ -17,7 +17,7 @@ from broker.core import fetching
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import DeliverySink
-from broker.core.counters import AMQP, ClientCounters
+from broker.core.counters import AMQP, AMQP10, ClientCounters
 from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
@@ -30,8 +30,13 @@ from broker.core.topology import DeclaredQueue, QueueDeclaration, Topology
 from broker.formats.address import address
 from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
 from broker.formats.tables import decode_table
-from broker.model.errors import InvalidRequestError, MessageTooLargeError
-from broker.model.message import LARGEST_MESSAGE_RULE, Message
+from broker.model.errors import InvalidRequestError, MessageTooLargeError, NotSupportedError
+from broker.model.message import (
+    LARGEST_MESSAGE_RULE,
+    NATIVE_FORMATS_VERSION,
+    Message,
+    MessageFormat,
+)
 from broker.pacing import paced
 from broker.queues.base import QueueHandle
 from broker.queues.direct_reply_to import DirectReplyTo
@@ -41,6 +46,8 @@ from broker.timers import Timers
 from raft.scheduler import BatchScheduler
 
 ALIVENESS_QUEUE = "aliveness-test"
+# The protocols that have a message format of their own. The others get AMQP 0-9-1 messages.
+FORMAT_OF = {AMQP10: MessageFormat.AMQP_1_0}
 
 
 class Session:
@@ -203,12 +210,20 @@ class Session:
         if body_bytes > self.max_message_bytes:
             raise MessageTooLargeError(body_bytes, self.max_message_bytes, self.size_limit_origin)
 
+    def require_native_formats(self) -> None:
+        """A node of the first release would pass a native part on to its AMQP 0-9-1 clients."""
+        if self._catalog.machine_version < NATIVE_FORMATS_VERSION:
+            raise NotSupportedError("this protocol is available once the upgrade is complete")
+
     def open_channel(
         self,
         sink: DeliverySink,
         on_unroutable: Callable[[list[Message]], None],
         log: FilteringBoundLogger,
+        protocol: str = AMQP,
+        keeps_formats: bool = False,
     ) -> SessionChannel:
+        """With `keeps_formats`, messages are delivered and published in their own formats."""
         # The first channel is never refused for a full share, so that other clients cannot lock a
         # new one out. Its memory is part of the cost of a connection.
         self.memory.require_room("channels", CHANNEL_COST_BYTES if self._channels else 0)
@@ -222,11 +237,15 @@ class Session:
             self._timers,
             self.memory,
             log,
-            self.counters.deliveries[AMQP],
+            self.counters.deliveries[protocol],
             self._limits.of_node.consumers_per_channel,
+            None if keeps_formats else FORMAT_OF.get(protocol, MessageFormat.AMQP_0_9_1),
         )
-        splitter = RunSplitter(self.access, self._catalog, self._router, deliveries.reply_name)
-        counts = self.counters.publishes[AMQP]
+        allows_native = keeps_formats or protocol in FORMAT_OF
+        splitter = RunSplitter(
+            self.access, self._catalog, self._router, deliveries.reply_name, allows_native
+        )
+        counts = self.counters.publishes[protocol]
         publisher = Publisher(
             splitter, self._catalog, self.window, self._guard, on_unroutable, counts
         )

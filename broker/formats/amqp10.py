@@ -1,9 +1,13 @@
-"""AMQP 1.0's type system, as far as messages need it. Bad input raises ValueError."""
+"""AMQP 1.0's type system, for messages and for the protocol's frames. Bad input raises ValueError.
+
+Decoding does not keep the width of a number. Whatever must go out as it came in stays `Encoded`.
+"""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from broker.formats.primitives import to_bytes, to_text
@@ -13,18 +17,23 @@ NESTING_MAX = 32
 # The most values that one decoder reads. A few bytes can encode a very large array.
 VALUES_MAX = 16_384
 
-_DESCRIBED = 0x00
+DESCRIBED = 0x00
+LISTS, MAPS = (0x45, 0xC0, 0xD0), (0xC1, 0xD1)
 _WIDTHS = {0x4: 0, 0x5: 1, 0x6: 2, 0x7: 4, 0x8: 8, 0x9: 16}  # By a constructor's first digit.
 _PREFIXES = {0xA: 1, 0xB: 4, 0xC: 1, 0xD: 4, 0xE: 1, 0xF: 4}
-_CONSTANTS = {0x40: None, 0x41: True, 0x42: False, 0x43: 0, 0x44: 0, 0x45: ()}
-_UNSIGNED = (0x50, 0x52, 0x53, 0x60, 0x70, 0x80)
-_SIGNED = (0x51, 0x54, 0x55, 0x61, 0x71, 0x81)
+_COMPOUNDS = (0xC0, 0xC1, 0xD0, 0xD1, 0xE0, 0xF0)
 
-_Data = bytes | memoryview
+Data = bytes | memoryview
 
 
 class Symbol(str):
-    """A string that is written as an AMQP 1.0 symbol."""
+    """A string of the symbol type."""
+
+    __slots__ = ()
+
+
+class TimestampMs(int):
+    """Milliseconds since the epoch, of the timestamp type."""
 
     __slots__ = ()
 
@@ -35,69 +44,159 @@ class Encoded(bytes):
     __slots__ = ()
 
 
+class Described(NamedTuple):
+    """A value with the number or symbol that says what it means."""
+
+    descriptor: Any
+    value: Any
+
+
+_signed = partial(int.from_bytes, signed=True)
+_SIMPLE: dict[int, Callable[[bytes], Any]] = {
+    0x40: lambda _: None,
+    0x41: lambda _: True,
+    0x42: lambda _: False,
+    0x45: lambda _: [],
+    0x56: any,
+    0x72: lambda raw: struct.unpack(">f", raw)[0],
+    0x82: lambda raw: struct.unpack(">d", raw)[0],
+    0x73: lambda raw: raw.decode("utf-32-be"),
+    0x83: lambda raw: TimestampMs(_signed(raw)),
+    0x98: lambda raw: UUID(bytes=raw),
+    **dict.fromkeys((0x43, 0x44, 0x50, 0x52, 0x53, 0x60, 0x70, 0x80), int.from_bytes),
+    **dict.fromkeys((0x51, 0x54, 0x55, 0x61, 0x71, 0x81), _signed),
+    **dict.fromkeys((0xA0, 0xB0, 0x74, 0x84, 0x94), bytes),  # Binary, and the decimals.
+    **dict.fromkeys((0xA1, 0xB1), to_text),
+    **dict.fromkeys((0xA3, 0xB3), lambda raw: Symbol(to_text(raw))),
+}
+
+
 class Decoder:
-    """Decodes AMQP 1.0 values, at most VALUES_MAX in all. Use a new decoder for each message."""
+    """Decodes at most VALUES_MAX values in all. Use a new decoder for each message or frame."""
 
     def __init__(self) -> None:
         self._values_left = VALUES_MAX
 
-    def described_values(self, data: _Data) -> Iterator[tuple[Any, int, int, int]]:
+    def described_values(self, data: Data) -> Iterator[tuple[Any, int, int, int]]:
         """Yield the descriptor, start, value's start and end of each described value in `data`."""
         start = 0
         while start < len(data):
-            if data[start] != _DESCRIBED:
-                raise ValueError("expected a described value")
-            descriptor, at = self.read(data, start + 1)
-            _, end = _extent(_constructor(data, at), data, at + 1)
+            descriptor, at = self.read_descriptor(data, start)
+            end = self.skip(data, at)
             yield descriptor, start, at, end
             start = end
 
-    def read(self, data: _Data, at: int, depth: int = 0) -> tuple[Any, int]:
-        """Return a field-table value or a UUID, and its end offset. Descriptors are skipped."""
-        code, at = self._read_constructor(data, at, depth)
-        return self._read_as(code, data, at, depth)
+    def read_descriptor(self, data: Data, at: int) -> tuple[Any, int]:
+        """Return the descriptor of a described value, and where the value itself starts."""
+        if _constructor(data, at) != DESCRIBED:
+            raise ValueError("expected a described value")
+        return self.read(data, at + 1, 1)
 
-    def _read_constructor(self, data: _Data, at: int, depth: int) -> tuple[int, int]:
-        if depth > NESTING_MAX:
-            raise ValueError("values are nested too deep")
-        while (code := _constructor(data, at)) == _DESCRIBED:
-            _, at = self.read(data, at + 1, depth + 1)
+    def read(self, data: Data, at: int, depth: int = 0) -> tuple[Any, int]:
+        """Return a value and its end offset."""
+        if (code := _constructor(data, at)) != DESCRIBED:
+            return self._read_as(code, data, at + 1, depth)
+        descriptor, at = self.read(data, at + 1, depth := _deeper(depth))
+        value, end = self.read(data, at, depth)
+        return Described(descriptor, value), end
+
+    def skip(self, data: Data, at: int) -> int:
+        """Return a value's end offset, without looking inside the value."""
+        code, at = self._read_constructor(data, at, 0)
+        return _extent(code, data, at)[1]
+
+    def split(self, data: Data, at: int = 0) -> list[Encoded]:
+        """Return the items of a list, or the keys and values of a map, still encoded."""
+        if (code := _constructor(data, at)) not in LISTS + MAPS:
+            raise ValueError("expected a list or a map")
+        start, end = _extent(code, data, at + 1)
+        raw, items = data[start:end], []
+        count, at = self._count(code, raw) if code >= 0xC0 else (0, 0)
+        self._values_left -= count
+        for _ in range(count):
+            items.append(Encoded(raw[at : (at := self.skip(raw, at))]))
+        return items
+
+    def split_map(self, data: Data, at: int = 0) -> list[tuple[Any, Encoded]]:
+        """Return a map's decoded keys with their encoded values. A null is an empty map."""
+        if (code := _constructor(data, at)) == 0x40:
+            return []
+        if code not in MAPS:
+            raise ValueError("expected a map")
+        return [(self.read(key, 0)[0], value) for key, value in _pairs(self.split(data, at))]
+
+    def count_value(self) -> None:
+        """Count a value towards the limit. `skip` does not."""
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise _too_many_values()
+
+    def _read_constructor(self, data: Data, at: int, depth: int) -> tuple[int, int]:
+        while (code := _constructor(data, at)) == DESCRIBED:
+            _, at = self.read(data, at + 1, _deeper(depth))
         return code, at + 1
 
-    def _read_as(self, code: int, data: _Data, at: int, depth: int) -> tuple[Any, int]:
-        if not self._values_left:
-            raise ValueError("too many values")
-        self._values_left -= 1
+    def _read_as(self, code: int, data: Data, at: int, depth: int) -> tuple[Any, int]:
+        self.count_value()
         start, end = _extent(code, data, at)
-        if code >= 0xC0:
-            return self._compound(code, memoryview(data)[start:end], depth + 1), end
-        return _simple(code, bytes(data[start:end])), end
+        if simple := _SIMPLE.get(code):
+            return simple(bytes(data[start:end])), end
+        if code not in _COMPOUNDS:
+            raise ValueError(f"{code:#x} is no type")
+        return self._compound(code, memoryview(data)[start:end], _deeper(depth)), end
+
+    def _count(self, code: int, raw: Data) -> tuple[int, int]:
+        at = _PREFIXES[code >> 4]
+        if (count := int.from_bytes(raw[:at])) > self._values_left:
+            raise _too_many_values()
+        return count, at
 
     def _compound(self, code: int, raw: memoryview, depth: int) -> Any:
-        at = _PREFIXES[code >> 4]
-        count, items = int.from_bytes(raw[:at]), []
-        if count > len(raw):  # An array of nulls could otherwise be of any length.
-            raise ValueError("more items than bytes")
-        shared, at = self._read_constructor(raw, at, depth) if code >= 0xE0 else (None, at)
+        (count, at), items = self._count(code, raw), []
+        is_array = code >= 0xE0 and count
+        shared, at = self._read_constructor(raw, at, depth) if is_array else (None, at)
         for _ in range(count):
             if shared is None:
                 item, at = self.read(raw, at, depth)
             else:
                 item, at = self._read_as(shared, raw, at, depth)
             items.append(item)
-        if code in (0xC1, 0xD1):
-            pairs = zip(items[::2], items[1::2], strict=True)
-            return {key: value for key, value in pairs if isinstance(key, str)}
-        return items
+        if code not in MAPS:
+            return items
+        try:
+            return dict(_pairs(items))
+        except TypeError:
+            raise ValueError("a map's key is a list or a map") from None
 
 
-def _constructor(data: _Data, at: int) -> int:
+def decode(data: Data) -> Any:
+    """Return the first value in `data`."""
+    return Decoder().read(data, 0)[0]
+
+
+def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    if len(items) % 2:
+        raise ValueError("a map's last key has no value")
+    return zip(items[::2], items[1::2], strict=True)
+
+
+def _too_many_values() -> ValueError:
+    return ValueError(f"there are more than {VALUES_MAX} values")
+
+
+def _deeper(depth: int) -> int:
+    if depth >= NESTING_MAX:
+        raise ValueError(f"values are nested more than {NESTING_MAX} deep")
+    return depth + 1
+
+
+def _constructor(data: Data, at: int) -> int:
     if at >= len(data):
         raise ValueError("a value is missing")
     return data[at]
 
 
-def _extent(code: int, data: _Data, at: int) -> tuple[int, int]:
+def _extent(code: int, data: Data, at: int) -> tuple[int, int]:
     if (width := _WIDTHS.get(code >> 4)) is None:
         if (prefix := _PREFIXES.get(code >> 4)) is None:
             raise ValueError(f"{code:#x} is no type")
@@ -107,33 +206,50 @@ def _extent(code: int, data: _Data, at: int) -> tuple[int, int]:
     return at, at + width
 
 
-def _simple(code: int, raw: bytes) -> Any:
-    if code in (0xA1, 0xB1, 0xA3, 0xB3):
-        return to_text(raw)
-    if code in _CONSTANTS:
-        return _CONSTANTS[code]
-    if code in _UNSIGNED or code in _SIGNED:
-        return int.from_bytes(raw, signed=code in _SIGNED)
-    match code:
-        case 0x56:
-            return raw != b"\0"
-        case 0x72 | 0x82:
-            return struct.unpack(">f" if code == 0x72 else ">d", raw)[0]
-        case 0x73:
-            return raw.decode("utf-32-be")
-        case 0x83:
-            return Timestamp(max(0, int.from_bytes(raw, signed=True) // 1000))
-        case 0x98:
-            return UUID(bytes=raw)
-    return raw  # Binary, or a decimal.
+def described(code: int, value: object) -> Encoded:
+    return Encoded(bytes((DESCRIBED, 0x53, code)) + write(value))
 
 
-def described(code: int, value: object) -> bytes:
-    return bytes((_DESCRIBED, 0x53, code)) + write(value)
+def ubyte(number: int) -> Encoded:
+    return Encoded((0x50, number))
+
+
+def ushort(number: int) -> Encoded:
+    return Encoded(b"\x60" + number.to_bytes(2))
+
+
+def uint(number: int) -> Encoded:
+    return Encoded((0x52, number) if number < 256 else b"\x70" + number.to_bytes(4))
+
+
+def ulong(number: int) -> Encoded:
+    return Encoded((0x53, number) if number < 256 else b"\x80" + number.to_bytes(8))
+
+
+def array(kind: type[str] | type[dict[Any, Any]], items: Sequence[Any]) -> Encoded:
+    """Encode an array of strings, of symbols or of maps."""
+    if kind is dict:
+        code, parts = 0xD1, [(2 * len(each)).to_bytes(4) + _entries(each) for each in items]
+    else:
+        code, parts = 0xB3 if kind is Symbol else 0xB1, [_valid_utf8(each) for each in items]
+    raw = b"".join([len(part).to_bytes(4) + part for part in parts])
+    return Encoded(_counted(0xE0, len(items), code.to_bytes() + raw))
+
+
+def text(value: str) -> Encoded:
+    """Encode a string that must stay a string, even if it is not UTF-8."""
+    return Encoded(_sized(0xA1, _valid_utf8(value)))
+
+
+def without_last_nulls(fields: list[Any]) -> list[Any]:
+    """A composite's last fields may be left out if they are null."""
+    while fields and fields[-1] is None:
+        fields.pop()
+    return fields
 
 
 def write(value: object) -> bytes:
-    """Takes whatever a field table can hold. Text that is not UTF-8 becomes binary."""
+    """Takes whatever a decoder or a field table gives. Text that is not UTF-8 becomes binary."""
     match value:
         case Encoded():
             return value
@@ -149,28 +265,44 @@ def write(value: object) -> bytes:
         case bool():
             return b"\x41" if value else b"\x42"
         case Timestamp():
-            return b"\x83" + min(value * 1000, 2**63 - 1).to_bytes(8)
+            return write(TimestampMs(min(value * 1000, 2**63 - 1)))
+        case TimestampMs():
+            return b"\x83" + value.to_bytes(8, signed=True)
         case int() if -128 <= value < 128:
             return b"\x55" + value.to_bytes(signed=True)
         case int():
-            return b"\x81" + value.to_bytes(8, signed=True)
+            return ulong(value) if value >= 2**63 else b"\x81" + value.to_bytes(8, signed=True)
         case float() | Decimal():
             return b"\x82" + struct.pack(">d", value)
         case UUID():
             return b"\x98" + value.bytes
+        case Described():
+            return b"\x00" + write(value.descriptor) + write(value.value)
         case list():
-            return _counted(0xC0, value)
+            return _counted(0xC0, len(value), b"".join(map(write, value))) if value else b"\x45"
         case dict():
-            return _counted(0xC1, [part for pair in value.items() for part in pair])
+            return _counted(0xC1, 2 * len(value), _entries(value))
     return b"\x40"
 
 
+def _valid_utf8(value: str) -> bytes:
+    return value.encode(errors="replace")
+
+
+def _entries(table: dict[Any, Any]) -> bytes:
+    return b"".join([write(key) + write(value) for key, value in table.items()])
+
+
+def size_prefix(code: int, size_bytes: int) -> bytes:
+    """The bytes before a value of variable width. `code` is that of the type's short form."""
+    if size_bytes < 256:
+        return bytes((code, size_bytes))
+    return bytes((code + 0x10,)) + size_bytes.to_bytes(4)
+
+
 def _sized(code: int, raw: bytes) -> bytes:
-    if len(raw) < 256:
-        return bytes((code, len(raw))) + raw
-    return bytes((code + 0x10,)) + len(raw).to_bytes(4) + raw
+    return size_prefix(code, len(raw)) + raw
 
 
-def _counted(code: int, items: list[Any]) -> bytes:
-    raw = b"".join(map(write, items))
-    return _sized(code, len(items).to_bytes(1 if len(raw) < 255 else 4) + raw)
+def _counted(code: int, count: int, raw: bytes) -> bytes:
+    return _sized(code, count.to_bytes(1 if len(raw) < 255 else 4) + raw)

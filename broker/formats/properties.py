@@ -1,4 +1,9 @@
-"""Reads and edits a message's properties, leaving what is not edited byte for byte as it was."""
+"""Reads and edits a message's properties, leaving what is not edited byte for byte as it was.
+
+A message of another protocol keeps its own metadata in a *native part* after the last property: one
+byte for its `MessageFormat`, and then that format's bytes. A flag that AMQP 0-9-1 leaves unused
+marks it. The *plain* properties before it hold only what the broker acts on or has added.
+"""
 
 import struct
 from collections.abc import Collection
@@ -11,10 +16,13 @@ from broker.formats.field_codecs import LONG_LONG, OCTET, SHORT_TEXT, TABLE
 from broker.formats.primitives import long_string, read_exactly, read_sized, short_string
 from broker.formats.tables import Table, decode_table, encode_table, table_entries
 from broker.model.errors import BrokerError, InvalidRequestError, MalformedDataError
-from broker.model.message import MessageMetadata
+from broker.model.message import MessageFormat, MessageMetadata
 
 DIRECT_REPLY_TO: Final = "amq.rabbitmq.reply-to"
 NO_PROPERTIES = b"\0\0"
+NATIVE_FLAG: Final = 0x02  # In the second byte of the flags.
+_NATIVE: Final = "native"
+_NATIVE_FORMATS: Final = {int(f): f for f in MessageFormat if f > MessageFormat.STREAM_ENTRIES}
 
 
 class Properties(Struct):
@@ -37,6 +45,7 @@ class Properties(Struct):
 
 
 _FLAGS: Final = {name: 0x8000 >> i for i, name in enumerate(Properties.__struct_fields__)}
+_FLAGS_AND_NATIVE: Final = _FLAGS | {_NATIVE: NATIVE_FLAG}
 _CODECS: Final = dict.fromkeys(_FLAGS, SHORT_TEXT) | {
     "headers": TABLE,
     "delivery_mode": OCTET,
@@ -46,7 +55,9 @@ _CODECS: Final = dict.fromkeys(_FLAGS, SHORT_TEXT) | {
 
 
 def decode_properties(properties: bytes) -> Properties:
+    """Decode the plain properties."""
     parts = _split(properties)
+    parts.pop(_NATIVE, None)
     return Properties(**{name: _CODECS[name].read(raw, 0)[0] for name, raw in parts.items()})
 
 
@@ -96,6 +107,36 @@ def edit_headers(
     return _join(parts)
 
 
+def with_native(plain: bytes, stored_as: MessageFormat, native: bytes) -> bytes:
+    flags = bytes((plain[0], plain[1] | NATIVE_FLAG))
+    return flags + plain[2:] + stored_as.to_bytes() + native
+
+
+def split_native(properties: bytes) -> tuple[bytes, MessageFormat, bytes]:
+    """Undo `with_native`. An AMQP 0-9-1 message has an empty native part."""
+    if properties[1] & NATIVE_FLAG and (native := _split(properties).get(_NATIVE)):
+        plain = bytes((properties[0], properties[1] ^ NATIVE_FLAG)) + properties[2 : -len(native)]
+        return plain, _NATIVE_FORMATS[native[0]], native[1:]
+    return properties, MessageFormat.AMQP_0_9_1, b""
+
+
+def format_of(properties: bytes) -> MessageFormat:
+    return split_native(properties)[1]
+
+
+def overlay(converted: bytes, plain: bytes) -> bytes:
+    """Complete the properties that a native part converts to with those that stand beside it."""
+    parts, added = _split(converted), _split(plain)
+    parts.pop("expiration", None)  # Dead-lettering removes it from the plain properties only.
+    added.pop("headers", None)
+    return edit_headers(_join(parts | added), read_headers(plain))
+
+
+def _is_native_part(properties: bytes, at: int) -> bool:
+    is_flagged = properties[1] & NATIVE_FLAG > 0
+    return is_flagged and at < len(properties) and properties[at] in _NATIVE_FORMATS
+
+
 def _split(properties: bytes) -> dict[str, bytes]:
     """The wire bytes of each property that is present."""
     flags_word, offset = read_exactly(properties, 0, 2)
@@ -111,16 +152,18 @@ def _split(properties: bytes) -> dict[str, bytes]:
             )
             parts[name], offset = properties[offset:end], end
     if offset != len(properties):
-        raise _malformed()
+        if not _is_native_part(properties, offset):
+            raise malformed_properties()
+        parts[_NATIVE] = properties[offset:]
     return parts
 
 
 def _join(parts: dict[str, bytes]) -> bytes:
-    flags = sum(_FLAGS[name] for name in parts)
-    return flags.to_bytes(2) + b"".join([parts[name] for name in _FLAGS if name in parts])
+    flags = sum(_FLAGS_AND_NATIVE[name] for name in parts)
+    return flags.to_bytes(2) + b"".join([parts[n] for n in _FLAGS_AND_NATIVE if n in parts])
 
 
-def _malformed() -> BrokerError:
+def malformed_properties() -> BrokerError:
     return MalformedDataError("the message's properties do not match their flags")
 
 
@@ -184,9 +227,12 @@ def inspect_properties(properties: bytes) -> MessageMetadata:
             if low & 0x04:  # cluster_id
                 at += 1 + properties[at]
     except (IndexError, struct.error):
-        raise _malformed() from None
+        raise malformed_properties() from None
     if at != len(properties):
-        raise _malformed()
+        if not _is_native_part(properties, at):
+            raise malformed_properties()
+        found = persistent, priority, expiration, user_id, direct_reply, may_have_cc
+        return MessageMetadata(*found, is_native=True)
     if direct_reply or may_have_cc or expiration is not None or user_id is not None:
         return MessageMetadata(persistent, priority, expiration, user_id, direct_reply, may_have_cc)
     if priority is None:

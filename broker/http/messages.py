@@ -15,6 +15,7 @@ from starlette.responses import Response
 from broker.core import browsing, fetching
 from broker.core.browsing import QueueBrowser
 from broker.formats.address import address, split_address
+from broker.formats.convert import to_format
 from broker.formats.properties import Properties, decode_properties, encode_properties
 from broker.formats.tables import from_json, to_json
 from broker.http.calls import (
@@ -33,7 +34,7 @@ from broker.http.calls import (
 from broker.http.exchanges import find_exchange
 from broker.http.queues import find_queue, open_for_reading
 from broker.model.errors import BrokerError
-from broker.model.message import Message, Outcome
+from broker.model.message import Message, MessageFormat, Outcome
 from broker.pacing import paced
 
 MAX_GET = 10_000
@@ -120,7 +121,8 @@ async def _write_messages(
     """
     writer = call.writer
     await writer.begin_array()
-    async for message, fields in paced(found):
+    async for stored, fields in paced(found):
+        [message] = to_format([stored], MessageFormat.AMQP_0_9_1)
         payload = memoryview(message[2])[:truncate]
         is_text = encoding == "auto" and await _is_text(payload, len(payload) == len(message[2]))
         head = (

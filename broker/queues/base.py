@@ -12,7 +12,7 @@ from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord, not_found
 from broker.formats.tables import Table
 from broker.model.errors import NotFoundError, QueueUnavailableError
-from broker.model.message import Message, MessageMetadata, Outcome
+from broker.model.message import Message, MessageFormat, MessageMetadata, Outcome
 from broker.queues.shared_messages import SharedMessages
 from cluster.interface import RaftGroups, ReplicaCounts
 from raft.client import GONE, REQUEST_BYTES, OnResult
@@ -108,6 +108,10 @@ class ConsumerOutput(OutputRoom, Protocol):
 
     @property
     def shares_prefetch(self) -> bool: ...
+
+    @property
+    def message_format(self) -> MessageFormat | None:
+        """The format that it converts messages to, if any."""
 
     @property
     def channel(self) -> Hashable:

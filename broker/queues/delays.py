@@ -2,6 +2,7 @@
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.records import ExchangeRecord, QueueRecord
+from broker.formats.convert import as_plain
 from broker.formats.properties import read_headers
 from broker.model.errors import BrokerError
 from broker.model.option_values import MAX_MILLISECONDS
@@ -21,7 +22,7 @@ def record_of(catalog: Catalog, group: int) -> QueueRecord | None:
 def delay_ms_of(properties: bytes) -> int:
     """0 unless x-delay is a positive number, which some clients send as text."""
     try:
-        delay_ms = int(read_headers(properties).get("x-delay", 0))
+        delay_ms = int(read_headers(as_plain(properties)).get("x-delay", 0))
     except (BrokerError, TypeError, ValueError, OverflowError):
         return 0
     return max(0, min(delay_ms, MAX_MILLISECONDS))

@@ -14,6 +14,7 @@ from typing import Final, Generic, Self
 
 from xxhash import xxh3_64_intdigest
 
+from broker.formats.convert import as_plain
 from broker.formats.primitives import to_bytes
 from broker.formats.properties import read_headers, read_property
 from broker.formats.tables import Table, canonical
@@ -104,6 +105,7 @@ class ConsistentHashMatcher(Matcher[D]):
         return [self._slots.owner_of(xxh3_64_intdigest(hashed) % _SLOTS)]
 
     def _hashed_value(self, properties: bytes) -> bytes:
+        properties = as_plain(properties)
         try:
             if self._property_name is not None:
                 value = read_property(properties, self._property_name)

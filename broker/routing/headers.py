@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Final, Generic
 
+from broker.formats.convert import as_plain
 from broker.formats.primitives import to_text
 from broker.formats.properties import read_headers
 from broker.formats.tables import Table, canonical
@@ -100,7 +101,7 @@ class HeadersMatcher(Matcher[D]):
 @lru_cache(1)  # A message may pass through many headers exchanges.
 def _conditions_met(properties: bytes) -> frozenset[_Condition]:
     try:
-        headers = read_headers(properties)
+        headers = read_headers(as_plain(properties))
     except BrokerError:
         return frozenset()
     equal = [(name, _comparable(value)) for name, value in headers.items() if value is not None]

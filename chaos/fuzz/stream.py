@@ -4,7 +4,7 @@ import zlib
 from contextlib import suppress
 from uuid import UUID
 
-from broker.formats import amqp10, amqp10_mapping
+from broker.formats import amqp10, amqp10_mapping, amqp10_message
 from broker.formats.properties import (
     Properties,
     decode_properties,
@@ -46,7 +46,7 @@ _PROPERTIES = encode_properties(
 def examples() -> list[bytes]:
     full = amqp10_mapping.ToAmqp10()((b"\0\1k", _PROPERTIES, b"body"))
     array = amqp10.Encoded(b"\xe0\x04\x02\x50\x01\x02")
-    valued = amqp10.described(amqp10_mapping.APPLICATION, {"a": array}) + b"\x00\x53\x77\xa1\x01v"
+    valued = amqp10.described(amqp10_message.APPLICATION, {"a": array}) + b"\x00\x53\x77\xa1\x01v"
     start, name, table = bytes(4), wire.text("name"), wire.table({"max-length-bytes": "10"})
     frames = [
         publish_frame(0, [(1, entry_of(full)), (2, entry_of(valued))]),

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable
 from hashlib import blake2b
 
+from broker.formats.convert import as_plain
 from broker.formats.properties import read_headers, read_property
 from broker.formats.tables import Table, canonical
 from broker.model.errors import BrokerError
@@ -23,6 +24,7 @@ def key_of(properties: bytes, header: str) -> bytes:
 
     The key includes the x-death history, or a retry loop would drop the returning message.
     """
+    properties = as_plain(properties)
     try:
         headers = read_headers(properties)
     except BrokerError:

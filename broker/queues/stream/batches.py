@@ -8,7 +8,13 @@ from hashlib import blake2b
 from typing import TypeVar
 
 from broker.formats import stream_entries
-from broker.formats.convert import CONVERTED_BYTES, CONVERTED_MESSAGES, as_amqp091, pack_amqp091
+from broker.formats.convert import (
+    CONVERTED_BYTES,
+    CONVERTED_MESSAGES,
+    as_amqp091,
+    as_plain,
+    pack_amqp091,
+)
 from broker.formats.primitives import short_string
 from broker.formats.properties import edit_headers, read_headers
 from broker.formats.stream_entries import SUB_BATCH_FLAG
@@ -60,7 +66,7 @@ def key_of(properties: bytes, header: str) -> bytes:
 def headers_of(properties: bytes) -> Table:
     """Headers that cannot be read count as none."""
     try:
-        return read_headers(properties)
+        return read_headers(as_plain(properties))
     except BrokerError:
         return {}
 

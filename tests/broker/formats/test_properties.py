@@ -64,6 +64,8 @@ def test_inspection_finds_the_metadata_among_any_other_properties():
             "reply_to" in fields,
             "headers" in fields,
             b"",
+            None,
+            False,
         )
 
 
