@@ -92,6 +92,11 @@ class MetadataView(Generic[CatalogT]):
         """Make a change without waiting for it."""
         self._client.submit(operation, size_bytes=_weight_bytes(operation, steps))
 
+    @property
+    def unanswered(self) -> int:
+        """How many of this worker's operations are not known to be committed yet."""
+        return self._client.unanswered
+
     async def wait_for_catalog_changes(self) -> None:
         """Wait as the callers of `change` do, for the changes that this node has applied."""
         await self._barrier.wait(*self._last_catalog_change)

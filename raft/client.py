@@ -80,6 +80,10 @@ class GroupClient:
     def is_busy(self) -> bool:
         return bool(self._in_flight or self._waiting)
 
+    @property
+    def unanswered(self) -> int:
+        return sum(len(batch.callbacks) for batch in (*self._in_flight, *self._waiting))
+
     def submit(
         self,
         operation: Any,

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from broker.catalog import catalog, changes, results
+from broker.catalog.audit_log import AuditEntry
 from broker.catalog.records import Binding
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.fifo.snapshots import StoredQueue
@@ -54,8 +55,9 @@ ROOTS = {
     "metadata operation": metadata.Operation,
     "metadata notice": metadata.ChangeResult | metadata.NodeAbandoned,
     "metadata state": metadata._State,
-    "catalog change": changes.Change,
+    "catalog change": changes.Command,
     "catalog result": results.CatalogResult,
+    "audit entry": AuditEntry,
     "catalog state": catalog._Stored[Binding],
     "queue operation": queue_operations.Operation,
     "queue notice": queue_operations.Notice,

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from broker.auth.rights import Rights
+from broker.model.actor import Actor
 
 INTERNAL = "internal"  # The backend whose users and permissions are in the catalog.
 NO_DETAILS: Mapping[str, str] = MappingProxyType({})
@@ -56,9 +57,15 @@ class Principal(NamedTuple):
     expires_at_ms: int | None = None
     is_operator: bool = False  # Then it has every right, and is in no list of users.
 
+    @property
+    def actor(self) -> Actor:
+        return Actor(self.name, self.origin.host, self.origin.protocol)
+
 
 # Whoever can open the control socket.
-LOCAL_OPERATOR = Principal("rmq-cli", ("administrator",), is_operator=True)
+LOCAL_OPERATOR = Principal(
+    "rmq-cli", ("administrator",), origin=Origin(protocol="control socket"), is_operator=True
+)
 
 
 class LoginError(Exception):

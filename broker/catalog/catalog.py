@@ -1,6 +1,6 @@
 """Users, virtual hosts and their contents, as a deterministic machine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Generic, TypeVar, assert_never
 
@@ -8,6 +8,8 @@ from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from broker.catalog import changes
+from broker.catalog.audit_log import AuditLog, Event, StoredAuditLog
+from broker.catalog.events import audited_removals, events_of, removal_event
 from broker.catalog.records import (
     TRACE_EXCHANGE,
     Binding,
@@ -23,7 +25,8 @@ from broker.catalog.records import (
 )
 from broker.catalog.results import CatalogResult
 from broker.catalog.versions import SECOND_VERSION, involves_trace_exchange
-from broker.catalog.vhost import VHost
+from broker.catalog.vhost import Removed, VHost
+from broker.model.actor import CLUSTER, Actor
 from broker.model.errors import BrokerError, NotFoundError
 from cluster.interface import METADATA_GROUP, Registry
 from raft.machine import ApplyContext
@@ -35,11 +38,11 @@ K = TypeVar("K")
 V = TypeVar("V")
 B = TypeVar("B")
 
-_decode_change = msgpack.Decoder(changes.Change).decode
+_decode_change = msgpack.Decoder(changes.Command).decode
 _decode_binding = msgpack.Decoder(Binding).decode
 
 
-class _Stored(Struct, Generic[B]):
+class _Stored(Struct, Generic[B], omit_defaults=True):
     """The catalog as it is written to a snapshot. A reader decodes the bindings one by one."""
 
     is_bootstrapped: bool
@@ -55,6 +58,7 @@ class _Stored(Struct, Generic[B]):
     parameters: dict[str, bytes]
     policy_version: int
     access_version: int
+    audit: StoredAuditLog | None = None
 
 
 def _put(records: dict[K, V], key: K, record: V) -> bool:
@@ -74,6 +78,8 @@ class Catalog:
     """Holds the users, vhosts and their contents, and applies replicated changes to them."""
 
     def __init__(self) -> None:
+        # Gets the events of each change, their actor, and the worker that proposed it, if any did.
+        self.on_events: Callable[[Iterable[Event], Actor, str | None], None] | None = None
         self._clear()
 
     def _clear(self) -> None:
@@ -91,6 +97,8 @@ class Catalog:
         self._owned_queues: dict[ConnectionId, dict[int, None]] = {}
         # The groups of delayed exchanges that the current change has removed, directly or not.
         self._orphaned_groups: list[int] = []
+        self._removed: list[Removed] = []  # What the current change has removed.
+        self.audit = AuditLog()
 
     def vhost(self, name: str) -> VHost:
         if name not in self.vhosts:
@@ -118,12 +126,44 @@ class Catalog:
         A refused change alters no record, but earlier changes in its batch stay applied.
         """
         try:
-            node = node_of(context.node)  # Its workers start and end together.
-            result = CatalogResult(self.make(node, registry, _decode_change(change)))
+            result = CatalogResult(self._run(context, registry, _decode_change(change), CLUSTER))
         except BrokerError as error:
             result = CatalogResult.refusal(error)
         self._delete_orphaned_delay_groups(registry)
+        self._removed.clear()
         return msgpack.encode(result)
+
+    def _run(
+        self, context: ApplyContext, registry: Registry, command: changes.Command, actor: Actor
+    ) -> bool:
+        """Make each change of a command, and record in the audit log what it did."""
+        node = node_of(context.node)  # Its workers start and end together.
+        match command:
+            case changes.Attributed():
+                return self._run(context, registry, command.change, command.actor)
+            case changes.RecordEvents():
+                for its_actor, event in command.events:
+                    self.audit.add(event, its_actor, node, context.time_ms)
+                return True
+            case changes.Batch():
+                return (
+                    sum(self._run(context, registry, each, actor) for each in command.changes) > 0
+                )
+        if registry.state.version < SECOND_VERSION:
+            return self.make(node, registry, command)
+        events = events_of(self, command, actor)
+        is_changed = self.make(node, registry, command)
+        removals = (removal_event(self, each) for each in audited_removals(command, self._removed))
+        for event in chain(events, removals):
+            self.audit.add(event, actor, node, context.time_ms)
+        self._announce(events, actor, context.node)
+        return is_changed
+
+    def _announce(self, events: list[Event], actor: Actor, worker: str | None) -> None:
+        if self.on_events:
+            removals = (removal_event(self, each) for each in self._removed.copy())
+            self.on_events(chain(removals, events), actor, worker)
+        self._removed.clear()
 
     def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
         """Make a change that `node` asked for, or raise BrokerError."""
@@ -222,7 +262,7 @@ class Catalog:
         if vhost := self.vhosts.get(record.name):
             vhost.record = replace(record, limits=vhost.record.limits)
             return False
-        self.vhosts[record.name] = VHost(record, self._orphaned_groups)
+        self.vhosts[record.name] = VHost(record, self._orphaned_groups, self._removed)
         return True
 
     def _delete_vhost(self, registry: Registry, name: str) -> bool:
@@ -292,6 +332,7 @@ class Catalog:
     def _forget_queue(self, registry: Registry, queue: QueueRecord) -> None:
         """Remove all that is known of a queue outside its vhost."""
         del self.queues[queue.group]
+        self._removed.append(queue)
         self._transient_queue_nodes.pop(queue.group, None)
         if queue.owner:
             del self._owned_queues[queue.owner][queue.group]
@@ -306,6 +347,7 @@ class Catalog:
         for group in [group for group, home in self._transient_queue_nodes.items() if home == node]:
             self._delete_queue(registry, group)
         self._delete_orphaned_delay_groups(registry)
+        self._announce([], CLUSTER, None)
 
     def snapshot(self) -> bytes:
         vhosts = self.vhosts.values()
@@ -326,6 +368,7 @@ class Catalog:
                 self.parameters,
                 self.policy_version,
                 self.access_version,
+                audit=self.audit.stored(),
             )
         )
 
@@ -364,5 +407,5 @@ class Catalog:
             yield
         for policy in stored.policies:
             self.vhosts[policy.vhost].policies[policy.is_operator, policy.name] = policy
-        self.parameters = stored.parameters
+        self.parameters, self.audit = stored.parameters, AuditLog(stored.audit)
         self.policy_version, self.access_version = stored.policy_version, stored.access_version

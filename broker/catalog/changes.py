@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from broker.catalog.audit_log import Event
 from broker.catalog.records import (
     Binding,
     ConnectionId,
@@ -15,6 +16,7 @@ from broker.catalog.records import (
     UserRecord,
     VHostRecord,
 )
+from broker.model.actor import Actor
 
 
 class Bootstrap(Struct, tag="Bootstrap"):
@@ -206,3 +208,19 @@ class Batch(Struct, tag="Batch"):
 
 
 Change = SingleChange | Batch
+
+
+class Attributed(Struct, tag="Attributed"):
+    """Carries a change together with who asked for it, for the audit log."""
+
+    actor: Actor
+    change: Change
+
+
+class RecordEvents(Struct, tag="RecordEvents"):
+    """Adds to the audit log what happened outside the catalog, such as a purge."""
+
+    events: list[tuple[Actor, Event]]
+
+
+Command = Change | Attributed | RecordEvents

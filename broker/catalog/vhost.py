@@ -30,6 +30,8 @@ STANDARD_EXCHANGES = {
     "amq.topic": "topic",
 }
 
+Removed = QueueRecord | ExchangeRecord | Binding
+
 
 class Exchange:
     """Holds an exchange's record and bindings, and the matcher that routes by them."""
@@ -63,8 +65,14 @@ class Exchange:
 class VHost:
     """Holds one virtual host's exchanges, queues, bindings, policies and permissions."""
 
-    def __init__(self, record: VHostRecord, orphaned_groups: list[int]) -> None:
-        """The vhost appends to `orphaned_groups` the group of each delayed exchange it removes."""
+    def __init__(
+        self, record: VHostRecord, orphaned_groups: list[int], removed: list[Removed]
+    ) -> None:
+        """The vhost appends to `orphaned_groups` the group of each delayed exchange it removes.
+
+        It appends to `removed` every exchange and binding that it removes.
+        """
+        self._removed = removed
         self.record, self.name, self._orphaned_groups = record, record.name, orphaned_groups
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, QueueRecord] = {}
@@ -126,6 +134,7 @@ class VHost:
             raise InvalidRequestError(f"{exchange.record} in use")
         for binding in exchange.bindings:
             self._forget_at_destination(binding)
+        self._removed += exchange.bindings
         self._drop(exchange)
         self._remove_bindings_to(Destination(False, name))
         return True
@@ -171,6 +180,7 @@ class VHost:
         """Remove the bindings, and return whether their exchange was auto-deleted as a result."""
         source = self.exchanges[name]
         source.remove(bindings)
+        self._removed += bindings
         if is_unused := source.record.auto_delete and not source.bindings:
             self._drop(source)
         return is_unused
@@ -183,5 +193,6 @@ class VHost:
 
     def _drop(self, exchange: Exchange) -> None:
         del self.exchanges[exchange.record.name]
+        self._removed.append(exchange.record)
         if exchange.record.group:
             self._orphaned_groups.append(exchange.record.group)

@@ -7,20 +7,25 @@ from typing import TypeVar
 import trio
 from msgspec import msgpack
 
+from broker.catalog.audit_log import Event
 from broker.catalog.catalog import Catalog
-from broker.catalog.changes import Batch, Change
+from broker.catalog.changes import Attributed, Batch, Change, Command, RecordEvents
 from broker.catalog.defaults import CatalogLimits, VHostDefaults
 from broker.catalog.patterns import Pattern
 from broker.catalog.policies import AppliedPolicies, PolicyMatcher
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord
 from broker.catalog.results import CatalogResult
-from broker.catalog.versions import require_supported
+from broker.catalog.versions import SECOND_VERSION, require_supported
+from broker.formats.tables import to_json
+from broker.model.actor import CLUSTER, Actor, current_actor
 from broker.model.errors import BrokerError, NotFoundError, UnavailableError
 from cluster.interface import ChangeCatalog, MetadataView, NodeHealth
 
 CATCH_UP_TIMEOUT_S = 5
 CHANGE_TIMEOUT_S = 15
+RECORD_TIMEOUT_S = 2
+MAX_UNANSWERED = 10_000  # With more changes waiting for a majority, further actions go unrecorded.
 CACHED_PATTERNS = 4096
 
 T = TypeVar("T")
@@ -38,6 +43,7 @@ class CatalogView:
     ) -> None:
         self.vhost_defaults, self._limits = vhost_defaults, limits
         self.on_change = metadata.on_change  # Listeners, called after any change of the metadata.
+        self.on_recorded: list[Callable[[Event, Actor], None]] = []
         self._metadata, self._health = metadata, health
         self._policies = PolicyMatcher()
         self.pattern = lru_cache(CACHED_PATTERNS)(Pattern)
@@ -141,7 +147,7 @@ class CatalogView:
         require_supported(change, self.machine_version)
         self._limits.require_room(self.now, change)
         with trio.move_on_after(CHANGE_TIMEOUT_S):
-            answer = await self._metadata.change(wrap(change), _steps_in(change))
+            answer = await self._metadata.change(self._attributed(change), _steps_in(change))
             result = msgpack.decode(answer, type=CatalogResult)
             result.raise_if_refused()
             return result.changed
@@ -149,11 +155,41 @@ class CatalogView:
 
     def submit(self, change: Change) -> None:
         """Make a change without waiting for it."""
-        self._metadata.submit(wrap(change), _steps_in(change))
+        self._metadata.submit(self._attributed(change), _steps_in(change))
+
+    def _attributed(self, change: Change) -> ChangeCatalog:
+        actor = current_actor.get()
+        is_named = actor != CLUSTER and self.has_audit_log
+        return wrap(Attributed(actor, change) if is_named else change)
+
+    # The audit log
+
+    @property
+    def has_audit_log(self) -> bool:
+        return self.machine_version >= SECOND_VERSION
+
+    async def record(self, key: str, /, **details: object) -> None:
+        """Record an operator's action that is no change of the catalog, such as a forced one."""
+        await self.record_event(Event(key, to_json(details)))
+
+    async def record_event(self, event: Event) -> None:
+        """Record what the current actor has done. Without a majority, it is recorded later."""
+        actor = current_actor.get()
+        for listener in self.on_recorded:
+            listener(event, actor)
+        if self.has_audit_log and self._metadata.unanswered < MAX_UNANSWERED:
+            with trio.move_on_after(0 if self.is_cut_off else RECORD_TIMEOUT_S):
+                await self.commit_events(RecordEvents([(actor, event)]))
+
+    async def commit_events(self, events: RecordEvents) -> None:
+        """Wait until this node has them, however long that takes. Cancelling withdraws none."""
+        if self.has_audit_log:
+            result = await self._metadata.commit(wrap(events), len(events.events))
+            await self._metadata.wait_applied(result.index)
 
 
-def wrap(change: Change) -> ChangeCatalog:
-    return ChangeCatalog(msgpack.encode(change))
+def wrap(command: Command) -> ChangeCatalog:
+    return ChangeCatalog(msgpack.encode(command))
 
 
 def _steps_in(change: Change) -> int:

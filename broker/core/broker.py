@@ -18,6 +18,7 @@ from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import HTTP, LoginCounts
+from broker.core.failed_logins import FailedLoginReporter
 from broker.core.guard import Guard, unguarded
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.session import Session
@@ -41,9 +42,10 @@ class Broker:
         server_properties: Callable[[], dict[str, str]],
         logins: dict[str, LoginCounts],
         anonymous_login: PasswordCredentials | None,
+        failed_logins: FailedLoginReporter,
     ) -> None:
         self._anonymous_login, self.allows_anonymous = anonymous_login, bool(anonymous_login)
-        self._logins = logins
+        self._logins, self._failed_logins = logins, failed_logins
         self.server_properties, self.ignored = server_properties, ignored
         self._node, self._authenticator, self._catalog = node, authenticator, catalog
         self._limits, self._new_session, self._random = limits, new_session, random
@@ -68,6 +70,7 @@ class Broker:
             principal = await self._authenticator.authenticate(credentials, origin)
         except LoginError:
             counts.failed += 1
+            self._failed_logins.note(credentials.name or "", client_host, protocol)
             raise
         counts.succeeded += 1
         return principal

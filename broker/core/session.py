@@ -10,6 +10,7 @@ from structlog.typing import FilteringBoundLogger
 from broker.auth.access import AccessControl
 from broker.auth.credentials import Principal
 from broker.auth.rights import ResourceKind
+from broker.catalog.events import event_about
 from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
@@ -30,6 +31,7 @@ from broker.core.topology import DeclaredQueue, QueueDeclaration, Topology
 from broker.formats.address import address
 from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
 from broker.formats.tables import decode_table
+from broker.model.actor import acts_for_user
 from broker.model.errors import InvalidRequestError, MessageTooLargeError, NotSupportedError
 from broker.model.message import (
     LARGEST_MESSAGE_RULE,
@@ -41,6 +43,7 @@ from broker.pacing import paced
 from broker.queues.base import QueueHandle
 from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
+from broker.queues.fifo.handle import FifoQueueHandle
 from broker.queues.router import Router
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler
@@ -74,7 +77,7 @@ class Session:
         random: Random,
         counters: ClientCounters,
     ) -> None:
-        self.access, self.connection = access, connection
+        self.access, self.connection, self.actor = access, connection, access.principal.actor
         self.user, self.vhost = access.user, access.vhost
         self.memory, self.counters = memory, counters
         self.max_message_bytes = min(max_message_bytes, memory.largest_message_bytes)
@@ -91,6 +94,7 @@ class Session:
         self._scheduler, self._timers, self._random = scheduler, timers, random
         self._channels: dict[SessionChannel, None] = {}
 
+    @acts_for_user
     async def close(self) -> None:
         """Give back all that the client still holds, whatever state its front end is in."""
         self._limits.release(self.connection)
@@ -126,6 +130,7 @@ class Session:
 
     # Exchanges and bindings
 
+    @acts_for_user
     async def declare_exchange(self, exchange: ExchangeRecord) -> bool:
         """Returns whether it is new."""
         name, table = exchange.name, decode_table(exchange.arguments)
@@ -139,10 +144,12 @@ class Session:
         await self.access.check_any("exchange", name)
         return await self._topology.find_exchange(self.vhost, name)
 
+    @acts_for_user
     async def delete_exchange(self, name: str, if_unused: bool) -> None:
         await self.access.check("configure", "exchange", name)
         await self._topology.delete_exchange(self.vhost, name, if_unused)
 
+    @acts_for_user
     async def bind(self, binding: Binding) -> None:
         await self._check_binding_rights(binding)
         if self.memory.is_nearly_full:
@@ -151,6 +158,7 @@ class Session:
                 self.memory.require_room("bindings")
         await self._topology.bind(binding, self.connection)
 
+    @acts_for_user
     async def unbind(self, binding: Binding) -> None:
         await self._check_binding_rights(binding)
         await self._topology.unbind(binding, self.connection)
@@ -161,6 +169,7 @@ class Session:
 
     # Queues
 
+    @acts_for_user
     async def declare_queue(self, declaration: QueueDeclaration) -> DeclaredQueue:
         await self.access.check("configure", "queue", declaration.name)
         if self.memory.is_nearly_full and declaration.name not in self._vhost.queues:
@@ -177,10 +186,22 @@ class Session:
         return DeclaredQueue(queue.record, False, await queue.depth())
 
     async def open_for_reading(self, name: str) -> QueueHandle:
-        """A handle with which to consume, get, browse or purge."""
+        """A handle with which to consume, get or browse."""
         await self.access.check("read", "queue", name)
         return await self._find_unlocked_queue(name)
 
+    @acts_for_user
+    async def purge_queue(self, name: str) -> int:
+        """Returns how many messages were discarded."""
+        queue, messages = await self.open_for_reading(name), None
+        try:
+            return (messages := await queue.purge())
+        finally:  # A purge that was not answered may still take effect, so it has no count.
+            if isinstance(queue, FifoQueueHandle):
+                event = event_about(queue.record, "queue.purged", messages=messages)
+                await self._catalog.record_event(event)
+
+    @acts_for_user
     async def delete_queue(
         self, name: str, if_unused: bool, if_empty: bool, even_if_locked: bool = False
     ) -> int:
@@ -288,6 +309,7 @@ class Session:
         destination_queue = await self._topology.find_queue(self.vhost, destination)
         return await fetching.move(source_queue, destination_queue, count, self.window)
 
+    @acts_for_user
     async def check_aliveness(self) -> bool:
         """Send a message through a queue of its own. The right to `aliveness-test` is enough."""
         await self.access.check("configure", "queue", ALIVENESS_QUEUE)

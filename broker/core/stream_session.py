@@ -21,6 +21,7 @@ from broker.core.super_streams import Partition, is_stream, partitions_of, strea
 from broker.core.topology import Topology
 from broker.formats.properties import NO_PROPERTIES
 from broker.formats.tables import Table
+from broker.model.actor import acts_for_user
 from broker.model.errors import InvalidRequestError, QueueUnavailableError
 from broker.queues.directory import QueueDirectory
 from broker.queues.stream import operations as op
@@ -46,6 +47,7 @@ class StreamSession:
         guard: Guard,
         counters: ClientCounters,
     ) -> None:
+        self.actor = access.principal.actor
         self._counters, self._deliveries = counters, counters.deliveries[STREAM][StreamType.name]
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._access, self._catalog, self._topology = access, catalog, topology
@@ -98,6 +100,7 @@ class StreamSession:
 
     # Creating and deleting
 
+    @acts_for_user
     async def create(self, name: str, arguments: Table) -> bool:
         """Returns whether it is new. One that exists with other arguments is an error."""
         await self._access.check("configure", "queue", name)
@@ -107,6 +110,7 @@ class StreamSession:
         self._counters.churn.queues_declared += 1
         return (await self._topology.declare_queue(declaration)).is_new
 
+    @acts_for_user
     async def delete(self, name: str) -> None:
         # A stale catalog may still map the name to an earlier, deleted stream.
         await self._catalog.refresh()
@@ -115,6 +119,7 @@ class StreamSession:
 
     # Super streams
 
+    @acts_for_user
     async def create_super_stream(
         self, name: str, partitions: Sequence[Partition], arguments: Table
     ) -> bool:
@@ -125,6 +130,7 @@ class StreamSession:
             self._catalog, self._topology, self._access, name, partitions, arguments
         )
 
+    @acts_for_user
     async def delete_super_stream(self, name: str) -> bool:
         return await super_streams.delete(self._catalog, self._access, name)
 

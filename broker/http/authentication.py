@@ -27,6 +27,7 @@ from broker.http.calls import (
 )
 from broker.http.node_status import LocalNode
 from broker.http.site import FROM_ALLOWED_ORIGIN, FROM_OPERATOR
+from broker.model.actor import acting_as
 from broker.model.errors import BrokerError, NotFoundError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -63,7 +64,8 @@ class RequestAuthenticator:
                 raise route.role.refusal(call.user)
             if call.has("vhost"):
                 await _require_vhost(route, call)
-            return await _answer_within_memory(route, call)
+            with acting_as(call.user.actor):
+                return await _answer_within_memory(route, call)
 
         return answering_errors(respond)
 

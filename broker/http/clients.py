@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Raw, json
 from starlette.responses import Response
 
+from broker.catalog.audit_log import Event, Section
 from broker.core.clients import STREAM_PROTOCOL
 from broker.core.cluster_clients import (
     CHANNELS,
@@ -16,7 +17,7 @@ from broker.core.cluster_clients import (
     Subject,
 )
 from broker.http import neutral
-from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
+from broker.http.calls import MAX_NAME_BYTES, ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.listing import ListAnswer, single
 
 DEFAULT_REASON = "Closed via management plugin"
@@ -172,6 +173,11 @@ class ClientRoutes:
         closed = await self._clients.close(_filter(call, Role.ADMINISTRATOR), reason)
         if not closed and call.has("connection"):
             raise not_found()
+        if closed:
+            whose = {key: call.name(key) for key in ("connection", "user") if call.has(key)}
+            details = {**whose, "reason": reason[:MAX_NAME_BYTES], "connections": closed}
+            # Any user may close their own, so this must not push out what administrators did.
+            await call.catalog.record_event(Event("connection.forced", details, Section.TOPOLOGY))
         return no_content()
 
     async def list_channels(self, call: ApiRequest) -> Response:

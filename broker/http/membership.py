@@ -9,6 +9,7 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.events import event_about
 from broker.catalog.records import QueueRecord
 from broker.http.calls import (
     ApiError,
@@ -98,6 +99,10 @@ def _explaining_errors(call: ApiRequest, action: str) -> Iterator[None]:
     except trio.TooSlowError:
         reason = f"no majority answered the request to {action}, which may still take effect"
         raise unavailable(reason) from None
+
+
+async def _record(call: ApiRequest, queue: QueueRecord, key: str, **details: object) -> None:
+    await call.catalog.record_event(event_about(queue, key, **details))
 
 
 async def _replicated_queue(call: ApiRequest) -> QueueRecord:
@@ -214,10 +219,12 @@ class MembershipRoutes:
             is_standby = self._metadata.registry.node(node).role == NON_VOTER
             votes = membership == "voter" or (membership == "promotable" and not is_standby)
             await self._admin.add_replica(record.group, node, votes)
+        await _record(call, record, "queue.replica.added", node=node, voter=votes)
 
     async def _delete(self, call: ApiRequest, record: QueueRecord, node: str) -> None:
         with _explaining_errors(call, f"delete the replica of {record} on '{node}'"):
             await self._admin.delete_replica(record.group, node)
+        await _record(call, record, "queue.replica.deleted", node=node)
 
     async def add_replica(self, call: ApiRequest) -> Response:
         record, body = await _replicated_queue(call), await call.body(NodeBody)
@@ -235,6 +242,7 @@ class MembershipRoutes:
         voters = body.voters or self._group(record).voters
         with _explaining_errors(call, f"move {record}"):
             await self._admin.move(record.group, body.nodes, voters)
+        await _record(call, record, "queue.replicas.moved", nodes=body.nodes, voters=voters)
         return no_content()
 
     async def quorum_status(self, call: ApiRequest) -> Response:
@@ -291,27 +299,32 @@ class MembershipRoutes:
         ]
         with _explaining_errors(call, "rebalance"):
             await self._admin.rebalance(movable)
+        await call.catalog.record("leaders.rebalanced", queues=len(movable))
         return no_content()
 
     async def drain(self, call: ApiRequest) -> Response:
         node = self._node(call)
         with _explaining_errors(call, f"drain '{node}'"):
             await self._admin.drain(node, call.flag("force"))
+        await call.catalog.record("node.drained", name=node, force=call.flag("force"))
         return no_content()
 
     async def revive(self, call: ApiRequest) -> Response:
         node = self._node(call)
         with _explaining_errors(call, f"revive '{node}'"):
             await self._admin.revive(node)
+        await call.catalog.record("node.revived", name=node)
         return no_content()
 
     async def forget(self, call: ApiRequest) -> Response:
         node = self._node(call)
         with _explaining_errors(call, f"forget '{node}'"):
             await self._admin.forget(node, call.flag("force"))
+        await call.catalog.record("node.forgotten", name=node, force=call.flag("force"))
         return no_content()
 
     async def finalize_upgrade(self, call: ApiRequest) -> Response:
         with _explaining_errors(call, "finalize the upgrade"):
             await self._admin.finalize_upgrade()
+        await call.catalog.record("upgrade.finalized")
         return no_content()

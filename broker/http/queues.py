@@ -224,5 +224,5 @@ class QueueRoutes:
         return no_content()
 
     async def purge_queue(self, call: ApiRequest) -> Response:
-        await (await open_for_reading(call)).purge()
+        await call.session.purge_queue((await find_queue(call)).name)
         return no_content()

@@ -19,6 +19,7 @@ from broker.core.topology import Topology
 from broker.http.calls import ApiError
 from broker.http.definitions import CHANGES_PER_ENTRY
 from broker.http.importing import ImportPlan
+from broker.model.actor import CLUSTER, Actor, acting_as
 from broker.model.errors import BrokerError, FatalError, UnavailableError
 from broker.node.environment import Environment
 from broker.node.settings import Settings
@@ -91,7 +92,8 @@ class Provisioner:
         if not await self._catalog.catch_up_unless_cut_off():
             return False
         try:
-            await self._import_all()
+            with acting_as(Actor(CLUSTER.user, protocol="definitions file")):
+                await self._import_all()
             if self._settings.cluster_name:
                 await self._set_parameter(CLUSTER_NAME, self._settings.cluster_name)
         except UnavailableError:

@@ -18,6 +18,7 @@ from broker.core.clients import ClientRegistry
 from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
+from broker.core.failed_logins import FailedLoginReporter
 from broker.core.flow_control import FlowControl
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import server_properties
@@ -26,7 +27,7 @@ from broker.core.memory import MemoryBudget, Reservation
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
-from broker.http import bindings, features, metrics, permissions, policies, queue_options
+from broker.http import audit, bindings, features, metrics, permissions, policies, queue_options
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
@@ -253,6 +254,7 @@ class WorkerWiring:
             partial(server_properties, settings.product_name, cluster.metadata),
             counters.logins,
             settings.anonymous_login,
+            FailedLoginReporter(catalog, self.nursery),
         )
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
@@ -342,6 +344,7 @@ class NodeWiring(WorkerWiring):
             ).routes(),
             *VHostRoutes(statistics, metadata, peers).routes(),
             *UserRoutes(hasher).routes(),
+            *audit.ROUTES,
             *features.ROUTES,
             *permissions.ROUTES,
             *policies.ROUTES,

@@ -4,6 +4,7 @@ import click
 
 from broker.cli.ctl import (
     admin,
+    audit,
     clients,
     definitions,
     health,
@@ -31,6 +32,7 @@ SECTIONS = [
         vhosts,
         policies,
         definitions,
+        audit,
         admin,
     )
 ]

@@ -11,6 +11,7 @@ import click
 from broker.cli.api import Json, path
 from broker.cli.remote import CommandContext, RemoteCommand, common_options
 from broker.model.errors import FatalError
+from broker.model.option_values import AGE, interval_ms
 
 _EPILOG = "The options that all verbs share are in `leveret ctl --help`."
 
@@ -148,6 +149,15 @@ class RegexParameter(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             return re.compile(value)
         except (re.error, OverflowError) as error:
             self.fail(f"not a regular expression: {error}", param, ctx)
+
+
+class IntervalParameter(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Parses a command-line value such as 12h into milliseconds."""
+
+    name = "age"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        return interval_ms(value) or self.fail(f"expected {AGE.expected}", param, ctx)
 
 
 def parse_json(text: str, what: str) -> Any:

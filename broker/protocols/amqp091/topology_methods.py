@@ -56,7 +56,7 @@ class TopologyMethods:
                 await session.unbind(self._queue_binding(request))
                 return m.QueueUnbindOk()
             case m.QueuePurge():
-                return m.QueuePurgeOk(await (await self.open_for_reading(request.queue)).purge())
+                return m.QueuePurgeOk(await session.purge_queue(self._queue_name(request.queue)))
             case m.QueueDelete():
                 return m.QueueDeleteOk(await self._delete_queue(request))
 
