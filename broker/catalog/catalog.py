@@ -120,6 +120,12 @@ class Catalog:
             return "the cluster's metadata"
         return str(self.queues.get(group) or self.delayed_exchanges.get(group) or f"group {group}")
 
+    def names_of_group(self, group: int) -> dict[str, str]:
+        """What a Raft group is for, as fields of a log line."""
+        if queue := self.queues.get(group):
+            return {"vhost": queue.vhost, "queue": queue.name}
+        return {"holds": self.describe_group(group)}
+
     def apply(self, context: ApplyContext, registry: Registry, change: bytes) -> bytes:
         """Apply an encoded change.
 

@@ -191,7 +191,8 @@ class MemoryBudget:
         measure_used_bytes: Callable[[], int],
         measure_reusable_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
-        self.limit_bytes, self.measure_used_bytes = limit_bytes, measure_used_bytes
+        self.limit_bytes = limit_bytes  # If an operator changes it, the shares keep their sizes.
+        self.measure_used_bytes = measure_used_bytes
         self._measure_reusable_bytes = measure_reusable_bytes
         self.budget_bytes = budget_bytes = max(limit_bytes, SMALLEST_BUDGET_BYTES)
         # While a message is replicated to many queues, a node may hold seven copies of it. They
@@ -214,9 +215,13 @@ class MemoryBudget:
         self._held_for_clients = [self.small_input, self.large_input, self.transactions]
         self._held_for_clients += self.output, self.stream_reads, self.sub_batches
         self.shares = *self._held_for_clients, self.unconfirmed, self.channels
-        self._nearly_full_bytes = max(limit_bytes, int(machine_bytes * NEARLY_FULL))
+        self.machine_bytes = machine_bytes
         self.is_low = self.is_nearly_full = False
         self.lasting_bytes = 0  # What neither waits for a client nor is being replicated.
+
+    @property
+    def _nearly_full_bytes(self) -> int:
+        return max(self.limit_bytes, int(self.machine_bytes * NEARLY_FULL))
 
     def _unconfirmed_bytes(self, workers: int) -> int:
         """The size of the `unconfirmed` share.

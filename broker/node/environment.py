@@ -35,6 +35,7 @@ class Environment:
     # By the setting of each port that has files of its own.
     port_certificates: dict[str, Certificates] = field(default_factory=dict)
     siblings: Siblings | None = None  # If the node runs several workers now.
+    set_log_level: Callable[[str], None] = lambda _: None
     process_id: int = 0
     processors: int = 1
     wanted_workers: int = 1  # It runs only one until it knows that its cluster allows more.

@@ -17,7 +17,10 @@ from broker.node.log_files import LogOutputs
 from broker.textfiles import printable
 
 _LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
+_LEVELS["none"] = logging.CRITICAL + 1
 _ONLY_THE_CONSOLE = LogOutputs()
+_UNFILTERED = structlog.make_filtering_bound_logger(logging.DEBUG)
+_sinks: list["_Sink"] = []  # Those of this process.
 
 
 def configure(
@@ -27,7 +30,8 @@ def configure(
 
     Raises FatalError if the log file cannot be written.
     """
-    sinks = []
+    sinks = _sinks
+    sinks.clear()
     if outputs.has_console:
         stream = stream or (sys.stdout if outputs.uses_stdout else sys.stderr)
         is_json = not stream.isatty() if outputs.is_json is None else outputs.is_json
@@ -44,13 +48,31 @@ def configure(
             structlog.processors.format_exc_info,
             _as_argument,
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(lowest),
+        wrapper_class=_UNFILTERED,  # The sinks filter, since their levels can change.
         logger_factory=lambda *_: _LineWriter(sinks),
     )
     log: FilteringBoundLogger = structlog.get_logger().bind()
     logging.basicConfig(level=lowest, handlers=[_StructlogHandler(log)], force=True)
     logging.captureWarnings(True)
     return log
+
+
+def set_level(level: str) -> None:
+    """Give the console and the log file of this process a new level."""
+    _sinks[:] = [sink._replace(level=_LEVELS[level]) for sink in _sinks]
+    logging.root.setLevel(_LEVELS[level])
+
+
+def naming_groups(
+    log: FilteringBoundLogger, names_of: Callable[[int], dict[str, str]]
+) -> FilteringBoundLogger:
+    """Add names to each line that has a `group`, since Raft and storage know only that id."""
+
+    def add_names(_logger: object, _method: str, event: EventDict) -> EventDict:
+        return {**names_of(event["group"]), **event} if "group" in event else event
+
+    naming: FilteringBoundLogger = structlog.wrap_logger(log, [add_names], _UNFILTERED).bind()
+    return naming
 
 
 def _as_argument(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import cached_property
 
 import trio
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp
 
 from broker.catalog.view import wrap
 from broker.model.errors import FatalError
+from broker.node import logs
 from broker.node.environment import Environment
 from broker.node.ports import CLIENT_PORTS
 from broker.node.provisioning import Provisioner, bootstrap
@@ -41,7 +43,11 @@ class Worker(ABC):
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
         self.settings, self.certificates = settings, environment.certificates
-        self._environment = environment
+        log = logs.naming_groups(environment.log, self._names_of_group)
+        self._environment = replace(environment, log=log)
+
+    def _names_of_group(self, group: int) -> dict[str, str]:
+        return self.parts.catalog.now.names_of_group(group) if hasattr(self, "parts") else {}
 
     @abstractmethod
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

@@ -16,7 +16,7 @@ import trio
 from broker.http import control, server
 from broker.http.memory import most_connections
 from broker.model.errors import FatalError
-from broker.node import watchdog
+from broker.node import logs, watchdog
 from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
@@ -236,6 +236,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
         port_certificates={key: Certificates(own, log) for key, own in settings.http_tls.items()},
         siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
+        set_log_level=logs.set_level,
         process_id=os.getpid(),
         processors=usable_cpus(),
         wanted_workers=place.wanted,

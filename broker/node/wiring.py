@@ -24,6 +24,7 @@ from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
+from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
@@ -44,6 +45,7 @@ from broker.http.parameters import ParameterRoutes
 from broker.http.prometheus import MetricsCollector
 from broker.http.queues import QueueRoutes
 from broker.http.rabbitmq_metrics import RabbitMQMetrics
+from broker.http.runtime_settings import RuntimeSettingRoutes
 from broker.http.streams import StreamRoutes
 from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
@@ -215,6 +217,9 @@ class WorkerWiring:
             cluster.raft.limit_unsynced,
             env.log,
         )
+        self.runtime_settings = RuntimeSettings(
+            peers, self.flow, settings.log_level, env.set_log_level
+        )
         self.counters = counters = ClientCounters()
         self.queue_churn = QueueChurnCounter(cluster.name, cluster.metadata, counters.churn)
         self.connection_limits = ConnectionLimits(
@@ -343,6 +348,7 @@ class NodeWiring(WorkerWiring):
                 node, reporter, statistics, flow, health, admin, metadata, peers, clock
             ).routes(),
             *VHostRoutes(statistics, metadata, peers).routes(),
+            *RuntimeSettingRoutes(self.runtime_settings, metadata).routes(),
             *UserRoutes(hasher).routes(),
             *audit.ROUTES,
             *features.ROUTES,

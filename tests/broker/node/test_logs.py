@@ -89,3 +89,17 @@ def test_a_daily_file_is_rotated_at_its_first_line_of_another_day(tmp_path):
     os.utime(file.path, (0, 0))
     file.write("new")
     assert (file.path.read_text(), (tmp_path / "node.log.0").read_text()) == ("new", "old")
+
+
+def test_the_level_changes_for_loggers_that_exist_already():
+    log = logs.naming_groups(logs.configure("info", output := io.StringIO()), lambda _: {"q": "a"})
+    for level in ("debug", "none", "warning"):
+        logs.set_level(level)
+        log.debug(level, group=2)
+        logging.getLogger("library").error(level)
+    lines = [json.loads(line) for line in output.getvalue().splitlines()]
+    assert [(line["event"], line["level"], line.get("q")) for line in lines] == [
+        ("debug", "debug", "a"),
+        ("debug", "error", None),
+        ("warning", "error", None),
+    ]
