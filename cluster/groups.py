@@ -47,6 +47,10 @@ class RaftGroups:
         self._reconciler, self._unreachable_leaders = reconciler, unreachable_leaders
         self._alarms = alarms
 
+    @property
+    def node(self) -> str:
+        return self._raft.own.node
+
     # Any group
 
     def client(self, group: int, codec: MachineCodec) -> GroupClient:

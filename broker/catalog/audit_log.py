@@ -93,13 +93,17 @@ class AuditLog:
             for section, limit_bytes in LIMITS_BYTES.items()
         }
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AuditLog) and self.stored() == other.stored()
+
     def add(self, event: Event, actor: Actor, node: str, time_ms: int) -> None:
-        self._last_id += 1
+        self._last_id, node = self._last_id + 1, actor.node or node
         entry = AuditEntry(self._last_id, time_ms, time_ms, node, actor, _bounded(event))
         section, key = self._sections[event.section], msgpack.encode(entry.id)
         if event.section in _SUMMARISED:
             window = time_ms // SUMMARY_WINDOW_MS
-            key = msgpack.encode((event.key, event.details.get("vhost"), actor, node, window))
+            who = actor.user, actor.host, actor.protocol, node
+            key = msgpack.encode((event.key, event.details.get("vhost"), who, window))
             _summarise(entry, section.remove(key))
         section.append(key, msgpack.encode(entry))
 
@@ -118,22 +122,22 @@ class AuditLog:
 def _bounded(event: Event) -> Event:
     if len(msgpack.encode(event.details)) <= LARGEST_DETAILS_BYTES:
         return event
-    names = {
+    names: dict[str, str] = {
         key: str(event.details[key])[:255] for key in ("vhost", "name") if key in event.details
     }
-    details = {**names, "omitted": f"details over {LARGEST_DETAILS_BYTES} bytes"}
+    details = names | {"omitted": f"details over {LARGEST_DETAILS_BYTES} bytes"}
     return Event(event.key, details, event.section, event.count)
 
 
 def _summarise(entry: AuditEntry, encoded_earlier: bytes) -> None:
     """Reduce the entry to its vhost and the latest names, and add the earlier summary to it."""
-    event, names = entry.event, []
-    count = event.count
+    event, count = entry.event, entry.event.count
+    names: list[str] = []
     if encoded_earlier:
         earlier = _decode_entry(encoded_earlier)
         entry.first_time_ms, count = earlier.first_time_ms, count + earlier.event.count
         names = earlier.event.details.get("latest", [])
-    details = {"vhost": event.details["vhost"]} if "vhost" in event.details else {}
+    details: dict[str, Any] = {key: value for key, value in event.details.items() if key == "vhost"}
     if name := event.details.get("name", event.details.get("destination_name")):
         details["latest"] = [*(each for each in names if each != name), name][-NAMES_PER_SUMMARY:]
     entry.event = Event(event.key, details, event.section, count)

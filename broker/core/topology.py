@@ -20,6 +20,7 @@ from broker.catalog.view import CatalogView
 from broker.core.ignored_input import IgnoredInputLog
 from broker.formats.primitives import to_text
 from broker.formats.tables import Table, canonical, decode_table
+from broker.model.actor import CLUSTER, acting_as
 from broker.model.errors import AccessRefusedError, BrokerError
 from broker.model.option_values import NAME
 from broker.model.queue_options import TYPE_ARGUMENT, ignored_arguments
@@ -207,7 +208,8 @@ class Topology:
             try:
                 depth = QueueDepth() if is_new else await self._queues.open(record).depth()
             except QueueClosedError:  # Finish its deletion, and declare its successor.
-                await self._catalog.change(changes.DeleteQueue(record.group))
+                with acting_as(CLUSTER):
+                    await self._catalog.change(changes.DeleteQueue(record.group))
                 continue
             if not is_new:
                 await self._catalog.wait_for_other_nodes()

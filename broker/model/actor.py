@@ -15,6 +15,7 @@ class Actor(Struct, frozen=True, array_like=True):
     user: str
     host: str = ""
     protocol: str = ""
+    node: str = ""  # Set only where another node makes the change for this one.
 
 
 # For what the cluster does by itself, such as deleting an expired queue. The name is RabbitMQ's.

@@ -6,11 +6,13 @@ from math import inf
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import trio
+from msgspec.structs import replace
 
 from broker.catalog.changes import PlacementRequest
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord, not_found
 from broker.formats.tables import Table
+from broker.model.actor import Actor, current_actor
 from broker.model.errors import NotFoundError, QueueUnavailableError
 from broker.model.message import Message, MessageFormat, MessageMetadata, Outcome
 from broker.queues.shared_messages import SharedMessages
@@ -327,6 +329,10 @@ class QueueHandle(ABC):
                 batch.resolve(0)
 
     # Other operations
+
+    @property
+    def _actor(self) -> Actor:
+        return replace(current_actor.get(), node=self._groups.node)
 
     def submit(
         self, operation: Any, on_result: OnResult | None = None, size_bytes: int = 0

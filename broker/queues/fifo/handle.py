@@ -120,7 +120,7 @@ class FifoQueueHandle(QueueHandle):
         return counts.messages
 
     async def close(self, if_unused: bool, if_empty: bool) -> int:
-        result: op.Counts | op.Denied = await self.call(op.Close(if_unused, if_empty))
+        result: op.Counts | op.Denied = await self.call(op.Close(if_unused, if_empty, self._actor))
         if isinstance(result, op.Denied):
             raise InvalidRequestError(f"{self.record} {result.reason}")
         return result.messages

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from broker.catalog.changes import DeleteQueue
 from broker.catalog.view import CatalogView
+from broker.model.actor import acting_as
 from broker.queues.delays import record_of
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.bodies import BodyCache
@@ -114,7 +115,8 @@ class QueueLeaderTasks:
         if machine.state.is_closed:
             if not term.has_asked_for_deletion:
                 term.has_asked_for_deletion = True
-                self._catalog.submit(DeleteQueue(replica.id))
+                with acting_as(machine.closed_by):
+                    self._catalog.submit(DeleteQueue(replica.id))
             return
         if machine.state.dead.count or machine.forwarding.count:
             self._dead_letters.forward_from(replica, machine)

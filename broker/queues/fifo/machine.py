@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from broker.model.actor import CLUSTER
 from broker.model.message import Message, Outcome
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog
@@ -32,6 +33,7 @@ class QueueMachine:
 
     def __init__(self, bodies: BodyCache) -> None:
         self._bodies = bodies
+        self.closed_by = CLUSTER  # The leader deletes a closed queue in this name.
         self._position = 0  # Of the next message in the entry being applied.
         self._adopt(StoredQueue(QueueState(), HoldersState(), b""))
 
@@ -348,7 +350,7 @@ class QueueMachine:
             return op.Denied("in use")
         if close.if_empty and counts.messages:
             return op.Denied("not empty")
-        self.state.is_closed = True
+        self.state.is_closed, self.closed_by = True, close.actor or CLUSTER
         return counts
 
     def _configure(self, context: ApplyContext, configure: op.Configure) -> None:

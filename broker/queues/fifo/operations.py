@@ -4,6 +4,7 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from broker.model.actor import Actor
 from broker.model.message import IdRange, Message, Outcome
 from broker.queues.fifo.rules import QueueRules
 from raft.machine import MachineCodec
@@ -115,6 +116,7 @@ class Close(_Packed, tag=11):
 
     if_unused: bool
     if_empty: bool
+    actor: Actor | None = None  # For the audit log. It has no effect on the replicated state.
 
 
 class Configure(_Packed, tag=12):

@@ -87,7 +87,9 @@ class StreamHandle(QueueHandle):
         return QueueDepth(description.messages, description.consumers)
 
     async def close(self, if_unused: bool, if_empty: bool) -> int:
-        result: op.Description | op.Denied = await self.call(op.Close(if_unused, if_empty))
+        result: op.Description | op.Denied = await self.call(
+            op.Close(if_unused, if_empty, self._actor)
+        )
         if isinstance(result, op.Denied):
             raise InvalidRequestError(f"{self.record} {result.reason}")
         return result.messages

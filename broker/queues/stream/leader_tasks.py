@@ -7,6 +7,7 @@ import trio
 from broker.catalog.changes import DeleteQueue
 from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
+from broker.model.actor import acting_as
 from broker.model.queue_options import Dialect
 from broker.queues.stream import operations as op
 from broker.queues.stream.compaction import KeyCompaction
@@ -110,7 +111,8 @@ class StreamLeaderTasks:
         if machine.state.is_closed:
             if not term.has_asked_for_deletion:
                 term.has_asked_for_deletion = True
-                self._catalog.submit(DeleteQueue(replica.id))
+                with acting_as(machine.closed_by):
+                    self._catalog.submit(DeleteQueue(replica.id))
             return
         if machine.needs_compaction:
             self._compact(LocalStream(replica, machine), term)

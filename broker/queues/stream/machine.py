@@ -7,6 +7,7 @@ from typing import Any, TypeVar, assert_never
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
+from broker.model.actor import CLUSTER
 from broker.queues.stream import operations as op
 from broker.queues.stream.groups import ConsumerGroup, Member
 from broker.queues.stream.index import NO_EFFECT, OffsetIndex
@@ -58,6 +59,7 @@ class StreamMachine:
 
     def __init__(self) -> None:
         self.state = StreamState()
+        self.closed_by = CLUSTER  # The leader deletes a closed stream in this name.
 
     def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
         state = self.state
@@ -127,7 +129,7 @@ class StreamMachine:
             return op.Denied("in use")
         if operation.if_empty and self.state.index.count:
             return op.Denied("not empty")
-        self.state.is_closed = True
+        self.state.is_closed, self.closed_by = True, operation.actor or CLUSTER
         return self._describe()
 
     # Named producers

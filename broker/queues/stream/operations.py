@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from broker.model.actor import Actor
 from broker.model.queue_options import Dialect
 from broker.queues.stream.rules import StreamRules
 from raft.machine import MachineCodec
@@ -140,6 +141,7 @@ class Close(_Packed, tag=9):
 
     if_unused: bool
     if_empty: bool
+    actor: Actor | None = None  # For the audit log. It has no effect on the replicated state.
 
 
 class Tick(_Packed, tag=10):

@@ -98,6 +98,23 @@ async def test_topology_purges_and_forced_actions_outlive_a_power_cut(cluster):
     assert entries[3]["node"] == "n2" and entries[3]["peer_host"]
 
 
+@pytest.mark.parametrize("kind", ["quorum", "stream"])
+@story()
+async def test_a_deletion_names_its_user_even_if_the_queues_leader_is_quicker(cluster, kind):
+    n1, _, _ = await cluster.start(3)
+    await n1.declare("orders", kind)
+    await n1.declare("unused", expires=1000)
+    asked = cluster.others(await cluster.leader("orders"))[0]
+    await Api(asked).ok("DELETE", "queues/%2F/orders")
+    await trio.sleep(2)
+    entries = await Api(n1).get("audit", action="queue.deleted")
+    assert [(each["name"], each["user"]) for each in entries] == [
+        ("unused", "rmq-internal"),
+        ("orders", LOGIN[0]),
+    ]
+    assert entries[1]["node"] == asked.name
+
+
 @story()
 async def test_temporary_queues_are_summarised(cluster):
     [api], [node] = await start(cluster), cluster.nodes

@@ -8,7 +8,7 @@ from tests.broker.http.support import Api
 async def test_limits_change_on_every_worker_of_another_node_until_it_restarts(cluster):
     n1, n2 = await cluster.start(2, workers=2)
     api, route = Api(n1), "nodes/n2/settings"
-    usual = await api.get(route)
+    usual, n2.memory_used_bytes = await api.get(route), 50 << 20
 
     for change, alarm in [
         ({"memory_limit_relative": 0}, "memory"),
@@ -17,7 +17,7 @@ async def test_limits_change_on_every_worker_of_another_node_until_it_restarts(c
         await api.ok("PUT", route, change)
         await cluster.until(lambda alarm=alarm: n1.parts.flow.alarms == {"n2": [alarm]})
     assert [worker.memory.limit_bytes for worker in n2.workers] == [1 << 39] * 2
-    assert (await api.get("nodes/n2"))["mem_limit"] == 1 << 40
+    assert (await Api(n2).get("nodes/n2"))["mem_limit"] == 1 << 40
     assert await api.get("nodes/n1/settings") == usual
     [entry] = await api.get("audit", limit=1)
     assert (entry["action"], entry["name"], entry["details"]) == ("node.settings.set", "n2", change)
