@@ -163,9 +163,11 @@ def scratch_directory(stack: contextlib.ExitStack) -> Path:
 
 
 @contextlib.contextmanager
-def process_cluster(size: int = 3) -> Iterator[Cluster[ProcessNode]]:
+def process_cluster(size: int = 3, protocols: Sequence[str] = ()) -> Iterator[Cluster[ProcessNode]]:
     """A ready Leveret cluster on loopback, killed and deleted on exit."""
     with contextlib.ExitStack() as stack:
         cluster = Cluster(leveret_nodes(scratch_directory(stack), loopback_hosts(size)))
+        for node in cluster.nodes if protocols else ():
+            node.environment["LEVERET_PROTOCOLS"] = ",".join(protocols)
         cluster.start(stack)
         yield cluster

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chaos.clusters.base import AMQP_PORT, HTTP_PORT, STREAM_PORT, Cluster, ClusterError
@@ -21,6 +21,13 @@ _PLUGINS = (
     "rabbitmq_stream_management",
     "rabbitmq_consistent_hash_exchange",
 )
+# By the name in Leveret's `--protocols`. Without these, each would listen on every address.
+_LISTENERS = {
+    "mqtt": "mqtt.listeners.tcp.1 = {}:1883\n",
+    "stomp": "stomp.listeners.tcp.1 = {}:61613\n",
+    "web-mqtt": "web_mqtt.tcp.port = 15675\nweb_mqtt.tcp.ip = {}\n",
+    "web-stomp": "web_stomp.tcp.port = 15674\nweb_stomp.tcp.ip = {}\n",
+}
 
 
 def install() -> Path:
@@ -35,10 +42,13 @@ def install() -> Path:
 
 
 @contextlib.contextmanager
-def rabbitmq_cluster(size: int = 3, statistics_ms: int = 5000) -> Iterator[Cluster[ProcessNode]]:
+def rabbitmq_cluster(
+    size: int = 3, statistics_ms: int = 5000, protocols: Sequence[str] = ()
+) -> Iterator[Cluster[ProcessNode]]:
     """A ready cluster, killed and deleted on exit. Its API's counts lag by `statistics_ms`."""
     prefix, cookie, epmd_port = install(), secrets.token_hex(16), _free_port()
     names = [f"n{number}@localhost" for number in range(1, size + 1)]
+    plugins = [*_PLUGINS, *(f"rabbitmq_{name.replace('-', '_')}" for name in protocols)]
     with contextlib.ExitStack() as stack:
         root = scratch_directory(stack)
         epmd = [str(prefix / "bin/epmd"), "-address", "127.0.0.1", "-port", epmd_port]
@@ -51,8 +61,11 @@ def rabbitmq_cluster(size: int = 3, statistics_ms: int = 5000) -> Iterator[Clust
             nodes.append(ProcessNode(name, host, home, command, environment))
             (home / ".erlang.cookie").write_text(cookie)
             (home / ".erlang.cookie").chmod(0o400)
-            (home / "plugins").write_text(f"[{','.join(_PLUGINS)}].")
-            (home / "rabbitmq.conf").write_text(_configuration(host, names, statistics_ms))
+            (home / "plugins").write_text(f"[{','.join(plugins)}].")
+            (home / "rabbitmq.conf").write_text(
+                _configuration(host, names, statistics_ms)
+                + "".join(_LISTENERS[name].format(host) for name in protocols)
+            )
         cluster = Cluster(nodes)
         cluster.start(stack)
         yield cluster

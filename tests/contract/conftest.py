@@ -7,6 +7,7 @@ already running, list its nodes in AMQP_URLS and HTTP_URLS.
 import contextlib
 import os
 import uuid
+from functools import partial
 
 import pika
 import pytest
@@ -14,7 +15,8 @@ import requests
 
 from chaos.clusters.processes import process_cluster
 from chaos.clusters.rabbitmq import rabbitmq_cluster
-from tests.contract.support import url_of
+from tests.contract.support import eventually, url_of
+from tests.contract.wire import exists
 
 ON_RABBITMQ = os.environ.get("BROKER") == "rabbitmq"
 
@@ -30,7 +32,8 @@ def cluster_urls():
     if "AMQP_URLS" in os.environ:
         yield
         return
-    chosen = rabbitmq_cluster(statistics_ms=1000) if ON_RABBITMQ else process_cluster()
+    start = partial(rabbitmq_cluster, statistics_ms=1000) if ON_RABBITMQ else process_cluster
+    chosen = start(protocols=("mqtt", "stomp", "web-mqtt", "web-stomp"))
     with chosen as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AMQP_URLS", ",".join(node.amqp_url for node in cluster.nodes))
         patch.setenv("HTTP_URLS", ",".join(node.http_url for node in cluster.nodes))
@@ -82,3 +85,42 @@ def api():
             return session.request(method, url, timeout=20, **arguments)
 
         yield call
+
+
+@pytest.fixture
+def spread(connect):
+    """spread() waits until every node knows all that has been declared and bound so far."""
+    connections = []
+
+    def wait():
+        connections[:] = connections or [
+            connect(node) for node in range(len(os.environ["AMQP_URLS"].split(",")))
+        ]
+        marker, channel = f"marker-{uuid.uuid4().hex[:12]}", connections[0].channel()
+        channel.exchange_declare(marker)
+        for connection in connections[1:]:
+            eventually(lambda c=connection: exists(c, exchange=marker))
+        channel.exchange_delete(marker)
+
+    return wait
+
+
+@pytest.fixture
+def account(api, name, spread):
+    """account(vhost="/", **rights) makes the user `name`, password "secret", and the vhost."""
+    paths = []
+
+    def create(vhost="/", **rights):
+        if vhost != "/":
+            paths.append(f"vhosts/{vhost}")
+            assert api("PUT", paths[-1], json={}).ok
+        paths.append(f"users/{name}")
+        assert api("PUT", paths[-1], json={"password": "secret", "tags": ""}).ok
+        rights = {"configure": ".*", "write": ".*", "read": ".*", **rights}
+        assert api("PUT", f"permissions/{vhost.replace('/', '%2F')}/{name}", json=rights).ok
+        spread()
+        return {"user": name, "password": "secret"}
+
+    yield create
+    for path in paths:
+        api("DELETE", path)

@@ -2,12 +2,18 @@
 
 import os
 import time
+from urllib.parse import urlsplit
 
 
 def url_of(protocol, node):
     """The "AMQP" or "HTTP" URL of a node; numbers wrap around in a smaller cluster."""
     urls = os.environ[f"{protocol}_URLS"].split(",")
     return urls[node % len(urls)]
+
+
+def host(node):
+    """The address of a node, which serves every protocol on its standard port."""
+    return urlsplit(url_of("AMQP", node)).hostname
 
 
 def eventually(check, timeout=10):

@@ -107,7 +107,7 @@ def test_health_checks(api):
     for check in ["alarms", "local-alarms", "virtual-hosts", "port-listener/5672"]:
         response = api("GET", f"health/checks/{check}")
         assert (response.status_code, response.json()["status"]) == (200, "ok"), check
-    response = api("GET", "health/checks/protocol-listener/mqtt")
+    response = api("GET", "health/checks/protocol-listener/mqtts")
     assert (response.status_code, response.json()["status"]) == (503, "failed")
 
 
