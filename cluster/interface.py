@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol, TypeVar
 
 from cluster.administration import ClusterAdmin, QuorumError, ReplicaStatus
-from cluster.alarms import FAULT_KINDS
+from cluster.alarms import CLOCK_SKEW, DISK_HUNG, FAULT_KINDS, LOG_CONFLICT
 from cluster.groups import RaftGroups
 from cluster.messenger import Procedure, Signal
 from cluster.metadata import ChangeCatalog
@@ -25,7 +25,10 @@ from cluster.registry import (
 )
 
 __all__ = [
+    "CLOCK_SKEW",
+    "DISK_HUNG",
     "FAULT_KINDS",
+    "LOG_CONFLICT",
     "METADATA_GROUP",
     "METADATA_REPLICA_COUNTS",
     "NON_VOTER",

@@ -95,6 +95,7 @@ class Consumer:
         self._call: Callable[..., None] = tracker.guard(call)
         self.cost_bytes = consumer_cost_bytes(options.arguments)
         self.counts = tracker.counts[queue.record.type]
+        self.last_delivery_s = trio.current_time()  # Kept only if it acknowledges.
 
     def drop_arguments(self) -> None:
         """Free the arguments of a consumer that has ended, except its timeout.
@@ -195,7 +196,7 @@ class Consumer:
             self.counts.consume_auto_ack += count
         else:
             self.counts.consume_manual_ack += count
-            now = trio.current_time()
+            now = self.last_delivery_s = trio.current_time()
             tracker.add_unacked(DeliveryRange(first, count, first_id, holder, True, self, now))
             self._prefetch.used += count
         self._call(self._convert_and_send, first, redelivered, messages)

@@ -17,7 +17,7 @@ from broker.catalog.view import CatalogView
 from broker.core import fetching
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
-from broker.core.consumer import DeliverySink
+from broker.core.consumer import Consumer, DeliverySink
 from broker.core.counters import AMQP, AMQP10, ClientCounters
 from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
@@ -272,6 +272,11 @@ class Session:
         )
         self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
+
+    def consumers(self) -> list[Consumer]:
+        return [
+            each for channel in self._channels for each in channel.deliveries.consumers.values()
+        ]
 
     def close_channel(self, channel: SessionChannel) -> None:
         del self._channels[channel]

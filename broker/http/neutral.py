@@ -28,7 +28,6 @@ PROCESS: Json = {
 }
 OVERVIEW: Json = {
     "statistics_db_event_queue": 0,
-    "sample_retention_policies": {"global": [], "basic": [], "detailed": []},
     "node_tags": {},
 }
 MESSAGE_STATS = with_rates(_zeros("disk_reads disk_writes"), {})

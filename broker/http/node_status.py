@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from broker.core.counters import LoginCounts
 from broker.core.flow_control import FlowControl
-from broker.http.activity import RateMeter, activity_of
+from broker.history.tables import NodeFigureNames
+from broker.http.activity import CHURN, MESSAGE_STATS, RateMeter, activity_of
 from broker.http.worker_figures import NodeFigures, WorkerFigures
 from broker.transport.certificates import Certificates
 from cluster.interface import ClusterAdmin, NodeHealth, Peers, Procedure
@@ -16,6 +17,11 @@ from cluster.network import Address
 from raft.machine import FIRST_VERSION
 
 TIMEOUT_S = 0.5
+NODE_LEVELS = ("mem_used", "disk_free", "fd_used", "sockets_used")
+RECORDED_FIGURES = NodeFigureNames(
+    (*NODE_LEVELS, "disk_free_limit"), (*CHURN, *MESSAGE_STATS, "syncs", "sync_ms")
+)
+_MIB = 1 << 20
 
 
 class NodeSetup(Struct, frozen=True):
@@ -105,6 +111,19 @@ class NodeStatusReporter:
         status.logins, status.activity = figures.counters.logins, activity_of(figures.counters)
         status.rates = self._meter.rates(status.activity | status.levels())
         return status
+
+    async def measure(self) -> dict[str, int]:
+        """The RECORDED_FIGURES. Sizes are in whole MiB, so that an idle node's rarely change."""
+        status, figures = await self.own()
+        levels = status.levels()
+        return {
+            **levels,
+            **{name: levels[name] // _MIB * _MIB for name in ("mem_used", "disk_free")},
+            **activity_of(figures.counters),
+            "disk_free_limit": status.disk_free_limit_bytes,
+            "syncs": sum(figures.syncs.counts),
+            "sync_ms": round(figures.syncs.total_s * 1000),
+        }
 
     async def own(self) -> tuple[NodeStatus, WorkerFigures]:
         figures, certificates = await self._figures.total(), self._node.certificates

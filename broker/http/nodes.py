@@ -24,6 +24,7 @@ from broker.http.calls import (
 )
 from broker.http.listing import listing, single
 from broker.http.node_status import LocalNode, NodeStatus, NodeStatusReporter
+from broker.http.samples import RETENTION, SampleReader
 from broker.http.statistics import depths_json, message_stats_json, with_rates
 from broker.model.product import PRODUCT, RABBITMQ_VERSION, VERSION
 from broker.pacing import paced
@@ -155,10 +156,11 @@ class NodeRoutes:
         health: NodeHealth,
         metadata: MetadataView[Catalog],
         peers: Peers,
+        samples: SampleReader,
     ) -> None:
         self._node, self._reporter, self._statistics = node, reporter, statistics
         self._flow, self._health = flow, health
-        self._metadata, self._peers = metadata, peers
+        self._metadata, self._peers, self._samples = metadata, peers, samples
 
     def routes(self) -> Routes:
         return [
@@ -199,7 +201,7 @@ class NodeRoutes:
             channels += sum(node.channels.get(vhost.name, 0) for node in reports.values())
         # What nodes count is not told apart by vhost, so only those who see all vhosts get it.
         seen = reports if call.holds(Role.MONITORING) else {}
-        description = {
+        description: Json = {
             **neutral.OVERVIEW,
             **neutral.RUNTIME,
             "product_name": self._node.product,
@@ -210,6 +212,7 @@ class NodeRoutes:
             "cluster_name": cluster_name(self._metadata),
             "node": self._peers.name,
             "rates_mode": "basic",
+            "sample_retention_policies": RETENTION,
             "disable_stats": False,
             "enable_queue_totals": False,  # It matters only while statistics are disabled.
             "is_op_policy_updating_enabled": True,
@@ -235,6 +238,11 @@ class NodeRoutes:
                 each for name in sorted(seen) for each in _contexts_json(name, seen[name])
             ],
         }
+        samples, message_stats = self._samples.wanted_by(call), description["message_stats"]
+        names = [vhost.name for vhost in vhosts]
+        await samples.add_to_totals(description["queue_totals"], message_stats, names)
+        if seen:
+            await samples.add_to_activity(message_stats, description["churn_rates"])
         return single(call, description)
 
     async def _describe_nodes(self) -> list[Json]:
@@ -263,13 +271,14 @@ class NodeRoutes:
         ]
 
     async def list_nodes(self, call: ApiRequest) -> Response:
-        return await listing(call, await self._describe_nodes())
+        samples = self._samples.wanted_by(call)
+        return await listing(call, map(samples.add_to_node, await self._describe_nodes()))
 
     async def get_node(self, call: ApiRequest) -> Response:
         for description in await self._describe_nodes():
             if description["name"] == call.name("node"):
                 memory = _memory_json(description.get("mem_used")) if call.flag("memory") else {}
-                return single(call, description | memory)
+                return single(call, self._samples.wanted_by(call).add_to_node(description) | memory)
         raise _no_node(call)
 
     async def _report_of(self, call: ApiRequest) -> NodeStatus | None:

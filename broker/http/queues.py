@@ -19,6 +19,7 @@ from broker.http.bodies import QueueBody, table_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, no_content, stored
 from broker.http.clients import EncodedConsumers
 from broker.http.listing import costly_listing, is_wanted, single
+from broker.http.samples import SampleReader, Samples
 from broker.http.statistics import NONE_PERSISTENT, consumer_capacity, queue_figures_json
 from broker.model.queue_options import EffectiveOptions
 from broker.pacing import paced, paced_sort
@@ -115,9 +116,10 @@ class QueueRoutes:
         clients: ClusterClients,
         metadata: MetadataView[Catalog],
         peers: Peers,
+        samples: SampleReader,
     ) -> None:
         self._statistics, self._timestamps, self._clients = statistics, timestamps, clients
-        self._metadata, self._peers = metadata, peers
+        self._metadata, self._peers, self._samples = metadata, peers, samples
 
     def routes(self) -> Routes:
         return [
@@ -131,7 +133,7 @@ class QueueRoutes:
         ]
 
     async def _describe(
-        self, call: ApiRequest, survey: StatusSurvey, records: list[QueueRecord]
+        self, call: ApiRequest, survey: StatusSurvey, samples: Samples, records: list[QueueRecord]
     ) -> Iterator[Json]:
         """Return the queues' descriptions lazily, without any queue that is deleted meanwhile."""
         statuses = await survey.gather([record.group for record in records])
@@ -144,11 +146,14 @@ class QueueRoutes:
         timestamps = await self._timestamps.gather(has_head)
         details = _DETAILS if call.has("queue") or call.request.scope["path"] == _DETAILED else {}
         return (
-            {
-                **self._queue_json(call, record, group, statuses.get(record.group)),
-                "head_message_timestamp": timestamps.get(record.group),
-                **details,
-            }
+            samples.add_to_queue(
+                {
+                    **self._queue_json(call, record, group, statuses.get(record.group)),
+                    "head_message_timestamp": timestamps.get(record.group),
+                    **details,
+                },
+                record.group,
+            )
             for record in records
             if (group := self._metadata.registry.groups.get(record.group))
         )
@@ -178,14 +183,15 @@ class QueueRoutes:
         records: list[QueueRecord] = []
         async for vhost in paced(call.vhosts()):
             records += await paced_sort(list(vhost.queues.values()), attrgetter("name"))
-        describe = partial(self._describe, call, self._statistics.survey())
+        samples = self._samples.wanted_by(call)
+        describe = partial(self._describe, call, self._statistics.survey(), samples)
         return await costly_listing(call, records, attrgetter("name"), describe)
 
     async def get_queue(self, call: ApiRequest) -> Response:
-        description = None
+        description, samples = None, self._samples.wanted_by(call)
         while description is None:  # If it is deleted meanwhile, look again.
             record = await find_queue(call)
-            described = await self._describe(call, self._statistics.survey(), [record])
+            described = await self._describe(call, self._statistics.survey(), samples, [record])
             description = next(described, None)
         wanted = ClientFilter([record.vhost], queue=record.name)
         is_consumed = description.get("consumers") and not call.flag("disable_stats")

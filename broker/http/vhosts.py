@@ -20,7 +20,8 @@ from broker.http.calls import (
     no_content,
     stored,
 )
-from broker.http.listing import listing, single
+from broker.http.listing import ListAnswer, listing, single
+from broker.http.samples import SampleReader
 from broker.http.statistics import depths_json, message_stats_json
 from broker.model.errors import InvalidRequestError
 from cluster.interface import MetadataView, Peers
@@ -30,10 +31,14 @@ class VHostRoutes:
     """Lists, creates and deletes virtual hosts, and sets their limits."""
 
     def __init__(
-        self, statistics: GroupStatistics, metadata: MetadataView[Catalog], peers: Peers
+        self,
+        statistics: GroupStatistics,
+        metadata: MetadataView[Catalog],
+        peers: Peers,
+        samples: SampleReader,
     ) -> None:
         self._statistics, self._metadata = statistics, metadata
-        self._peers = peers
+        self._peers, self._samples = peers, samples
 
     def routes(self) -> Routes:
         return [
@@ -69,10 +74,15 @@ class VHostRoutes:
         )
 
     async def list_vhosts(self, call: ApiRequest) -> Response:
-        return await listing(call, await self._describe(call.vhosts()))
+        samples, answer = self._samples.wanted_by(call), ListAnswer(call)
+        for description in await self._describe(call.vhosts()):
+            await samples.add_to_vhost(description)
+            await answer.add([description])
+        return await answer.finish()
 
     async def get_vhost(self, call: ApiRequest) -> Response:
         [description] = await self._describe([call.vhost])
+        await self._samples.wanted_by(call).add_to_vhost(description)
         return single(call, description)
 
     async def put_vhost(self, call: ApiRequest) -> Response:

@@ -28,24 +28,37 @@ from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
+from broker.diagnosis.consumers import ConsumerCheck
+from broker.diagnosis.dead_letters import DeadLetterCheck
+from broker.diagnosis.diagnoser import Diagnoser
+from broker.diagnosis.disks import DiskCheck
+from broker.diagnosis.nodes import NodeCheck
+from broker.diagnosis.queue_facts import QueueFactFinder
+from broker.diagnosis.queues import QueueCheck
+from broker.diagnosis.worker_checks import WorkerChecks
+from broker.history.recorder import HistoryRecorder
+from broker.history.sampler import HistorySampler
+from broker.history.tables import HistoryTables
 from broker.http import audit, bindings, features, metrics, permissions, policies, queue_options
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
 from broker.http.clients import ClientRoutes
 from broker.http.definitions import DefinitionRoutes
+from broker.http.diagnosis import DiagnosisRoutes
 from broker.http.exchanges import ExchangeRoutes
 from broker.http.health import HealthRoutes
 from broker.http.local_queues import LocalQueues
 from broker.http.membership import MembershipRoutes
 from broker.http.messages import MessageRoutes
-from broker.http.node_status import LocalNode, NodeSetup, NodeStatusReporter
+from broker.http.node_status import RECORDED_FIGURES, LocalNode, NodeSetup, NodeStatusReporter
 from broker.http.nodes import NodeRoutes
 from broker.http.parameters import ParameterRoutes
 from broker.http.prometheus import MetricsCollector
 from broker.http.queues import QueueRoutes
 from broker.http.rabbitmq_metrics import RabbitMQMetrics
 from broker.http.runtime_settings import RuntimeSettingRoutes
+from broker.http.samples import SampleReader
 from broker.http.streams import StreamRoutes
 from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
@@ -140,6 +153,7 @@ class WorkerWiring:
             settings.catalog_limits,
         )
         self.timers = Timers()
+        self.checks = WorkerChecks(self.cluster.messenger, env.log)
 
     def _build_queues(self) -> None:
         cluster, catalog, timers, nursery = self.cluster, self.catalog, self.timers, self.nursery
@@ -264,6 +278,8 @@ class WorkerWiring:
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
         self.statistics = GroupStatistics(peers, groups, catalog)
+        self.checks.add(ConsumerCheck(peers.node, self.clients, self.statistics).diagnose)
+        self.queue_facts = QueueFactFinder(peers, groups, cluster.clock.now_ms)
 
     def _build_protocols(self) -> None:
         settings, cluster, log = self._settings, self.cluster, self._env.log
@@ -322,6 +338,8 @@ class SecondaryWiring(WorkerWiring):
     def _build_protocols(self) -> None:
         super()._build_protocols()
         self._build_reports()
+        sampler = HistorySampler(self.cluster.messenger, self.cluster.groups, self.catalog)
+        self.nursery.start_soon(sampler.run)
 
 
 class NodeWiring(WorkerWiring):
@@ -340,14 +358,18 @@ class NodeWiring(WorkerWiring):
         reporter = NodeStatusReporter(node, peers, self.figures, health, admin, flow)
         clients, clock = self.cluster_clients, cluster.clock.now_ms
         hasher = PasswordHasher(env.random, self._settings.password_hashing)
+        samples = self._start_history(reporter)
         self.api_routes: Routes = [
             *MembershipRoutes(admin, metadata).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
-            *NodeRoutes(node, reporter, statistics, flow, health, metadata, peers).routes(),
+            *NodeRoutes(
+                node, reporter, statistics, flow, health, metadata, peers, samples
+            ).routes(),
             *HealthRoutes(
                 node, reporter, statistics, flow, health, admin, metadata, peers, clock
             ).routes(),
-            *VHostRoutes(statistics, metadata, peers).routes(),
+            *DiagnosisRoutes(self._diagnoser(), cluster.groups).routes(),
+            *VHostRoutes(statistics, metadata, peers, samples).routes(),
             *RuntimeSettingRoutes(self.runtime_settings, metadata).routes(),
             *UserRoutes(hasher).routes(),
             *audit.ROUTES,
@@ -357,7 +379,9 @@ class NodeWiring(WorkerWiring):
             *queue_options.ROUTES,
             *ParameterRoutes(metadata).routes(),
             *ExchangeRoutes(statistics).routes(),
-            *QueueRoutes(statistics, self.head_timestamps, clients, metadata, peers).routes(),
+            *QueueRoutes(
+                statistics, self.head_timestamps, clients, metadata, peers, samples
+            ).routes(),
             *bindings.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
@@ -371,6 +395,34 @@ class NodeWiring(WorkerWiring):
         ports = self._metrics_ports(reporter, logins)
         site = self._settings.http_site
         return create_app(self.api_routes, logins, collector, node, self.memory, ports, site)
+
+    def _start_history(self, reporter: NodeStatusReporter) -> SampleReader:
+        cluster, peers, clock = self.cluster, self.cluster.messenger, self.cluster.clock.now_ms
+        self.history = HistoryTables(RECORDED_FIGURES, self.memory.budget_bytes)
+        recorder = HistoryRecorder(self.history, peers, cluster.metadata, clock)
+        sampler = HistorySampler(
+            peers, cluster.groups, self.catalog, recorder.receive, reporter.measure
+        )
+        self.nursery.start_soon(recorder.run)
+        self.nursery.start_soon(sampler.run)
+        self.checks.add(DiskCheck(peers.node, self.history, clock).diagnose)
+        return SampleReader(self.history, clock)
+
+    def _diagnoser(self) -> Diagnoser:
+        cluster, catalog = self.cluster, self.catalog
+        peers, metadata = cluster.messenger, cluster.metadata
+        nodes = NodeCheck(peers, metadata, cluster.health, self.flow, cluster.clock.now_ms)
+        dead_letters = DeadLetterCheck(catalog, self.router)
+        queues = QueueCheck(
+            peers,
+            cluster.groups,
+            metadata,
+            catalog,
+            self.statistics,
+            self.queue_facts,
+            dead_letters,
+        )
+        return Diagnoser(metadata, nodes, self.checks, queues)
 
     def _local_node(self, unready_reason: Callable[[], str | None]) -> LocalNode:
         settings, env = self._settings, self._env

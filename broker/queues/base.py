@@ -150,6 +150,10 @@ class ConsumerOptions(NamedTuple):
 class Subscription(Protocol):
     """Controls one running consumer of a queue or stream."""
 
+    @property
+    def unsettled(self) -> int:
+        """How many messages count against its prefetch."""
+
     def replenish(self) -> None:
         """Resume deliveries, if the consumer has capacity for more."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from broker.catalog.records import alternate_of
+from broker.catalog.records import ExchangeRecord, alternate_of
 from broker.catalog.vhost import Exchange, VHost
 from broker.catalog.view import CatalogView
 from broker.formats.address import split_address
@@ -121,13 +121,26 @@ class Router:
     def _follow(
         self, vhost_name: str, exchange: str, keys: list[str], properties: bytes
     ) -> tuple[Route, dict[str, object]]:
-        """Return the route, and the revision of each exchange on the way.
+        """Return the route, and the revision of each exchange on the way."""
+        vhost = self._catalog.now.vhost(vhost_name)
+        names, delaying, reads_properties, revisions = self.reach(vhost, exchange, keys, properties)
+        targets = [self._target(vhost, name) for name in names]
+        for record in delaying:
+            targets.append(self._queues.open(delay_queue_record(record)))
+        return Route(targets, reads_properties), revisions
+
+    def reach(
+        self, vhost: VHost, exchange: str, keys: list[str], properties: bytes
+    ) -> tuple[dict[str, None], list[ExchangeRecord], bool, dict[str, object]]:
+        """Follow the bindings, without opening any queue.
+
+        Returns the queues' names, the exchanges that delay the message, whether its properties were
+        read, and the revision of each exchange on the way.
 
         Each exchange is visited once, so cycles end, and each queue gets one copy.
         """
-        vhost = self._catalog.now.vhost(vhost_name)
         names: dict[str, None] = {}
-        delay_queues: list[RouteTarget] = []
+        delaying: list[ExchangeRecord] = []
         visited: dict[str, object] = {exchange: None}
         to_visit, reads_properties = [exchange], False
         while to_visit:
@@ -138,7 +151,7 @@ class Router:
             is_delaying = bool(hop.record.group)
             reads_properties |= is_delaying or hop.matcher.reads_properties
             if is_delaying and delay_ms_of(properties):
-                delay_queues.append(self._queues.open(delay_queue_record(hop.record)))
+                delaying.append(hop.record)
                 continue
             queues, exchanges = self._next_hops(vhost, hop, keys, properties)
             names.update(dict.fromkeys(queues))
@@ -146,8 +159,7 @@ class Router:
                 if name not in visited:
                     visited[name] = None
                     to_visit.append(name)
-        targets = [self._target(vhost, name) for name in names] + delay_queues
-        return Route(targets, reads_properties), visited
+        return names, delaying, reads_properties, visited
 
     def _target(self, vhost: VHost, name: str) -> RouteTarget:
         if record := vhost.queues.get(name):

@@ -187,6 +187,10 @@ class FifoSubscription:
     def holder_number(self) -> int:
         return self._holder.number
 
+    @property
+    def unsettled(self) -> int:
+        return self._holder.unsettled
+
     def _subscribe_operation(self) -> op.Subscribe:
         return op.Subscribe(self._holder.number, self._priority, self._options.exclusive)
 

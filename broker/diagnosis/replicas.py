@@ -1,0 +1,88 @@
+"""Finds the groups that have stopped, or that one failure would stop."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from broker.catalog.records import QueueRecord
+from broker.core.statistics import GroupStatus
+from broker.diagnosis.wording import capitalized, command, count, names, subject
+from broker.model.findings import Finding, Severity
+from cluster.interface import GroupRecord, Registry
+
+USEFUL_VOTERS = 3  # The fewest that outlive a failure.
+
+
+def unavailable(
+    queue: QueueRecord, group: GroupRecord, reachable: list[str], outage: str | None
+) -> Finding:
+    """For a queue of which no leader answers."""
+    it, vhost, name = capitalized(subject(queue)), queue.vhost, queue.name
+    if group.lost:
+        delete = command("delete_queue", name, vhost=vhost)
+        return Finding(
+            "queue_lost",
+            Severity.PROBLEM,
+            f"{it} is lost.",
+            f"Its only copy is gone: {group.lost}.",
+            f"Run {delete}, so that clients can declare it anew.",
+            vhost,
+            name,
+        )
+    if absent := [node for node in group.nodes if node not in reachable]:
+        why = f"Too many of its replicas are out of reach: those on {names(absent)}."
+    else:
+        why = f"{capitalized(outage)}." if outage else "No leader of it answers."
+    return Finding(
+        "queue_unavailable",
+        Severity.PROBLEM,
+        f"{it} has stopped: it confirms and delivers nothing.",
+        why,
+        "Bring its nodes back, which loses nothing. If they are running, read their logs.",
+        vhost,
+        name,
+    )
+
+
+def risks(queue: QueueRecord | None, status: GroupStatus, registry: Registry) -> Iterator[Finding]:
+    """For a queue that has a leader, or for the metadata if `queue` is None."""
+    it = capitalized(subject(queue)) if queue else "The cluster's metadata"
+    about = partial(Finding, vhost=queue.vhost, queue=queue.name) if queue else Finding
+    # A single node, or a classic queue with one copy, is what somebody chose.
+    could_have_more = queue and queue.type != "classic" and len(registry.nodes) >= USEFUL_VOTERS
+    if status.spare_voters <= 0 and (len(status.voters) > 1 or could_have_more):
+        what = f"{it} is one failure from stopping."
+        yield about("quorum_at_risk", Severity.RISK, what, *_lack_of_voters(status))
+    if zone := _decisive_zone(status.voters, registry):
+        yield about(
+            "voters_share_zone",
+            Severity.RISK,
+            f"{it} would stop with zone '{zone}'.",
+            "So many of its voters share that zone that the others are no majority.",
+            "Give it a replica in each of three zones. Votes then spread by themselves.",
+        )
+
+
+def _lack_of_voters(status: GroupStatus) -> tuple[str, str]:
+    """Why a group has no voter to spare, and what to do."""
+    voters = count(len(status.voters), "voter")
+    if silent := [node for node in status.voters if node not in status.online]:
+        return (
+            f"It has {voters}, and gets no answer from {names(silent)}.",
+            "Bring that voter back or replace it, and stop no other node meanwhile.",
+        )
+    return (
+        f"It has only {voters}, and it takes {USEFUL_VOTERS} to outlive a failure.",
+        "Give it replicas on more nodes, with `leveret ctl add_member` or `add_replica`.",
+    )
+
+
+def _decisive_zone(voters: list[str], registry: Registry) -> str | None:
+    """A zone that several voters share, and without which they have no majority."""
+    if len({node.zone for node in registry.nodes.values()}) < 2:
+        return None
+    zones = Counter(registry.nodes[node].zone for node in voters if node in registry.nodes)
+    for zone, sharing in zones.items():
+        if zone and sharing > 1 and 2 * sharing >= len(voters):
+            return zone
+    return None

@@ -1,0 +1,1 @@
+"""A day of the cluster's depths and rates, which each node keeps in memory."""
