@@ -70,7 +70,8 @@ class Broker:
             principal = await self._authenticator.authenticate(credentials, origin)
         except LoginError:
             counts.failed += 1
-            self._failed_logins.note(credentials.name or "", client_host, protocol)
+            name = getattr(credentials, "name", None) or ""  # An anonymous client has none.
+            self._failed_logins.note(name, client_host, protocol)
             raise
         counts.succeeded += 1
         return principal
