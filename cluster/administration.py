@@ -17,6 +17,7 @@ from raft.workers import node_of
 
 ASK_TIMEOUT_S = 2.0
 ELECTION_WAIT_S = 1.0
+CAUGHT_UP_LAG = 32  # In entries. A busy group's followers are always a few behind.
 
 
 class ReplicaStatus(Struct):
@@ -46,6 +47,7 @@ class QuorumError(RefusedError):
 
 REPLICAS = Procedure("replicas", list[int], list[ReplicaStatus])
 REBALANCE = Procedure("rebalance", dict[int, str], bool)
+TRANSFER_IF_CAUGHT_UP = Procedure("transfer-if-caught-up", dict[int, str], bool)
 
 
 def has_majority(voters: Collection[str], running: Collection[str]) -> bool:
@@ -188,15 +190,18 @@ class ClusterAdmin:
 
     async def rebalance(self, groups: list[int]) -> dict[int, str]:
         """Start to even out these groups' leaders. Returns the new leader of each that moves."""
+        moves = await self.plan_rebalance(groups)
+        await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
+        return moves
+
+    async def plan_rebalance(self, groups: list[int]) -> dict[int, str]:
         leaders = await self.leaders(groups)
         serving = [name for name, node in self._registry().nodes.items() if node.is_in_service]
         eligible = {
             group: [node for node in leader.voters if node in leader.online and node in serving]
             async for group, leader in paced(leaders.items())
         }
-        moves = balance({group: leader.node for group, leader in leaders.items()}, eligible)
-        await self._messenger.call_all(REBALANCE, moves, ASK_TIMEOUT_S)
-        return moves
+        return balance({group: leader.node for group, leader in leaders.items()}, eligible)
 
 
 class LocalReplicas:
@@ -206,6 +211,7 @@ class LocalReplicas:
         self._messenger, self._membership_controller = messenger, controller
         messenger.serve(REPLICAS, self._local_statuses)
         messenger.serve(REBALANCE, self._transfer_leaderships)
+        messenger.serve(TRANSFER_IF_CAUGHT_UP, self._transfer_if_caught_up)
 
     async def _local_statuses(self, groups: list[int]) -> list[ReplicaStatus]:
         held = self._messenger.raft.replicas
@@ -216,6 +222,23 @@ class LocalReplicas:
             self._membership_controller.transfer_leadership(group, successor)
         self._membership_controller.reclaim_votes()
         return True
+
+    async def _transfer_if_caught_up(self, moves: dict[int, str]) -> bool:
+        """A leader takes no requests until its successor has caught up, which must not be long."""
+        for group, successor in moves.items():
+            replica = self._messenger.raft.replicas.get(group)
+            if replica and _is_caught_up(replica, successor):
+                self._membership_controller.transfer_leadership(group, successor)
+        return True
+
+
+def _is_caught_up(replica: Replica, node: str) -> bool:
+    leadership, commit_index = replica.leadership, replica.core.commit_index
+    return bool(
+        leadership
+        and leadership.is_streaming(node, commit_index - CAUGHT_UP_LAG)
+        and leadership.followers[node].synced_index >= commit_index - CAUGHT_UP_LAG
+    )
 
 
 def _status(replica: Replica) -> ReplicaStatus:

@@ -17,6 +17,7 @@ from cluster.metadata import CatalogT, MetadataMachine
 from cluster.metadata_label import read_label, update_label
 from cluster.network import Address, Listener
 from cluster.node_storage import NodeStorage
+from cluster.rebalancing import LeaderRebalancer
 from cluster.registry import (
     METADATA_GROUP,
     METADATA_KIND,
@@ -79,6 +80,8 @@ class Cluster(ClusterWorker[CatalogT]):
             messenger, registry, self._register_again, options.holds_upgrade
         )
         self.admin = ClusterAdmin(messenger, self._upgrade, registry, change)
+        after_s, nursery = options.rebalance_after_s, self._nursery
+        LeaderRebalancer(messenger, registry, self.health, self.admin, after_s, nursery, log)
         self._marks = MarkExchange(messenger, storage, registry, lambda why: self.on_expelled(why))
         messenger.links.on_greeted = self._marks.compare
         messenger.links.accepts_peer = self._accepts_peer

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from cluster.administration import ClusterAdmin, QuorumError, ReplicaStatus
 from cluster.alarms import CLOCK_SKEW, DISK_HUNG, FAULT_KINDS, LOG_CONFLICT
+from cluster.forcing import COPIED_PERCENT, FIND_SURVIVOR, Survivor
 from cluster.groups import RaftGroups
 from cluster.messenger import Procedure, Signal
 from cluster.metadata import ChangeCatalog
@@ -26,8 +27,10 @@ from cluster.registry import (
 
 __all__ = [
     "CLOCK_SKEW",
+    "COPIED_PERCENT",
     "DISK_HUNG",
     "FAULT_KINDS",
+    "FIND_SURVIVOR",
     "LOG_CONFLICT",
     "METADATA_GROUP",
     "METADATA_REPLICA_COUNTS",
@@ -47,6 +50,7 @@ __all__ = [
     "ReplicaCounts",
     "ReplicaStatus",
     "Signal",
+    "Survivor",
 ]
 
 In = TypeVar("In")

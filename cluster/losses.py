@@ -61,7 +61,8 @@ class LossDetector:
         return [
             group.id
             async for group in paced([each for each in groups if each.id not in leaders])
-            if not group.lost and all(node in linked for node in self._holders(group))
+            if not (group.lost or group.origin)
+            and all(node in linked for node in self._holders(group))
         ][:GROUPS_PER_SWEEP]
 
     def _holders(self, group: GroupRecord) -> list[str]:

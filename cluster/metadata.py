@@ -118,6 +118,13 @@ class MarkGroupLost(Struct, tag="LoseGroup"):
     reason: str
 
 
+class FinishForcing(Struct, tag="FinishForcing"):
+    """Reports that a forced group has its first replica, so that it may serve and grow."""
+
+    group: int
+    reachable: list[str]
+
+
 class ChangeCatalog(Struct, tag="ChangeCatalog"):
     """Carries an encoded change for the catalog."""
 
@@ -126,7 +133,13 @@ class ChangeCatalog(Struct, tag="ChangeCatalog"):
 
 NodeOperation = FoundCluster | NodeStarted | ReportDisk | DrainNode | ForgetNode | ClusterRecovered
 GroupOperation = (
-    SetReplicaCounts | MoveGroup | AddReplica | DeleteReplica | RetireReplica | MarkGroupLost
+    SetReplicaCounts
+    | MoveGroup
+    | AddReplica
+    | DeleteReplica
+    | RetireReplica
+    | MarkGroupLost
+    | FinishForcing
 )
 Operation = NodeOperation | GroupOperation | ChangeCatalog
 
@@ -217,6 +230,8 @@ class MetadataMachine(Generic[CatalogT]):
                 registry.retire(group, name, revision)
             case MarkGroupLost(group, reason):
                 registry.lose(group, reason)
+            case FinishForcing(group, reachable):
+                registry.finish_forcing(group, reachable)
             case _:
                 assert_never(operation)
 

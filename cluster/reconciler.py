@@ -14,6 +14,7 @@ from structlog.typing import FilteringBoundLogger
 from cluster import metadata
 from cluster.alarms import LOG_CONFLICT, FaultAlarms
 from cluster.broadcast import PeerBroadcast
+from cluster.forcing import ForcedGroups
 from cluster.identity import new_id
 from cluster.messenger import PeerMessenger, Signal
 from cluster.registry import METADATA_GROUP, GroupRecord, Registry
@@ -42,6 +43,7 @@ class Reconciler:
         spool: Store,
         alarms: FaultAlarms,
         unleased: UnleasedWrites,
+        forced: ForcedGroups,
         random: Random,
         log: FilteringBoundLogger,
     ) -> None:
@@ -51,6 +53,7 @@ class Reconciler:
         self._retrier = trio.lowlevel.ParkingLot()
         self._raft, self._store, self._spool = messenger.raft, store, spool
         self._alarms, self._unleased, self._random, self._log = alarms, unleased, random, log
+        self._forced = forced
         self._metadata = self._raft.leader_router.client(METADATA_GROUP, metadata.CODEC)
 
     async def run(self) -> None:
@@ -100,7 +103,9 @@ class Reconciler:
             if registry.is_deleted(group_id):
                 self._raft.leader_router.forget(group_id)
                 self._stop(group_id)
-                if not self._unleased.takes_over_deletion(group_id):
+                if not (
+                    registry.is_origin(group_id) or self._unleased.takes_over_deletion(group_id)
+                ):
                     self._delete(group_id)
         elif record.lost:
             self._raft.leader_router.forget(group_id)
@@ -108,12 +113,15 @@ class Reconciler:
             return  # Another worker of this node looks after it.
         elif not record.is_held_by(self._raft.node) and group_id != METADATA_GROUP:
             self._delete(group_id)
+        elif record.origin:
+            self._forced.start_copy(record)
         elif isinstance(failure := self.failures.get(group_id), DamageError):
             self._recover(record, failure)
         elif replica := self._raft.replicas.get(group_id):
             self._raft.touch(replica)
         elif group_id not in self.failures:
-            self._raft.start(self.create(record, node_id))
+            # A forced group's first replica is stored before it starts.
+            self._raft.start(self._store.logs.get(group_id) or self.create(record, node_id))
 
     def create(self, record: GroupRecord, node_id: int) -> ReplicaLog:
         """Create a replica. Only a founder's first one starts as a voter; others are promoted."""
@@ -129,6 +137,7 @@ class Reconciler:
 
     def _stop(self, group_id: int) -> None:
         self._raft.stop(group_id)
+        self._forced.cancel_copy(group_id)
         self._postponed.pop(group_id, None)
         if self.failures.pop(group_id, None):
             self._raft.scheduler.soon(self._post_halted)

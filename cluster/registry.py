@@ -54,6 +54,11 @@ class GroupRecord(Struct):
     override: ReplicaCounts | None = None  # An operator's choice, until the goal changes.
     pinned: dict[str, bool] = {}  # Replicas that an operator added, and whether to vote.
     barred: list[str] = []  # Nodes from which an operator deleted its replica.
+    origin: int = 0  # The deleted group that this one is being copied from; see `forcing.py`.
+
+    @property
+    def is_movable(self) -> bool:
+        return self.durable and not (self.lost or self.origin)
 
     @property
     def holders(self) -> list[str]:
@@ -101,6 +106,7 @@ class Registry:
         self._leaders: defaultdict[str, int] = defaultdict(int)
         # This also counts the copies that are leaving a node.
         self._durable_copies: defaultdict[str, int] = defaultdict(int)
+        self._origins: set[int] = set()
         for group in self.groups.values():
             self._count(group, 1)
 
@@ -109,6 +115,8 @@ class Registry:
             self._replicas[node] += step
         if group.id == METADATA_GROUP:
             return
+        if group.origin:
+            (self._origins.add if step > 0 else self._origins.discard)(group.origin)
         if len(group.founders) > 1:
             self._leaders[next(iter(group.founders))] += step
         if group.durable and not group.lost:
@@ -118,6 +126,10 @@ class Registry:
     def is_deleted(self, group: int) -> bool:
         """False for a group that this copy of the registry has not heard of yet."""
         return group < self.state.next_group and group not in self.groups and bool(self.nodes)
+
+    def is_origin(self, group: int) -> bool:
+        """Whether a deleted group's replicas must stay, because a forced group needs one."""
+        return group in self._origins
 
     def node(self, name: str) -> NodeRecord:
         if name not in self.nodes:
@@ -173,8 +185,10 @@ class Registry:
         self.changed_groups[group.id] = None
 
     def delete_group(self, group_id: int) -> None:
-        self._count(self.groups.pop(group_id), -1)
+        self._count(group := self.groups.pop(group_id), -1)
         self.changed_groups[group_id] = None
+        if group.origin:
+            self.changed_groups[group.origin] = None
 
     def set_replica_counts(
         self, group_id: int, goal: ReplicaCounts, reachable: Collection[str]
@@ -186,14 +200,14 @@ class Registry:
             self.replan(group, reachable)
 
     def replan(self, group: GroupRecord, reachable: Collection[str]) -> None:
-        if group.durable and not group.lost:
+        if group.is_movable:
             self.move(group, self._plan(group, reachable))
 
     def replan_all(self, reachable: Collection[str]) -> None:
         """Replan every group. Most are alike, so each distinct plan is made only once."""
         plans: dict[Hashable, Placement] = {}
         for group in self.groups.values():
-            if group.lost or not group.durable:
+            if not group.is_movable:
                 continue
             # This is all that a plan depends on and that differs between groups.
             case = (
@@ -247,6 +261,28 @@ class Registry:
             group.lost = reason
             self.add(group)
 
+    # Forcing a group online
+
+    def force(self, old: GroupRecord, node: str, worker_count: int) -> GroupRecord:
+        """Replace a group by a new one, which `node` is to copy from its replica."""
+        origin = old.origin or old.id
+        self.delete_group(old.id)
+        # Ids are skipped so that the worker which has the old replica also gets the new one.
+        group_id = self.state.next_group + (origin - self.state.next_group) % worker_count
+        self.state.next_group = group_id + 1
+        group = GroupRecord(group_id, old.kind, [node], 1, {}, old.goal, origin=origin)
+        group.override = old.override
+        self.add(group)
+        return group
+
+    def finish_forcing(self, group_id: int, reachable: Collection[str]) -> None:
+        group = self.groups.get(group_id)
+        if group and group.origin and not group.lost:
+            self._count(group, -1)
+            self.changed_groups[group.origin], group.origin = None, 0
+            self.add(group)
+            self.replan(group, reachable)
+
     # An operator's choices
 
     def add_replica(self, group_id: int, name: str, votes: bool, voted: bool) -> None:
@@ -283,14 +319,21 @@ class Registry:
         group.barred = [name for name in group.barred if name not in names]
         self._override(group, names, voters)
 
+    def forget_operator_choices(self, group_id: int) -> None:
+        """Let the group's goal alone decide its replicas again."""
+        group = self.groups.get(group_id)
+        if group and (group.override or group.pinned or group.barred):
+            group.pinned, group.barred, group.override = {}, [], None
+            self.replan(group, self.nodes)
+
     def _check_staying(self, name: str) -> None:
         if self.node(name).is_departing:
             raise RefusedError(f"'{name}' is leaving the cluster")
 
     def _movable(self, group_id: int) -> GroupRecord:
         group = self.groups.get(group_id)
-        if group is None or group.lost or not group.durable:
-            raise RefusedError("it is deleted, lost or not durable")
+        if group is None or not group.is_movable:
+            raise RefusedError("it is deleted, lost, not durable or being forced online")
         return group
 
     def _override(self, group: GroupRecord, nodes: list[str], voters: int) -> None:

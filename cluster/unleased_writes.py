@@ -16,11 +16,10 @@ from structlog.typing import FilteringBoundLogger
 from cluster.node_storage import WorkerStorage
 from cluster.registry import Registry
 from raft.group_backlog import GroupBacklog
-from raft.machine import MachineError, MachineType, StateMachine, as_machine_error
+from raft.machine import MachineError, MachineType, StateMachine
+from raft.replay import replay
 from raft.replica import Replica, ReplicaLabel
 from raft.scheduler import BatchScheduler
-from raft.sessions import ReplicatedState
-from raft.turns import paced
 from storage.errors import ShortageError, StorageError
 from storage.log import ReplicaLog
 from storage.store import Store
@@ -114,7 +113,8 @@ class UnleasedWrites:
     async def _move_and_delete(self, store: Store, log: ReplicaLog, label: _MarkedLabel) -> None:
         while True:
             try:
-                await self.mover.move(label.unleased_from, log, await self._replay(log, label))
+                state = await replay(log, self._machine_types[label.kind])
+                await self.mover.move(label.unleased_from, log, state.machine)
                 break
             except ShortageError:
                 await trio.sleep(RETRY_S)
@@ -126,17 +126,6 @@ class UnleasedWrites:
         store.delete(log.group)
         self._moving.remove(log.group)
         del self._marked[log.group]
-
-    async def _replay(self, log: ReplicaLog, label: ReplicaLabel) -> StateMachine:
-        """Apply the whole log, because after a restart its commit index is unknown."""
-        kind = self._machine_types[label.kind]
-        state = ReplicatedState(kind.create(), kind.codec)
-        with as_machine_error("replay its log"):
-            if snapshot := log.read_snapshot():
-                state.restore(snapshot)
-            async for index in paced(range(state.index + 1, log.last_index + 1)):
-                state.apply(log.entry(index))
-        return state.machine
 
 
 def _label_of(log: ReplicaLog) -> _MarkedLabel:

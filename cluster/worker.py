@@ -16,6 +16,7 @@ from cluster.clock import WorkerClock
 from cluster.connectivity import ConnectivityMonitor
 from cluster.discovery import DnsDiscovery
 from cluster.disk_monitor import DiskMonitor
+from cluster.forcing import ForcedGroups
 from cluster.groups import LeaderTasks, RaftGroups
 from cluster.links import Credentials, Hello, Links
 from cluster.losses import LossDetector
@@ -60,6 +61,7 @@ class ClusterOptions:
     credentials: Credentials
     silence_s: float
     promote_after_s: float
+    rebalance_after_s: float
     partition_handling: str
     copy_bytes_per_s: int
     holds_upgrade: bool
@@ -134,8 +136,10 @@ class ClusterWorker(ABC, Generic[CatalogT]):
             storage, self._machine_types, self.raft.scheduler, self._nursery, log
         )
         view.lease.on_renewed.append(lambda: self._unleased.clear(view.registry))
+        store, types, random = storage.store, self._machine_types, self._random
+        forced = ForcedGroups(messenger, store, registry, types, alarms, self._nursery, random, log)
         self._reconciler = Reconciler(
-            messenger, storage.store, storage.spool, alarms, self._unleased, self._random, log
+            messenger, store, storage.spool, alarms, self._unleased, forced, random, log
         )
         self._partitions = self._partition_monitor_type(
             messenger, registry, view.catch_up, options.partition_handling, self.clock.now_ms, log

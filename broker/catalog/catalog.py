@@ -27,7 +27,7 @@ from broker.catalog.results import CatalogResult
 from broker.catalog.versions import SECOND_VERSION, involves_trace_exchange
 from broker.catalog.vhost import Removed, VHost
 from broker.model.actor import CLUSTER, Actor
-from broker.model.errors import BrokerError, NotFoundError
+from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError
 from cluster.interface import METADATA_GROUP, Registry
 from raft.machine import ApplyContext
 from raft.workers import node_of
@@ -89,7 +89,9 @@ class Catalog:
         self.queues: dict[int, QueueRecord] = {}  # By group.
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
         self.parameters: dict[str, bytes] = {}  # As JSON.
-        self.policy_version = 0  # Grows whenever any policy may have changed.
+        self.policy_version = (
+            0  # Grows whenever any policy, or any queue in place, may have changed.
+        )
         self.access_version = 0  # Grows whenever any user's rights may have changed.
         # By group: the node of each queue that does not survive a restart.
         self._transient_queue_nodes: dict[int, str] = {}
@@ -189,6 +191,10 @@ class Catalog:
                 return self._create_queue(node, registry, queue, placement)
             case changes.DeleteQueue(group):
                 return self._delete_queue(registry, group)
+            case changes.AlterQueue(before, after):
+                return self._alter_queue(registry, before, after)
+            case changes.ForceQueue():
+                return self._force_queue(registry, change)
             case changes.DeleteOwnedQueues(owner):
                 owned = self.groups_owned_by(owner)
                 return sum(self._delete_queue(registry, group) for group in owned) > 0
@@ -326,6 +332,27 @@ class Catalog:
         self.vhosts[queue.vhost].add_queue(queue)
         if queue.owner:
             self._owned_queues.setdefault(queue.owner, {})[queue.group] = None
+
+    def _alter_queue(self, registry: Registry, before: QueueRecord, after: QueueRecord) -> bool:
+        current = self.vhost(before.vhost).queue(before.name)
+        if current == after:
+            return False
+        if current != before:
+            raise InvalidRequestError(f"{current} has just been changed by another request")
+        self._add_queue(after)
+        if after.type != before.type:
+            registry.forget_operator_choices(after.group)
+        self.policy_version += 1  # Whatever follows a queue's policy also reads its arguments.
+        return True
+
+    def _force_queue(self, registry: Registry, change: changes.ForceQueue) -> bool:
+        old = registry.groups.get(change.group)
+        if not (old and change.origin == (old.origin or old.id) and change.node in registry.nodes):
+            raise InvalidRequestError("the queue or its nodes have just changed; look again")
+        group = registry.force(old, change.node, change.worker_count)
+        self._add_queue(replace(self.queues.pop(old.id), group=group.id))
+        self.policy_version += 1  # Cached routes must not lead to the old group.
+        return True
 
     def _delete_queue(self, registry: Registry, group: int) -> bool:
         queue = self.queues.get(group)

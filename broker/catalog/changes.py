@@ -69,6 +69,22 @@ class DeleteQueue(Struct, tag="DeleteQueue"):
     group: int
 
 
+class AlterQueue(Struct, tag="AlterQueue"):
+    """Replaces a queue's type and arguments, unless another change has come first."""
+
+    before: QueueRecord
+    after: QueueRecord
+
+
+class ForceQueue(Struct, tag="ForceQueue"):
+    """Gives a queue that has lost its majority a new group, to be copied from one survivor."""
+
+    group: int
+    origin: int  # The survivor's group. It differs if an earlier attempt was not completed.
+    node: str
+    worker_count: int  # Of that node.
+
+
 class DeleteOwnedQueues(Struct, tag="DeleteOwnedQueues"):
     """Deletes the exclusive queues of one connection."""
 
@@ -185,6 +201,8 @@ SingleChange = (
     | DeleteExchange
     | CreateQueue
     | DeleteQueue
+    | AlterQueue
+    | ForceQueue
     | DeleteOwnedQueues
     | Bind
     | Unbind

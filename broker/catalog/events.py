@@ -68,6 +68,13 @@ def _events_in_vhost(now: CatalogContents, change: changes.SingleChange) -> list
     match change:
         case changes.CreateQueue(queue):
             return [] if queue.name in vhost.queues else [_queue_created(queue)]
+        case changes.AlterQueue(before, after):
+            return [] if vhost.queues.get(after.name) == after else [_queue_altered(before, after)]
+        case changes.ForceQueue(group, _, node):
+            name = now.queues[group].name
+            return [
+                Event("queue.forced_online", {"vhost": vhost.name, "name": name, "survivor": node})
+            ]
         case changes.DeclareExchange(exchange):
             return [] if exchange.name in vhost.exchanges else [_exchange_created(exchange)]
         case changes.Bind(binding):
@@ -203,6 +210,19 @@ def _as_declared(record: QueueRecord | ExchangeRecord) -> dict[str, Any]:
 
 def _queue_created(queue: QueueRecord) -> Event:
     return event_about(queue, "queue.created", **_as_declared(queue), exclusive=bool(queue.owner))
+
+
+def _queue_altered(before: QueueRecord, after: QueueRecord) -> Event:
+    """An operator did this, so it is not summarised even if the queue is temporary."""
+    details = {
+        "vhost": after.vhost,
+        "name": after.name,
+        "type": after.type,
+        "arguments": _table(after.arguments),
+        "former_type": before.type,
+        "former_arguments": _table(before.arguments),
+    }
+    return Event("queue.altered", details, Section.TOPOLOGY)
 
 
 def _exchange_created(exchange: ExchangeRecord) -> Event:

@@ -1,6 +1,6 @@
 """Which policy applies to what. Each node works this out for itself, and remembers it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,11 +43,13 @@ class _Policy:
         return kind in APPLY_TO[self.record.apply_to] and can_follow(kind, self.definition)
 
 
-class _VHostPolicies:
+class VHostPolicies:
     """Ranks one version of a vhost's policies, and remembers which apply to each name."""
 
-    def __init__(self, vhost: VHost, former: "_VHostPolicies | None") -> None:
-        self.records = dict(vhost.policies)
+    def __init__(
+        self, records: Mapping[tuple[bool, str], PolicyRecord], former: "VHostPolicies | None"
+    ) -> None:
+        self.records = dict(records)
         self.skipped: dict[PolicyRecord, str] = {}  # Each with a name on which it timed out.
         self.applied: dict[tuple[str, str], AppliedPolicies] = {}  # By kind and name.
         self._merged: dict[tuple[_Policy | None, _Policy | None], AppliedPolicies] = {}
@@ -87,9 +89,9 @@ class PolicyMatcher:
 
     def __init__(self) -> None:
         self._version = -1
-        self._by_vhost: dict[str, _VHostPolicies] = {}
+        self._by_vhost: dict[str, VHostPolicies] = {}
         # The entries of `_by_vhost` that are known to be current at `_version`.
-        self._checked: dict[str, _VHostPolicies] = {}
+        self._checked: dict[str, VHostPolicies] = {}
 
     def applied_to(self, catalog: Catalog, record: QueueRecord | ExchangeRecord) -> AppliedPolicies:
         vhost = catalog.vhosts.get(record.vhost)
@@ -118,7 +120,7 @@ class PolicyMatcher:
         policies = self._by_vhost.get(policy.vhost)
         return policies.skipped.get(policy) if policies else None
 
-    def _policies_of(self, catalog: Catalog, vhost: VHost) -> _VHostPolicies:
+    def _policies_of(self, catalog: Catalog, vhost: VHost) -> VHostPolicies:
         if catalog.policy_version != self._version:
             self._version, self._checked = catalog.policy_version, {}
             if len(self._by_vhost) > 2 * len(catalog.vhosts):  # Most are of deleted vhosts.
@@ -126,6 +128,6 @@ class PolicyMatcher:
         if (policies := self._checked.get(vhost.name)) is None:
             policies = self._by_vhost.get(vhost.name)
             if policies is None or policies.records != vhost.policies:
-                policies = _VHostPolicies(vhost, policies)
+                policies = VHostPolicies(vhost.policies, policies)
             self._checked[vhost.name] = self._by_vhost[vhost.name] = policies
         return policies

@@ -118,6 +118,13 @@ class ExchangeRecord(Struct, frozen=True):
             _require_same(self, key, received.get(key), current.get(key))
 
 
+class FormerDeclaration(Struct, frozen=True):
+    """The type and arguments that a queue had before it was changed in place."""
+
+    type: str
+    arguments: bytes
+
+
 class QueueRecord(Struct, frozen=True):
     """A queue or stream as it was declared, with the id of its Raft group."""
 
@@ -129,6 +136,7 @@ class QueueRecord(Struct, frozen=True):
     owner: ConnectionId | None = None
     arguments: bytes = b""
     group: int = 0  # Assigned at creation. A later queue of the same name gets another id.
+    former: tuple[FormerDeclaration, ...] = ()  # Newest first. Clients may still declare these.
 
     def __str__(self) -> str:
         return describe("queue", self.name, self.vhost)

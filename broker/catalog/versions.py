@@ -19,6 +19,11 @@ SECOND_VERSION = 2
 def require_supported(change: changes.Change, version: int) -> None:
     """A node checks this before it proposes a change. The version never falls afterwards."""
     if version < SECOND_VERSION and (feature := next(_new_features(change), None)):
+        require_second_version(feature, version)
+
+
+def require_second_version(feature: str, version: int) -> None:
+    if version < SECOND_VERSION:
         raise InvalidRequestError(
             f"{feature} must wait until every node is upgraded, and the upgrade is not held"
         )
@@ -43,6 +48,10 @@ def _new_features(change: changes.Change) -> Iterator[str]:
         case changes.CreateQueue(queue):
             for key in ignored_arguments(queue.type, decode_table(queue.arguments)):
                 yield f"an invalid '{key}', which is otherwise ignored,"
+        case changes.AlterQueue():
+            yield "changing a queue in place"
+        case changes.ForceQueue():
+            yield "forcing a queue online"
         case changes.PutPolicy(policy):
             yield from _new_patterns(policy.pattern)
         case changes.PutPermission(rights):

@@ -1,6 +1,5 @@
 """`leveret apply`: declare definitions exports and manifests, all or nothing."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from broker.cli.api import Json, RefusalError
 from broker.cli.documents import Document, read_documents
 from broker.cli.manifests.conversion import DefinitionEntry, ManifestConverter
 from broker.cli.manifests.objects import Manifest, unpack
+from broker.cli.output import shown_value
 from broker.cli.remote import CommandContext, RemoteCommand, common_options
 from broker.model.errors import FatalError
 
@@ -35,12 +35,14 @@ Sections = dict[str, list[DefinitionEntry]]
 )
 @click.option("-R", "--recursive", is_flag=True, help="Also read the directories in a directory.")
 @click.option("--dry-run", is_flag=True, help="Check everything, and show what would change.")
+@click.option("--alter", is_flag=True, help="Change queues in place if the files differ from them.")
 @click.option("--skip-missing-users", is_flag=True, help="Succeed even if a User lacks its Secret.")
 def apply(
     remote: CommandContext,
     files: tuple[str, ...],
     recursive: bool,
     dry_run: bool,
+    alter: bool,
     skip_missing_users: bool,
 ) -> None:
     """Declare a definitions export, or manifests of RabbitMQ's topology operator.
@@ -48,7 +50,7 @@ def apply(
     The cluster checks all entries first, so a bad one changes nothing. Nothing is ever deleted.
     Entries that name no vhost go into that of --vhost.
     """
-    declare(remote, files, dry_run, recursive, needs_all_users=not skip_missing_users)
+    declare(remote, files, dry_run, recursive, needs_all_users=not skip_missing_users, alters=alter)
 
 
 def declare(
@@ -58,6 +60,7 @@ def declare(
     is_recursive: bool = False,
     is_strict: bool = True,
     needs_all_users: bool = True,
+    alters: bool = False,
 ) -> None:
     """Unless it `is_strict`, a queue or exchange that exists with other settings is skipped."""
     sections, converter = _read(remote, files, is_recursive)
@@ -66,7 +69,7 @@ def declare(
         raise FatalError(f"{remote.api.address} is not Leveret, and may take a dry run for real")
     request = {section: [entry.content for entry in sections[section]] for section in sections}
     request.setdefault("queues", [])  # An empty export is valid too.
-    query = {"strict": "true" if is_strict else "false"}
+    query = {"strict": "true" if is_strict else "false"} | ({"alter": "true"} if alters else {})
     try:
         steps = remote.api.call("POST", "definitions", request, query | {"dry_run": "true"})
     except RefusalError as error:
@@ -169,13 +172,9 @@ def _describe(row: Json) -> str:
     """As in `priority: 1 -> 5, pattern: "^a" -> "^b"`. A new entry has no earlier values."""
     if row["changes"] is None:
         return "(this node's release cannot say)"
-
-    def shown(value: object) -> str:
-        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
-
     sides = ["new"] if row["result"] == "new" else ["old", "new"]
     return ", ".join(
-        f"{change['field']}: {' -> '.join(shown(change[side]) for side in sides)}"
+        f"{change['field']}: {' -> '.join(shown_value(change[side]) for side in sides)}"
         for change in row["changes"]
     )
 

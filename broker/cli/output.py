@@ -97,6 +97,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def shown_value(value: object) -> str:
+    """A setting's value, as it is shown before and after a change."""
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def _cell(value: object) -> str:
     if value is None:
         return ""

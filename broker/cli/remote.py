@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -90,6 +91,13 @@ class CommandContext:
                 f"'{name}' is not a node of the cluster at {self.api.address} ({', '.join(nodes)})"
             )
         return nodes[name]
+
+    def confirm(self, question: str, is_confirmed: bool) -> None:
+        """Ask, unless --yes has answered. Raises FatalError on any answer but yes."""
+        with suppress(click.Abort):  # There is no input.
+            if is_confirmed or click.confirm(question, err=True):
+                return
+        raise FatalError("nothing was changed; --yes goes on without asking")
 
     def polls(self, what: str) -> Iterator[None]:
         """Yields at once and then ever more slowly. Raises WaitTimeoutError after --timeout."""

@@ -10,11 +10,13 @@ from structlog.typing import FilteringBoundLogger
 from broker.auth.access import AccessControl
 from broker.auth.credentials import Principal
 from broker.auth.rights import ResourceKind
+from broker.catalog.changes import AlterQueue
 from broker.catalog.events import event_about
 from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core import fetching
+from broker.core.alterations import QueueAlteration
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import Consumer, DeliverySink
@@ -213,6 +215,20 @@ class Session:
         if not even_if_locked:
             queue.record.require_access(self.connection)
         return await self._topology.delete_queue(queue, if_unused, if_empty)
+
+    async def plan_alteration(self, name: str, alteration: QueueAlteration) -> AlterQueue:
+        """Make every check of a change in place, without making the change."""
+        await self.access.check("configure", "queue", name)
+        await self._catalog.require_current()
+        record = self._vhost.queue(name)
+        record.require_access(self.connection)
+        change = self._topology.plan_alteration(record, alteration)
+        await self.access.check_onward("queue", name, decode_table(change.after.arguments))
+        return change
+
+    @acts_for_user
+    async def alter_queue(self, name: str, alteration: QueueAlteration) -> None:
+        await self._catalog.change(await self.plan_alteration(name, alteration))
 
     async def _find_unlocked_queue(self, name: str) -> QueueHandle:
         queue = await self._topology.find_queue(self.vhost, name)

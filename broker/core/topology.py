@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import trio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from broker.catalog import changes
 from broker.catalog.records import (
@@ -17,11 +17,12 @@ from broker.catalog.records import (
     describe,
 )
 from broker.catalog.view import CatalogView
+from broker.core.alterations import QueueAlteration
 from broker.core.ignored_input import IgnoredInputLog
 from broker.formats.primitives import to_text
 from broker.formats.tables import Table, canonical, decode_table
 from broker.model.actor import CLUSTER, acting_as
-from broker.model.errors import AccessRefusedError, BrokerError
+from broker.model.errors import AccessRefusedError, BrokerError, InvalidRequestError
 from broker.model.option_values import NAME
 from broker.model.queue_options import TYPE_ARGUMENT, ignored_arguments
 from broker.queues import arguments
@@ -195,7 +196,7 @@ class Topology:
     ) -> DeclaredQueue:
         """`before_creating` may refuse a new queue by raising."""
         vhost, name, is_new = declaration.vhost, declaration.name, False
-        await self._catalog.refresh()
+        is_current = await self._catalog.refresh()
         while True:
             record = self._catalog.now.vhost(vhost).queues.get(name)
             default_type = self._catalog.default_queue_type(vhost, name)
@@ -204,7 +205,14 @@ class Topology:
                     await before_creating()
                 is_new = await self._catalog.change(self.plan_queue(declaration, default_type))
                 continue
-            self.require_equivalent(record, declaration, default_type)
+            try:
+                self.require_equivalent(record, declaration, default_type)
+            except InvalidRequestError:
+                if is_current:
+                    raise
+                await self._catalog.require_current()  # It may have been changed in place.
+                is_current = True
+                continue
             try:
                 depth = QueueDepth() if is_new else await self._queues.open(record).depth()
             except QueueClosedError:  # Finish its deletion, and declare its successor.
@@ -231,12 +239,30 @@ class Topology:
     def require_equivalent(
         self, record: QueueRecord, declaration: QueueDeclaration, default_type: str
     ) -> None:
+        """A queue that was changed in place still accepts its former declarations."""
+        for kind, table in map(astuple, record.former):
+            with suppress(InvalidRequestError):
+                self._require_same(
+                    replace(record, type=kind, arguments=table), declaration, default_type
+                )
+                return
+        wanted = self._require_same(record, declaration, default_type)
+        self._note_other_arguments(record, wanted.arguments)
+
+    def _require_same(
+        self, record: QueueRecord, declaration: QueueDeclaration, default_type: str
+    ) -> QueueRecord:
         """A client that names no type is not broken by a later change of policy or default."""
         was_chosen = record.type != "classic" and TYPE_ARGUMENT in decode_table(record.arguments)
         kind = declaration.type_or(default_type if was_chosen else record.type)
         significant = self._queues.type_of(record).significant_arguments
         record.require_equivalent(wanted := declaration.record(kind), significant)
-        self._note_other_arguments(record, wanted.arguments)
+        return wanted
+
+    def plan_alteration(
+        self, record: QueueRecord, alteration: QueueAlteration
+    ) -> changes.AlterQueue:
+        return changes.AlterQueue(record, alteration.applied_to(record, self._queues))
 
     async def delete_queue(self, queue: QueueHandle, if_unused: bool, if_empty: bool) -> int:
         """Returns how many messages were deleted with it."""

@@ -39,7 +39,7 @@ def _tags(tags: Tags) -> tuple[str, ...]:
     return tuple(checked_name("tag", tag.strip()) for tag in listed if tag.strip())
 
 
-def _settings(given: object) -> Table:
+def settings_from_json(given: object) -> Table:
     """Some tools write every number with a point, as in 5.0."""
     return {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -196,7 +196,7 @@ class PolicyBody(Struct):
         allowed = [kind for kind in APPLY_TO if not is_operator or kind != "exchanges"]
         if apply_to not in allowed:
             raise bad_request(f"apply-to must be one of {', '.join(allowed)}, not {apply_to!r:.80}")
-        definition = _settings(self.definition)
+        definition = settings_from_json(self.definition)
         check_definition(definition, is_operator)
         pattern, priority = Pattern(self.pattern).text, self.priority or 0
         return PolicyRecord(
@@ -253,7 +253,7 @@ class QueueBody(Struct):
     type: str | None = None
 
     def declaration(self, vhost: str, name: str, node: str | None = None) -> QueueDeclaration:
-        arguments = _settings(self.arguments)
+        arguments = settings_from_json(self.arguments)
         if arguments.get("x-queue-type") in UNSET:
             arguments.pop("x-queue-type", None)
             if self.type not in UNSET:

@@ -175,7 +175,13 @@ class DefinitionRoutes:
         # The first release's `leveret apply` learns of a conflict only from its refused dry run.
         is_strict = call.flag("strict" if "strict" in call.request.query_params else "dry_run")
         plan = ImportPlan(
-            self._node.name, self._metadata, self._topology, self._hasher, vhost, is_strict
+            self._node.name,
+            self._metadata,
+            self._topology,
+            self._hasher,
+            vhost,
+            is_strict,
+            call.flag("alter"),
         )
         return await plan.run(document), plan.skipped
 

@@ -33,7 +33,7 @@ def stored_for(catalog: Catalog, change: changes.SingleChange) -> object:
             return catalog.vhost(policy.vhost).policies.get((policy.is_operator, policy.name))
         case changes.SetParameter(name):
             return catalog.parameters.get(name)
-        case changes.CreateQueue(queue):
+        case changes.CreateQueue(queue) | changes.AlterQueue(queue):
             return catalog.vhost(queue.vhost).queues.get(queue.name)
         case changes.DeclareExchange(exchange):
             found = catalog.vhost(exchange.vhost).exchanges.get(exchange.name)

@@ -16,6 +16,7 @@ from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination
 from broker.catalog.versions import require_supported
 from broker.catalog.vhost import STANDARD_EXCHANGES
+from broker.core.alterations import QueueAlteration
 from broker.core.topology import RESERVED_PREFIX, Topology
 from broker.http import bodies
 from broker.http.calls import (
@@ -121,14 +122,17 @@ class ImportPlan:
         hasher: PasswordHasher,
         vhost: str | None,
         is_strict: bool = False,
+        alters_queues: bool = False,
     ) -> None:
         """With `vhost`, everything goes into that vhost, and users and vhosts are not imported.
 
         A queue or exchange that the cluster has with other settings is skipped, as in RabbitMQ.
-        If the import `is_strict`, that is an error.
+        If the import `is_strict`, that is an error. If it `alters_queues`, such a queue is changed
+        in place.
         """
         self.skipped: list[SkippedEntry] = []
         self._is_strict, self._is_from_lavinmq = is_strict, False
+        self._alters_queues = alters_queues
         # The file's queues and exchanges so far, and whether each belongs to the other broker.
         self._listed: dict[tuple[str, Destination], bool] = {}
         self._section = ""  # The one that is being read.
@@ -199,6 +203,7 @@ class ImportPlan:
         require_supported(change, self._registry.state.version)
         before = stored_for(self._catalog, change)
         is_new = self._catalog.make(self._node, self._registry, change)
+        is_new &= not isinstance(change, changes.AlterQueue)
         return ImportStep(section, label, change, is_new, before, stored_for(self._catalog, change))
 
     def _body(self, entry: Json, shape: type[S]) -> S:
@@ -276,8 +281,17 @@ class ImportPlan:
         declaration = self._body(entry, bodies.QueueBody).declaration(vhost, name)
         default_type = self._policies.default_queue_type(self._catalog, vhost, name)
         existing, kind = self._catalog.vhost(vhost).queues.get(name), declaration.type_or("")
+        is_repeat = (vhost, Destination(True, name)) in self._listed
         with self._declaring(vhost, Destination(True, name), kind, existing is not None):
-            if existing:
+            if existing and self._alters_queues and not is_repeat:
+                existing.require_access(None)
+                wanted = declaration.record(kind or existing.type)
+                change = topology.plan_alteration(
+                    existing, QueueAlteration.between(existing, wanted)
+                )
+                if change.after != existing:
+                    yield change
+            elif existing:
                 topology.require_equivalent(existing, declaration, default_type)
             else:
                 yield topology.plan_queue(declaration, default_type)

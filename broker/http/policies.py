@@ -8,7 +8,7 @@ from broker.catalog import changes
 from broker.catalog.patterns import Pattern
 from broker.catalog.records import PolicyRecord
 from broker.http.bodies import PolicyBody, policy_json
-from broker.http.calls import ApiRequest, Json, Role, Routes, not_found
+from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, not_found
 from broker.http.listing import listing, single
 from broker.pacing import paced
 
@@ -40,14 +40,26 @@ async def put_policy(is_operator: bool, call: ApiRequest) -> Response:
 
 
 async def store_policy(call: ApiRequest, policy: PolicyRecord) -> Response:
+    _refuse_dry_run(call)
+    await require_quick_pattern(call, policy)
+    return await call.put(changes.PutPolicy(policy))
+
+
+def _refuse_dry_run(call: ApiRequest) -> None:
+    """Other routes take this parameter, so a caller may expect nothing to change."""
+    if call.flag("dry_run"):
+        raise bad_request("this route has no dry run; POST the policy to its path plus /preview")
+
+
+async def require_quick_pattern(call: ApiRequest, policy: PolicyRecord) -> None:
     pattern = Pattern(policy.pattern)
     async for name in paced([*call.vhost.queues, *call.vhost.exchanges]):
         if pattern.search(name) is None:
             raise pattern.too_slow(name)
-    return await call.put(changes.PutPolicy(policy))
 
 
 async def delete_policy(is_operator: bool, call: ApiRequest) -> Response:
+    _refuse_dry_run(call)
     name = call.name("policy")
     return await call.delete(changes.DeletePolicy(call.name("vhost"), name, is_operator))
 

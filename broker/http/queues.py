@@ -41,6 +41,11 @@ def declared_json(record: QueueRecord) -> Json:
     }
 
 
+def _former_json(record: QueueRecord) -> Json:
+    former = [{"type": e.type, "arguments": table_json(e.arguments)} for e in record.former]
+    return {"former_declarations": former} if former else {}
+
+
 def _limit_json(record: QueueRecord, policy: Definition) -> Json:
     """NServiceBus takes a quorum queue without this field for one without a limit."""
     if record.type == "stream":
@@ -168,8 +173,11 @@ class QueueRoutes:
                 if status
                 else _leaderless_json(group, self._peers.reachable())
             ),
+            "planned_members": group.nodes,
+            "planned_voters": group.voters,
             **declared_json(record),
             "type": record.type,
+            **_former_json(record),
             "exclusive": record.owner is not None,
             "internal": False,
             "internal_owner": False,

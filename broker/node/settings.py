@@ -127,6 +127,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     promote_after: Annotated[
         float, Option(parse_seconds_or_off, "SECONDS|off", "When an absent voter loses its vote.")
     ] = 30.0
+    rebalance_after: Annotated[
+        float,
+        Option(parse_seconds_or_off, "SECONDS|off", "When a returned node gets leaders back."),
+    ] = 60.0
     copy_rate: Annotated[
         int, Option(parse_rate, "SIZE", "How much this node sends to new replicas each second.")
     ] = COPY_BYTES_PER_S

@@ -20,10 +20,12 @@ from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.failed_logins import FailedLoginReporter
 from broker.core.flow_control import FlowControl
+from broker.core.forcing import QueueForcing
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
+from broker.core.policy_preview import PolicyPreview
 from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
@@ -40,6 +42,7 @@ from broker.history.recorder import HistoryRecorder
 from broker.history.sampler import HistorySampler
 from broker.history.tables import HistoryTables
 from broker.http import audit, bindings, features, metrics, permissions, policies, queue_options
+from broker.http.alterations import AlterationRoutes
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
 from broker.http.calls import Routes
@@ -47,6 +50,7 @@ from broker.http.clients import ClientRoutes
 from broker.http.definitions import DefinitionRoutes
 from broker.http.diagnosis import DiagnosisRoutes
 from broker.http.exchanges import ExchangeRoutes
+from broker.http.forcing import ForcingRoutes
 from broker.http.health import HealthRoutes
 from broker.http.local_queues import LocalQueues
 from broker.http.membership import MembershipRoutes
@@ -78,6 +82,7 @@ from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.leader_tasks import QueueLeaderTasks
 from broker.queues.fifo.relocator import MessageRelocator
+from broker.queues.limit_previews import LimitPreviews
 from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
@@ -139,6 +144,7 @@ class WorkerWiring:
             credentials,
             settings.silence_timeout_s,
             settings.promote_after,
+            settings.rebalance_after,
             settings.partition_handling,
             settings.copy_rate,
             settings.hold_upgrade,
@@ -185,6 +191,7 @@ class WorkerWiring:
             ],
             groups,
             health,
+            catalog,
         )
         self.replies = DirectReplyTo(peers, random)
         self.router = Router(catalog, queues, self.replies, partial(copy_target, queues))
@@ -313,6 +320,7 @@ class WorkerWiring:
         peers, groups, limits = cluster.messenger, cluster.groups, self.connection_limits
         self.cluster_clients = ClusterClients(peers, groups, self.clients, env.log)
         self.head_timestamps = HeadTimestamps(peers, groups)
+        self.limit_previews = LimitPreviews(peers, groups)
         self.browser = QueueBrowser(peers, groups, env.log)
         self.figures = NodeFigures(
             peers,
@@ -382,6 +390,8 @@ class NodeWiring(WorkerWiring):
             *QueueRoutes(
                 statistics, self.head_timestamps, clients, metadata, peers, samples
             ).routes(),
+            *AlterationRoutes(PolicyPreview(self.catalog, self.limit_previews)).routes(),
+            *ForcingRoutes(QueueForcing(peers, cluster.groups, self.catalog)).routes(),
             *bindings.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),

@@ -1,7 +1,7 @@
 """What workloads need of a simulated cluster besides its client protocols."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -13,14 +13,35 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from broker.model.errors import BrokerError
-from broker.node.wiring import WorkerWiring
+from broker.node.wiring import NodeWiring, WorkerWiring
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue
 from chaos.sim.cluster import SimulatedCluster
-from chaos.sim.node import SimulatedNode
 from raft.machine import ApplyContext
 
 _CHANGE_TIMEOUT_S = 10
+
+
+async def request_until_answered(
+    cluster: SimulatedCluster, what: str, request: Callable[[NodeWiring], Awaitable[object]]
+) -> None:
+    """Run an operator's request on random nodes, until it ends without a BrokerError on one."""
+    answered = trio.Event()
+
+    async def attempt(parts: NodeWiring) -> None:
+        with suppress(BrokerError):
+            await request(parts)
+            answered.set()
+
+    while not answered.is_set():
+        node = cluster.random.choice(cluster.nodes)
+        if not node.is_ready or node.is_paused:
+            await trio.sleep(0.2)
+            continue
+        cluster.timeline.note(node.name, f"ask for {what}")
+        node.parts.nursery.start_soon(attempt, node.parts)
+        with trio.move_on_after(_CHANGE_TIMEOUT_S):
+            await answered.wait()
 
 
 class SimulatedAdmin:
@@ -49,22 +70,11 @@ class SimulatedAdmin:
         cluster, number, pattern = self._cluster, next(self._numbers), f"^{re.escape(name)}$"
         table = canonical(dict(definition))
         policy = PolicyRecord("/", f"policy{number}", pattern, table, apply_to, priority=number)
-        answered = trio.Event()
-
-        async def put(node: SimulatedNode) -> None:
-            with suppress(BrokerError):
-                await node.parts.catalog.change(PutPolicy(policy))
-                answered.set()
-
-        while not answered.is_set():
-            node = cluster.random.choice(cluster.nodes)
-            if not node.is_ready or node.is_paused:
-                await trio.sleep(0.2)
-                continue
-            cluster.timeline.note(node.name, f"ask for a policy on {name}: {definition}")
-            node.parts.nursery.start_soon(put, node)
-            with trio.move_on_after(_CHANGE_TIMEOUT_S):
-                await answered.wait()
+        await request_until_answered(
+            cluster,
+            f"a policy on {name}: {definition}",
+            lambda parts: parts.catalog.change(PutPolicy(policy)),
+        )
 
     # Commits
 

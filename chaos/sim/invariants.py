@@ -116,7 +116,10 @@ class RaftInvariantChecker:
             if ledger.committed.setdefault(index, term := log.term_at(index)) != term:
                 raise _broken(group, f"committed another entry {index} than its peers did")
         self._checked_index[group] = commit_index
-        if commit_index > ledger.commit_index:
+        if not ledger.commit_index and commit_index == log.snapshot_index:
+            # A forced group begins with a snapshot, which none of its leaders has committed.
+            ledger.commit_index, ledger.commit_term = commit_index, log.term_at(commit_index)
+        elif commit_index > ledger.commit_index:
             ledger.commit_index, ledger.commit_term = commit_index, log.term
             config = group.core.config
             copies = sum(ledger.synced.get(v, 0) >= commit_index for v in config.voters.values())

@@ -1,12 +1,17 @@
 """The runbooks' commands, as an operator types them."""
 
+import json
+import re
+import shlex
 import shutil
 import subprocess
 
 from chaos.clusters.base import CLUSTER_PORT, wait_for
 from chaos.clusters.processes import LEVERET
 from chaos.drills.drill import set_flag
+from tests.broker.cli import support as cli
 from tests.contract.wire import declare, drain, publish
+from tests.paths import DOCS
 
 
 def leveret(*arguments, typed=""):
@@ -57,3 +62,46 @@ def test_a_cluster_gains_zones_loses_its_majority_and_is_recovered(new_nodes, ch
     shutil.rmtree(n1.directory / "data")
     join(n1, through=n3)
     assert drain(channel_to(n1.amqp_url), "orders") == [b"paid"]
+
+
+def paste(node, heading, directory):
+    """Run each command in a section of the runbooks, and return what they print."""
+    section = (DOCS / "runbooks.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    pattern = r"`(leveret [^`]+)`" if "```" not in section else r"(?m)^(leveret .+)$"
+    printed = ""
+    for line in re.findall(pattern, section):
+        words = [str(directory / w) if w.endswith(".json") else w for w in shlex.split(line)[1:]]
+        done = cli.leveret(*words, stdin="y\n", LEVERET_URL=node.http_url)
+        assert done.exit_code == 0, (line, done.output)
+        printed += f"$ {line}\n{done.output}"
+    print(printed)
+    return printed
+
+
+def test_a_queue_is_changed_in_place_and_forced_online(new_nodes, channel_to, tmp_path):
+    n1, n2, n3 = nodes = new_nodes(3)
+    for node in nodes:
+        node.start()
+    for node in nodes:
+        node.wait_ready()
+    channel = channel_to(n1.amqp_url)
+    declare(channel, "orders", "classic", message_ttl=600_000, quorum_initial_group_size=2)
+    publish(channel, "orders", b"paid")
+    queue = {"vhost": "/", "name": "orders", "arguments": {"x-quorum-initial-group-size": 2}}
+    (tmp_path / "definitions.json").write_text(json.dumps({"queues": [queue]}))
+    ctl(n1, "set_policy", "dlx", "^orders", '{"dead-letter-exchange": "dlx"}')
+
+    assert "1 would lose the policy 'dlx'" in paste(n2, "Change a policy", tmp_path)
+    paste(n3, "Change a queue in place", tmp_path)
+    voters = n1.api("GET", "queues/%2F/orders")["voters"]
+    assert len(voters) == 2
+
+    n1.kill()
+    wait_for(lambda: n2.api("GET", "queues/%2F/orders")["state"] == "minority", "the outage")
+    assert "with 1 message(s)" in paste(n2, "Force a queue online", tmp_path)
+    assert sorted(n3.api("GET", "queues/%2F/orders")["voters"]) == ["n2", "n3"]
+
+    assert "non-voters: 0 -> 1" in paste(n2, "Add a zone", tmp_path)
+    kept = n3.api("GET", "queues/%2F/orders")["effective_policy_definition"]
+    assert kept == {"dead-letter-exchange": "dlx", "non-voters": 1}
+    assert drain(channel_to(n3.amqp_url), "orders") == [b"paid"]

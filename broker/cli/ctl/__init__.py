@@ -4,10 +4,12 @@ import click
 
 from broker.cli.ctl import (
     admin,
+    alterations,
     audit,
     clients,
     definitions,
     diagnosis,
+    forcing,
     health,
     messages,
     nodes,
@@ -25,8 +27,10 @@ SECTIONS = [
     module.section
     for module in (
         topology,
+        alterations,
         messages,
         replicas,
+        forcing,
         nodes,
         runtime_settings,
         diagnosis,

@@ -3,6 +3,7 @@
 import click
 
 from broker.cli.api import path
+from broker.cli.ctl.alterations import preview_policy
 from broker.cli.ctl.verbs import Columns, VerbSection, parse_json, parse_object
 from broker.cli.remote import CommandContext
 
@@ -20,6 +21,7 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
         metavar="KIND",
         help="all, exchanges, queues, classic_queues, quorum_queues or streams.",
     )
+    @click.option("--dry-run", is_flag=True, help="Only show what it would change and drop.")
     def set_policy(
         remote: CommandContext,
         name: str,
@@ -27,12 +29,17 @@ def _declare_verbs(noun: str, plural: str, route: str) -> None:
         definition: str,
         priority: int,
         apply_to: str | None,
+        dry_run: bool,
     ) -> None:
         keys = parse_object(definition, "the definition")
         policy = {"pattern": pattern, "definition": keys, "priority": priority}
         if apply_to is not None:
             policy["apply-to"] = apply_to
-        remote.api.call("PUT", path(route + "/{}/{}", remote.vhost, name), policy)
+        place = path(route + "/{}/{}", remote.vhost, name)
+        if dry_run:
+            preview_policy(remote, place, policy)
+            return
+        remote.api.call("PUT", place, policy)
         remote.out.done(f"Set {noun} '{name}' in vhost '{remote.vhost}'.")
 
     @section.verb(f"clear_{noun}".replace(" ", "_"), f"Delete the {noun} NAME.")

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Protocol
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.runs import MessageRun, PriorityLane
@@ -86,13 +87,26 @@ class Backlog(Struct, array_like=True, dict=True):
 
     def push(self, run: MessageRun) -> None:
         self._add(run)
-        for lane in self.lanes:
+        for lane in reversed(self.lanes):  # After `clamp_priorities`, several may match.
             if lane.priority == run.priority and lane.death == run.death:
                 lane.push(run)
                 return
         self.lanes.append(PriorityLane(run.priority, run.death, run))
         if len(self.lanes) > 1:
             self.lanes.sort(key=lambda lane: -lane.priority)
+
+    def clamp_priorities(self, lowest: int, highest: int) -> None:
+        """Bring the lanes' priorities into a range. The messages keep their order.
+
+        Lanes that now have the same priority stay apart, since each must be sorted by id.
+        """
+        for lane in self.lanes:
+            assert lane.head is not None
+            lane.priority = lane.head.priority = min(max(lane.priority, lowest), highest)
+
+    def copy(self) -> "Backlog":
+        returned = ReturnedMessages([replace(run) for run in self.returned])
+        return Backlog(returned, [lane.copy() for lane in self.lanes], self.count, self.body_bytes)
 
     def give_back(self, run: MessageRun, in_original_order: bool) -> None:
         self._add(run)

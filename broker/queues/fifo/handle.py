@@ -57,7 +57,8 @@ class FifoQueueHandle(QueueHandle):
         """The queue's rules by this node's catalog. The machine may be a moment ahead or behind."""
         catalog = self._catalog
         if self._known_rules is None or self._known_rules[0] != catalog.now.policy_version:
-            self._known_rules = catalog.now.policy_version, rules_now(catalog, self.record)
+            record = catalog.now.queues.get(self.record.group, self.record)
+            self._known_rules = catalog.now.policy_version, rules_now(catalog, record)
         return self._known_rules[1]
 
     @property

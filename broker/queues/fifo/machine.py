@@ -17,7 +17,7 @@ from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDe
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
 from broker.queues.fifo.live_messages import LiveMessages, live_entries
 from broker.queues.fifo.operations import DeadLetterReason
-from broker.queues.fifo.rules import DeduplicationRule
+from broker.queues.fifo.rules import DeduplicationRule, QueueRules
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_delays
 from broker.queues.fifo.snapshots import StoredQueue, decode_snapshot, encode_snapshot
 from broker.queues.fifo.state import DelayedRetries, QueueState
@@ -360,9 +360,28 @@ class QueueMachine:
                 state.last_used_ms = context.time_ms
             if configure.rules.deduplication is None:
                 self._seen = SeenKeys()
+            if context.version >= op.ALTERATION_VERSION:
+                self._adapt_to(configure.rules)
             state.rules, state.rules_index = configure.rules, configure.metadata_index
 
+    def _adapt_to(self, rules: QueueRules) -> None:
+        """Prepare the messages for the rules of a queue that was changed in place."""
+        state, old = self.state, self.state.rules
+        if (rules.default_priority, rules.max_priority) != (old.default_priority, old.max_priority):
+            # Later messages without a priority must not overtake those that wait.
+            lowest = rules.default_priority if rules.default_priority > old.default_priority else 0
+            state.ready.clamp_priorities(lowest, rules.max_priority)
+        if rules.is_classic and not old.is_classic:
+            state.ready.recount_transient()
+            state.retries.recount()
+        before, after = old.deduplication, rules.deduplication
+        if before and after and before.header != after.header:
+            self._seen = SeenKeys()  # A value of the old header says nothing about the new one.
+
     def _drop_transient(self, context: ApplyContext, _: op.DropTransient) -> None:
+        # A leader with an old catalog may not know that this has become a quorum queue.
+        if context.version >= op.ALTERATION_VERSION and not self.state.rules.is_classic:
+            return
         for node in dict.fromkeys(node for node, _ in self.holders.by_key):
             self.abandon(context, node)
         self.state.ready.drop_transient()

@@ -16,6 +16,7 @@ RELOCATION_VERSION = 2  # `Relocate`.
 TRANSFERS_VERSION = 2  # `Identify`, `ClaimTransfer`, `EnqueueOnce` and `ForgetTransferred`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
+ALTERATION_VERSION = 2  # From this version, `Configure` may change the type and the priorities.
 
 
 class DeadLetterReason(IntEnum):

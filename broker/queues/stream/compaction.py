@@ -3,6 +3,8 @@
 A pass notes the newest offset of each key in the closed segments that are new since the last one.
 It then goes through all blocks up to there, and appends the survivors of each block that has lost
 any as a new entry. The entries that held the block are then dead, and storage reclaims them.
+
+A batch that arrives just as the compaction key is removed may have no keys. It stays whole.
 """
 
 from collections.abc import Iterator
@@ -61,8 +63,8 @@ class KeyCompaction:
         end_offset = closed_offset = state.index.active_offset
         for block, chunks in self._blocks(state.compacted_offset, closed_offset):
             for chunk in chunks:
-                keys = chunk.batch.keys[chunk.start : chunk.stop]
-                newest.update(zip(keys, chunk.offsets, strict=True))
+                if keys := chunk.batch.keys[chunk.start : chunk.stop]:
+                    newest.update(zip(keys, chunk.offsets, strict=True))
             if len(newest) >= MAX_KEYS:
                 end_offset = block.end_offset
                 break
@@ -129,7 +131,7 @@ def rewrite_of(block: Block, chunks: list[Chunk], newest: dict[bytes, int]) -> o
         [
             (at, offset)
             for at, offset in enumerate(chunk.offsets, chunk.start)
-            if newest.get(chunk.batch.keys[at], offset) <= offset
+            if not chunk.batch.keys or newest.get(chunk.batch.keys[at], offset) <= offset
         ]
         for chunk in chunks
     ]

@@ -194,12 +194,12 @@ class StreamMachine:
     def finish_entry(self, context: ApplyContext) -> None:
         index = self.state.index
         index.leave()
-        if index.closed and (expired := self._expired_segments(context.time_ms)):
+        if index.closed and (expired := self.expired_segments(self.state.rules, context.time_ms)):
             index.drop_oldest(expired)
 
-    def _expired_segments(self, now_ms: int) -> int:
+    def expired_segments(self, rules: StreamRules, now_ms: int) -> int:
         """A segment goes if it is too old, or if the stream reaches a limit without it."""
-        rules, index = self.state.rules, self.state.index
+        index = self.state.index
         count, size_bytes = index.count, index.size_bytes
         for kept_from, segment in enumerate(index.closed):
             count, size_bytes = count - segment.count, size_bytes - segment.size_bytes
