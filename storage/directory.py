@@ -58,10 +58,7 @@ class DataDirectory:
         return read_record(self._disk, self.path, name)
 
     def write_record(self, name: str, data: bytes) -> None:
-        """Replace a small file atomically and durably."""
-        path = self.path / (name + RECORD)
-        with files.as_storage_error(f"write {path}"):
-            files.replace_file(self._disk, path, formats.wrap(formats.RECORD_MAGIC, data))
+        write_record(self._disk, self.path, name, data)
 
     async def save_record(self, name: str, data: bytes) -> None:
         """Like `write_record`, but off the event loop."""
@@ -227,6 +224,20 @@ def read_record(disk: Disk, data_directory: Path, name: str) -> bytes | None:
         if not disk.exists(path):
             return None
     return formats.unwrap(formats.RECORD_MAGIC, files.read_at(disk, path, 0), path)
+
+
+def write_record(disk: Disk, data_directory: Path, name: str, data: bytes) -> None:
+    """Replace a small file atomically and durably."""
+    path = data_directory / (name + RECORD)
+    with files.as_storage_error(f"write {path}"):
+        files.replace_file(disk, path, formats.wrap(formats.RECORD_MAGIC, data))
+
+
+def remove_record(disk: Disk, data_directory: Path, name: str) -> None:
+    path = data_directory / (name + RECORD)
+    with files.as_storage_error(f"remove {path}"):
+        disk.remove(path)
+        files.sync_directory(disk, data_directory)
 
 
 def worker_path(data_directory: Path, number: int) -> Path:

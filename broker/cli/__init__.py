@@ -9,7 +9,7 @@ from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 # Each is the function of that name in the module of that name.
-COMMANDS = ("apply", "ctl", "dev", "inspect", "plan", "recover", "serve")
+COMMANDS = ("apply", "ctl", "dev", "inspect", "plan", "recover", "reset_admin", "serve")
 # RabbitMQ's commands, each with its module in broker/cli/rabbitmq/. A link of that name runs it.
 RABBITMQ_COMMANDS = {
     "rabbitmqctl": "rabbitmqctl",

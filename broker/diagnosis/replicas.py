@@ -8,7 +8,7 @@ from broker.catalog.records import QueueRecord
 from broker.core.statistics import GroupStatus
 from broker.diagnosis.wording import capitalized, command, count, names, subject
 from broker.model.findings import Finding, Severity
-from cluster.interface import GroupRecord, Registry
+from cluster.interface import NON_VOTER, GroupRecord, Registry
 
 USEFUL_VOTERS = 3  # The fewest that outlive a failure.
 
@@ -52,7 +52,7 @@ def risks(queue: QueueRecord | None, status: GroupStatus, registry: Registry) ->
     could_have_more = queue and queue.type != "classic" and len(registry.nodes) >= USEFUL_VOTERS
     if status.spare_voters <= 0 and (len(status.voters) > 1 or could_have_more):
         what = f"{it} is one failure from stopping."
-        yield about("quorum_at_risk", Severity.RISK, what, *_lack_of_voters(status))
+        yield about("quorum_at_risk", Severity.RISK, what, *_lack_of_voters(status, registry))
     if zone := _decisive_zone(status.voters, registry):
         yield about(
             "voters_share_zone",
@@ -63,7 +63,7 @@ def risks(queue: QueueRecord | None, status: GroupStatus, registry: Registry) ->
         )
 
 
-def _lack_of_voters(status: GroupStatus) -> tuple[str, str]:
+def _lack_of_voters(status: GroupStatus, registry: Registry) -> tuple[str, str]:
     """Why a group has no voter to spare, and what to do."""
     voters = count(len(status.voters), "voter")
     if silent := [node for node in status.voters if node not in status.online]:
@@ -73,7 +73,9 @@ def _lack_of_voters(status: GroupStatus) -> tuple[str, str]:
         )
     return (
         f"It has only {voters}, and it takes {USEFUL_VOTERS} to outlive a failure.",
-        "Give it replicas on more nodes, with `leveret ctl add_member` or `add_replica`.",
+        "Give it replicas on more nodes, with `leveret ctl add_member` or `add_replica`."
+        if sum(node.role != NON_VOTER for node in registry.nodes.values()) >= USEFUL_VOTERS
+        else "Add a node to the cluster.",
     )
 
 

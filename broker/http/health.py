@@ -140,7 +140,7 @@ class HealthRoutes:
             raise bad_request(f"expected a whole number and one of {', '.join(UNIT_DAYS)}")
         if self._node.certificates is None:
             return _verdict(None)
-        expires_at = self._node.certificates.current.expires_at
+        expires_at = self._node.certificates.expires_at
         left_days = (expires_at.timestamp() - self._clock() / 1000) / 86_400
         is_due = left_days < int(within) * UNIT_DAYS[unit]
         return _verdict(f"the TLS certificate is valid until {expires_at}" if is_due else None)

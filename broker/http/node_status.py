@@ -138,7 +138,7 @@ class NodeStatusReporter:
             figures.connections,
             figures.channels,
             self._node.listeners,
-            certificates.current.expires_at.timestamp() if certificates else None,
+            certificates.expires_at.timestamp() if certificates else None,
             self._admin.supported_machine_version,
             self._health.clock_skew_ms,
             1 + len(self._peers.siblings),

@@ -6,7 +6,9 @@ from random import Random
 
 from structlog.typing import FilteringBoundLogger
 
+from broker.node.cluster_certificates import ClusterCertificates
 from broker.transport.certificates import Certificates
+from broker.transport.reloading import CertificateFiles
 from cluster.network import Network
 from cluster.workers.siblings import Siblings
 from raft.replica import WallClock
@@ -34,8 +36,14 @@ class Environment:
     certificates: Certificates | None = None  # For clients, if they are served TLS.
     # By the setting of each port that has files of its own.
     port_certificates: dict[str, Certificates] = field(default_factory=dict)
+    cluster_certificates: ClusterCertificates | None = None  # If they replace the secret.
     siblings: Siblings | None = None  # If the node runs several workers now.
     set_log_level: Callable[[str], None] = lambda _: None
     process_id: int = 0
     processors: int = 1
     wanted_workers: int = 1  # It runs only one until it knows that its cluster allows more.
+
+    @property
+    def certificate_files(self) -> list[CertificateFiles]:
+        ports = self.port_certificates.values()
+        return [each for each in (self.certificates, self.cluster_certificates, *ports) if each]

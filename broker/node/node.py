@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from broker.catalog.view import wrap
 from broker.model.errors import FatalError
 from broker.node import logs
+from broker.node.admin_reset import AdminReset
 from broker.node.environment import Environment
 from broker.node.ports import CLIENT_PORTS
 from broker.node.provisioning import Provisioner, bootstrap
@@ -42,7 +43,7 @@ class Worker(ABC):
     parts: WorkerWiring  # Exists once `run` has reported that it started.
 
     def __init__(self, settings: Settings, environment: Environment) -> None:
-        self.settings, self.certificates = settings, environment.certificates
+        self.settings = settings
         log = logs.naming_groups(environment.log, self._names_of_group)
         self._environment = replace(environment, log=log)
 
@@ -72,13 +73,12 @@ class Worker(ABC):
         return listeners
 
     def _credentials(self) -> Credentials:
-        settings = self.settings
-        if settings.cluster_ca and settings.cluster_cert and settings.cluster_key:
-            files = settings.cluster_ca, settings.cluster_cert, settings.cluster_key
-            return Credentials.from_files(*files)
+        settings, certificates = self.settings, self._environment.cluster_certificates
+        if certificates:
+            return certificates.credentials
         # Without a configured secret, a random one keeps every other node out.
         secret = settings.cluster_secret or self._environment.random.randbytes(32).hex()
-        return Credentials.from_secret(secret, settings.name)
+        return Credentials.from_secret(secret, settings.name, settings.secondary_cluster_secret)
 
     def _start_services(self, nursery: trio.Nursery) -> None:
         nursery.start_soon(self.parts.timers.run)
@@ -235,6 +235,7 @@ class Node(Worker):
         if self._joining.cancel_called or self._restart_for_workers():
             return
         parts.queue_churn.start()
+        nursery.start_soon(AdminReset(env.disk, settings.data_dir, parts.catalog, env.log).run)
         metadata = parts.cluster.metadata
         await Provisioner(settings, env, metadata, parts.catalog, parts.topology).start(nursery)
         self._serve_clients(nursery, listeners)

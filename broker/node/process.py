@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 import structlog
 import trio
+from structlog.typing import FilteringBoundLogger
 
 from broker.http import control, server
 from broker.http.memory import most_connections
 from broker.model.errors import FatalError
 from broker.node import logs, watchdog
+from broker.node.cluster_certificates import ClusterCertificates
 from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
 from broker.node.loop_monitor import LoopMonitor
@@ -27,13 +29,14 @@ from broker.node.machine_memory import (
     restart_with_system_allocator,
     tune_heap,
 )
-from broker.node.node import Node, cannot_listen
+from broker.node.node import Node, Worker, cannot_listen
 from broker.node.secondary import SecondaryProcess
 from broker.node.settings import COMMON_NAME, REQUIRED, Settings
 from broker.node.supervisor import Supervisor
 from broker.node.worker_count import count_to_keep, may_use_workers, usable_cpus, wanted_workers
 from broker.transport.certificates import Certificates
 from broker.transport.descriptors import own_descriptors
+from broker.transport.reloading import CertificateFiles
 from broker.transport.tls_options import TlsOptions
 from cluster.links import CredentialsError
 from cluster.network import LocalNetwork
@@ -147,10 +150,14 @@ async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> 
             if isinstance(worker, Node):
                 nursery.start_soon(_serve_http, worker, environment)
                 nursery.start_soon(_serve_control_socket, worker, environment)
-            if worker.certificates:
-                nursery.start_soon(worker.certificates.watch)
-            for certificates in environment.port_certificates.values():
-                nursery.start_soon(certificates.watch)
+            for files in environment.certificate_files:
+                nursery.start_soon(files.watch, partial(_record_reload, worker, files))
+
+
+async def _record_reload(worker: Worker, files: CertificateFiles) -> None:
+    if isinstance(worker, Node):  # Its other workers have reloaded the same files.
+        details = {"name": str(files.path), "expires": files.expires_at.isoformat()}
+        await worker.parts.catalog.record("certificates.reloaded", **details)
 
 
 async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> None:
@@ -210,6 +217,16 @@ def tls_options(settings: Settings) -> TlsOptions | None:
     )
 
 
+def _cluster_certificates(
+    settings: Settings, log: FilteringBoundLogger
+) -> ClusterCertificates | None:
+    if not (settings.cluster_ca and settings.cluster_cert and settings.cluster_key):
+        return None
+    return ClusterCertificates(
+        settings.cluster_ca, settings.cluster_cert, settings.cluster_key, log
+    )
+
+
 def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> Environment:
     log = structlog.get_logger().bind(**({"worker": place.number} if place.total > 1 else {}))
     total_bytes = machine_bytes() // place.total
@@ -235,6 +252,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         storage_limits=StorageLimits(open_files=open_files),
         certificates=Certificates(tls, log) if (tls := tls_options(settings)) else None,
         port_certificates={key: Certificates(own, log) for key, own in settings.http_tls.items()},
+        cluster_certificates=_cluster_certificates(settings, log),
         siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
         set_log_level=logs.set_level,
         process_id=os.getpid(),

@@ -148,6 +148,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     secret_file: Annotated[
         Path | None, Option(parse_path, "FILE", "Read LEVERET_CLUSTER_SECRET from this file.")
     ] = None
+    secondary_cluster_secret: Annotated[
+        str,
+        Option(parse_filled, "SECRET", "Accepted too, while the secret is changed.", secret=True),
+    ] = ""
+    secondary_secret_file: Annotated[
+        Path | None,
+        Option(parse_path, "FILE", "Read LEVERET_SECONDARY_CLUSTER_SECRET from this file."),
+    ] = None
     cluster_ca: Annotated[
         Path | None, Option(parse_path, "FILE", "Instead of a secret: the nodes' CA, as PEM.")
     ] = None

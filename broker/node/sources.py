@@ -31,6 +31,10 @@ RABBITMQ_VARIABLES = {
     "RABBITMQ_DEFAULT_PASS": "default_pass",
     "RABBITMQ_DEFAULT_VHOST": "default_vhost",
 }
+SECRET_FILES = {
+    "cluster_secret": "secret_file",
+    "secondary_cluster_secret": "secondary_secret_file",
+}
 
 
 def load(
@@ -59,11 +63,13 @@ def _combine(*sources: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A later source overrides an earlier one."""
     values: dict[str, Any] = {}
     for source in map(dict, sources):
-        if "cluster_secret" in source and "secret_file" in source:
-            raise FatalError("give either the cluster secret or a secret file, not both")
-        if "cluster_secret" in source or "secret_file" in source:
-            values.pop("cluster_secret", None)
-            values.pop("secret_file", None)
+        for secret, file in SECRET_FILES.items():
+            if secret in source and file in source:
+                either, other = secret.replace("_", " "), file.replace("_", " ")
+                raise FatalError(f"give either the {either} or a {other}, not both")
+            if secret in source or file in source:
+                values.pop(secret, None)
+                values.pop(file, None)
         values |= source
     return values
 
@@ -77,8 +83,9 @@ def _derived(values: Mapping[str, Any]) -> dict[str, Any]:
         stored = stored_name(LocalDisk(), values.get("data_dir", DEFAULT_DATA_DIR))
         host = socket.gethostname()
         derived["name"] = stored or (f"rabbit@{host.partition('.')[0]}" if is_like_image else host)
-    if "secret_file" in values:
-        derived["cluster_secret"] = _read_secret(values["secret_file"])
+    for secret, file in SECRET_FILES.items():
+        if file in values:
+            derived[secret] = _read_secret(values[file])
     if "load_definitions" in values:
         derived["definition_files"] = tuple(files_at(values["load_definitions"]))
     return derived
@@ -197,6 +204,11 @@ def _check_trust(settings: Settings) -> None:
         raise FatalError(f"certificates for the cluster also need {' and '.join(missing)}")
     if has_certificates and settings.cluster_secret:
         raise FatalError("give either a cluster secret or --cluster-ca, not both")
+    if settings.secondary_cluster_secret and not settings.cluster_secret:
+        raise FatalError(
+            "a secondary secret is accepted beside the cluster secret, so it needs "
+            "LEVERET_CLUSTER_SECRET or --secret-file too"
+        )
     has_peers = settings.join or settings.peers_hostname or [*settings.peers] != [settings.name]
     if has_peers and not has_certificates and not settings.cluster_secret:
         raise FatalError(

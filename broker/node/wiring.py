@@ -37,6 +37,7 @@ from broker.diagnosis.disks import DiskCheck
 from broker.diagnosis.nodes import NodeCheck
 from broker.diagnosis.queue_facts import QueueFactFinder
 from broker.diagnosis.queues import QueueCheck
+from broker.diagnosis.trust import TrustCheck
 from broker.diagnosis.worker_checks import WorkerChecks
 from broker.history.recorder import HistoryRecorder
 from broker.history.sampler import HistorySampler
@@ -286,6 +287,12 @@ class WorkerWiring:
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
         self.statistics = GroupStatistics(peers, groups, catalog)
         self.checks.add(ConsumerCheck(peers.node, self.clients, self.statistics).diagnose)
+        has_secondary = bool(settings.secondary_cluster_secret)
+        self.checks.add(
+            TrustCheck(
+                peers.node, env.certificate_files, has_secondary, cluster.clock.now_ms
+            ).diagnose
+        )
         self.queue_facts = QueueFactFinder(peers, groups, cluster.clock.now_ms)
 
     def _build_protocols(self) -> None:

@@ -2,20 +2,17 @@
 
 import ssl
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NamedTuple
 
-import trio
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 from structlog.typing import FilteringBoundLogger
 
-from broker.model.errors import FatalError
 from broker.textfiles import read_text
+from broker.transport.reloading import CertificateFiles, expiries_in
 from broker.transport.tls_options import TlsOptions, TlsRules
-from cluster.links.credentials import CredentialsError, load_identity, loading
+from cluster.links.credentials import load_identity, loading
 
-WATCH_PERIOD_S = 1.0
 ALTERNATIVE_NAMES: dict[str, type[x509.GeneralName]] = {
     "dns": x509.DNSName,
     "email": x509.RFC822Name,
@@ -29,35 +26,16 @@ class _Loaded(NamedTuple):
 
     messaging: ssl.SSLContext
     http: ssl.SSLContext
-    expires_at: datetime
 
 
-class Certificates:
-    """Loads the TLS files, and again when they change. Only new connections use the new ones."""
+class Certificates(CertificateFiles):
+    """Holds the TLS contexts for clients. Only new connections use those of reloaded files."""
+
+    title = "TLS certificates"
 
     def __init__(self, options: TlsOptions, log: FilteringBoundLogger) -> None:
-        """Raises FatalError or CredentialsError."""
-        self._options, self._log = options, log
-        self._stamps = self._read_stamps()
-        self.current = self._load()
-
-    async def watch(self) -> None:
-        while True:
-            await trio.sleep(WATCH_PERIOD_S)
-            await trio.to_thread.run_sync(self.reload_if_changed, abandon_on_cancel=True)
-
-    def reload_if_changed(self) -> None:
-        """Files are replaced one by one, so a pair that does not match yet is only a warning."""
-        stamps = self._read_stamps()
-        if stamps == self._stamps:
-            return
-        self._stamps = stamps
-        try:
-            self.current = self._load()
-        except (FatalError, CredentialsError) as error:
-            self._log.warning("keeping the former TLS certificates", cause=str(error))
-        else:
-            self._log.info("TLS certificates reloaded", expires=str(self.current.expires_at))
+        self._options = options
+        super().__init__(options.cert, [options.key, options.ca], log)
 
     def user_named_by(self, certificate: x509.Certificate) -> str | None:
         if self._options.rules.alternative_name:
@@ -75,13 +53,9 @@ class Certificates:
             if len(chain) - 2 > most:
                 raise ConnectionError(f"its certificate has more than {most} intermediate CAs")
 
-    def _read_stamps(self) -> list[object]:
-        files = self._options.cert, self._options.key, self._options.ca
-        return [_stamp(path) for path in files if path]
-
-    def _load(self) -> _Loaded:
+    def _load(self) -> None:
         options, rules = self._options, self._options.rules
-        expires_at = min(each.not_valid_after_utc for each in _read_chain(options.cert))
+        expires_at = min(expiries_in(options.cert))
         read_text(options.key)  # OpenSSL would not say which of the two it cannot open.
         messaging, http = _new_context(rules), _new_context(rules)
         for context in (messaging, http):
@@ -96,23 +70,7 @@ class Certificates:
         http.set_alpn_protocols(["h2", "http/1.1"])
         if expires_at < datetime.now(UTC):
             self._log.warning("the TLS certificate has expired", file=str(options.cert))
-        return _Loaded(messaging, http, expires_at)
-
-
-def _stamp(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _read_chain(path: Path) -> list[x509.Certificate]:
-    with loading(f"the certificate {path}"):
-        try:
-            return x509.load_pem_x509_certificates(path.read_bytes())
-        except ValueError:
-            raise FatalError(f"{path} holds no certificate in PEM form, as ASCII text") from None
+        self.current, self.expires_at = _Loaded(messaging, http), expires_at
 
 
 def _alternative_name(certificate: x509.Certificate, kind: str, index: int) -> str | None:

@@ -80,7 +80,10 @@ class _CachedCredentials(Worker):
         if self.settings.cluster_secret == WITHOUT_TLS:
             return cast(Credentials, None)
         if self.settings.cluster_secret:
-            return self._derive(self.settings.cluster_secret, self.settings.name)
+            settings = self.settings
+            return self._derive(
+                settings.cluster_secret, settings.name, settings.secondary_cluster_secret
+            )
         return super()._credentials()
 
 

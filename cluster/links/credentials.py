@@ -15,6 +15,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from cluster.tls import TlsEngine
+
 ALPN_PROTOCOL = "h2"
 # Fixed, so that a wrong clock cannot split a cluster and certificates never vary.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
@@ -26,7 +28,7 @@ class CredentialsError(ValueError):
     """The secret or the files cannot be used. The text says which and why."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Credentials:
     """Holds a node's TLS contexts for dialling and accepting links."""
 
@@ -34,13 +36,19 @@ class Credentials:
     accepting: ssl.SSLContext
 
     @classmethod
-    def from_secret(cls, secret: str, node_name: str) -> Self:
-        """Derive the cluster's CA from its secret, and issue this node's certificate."""
+    def from_secret(cls, secret: str, node_name: str, secondary_secret: str = "") -> Self:
+        """Derive the cluster's CA from its secret, and issue this node's certificate.
+
+        Peers whose certificates come from the secondary secret are admitted too.
+        """
         if not secret:
             raise CredentialsError("the cluster secret is empty")
         authority_key = _derive_key(secret, "authority")
         node_key = _derive_key(secret, f"node {node_name}")
-        authority = _authority_certificate(authority_key).public_bytes(Encoding.PEM)
+        authority = b"".join(
+            _authority_certificate(_derive_key(each, "authority")).public_bytes(Encoding.PEM)
+            for each in filter(None, (secret, secondary_secret))
+        )
         certificate = _node_certificate(node_key, authority_key).public_bytes(Encoding.PEM)
         key = node_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
         contexts = _new_contexts()
@@ -59,6 +67,21 @@ class Credentials:
                 context.load_verify_locations(cafile=ca)
             load_identity(context, certificate, key)
         return cls(*contexts)
+
+    def renew(self, newer: "Credentials") -> None:
+        """Use those contexts for all further connections."""
+        self.dialling, self.accepting = newer.dialling, newer.accepting
+
+    def require_self_trust(self, what: str) -> None:
+        """Raise CredentialsError unless two nodes with these same credentials could link."""
+        dialler = TlsEngine(self.dialling, is_dialler=True)
+        acceptor = TlsEngine(self.accepting, is_dialler=False)
+        try:
+            while dialler.has_output:
+                acceptor.decrypt(dialler.encrypt(b""))
+                dialler.decrypt(acceptor.encrypt(b""))
+        except ConnectionError as error:
+            raise CredentialsError(f"a peer would refuse {what}: {error}") from error
 
 
 def load_identity(

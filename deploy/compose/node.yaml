@@ -5,6 +5,7 @@ services:
     pull_policy: never # It is built here: see ../Dockerfile. Remove this for your own registry.
     environment:
       LEVERET_CLUSTER_SECRET: ${LEVERET_CLUSTER_SECRET:?put a long random text in .env}
+      LEVERET_SECONDARY_CLUSTER_SECRET: ${LEVERET_SECONDARY_CLUSTER_SECRET:-}
       # `guest` may log in only over loopback, and so not from outside the container.
       LEVERET_DEFAULT_USER: ${LEVERET_DEFAULT_USER:-admin}
       LEVERET_DEFAULT_PASS: ${LEVERET_DEFAULT_PASS:?put the administrator's password in .env}

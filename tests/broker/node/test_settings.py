@@ -172,6 +172,7 @@ def test_secrets_are_never_shown(toml):
     assert "31415" not in refusal(config=toml("default_pass = 31415"))
     assert [key for key, option in OPTIONS.items() if option.secret] == [
         "cluster_secret",
+        "secondary_cluster_secret",
         "default_pass",
         "anonymous_login_pass",
     ]

@@ -50,7 +50,7 @@ https: 15671
 {{- $_ := set $own "tls_cert" "/etc/leveret/tls/tls.crt" -}}
 {{- $_ := set $own "tls_key" "/etc/leveret/tls/tls.key" -}}
 {{- end -}}
-{{- $fixed := list "name" "zone" "plain_bind" "advertise" "peers" "join" "cluster_secret" "default_user" "default_pass" -}}
+{{- $fixed := list "name" "zone" "plain_bind" "advertise" "peers" "join" "cluster_secret" "secondary_cluster_secret" "default_user" "default_pass" -}}
 {{- range $key, $value := .Values.settings -}}
 {{- $isListener := and (hasSuffix "_port" $key) (not (contains "advertised" $key)) -}}
 {{- if or (hasKey $own $key) (has $key $fixed) $isListener -}}

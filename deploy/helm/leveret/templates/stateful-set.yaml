@@ -85,6 +85,9 @@ spec:
             - name: LEVERET_CLUSTER_SECRET
               valueFrom:
                 secretKeyRef: {name: {{ $secret }}, key: cluster-secret}
+            - name: LEVERET_SECONDARY_CLUSTER_SECRET # Only while the secret is being changed.
+              valueFrom:
+                secretKeyRef: {name: {{ $secret }}, key: secondary-cluster-secret, optional: true}
             - name: LEVERET_DEFAULT_USER
               valueFrom:
                 secretKeyRef: {name: {{ $secret }}, key: username}
