@@ -12,9 +12,10 @@ from cluster.interface import MetadataView
 
 AMQP, STREAM = "amqp091", "stream"  # The protocols, as RabbitMQ's metrics name them.
 AMQP10 = "amqp10"
+STOMP = "stomp"
 HTTP = "http"
 QUEUE_TYPES = {AMQP: ("classic", "quorum", "stream"), STREAM: ("stream",)}
-QUEUE_TYPES[AMQP10] = QUEUE_TYPES[AMQP]
+QUEUE_TYPES[AMQP10] = QUEUE_TYPES[STOMP] = QUEUE_TYPES[AMQP]
 SIZE_BOUNDS_BYTES = (*(10**power for power in range(2, 8)), 50_000_000, 100_000_000)
 
 

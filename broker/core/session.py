@@ -181,6 +181,10 @@ class Session:
         onward = partial(self.access.check_onward, "queue", declaration.name, declaration.arguments)
         return await self._topology.declare_queue(declaration, onward)
 
+    def knows_queue(self, name: str) -> bool:
+        """Whether this node has such a queue in its catalog now. It asks nobody."""
+        return name in self._vhost.queues
+
     async def inspect_queue(self, name: str) -> DeclaredQueue:
         """A passive declaration, which creates nothing."""
         await self.access.check_any("queue", name)

@@ -41,6 +41,7 @@ from broker.node.setting_values import (
     parse_zone,
 )
 from broker.node.sizes import MIB, parse_size
+from broker.protocols.stomp.options import StompOptions
 from broker.transport.terms import AMQP_TERMS, OPTIONAL_TERMS, STREAM_TERMS, ClientTerms
 from broker.transport.tls_options import TlsOptions, TlsRules
 from cluster.network import Address
@@ -289,6 +290,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     amqp_terms: ClientTerms = AMQP_TERMS
     stream_terms: ClientTerms = STREAM_TERMS
     optional_terms: dict[str, ClientTerms] = {}  # For those `protocols` that depart from the usual.
+    stomp: StompOptions = StompOptions()
     tls_rules: TlsRules = TlsRules()
     http_tls: dict[str, TlsOptions] = {}  # For each HTTPS or WebSocket port with files of its own.
     http_site: Site = Site()

@@ -319,6 +319,10 @@ class WorkerWiring:
             return partial(AmqpConnection, self.broker, log)
         if name == "stream":
             return partial(StreamConnection, self.broker, *self._stream_parts, log)
+        if name == "stomp":
+            from broker.protocols.stomp.connection import StompConnection
+
+            return partial(StompConnection, self.broker, self._settings.stomp, log)
         return None
 
     def _build_reports(self) -> None:

@@ -18,7 +18,7 @@ from broker.transport.terms import PreambleError, WebSocketTerms
 from cluster.network import Socket
 from raft.scheduler import BatchScheduler
 
-MOST_REQUEST_BYTES = 32 << 10
+MOST_REQUEST_BYTES = 16 << 10
 FRAMES_PER_READ = (
     128  # A read may hold thousands of tiny frames, and each costs a few microseconds.
 )

@@ -20,6 +20,13 @@ section.listing(
     ),
 )
 section.listing(
+    "list_stomp_connections",
+    "List STOMP connections, on all nodes.",
+    "connections",
+    Columns("name user protocol", "client_id node vhost state ssl timeout connected_at"),
+    protocol="STOMP",
+)
+section.listing(
     "list_channels",
     "List channels, on all nodes.",
     "channels",

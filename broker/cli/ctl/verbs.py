@@ -36,13 +36,20 @@ class VerbSection:
 
         return declare
 
-    def listing(self, name: str, help: str, route: str, columns: "Columns") -> None:
-        """A verb that shows a list, with the vhost in place of any {} in its route."""
+    def listing(
+        self, name: str, help: str, route: str, columns: "Columns", protocol: str = ""
+    ) -> None:
+        """A verb that shows a list, with the vhost in place of any {} in its route.
+
+        With a `protocol`, it keeps only the rows whose own has that word in it.
+        """
 
         @self.verb(name, help, epilog=columns.describe())
         @click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
         def show(remote: CommandContext, chosen: tuple[str, ...]) -> None:
-            columns.show(remote, remote.api.get(path(route, remote.vhost)), chosen)
+            rows = remote.api.get(path(route, remote.vhost))
+            kept = [row for row in rows if not protocol or protocol in row["protocol"].split()]
+            columns.show(remote, kept, chosen)
 
 
 class VerbGroup(click.Group):

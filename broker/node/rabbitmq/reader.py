@@ -18,6 +18,7 @@ from broker.node.rabbitmq import (
     plugins,
     protocols,
     site,
+    stomp,
     syntax,
     tls,
     variables,
@@ -27,7 +28,7 @@ from broker.node.rabbitmq.unobeyed import VERDICTS
 from broker.node.settings import OPTIONS
 
 # Each has a table of KEYS, and `translate`. Where two give the same setting, the later one wins.
-AREAS = (tls, listeners, protocols, site, contents, limits, logs, formation)
+AREAS = (tls, listeners, protocols, stomp, site, contents, limits, logs, formation)
 PARSERS = {
     spelling: parse
     for area in AREAS

@@ -132,6 +132,7 @@ VERDICTS = {
     "message_interceptors.** channel_interceptor.priorities.*": _absent("has no interceptors"),
     "{management,prometheus}.{tcp,ssl}.max_connections "
     "{,web_}{mqtt,stomp}.max_connections web_{mqtt,stomp}.ws_opts.max_frame_size "
+    "stomp.max_frame_size_unauthenticated "
     "stream.max_{connections,super_stream_partitions,uncompressed_sub_entry_batch_size}": _absent(
         "has limits of its own on these"
     ),
@@ -140,7 +141,6 @@ VERDICTS = {
         "counts every queue in its totals"
     ),
     "mqtt.**": _absent("lacks MQTT"),
-    "stomp.** web_stomp.use_http_auth": _absent("lacks STOMP"),
     "session_max_per_connection link_max_per_session": _absent(
         "speaks only AMQP 0-9-1 and the stream protocol"
     ),

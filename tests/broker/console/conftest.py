@@ -1,6 +1,5 @@
 """One three-node cluster and one headless Chromium for all these tests."""
 
-import shutil
 import uuid
 from contextlib import contextmanager
 
@@ -8,17 +7,7 @@ import pytest
 
 from chaos.clusters.processes import process_cluster
 from tests.broker.console.support import Console
-
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-PATIENCE_MS = 20_000
+from tests.conftest import PATIENCE_MS
 
 
 @pytest.fixture(scope="package")
@@ -47,17 +36,6 @@ def declare(node):
         return path
 
     return declare_queue
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    executable = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if executable is None:
-        pytest.skip(f"none of {', '.join(BROWSERS)} is on PATH")
-    playwright.expect.set_options(timeout=PATIENCE_MS)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=executable, args=QUIET)
 
 
 @contextmanager
