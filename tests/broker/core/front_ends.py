@@ -6,10 +6,12 @@ from contextlib import asynccontextmanager
 from broker.formats.stream_entries import entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey
-from chaos.client import ConnectionLost, connect
+from chaos.client import ConnectionLost, connect, connect_as
 from chaos.sim import clients
 from chaos.sim.node import CLIENTS_IP
+from chaos.stomp_client import StompClient
 from chaos.stream_client import publish_frame
+from cluster.network import Address
 from tests.broker.http.support import Api
 
 NO_ANSWER = 0
@@ -80,6 +82,47 @@ class StreamProtocol:
         async with self.connect() as client:
             await client.subscribe(0, stream)
             await client.until(lambda: client.received, "a message")
+
+
+class Stomp:
+    """Its code is an ERROR's `message` header."""
+
+    def __init__(self, cluster, login):
+        network, address = cluster.network.host(CLIENTS_IP), Address(cluster.nodes[0].ip, 61613)
+        self._connect = lambda: connect_as(StompClient, network, address, login, 10)
+
+    @asynccontextmanager
+    async def connect(self):
+        try:
+            async with self._connect() as client:
+                yield client
+        except ConnectionLost as loss:
+            summary, has_error, _ = str(loss).partition(": ")
+            raise Refused(summary if has_error else NO_ANSWER) from loss
+
+    async def declare(self, stream, max_age="1D"):
+        """A queue is declared on the way to a SEND, which here lacks the right to publish."""
+        headers = {
+            "destination": f"/queue/{stream}",
+            "x-queue-type": "stream",
+            "x-max-age": max_age,
+        }
+        async with self.connect() as client:
+            try:
+                await client.call("SEND", headers)
+            except ConnectionLost as loss:
+                if "write access" not in str(loss):
+                    raise
+
+    async def publish(self, stream, body=b"m"):
+        async with self.connect() as client:
+            await client.call("SEND", {"destination": f"/amq/queue/{stream}"}, body)
+
+    async def read(self, stream):
+        terms = {"ack": "client", "prefetch-count": "1", "x-stream-offset": "first"}
+        async with self.connect() as client:
+            await client.call("SUBSCRIBE", {"destination": f"/amq/queue/{stream}", **terms})
+            await client.until(lambda: client.messages, "a message")
 
 
 class Http:

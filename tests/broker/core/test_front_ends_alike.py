@@ -9,7 +9,14 @@ import trio
 from broker.protocols.stream.wire import ResponseCode as Code
 from chaos.client import Login
 from chaos.sim.story import story
-from tests.broker.core.front_ends import FRONT_ENDS, NO_ANSWER, Amqp091, Refused, StreamProtocol
+from tests.broker.core.front_ends import (
+    FRONT_ENDS,
+    NO_ANSWER,
+    Amqp091,
+    Refused,
+    Stomp,
+    StreamProtocol,
+)
 from tests.broker.http.support import EVERYTHING, Api
 
 ANN = Login("ann", "secret")
@@ -124,10 +131,30 @@ CASES = [
     for front_end, code in zip(FRONT_ENDS, rule.codes, strict=True)
     if code is not None
 ]
+# A later protocol has a code for each of AMQP 0-9-1's, and some rules have no meaning in it.
+CODES_OF = {
+    Stomp: {
+        403: "access_refused",
+        406: "precondition_failed",
+        530: "Bad CONNECT",
+        NO_ANSWER: NO_ANSWER,
+        "password": "Bad CONNECT",
+        "configure, to delete": None,
+        "a user's max-channels": "not_allowed",
+    },
+}
+CASES += [
+    pytest.param(rule, front_end, code, id=f"{name}-{front_end.__name__}")
+    for name, rule in RULES.items()
+    for front_end, codes in CODES_OF.items()
+    if (code := codes.get(name, codes.get(rule.codes[0]))) is not None
+]
 
 
 async def start(cluster):
-    (node,) = await cluster.start(1, max_message_bytes=MAX_BYTES, disk_free_limit_bytes=256 << 20)
+    (node,) = await cluster.start(
+        1, max_message_bytes=MAX_BYTES, disk_free_limit_bytes=256 << 20, protocols=("stomp",)
+    )
     await node.declare("log", "stream")
     await node.publish("log", b"first")
     operator = Operator(node)
@@ -167,6 +194,8 @@ FAULTS = [
         Code.INTERNAL_ERROR,
     ),
     (StreamProtocol, "publish", "broker.protocols.stream.publishers.batch_of", Code.INTERNAL_ERROR),
+    (Stomp, "read", "broker.protocols.stomp.deliveries.headers_of", "internal_error"),
+    (Stomp, "publish", "broker.protocols.stomp.sending.Receipts._answer", "internal_error"),
 ]
 
 
