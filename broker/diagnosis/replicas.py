@@ -29,16 +29,25 @@ def unavailable(
             vhost,
             name,
         )
-    if absent := [node for node in group.nodes if node not in reachable]:
+    absent = [node for node in group.nodes if node not in reachable]
+    advice = "Bring those nodes back, which loses nothing."
+    if group.origin:
+        why = "It has been forced online, and is still being copied."
+        advice = f"Wait for node '{group.nodes[0]}' to finish, and read its log if it does not."
+    elif len(absent) == len(group.nodes):
+        why = f"It has a copy only on {names(absent)}, which this node cannot reach."
+    elif 2 * len(absent) >= group.voters:
         why = f"Too many of its replicas are out of reach: those on {names(absent)}."
+        advice += " If they are gone for good, see `leveret ctl force_queue_online QUEUE`."
     else:
         why = f"{capitalized(outage)}." if outage else "No leader of it answers."
+        advice = "Ask again in a moment. If it is still stopped, read the logs of its nodes."
     return Finding(
         "queue_unavailable",
         Severity.PROBLEM,
         f"{it} has stopped: it confirms and delivers nothing.",
         why,
-        "Bring its nodes back, which loses nothing. If they are running, read their logs.",
+        advice,
         vhost,
         name,
     )

@@ -26,6 +26,7 @@ class HistoryRecorder:
         self._nodes: dict[str, dict[str, int]] = {}
         self._has_news = trio.Event()
         peers.listen(CHANGES, self.receive)
+        metadata.on_group_changed.append(self._on_group_changed)
         metadata.on_group_deleted.append(self._on_group_deleted)
 
     def receive(self, sender: str, changes: Changes) -> None:
@@ -35,9 +36,14 @@ class HistoryRecorder:
         self._has_news.set()
 
     def _on_group_deleted(self, group: int) -> None:
-        self._queues.pop(group, None)
-        self._tables.remove_queue(group)
-        self._has_news.set()
+        if not self._metadata.registry.is_origin(group):
+            self._tables.remove_queue(group)
+            self._has_news.set()
+
+    def _on_group_changed(self, group: int) -> None:
+        """A queue that is forced online goes on in a new group."""
+        if (record := self._metadata.registry.groups.get(group)) and record.origin:
+            self._tables.move_queue(record.origin, group)
 
     def _nearest_step_s(self) -> int:
         """Samples are taken at each step, and arrive a little later."""

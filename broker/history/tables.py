@@ -74,6 +74,12 @@ class HistoryTables:
             self._add_to_totals(vhost, self.queues.latest(group) or _NO_TRAFFIC, _NO_TRAFFIC)
         self.queues.remove(group)
 
+    def move_queue(self, old_group: int, new_group: int) -> None:
+        if old_group in self._vhost_of:
+            self._vhost_of[new_group] = self._vhost_of.pop(old_group)
+            self.queues.replace(new_group, self.queues.rows(old_group))
+            self.queues.remove(old_group)
+
     def _add_to_totals(self, vhost: str, before: Sequence[int], after: Sequence[int]) -> None:
         totals = self._totals.setdefault(vhost, [*_NO_TRAFFIC])
         for position, (old, new) in enumerate(zip(before, after, strict=True)):

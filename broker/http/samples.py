@@ -64,7 +64,7 @@ class Samples:
         table = self._tables.nodes
         for target, names, times in (
             (message_stats, activity.MESSAGE_STATS, self._rates),
-            (churn, activity.CHURN, self._rates or self._node_stats),
+            (churn, activity.CHURN, self._node_stats),
         ):
             await self._add_sums(target, {name: name for name in names}, times, table, list(table))
 

@@ -62,6 +62,18 @@ def test_a_refused_queue_form_says_why_and_keeps_what_was_typed(console, node, n
     expect(console.banners).to_contain_text(f"no queue '{name}'")
 
 
+def test_a_chart_shows_what_happened_before_its_page_was_opened(console, node, channel, name):
+    channel.queue_declare(name, durable=True)
+    for _ in range(15):
+        channel.basic_publish("", name, b"")
+    route = f"queues/%2F/{name}?msg_rates_age=5&msg_rates_incr=5"
+    wait_for(lambda: node.api("GET", route)["message_stats"]["publish_details"]["avg"], "a sample")
+    channel.queue_purge(name)
+    console.open("queues", "/", name)
+    expect(console.page.get_by_label(re.compile("Depth over the last 5"))).to_be_visible()
+    expect(console.panel("Depth").locator(".y")).to_contain_text("20")  # The top of the scale.
+
+
 def test_the_forms_suggest_and_explain_the_options_that_the_node_lists(console):
     def suggested(key):
         return console.dialog.locator(f"datalist option[value='{key}']")

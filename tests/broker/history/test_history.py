@@ -6,6 +6,7 @@ import trio
 
 from broker.history.sampler import CHANGES
 from chaos.sim.story import story
+from tests.broker.diagnosis.support import findings
 from tests.broker.http.support import Api, start
 from tests.sim.test_idleness import WakeUps
 
@@ -97,6 +98,26 @@ async def test_the_history_outlives_a_dead_node_and_a_rolling_restart(cluster):
         assert await courses(api) == ([0, 5, 7, 5, 6], [0, 5, 7, 8])
         confirms = (await api.get("overview", **MINUTES))["message_stats"]["confirm_details"]
         assert course(confirms) == [0, 5, 7, 8]
+
+
+@story()
+async def test_a_queue_that_is_forced_online_keeps_its_history(cluster):
+    (api, *_), (n1, _, n3) = await start(cluster, 3), cluster.nodes
+    await n1.declare("orders", quorum_initial_group_size=2)
+    await api.ok("PUT", "queues/quorum/%2F/orders/replicas", {"nodes": ["n1", "n3"]})
+    await n1.publish("orders", b"1", b"2")
+    await trio.sleep(10)
+    n3.crash()
+    await trio.sleep(10)
+    [finding] = [each for each in await findings(api) if each["kind"] == "queue_unavailable"]
+    assert "`leveret ctl force_queue_online QUEUE`" in finding["advice"]
+    await api.ok("POST", "queues/%2F/orders/force-online", {"node": "n1"})
+    await trio.sleep(10)
+    await n1.publish("orders", b"3")
+    await trio.sleep(10)
+    assert await courses(api) == ([0, 2, 3], [0, 2, 3])
+    queue = await api.get("queues/%2F/orders", **MINUTES)
+    assert [each["sample"] for each in queue["messages_details"]["samples"]].count(2) > 3
 
 
 @story()

@@ -15,7 +15,7 @@ export function overviewPage(app) {
   return {
     title: "Overview",
     async load() {
-      const overview = await get("overview");
+      const overview = await get("overview", app.history.query);
       const isRanked = overview.object_totals.queues <= MAX_RANKED;
       const deepest = isRanked && (await get("queues", DEEPEST)).items;
       app.history.record(overview.queue_totals, overview);

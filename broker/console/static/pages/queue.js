@@ -32,7 +32,7 @@ export function queuePage(app, vhost, name) {
   return {
     title: name,
     async load() {
-      const queue = await get(path`queues/${vhost}/${name}`);
+      const queue = await get(path`queues/${vhost}/${name}`, history.query);
       const isStream = queue.type === "stream";
       const [bindings, segments, readers] = await Promise.all([
         get(path`queues/${vhost}/${name}/bindings`),
