@@ -25,6 +25,7 @@ class PeekedMessage(Struct):
     offset: int
     message: Message
     redelivered: bool = False
+    id: int | None = None  # In a queue. Unlike the offset, it stays the same.
 
 
 class _PeekRequest(Struct):
@@ -68,4 +69,5 @@ class QueueBrowser:
         except StorageError as error:
             self._log.error("a queue cannot be browsed", group=group.id, cause=str(error))
             return []
-        return [[PeekedMessage(offset, *each) for offset, each in enumerate(found, peek.skip)]]
+        places = zip(found, enumerate(group.machine.ready_ids(peek.skip), peek.skip), strict=False)
+        return [[PeekedMessage(offset, *each, its_id) for each, (offset, its_id) in places]]

@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple, Self
 
+from broker.catalog.records import QueueRecord
 from broker.core.flow_control import PublishWindow
 from broker.core.publisher import publish_and_wait
 from broker.formats.bcc import split_bcc
@@ -75,8 +76,10 @@ class MoveResult(NamedTuple):
 async def move(
     source: QueueHandle, destination: QueueHandle, count: int, window: PublishWindow
 ) -> MoveResult:
-    """Each message leaves the source only once the destination has confirmed it."""
-    _require_movable(source, destination)
+    """Move messages through this node, as a cluster must until it has been upgraded.
+
+    Each leaves the source only once the destination has confirmed it, so a crash can repeat some.
+    """
     count = min(count, (await source.depth()).messages)  # Not those that come back meanwhile.
     moved, batch, refusal = 0, 1, None
     while moved < count and not refusal:
@@ -90,7 +93,7 @@ async def move(
     return MoveResult(moved, (await source.depth()).messages, refusal)
 
 
-def _require_movable(source: QueueHandle, destination: QueueHandle) -> None:
+def require_movable(source: QueueHandle, destination: QueueHandle) -> None:
     if source is destination:
         problem = "it is also the source"
     elif source.record.survives_restart and not destination.record.survives_restart:
@@ -106,7 +109,7 @@ async def _republish(
     held: FetchedMessages, destination: QueueHandle, window: PublishWindow
 ) -> str | None:
     """Returns why the destination did not take them all, if so."""
-    messages = [_as_new(fetched.message) for fetched in held.fetched]
+    messages = [as_new(fetched.message) for fetched in held.fetched]
     for metadata, alike in groupby(messages, key=lambda each: each[1]):
         run = [message for message, _ in alike]
         try:
@@ -115,13 +118,19 @@ async def _republish(
             return error.detail
         held.settle(Outcome.DONE, accepted)
         if accepted < len(run):
-            return f"{destination.record} refused a message: it is full, down or deleted"
+            return refusal_by(destination.record)
     return None
 
 
-def _as_new(message: Message) -> tuple[Message, MessageMetadata]:
+def refusal_by(queue: QueueRecord) -> str:
+    return f"{queue} refused a message: it is full, down or deleted"
+
+
+def as_new(message: Message) -> tuple[Message, MessageMetadata]:
+    """A message as it is stored in another queue, where its deliveries are counted afresh."""
     (address, properties, body), bcc = message, b""
     with suppress(BrokerError):  # Headers that cannot be read move as they are.
         properties, bcc = split_bcc(edit_headers(properties, remove=["x-delivery-count"]))
-    metadata = inspect_properties(properties)._replace(persistent=True, bcc=bcc)
+    found = inspect_properties(properties)
+    metadata = MessageMetadata(True, found.priority, found.expiration, bcc=bcc)
     return (address, properties, body), metadata

@@ -26,6 +26,7 @@ from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
 from broker.core.login_timer import LoginTimer
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget
+from broker.core.moving import QueueMoves
 from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
 from broker.core.stream_session import StreamSession
@@ -327,12 +328,9 @@ class Session:
             raise InvalidRequestError("Unable to publish message. Check queue limits.")
         return True
 
-    async def move(self, source: str, destination: str, count: int) -> fetching.MoveResult:
-        """Move messages between queues, with the rights that consuming and publishing need."""
-        source_queue = await self.open_for_reading(source)
-        await self.access.check_publish(address("", destination))
-        destination_queue = await self._topology.find_queue(self.vhost, destination)
-        return await fetching.move(source_queue, destination_queue, count, self.window)
+    async def moves_of(self, name: str) -> QueueMoves:
+        queue = await self.open_for_reading(name)
+        return QueueMoves(queue, self.access, self._catalog, self._topology, self.window)
 
     @acts_for_user
     async def check_aliveness(self) -> bool:

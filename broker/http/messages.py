@@ -1,14 +1,14 @@
-"""Routes that publish, get, browse and move messages."""
+"""Routes that publish, get and browse messages."""
 
 import codecs
 import io
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import asdict
 from starlette.responses import Response
 
@@ -32,14 +32,13 @@ from broker.http.calls import (
     json_response,
 )
 from broker.http.exchanges import find_exchange
-from broker.http.queues import find_queue, open_for_reading
+from broker.http.queues import open_for_reading
 from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageFormat, Outcome
 from broker.pacing import paced
 
 MAX_GET = 10_000
 MAX_BROWSE = 500
-MAX_MOVE = 10_000
 MESSAGE_OVERHEAD_BYTES = 600
 PAYLOAD_PIECE_BYTES = 3 << 13  # A multiple of three, so that pieces of base64 can be joined.
 
@@ -103,13 +102,6 @@ class GetBody(Struct):
     count: Count = 1
     encoding: Literal["auto", "base64"] = "auto"
     truncate: Count | None = None
-
-
-class MoveBody(Struct):
-    """Where to move a queue's messages, and how many."""
-
-    destination: str
-    count: Annotated[int, Meta(ge=1, le=MAX_MOVE)] = MAX_MOVE
 
 
 async def _write_messages(
@@ -183,7 +175,7 @@ async def _read_publish(call: ApiRequest) -> Message:
 
 
 class MessageRoutes:
-    """Publishes, gets, browses and moves messages."""
+    """Publishes, gets and browses messages."""
 
     def __init__(self, browser: QueueBrowser) -> None:
         self._browser = browser
@@ -193,7 +185,6 @@ class MessageRoutes:
             ("POST", "exchanges/{vhost}/{exchange}/publish", self.publish, Role.MANAGEMENT),
             ("POST", "queues/{vhost}/{queue}/get", self.get, Role.MANAGEMENT),
             ("GET", "queues/{vhost}/{queue}/messages", self.list_messages, Role.MANAGEMENT),
-            ("POST", "queues/{vhost}/{queue}/move", self.move, Role.MANAGEMENT),
         ]
 
     async def publish(self, call: ApiRequest) -> Response:
@@ -233,17 +224,8 @@ class MessageRoutes:
         queue = await open_for_reading(call)
         await call.memory.reserve_messages(browsing.MAX_BYTES + call.session.max_message_bytes)
         found = [
-            (each.message, {"offset": each.offset, "redelivered": each.redelivered})
+            (each.message, {"offset": each.offset, "id": each.id, "redelivered": each.redelivered})
             for each in await self._browser.browse(queue, offset, count)
         ]
         call.memory.keep_messages(_size_bytes(found))
         return await _write_messages(call, found, encoding, truncate)
-
-    async def move(self, call: ApiRequest) -> Response:
-        body = await call.body(MoveBody)
-        source, destination = await find_queue(call), checked_name("destination", body.destination)
-        # What a move holds is input to its destination, as a published message is.
-        await call.memory.reserve_body(fetching.MAX_HELD_BYTES + call.session.max_message_bytes)
-        return json_response(
-            (await call.session.move(source.name, destination, body.count))._asdict()
-        )

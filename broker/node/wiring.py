@@ -19,12 +19,13 @@ from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
 from broker.core.failed_logins import FailedLoginReporter
-from broker.core.flow_control import FlowControl
+from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.forcing import QueueForcing
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
+from broker.core.move_runner import MoveRunners
 from broker.core.policy_preview import PolicyPreview
 from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
@@ -42,7 +43,16 @@ from broker.diagnosis.worker_checks import WorkerChecks
 from broker.history.recorder import HistoryRecorder
 from broker.history.sampler import HistorySampler
 from broker.history.tables import HistoryTables
-from broker.http import audit, bindings, features, metrics, permissions, policies, queue_options
+from broker.http import (
+    audit,
+    bindings,
+    features,
+    metrics,
+    moves,
+    permissions,
+    policies,
+    queue_options,
+)
 from broker.http.alterations import AlterationRoutes
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
@@ -200,9 +210,8 @@ class WorkerWiring:
         dead_letter_router = DeadLetterRouter(catalog, self.router, clock, log)
         forwarders = DeadLetterForwarders(groups, catalog, queues, dead_letter_router, nursery)
         relocator = MessageRelocator(groups, timers, nursery)
-        cluster.add_group_type(
-            fifo.MACHINE_TYPE, QueueLeaderTasks(groups, catalog, timers, forwarders, relocator)
-        )
+        self._queue_tasks = QueueLeaderTasks(groups, catalog, timers, forwarders, relocator)
+        cluster.add_group_type(fifo.MACHINE_TYPE, self._queue_tasks)
         dialect = self._settings.stream_dialect
         cluster.add_group_type(
             coordinator.MACHINE_TYPE,
@@ -249,6 +258,9 @@ class WorkerWiring:
         )
         ignored = IgnoredInputLog(env.log)
         self.topology = Topology(catalog, self.queues, ignored)
+        self._queue_tasks.on_moves = MoveRunners(
+            groups, catalog, self.queues, self.topology, PublishWindow(self.flow), self.nursery
+        ).run_moves_of
         passwords = PasswordChecker(env.disk.worker)
         self.authenticator = Authenticator(
             lambda: catalog.now, passwords, settings.loopback_users, env.log
@@ -404,6 +416,7 @@ class NodeWiring(WorkerWiring):
             *AlterationRoutes(PolicyPreview(self.catalog, self.limit_previews)).routes(),
             *ForcingRoutes(QueueForcing(peers, cluster.groups, self.catalog)).routes(),
             *bindings.ROUTES,
+            *moves.ROUTES,
             *MessageRoutes(self.browser).routes(),
             *ClientRoutes(clients).routes(),
             *DefinitionRoutes(node, metadata, self.topology, hasher).routes(),

@@ -318,6 +318,10 @@ class QueueHandle(ABC):
     def leader(self) -> str | None:
         return self._groups.leader_of(self.record.group)
 
+    @property
+    def is_gone(self) -> bool:
+        return self._client.is_gone
+
     def outage(self) -> str | None:
         """Return why the queue is unavailable, or None if it is worth waiting for."""
         return self._groups.outage(self.record.group, self.record)

@@ -147,13 +147,13 @@ class CatalogChanges:
         numbers, kinds, random = count(1), cycle(_KINDS), context.random
         while await context.sleep_during_faults(random.uniform(0.1, 1)):
             addition = next(kinds)(f"added{next(numbers)}")
-            await _ask(random.choice(self.cluster.nodes), partial(add, addition))
+            await ask_node(random.choice(self.cluster.nodes), partial(add, addition))
         for node in list(self.cluster.nodes):
-            while not await _ask(node, partial(look_up, node.name)):
+            while not await ask_node(node, partial(look_up, node.name)):
                 await trio.sleep(0.2)
 
 
-async def _ask(node: SimulatedNode, job: Callable[[CatalogView], Awaitable[None]]) -> bool:
+async def ask_node(node: SimulatedNode, job: Callable[[CatalogView], Awaitable[None]]) -> bool:
     """Run the job in the node's process, which may die. Returns whether it succeeded in time."""
     if not node.is_ready or node.is_paused:
         return False

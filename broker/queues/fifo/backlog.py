@@ -86,7 +86,7 @@ class Backlog(Struct, array_like=True, dict=True):
     transient_count = transient_bytes = 0  # They are not stored: see `recount_transient`.
 
     def push(self, run: MessageRun) -> None:
-        self._add(run)
+        self.count_in(run)
         for lane in reversed(self.lanes):  # After `clamp_priorities`, several may match.
             if lane.priority == run.priority and lane.death == run.death:
                 lane.push(run)
@@ -109,15 +109,16 @@ class Backlog(Struct, array_like=True, dict=True):
         return Backlog(returned, [lane.copy() for lane in self.lanes], self.count, self.body_bytes)
 
     def give_back(self, run: MessageRun, in_original_order: bool) -> None:
-        self._add(run)
+        self.count_in(run)
         if in_original_order:
             self.returned.insert_in_original_order(run)
         else:
             self.returned.append(run)
 
-    def _add(self, run: MessageRun) -> None:
-        self.count += (count := run.count)
-        self.body_bytes += (body_bytes := run.body_bytes)
+    def count_in(self, run: MessageRun, step: int = 1) -> None:
+        """Count a run that the caller has put into a lane, or with -1 has taken out of one."""
+        self.count += (count := step * run.count)
+        self.body_bytes += (body_bytes := step * run.body_bytes)
         if not run.persistent:
             self.transient_count += count
             self.transient_bytes += body_bytes

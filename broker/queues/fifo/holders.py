@@ -9,6 +9,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from broker.queues.fifo.runs import MessageRun, entry_of
+from raft.machine import LEADER
 
 Key = tuple[str, int]  # A node, and the number that it gave the holder.
 
@@ -26,8 +27,8 @@ def _position_of_run(runs: list[MessageRun], first: int, count: int) -> int | No
 class Holder(Struct, array_like=True):
     """Holds the unsettled messages and the credit of one recipient.
 
-    The recipient is a consumer, a cancelled consumer that still owes acks, a `basic.get` or the
-    dead-letter forwarder.
+    The recipient is a consumer, a cancelled consumer that still owes acks, a `basic.get`, the
+    dead-letter forwarder or a move.
     """
 
     node: str
@@ -207,7 +208,8 @@ class Holders:
             self.remove(holder)
 
     def nodes(self) -> list[str]:
-        return sorted(+self._count_by_node)
+        """The nodes that hold something. The batch of a move belongs to none."""
+        return sorted(node for node in +self._count_by_node if node != LEADER)
 
     def subscribe(self, holder: Holder) -> None:
         self.subscribers[holder.key] = self._add(holder)

@@ -1,5 +1,6 @@
 """What a queue's leader does besides replicating: rules, timers, dead letters and deletion."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from broker.catalog.changes import DeleteQueue
@@ -54,6 +55,8 @@ class QueueLeaderTasks:
         )
         self._groups, self._catalog, self._timers = groups, catalog, timers
         self._dead_letters, self._relocator = dead_letters, relocator
+        # Gets each queue that is led here and has an unfinished move. The core carries moves out.
+        self.on_moves: Callable[[Replica, QueueMachine], None] = lambda *_: None
         self._terms: dict[int, _LeaderTerm] = {}
         self._policy_version: int | None = None
         self._unchecked: list[int] = []  # Queues whose policy may have changed.
@@ -120,6 +123,8 @@ class QueueLeaderTasks:
             return
         if machine.state.dead.count or machine.forwarding.count:
             self._dead_letters.forward_from(replica, machine)
+        if machine.moves.has_unfinished:
+            self.on_moves(replica, machine)
         if term.planned_index == replica.state.index:
             return
         term.planned_index = replica.state.index

@@ -1,8 +1,8 @@
 """The replicated state of one queue. It reads nothing but its own state and each entry."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import asdict, replace
 
@@ -16,13 +16,14 @@ from broker.queues.fifo.deduplication import SeenKeys, split_keys
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
 from broker.queues.fifo.live_messages import LiveMessages, live_entries
+from broker.queues.fifo.moves import Moves, MovesState
 from broker.queues.fifo.operations import DeadLetterReason
 from broker.queues.fifo.rules import DeduplicationRule, QueueRules
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_delays
 from broker.queues.fifo.snapshots import StoredQueue, decode_snapshot, encode_snapshot
 from broker.queues.fifo.state import DelayedRetries, QueueState
-from broker.queues.fifo.transfers import Transfers
-from raft.machine import ApplyContext, EntryReader
+from broker.queues.fifo.transfers import SenderState, Transfers
+from raft.machine import LEADER, ApplyContext, EntryReader
 from storage.ranges import IndexRanges
 
 _CLAIM_LOST = op.Denied("has a newer claim of this sender")
@@ -47,6 +48,7 @@ class QueueMachine:
         self.reader = QueueMessageReader(self._bodies, stored.relocated)
         self._seen = SeenKeys(stored.seen_keys)
         self.transfers = stored.transfers or Transfers()
+        self.moves = Moves(stored.moves or MovesState(), self.state, self.holders)
         self._checkout = Checkout(self.state, self.holders)
 
     def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
@@ -124,7 +126,7 @@ class QueueMachine:
             accepted = self._admit(context, run)
         return op.Overflowed(accepted) if accepted < count else None
 
-    def _admit(self, context: ApplyContext, run: MessageRun) -> int:
+    def _admit(self, context: ApplyContext, run: MessageRun, is_transfer: bool = False) -> int:
         """Store as much of the run as the limits allow, and return how many messages that was."""
         state, count = self.state, run.count
         if state.rules.overflow == "drop-head":
@@ -138,15 +140,21 @@ class QueueMachine:
             self._checkout.dispatch(context)  # Consumers may make room for the rest.
         accepted = count - run.count
         state.totals.published += accepted
-        self._refuse(run)
+        self._refuse(run, is_transfer)
         return accepted
 
-    def _refuse(self, run: MessageRun) -> None:
-        if run.count and self.state.rules.overflow == "reject-publish-dlx":
+    def _refuse(self, run: MessageRun, is_transfer: bool) -> None:
+        """A refused transfer stays in its source, so a dead letter would be a second copy."""
+        if run.count and self.state.rules.overflow == "reject-publish-dlx" and not is_transfer:
             self.state.dead_letter(run, DeadLetterReason.MAXLEN)
 
     def _admit_deduplicated(
-        self, context: ApplyContext, run: MessageRun, keys: list[bytes], rule: DeduplicationRule
+        self,
+        context: ApplyContext,
+        run: MessageRun,
+        keys: list[bytes],
+        rule: DeduplicationRule,
+        is_transfer: bool = False,
     ) -> int:
         """Like `_admit`, but skip duplicates, which count as accepted.
 
@@ -160,11 +168,11 @@ class QueueMachine:
                 self.state.totals.deduplicated += 1
                 done += 1
                 continue
-            accepted = self._admit(context, run.split_off(new))
+            accepted = self._admit(context, run.split_off(new), is_transfer)
             self._seen.remember(keys[done : done + accepted], run.persistent, rule, now_ms)
             done += accepted
             if accepted < new:
-                self._refuse(run)
+                self._refuse(run, is_transfer)
                 break
         return done
 
@@ -184,9 +192,10 @@ class QueueMachine:
                 continue
             part = run.split_off(count := sum([size for _, size in new]))
             if keys and rule:
-                accepted = self._admit_deduplicated(context, part, keys[done : done + count], rule)
+                its_keys = keys[done : done + count]
+                accepted = self._admit_deduplicated(context, part, its_keys, rule, is_transfer=True)
             else:
-                accepted = self._admit(context, part)
+                accepted = self._admit(context, part, is_transfer=True)
             sender.remember_first(new, accepted)
             done += accepted
             if accepted < count:
@@ -201,6 +210,18 @@ class QueueMachine:
         for first, count in forget.ranges:
             sender.forget(first, count)
         return None
+
+    def _count_transferred(
+        self, context: ApplyContext, question: op.CountTransferred
+    ) -> op.NumberResult:
+        sender = self.transfers.senders.get(question.sender, SenderState())
+        stored, _ = next(sender.sort_out([(question.first, question.count, True)]))
+        return op.NumberResult(stored)
+
+    def _apply_to_moves(
+        self, context: ApplyContext, operation: op.MoveOperation
+    ) -> op.Notice | None:
+        return self.moves.apply(context, operation)
 
     def _identify(self, context: ApplyContext, identify: op.Identify) -> op.NumberResult:
         return op.NumberResult(self.transfers.identify(identify.proposed))
@@ -382,7 +403,7 @@ class QueueMachine:
         # A leader with an old catalog may not know that this has become a quorum queue.
         if context.version >= op.ALTERATION_VERSION and not self.state.rules.is_classic:
             return
-        for node in dict.fromkeys(node for node, _ in self.holders.by_key):
+        for node in dict.fromkeys(node for node, _ in self.holders.by_key if node != LEADER):
             self.abandon(context, node)
         self.state.ready.drop_transient()
         self.state.retries.drop_transient()
@@ -426,6 +447,11 @@ class QueueMachine:
         """Ready messages in order, each with whether it is redelivered. It changes nothing."""
         runs = self.state.ready.in_order(not self.state.rules.is_classic, skip)
         return self.reader.first_of(runs, count, max_bytes, read)
+
+    def ready_ids(self, skip: int) -> Iterator[int]:
+        """The ids of the messages that `peek` returns."""
+        for run in self.state.ready.in_order(not self.state.rules.is_classic, skip):
+            yield from range(run.first, run.first + run.count)
 
     def oldest_run(self) -> MessageRun | None:
         """Of the messages that are next to leave, or unacknowledged."""
@@ -476,6 +502,7 @@ class QueueMachine:
         )
         if self.transfers.identity or self.transfers.claims:
             stored.transfers = self.transfers
+        stored.moves = self.moves.stored if self.moves.stored.last_id else None
         return encode_snapshot(stored), live
 
     def restore(self, state: bytes) -> None:
@@ -507,4 +534,6 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.ClaimTransfer: QueueMachine._claim_transfer,
     op.EnqueueOnce: QueueMachine._enqueue,
     op.ForgetTransferred: QueueMachine._forget_transferred,
+    op.CountTransferred: QueueMachine._count_transferred,
+    **dict.fromkeys(get_args(op.MoveOperation), QueueMachine._apply_to_moves),
 }

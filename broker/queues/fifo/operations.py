@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from broker.model.actor import Actor
 from broker.model.message import IdRange, Message, Outcome
@@ -14,6 +14,7 @@ BCC_VERSION = 2  # `EnqueueWithBcc` and `GetWithBcc`.
 FORWARDING_BACKLOGS_VERSION = 2  # `AddToForwardingBacklogs` and `MoveFromForwardingBacklog`.
 RELOCATION_VERSION = 2  # `Relocate`.
 TRANSFERS_VERSION = 2  # `Identify`, `ClaimTransfer`, `EnqueueOnce` and `ForgetTransferred`.
+MOVES_VERSION = 2  # Each `MoveOperation`, and `CountTransferred`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
 ALTERATION_VERSION = 2  # From this version, `Configure` may change the type and the priorities.
@@ -205,6 +206,94 @@ class ForgetTransferred(_Packed, tag=63):
     ranges: list[tuple[int, int]]  # The first id and the count.
 
 
+class CountTransferred(_Packed, tag=77):
+    """Asks how many of the first of these ids of a sender are stored."""
+
+    sender: str
+    first: int
+    count: int
+
+
+# The operations of moves, which `moves.py` explains.
+
+IdSpan = tuple[int, int]  # The first message id and the count.
+Epoch = tuple[int, int]  # The group and the term of a leader.
+
+
+class MessagePosition(_Packed):
+    """Names a ready message by its distance from the head, and perhaps by its id too."""
+
+    offset: int
+    message_id: int | None = None
+
+
+class DeadLetterFilter(_Packed):
+    """Says which dead letters a replay takes. Their age counts from their arrival in this queue."""
+
+    reason: str | None = None
+    queue: str | None = None
+    headers: dict[str, str] = {}
+    older_than_ms: int | None = None
+    newer_than_ms: int | None = None
+
+
+class StartMove(_Packed, tag=70):
+    """Starts to move the messages that are ready now. With no destination, it is a replay."""
+
+    destination: str | None
+    count: int
+    position: MessagePosition | None = None
+    filter: DeadLetterFilter = field(default_factory=DeadLetterFilter)
+
+
+class RemoveMessage(_Packed, tag=71):
+    """Discards one ready message."""
+
+    position: MessagePosition
+
+
+class CancelMove(_Packed, tag=72):
+    """Ends a move, once its batch is finished."""
+
+    move: int
+
+
+class DescribeMoves(_Packed, tag=73):
+    """Asks for the queue's `MoveReports`."""
+
+
+class LeadMove(_Packed, tag=74):
+    """Checks that no newer leader has taken a move over, and fences the older ones."""
+
+    move: int
+    epoch: Epoch
+
+
+class TakeMoveBatch(LeadMove, tag=75):
+    """Sets ready messages aside as a move's next batch."""
+
+    lane: int | None  # Their priority, or None for requeued messages.
+    parts: dict[str, list[IdSpan]]  # By the queue that they go to.
+
+
+class FinishMoveBatch(LeadMove, tag=76):
+    """Drops the messages of a batch that were stored, and puts the others back."""
+
+    stored: dict[int, int]  # By the first number of each part.
+    refusals: dict[str, str]
+    is_last: bool = False
+
+
+MoveOperation = (
+    StartMove
+    | RemoveMessage
+    | CancelMove
+    | DescribeMoves
+    | LeadMove
+    | TakeMoveBatch
+    | FinishMoveBatch
+)
+
 Operation = (
     Enqueue
     | Subscribe
@@ -230,6 +319,8 @@ Operation = (
     | ClaimTransfer
     | EnqueueOnce
     | ForgetTransferred
+    | CountTransferred
+    | MoveOperation
 )
 
 
@@ -301,6 +392,27 @@ class NumberResult(_Packed, tag=60):
     value: int
 
 
+class MoveReport(_Packed):
+    """Says how far one move has got."""
+
+    id: int
+    destination: str | None
+    started_ms: int
+    ready_at_start: int
+    moved: int
+    under_way: int
+    refusals: dict[str, str]
+    is_cancelled: bool
+    is_done: bool
+
+
+class MoveReports(_Packed, tag=70):
+    """Lists a queue's running and recent moves, oldest first."""
+
+    reports: list[MoveReport]
+    ready: int
+
+
 Notice = (
     Delivery
     | Available
@@ -312,6 +424,7 @@ Notice = (
     | DeadLetters
     | DeliveryWithBcc
     | NumberResult
+    | MoveReports
 )
 
 CODEC = MachineCodec(Operation, Notice, read_later=(Delivery, DeliveryWithBcc))

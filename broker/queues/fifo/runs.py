@@ -1,9 +1,9 @@
 """Messages as the machine knows them: runs of consecutive ids, and packed lanes of runs."""
 
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, repeat, takewhile
 from operator import itemgetter, rshift
 
 from msgspec import Struct
@@ -92,6 +92,11 @@ class MessageRun(Struct, array_like=True, gc=False):
         """Yield a copy of it without its first `skip` messages, as a lane would."""
         yield replace(self, first=self.first + skip, sizes=self.sizes[skip * _SIZE_BYTES :])
 
+    def part(self, first: int, stop: int) -> "MessageRun":
+        """A copy with only its messages from one id up to another."""
+        start, end = (max(0, each - self.first) * _SIZE_BYTES for each in (first, stop))
+        return replace(self, first=max(first, self.first), sizes=self.sizes[start:end])
+
     def deadline_ms(self, queue_ttl_ms: int | None) -> int | None:
         """The last moment at which it may be delivered."""
         ttl_ms = self.ttl_ms
@@ -165,14 +170,62 @@ class PriorityLane(Struct, array_like=True):
             if skipped + count > skip:
                 break
             start, skipped = start + _HEADER.size, skipped + count
-        sizes_at, skip = skipped * _SIZE_BYTES, skip - skipped
-        for header_at in range(start, len(self.headers), _HEADER.size):
-            run = self._run_at(header_at, sizes_at)
-            sizes_at += len(run.sizes)
+        skip -= skipped
+        for run in self._packed_from(start, skipped * _SIZE_BYTES):
             if skip:
                 run.split_off(skip)
                 skip = 0
             yield run
+
+    # In the middle of the lane. Its ids ascend, so places are found by bisection.
+
+    def _place_of(self, message_id: int) -> tuple[int, int]:
+        """Where the header and the sizes are of the first packed run that ends after this id."""
+        headers = self.headers
+
+        def last_id(at: int) -> int:
+            first, count, *_ = _HEADER.unpack_from(headers, at)
+            return int(first + count - 1)
+
+        starts = range(0, len(headers), _HEADER.size)
+        end = bisect_left(starts, message_id, key=last_id) * _HEADER.size
+        # Adding up each byte of the counts by itself is much faster than unpacking them.
+        before = sum(sum(headers[8 + n : end : _HEADER.size]) << 8 * n for n in range(4))
+        return end, before * _SIZE_BYTES
+
+    def _packed_from(self, start: int, sizes_at: int) -> Iterator[MessageRun]:
+        for header_at in range(start, len(self.headers), _HEADER.size):
+            run = self._run_at(header_at, sizes_at)
+            sizes_at += len(run.sizes)
+            yield run
+
+    def runs_between(self, first: int, stop: int) -> Iterator[MessageRun]:
+        """Yield copies of its runs, with only the messages from one id up to another."""
+        head = [self.head] if self.head else []
+        runs = chain(head, self._packed_from(*self._place_of(first)))
+        parts = (run.part(first, stop) for run in takewhile(lambda run: run.first < stop, runs))
+        return (part for part in parts if part.count)
+
+    def cut(self, first: int, stop: int) -> list[MessageRun]:
+        """Remove and return each whole run that has an id from `first` up to `stop`."""
+        start, sizes_at = self._place_of(first)
+        runs = [*takewhile(lambda run: run.first < stop, self._packed_from(start, sizes_at))]
+        del self.headers[start : start + len(runs) * _HEADER.size]
+        del self.sizes[sizes_at : sizes_at + sum(len(run.sizes) for run in runs)]
+        if (head := self.head) and first < head.first + head.count and head.first < stop:
+            runs.insert(0, self.take(head.count))
+        return runs
+
+    def paste(self, runs: list[MessageRun]) -> None:
+        """Insert ascending runs, between which the lane has none."""
+        if runs and (self.head is None or runs[0].first < self.head.first):
+            self.head, runs = runs[0], [*runs[1:], *([self.head] if self.head else [])]
+        if runs:
+            packed = PriorityLane(head=self.head)
+            for run in runs:
+                packed.push(run)
+            start, sizes_at = self._place_of(runs[0].first)
+            self.headers[start:start], self.sizes[sizes_at:sizes_at] = packed.headers, packed.sizes
 
     def copy(self) -> "PriorityLane":
         head = replace(self.head) if self.head else None

@@ -7,6 +7,7 @@ from msgspec import Struct, convert, field, msgpack
 from broker.queues.fifo.backlog import ReturnedMessages
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.holders import HoldersState
+from broker.queues.fifo.moves import MovesState
 from broker.queues.fifo.state import QueueState
 from broker.queues.fifo.transfers import Transfers
 
@@ -20,6 +21,7 @@ class StoredQueue(Struct, omit_defaults=True):
     backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
     relocated: dict[int, int] = {}
     transfers: Transfers | None = None
+    moves: MovesState | None = None
 
 
 def _store_returned(returned: ReturnedMessages) -> ReturnedMessages.Stored:

@@ -90,6 +90,25 @@ def test_messages_are_seen_moved_and_purged(operator):
     assert operator.ctl("-s list_queues name") == "log\nparked\n"
 
 
+def test_dead_letters_are_replayed_and_single_messages_picked_out(operator):
+    operator.declare("dead")
+    operator.declare("jobs", x_dead_letter_exchange="", x_dead_letter_routing_key="dead")
+    operator.publish("jobs", "one", "poison", "odd", "four")
+    operator.ctl("get queue=jobs count=4 ackmode=reject_requeue_false")
+    wait_for(lambda: "dead\t4" in operator.ctl("list_queues"), "dead letters")
+    operator.ctl("delete_message dead 2 --id", operator.json("peek dead 2")["id"])
+    assert "Moved 1 message" in operator.ctl("move_messages dead jobs --position 2")
+    assert "left 2 other" in operator.ctl("replay_dead_letters dead --header tenant=7")
+    assert "NAME=VALUE" in operator.error("ctl replay_dead_letters dead --header tenant")
+    assert "Replayed 2 dead" in operator.ctl(
+        "replay_dead_letters dead --queue jobs --newer-than 1h"
+    )
+    assert [operator.json("peek jobs", n)["payload"] for n in (1, 2, 3)] == ["odd", "one", "four"]
+    assert [each["moved"] for each in operator.json("list_moves dead")] == [1, 0, 2]
+    assert "has ended" in operator.ctl("cancel_move dead 3")
+    assert "has no move 9" in operator.error("ctl cancel_move dead 9")
+
+
 def test_a_move_says_how_far_it_got(operator):
     operator.declare("parked")
     operator.declare("small", "classic", x_max_length=1, x_overflow="reject-publish")

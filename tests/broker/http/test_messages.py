@@ -72,9 +72,9 @@ async def test_a_move_that_could_drop_messages_is_refused(cluster):
     assert await node.drain("parked") == BODIES
 
 
-@pytest.mark.parametrize("after_s", [0.005, 0.02, 0.05])
+@pytest.mark.parametrize("after_s", [0.005, 0.01, 0.015])
 @story()
-async def test_a_power_cut_during_a_move_loses_nothing(cluster, after_s):
+async def test_a_power_cut_during_a_move_loses_and_doubles_nothing(cluster, after_s):
     apis, (first, second, _) = await start(cluster, 3), cluster.nodes
     await first.declare("parked")
     await first.declare("jobs")
@@ -87,7 +87,7 @@ async def test_a_power_cut_during_a_move_loses_nothing(cluster, after_s):
     await cluster.ready()
     await trio.sleep(5)
     await Api(first).ok("POST", "queues/%2F/parked/move", {"destination": "jobs"})
-    assert set(await second.drain("jobs")) == set(BODIES)
+    assert await second.drain("jobs") == BODIES
 
 
 @story()
