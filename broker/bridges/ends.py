@@ -1,6 +1,7 @@
 """What a bridge needs of its source and of its destination, whatever their protocols."""
 
-from typing import Protocol
+from collections.abc import Iterable
+from typing import NoReturn, Protocol
 
 import trio
 from msgspec import Struct
@@ -8,6 +9,8 @@ from msgspec import Struct
 from broker.bridges.uri import BrokerUri
 from broker.model.errors import BrokerError
 from broker.model.message import Message
+
+MESSAGE_COST_BYTES = 200  # Its objects.
 
 
 class Deliveries(Struct):
@@ -22,6 +25,16 @@ class Deliveries(Struct):
     @property
     def last_tag(self) -> int:
         return self.first_tag + len(self.messages) - 1
+
+    def part(self, start: int, stop: int) -> "Deliveries":
+        messages = self.messages[start:stop]
+        size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
+        first_id = None if self.first_id is None else self.first_id + start
+        return Deliveries(self.first_tag + start, self.redelivered, messages, size_bytes, first_id)
+
+
+def cost_of(runs: Iterable[Deliveries]) -> int:
+    return sum([run.size_bytes + MESSAGE_COST_BYTES * len(run.messages) for run in runs])
 
 
 class Confirmation:
@@ -65,8 +78,15 @@ class Source(Protocol):
 
     uri: BrokerUri
 
+    @property
+    def is_open(self) -> bool:
+        """False once it has failed."""
+
+    async def count_ready(self) -> int:
+        """The length of the queue, for a shovel that ends after that many messages."""
+
     async def start(self, prefetch: int) -> None:
-        """Begin to consume. `prefetch` limits the messages that are not acknowledged yet."""
+        """Begin to consume. `prefetch` limits the unacknowledged messages, unless it is 0."""
 
     async def receive(self) -> list[Deliveries]:
         """Wait for deliveries. Returns none once `stop` has ended them. Cancelling loses none."""
@@ -78,7 +98,10 @@ class Source(Protocol):
         """Remove the oldest unacknowledged deliveries from their queue."""
 
     async def stop(self) -> None:
-        """End the deliveries. Those that have come can still be received and acknowledged."""
+        """End the deliveries. Those that have come can still be received and acknowledged.
+
+        It may be called again, and while another call waits.
+        """
 
 
 class Destination(Protocol):
@@ -92,6 +115,9 @@ class Destination(Protocol):
 
     def send(self, deliveries: list[Deliveries]) -> Confirmation:
         """Publish each message to its own address. Positions count through all of the messages."""
+
+    async def watch(self) -> NoReturn:
+        """Raise as soon as it fails."""
 
     async def drain(self) -> None:
         """Wait until what was sent has left this process."""

@@ -1,9 +1,10 @@
 """Limits how much a bridge reads from another broker before it has passed that on."""
 
+from typing import Self
+
 import trio
 
-from broker.core.memory import MemoryShare, Reservation
-from broker.model.message import LARGEST_MESSAGE_RULE
+from broker.core.memory import MemoryBudget, MemoryShare, Reservation
 
 MOST_HELD_BYTES = 8 << 20
 # A connection may hold this much even when the share is full, so that a bridge whose destination
@@ -19,12 +20,18 @@ class InputLimits:
         share: MemoryShare | None = None,
         message_bytes: int = 512 << 20,
         method_bytes: int = 16 << 20,
-        is_lowered: bool = False,
     ) -> None:
-        """`is_lowered` means that memory, and not --max-message-bytes, sets `message_bytes`."""
         self.share = share or MemoryShare("bridges", 4 * MOST_HELD_BYTES)
         self.message_bytes, self.method_bytes = message_bytes, method_bytes
-        self.size_limit_origin = f", {LARGEST_MESSAGE_RULE}" if is_lowered else ""
+        self.size_limit_origin = ""
+
+    @classmethod
+    def of_node(cls, memory: MemoryBudget, max_message_bytes: int) -> Self:
+        """The limits that the node's clients have."""
+        message_bytes, origin = memory.message_limit(max_message_bytes)
+        limits = cls(memory.bridges, message_bytes, memory.largest_request_bytes)
+        limits.size_limit_origin = origin
+        return limits
 
 
 class InputWindow:

@@ -56,6 +56,10 @@ class BrokerUri:
         return f"{self.scheme}://{host}{port}{path}"
 
 
+def local_uri(vhost: str) -> BrokerUri:
+    return BrokerUri("amqp", None, None, vhost, None, None, {})
+
+
 def parse_uri(text: str, default_vhost: str = "/") -> BrokerUri:
     """Raises InvalidRequestError, which quotes no part of the text: any could be the password."""
     try:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from broker.catalog import changes
 from broker.catalog.audit_log import AuditLog, Event, StoredAuditLog
+from broker.catalog.bridges import BridgeChange, Bridges, PutBridgeParameter
 from broker.catalog.events import audited_removals, events_of, removal_event
 from broker.catalog.records import (
     TRACE_EXCHANGE,
@@ -59,6 +60,7 @@ class _Stored(Struct, Generic[B], omit_defaults=True):
     policy_version: int
     access_version: int
     audit: StoredAuditLog | None = None
+    bridges: Bridges | None = None
 
 
 def _put(records: dict[K, V], key: K, record: V) -> bool:
@@ -101,6 +103,7 @@ class Catalog:
         self._orphaned_groups: list[int] = []
         self._removed: list[Removed] = []  # What the current change has removed.
         self.audit = AuditLog()
+        self.bridges = Bridges()
 
     def vhost(self, name: str) -> VHost:
         if name not in self.vhosts:
@@ -180,6 +183,10 @@ class Catalog:
         if isinstance(change, changes.AccessChange):
             self.access_version += 1
             return self._change_access(change)
+        if isinstance(change, BridgeChange):
+            if isinstance(change, PutBridgeParameter):
+                self.vhost(change.vhost)
+            return self.bridges.make(node, change)
         match change:
             case changes.Bootstrap(administrator):
                 return self._bootstrap(administrator)
@@ -283,6 +290,7 @@ class Catalog:
             return False
         vhost.record.require_deletable()
         del self.vhosts[name]
+        self.bridges.delete_vhost(name)
         for queue in vhost.queues.values():
             self._forget_queue(registry, queue)
         self._orphaned_groups += [
@@ -374,9 +382,10 @@ class Catalog:
         registry.delete_group(queue.group)
 
     def dependents(self) -> Iterable[str]:
-        return dict.fromkeys(self._transient_queue_nodes.values())
+        return dict.fromkeys([*self._transient_queue_nodes.values(), *self.bridges.nodes.values()])
 
     def abandon(self, registry: Registry, node: str) -> None:
+        self.bridges.abandon(node)
         for group in [group for group, home in self._transient_queue_nodes.items() if home == node]:
             self._delete_queue(registry, group)
         self._delete_orphaned_delay_groups(registry)
@@ -402,6 +411,7 @@ class Catalog:
                 self.policy_version,
                 self.access_version,
                 audit=self.audit.stored(),
+                bridges=self.bridges if self.bridges.serials else None,
             )
         )
 
@@ -441,4 +451,5 @@ class Catalog:
         for policy in stored.policies:
             self.vhosts[policy.vhost].policies[policy.is_operator, policy.name] = policy
         self.parameters, self.audit = stored.parameters, AuditLog(stored.audit)
+        self.bridges = stored.bridges or Bridges()
         self.policy_version, self.access_version = stored.policy_version, stored.access_version

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from broker.catalog.audit_log import Event
+from broker.catalog.bridges import BridgeChange
 from broker.catalog.records import (
     Binding,
     ConnectionId,
@@ -213,6 +214,7 @@ SingleChange = (
     | DeletePolicy
     | SetParameter
     | AccessChange
+    | BridgeChange
 )
 
 

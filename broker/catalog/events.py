@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import asdict, astuple, replace
 
-from broker.catalog import changes
+from broker.catalog import bridges, changes
 from broker.catalog.audit_log import Event, Section
 from broker.catalog.records import Binding, ExchangeRecord, QueueRecord, UserRecord, VHostRecord
 from broker.catalog.vhost import Removed, VHost
@@ -18,6 +18,10 @@ from broker.formats.tables import decode_table, to_json
 from broker.model.actor import CLUSTER, Actor
 
 LARGEST_TABLE_BYTES = 8 << 10
+
+_ParameterChange = (
+    bridges.PutBridgeParameter | bridges.DeleteBridgeParameter | bridges.SetBridgeStopped
+)
 
 
 class CatalogContents(Protocol):
@@ -28,6 +32,7 @@ class CatalogContents(Protocol):
     vhosts: dict[str, VHost]
     queues: dict[int, QueueRecord]
     parameters: dict[str, bytes]
+    bridges: bridges.Bridges
 
 
 def events_of(now: CatalogContents, change: changes.SingleChange, actor: Actor) -> list[Event]:
@@ -52,6 +57,8 @@ def events_of(now: CatalogContents, change: changes.SingleChange, actor: Actor) 
         case changes.SetParameter(name, json):
             key = "parameter.cleared" if json is None else "parameter.set"
             return _if(now.parameters.get(name) != json, key, component="global", name=name)
+        case _ if isinstance(change, _ParameterChange):
+            return [*_bridge_events(now.bridges, change)]
         case changes.DeleteQueue() | changes.DeleteOwnedQueues():
             return []
         case changes.DeleteExchange() | changes.Unbind():
@@ -183,6 +190,19 @@ def _policy_events(vhost: VHost, change: changes.PutPolicy | changes.DeletePolic
     }
     is_new = vhost.policies.get((policy.is_operator, policy.name)) != policy
     return _if(is_new, "policy.set", **details)
+
+
+def _bridge_events(now: bridges.Bridges, change: _ParameterChange) -> Iterator[Event]:
+    former = now.find(change.vhost, change.component, change.name)
+    details = {"vhost": change.vhost, "component": change.component, "name": change.name}
+    if isinstance(change, bridges.DeleteBridgeParameter):
+        if former and change.only_if in (None, former):
+            yield Event("parameter.cleared", details)
+        return
+    if isinstance(change, bridges.PutBridgeParameter) and (former and former.json) != change.json:
+        yield Event("parameter.set", details)
+    if change.is_stopped not in (None, bool(former and former.is_stopped)):
+        yield Event("parameter.stopped" if change.is_stopped else "parameter.started", details)
 
 
 # Queues, exchanges and bindings

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from broker.catalog.patterns import Pattern
 from broker.model.errors import BrokerError, InvalidRequestError
 from broker.model.option_values import NODE_NAMES, Values, integer
-from broker.model.queue_options import POLICY_KEYS, QUEUE_TYPES
+from broker.model.queue_options import FEDERATION_KEYS, POLICY_KEYS, QUEUE_TYPES
 
 EXCHANGE = "exchange"
 APPLY_TO = {
@@ -32,6 +33,9 @@ def check_definition(definition: Definition, is_operator: bool) -> None:
         if is_operator and not POLICY_KEYS[name].operator:
             raise _invalid(name, "an operator policy cannot set it")
         _require(name, value, POLICY_KEYS[name].policy_values or POLICY_KEYS[name].values)
+    if len(chosen := [key for key in FEDERATION_KEYS if key in definition]) > 1:
+        raise _invalid(chosen[1], f"a policy cannot have it together with '{chosen[0]}'")
+    Pattern(definition.get("federation-upstream-pattern", ""))
     mode = definition.get("ha-mode")
     if mode in ("exactly", "nodes"):
         _require(

@@ -7,11 +7,13 @@ changes where this one applies them, or would store them and then fail on them.
 from collections.abc import Iterator
 
 from broker.catalog import changes, pcre
+from broker.catalog.bridges import BridgeChange
 from broker.catalog.patterns import suits_first_release
 from broker.catalog.records import BCRYPT, TRACE_EXCHANGE, Binding, Destination
 from broker.formats.tables import decode_table
 from broker.model.errors import InvalidRequestError
-from broker.model.queue_options import ignored_arguments
+from broker.model.queue_options import FEDERATION_KEYS, ignored_arguments
+from broker.routing.federation import UPSTREAM_TYPE
 
 SECOND_VERSION = 2
 
@@ -54,6 +56,12 @@ def _new_features(change: changes.Change) -> Iterator[str]:
             yield "forcing a queue online"
         case changes.PutPolicy(policy):
             yield from _new_patterns(policy.pattern)
+            if not decode_table(policy.definition).keys().isdisjoint(FEDERATION_KEYS):
+                yield "federation"
+        case changes.DeclareExchange(exchange) if exchange.type == UPSTREAM_TYPE:
+            yield "federation"
+        case _ if isinstance(change, BridgeChange):
+            yield "shovels and federation"
         case changes.PutPermission(rights):
             yield from _new_patterns(rights.configure, rights.write, rights.read)
         case changes.PutTopicPermission(topic):

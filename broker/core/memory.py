@@ -11,6 +11,7 @@ import trio
 from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
 from broker.model.errors import MemoryLimitError
+from broker.model.message import LARGEST_MESSAGE_RULE
 from raft.scheduler import Job
 
 # A lower limit lowers the alarm's threshold, but does not shrink the shares.
@@ -212,8 +213,9 @@ class MemoryBudget:
         self.stream_reads = MemoryShare("stream_reads", budget_bytes // 12)
         self.sub_batches = MemoryShare("sub_batches", budget_bytes // 8)
         self.channels = MemoryShare("channels", budget_bytes // 4)  # With their consumers.
+        self.bridges = MemoryShare("bridges", budget_bytes // 8)
         self._held_for_clients = [self.small_input, self.large_input, self.transactions]
-        self._held_for_clients += self.output, self.stream_reads, self.sub_batches
+        self._held_for_clients += self.output, self.stream_reads, self.sub_batches, self.bridges
         self.shares = *self._held_for_clients, self.unconfirmed, self.channels
         self.machine_bytes = machine_bytes
         self.is_low = self.is_nearly_full = False
@@ -222,6 +224,12 @@ class MemoryBudget:
     @property
     def _nearly_full_bytes(self) -> int:
         return max(self.limit_bytes, int(self.machine_bytes * NEARLY_FULL))
+
+    def message_limit(self, configured_bytes: int) -> tuple[int, str]:
+        """The size of the largest body, and the words that explain it if memory has lowered it."""
+        if self.largest_message_bytes < configured_bytes:
+            return self.largest_message_bytes, f", {LARGEST_MESSAGE_RULE}"
+        return configured_bytes, ""
 
     def _unconfirmed_bytes(self, workers: int) -> int:
         """The size of the `unconfirmed` share.

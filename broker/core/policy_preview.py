@@ -10,12 +10,12 @@ from broker.catalog.policy_keys import APPLY_TO, EXCHANGE, Definition, can_follo
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord, alternate_of
 from broker.catalog.view import CatalogView
 from broker.formats.tables import canonical, decode_table
-from broker.model.queue_options import OPTIONS, EffectiveOptions
+from broker.model.queue_options import FEDERATION_KEYS, OPTIONS, EffectiveOptions
 from broker.pacing import paced
 from broker.queues.limit_previews import LimitPreviews, LimitQuery
 
 ROWS_PER_BATCH = 250
-EXCHANGE_KEYS = ("alternate-exchange",)
+EXCHANGE_KEYS = ("alternate-exchange", *FEDERATION_KEYS)
 LIMIT_KEYS = ("message-ttl", "max-length", "max-length-bytes", "overflow", "max-age")
 
 Subject = QueueRecord | ExchangeRecord

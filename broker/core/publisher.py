@@ -87,6 +87,10 @@ class Publisher:
             raise InvalidRequestError("cannot switch from tx to confirm mode")
         self.confirms = listener
 
+    def confine_to(self, queue: RouteTarget) -> None:
+        """Send all further messages to this queue alone. They must name it as their routing key."""
+        self._splitter.only_queue = queue
+
     # Publishing
 
     def publish(

@@ -70,6 +70,7 @@ class RunSplitter:
         """Only a front end that builds native parts itself may pass `allows_native`."""
         self._allows_native = allows_native
         self._access, self._catalog, self._router = access, catalog, router
+        self.only_queue: RouteTarget | None = None  # If set, no binding or header adds another.
         self._reply_name = reply_name  # Where direct replies to this publisher go, if anywhere.
 
     def split(self, batch: PublishBatch, is_stale: bool = False) -> list[PublishRun]:
@@ -79,6 +80,10 @@ class RunSplitter:
         If the catalog `is_stale`, a message whose route could have changed gets no queues.
         """
         runs = self._split(batch)
+        if queue := self.only_queue:
+            if split_address(batch.address) != ("", queue.record.name):
+                raise InvalidRequestError(f"this channel may only publish to {queue.record}")
+            return [run._replace(queues=[queue]) for run in runs]
         return [self._without_stale_route(run) for run in runs] if is_stale else runs
 
     async def ask_rights(self, batch: PublishBatch) -> None:

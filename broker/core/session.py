@@ -31,13 +31,13 @@ from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
 from broker.core.stream_session import StreamSession
 from broker.core.topology import DeclaredQueue, QueueDeclaration, Topology
+from broker.core.transfer_session import TransferSession
 from broker.formats.address import address
 from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
 from broker.formats.tables import decode_table
 from broker.model.actor import acts_for_user
 from broker.model.errors import InvalidRequestError, MessageTooLargeError, NotSupportedError
 from broker.model.message import (
-    LARGEST_MESSAGE_RULE,
     NATIVE_FORMATS_VERSION,
     Message,
     MessageFormat,
@@ -83,9 +83,7 @@ class Session:
         self.access, self.connection, self.actor = access, connection, access.principal.actor
         self.user, self.vhost = access.user, access.vhost
         self.memory, self.counters = memory, counters
-        self.max_message_bytes = min(max_message_bytes, memory.largest_message_bytes)
-        is_lowered = self.max_message_bytes < max_message_bytes
-        self.size_limit_origin = f", {LARGEST_MESSAGE_RULE}" if is_lowered else ""
+        self.max_message_bytes, self.size_limit_origin = memory.message_limit(max_message_bytes)
         self.has_exclusive_queues = False
         self.login_timer = LoginTimer(access, guard, timers, now_ms)
         self.window = PublishWindow(flow)
@@ -126,6 +124,10 @@ class Session:
     @property
     def _vhost(self) -> VHost:
         return self._catalog.now.vhost(self.vhost)
+
+    @property
+    def transfers(self) -> TransferSession:
+        return TransferSession(self.access, self._topology, self._random)
 
     def generate_name(self, prefix: str) -> str:
         """For a queue or a consumer that the client has left unnamed."""

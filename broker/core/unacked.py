@@ -63,6 +63,10 @@ class UnackedDeliveries:
     def __iter__(self) -> Iterator[DeliveryRange]:
         return chain.from_iterable(self._blocks)
 
+    @property
+    def latest(self) -> DeliveryRange | None:
+        return self._blocks[-1][-1] if self._blocks else None
+
     def has_more_ranges_than(self, count: int) -> bool:
         return len(self._blocks) * BLOCK_RANGES > count and sum(map(len, self._blocks)) > count
 

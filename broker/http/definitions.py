@@ -41,7 +41,7 @@ CHANGES_PER_ENTRY = 100  # Each node starts this many replicas without a pause.
 EXPORTED_BYTES, COPIED_BYTES = 150, 600
 
 
-def _contents(vhost: VHost) -> dict[str, Iterable[Json]]:
+def _contents(catalog: Catalog, vhost: VHost) -> dict[str, Iterable[Json]]:
     """Lazy descriptions of what it holds now. Exclusive queues belong to their connections."""
     queues, exchanges = dict(vhost.queues), list(vhost.exchanges.values())
     bindings = [list(exchange.bindings) for exchange in exchanges]
@@ -50,7 +50,7 @@ def _contents(vhost: VHost) -> dict[str, Iterable[Json]]:
         "permissions": map(asdict, list(vhost.permissions.values())),
         "topic_permissions": map(asdict, list(vhost.topic_permissions.values())),
         "policies": (bodies.policy_json(each) for each in policies if not each.is_operator),
-        "parameters": vhost_parameters_json(vhost),
+        "parameters": vhost_parameters_json(catalog, vhost),
         "exchanges": (
             bodies.exchange_json(each.record)
             for each in exchanges
@@ -136,7 +136,7 @@ class DefinitionRoutes:
         with if_missing(400, "bad_request"):
             await call.memory.reserve_answer(await _count_records(call.vhosts()) * EXPORTED_BYTES)
             catalog, vhosts = call.catalog.now, call.vhosts()
-        contents = [_contents(vhost) async for vhost in paced(vhosts)]
+        contents = [_contents(catalog, vhost) async for vhost in paced(vhosts)]
 
         def entries(section: str) -> Iterator[Json]:
             found = chain.from_iterable(each[section] for each in contents)

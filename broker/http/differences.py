@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import asdict
 
-from broker.catalog import changes, records
+from broker.catalog import bridges, changes, records
 from broker.catalog.catalog import Catalog
 from broker.http import bodies
 from broker.http.calls import Json
 from broker.http.queues import declared_json
 
 _IDENTIFYING = ("name", "vhost", "user", "source", "destination", "routing_key", "metadata")
+_SECRET = ("password", "uri", "src-uri", "dest-uri")
 _EMPTY: tuple[object, ...] = (None, "", (), [], {})
 
 
@@ -33,6 +34,8 @@ def stored_for(catalog: Catalog, change: changes.SingleChange) -> object:
             return catalog.vhost(policy.vhost).policies.get((policy.is_operator, policy.name))
         case changes.SetParameter(name):
             return catalog.parameters.get(name)
+        case bridges.PutBridgeParameter(vhost, component, name):
+            return catalog.bridges.find(vhost, component, name)
         case changes.CreateQueue(queue) | changes.AlterQueue(queue):
             return catalog.vhost(queue.vhost).queues.get(queue.name)
         case changes.DeclareExchange(exchange):
@@ -45,13 +48,13 @@ def stored_for(catalog: Catalog, change: changes.SingleChange) -> object:
 
 
 def differences(before: object, after: object) -> Iterator[Json]:
-    """Compare two results of `stored_for`. Of a password, it shows only that there is one."""
+    """Compare two results of `stored_for`. It shows of a secret only that there is one."""
     old, new = _fields(before), _fields(after)
     for field in old | new:
         # Python's equality would take 1 for true.
         if msgspec.json.encode(old.get(field)) == msgspec.json.encode(new.get(field)):
             continue
-        if field == "password":
+        if field in _SECRET:
             shown = {"old": old.get(field) and "(hidden)", "new": new.get(field) and "(new)"}
             yield {"field": field, **shown}
         elif before is not None or new[field] not in _EMPTY:
@@ -84,6 +87,10 @@ def _described(stored: object) -> Json:
             return bodies.exchange_json(stored)
         case records.Binding():
             return bodies.binding_json(stored)
+        case bridges.BridgeParameter():
+            value = msgspec.json.decode(stored.json)
+            keys = value if isinstance(value, dict) else {"value": value}
+            return {**keys, "stopped": stored.is_stopped or None}
         case bytes():
             return {"value": msgspec.json.decode(stored)}
         case dict():

@@ -26,10 +26,7 @@ _EVERY_FLAG = {
     "callbacks": (),
 }
 # Things of which there are none here, and for which monitors still ask.
-_EMPTY_LISTS = """
-    deprecated-features deprecated-features/used extensions federation-links
-    federation-links/{vhost} shovels shovels/{vhost}
-"""
+_EMPTY_LISTS = "deprecated-features deprecated-features/used extensions"
 
 
 async def list_feature_flags(call: ApiRequest) -> Response:

@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.auth.passwords import PasswordHasher, is_salted_hash_of
-from broker.catalog import changes
+from broker.bridges.parameters import checked_parameter
+from broker.catalog import bridges, changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination
@@ -28,7 +29,13 @@ from broker.http.calls import (
     describe_unknown_fields,
 )
 from broker.http.differences import stored_for
-from broker.http.parameters import OPERATOR_POLICY, VHOST_LIMITS, ParameterBody, unsupported
+from broker.http.parameters import (
+    OPERATOR_POLICY,
+    VHOST_LIMITS,
+    BridgeBody,
+    ParameterBody,
+    unsupported,
+)
 from broker.model.errors import BrokerError, InvalidRequestError, QueueLockedError
 from broker.pacing import pace, paced
 from cluster.interface import MetadataView, Registry
@@ -256,6 +263,10 @@ class ImportPlan:
 
     def _parameter(self, entry: Json) -> Changes:
         vhost, component = self._vhost_of(entry), _name(entry, "component")
+        if component in bridges.COMPONENTS:
+            body = self._body(entry, BridgeBody)
+            yield checked_parameter(vhost, component, _name(entry), body.value, body.stopped)[0]
+            return
         value = self._body(entry, ParameterBody).value
         if component in (OPERATOR_POLICY, "policy"):  # RabbitMQ 3.0 exported policies here.
             terms = self._body(_read(_as_object(value), Json), bodies.PolicyBody)

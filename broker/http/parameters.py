@@ -1,12 +1,16 @@
-"""Routes about global parameters, and the vhost parameters that stand for something else."""
+"""Routes about global parameters, and those of vhosts: bridges, limits and operator policies."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 
-from broker.catalog import changes
+from broker.auth.credentials import INTERNAL
+from broker.bridges.parameters import checked_parameter
+from broker.bridges.uri import BrokerUri
+from broker.catalog import bridges, changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import VHost
 from broker.core.identity import CLUSTER_NAME, cluster_name
@@ -40,6 +44,14 @@ class ParameterBody(msgspec.Struct):
         return changes.SetParameter(name, msgspec.json.encode(self.value))
 
 
+class BridgeBody(msgspec.Struct):
+    """A shovel, an upstream or a set of upstreams."""
+
+    value: Any
+    stopped: bool | None = None
+    component: str = ""
+
+
 class _OperatorPolicyBody(msgspec.Struct):
     """An operator policy, in the form of a parameter."""
 
@@ -66,7 +78,7 @@ def global_parameters_json(catalog: Catalog) -> Iterator[Json]:
     return ({"name": name, "value": msgspec.Raw(json)} for name, json in parameters.items())
 
 
-def vhost_parameters_json(vhost: VHost) -> Iterator[Json]:
+def vhost_parameters_json(catalog: Catalog, vhost: VHost) -> Iterator[Json]:
     def row(component: str, name: str, value: object) -> Json:
         return {"vhost": vhost.name, "component": component, "name": name, "value": value}
 
@@ -74,15 +86,25 @@ def vhost_parameters_json(vhost: VHost) -> Iterator[Json]:
         yield row(OPERATOR_POLICY, policy.name, policy_terms_json(policy))
     if vhost.record.limits:
         yield row(VHOST_LIMITS, "limits", vhost.record.limits)
+    for each in catalog.bridges.of_vhost(vhost.name):
+        state = {"stopped": True} if each.is_stopped else {}
+        yield row(each.component, each.name, msgspec.json.decode(each.json)) | state
 
 
 def unsupported(component: str) -> str:
     return f"parameters of the component '{component}' are not supported"
 
 
+def _visible_in(call: ApiRequest, vhost: VHost) -> Iterator[Json]:
+    """A monitoring user sees every vhost, but must not read the passwords of its bridges."""
+    is_own = call.holds(Role.ADMINISTRATOR) or call.is_member_of(vhost.name)
+    parameters = vhost_parameters_json(call.catalog.now, vhost)
+    return (each for each in parameters if is_own or each["component"] not in bridges.COMPONENTS)
+
+
 def _find(call: ApiRequest) -> Json:
     wanted = call.name("component"), call.name("name")
-    for parameter in vhost_parameters_json(call.vhost):
+    for parameter in _visible_in(call, call.vhost):
         if (parameter["component"], parameter["name"]) == wanted:
             return parameter
     raise not_found()
@@ -101,6 +123,35 @@ async def _replace_limits(call: ApiRequest, limits: Mapping[str, int]) -> Respon
     return stored(not current.limits)
 
 
+async def _put_bridge(call: ApiRequest) -> Response:
+    body = await call.body(BridgeBody)
+    place = call.name("vhost"), call.name("component"), call.name("name")
+    change, uris = checked_parameter(*place, body.value, body.stopped)
+    for uri in uris:
+        _require_own(call, uri)
+    return await call.put(change)
+
+
+def _require_own(call: ApiRequest, uri: BrokerUri) -> None:
+    """A local URI without a password is never logged in, so its author must have its rights."""
+    user = call.user
+    if uri.host or user.is_operator or (uri.user and uri.password is not None):
+        return
+    if not call.is_member_of(uri.vhost):
+        raise bad_request(f'user "{user.name}" may not connect to vhost "{uri.vhost}"')
+    is_self = (uri.user, INTERNAL) == (user.name, user.login_backend)
+    if uri.user and not (is_self or call.holds(Role.ADMINISTRATOR)):
+        raise bad_request("a local URI that names another user needs that user's password")
+
+
+async def _set_stopped(is_stopped: bool, call: ApiRequest) -> Response:
+    if (component := call.name("component")) not in (bridges.SHOVEL, bridges.UPSTREAM):
+        raise bad_request("only a shovel or a federation-upstream can be started and stopped")
+    vhost, name = call.name("vhost"), call.name("name")
+    await call.catalog.change(bridges.SetBridgeStopped(vhost, component, name, is_stopped))
+    return no_content()
+
+
 class ParameterRoutes:
     """Lists and sets parameters, and the cluster's name."""
 
@@ -116,6 +167,8 @@ class ParameterRoutes:
             ("GET", one, self.get_parameter, Role.POLICYMAKER),
             ("PUT", one, self.put_parameter, Role.POLICYMAKER),
             ("DELETE", one, self.delete_parameter, Role.POLICYMAKER),
+            ("POST", one + "/start", partial(_set_stopped, False), Role.POLICYMAKER),
+            ("POST", one + "/stop", partial(_set_stopped, True), Role.POLICYMAKER),
             ("GET", "global-parameters", self.list_global_parameters, Role.POLICYMAKER),
             ("GET", "global-parameters/{name}", self.get_global_parameter, Role.POLICYMAKER),
             ("PUT", "global-parameters/{name}", self.put_global_parameter, Role.POLICYMAKER),
@@ -126,7 +179,7 @@ class ParameterRoutes:
 
     async def list_parameters(self, call: ApiRequest) -> Response:
         component = call.name("component") if call.has("component") else None
-        parameters = (each for vhost in call.vhosts() for each in vhost_parameters_json(vhost))
+        parameters = (each for vhost in call.vhosts() for each in _visible_in(call, vhost))
         return await listing(call, (p for p in parameters if component in (None, p["component"])))
 
     async def get_parameter(self, call: ApiRequest) -> Response:
@@ -134,6 +187,8 @@ class ParameterRoutes:
 
     async def put_parameter(self, call: ApiRequest) -> Response:
         component, vhost = call.name("component"), call.name("vhost")
+        if component in bridges.COMPONENTS:
+            return await _put_bridge(call)
         if component not in (OPERATOR_POLICY, VHOST_LIMITS):
             raise bad_request(unsupported(component))
         _require_administrator(call)
@@ -144,6 +199,9 @@ class ParameterRoutes:
 
     async def delete_parameter(self, call: ApiRequest) -> Response:
         found = _find(call)
+        if found["component"] in bridges.COMPONENTS:
+            place = found["vhost"], found["component"], found["name"]
+            return await call.delete(bridges.DeleteBridgeParameter(*place))
         _require_administrator(call)
         if found["component"] == VHOST_LIMITS:
             return await _replace_limits(call, {})

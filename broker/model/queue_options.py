@@ -226,6 +226,22 @@ _ROWS = (
         "For exchanges: where unroutable messages go. The exchange's own argument wins",
         policy=ALL, ignored_by=ALL,
     ),
+    # Federation, of exchanges and queues. A policy may have only one of these.
+    Option(
+        "federation-upstream", NAME,
+        "Federates an exchange or a queue with the upstream of this name",
+        policy=ALL, ignored_by=STREAM,
+    ),
+    Option(
+        "federation-upstream-set", NAME,
+        "Federates it with each upstream of this set. The set `all` has every upstream",
+        policy=ALL, ignored_by=STREAM,
+    ),
+    Option(
+        "federation-upstream-pattern", NAME,
+        "Federates it with each upstream whose name matches this pattern",
+        policy=ALL, ignored_by=STREAM,
+    ),
     # These tune RabbitMQ's internals. They are accepted so that its definitions import.
     Option(
         "queue-mode", one_of("default", "lazy"),
@@ -288,6 +304,7 @@ _ROWS = (
 
 OPTIONS = {option.name: option for option in _ROWS}
 POLICY_KEYS = {option.name: option for option in _ROWS if option.policy}
+FEDERATION_KEYS = tuple(name for name in POLICY_KEYS if name.startswith("federation-"))
 
 
 @cache

@@ -39,6 +39,8 @@ class Environment:
     cluster_certificates: ClusterCertificates | None = None  # If they replace the secret.
     siblings: Siblings | None = None  # If the node runs several workers now.
     set_log_level: Callable[[str], None] = lambda _: None
+    # For other brokers, which a connection from the address of --bind might not reach.
+    outside_network: Network | None = None
     process_id: int = 0
     processors: int = 1
     wanted_workers: int = 1  # It runs only one until it knows that its cluster allows more.

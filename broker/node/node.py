@@ -31,6 +31,7 @@ from raft.periods import align_periods
 from storage.directory import DataDirectory
 from storage.errors import ShortageError
 
+CLOSE_BRIDGES_TIMEOUT_S = 2
 CLOSE_CLIENTS_TIMEOUT_S = 2
 CLOSE_STORE_TIMEOUT_S = 5
 
@@ -239,6 +240,7 @@ class Node(Worker):
         metadata = parts.cluster.metadata
         await Provisioner(settings, env, metadata, parts.catalog, parts.topology).start(nursery)
         self._serve_clients(nursery, listeners)
+        nursery.start_soon(parts.bridge_runner.run)
         self._is_serving = not self._stop_wanted.is_set()
         address = ", ".join(
             map(str, settings.addresses("amqp_port") or settings.addresses("amqps_port"))
@@ -268,7 +270,9 @@ class Node(Worker):
 
     async def _shut_down(self, listeners: _ClientListeners) -> None:
         cluster = self.parts.cluster
-        self._is_serving = False
+        was_serving, self._is_serving = self._is_serving, False
+        with trio.move_on_after(CLOSE_BRIDGES_TIMEOUT_S if was_serving else 0):
+            await self.parts.bridge_runner.close()
         async with cluster.workers.taking_step(messages.LEAVE):
             await self._close_clients(listeners)
             await cluster.leave()

@@ -255,6 +255,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
         cluster_certificates=_cluster_certificates(settings, log),
         siblings=LocalSiblings(place.number, ends, network) if ends and ends.total > 1 else None,
         set_log_level=logs.set_level,
+        outside_network=LocalNetwork("", poller, probes_peers=True),
         process_id=os.getpid(),
         processors=usable_cpus(),
         wanted_workers=place.wanted,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 from starlette.routing import Route
@@ -9,6 +10,13 @@ from starlette.types import ASGIApp
 
 from broker.auth.logins import Authenticator
 from broker.auth.passwords import PasswordChecker, PasswordHasher
+from broker.bridges.demand import DemandMonitor
+from broker.bridges.dialer import Dialer
+from broker.bridges.directory import BridgeDirectory
+from broker.bridges.input import InputLimits
+from broker.bridges.local import NodeDialer
+from broker.bridges.plans import Plan, Planner
+from broker.bridges.runner import BridgeRunner
 from broker.catalog.catalog import Catalog
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
@@ -22,7 +30,7 @@ from broker.core.failed_logins import FailedLoginReporter
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.forcing import QueueForcing
 from broker.core.head_timestamps import HeadTimestamps
-from broker.core.identity import server_properties
+from broker.core.identity import cluster_name, server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.move_runner import MoveRunners
@@ -56,6 +64,7 @@ from broker.http import (
 from broker.http.alterations import AlterationRoutes
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
+from broker.http.bridges import BridgeRoutes
 from broker.http.calls import Routes
 from broker.http.clients import ClientRoutes
 from broker.http.definitions import DefinitionRoutes
@@ -114,6 +123,9 @@ from cluster.links import Credentials
 from cluster.node_storage import WorkerStorage
 from cluster.secondary import SecondaryWorker
 from cluster.worker import ClusterOptions, ClusterWorker
+
+if TYPE_CHECKING:
+    from broker.bridges.bridge import Bridge
 
 
 class WorkerWiring:
@@ -323,6 +335,7 @@ class WorkerWiring:
             log,
         )
         self._stream_parts = self.stream_coordinator, locator, watcher, self.counters
+        self.queue_demand = DemandMonitor(cluster.messenger, cluster.groups, self.nursery)
 
     def front_end(self, name: str) -> FrontEnd | None:
         """The optional ones are imported only here, so that other nodes start without them."""
@@ -379,6 +392,38 @@ class NodeWiring(WorkerWiring):
     cluster: Cluster[Catalog]
     _cluster_type = Cluster[Catalog]
 
+    def _build_protocols(self) -> None:
+        """Only the primary runs bridges."""
+        super()._build_protocols()
+        cluster, catalog, planner = self.cluster, self.catalog, Planner(self.catalog)
+        self.bridge_runner = runner = BridgeRunner(
+            cluster.name, catalog, planner, cluster.health, self.admission, self._new_bridge
+        )
+        clock = cluster.clock.now_ms
+        self.bridges = BridgeDirectory(cluster.messenger, catalog, planner, runner, clock)
+        self.checks.add(self.bridges.diagnose)
+        remote = Dialer(self._env.outside_network or self._env.network)
+        front_end = partial(AmqpConnection, self.broker, self._env.log)
+        serve = partial(self.server.serve_bridge, self.nursery, front_end)
+        self._bridge_dialer = NodeDialer(cluster.name, remote, self.broker, catalog, serve)
+
+    def _new_bridge(self, plan: Plan) -> "Bridge":
+        """A node without bridges never imports them."""
+        from broker.bridges.bridge import BridgeContext
+        from broker.bridges.kinds import new_bridge
+
+        context = BridgeContext(
+            self._bridge_dialer,
+            InputLimits.of_node(self.memory, self._settings.max_message_bytes),
+            self.catalog,
+            self.queue_demand,
+            partial(cluster_name, self.cluster.metadata),
+            self.cluster.clock.now_ms,
+            self._env.random,
+            self._env.log,
+        )
+        return new_bridge(plan, context)
+
     def build_http(self, unready_reason: Callable[[], str | None]) -> ASGIApp:
         self._build_reports()
         env, cluster = self._env, self.cluster
@@ -409,6 +454,7 @@ class NodeWiring(WorkerWiring):
             *policies.ROUTES,
             *queue_options.ROUTES,
             *ParameterRoutes(metadata).routes(),
+            *BridgeRoutes(self.bridges).routes(),
             *ExchangeRoutes(statistics).routes(),
             *QueueRoutes(
                 statistics, self.head_timestamps, clients, metadata, peers, samples

@@ -145,6 +145,8 @@ class ConsumerOptions(NamedTuple):
     exclusive: bool
     prefetch: int
     arguments: Table
+    # Whether what it leaves unacknowledged counts as failed. No message is to blame for a bridge.
+    counts_failures: bool = True
 
 
 class Subscription(Protocol):

@@ -6,6 +6,7 @@ from broker.formats.tables import Table
 from broker.model.errors import InvalidRequestError
 from broker.routing.consistent_hash import ConsistentHashMatcher
 from broker.routing.direct import DirectMatcher, FanoutMatcher
+from broker.routing.federation import UPSTREAM_TYPE, UpstreamMatcher
 from broker.routing.headers import HeadersMatcher
 from broker.routing.matcher import Matcher
 from broker.routing.topic import TopicMatcher
@@ -24,7 +25,7 @@ EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
 
 
 def require_exchange_type(name: str) -> None:
-    if name not in EXCHANGE_TYPES:
+    if name not in EXCHANGE_TYPES and name != UPSTREAM_TYPE:  # That one is not offered to users.
         raise InvalidRequestError(f"unknown exchange type '{name}'")
 
 
@@ -36,5 +37,7 @@ def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[A
         if not isinstance(exchange_type, str) or exchange_type not in _MATCHERS:
             detail = f"Invalid argument, 'x-delayed-type' must be one of {', '.join(_MATCHERS)}"
             raise InvalidRequestError(detail)
+    if exchange_type == UPSTREAM_TYPE:
+        return UpstreamMatcher.for_exchange(arguments)
     require_exchange_type(exchange_type)
     return _MATCHERS[exchange_type].for_exchange(arguments)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from broker.auth.credentials import Principal
 from broker.formats.footprints import footprint_bytes
 from broker.formats.tables import Table
 from broker.transport.proxy import Ends
@@ -26,6 +27,7 @@ class ClientInfo:
     frame_max: int = 0
     heartbeat_s: int = 0
     received_bytes: int = 0
+    principal: Principal | None = None  # Only a bridge of this node comes with one.
 
     @property
     def ends(self) -> Ends:

@@ -6,6 +6,7 @@ from contextlib import suppress
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from broker.auth.credentials import Principal
 from broker.core.admission import AdmissionControl
 from broker.core.clients import ClientRegistry
 from broker.core.memory import MemoryBudget
@@ -17,7 +18,7 @@ from broker.transport.output import SocketOutput
 from broker.transport.proxy import read_header
 from broker.transport.terms import ClientTerms, PreambleError
 from broker.transport.tls import without_tls
-from cluster.network import Listener, Readable
+from cluster.network import Listener, Readable, Socket
 from raft.replica import WallClock
 from raft.scheduler import BatchScheduler
 
@@ -60,6 +61,17 @@ class ClientServer:
                 else:
                     connection = self._connect(client, front_end, *self._plain_ends(client))
                     nursery.start_soon(self._serve, connection)
+
+    def serve_bridge(
+        self, nursery: trio.Nursery, front_end: FrontEnd, socket: Socket, principal: Principal
+    ) -> str | None:
+        """Serve one of this node's own bridges, which has logged in. Or return why not."""
+        if self._admission.refusal or not self._sockets.take():
+            return self._admission.refusal or "this node has too many connections"
+        client = ClientInfo(socket, self._clock(), self._memory.client_properties_bytes)
+        client.principal = principal
+        nursery.start_soon(self._serve, self._connect(client, front_end, *self._plain_ends(client)))
+        return None
 
     def _plain_ends(self, client: ClientInfo) -> _Ends:
         return client.socket, SocketOutput(client.socket, self._scheduler, self._memory.output)

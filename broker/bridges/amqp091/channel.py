@@ -1,20 +1,18 @@
 """One channel of the client: its requests, its consumer and its publishes."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import NoReturn, Protocol, TypeVar
 
 import trio
 
 from broker.bridges.amqp091.confirms import PendingConfirms
 from broker.bridges.amqp091.wire import ContentFrames, publish_frames
-from broker.bridges.ends import Confirmation, Deliveries
+from broker.bridges.ends import Confirmation, Deliveries, cost_of
 from broker.bridges.errors import RemoteError
 from broker.formats.tables import Table
 from broker.model.message import Message
 from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.events import AckFrames, MethodFrame
-
-MESSAGE_COST_BYTES = 200  # Its objects.
 
 M = TypeVar("M", bound=m.Method)
 
@@ -28,10 +26,6 @@ class ChannelOwner(Protocol):
     def retain(self, size_bytes: int) -> None: ...
     def forget_channel(self, number: int) -> None: ...
     def failure(self, cause: str, code: int = 0) -> RemoteError: ...
-
-
-def cost_of(runs: Sequence[Deliveries]) -> int:
-    return sum([run.size_bytes + MESSAGE_COST_BYTES * len(run.messages) for run in runs])
 
 
 class ClientChannel:
@@ -81,6 +75,12 @@ class ClientChannel:
     def require_open(self) -> None:
         if self.error:
             raise RemoteError(self.error.detail, self.error.code)
+
+    async def watch(self) -> NoReturn:
+        """Raise as soon as the channel ends."""
+        while True:
+            self.require_open()
+            await self._changed.park()
 
     async def close(self) -> None:
         """The broker requeues what is unacknowledged. It does nothing if the channel has ended."""

@@ -83,6 +83,8 @@ class ClientConnection:
         self._scanner.method_max_bytes = limits.method_bytes
         self._events: deque[Event] = deque()
         self._channels: dict[int, ClientChannel] = {}
+        self._spare_channel: ClientChannel | None = None
+        self._calling = trio.StrictFIFOLock()
         self._error: RemoteError | None = None
         self._ended = trio.Event()
         self._has_heard = False
@@ -91,6 +93,11 @@ class ClientConnection:
     def failure(self, cause: str, code: int = 0) -> RemoteError:
         """The broker's own text may hold any bytes, and goes into logs and JSON."""
         return RemoteError(f"{self.uri}: {cause}".encode(errors="replace").decode(), code)
+
+    @property
+    def cluster_name(self) -> str | None:
+        name = self.server_properties.get("cluster_name")
+        return name if isinstance(name, str) else None
 
     def supports(self, capability: str) -> bool:
         capabilities = self.server_properties.get("capabilities")
@@ -103,6 +110,13 @@ class ClientConnection:
         channel = self._channels[number] = ClientChannel(number, self)
         await channel.call(m.ChannelOpen(), m.ChannelOpenOk)
         return channel
+
+    async def call(self, request: m.Method, reply_type: type[M]) -> M:
+        """Make a request on a channel that is kept for them, and that a refusal only replaces."""
+        async with self._calling:
+            if self._spare_channel is None or self._spare_channel.error:
+                self._spare_channel = await self.channel()
+            return await self._spare_channel.call(request, reply_type)
 
     def forget_channel(self, number: int) -> None:
         del self._channels[number]
@@ -145,7 +159,9 @@ class ClientConnection:
         self.frame_max = min(tune.frame_max or self.frame_max, self.frame_max)
         if self.frame_max < FRAME_MIN:
             raise self.failure(f"its frame_max of {tune.frame_max} is below {FRAME_MIN}")
-        self._heartbeat_s = int(self.uri.query.get("heartbeat", HEARTBEAT_S))
+        self._heartbeat_s = int(
+            self.uri.query.get("heartbeat", HEARTBEAT_S if self.uri.host else 0)
+        )
         self._send(m.ConnectionTuneOk(tune.channel_max, self.frame_max, self._heartbeat_s))
         self._send(m.ConnectionOpen(self.uri.vhost))
         await self._expect(m.ConnectionOpenOk)

@@ -6,6 +6,7 @@ from broker.cli.ctl import (
     admin,
     alterations,
     audit,
+    bridges,
     clients,
     definitions,
     diagnosis,
@@ -39,6 +40,7 @@ SECTIONS = [
         users,
         vhosts,
         policies,
+        bridges,
         definitions,
         audit,
         admin,
@@ -55,8 +57,6 @@ ADVICE_FOR_MISSING_VERBS = {
     "start_app": "use revive",
     "eval": "a node runs no Erlang; check_running says whether it serves clients",
     "trace_on": "Leveret does not trace messages",
-    "shovels": "Leveret has no shovels",
-    "federation": "Leveret has no federation",
     "plugins": "use `leveret rabbitmq-plugins list`",
 }
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from broker.cli.api import Json
+from broker.cli.manifests import bridges, specs
 from broker.cli.manifests.objects import (
     Manifest,
     ManifestError,
@@ -17,7 +18,6 @@ from broker.cli.manifests.objects import (
 )
 from broker.cli.manifests.specs import (
     API_GROUP,
-    KINDS,
     ManifestSpec,
     Surroundings,
     VhostScopedSpec,
@@ -30,7 +30,16 @@ API_VERSIONS = (f"{API_GROUP}/v1beta1", f"{API_GROUP}/v1alpha1")
 _CLUSTER = "rabbitmqClusterReference"
 # These tell the operator where and how to act, and say nothing of what to declare.
 _OPERATOR_FIELDS = (_CLUSTER, "deletionPolicy", "deleteIfEmpty", "deleteIfUnused")
-_MISSING_FEATURES = ("Shovel", "Federation", "SchemaReplication")
+_MISSING_FEATURES = ("SchemaReplication",)
+
+KINDS: dict[str, type[ManifestSpec]] = {
+    kind.__name__: kind
+    for kind in (
+        *(specs.Vhost, specs.Exchange, specs.Queue, specs.Binding, specs.SuperStream),
+        *(specs.Policy, specs.OperatorPolicy, bridges.Shovel, bridges.Federation),
+        *(specs.User, specs.Permission, specs.TopicPermission),
+    )
+}
 
 
 class DefinitionEntry(NamedTuple):

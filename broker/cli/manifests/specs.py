@@ -13,7 +13,6 @@ from broker.cli.manifests.objects import (
     ManifestError,
     ManifestIndex,
     MissingUserError,
-    NotDeclaredError,
 )
 
 API_GROUP = "rabbitmq.com"
@@ -139,15 +138,6 @@ class Policy(VhostScopedSpec, kw_only=True):
     apply_to: str | None = None
     priority: int = 0
 
-    def entries(self, around: Surroundings) -> Entries:
-        """A folder with a Federation, which is skipped, also has the policy that turns it on."""
-        if federated := [key for key in self.definition if key.startswith("federation-upstream")]:
-            if len(federated) == len(self.definition):
-                raise NotDeclaredError("Leveret does not have federation")
-            around.warn(f"{' and '.join(federated)} has no effect")
-            self.definition = {k: v for k, v in self.definition.items() if k not in federated}
-        return super().entries(around)
-
     def entry(self) -> Json:
         return {key.replace("_", "-"): value for key, value in super().entry().items()}
 
@@ -247,12 +237,3 @@ class SuperStream(VhostScopedSpec, kw_only=True):
                 "bindings",
                 {"vhost": self.vhost, **ends, "routing_key": key, "arguments": arguments},
             )
-
-
-KINDS: dict[str, type[ManifestSpec]] = {
-    kind.__name__: kind
-    for kind in (
-        *(Vhost, Exchange, Queue, Binding, SuperStream, Policy, OperatorPolicy),
-        *(User, Permission, TopicPermission),
-    )
-}

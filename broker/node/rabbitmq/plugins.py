@@ -27,8 +27,15 @@ ALWAYS_ON = (
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
+    "rabbitmq_exchange_federation",
+    "rabbitmq_federation",
+    "rabbitmq_federation_common",
+    "rabbitmq_federation_management",
     "rabbitmq_management_agent",
     "rabbitmq_peer_discovery_common",
+    "rabbitmq_queue_federation",
+    "rabbitmq_shovel",
+    "rabbitmq_shovel_management",
     "rabbitmq_web_dispatch",
 )
 BUILT_IN = (*PORTS_OF, "rabbitmq_stream_management", *ALWAYS_ON)

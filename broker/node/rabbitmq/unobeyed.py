@@ -144,8 +144,11 @@ VERDICTS = {
     "session_max_per_connection link_max_per_session": _absent(
         "speaks only AMQP 0-9-1 and the stream protocol"
     ),
-    "{shovel,federation,event_exchange,tracing,amqp_client,amqp10_client}.** "
-    "runtime_parameters.limits.*": _absent("lacks that plugin"),
+    "shovel.**": _absent("takes a shovel's keys only from its parameter"),
+    "federation.**": _absent("takes a link's keys only from its upstream"),
+    "{event_exchange,tracing,amqp_client,amqp10_client}.** runtime_parameters.limits.*": _absent(
+        "lacks that plugin"
+    ),
     "cluster_formation.{aws,consul,etcd,k8s,proxy}.** aws.prefer_imdsv2": _absent(
         "finds its peers only by a list or by DNS"
     ),

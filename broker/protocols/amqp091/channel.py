@@ -22,6 +22,7 @@ from broker.protocols.amqp091.channel_output import ChannelOutput
 from broker.protocols.amqp091.confirms import ConfirmTracker
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import AckFrames, BadInput, Event, MethodFrame, PublishFrames
+from broker.protocols.amqp091.shovel_methods import ShovelMethods
 from broker.queues.base import GENERATED_TAG_PREFIX, ConsumerOptions
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
@@ -82,6 +83,7 @@ class Channel:
         self._publisher, self._deliveries = self.core.publisher, self.core.deliveries
         self._topology = topology_methods.TopologyMethods(session)
         self.confirms: ConfirmTracker | None = None
+        self._shovel: ShovelMethods | None = None
         self._is_closing = False  # We sent channel.close, and ignore all but its answer.
         self._releases: list[trio.Event] = []
         self._is_busy = False
@@ -184,6 +186,8 @@ class Channel:
                 raise NotSupportedError("active=false")
             case m.AccessRequest():
                 self._reply(method, m.AccessRequestOk())
+            case m.ShovelExpect() | m.ShovelForget():
+                self._shovel_methods().take_ids(method)
             case _:
                 return self._serve(method)
         return None
@@ -235,6 +239,8 @@ class Channel:
                 await self.core.commit()
                 if not self._is_closing:  # Closing meanwhile has rolled the acknowledgements back.
                     self._reply(method, m.TxCommitOk())
+            case m.ShovelInspect() | m.ShovelClaim():
+                self._reply(method, await self._shovel_methods().serve(method))
             case m.ChannelClose():
                 self._is_closing = True
                 await self._drain_and_close()
@@ -244,6 +250,16 @@ class Channel:
                 raise AmqpError(ReplyCode.CHANNEL_ERROR, "second 'channel.open' seen")
             case _:
                 raise AmqpError(ReplyCode.COMMAND_INVALID, f"unimplemented method: {method.NAME}")
+
+    def _shovel_methods(self) -> ShovelMethods:
+        def end(error: BrokerError) -> None:
+            if not self._is_closing:
+                self._fail(AmqpError.of(error))
+
+        if self._shovel is None:
+            self._shovel = ShovelMethods(self._session, self.core, self._connection.guard(end))
+            self._output.preface = self._shovel.origin_of
+        return self._shovel
 
     async def _get(self, request: m.BasicGet) -> None:
         queue = await self._topology.open_for_reading(request.queue)
@@ -255,7 +271,12 @@ class Channel:
     async def _consume(self, request: m.BasicConsume) -> None:
         queue, tag = await self._topology.open_for_reading(request.queue), self._tag_for(request)
         options = ConsumerOptions(
-            tag, request.no_ack, request.exclusive, self.prefetch, request.arguments
+            tag,
+            request.no_ack,
+            request.exclusive,
+            self.prefetch,
+            request.arguments,
+            not self._shovel,
         )
         answer = m.BasicConsumeOk(tag)
         await self._deliveries.consume(queue, options, lambda: self._reply(request, answer))

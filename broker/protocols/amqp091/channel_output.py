@@ -27,6 +27,8 @@ class ChannelOutput:
         self._channel, self._client, self.output = channel, client, output
         self._frame_max, self._close_channel = client.frame_max, close_channel
         self._postponed_cancels: list[str] | None = None
+        # Gives the method, if any, that precedes the deliveries from this number on.
+        self.preface: Callable[[int], m.Method | None] | None = None
 
     def send(self, method: m.Method) -> None:
         self.output.write(m.method_frame(self._channel, method))
@@ -34,6 +36,8 @@ class ChannelOutput:
     def deliver(
         self, tag: str, first_number: int, redelivered: bool, messages: list[Message]
     ) -> None:
+        if self.preface and (method := self.preface(first_number)):
+            self.send(method)
         channel, frame_max = self._channel, self._frame_max
         parts = deliver_parts(channel, tag, first_number, redelivered, messages, frame_max)
         self._write(parts, messages[-1])

@@ -19,6 +19,7 @@ from broker.protocols.amqp091 import methods as m
 from broker.protocols.amqp091.errors import AmqpError, ReplyCode
 from broker.protocols.amqp091.events import BadInput, Event, MethodFrame
 from broker.protocols.amqp091.frames import PROTOCOL_HEADER
+from broker.protocols.amqp091.methods.shovel import SHOVEL_CAPABILITY
 from broker.protocols.amqp091.scanner import FrameScanner
 from broker.transport.client_info import ClientInfo
 from broker.transport.output import SocketOutput
@@ -38,6 +39,7 @@ CAPABILITIES = (
     "exchange_exchange_bindings",
     "per_consumer_qos",
     "publisher_confirms",
+    SHOVEL_CAPABILITY,
 )
 
 M = TypeVar("M", bound=m.Method)
@@ -122,7 +124,7 @@ class Handshake:
     async def _log_in(self, credentials: Credentials | AnonymousCredentials) -> Principal:
         client, host = self._client, self._client.ends.client.host
         try:
-            return await self._broker.authenticate(credentials, host, AMQP)
+            return client.principal or await self._broker.authenticate(credentials, host, AMQP)
         except LoginError as error:
             if not client.supports("authentication_failure_close"):
                 raise ConnectionError("login refused") from error

@@ -84,6 +84,8 @@ class HolderHandle(TransactionalHolder):
     Once the holder is revoked, the machine ignores these operations.
     """
 
+    counts_failures = True
+
     def __init__(self, holders: LocalHolders) -> None:
         self.queue, self.number, self._holders = holders.queue, next(holders.numbers), holders
         self._revocations = holders.revocations
@@ -125,7 +127,7 @@ class HolderHandle(TransactionalHolder):
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_released = True
         self._holders.subscriptions.pop(self.number, None)
-        self.queue.submit(op.Release(self.number), on_done)
+        self.queue.submit(op.Release(self.number, self.counts_failures), on_done)
 
     def withdraw(self) -> None:
         """Release it without counting its deliveries as failed."""
@@ -144,6 +146,7 @@ class _ConsumerHolder(HolderHandle):
         self.window_bytes = self.spent_bytes = WINDOW_BYTES
         self.has_shared_credit_pending = False
         self.may_have_messages = True
+        self.counts_failures = subscription.counts_failures
         self._subscription = holders.subscriptions[self.number] = subscription
 
     def fit_window(self, message_bytes: int) -> None:
@@ -177,6 +180,7 @@ class FifoSubscription:
         self._holders, self._queue = holders, holders.queue
         self._options, self._output = options, output
         self._priority: int = options.arguments.get("x-priority", 0)
+        self.counts_failures = options.counts_failures
         self._holder = _ConsumerHolder(holders, self)
         self._is_open = True
         self._is_announced = False

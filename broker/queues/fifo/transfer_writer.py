@@ -9,7 +9,7 @@ from broker.model.message import IdRange, Message, MessageMetadata, TransferIds
 from broker.queues.base import PublishReceipt, QueueClosedError
 from broker.queues.fifo import operations as op
 from broker.queues.fifo.handle import FifoQueueHandle
-from broker.queues.fifo.subscription import RANGE_COST_BYTES, SETTLE_RANGES
+from broker.queues.fifo.subscription import RANGE_COST_BYTES
 from broker.queues.fifo.transfers import MAX_RANGES
 
 MAX_ID = 1 << 63
@@ -87,7 +87,7 @@ class TransferWriter:
     def _send_forget(self) -> None:
         if self._is_forgetting or self._has_ended:
             return
-        ranges, self._to_forget = self._to_forget[:SETTLE_RANGES], self._to_forget[SETTLE_RANGES:]
+        ranges, self._to_forget = self._to_forget, []
         self._is_forgetting = True
         operation = op.ForgetTransferred(self._sender, self._claim, ranges)
         self._queue.submit(operation, self._on_forgotten, RANGE_COST_BYTES * len(ranges))

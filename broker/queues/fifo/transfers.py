@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from broker.model.message import IdRange
 
-# Beyond these, the sender with the oldest claim and the lowest ids are forgotten. A sender that
-# crashes leaves behind the ids that it was about to forget.
+# A sender that crashes leaves behind the ids that it was about to forget. So beyond these limits,
+# a sender's lowest ids are dropped, and the oldest sender: if possible, one that has no ids.
 MAX_SENDERS = 64
 MAX_RANGES = 20_000
 
@@ -86,7 +86,8 @@ class Transfers(Struct):
         sender = self.senders[name] = self.senders.pop(name, SenderState())
         sender.claim = self.claims = self.claims + 1
         if len(self.senders) > MAX_SENDERS:
-            del self.senders[next(iter(self.senders))]
+            others = [*self.senders][:-1]
+            del self.senders[min(others, key=lambda other: bool(self.senders[other].bounds))]
         return sender.claim
 
     def holder_of(self, name: str, claim: int) -> SenderState | None:

@@ -16,7 +16,7 @@ from broker.model.errors import (
         ({"ha-mode": "exactly"}, "ha-params"),
         ({"ha-mode": "nodes", "ha-params": 2}, "ha-params"),
         ({"ha-mode": "all", "ha-params": 2}, "ha-params"),
-        ({"federation-upstream-set": "all"}, "federation-upstream-set"),
+        ({"federation-upstream": "a", "federation-upstream-set": "all"}, "federation-upstream-set"),
     ],
 )
 def test_a_bad_definition_names_its_key(definition, named):

@@ -195,8 +195,8 @@ def test_a_teams_folder_declares_what_it_can_and_says_what_it_skips(operator, tm
     (tmp_path / "database.yaml").write_text(manifest("User", "host: db", "", "k8s.mariadb.com/v1"))
     (deep / "all.yaml").write_text(
         manifest("RabbitmqCluster", "replicas: 3")
-        + manifest("Shovel", "name: out")
-        + manifest("Policy", "name: f, pattern: ., definition: {federation-upstream: a}")
+        + manifest("Shovel", "name: out, uriSecret: {name: uris}")
+        + manifest("SchemaReplication", "endpoints: a")
         + manifest("Queue", "name: jobs")
         + (secrets + user("baker") + permission("baker"))
     )
@@ -208,7 +208,12 @@ def test_a_teams_folder_declares_what_it_can_and_says_what_it_skips(operator, tm
     assert result.exit_code == 0 and "1 in all, 1 new, 0 changed, 4 skipped" in result.stderr
     assert "RabbitmqCluster (1), User (1)" in result.stderr and "values.yaml" in result.stderr
     warnings = operator.run("apply --skip-missing-users -q -R -f", tmp_path).stderr.splitlines()
-    expected = ["(Shovel", "federation", "kubectl get secret login", "its User 'baker' is skipped"]
+    expected = [
+        "secret uris",
+        "this feature",
+        "kubectl get secret login",
+        "its User 'baker' is skipped",
+    ]
     assert all(text in line for text, line in zip(expected, warnings, strict=True))
     assert operator.ctl("-s list_queues name") == "jobs\n"
 

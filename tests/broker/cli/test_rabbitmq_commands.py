@@ -170,8 +170,8 @@ def test_plugins_are_enabled_and_disabled_without_a_node(tmp_path):
     shell.output("rabbitmq-plugins enable --offline rabbitmq_management")
     assert not file.exists()
     file.write_text("[rabbitmq_management].")
-    refused = shell.run("rabbitmq-plugins enable rabbitmq_stream rabbitmq_shovel")
-    assert refused.exit_code == 70 and "no rabbitmq_shovel" in refused.stderr
+    refused = shell.run("rabbitmq-plugins enable rabbitmq_stream rabbitmq_sharding")
+    assert refused.exit_code == 70 and "no rabbitmq_sharding" in refused.stderr
     assert shell.output("rabbitmq-plugins list -q -E -m stream$") == ""
     shell.output("rabbitmq-plugins enable rabbitmq_stream_management")
     assert shell.output("rabbitmq-plugins list -q stream$").startswith("[E ] rabbitmq_stream ")

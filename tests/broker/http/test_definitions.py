@@ -58,7 +58,7 @@ async def test_a_bad_entry_is_named_and_nothing_changes(cluster):
         (spoiled("permissions", 0, user="ghost"), "permissions[0]", "user 'ghost' not found"),
         (spoiled("permissions", 0, read="("), "permissions[0]", "invalid pattern"),
         (spoiled("users", 0, password_hash="AAAA"), "'checkout'", "wrong length"),
-        (spoiled("parameters", 0, component="shovel"), "parameters[0]", "'shovel'"),
+        (spoiled("parameters", 0, component="tracing"), "parameters[0]", "'tracing'"),
         (SAMPLE | {"bindings": [7]}, "bindings[0]"),
         (SAMPLE | {"queus": []}, "did you mean 'queues'"),
         ({"kind": "Queue"}, "not definitions"),

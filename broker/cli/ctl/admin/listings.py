@@ -101,6 +101,11 @@ _add("users permissions", _LISTINGS["permissions"])
 _add("users limits", _LISTINGS["user_limits"], "--user --username")
 _add("parameters list_all", _LISTINGS["parameters"])
 _add("parameters list_in", _LISTINGS["parameters"], "--component", in_vhost=True)
+_SHOVELS = _Listing("shovels", "vhost name state node src_uri dest_uri", True)
+_add("shovels list_all", _SHOVELS)
+_add("shovels list", _SHOVELS, in_vhost=True)
+_add("federation list_all_upstreams", _LISTINGS["parameters"], component="federation-upstream")
+_add("federation list_all_links", _Listing("federation-links", "id vhost type upstream status uri"))
 for _noun in ("policies", "operator_policies"):
     _add(f"{_noun} list_in", _LISTINGS[_noun], "--apply-to --applies-to", in_vhost=True)
 _add(

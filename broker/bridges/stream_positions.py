@@ -1,0 +1,141 @@
+"""Where a shovel resumes in a stream: at a position in the catalog, or at the end of its copy."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+import trio
+
+from broker.bridges.amqp091.ends import ChannelDestination, QueueSource
+from broker.bridges.ends import Deliveries, Destination, Source
+from broker.bridges.errors import RemoteError, background_tasks
+from broker.bridges.transfer import Rewrite
+from broker.catalog.bridges import BridgeParameter, StoreShovelPosition, StreamPosition
+from broker.catalog.view import CatalogView
+from broker.formats.properties import read_headers
+from broker.model.errors import BrokerError, InvalidRequestError
+from broker.queues.stream.batches import OFFSET_HEADER, TIME_HEADER
+from broker.queues.stream.consumer_arguments import OFFSET, TIMES
+from broker.queues.stream.copies import copy_message, runs_of
+
+STORE_EVERY_S = 1
+MAX_OFFSET = 1 << 62
+NOT_A_STREAM = -1  # In place of an offset, for a queue whose messages once came from a stream.
+
+
+def _number_in(headers: dict[str, object], name: str) -> int | None:
+    value = headers.get(name)
+    return value if isinstance(value, int) and 0 <= value <= MAX_OFFSET else None
+
+
+class PositionKeeper:
+    """Starts a shovel's consumer after what it has moved, and stores how far it gets.
+
+    Other brokers do not say whether a queue is a stream. It counts as one if its messages carry
+    offsets.
+    """
+
+    def __init__(self, catalog: CatalogView, shovel: BridgeParameter, source: QueueSource) -> None:
+        self._catalog, self._shovel, self._source = catalog, shovel, source
+        request, identity = source.request, source.facts and source.facts.identity
+        place = source.cluster_name, source.uri.vhost, request.queue, identity
+        self._name = repr((*place, request.arguments.get(OFFSET)))
+        self._stored: int | None = None
+        self._offset: int | None = None
+        self._advanced = trio.Event()
+
+    async def resume(self, prefetch: int) -> None:
+        source, position = (
+            self._source,
+            self._catalog.now.bridges.positions.get(self._shovel.serial),
+        )
+        arguments, facts = source.request.arguments, source.facts
+        if position and position.source == self._name:
+            self._stored = self._offset = position.offset
+            if facts and position.offset > facts.next_offset:  # Its cluster has been rebuilt.
+                self._offset = 0
+        elif facts and arguments.get(OFFSET, "next") == "next":
+            # "next" must not be taken anew after a failure, or messages would be skipped.
+            self._offset = 0 if position and OFFSET not in arguments else facts.next_offset
+        await self._store()
+        if self._offset not in (None, NOT_A_STREAM):
+            arguments[OFFSET] = self._offset
+        try:
+            await source.start(prefetch)
+        except RemoteError as error:
+            if not facts and self._offset is not None and OFFSET in error.detail:
+                self._offset = NOT_A_STREAM
+                await self._store()
+            raise
+
+    def advance(self, acknowledged: list[Deliveries]) -> None:
+        properties = acknowledged[-1].messages[-1][1]
+        if self._offset != NOT_A_STREAM and OFFSET_HEADER.encode() in properties:
+            with suppress(BrokerError):  # A later message's headers will be readable.
+                if (offset := _number_in(read_headers(properties), OFFSET_HEADER)) is not None:
+                    self._offset = offset + 1
+                    self._advanced.set()
+
+    @asynccontextmanager
+    async def storing(self) -> AsyncIterator[None]:
+        """Store the position from time to time during the block, and at its end."""
+        try:
+            async with background_tasks() as tasks:
+                tasks.start_soon(self._store_forever)
+                yield
+        except BrokerError:
+            await self._store()
+            raise
+        await self._store()
+
+    async def _store_forever(self) -> None:
+        while True:
+            await self._advanced.wait()
+            self._advanced = trio.Event()
+            await self._store()
+            await trio.sleep(STORE_EVERY_S)
+
+    async def _store(self) -> None:
+        if (offset := self._offset) is not None and offset != self._stored:
+            shovel, position = self._shovel, StreamPosition(self._name, offset)
+            change = StoreShovelPosition(shovel.vhost, shovel.name, shovel.serial, position)
+            await self._catalog.change(change)
+            self._stored = offset
+
+
+class OffsetCopier:
+    """Packs a stream's deliveries so that another stream stores them at the same offsets."""
+
+    def __init__(self, stream: str, next_offset: int) -> None:
+        self._stream, self._next_offset = stream, next_offset
+
+    @classmethod
+    def between(cls, source: Source, destination: Destination, stream: str) -> Self:
+        """It also makes the source start where the copy ends. Raises InvalidRequestError."""
+        copy = destination.facts if isinstance(destination, ChannelDestination) else None
+        if copy is None or not copy.is_stream:
+            raise InvalidRequestError("'dest-keep-offsets' needs a stream of Leveret to write to")
+        if not isinstance(source, QueueSource) or (source.facts and not source.facts.is_stream):
+            raise InvalidRequestError("'dest-keep-offsets' needs a stream to read from")
+        if source.facts and source.facts.next_offset < copy.next_offset:
+            raise InvalidRequestError(
+                f"the destination is at offset {copy.next_offset}, and the source only at "
+                f"{source.facts.next_offset}, so it is not a copy of this source"
+            )
+        arguments = source.request.arguments
+        if copy.next_offset or OFFSET not in arguments:
+            arguments[OFFSET] = copy.next_offset
+        if source.facts:
+            arguments[TIMES] = True
+        return cls(stream, copy.next_offset)
+
+    def pack(self, rewrite: Rewrite, deliveries: list[Deliveries]) -> list[Deliveries]:
+        messages = [message for run in rewrite(deliveries) for message in run.messages]
+        headers = [read_headers(properties) for _, properties, _ in messages]
+        offsets = [at for each in headers if (at := _number_in(each, OFFSET_HEADER)) is not None]
+        if len(offsets) < len(messages):
+            raise RemoteError("'dest-keep-offsets' needs a stream, but a message has no offset")
+        times_ms = [_number_in(each, TIME_HEADER) for each in headers]
+        packed = copy_message(self._stream, runs_of(offsets, times_ms, messages, self._next_offset))
+        self._next_offset = offsets[-1] + 1
+        return [Deliveries(deliveries[0].first_tag, False, [packed], len(packed[2]))]
