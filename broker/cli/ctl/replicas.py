@@ -84,20 +84,22 @@ def _await_removed(remote: CommandContext, queues: list[Json], node: str) -> Non
     _await_all(remote, f"Leaving '{node}'", queues, lambda queue: node not in queue["members"])
 
 
+def _awaits_replicas(queue: Json) -> bool:
+    """Whether a planned replica is yet to be added, or to get its vote on a node that answers."""
+    planned = set(queue["planned_members"])
+    lacks_votes = len(planned.intersection(queue["voters"])) < queue["planned_voters"]
+    is_copying = not planned.intersection(queue["non_voters"]).isdisjoint(queue["online"])
+    return not planned.issubset(queue["members"]) or (lacks_votes and is_copying)
+
+
 def await_placement(remote: CommandContext, name: str) -> None:
-    """Wait until a queue has the voters that are planned for it, as far as their nodes run."""
     steady = 0
 
     def remaining() -> int:
         nonlocal steady
-        queue = _find(remote, name)
-        running = {node["name"] for node in remote.api.get("nodes") if node["running"]}
-        planned = running.intersection(queue["planned_members"])
-        wanted = min(queue["planned_voters"], len(planned))
-        is_placed = len(planned.intersection(queue["voters"])) >= wanted
         # The plan follows a change of the queue after a moment, so one look is not enough.
-        steady = steady + 1 if is_placed else 0
-        return steady < _STEADY_POLLS
+        steady = 0 if _awaits_replicas(_find(remote, name)) else steady + 1
+        return int(steady < _STEADY_POLLS)
 
     remote.wait(f"Placing the replicas of '{name}'", 1, remaining)
 

@@ -4,7 +4,7 @@ A pass notes the newest offset of each key in the closed segments that are new s
 It then goes through all blocks up to there, and appends the survivors of each block that has lost
 any as a new entry. The entries that held the block are then dead, and storage reclaims them.
 
-A batch that arrives just as the compaction key is removed may have no keys. It stays whole.
+A batch that arrives just as the compaction key is removed may have no keys. Its block stays.
 """
 
 from collections.abc import Iterator
@@ -93,7 +93,7 @@ class KeyCompaction:
             self._require_leadership()
             state = self._stream.machine.state
             block = state.index.block_from(offset)
-            if block is None or block.first_offset >= end_offset:
+            if block is None or block.first_offset >= end_offset or not state.rules.is_compacted:
                 return
             yield block, chunks_of(state, block, self._stream.entry)
             offset = block.end_offset
@@ -124,14 +124,16 @@ class KeyCompaction:
 
 
 def rewrite_of(block: Block, chunks: list[Chunk], newest: dict[bytes, int]) -> op.Rewrite | None:
-    """None if no message of the block has been superseded."""
+    """None if no message of the block has been superseded, or if some have no keys."""
+    if not all(chunk.batch.keys for chunk in chunks):
+        return None
     if all(newest.keys().isdisjoint(chunk.batch.keys) for chunk in chunks):
         return None
     kept = [
         [
             (at, offset)
             for at, offset in enumerate(chunk.offsets, chunk.start)
-            if not chunk.batch.keys or newest.get(chunk.batch.keys[at], offset) <= offset
+            if newest.get(chunk.batch.keys[at], offset) <= offset
         ]
         for chunk in chunks
     ]
