@@ -17,7 +17,10 @@ OPERATION_OVERHEAD_BYTES = 64
 WINDOW_BYTES = 8 << 20
 PARTIAL_REQUESTS_IN_FLIGHT = 2  # Beyond these, operations gather into the next request.
 # With more groups busy than this, the node has work enough, and one such request each is cheaper.
-MANY_BUSY_GROUPS = 16
+MANY_BUSY_GROUPS = 8
+# That request then waits this many turns: one for answers to reach clients, and one for what they
+# send in return. Each log entry has a fixed cost on every replica, so fuller ones are cheaper.
+GATHER_TURNS = 2
 
 OnResult = Callable[[Any], None]
 
@@ -75,6 +78,7 @@ class GroupClient:
         self._in_flight: deque[_RequestBatch] = deque()
         self._in_flight_bytes = 0
         self._sequence = 0
+        self._turns_to_gather = 0
 
     @property
     def is_busy(self) -> bool:
@@ -104,7 +108,7 @@ class GroupClient:
             self._waiting.append(_RequestBatch(shared=shared))
             if shared:
                 shared.retain()
-            self._router.scheduler.soon(self._send)
+            self._schedule_send()
         batch = self._waiting[-1]
         batch.operations.append(operation)
         batch.callbacks.append(on_result)
@@ -123,6 +127,21 @@ class GroupClient:
         if results[0] is GONE:
             raise GroupGoneError
         return results[0]
+
+    def _schedule_send(self) -> None:
+        router = self._router
+        if len(self._waiting) > 1 or len(router.busy_groups) <= MANY_BUSY_GROUPS:
+            router.scheduler.soon(self._send)
+        elif not (self._in_flight or self._turns_to_gather):
+            self._turns_to_gather = GATHER_TURNS
+            router.scheduler.next(self._gather)
+
+    def _gather(self) -> None:
+        self._turns_to_gather -= 1
+        if self._turns_to_gather:
+            self._router.scheduler.next(self._gather)
+        else:
+            self._send()
 
     def _may_send(self) -> bool:
         next_is_full = len(self._waiting) > 1
@@ -187,7 +206,7 @@ class GroupClient:
                 batch.shared.release()
             self._answer(batch, len(batch.callbacks), None)
             if self._waiting:
-                self._router.scheduler.soon(self._send)
+                self._schedule_send()
 
     @staticmethod
     def _answer(batch: _RequestBatch, until: int, result: Any) -> None:

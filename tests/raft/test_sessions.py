@@ -3,7 +3,7 @@
 import pytest
 from msgspec import msgpack
 
-from raft.client import GONE, MANY_BUSY_GROUPS, GroupClient
+from raft.client import GATHER_TURNS, GONE, MANY_BUSY_GROUPS, REQUEST_BYTES, GroupClient
 from raft.config import Configuration
 from raft.machine import MACHINE_VERSION, MachineCodec, Request
 from raft.sessions import ReplicatedState, VersionError
@@ -45,7 +45,10 @@ class FakeRouter:
     def __init__(self, boot_id=1):
         self.boot_id, self.scheduler, self.sent, self.results = boot_id, self, [], []
         self.client, self.jobs = GroupClient(7, CODEC, self), []
-        self.busy_groups = set()
+        self.busy_groups, self.next_jobs = set(), []
+
+    def next(self, job):
+        self.next_jobs.append(job)
 
     def soon(self, job):
         self.jobs.append(job)
@@ -58,6 +61,7 @@ class FakeRouter:
             self.client.submit(line, self.results.append)
         while self.jobs:
             self.jobs.pop()()
+        self.jobs, self.next_jobs = self.next_jobs, []
 
     def receive_notices(self, state):
         session = state.sessions[self.worker]
@@ -156,3 +160,26 @@ def test_operations_gather_sooner_while_many_groups_are_busy(others, requests):
     assert len(router.sent) == requests + 1
     router.client.close()
     assert len(router.busy_groups) == others
+
+
+def test_a_request_gathers_for_a_few_turns_on_a_busy_node():
+    router = FakeRouter()
+    router.busy_groups.update(range(100, 101 + MANY_BUSY_GROUPS))
+    for _ in range(2):  # The first finds the client idle, and the second follows an answer.
+        sent = len(router.sent)
+        for _ in range(GATHER_TURNS):
+            router.send("early")
+        assert len(router.sent) == sent
+        router.send("late")
+        assert CODEC.request(router.sent[sent]).operations[-2:] == ["early", "late"]
+        router.client.submit("waiting")
+        router.client.on_applied(sent + 1)
+
+
+def test_a_full_request_does_not_wait_on_a_busy_node():
+    router = FakeRouter()
+    router.busy_groups.update(range(100, 101 + MANY_BUSY_GROUPS))
+    for line in "ab":
+        router.client.submit(line, size_bytes=REQUEST_BYTES)
+    router.send()
+    assert [CODEC.request(each).operations for each in router.sent] == [["a"]]
