@@ -15,6 +15,8 @@ from broker.catalog.audit_log import AuditEntry
 from broker.catalog.records import Binding
 from broker.queues.fifo import operations as queue_operations
 from broker.queues.fifo.snapshots import StoredQueue
+from broker.queues.mqtt import operations as mqtt_operations
+from broker.queues.mqtt.state import StoreState
 from broker.queues.stream import machine as stream_machine
 from broker.queues.stream import operations as stream_operations
 from broker.queues.stream.index import Block
@@ -66,6 +68,9 @@ ROOTS = {
     "stream notice": stream_operations.Notice,
     "stream state": stream_machine.StreamState,
     "stream block": Block,
+    "mqtt operation": mqtt_operations.Operation,
+    "mqtt notice": mqtt_operations.Notice,
+    "mqtt state": StoreState,
     "greeting": handshake.Greeting,
     "disk report": sync_marks.DiskReport,
     "packet": messenger._Packet,

@@ -11,6 +11,7 @@ from broker.catalog import changes
 from broker.catalog.audit_log import AuditLog, Event, StoredAuditLog
 from broker.catalog.bridges import BridgeChange, Bridges, PutBridgeParameter
 from broker.catalog.events import audited_removals, events_of, removal_event
+from broker.catalog.mqtt_routes import FilterUse, MqttRoutes, MqttStoreRecord
 from broker.catalog.records import (
     TRACE_EXCHANGE,
     Binding,
@@ -61,6 +62,7 @@ class _Stored(Struct, Generic[B], omit_defaults=True):
     access_version: int
     audit: StoredAuditLog | None = None
     bridges: Bridges | None = None
+    mqtt: list[tuple[MqttStoreRecord, dict[str, FilterUse]]] = []
 
 
 def _put(records: dict[K, V], key: K, record: V) -> bool:
@@ -90,6 +92,7 @@ class Catalog:
         self.vhosts: dict[str, VHost] = {}
         self.queues: dict[int, QueueRecord] = {}  # By group.
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
+        self.mqtt_stores: dict[int, MqttRoutes] = {}  # By group.
         self.parameters: dict[str, bytes] = {}  # As JSON.
         self.policy_version = (
             0  # Grows whenever any policy, or any queue in place, may have changed.
@@ -123,7 +126,13 @@ class Catalog:
         """What a Raft group is for, in words for operators."""
         if group == METADATA_GROUP:
             return "the cluster's metadata"
-        return str(self.queues.get(group) or self.delayed_exchanges.get(group) or f"group {group}")
+        return str(self.owner_of(group) or f"group {group}")
+
+    def owner_of(self, group: int) -> QueueRecord | ExchangeRecord | MqttStoreRecord | None:
+        """What a Raft group stores the messages of."""
+        if routes := self.mqtt_stores.get(group):
+            return routes.record
+        return self.queues.get(group) or self.delayed_exchanges.get(group)
 
     def names_of_group(self, group: int) -> dict[str, str]:
         """What a Raft group is for, as fields of a log line."""
@@ -213,6 +222,10 @@ class Catalog:
                 return self._put_vhost(record)
             case changes.DeleteVHost(name):
                 return self._delete_vhost(registry, name)
+            case changes.DeclareMqttStore():
+                return self._declare_mqtt_store(registry, change)
+            case changes.UpdateMqttRoutes():
+                return self._update_mqtt_routes(change)
             case changes.SetLimit():
                 return self._set_limit(change)
             case changes.PutPolicy(policy):
@@ -277,6 +290,33 @@ class Catalog:
             del self.delayed_exchanges[group := self._orphaned_groups.pop()]
             registry.delete_group(group)
 
+    def _declare_mqtt_store(self, registry: Registry, change: changes.DeclareMqttStore) -> bool:
+        vhost = self.vhost(change.vhost)
+        vhost.note_mqtt_change()
+        if routes := vhost.mqtt:
+            routes.record.exchange = change.exchange
+        else:
+            group = _create_group(registry, change.placement, is_durable=True)
+            self._add_mqtt_store(MqttStoreRecord(vhost.name, change.exchange, group))
+        vhost.note_mqtt_change()
+        return routes is None
+
+    def _add_mqtt_store(self, record: MqttStoreRecord) -> MqttRoutes:
+        routes = self.vhosts[record.vhost].mqtt = self.mqtt_stores[record.group] = MqttRoutes(
+            record
+        )
+        return routes
+
+    def _update_mqtt_routes(self, change: changes.UpdateMqttRoutes) -> bool:
+        routes = self.mqtt_stores.get(change.group)
+        if routes is None or routes.record.revision != change.revision:
+            return False
+        routes.update(change.uses)
+        routes.record.revision += 1
+        routes.record.version = change.version or routes.record.version
+        self.vhosts[routes.record.vhost].note_mqtt_change()
+        return True
+
     def _put_vhost(self, record: VHostRecord) -> bool:
         if vhost := self.vhosts.get(record.name):
             vhost.record = replace(record, limits=vhost.record.limits)
@@ -293,6 +333,9 @@ class Catalog:
         self.bridges.delete_vhost(name)
         for queue in vhost.queues.values():
             self._forget_queue(registry, queue)
+        if vhost.mqtt:
+            del self.mqtt_stores[vhost.mqtt.record.group]
+            registry.delete_group(vhost.mqtt.record.group)
         self._orphaned_groups += [
             e.record.group for e in vhost.exchanges.values() if e.record.group
         ]
@@ -412,6 +455,7 @@ class Catalog:
                 self.access_version,
                 audit=self.audit.stored(),
                 bridges=self.bridges if self.bridges.serials else None,
+                mqtt=[(each.record, each.filters.values) for each in self.mqtt_stores.values()],
             )
         )
 
@@ -442,6 +486,11 @@ class Catalog:
         for binding in map(_decode_binding, stored.bindings):
             self.vhosts[binding.vhost].bind(binding)
             yield
+        for store, uses in stored.mqtt:
+            routes = self._add_mqtt_store(store)
+            for topic_filter, use in uses.items():
+                routes.filters.put(topic_filter, use)
+                yield
         for permission in stored.permissions:
             self._change_access(changes.PutPermission(permission))
             yield

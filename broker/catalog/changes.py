@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from broker.catalog.audit_log import Event
 from broker.catalog.bridges import BridgeChange
+from broker.catalog.mqtt_routes import FilterUse
 from broker.catalog.records import (
     Binding,
     ConnectionId,
@@ -188,6 +189,23 @@ class SetParameter(Struct, tag="SetParameter"):
     json: bytes | None  # None deletes it.
 
 
+class DeclareMqttStore(Struct, tag="DeclareMqttStore"):
+    """Creates a vhost's MQTT store and its Raft group, or changes the store's exchange."""
+
+    vhost: str
+    exchange: str
+    placement: PlacementRequest
+
+
+class UpdateMqttRoutes(Struct, tag="UpdateMqttRoutes"):
+    """Changes which filters of an MQTT store have subscribers, if they are still at `revision`."""
+
+    group: int
+    revision: int
+    uses: dict[str, FilterUse]
+    version: int | None  # The store's version that this completes, unless more is to follow.
+
+
 AccessChange = (
     PutUser
     | DeleteUser
@@ -213,6 +231,8 @@ SingleChange = (
     | PutPolicy
     | DeletePolicy
     | SetParameter
+    | DeclareMqttStore
+    | UpdateMqttRoutes
     | AccessChange
     | BridgeChange
 )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 
+from broker.catalog.mqtt_routes import MqttRoutes
 from broker.catalog.records import (
     TRACE_EXCHANGE,
     Binding,
@@ -79,6 +80,7 @@ class VHost:
         self.policies: dict[tuple[bool, str], PolicyRecord] = {}  # By is_operator and name.
         self.permissions: dict[str, Permission] = {}  # By user.
         self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}  # By user and exchange.
+        self.mqtt: MqttRoutes | None = None  # From its first MQTT client on.
         self._bindings_to: dict[Destination, dict[Binding, None]] = {}
         for name, kind in STANDARD_EXCHANGES.items():
             self.add_exchange(
@@ -101,6 +103,11 @@ class VHost:
 
     def bindings_to(self, destination: Destination) -> list[Binding]:
         return list(self._bindings_to.get(destination, ()))
+
+    def note_mqtt_change(self) -> None:
+        """Invalidate the cached routes that lead through the MQTT exchange."""
+        if self.mqtt and (exchange := self.exchanges.get(self.mqtt.record.exchange)):
+            exchange.revision = object()
 
     def require_within_queue_limit(self, queue: str, count: int = 1) -> None:
         limit = self.record.limits.get("max-queues")

@@ -8,11 +8,13 @@ from bisect import bisect_left
 from msgspec import Struct, field
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.mqtt_routes import MQTT_STORE
 from cluster.interface import MetadataView
 
 AMQP, STREAM = "amqp091", "stream"  # The protocols, as RabbitMQ's metrics name them.
 AMQP10 = "amqp10"
 STOMP = "stomp"
+MQTT_3_1, MQTT_3_1_1, MQTT_5 = "mqtt310", "mqtt311", "mqtt50"
 HTTP = "http"
 QUEUE_TYPES = {AMQP: ("classic", "quorum", "stream"), STREAM: ("stream",)}
 QUEUE_TYPES[AMQP10] = QUEUE_TYPES[STOMP] = QUEUE_TYPES[AMQP]
@@ -93,6 +95,17 @@ class ClientCounters(Struct):
     churn: ChurnCounts = field(default_factory=ChurnCounts)
     stream_errors: dict[str, int] = {}  # By the name of the response code, in lower case.
     logins: dict[str, LoginCounts] = {}  # By protocol.
+    mqtt_dropped: int = 0  # Messages that MQTT's subscribers have lost on their way.
+
+    def of_mqtt(self, protocol: str) -> tuple[PublishCounts, DeliveryCounts]:
+        """A version of MQTT is listed only from its first client on."""
+        if protocol not in self.publishes:
+            self.publishes[protocol] = PublishCounts()
+            self.deliveries[protocol] = {MQTT_STORE: DeliveryCounts()}
+        return self.publishes[protocol], self.deliveries[protocol][MQTT_STORE]
+
+    def note_mqtt_dropped(self, count: int) -> None:
+        self.mqtt_dropped += count
 
     def note_stream_error(self, name: str) -> None:
         self.stream_errors[name] = self.stream_errors.get(name, 0) + 1

@@ -20,7 +20,7 @@ from broker.core.alterations import QueueAlteration
 from broker.core.channel import SessionChannel
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import Consumer, DeliverySink
-from broker.core.counters import AMQP, AMQP10, ClientCounters
+from broker.core.counters import AMQP, AMQP10, ClientCounters, PublishCounts
 from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
@@ -295,6 +295,13 @@ class Session:
         )
         self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
+
+    def open_publisher(self, router: Router) -> Publisher:
+        """For a client without channels, which counts its messages itself and gets no returns."""
+        splitter = RunSplitter(self.access, self._catalog, router, allows_native=True)
+        return Publisher(
+            splitter, self._catalog, self.window, self._guard, lambda _: None, PublishCounts()
+        )
 
     def consumers(self) -> list[Consumer]:
         return [

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import msgpack
 
-from broker.formats import stream_entries
+from broker.formats import mqtt_mapping, stream_entries
 from broker.formats.amqp10_mapping import (
     EntryToNative,
     FromAmqp10,
@@ -32,6 +32,8 @@ _PLAIN = MessageFormat.AMQP_0_9_1
 _CONVERSIONS: dict[tuple[MessageFormat, MessageFormat], Callable[[], Conversion]] = {
     (MessageFormat.AMQP_1_0, _PLAIN): NativeToPlain,
     (_PLAIN, MessageFormat.AMQP_1_0): PlainToNative,
+    (MessageFormat.MQTT, _PLAIN): lambda: mqtt_mapping.to_amqp091,
+    (MessageFormat.MQTT, MessageFormat.AMQP_1_0): mqtt_mapping.ToAmqp10,
 }
 
 

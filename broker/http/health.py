@@ -40,7 +40,7 @@ def readiness(node: LocalNode) -> Response:
 
 def _group_json(catalog: Catalog, group: int) -> Json:
     """Clients require every field, so the metadata has them too."""
-    record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
+    record = catalog.owner_of(group)
     return {
         "readable_name": catalog.describe_group(group),
         "name": record.name if record else "metadata",
@@ -149,7 +149,7 @@ class HealthRoutes:
         critical = await self._admin.critical_groups(self._node.name)
         catalog, shown = call.catalog.now, list[Json]()
         async for group in paced(critical):
-            record = catalog.queues.get(group) or catalog.delayed_exchanges.get(group)
+            record = catalog.owner_of(group)
             if record is None or call.sees(record.vhost):
                 shown.append(_group_json(catalog, group))
         problem = "there are groups that would have no quorum if this node were shut down"

@@ -90,10 +90,9 @@ class Worker(ABC):
         parts = self.parts
         parts.flow.check()  # Alarms must be known before the first publisher connects.
         for listener, protocol in listeners.items():
-            if front_end := parts.front_end(CLIENT_PORTS[protocol].front_end):
-                nursery.start_soon(
-                    parts.server.run, listener, front_end, self.settings.terms_of(protocol)
-                )
+            front_end = parts.front_end(CLIENT_PORTS[protocol].front_end)
+            terms = self.settings.terms_of(protocol)
+            nursery.start_soon(parts.server.run, listener, front_end, terms)
 
     async def _close_clients(self, listeners: _ClientListeners) -> None:
         for listener in listeners:

@@ -11,6 +11,7 @@ from broker.auth.credentials import PasswordCredentials
 from broker.auth.passwords import HASHING
 from broker.catalog.defaults import CatalogLimits, VHostDefaults
 from broker.http.site import Site
+from broker.model.mqtt_options import MqttOptions
 from broker.model.node_limits import NodeLimits
 from broker.model.product import DEFAULT_DATA_DIR, PRODUCT
 from broker.model.queue_options import DEFAULT_VOTERS, Dialect
@@ -291,6 +292,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stream_terms: ClientTerms = STREAM_TERMS
     optional_terms: dict[str, ClientTerms] = {}  # For those `protocols` that depart from the usual.
     stomp: StompOptions = StompOptions()
+    mqtt: MqttOptions = MqttOptions()
     tls_rules: TlsRules = TlsRules()
     http_tls: dict[str, TlsOptions] = {}  # For each HTTPS or WebSocket port with files of its own.
     http_site: Site = Site()

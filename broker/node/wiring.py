@@ -18,6 +18,7 @@ from broker.bridges.local import NodeDialer
 from broker.bridges.plans import Plan, Planner
 from broker.bridges.runner import BridgeRunner
 from broker.catalog.catalog import Catalog
+from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
 from broker.core.broker import Broker
@@ -34,6 +35,9 @@ from broker.core.identity import cluster_name, server_properties
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.move_runner import MoveRunners
+from broker.core.mqtt_publisher import MqttRouting
+from broker.core.mqtt_session import MqttServices
+from broker.core.mqtt_wills import WillForwarder
 from broker.core.policy_preview import PolicyPreview
 from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
@@ -103,6 +107,10 @@ from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.leader_tasks import QueueLeaderTasks
 from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.limit_previews import LimitPreviews
+from broker.queues.mqtt.direct import DirectDelivery
+from broker.queues.mqtt.directory import MqttDirectory
+from broker.queues.mqtt.leader_tasks import MqttLeaderTasks
+from broker.queues.mqtt.reader import MessageReader
 from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
@@ -149,8 +157,10 @@ class WorkerWiring:
             environment.memory_reusable_bytes,
         )
         self._build_cluster(storage, credentials)
+        self.counters = ClientCounters()
         self._build_queues()
         self._build_core()
+        self._build_mqtt()
         self._build_protocols()
 
     def _build_cluster(self, storage: WorkerStorage, credentials: Credentials) -> None:
@@ -217,7 +227,14 @@ class WorkerWiring:
             catalog,
         )
         self.replies = DirectReplyTo(peers, random)
-        self.router = Router(catalog, queues, self.replies, partial(copy_target, queues))
+        self.mqtt_direct = DirectDelivery(peers, groups.scheduler, self.counters.note_mqtt_dropped)
+        self.mqtt_stores = MqttDirectory(
+            groups, health, catalog, self.mqtt_direct, self._settings.mqtt, defaults.quorum_voters
+        )
+        self._new_router = partial(
+            Router, catalog, queues, self.replies, partial(copy_target, queues), self.mqtt_stores
+        )
+        self.router = self._new_router()
 
         dead_letter_router = DeadLetterRouter(catalog, self.router, clock, log)
         forwarders = DeadLetterForwarders(groups, catalog, queues, dead_letter_router, nursery)
@@ -263,7 +280,7 @@ class WorkerWiring:
         self.runtime_settings = RuntimeSettings(
             peers, self.flow, settings.log_level, env.set_log_level
         )
-        self.counters = counters = ClientCounters()
+        counters = self.counters
         self.queue_churn = QueueChurnCounter(cluster.name, cluster.metadata, counters.churn)
         self.connection_limits = ConnectionLimits(
             peers, catalog, counters.churn, settings.node_limits
@@ -319,6 +336,18 @@ class WorkerWiring:
         )
         self.queue_facts = QueueFactFinder(peers, groups, cluster.clock.now_ms)
 
+    def _build_mqtt(self) -> None:
+        """Every worker may hold a replica of an MQTT store, even if it serves no MQTT clients."""
+        groups, catalog, stores = self.cluster.groups, self.catalog, self.mqtt_stores
+        reader = MessageReader(groups, self.cluster.messenger, self.nursery)
+        router = self._new_router(skips_mqtt=True)
+        routing = MqttRouting(catalog, router, self.mqtt_direct, stores.topics)
+        self.mqtt = MqttServices(stores, reader, routing)
+        forward = WillForwarder(routing, self.flow, self._env.log).forward
+        self.cluster.add_group_type(
+            MQTT_STORE, MqttLeaderTasks(groups, catalog, reader, forward, self.timers, self.nursery)
+        )
+
     def _build_protocols(self) -> None:
         settings, cluster, log = self._settings, self.cluster, self._env.log
         endpoints = StreamEndpoints(settings.stream_address(False), settings.stream_address(True))
@@ -337,18 +366,25 @@ class WorkerWiring:
         self._stream_parts = self.stream_coordinator, locator, watcher, self.counters
         self.queue_demand = DemandMonitor(cluster.messenger, cluster.groups, self.nursery)
 
-    def front_end(self, name: str) -> FrontEnd | None:
+    def front_end(self, name: str) -> FrontEnd:
         """The optional ones are imported only here, so that other nodes start without them."""
         log = self._env.log
         if name == "amqp":
             return partial(AmqpConnection, self.broker, log)
+        if name == "mqtt":
+            from broker.protocols.mqtt.connection import MqttConnection, MqttFrontEnd
+            from broker.protocols.mqtt.login import MqttLogins
+
+            options, now_ms = self._settings.mqtt, self.cluster.clock.now_ms
+            logins = MqttLogins(self.broker, self.catalog, options, self._env.random)
+            shared = MqttFrontEnd(logins, self.mqtt, options, self.timers, now_ms, log)
+            return partial(MqttConnection, shared)
         if name == "stream":
             return partial(StreamConnection, self.broker, *self._stream_parts, log)
-        if name == "stomp":
-            from broker.protocols.stomp.connection import StompConnection
+        assert name == "stomp"
+        from broker.protocols.stomp.connection import StompConnection
 
-            return partial(StompConnection, self.broker, self._settings.stomp, log)
-        return None
+        return partial(StompConnection, self.broker, self._settings.stomp, log)
 
     def _build_reports(self) -> None:
         """From then on the worker answers the questions that any node's API asks of it."""

@@ -1,9 +1,9 @@
 """Which queues a message reaches."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from broker.catalog.records import ExchangeRecord, alternate_of
+from broker.catalog.records import Destination, ExchangeRecord, alternate_of
 from broker.catalog.vhost import Exchange, VHost
 from broker.catalog.view import CatalogView
 from broker.formats.address import split_address
@@ -16,6 +16,14 @@ from broker.queues.directory import QueueDirectory
 CACHED_ROUTES = 10_000
 CACHED_REFERENCES = 200_000  # To queues and exchanges, in all cached routes together.
 DELETED_QUEUES_KEPT = 100  # A route that is never used again would keep their handles for ever.
+MQTT_SUBSCRIBERS = "amq.mqtt-subscribers"  # Stands for them among the names of queues.
+
+
+class MqttSubscribers(Protocol):
+    """Knows the subscribers of a vhost that has an MQTT store."""
+
+    def has_subscribers(self, vhost: VHost, keys: list[str]) -> bool: ...
+    def target_of(self, vhost: VHost) -> RouteTarget: ...
 
 
 class Route(NamedTuple):
@@ -51,8 +59,14 @@ class Router:
         queues: QueueDirectory,
         replies: direct_reply_to.DirectReplyTo,
         copy_target: Callable[[VHost, str], RouteTarget | None],
+        mqtt: MqttSubscribers,
+        skips_mqtt: bool = False,
     ) -> None:
-        """`copy_target` knows the reserved routing keys by which messages are copied to streams."""
+        """`copy_target` knows the reserved routing keys by which messages are copied to streams.
+
+        `skips_mqtt` is for MQTT's publishers, which reach its subscribers by their exact topics.
+        """
+        self._mqtt, self._skips_mqtt = mqtt, skips_mqtt
         self._copy_target = copy_target
         self._catalog, self._queues, self._replies = catalog, queues, replies
         self._cache: dict[tuple[str, bytes], _CachedRoute] = {}
@@ -124,6 +138,8 @@ class Router:
         """Return the route, and the revision of each exchange on the way."""
         vhost = self._catalog.now.vhost(vhost_name)
         names, delaying, reads_properties, revisions = self.reach(vhost, exchange, keys, properties)
+        if self._skips_mqtt:
+            names.pop(MQTT_SUBSCRIBERS, None)
         targets = [self._target(vhost, name) for name in names]
         for record in delaying:
             targets.append(self._queues.open(delay_queue_record(record)))
@@ -164,6 +180,8 @@ class Router:
     def _target(self, vhost: VHost, name: str) -> RouteTarget:
         if record := vhost.queues.get(name):
             return self._queues.open(record)
+        if name == MQTT_SUBSCRIBERS:
+            return self._mqtt.target_of(vhost)
         if target := self._copy_target(vhost, name):
             return target
         return direct_reply_to.ReplyTarget(self._replies, vhost.name, name)
@@ -180,7 +198,11 @@ class Router:
                 or key.startswith(direct_reply_to.PREFIX)
                 or self._copy_target(vhost, key)
             ], []
-        if matched := exchange.matcher.match(keys, properties):
+        matched = exchange.matcher.match(keys, properties)
+        is_for_mqtt = vhost.mqtt and vhost.mqtt.record.exchange == exchange.record.name
+        if is_for_mqtt and self._mqtt.has_subscribers(vhost, keys):
+            matched.append(Destination(True, MQTT_SUBSCRIBERS))
+        if matched:
             queues = [destination.name for destination in matched if destination.is_queue]
             return queues, [destination.name for destination in matched if not destination.is_queue]
         alternate = alternate_of(exchange.arguments)

@@ -39,7 +39,7 @@ class Certificates(CertificateFiles):
 
     def user_named_by(self, certificate: x509.Certificate) -> str | None:
         if self._options.rules.alternative_name:
-            return _alternative_name(certificate, *self._options.rules.alternative_name)
+            return alternative_name(certificate, *self._options.rules.alternative_name)
         if not self._options.user_is_common_name:
             return certificate.subject.rfc4514_string()
         names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
@@ -73,7 +73,7 @@ class Certificates(CertificateFiles):
         self.current, self.expires_at = _Loaded(messaging, http), expires_at
 
 
-def _alternative_name(certificate: x509.Certificate, kind: str, index: int) -> str | None:
+def alternative_name(certificate: x509.Certificate, kind: str, index: int) -> str | None:
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         return str([name for name in names if type(name) is ALTERNATIVE_NAMES[kind]][index].value)

@@ -10,7 +10,7 @@ from cryptography import x509
 from structlog.typing import FilteringBoundLogger
 
 from broker.transport.buffered import serve_buffered_reads
-from broker.transport.certificates import Certificates
+from broker.transport.certificates import ALTERNATIVE_NAMES, Certificates, alternative_name
 from cluster.links.credentials import CredentialsError, load_identity, loading
 from cluster.network import Address, Listener, Socket
 from cluster.tls import TlsEngine
@@ -201,6 +201,14 @@ class TlsSocket(EncryptedSocket):
         certificate = self._peer_certificate()
         return self._certificates.user_named_by(certificate) if certificate else None
 
+    def certified_name(self, kind: str, index: int) -> str | None:
+        """The subject of the client's certificate, or one of its alternative names of that kind."""
+        if (certificate := self._peer_certificate()) is None:
+            return None
+        if kind not in ALTERNATIVE_NAMES:
+            return certificate.subject.rfc4514_string()
+        return alternative_name(certificate, kind, index)
+
     def describe(self) -> dict[str, object]:
         """As the management API does."""
         session, certificate = self._tls.session, self._peer_certificate()
@@ -241,6 +249,10 @@ def without_tls(socket: Socket) -> Socket:
 def certified_user(socket: Socket) -> str | None:
     """Who may log in on this socket by SASL EXTERNAL. Ask once something has been received."""
     return socket.certified_user if isinstance(socket, TlsSocket) else None
+
+
+def certified_name(socket: Socket, kind: str, index: int) -> str | None:
+    return socket.certified_name(kind, index) if isinstance(socket, TlsSocket) else None
 
 
 def describe_security(socket: Socket) -> dict[str, object]:

@@ -15,6 +15,7 @@ from broker.node.rabbitmq import (
     limits,
     listeners,
     logs,
+    mqtt,
     plugins,
     protocols,
     site,
@@ -28,7 +29,7 @@ from broker.node.rabbitmq.unobeyed import VERDICTS
 from broker.node.settings import OPTIONS
 
 # Each has a table of KEYS, and `translate`. Where two give the same setting, the later one wins.
-AREAS = (tls, listeners, protocols, stomp, site, contents, limits, logs, formation)
+AREAS = (tls, listeners, protocols, mqtt, stomp, site, contents, limits, logs, formation)
 PARSERS = {
     spelling: parse
     for area in AREAS

@@ -140,7 +140,11 @@ VERDICTS = {
     "{management_agent,prometheus}.filter_aggregated_queue_metrics_pattern": _absent(
         "counts every queue in its totals"
     ),
-    "mqtt.**": _absent("lacks MQTT"),
+    "mqtt.message_interceptors.**": _absent("has no interceptors"),
+    "mqtt.{durable_queue_type,retained_message_store,retained_message_store_dets_sync_interval}": (
+        _absent("always replicates MQTT's sessions and retained messages")
+    ),
+    "mqtt.mailbox_soft_limit": _absent("limits a QoS 0 subscriber's backlog by its bytes"),
     "session_max_per_connection link_max_per_session": _absent(
         "speaks only AMQP 0-9-1 and the stream protocol"
     ),

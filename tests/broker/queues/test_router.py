@@ -28,7 +28,7 @@ class Routing(Metadata):
         super().__init__(*wanted)
         self.now = self.catalog
         queues = SimpleNamespace(open=lambda record: record, on_closed=[])
-        self.router = router.Router(self, queues, None, lambda *_: None)
+        self.router = router.Router(self, queues, None, lambda *_: None, None)
 
     def definition_for(self, record):
         return self._policies.applied_to(self.now, record).definition

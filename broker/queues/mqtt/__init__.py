@@ -1,0 +1,1 @@
+"""The MQTT store: one Raft group for each vhost, with its sessions and retained messages."""
