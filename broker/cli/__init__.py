@@ -9,7 +9,18 @@ from broker.model.errors import FatalError
 from broker.textfiles import printable
 
 # Each is the function of that name in the module of that name.
-COMMANDS = ("apply", "ctl", "dev", "inspect", "plan", "recover", "reset_admin", "serve")
+COMMANDS = (
+    "apply",
+    "backup",
+    "ctl",
+    "dev",
+    "inspect",
+    "plan",
+    "recover",
+    "reset_admin",
+    "restore",
+    "serve",
+)
 # RabbitMQ's commands, each with its module in broker/cli/rabbitmq/. A link of that name runs it.
 RABBITMQ_COMMANDS = {
     "rabbitmqctl": "rabbitmqctl",

@@ -67,8 +67,12 @@ class ManagementClient:
         headers: Mapping[str, str] | None = None,
     ) -> Any:
         """The decoded answer, or None if it is empty. Raises FatalError."""
-        target = f"{self._prefix}/api/{route}" + (f"?{urlencode(query)}" if query else "")
-        status, data = self._exchange(method, target, body, headers or {})
+        content = None if body is None else json.dumps(body).encode()
+        status, data = self.exchange(method, route, content, query, headers)
+        return self.decode(method, route, status, data)
+
+    def decode(self, method: str, route: str, status: int, data: bytes) -> Any:
+        """The JSON of an answer from `exchange`. Raises RefusalError if that is an error."""
         try:
             answer = json.loads(data) if data or method == "GET" else None
         except (ValueError, RecursionError):
@@ -80,15 +84,22 @@ class ManagementClient:
             raise RefusalError(status, self._explain(status, route, details), details)
         return answer
 
-    def _exchange(
-        self, method: str, target: str, body: object, extra: Mapping[str, str]
+    def exchange(
+        self,
+        method: str,
+        route: str,
+        content: bytes | None,
+        query: Mapping[str, str] | None = None,
+        extra: Mapping[str, str] | None = None,
     ) -> tuple[int, bytes]:
+        """The status and the body of the answer. `extra` has further headers."""
+        target = f"{self._prefix}/api/{route}" + (f"?{urlencode(query)}" if query else "")
         login = b64encode(":".join(self._login).encode(errors="surrogateescape")).decode()
-        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json", **extra}
+        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        headers |= extra or {}
         unknown = "" if method == "GET" else "; the change may still take effect"
         with closing(self._connect()) as connection:
             try:
-                content = None if body is None else json.dumps(body).encode()
                 connection.request(method, target, content, headers)
                 response = connection.getresponse()
                 data = response.read()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from broker.node.sizes import parse_size
+from broker.node.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from broker.queues.stream.sizing import DiskEstimate
@@ -76,11 +76,5 @@ def _lines(plan: "DiskEstimate") -> Iterator[str]:
         ("  reserve, shared by all queues", plan.reserve),
         ("Disk for the cluster, at worst", plan.cluster_bytes),
     ):
-        yield f"{label:<34}{_readable(size_bytes)}"
-    yield f"{'Replication, out of the leader':<34}{_readable(plan.replication_bytes_per_s)}/s"
-
-
-def _readable(size_bytes: int) -> str:
-    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
-    power = min(max(0, size_bytes.bit_length() - 1) // 10, len(units) - 1)
-    return f"{size_bytes / 1024**power:>8,.1f} {units[power]}"
+        yield f"{label:<34}{format_size(size_bytes, 8)}"
+    yield f"{'Replication, out of the leader':<34}{format_size(plan.replication_bytes_per_s, 8)}/s"

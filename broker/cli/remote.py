@@ -61,7 +61,7 @@ class CommandContext:
     _output_type = Output
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self._timeout_s: float | None = given.get("timeout")
+        self.timeout_s: float | None = given.get("timeout")
         self._started = time.monotonic()
         self.api = self._client(given)
         self.out = self._output_type(
@@ -78,7 +78,7 @@ class CommandContext:
 
     def _client(self, given: dict[str, Any]) -> ManagementClient:
         url = given.get("url", os.environ.get("LEVERET_URL") or DEFAULT_URL)
-        return ManagementClient(url, os.environ, given.get("cacert"), self._timeout_s)
+        return ManagementClient(url, os.environ, given.get("cacert"), self.timeout_s)
 
     def node(self) -> str:
         """The name of the node that the command is about."""
@@ -103,8 +103,8 @@ class CommandContext:
         """Yields at once and then ever more slowly. Raises WaitTimeoutError after --timeout."""
         for number in count(1):
             yield
-            if self._timeout_s and time.monotonic() - self._started > self._timeout_s:
-                raise WaitTimeoutError(f"waited {self._timeout_s:g} s for {what}")
+            if self.timeout_s and time.monotonic() - self._started > self.timeout_s:
+                raise WaitTimeoutError(f"waited {self.timeout_s:g} s for {what}")
             time.sleep(min(_SLOWEST_POLL_S, _FIRST_POLL_S * number))
 
     def wait(self, label: str, total: int, remaining: Callable[[], int]) -> None:

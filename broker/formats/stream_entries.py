@@ -16,6 +16,7 @@ import cramjam
 SUB_BATCH = struct.Struct(">BHII")  # Flags, messages, bytes unpacked, bytes that follow.
 SUB_BATCH_FLAG = 0x80
 SIZE_BYTES = 4
+MAX_UNPACKED_BYTES = 64 << 20  # Of the sub-batches of one frame together.
 CODECS: dict[int, Any] = {
     0: None,
     1: cramjam.gzip,
@@ -50,6 +51,18 @@ def walk(payload: memoryview, start: int, stop: int) -> Iterator[tuple[int, int,
         if position + count > start:
             yield position, count, payload[at:end]
         at, position = end, position + count
+
+
+def require_well_formed(entry: memoryview) -> None:
+    """Raises ValueError for an entry that is cut short, or that a publish could not have had."""
+    if entry[0] < SUB_BATCH_FLAG:
+        is_whole = len(entry) == SIZE_BYTES + _read_size(entry)[0]
+    else:
+        flags, count, declared_bytes, packed_bytes = SUB_BATCH.unpack_from(entry)
+        is_possible = codec_of(flags) in CODECS and count and declared_bytes <= MAX_UNPACKED_BYTES
+        is_whole = is_possible and len(entry) == SUB_BATCH.size + packed_bytes
+    if not is_whole:
+        raise ValueError("a stream entry is malformed")
 
 
 def unpack(entry: bytes | memoryview) -> list[bytes]:

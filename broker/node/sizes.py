@@ -1,4 +1,4 @@
-"""Parses sizes such as 500MB. It imports little, so that `leveret ctl` starts quickly."""
+"""Parses and writes sizes such as 500MB. It imports little, so that commands start quickly."""
 
 import re
 
@@ -17,3 +17,10 @@ def parse_size(value: object) -> int:
     if "." in match[1] and _UNIT_BYTES[match[2]] == 1:
         raise ValueError("a fraction needs a unit, as in 0.5GiB")
     return round(float(match[1]) * _UNIT_BYTES[match[2]])
+
+
+def format_size(size_bytes: int, width: int = 1) -> str:
+    """`width` is that of the number, for a column."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+    power = min(max(0, size_bytes.bit_length() - 1) // 10, len(units) - 1)
+    return f"{size_bytes / 1024**power:>{width},.1f} {units[power]}"

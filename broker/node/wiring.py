@@ -21,8 +21,10 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
+from broker.core.backups import BackupService
 from broker.core.broker import Broker
 from broker.core.browsing import QueueBrowser
+from broker.core.captures import CaptureHolder
 from broker.core.clients import ClientRegistry
 from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
@@ -68,6 +70,7 @@ from broker.http import (
 from broker.http.alterations import AlterationRoutes
 from broker.http.app import create_app
 from broker.http.authentication import RequestAuthenticator
+from broker.http.backups import BackupRoutes
 from broker.http.bridges import BridgeRoutes
 from broker.http.calls import Routes
 from broker.http.clients import ClientRoutes
@@ -98,9 +101,11 @@ from broker.node.settings import Settings
 from broker.protocols.amqp091.connection import AmqpConnection
 from broker.protocols.stream.connection import StreamConnection
 from broker.protocols.stream.locator import StreamEndpoints, StreamLocator, StreamWatcher
+from broker.queues.backups import BackupKind
 from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo import types as fifo
+from broker.queues.fifo.backups import DelayedBackups, QueueBackups
 from broker.queues.fifo.dead_letter_routing import DeadLetterRouter
 from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.forwarders import DeadLetterForwarders
@@ -114,6 +119,7 @@ from broker.queues.mqtt.reader import MessageReader
 from broker.queues.replica_counts import ReplicaCountController
 from broker.queues.router import Router
 from broker.queues.stream import coordinator
+from broker.queues.stream.backups import StreamBackups
 from broker.queues.stream.copies import copy_target
 from broker.queues.stream.leader_tasks import StreamLeaderTasks
 from broker.queues.stream.read_ahead import ReadAheadPool
@@ -394,6 +400,7 @@ class WorkerWiring:
         self.head_timestamps = HeadTimestamps(peers, groups)
         self.limit_previews = LimitPreviews(peers, groups)
         self.browser = QueueBrowser(peers, groups, env.log)
+        self._build_backups()
         self.figures = NodeFigures(
             peers,
             groups,
@@ -407,6 +414,17 @@ class WorkerWiring:
         )
         self.local_queues = LocalQueues(peers, groups)
         self.nursery.start_soon(self.statistics.sample_forever)
+
+    def _build_backups(self) -> None:
+        catalog, groups, peers = self.catalog, self.cluster.groups, self.cluster.messenger
+        kinds: list[BackupKind] = [
+            QueueBackups(catalog, self.queues),
+            DelayedBackups(catalog, self.queues),
+            StreamBackups(catalog, self.queues),
+        ]
+        by_name = {kind.name: kind for kind in kinds}
+        self.captures = CaptureHolder(by_name, groups, peers, self.timers, self._env.random)
+        self.backups = BackupService(by_name, catalog, groups, peers)
 
 
 class SecondaryWiring(WorkerWiring):
@@ -500,6 +518,7 @@ class NodeWiring(WorkerWiring):
             *bindings.ROUTES,
             *moves.ROUTES,
             *MessageRoutes(self.browser).routes(),
+            *BackupRoutes(self.backups, self._cluster_id, self._settings.stream_dialect).routes(),
             *ClientRoutes(clients).routes(),
             *DefinitionRoutes(node, metadata, self.topology, hasher).routes(),
         ]
@@ -540,6 +559,10 @@ class NodeWiring(WorkerWiring):
         )
         return Diagnoser(metadata, nodes, self.checks, queues)
 
+    def _cluster_id(self) -> int:
+        founding = self.cluster.storage.identity.founding
+        return founding.cluster_id if founding else 0
+
     def _local_node(self, unready_reason: Callable[[], str | None]) -> LocalNode:
         settings, env = self._settings, self._env
         running = plugins.running_with(settings.listeners.keys())
@@ -560,10 +583,6 @@ class NodeWiring(WorkerWiring):
     ) -> dict[int, list[Route]]:
         settings, cluster = self._settings, self.cluster
 
-        def cluster_id() -> int:
-            founding = cluster.storage.identity.founding
-            return founding.cluster_id if founding else 0
-
         source = RabbitMQMetrics(
             reporter,
             self.local_queues,
@@ -574,7 +593,7 @@ class NodeWiring(WorkerWiring):
             cluster.groups,
             cluster.metadata,
             cluster.messenger,
-            cluster_id,
+            self._cluster_id,
         )
         routes = metrics.rabbitmq_routes(
             source,

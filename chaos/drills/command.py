@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from chaos.drills import identities, membership, non_voters, restored_disks
+from chaos.drills.backup import backup
 from chaos.drills.drill import Drill
 from chaos.drills.hung_disk import hung_disk, hung_event_loop
 from chaos.drills.long_stream import long_stream
@@ -37,6 +38,7 @@ DRILLS: Mapping[str, Callable[..., None]] = MappingProxyType(
         "hung-event-loop": hung_event_loop,
         "wrong-clock": wrong_clock,
         "overload": overload,
+        "backup": backup,
         **{f"partition-{mode}": partial(partition, mode) for mode in MODES},
     }
 )
@@ -62,15 +64,16 @@ DRILLS: Mapping[str, Callable[..., None]] = MappingProxyType(
     multiple=True,
     help="overload: use only this kind of client. It may be repeated.",
 )
+@click.option("--messages", type=click.IntRange(1000), help="backup: how many.  [default: 1000000]")
 def drill(name: str, rate: float, **options: Any) -> None:
     """Run an operation or an outage under load, and check that the cluster keeps its limits.
 
     The partition drills need root and nftables. A C compiler is needed for hung-disk,
-    hung-event-loop, wrong-clock and long-stream, and the last also needs 6 GiB of disk.
+    hung-event-loop, wrong-clock, backup and long-stream, and the last also needs 6 GiB of disk.
     """
     given = {key: value for key, value in options.items() if value not in (None, ())}
-    if given and name != "overload":
-        raise click.UsageError("only overload takes options other than --rate")
+    if foreign := [key for key in given if name != ("backup" if key == "messages" else "overload")]:
+        raise click.UsageError(f"the drill {name} does not take {foreign[0].replace('_', '-')}")
     logging.getLogger("pika").setLevel(logging.CRITICAL)
     with ExitStack() as stack:
         DRILLS[name](running_drill := Drill(stack, rate, click.echo), **given)

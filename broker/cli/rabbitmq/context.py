@@ -77,7 +77,7 @@ class LocalContext(CommandContext):
         socket_path = os.environ.get("LEVERET_CONTROL_SOCKET")
         if "url" in given or os.environ.get("LEVERET_URL") or not socket_path:
             return super()._client(given)
-        return ControlSocketClient(os.path.expanduser(socket_path), self._timeout_s)
+        return ControlSocketClient(os.path.expanduser(socket_path), self.timeout_s)
 
 
 def _is_this_machine(node: str) -> bool:

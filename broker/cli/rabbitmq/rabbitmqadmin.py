@@ -164,7 +164,7 @@ class AdminContext(CommandContext):
         environment = os.environ | {
             key: given[name] for key, name in login.items() if name in given
         }
-        return ManagementClient(_url(given), environment, given.get("cacert"), self._timeout_s)
+        return ManagementClient(_url(given), environment, given.get("cacert"), self.timeout_s)
 
 
 def _url(given: dict[str, Any]) -> str:

@@ -9,7 +9,14 @@ from operator import lt
 from msgspec import Struct
 
 from broker.formats.convert import as_amqp091
-from broker.formats.stream_entries import CODECS, SIZE_BYTES, SUB_BATCH, SUB_BATCH_FLAG, codec_of
+from broker.formats.stream_entries import (
+    CODECS,
+    MAX_UNPACKED_BYTES,
+    SIZE_BYTES,
+    SUB_BATCH,
+    SUB_BATCH_FLAG,
+    codec_of,
+)
 from broker.model.message import LARGEST_MESSAGE_RULE, MessageFormat
 from broker.protocols.stream.wire import FrameError, ResponseCode, malformed
 from broker.queues.stream.batches import KEY_OVERHEAD_BYTES, entry_batch, key_of
@@ -18,7 +25,6 @@ from broker.queues.stream.operations import Batch
 
 # What the sub-batches of one frame may unpack to.
 MAX_UNPACKED_MESSAGES = 1 << 17
-MAX_UNPACKED_BYTES = 64 << 20
 
 _START = struct.Struct(">4xBI")  # After the key and the version: the publisher, and the entries.
 _read_entry_start = struct.Struct(">8sI").unpack_from

@@ -15,7 +15,7 @@ NO_KEY = bytes(KEY_BYTES)
 FORGOTTEN_PER_ENTRY = 10_000  # Limits the work per entry when many keys expire at once.
 
 _RECORD = struct.Struct(f"<{KEY_BYTES}sq?")  # Key, when its message was stored, persistent.
-_WIDTH = _RECORD.size
+RECORD_BYTES = _WIDTH = _RECORD.size
 _SUPERSEDED = _RECORD.pack(NO_KEY, 0, False)
 
 
@@ -105,6 +105,11 @@ class SeenKeys:
             self._forget_oldest(too_many, now_ms)
         if rule.ttl_ms is not None:
             self._forget_oldest(FORGOTTEN_PER_ENTRY, now_ms - rule.ttl_ms)
+
+    def restore(self, packed: bytes, rule: DeduplicationRule) -> None:
+        """Remember records from `pack`, with the times that they had."""
+        for key, stored_ms, persistent in _RECORD.iter_unpack(packed):
+            self.remember([key], persistent, rule, stored_ms)
 
     def _forget_oldest(self, count: int, through_ms: int) -> None:
         """Forget up to `count` keys that were stored no later than that."""

@@ -76,6 +76,12 @@ class DelayIndex(Struct, array_like=True):
             for _, entry, position, size_bytes in _RECORD.iter_unpack(block):
                 yield entry << POSITION_BITS | position, size_bytes
 
+    def schedule(self) -> Iterator[tuple[int, int]]:
+        """Yield each message's due time and id, the earliest first."""
+        for block in self.blocks:
+            for due_ms, entry, position, _ in _RECORD.iter_unpack(block):
+                yield due_ms, entry << POSITION_BITS | position
+
     def entries(self) -> set[int]:
         entries: set[int] = set()
         for block in self.blocks:

@@ -18,6 +18,7 @@ from broker.queues.fifo.holders import Holder, Holders, HoldersState
 from broker.queues.fifo.live_messages import LiveMessages, live_entries
 from broker.queues.fifo.moves import Moves, MovesState
 from broker.queues.fifo.operations import DeadLetterReason
+from broker.queues.fifo.restoring import RestoreProgress, put_back
 from broker.queues.fifo.rules import DeduplicationRule, QueueRules
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, unpack_delays
 from broker.queues.fifo.snapshots import StoredQueue, decode_snapshot, encode_snapshot
@@ -49,6 +50,7 @@ class QueueMachine:
         self._seen = SeenKeys(stored.seen_keys)
         self.transfers = stored.transfers or Transfers()
         self.moves = Moves(stored.moves or MovesState(), self.state, self.holders)
+        self._restore = RestoreProgress(stored.restore)
         self._checkout = Checkout(self.state, self.holders)
 
     def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
@@ -112,6 +114,11 @@ class QueueMachine:
         )
         count = run.count
         self._position += count
+        if type(enqueue) is op.RestoreMessages:
+            if self._restore.take(enqueue.part):
+                state.last_used_ms = context.time_ms
+                put_back(state, run, enqueue)
+            return None
         if enqueue.delays:
             state.delay_index.add(run, unpack_delays(enqueue.delays))
             state.totals.published += count
@@ -228,6 +235,18 @@ class QueueMachine:
 
     def _claim_transfer(self, context: ApplyContext, claim: op.ClaimTransfer) -> op.NumberResult:
         return op.NumberResult(self.transfers.claim(claim.sender))
+
+    # Restoring a backup
+
+    def _begin_restore(self, context: ApplyContext, begin: op.BeginRestore) -> op.Notice:
+        return self._restore.begin(begin, self.message_count)
+
+    def _restore_keys(self, context: ApplyContext, restore: op.RestoreKeys) -> None:
+        if self._restore.take(restore.part) and (rule := self.state.rules.deduplication):
+            self._seen.restore(restore.records, rule)
+
+    def _check_restore(self, context: ApplyContext, check: op.CheckRestore) -> op.Notice:
+        return self._restore.check(check.source)
 
     # Gets and dead letters
 
@@ -362,6 +381,7 @@ class QueueMachine:
         counts.messages += state.retries.count
         state.ready, state.retries, state.dead = Backlog(), DelayedRetries(), Backlog()
         self._seen, self.forwarding = SeenKeys(), ForwardingBacklogs()
+        self._restore = RestoreProgress()
         return counts
 
     def _close(self, context: ApplyContext, close: op.Close) -> op.Counts | op.Denied:
@@ -438,6 +458,15 @@ class QueueMachine:
         messages = self.reader.messages(read, delivery.first, delivery.count, show_bcc)
         return replace(delivery, messages=messages)
 
+    @property
+    def message_count(self) -> int:
+        """Of every kind, with the dead letters that wait to be forwarded."""
+        figures = self.figures()
+        return figures["messages"] + figures["messages_dlx"]
+
+    def seen_keys(self) -> bytes:
+        return self._seen.pack()
+
     def live_messages(self) -> LiveMessages:
         return LiveMessages(self.state, self.holders, self.forwarding, self.reader.relocated)
 
@@ -503,6 +532,7 @@ class QueueMachine:
         if self.transfers.identity or self.transfers.claims:
             stored.transfers = self.transfers
         stored.moves = self.moves.stored if self.moves.stored.last_id else None
+        stored.restore = self._restore.mark
         return encode_snapshot(stored), live
 
     def restore(self, state: bytes) -> None:
@@ -530,6 +560,10 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.AddToForwardingBacklogs: QueueMachine._add_to_backlogs,
     op.MoveFromForwardingBacklog: QueueMachine._move_from_backlog,
     op.Relocate: QueueMachine._relocate,
+    op.BeginRestore: QueueMachine._begin_restore,
+    op.RestoreMessages: QueueMachine._enqueue,
+    op.RestoreKeys: QueueMachine._restore_keys,
+    op.CheckRestore: QueueMachine._check_restore,
     op.Identify: QueueMachine._identify,
     op.ClaimTransfer: QueueMachine._claim_transfer,
     op.EnqueueOnce: QueueMachine._enqueue,

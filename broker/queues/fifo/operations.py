@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from broker.model.actor import Actor
 from broker.model.message import IdRange, Message, Outcome
+from broker.model.restore_mark import RestoreMark
 from broker.queues.fifo.rules import QueueRules
 from raft.machine import MachineCodec
 
@@ -294,6 +295,39 @@ MoveOperation = (
     | FinishMoveBatch
 )
 
+
+class BeginRestore(_Packed, tag=50):
+    """Makes the queue accept the parts of one source, unless it already does."""
+
+    source: int
+    may_merge: bool  # Otherwise a queue that holds messages refuses.
+    is_trial: bool
+
+
+class RestoreMessages(EnqueueWithBcc, tag=51):
+    """Adds messages with the state that they had when they were saved, if it is the next part."""
+
+    part: RestoreMark = RestoreMark(0)
+    stored_ms: int | None = None
+    returns: int = 0
+    failures: int = 0
+    death: DeadLetterReason | None = None
+    due_ms: int | None = None
+
+
+class RestoreKeys(_Packed, tag=52):
+    """Adds de-duplication keys with their times, if it is the next part."""
+
+    part: RestoreMark
+    records: bytes
+
+
+class CheckRestore(_Packed, tag=53):
+    """Asks how many parts of a source have been loaded."""
+
+    source: int
+
+
 Operation = (
     Enqueue
     | Subscribe
@@ -315,6 +349,10 @@ Operation = (
     | MoveFromForwardingBacklog
     | Relocate
     | RefuseEnqueue
+    | BeginRestore
+    | RestoreMessages
+    | RestoreKeys
+    | CheckRestore
     | Identify
     | ClaimTransfer
     | EnqueueOnce

@@ -107,6 +107,7 @@ class MessageRun(Struct, array_like=True, gc=False):
 
 _HEADER = struct.Struct("<QIIqq?")  # First id, count, overhead, enqueued, TTL or -1, persistent.
 _HEADER_FIRST, _HEADER_COUNT = struct.Struct("<Q25x"), struct.Struct("<8xI21x")
+_HEADER_OUTLINE = struct.Struct("<QI4xq8x?")
 
 
 class PriorityLane(Struct, array_like=True):
@@ -230,6 +231,12 @@ class PriorityLane(Struct, array_like=True):
     def copy(self) -> "PriorityLane":
         head = replace(self.head) if self.head else None
         return replace(self, head=head, headers=self.headers[:], sizes=self.sizes[:])
+
+    def outline(self) -> Iterator[tuple[int, int, int, bool]]:
+        """Each run's first id, count, time and persistence, as they are now, without the sizes."""
+        head = self.head
+        first = [(head.first, head.count, head.enqueued_ms, head.persistent)] if head else []
+        return chain(first, _HEADER_OUTLINE.iter_unpack(bytes(self.headers)))
 
     def entries(self) -> Iterator[int]:
         """Yield each run's entry. The lane cannot change until this is exhausted."""

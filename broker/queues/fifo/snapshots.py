@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct, convert, field, msgpack
 
+from broker.model.restore_mark import RestoreMark
 from broker.queues.fifo.backlog import ReturnedMessages
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.holders import HoldersState
@@ -20,6 +21,7 @@ class StoredQueue(Struct, omit_defaults=True):
     seen_keys: bytes
     backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
     relocated: dict[int, int] = {}
+    restore: RestoreMark | None = None
     transfers: Transfers | None = None
     moves: MovesState | None = None
 

@@ -8,6 +8,7 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from broker.model.actor import CLUSTER
+from broker.model.restore_mark import ANOTHER_SOURCE, RestoreMark
 from broker.queues.stream import operations as op
 from broker.queues.stream.groups import ConsumerGroup, Member
 from broker.queues.stream.index import NO_EFFECT, OffsetIndex
@@ -45,6 +46,7 @@ class StreamState(Struct):
     offsets: dict[str, int] = {}
     groups: dict[str, ConsumerGroup] = {}
     copied_offset: int = 0  # The next offset as the last `AppendAt` left it.
+    restore: RestoreMark | None = None
 
 
 def _remember(names: dict[str, T], name: str, value: T) -> None:
@@ -73,6 +75,12 @@ class StreamMachine:
                 return self._append_deduplicated(context, operation)
             case op.AppendAt():
                 return self._append_at(context, operation)
+            case op.BeginRestore():
+                return self._begin_restore(operation)
+            case op.AdvanceRestore(mark):
+                return self._advance_restore(mark)
+            case op.RestoreNames():
+                self._restore_names(operation)
             case op.ClaimProducerName(name):
                 state.claims += 1
                 _remember(
@@ -188,6 +196,35 @@ class StreamMachine:
         if offset < 0 and count:
             return op.Denied("has no offset 0, since its dialect is lavinmq")
         return None
+
+    def _begin_restore(self, begin: op.BeginRestore) -> op.Notice:
+        state = self.state
+        if state.restore and state.restore.source == begin.source:
+            return op.NumberResult(state.restore.position)
+        if state.index.next_offset:
+            return op.Denied("already holds messages, whose offsets are taken")
+        if not begin.is_trial:
+            state.restore = RestoreMark(begin.source)
+        return op.NumberResult(0)
+
+    def _advance_restore(self, mark: RestoreMark) -> op.Notice:
+        state = self.state
+        if state.restore is None or state.restore.source != mark.source:
+            return op.Denied(ANOTHER_SOURCE)
+        state.restore = RestoreMark(mark.source, max(mark.position, state.restore.position))
+        return op.NumberResult(state.restore.position)
+
+    def _restore_names(self, names: op.RestoreNames) -> None:
+        """A client that has got further meanwhile keeps what it has stored."""
+        state, base = self.state, offset_base(self.state.rules.dialect)
+        for name, offset in names.positions.items():
+            _remember(state.positions, name, max(offset - base, state.positions.get(name, 0)))
+        for name, offset in names.offsets.items():
+            _remember(state.offsets, name, max(offset, state.offsets.get(name, 0)))
+        for name, sequence in names.sequences.items():
+            producer = state.producers.get(name) or ProducerState(claim=0)
+            producer.sequence = max(sequence, producer.sequence or 0)
+            _remember(state.producers, name, producer)
 
     # Retention
 

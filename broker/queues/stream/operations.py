@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from broker.model.actor import Actor
 from broker.model.queue_options import Dialect
+from broker.model.restore_mark import RestoreMark
 from broker.queues.stream.rules import StreamRules
 from raft.machine import MachineCodec
 
@@ -211,6 +212,27 @@ class AppendAt(_Packed, tag=50):
         return now_ms if self.time_ms is None else min(self.time_ms, now_ms)
 
 
+class BeginRestore(_Packed, tag=51):
+    """Makes an empty stream accept the parts of one source, or asks how many of them it has."""
+
+    source: int
+    is_trial: bool
+
+
+class AdvanceRestore(_Packed, tag=52):
+    """Records that at least so many parts of a source are loaded, and asks how many are."""
+
+    mark: RestoreMark
+
+
+class RestoreNames(_Packed, tag=53):
+    """Raises consumers' positions and stored offsets, and producers' sequences, to these."""
+
+    positions: dict[str, int]  # As clients see them.
+    offsets: dict[str, int]
+    sequences: dict[str, int]
+
+
 Operation = (
     Append
     | Subscribe
@@ -230,6 +252,9 @@ Operation = (
     | ResolveOffset
     | ConsumerStopped
     | AppendAt
+    | BeginRestore
+    | AdvanceRestore
+    | RestoreNames
 )
 
 

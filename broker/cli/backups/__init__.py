@@ -1,0 +1,1 @@
+"""Takes, verifies and restores backups. `docs/backup-format.md` describes their files."""
