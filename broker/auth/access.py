@@ -24,7 +24,7 @@ from broker.model.errors import (
     AccessRefusedError,
     BrokerError,
     ForcedCloseError,
-    InvalidRequestError,
+    ImpersonationError,
     NotAllowedError,
 )
 
@@ -207,7 +207,7 @@ class AccessControl:
         user = self._catalog.now.user(self.user) if is_listed else self.principal
         if "impersonator" not in user.tags:
             claimed = user_id.decode(errors="replace")
-            raise InvalidRequestError(
+            raise ImpersonationError(
                 f"user_id property set to '{claimed}' but authenticated user was '{self.user}'",
             )
 

@@ -47,7 +47,7 @@ class Broker:
         self._anonymous_login, self.allows_anonymous = anonymous_login, bool(anonymous_login)
         self._logins, self._failed_logins = logins, failed_logins
         self.server_properties, self.ignored = server_properties, ignored
-        self._node, self._authenticator, self._catalog = node, authenticator, catalog
+        self.node, self._authenticator, self._catalog = node, authenticator, catalog
         self._limits, self._new_session, self._random = limits, new_session, random
 
     async def authenticate(
@@ -134,4 +134,4 @@ class Broker:
         return self._new_session(access, self._new_id(), unguarded)
 
     def _new_id(self) -> ConnectionId:
-        return ConnectionId(self._node, self._random.getrandbits(63))
+        return ConnectionId(self.node, self._random.getrandbits(63))

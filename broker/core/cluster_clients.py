@@ -85,6 +85,7 @@ CONNECTIONS = Procedure("list-connections", ClientFilter, list[Json])
 CHANNELS = Procedure("list-channels", ClientFilter, list[Json])
 CONSUMERS = Procedure("list-consumers", ClientFilter, list[Json])
 PUBLISHERS = Procedure("list-stream-publishers", ClientFilter, list[Json])
+SESSIONS = Procedure("list-sessions", ClientFilter, list[Json])  # Those of AMQP 1.0.
 PAGE = Procedure("list-clients-page", _PageRequest, _Page)
 ACTIVE_HOLDERS = Procedure("active-holders", list[int], list[tuple[int, str, int]])
 CLOSE = Procedure("close-connections", _CloseRequest, int)
@@ -92,6 +93,7 @@ CLOSE = Procedure("close-connections", _CloseRequest, int)
 _DESCRIBERS: dict[str, Callable[[Client, str | None], Iterable[Json]]] = {
     CONNECTIONS.name: lambda client, _: [client.describe()],
     CHANNELS.name: lambda client, _: client.describe_channels(),
+    SESSIONS.name: lambda client, _: client.describe_sessions(),
     CONSUMERS.name: lambda client, queue: client.describe_consumers(queue),
     PUBLISHERS.name: lambda client, queue: client.describe_publishers(queue),
 }
@@ -106,7 +108,7 @@ class ClusterClients:
         self._peers, self._groups, self._clients, self._log = peers, groups, clients, log
         self._open_lists: dict[int, _OpenList] = {}  # By cursor, in the order of their last use.
         self._cursors = count(1)
-        for subject in (CONNECTIONS, CHANNELS, CONSUMERS, PUBLISHERS):
+        for subject in (CONNECTIONS, CHANNELS, CONSUMERS, PUBLISHERS, SESSIONS):
             peers.serve(subject, partial(self._whole_list, subject.name))
         peers.serve(PAGE, self._page)
         peers.serve(ACTIVE_HOLDERS, self._active_holders)

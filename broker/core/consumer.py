@@ -1,6 +1,7 @@
 """A consumer, which passes one queue's deliveries on to a client."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from operator import call
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from broker.core.memory import consumer_cost_bytes
 from broker.core.shared_prefetch import SharedPrefetch
 from broker.core.unacked import DeliveryRange
 from broker.formats.convert import CONVERTED_BYTES
+from broker.model.errors import BrokerError
 from broker.model.message import Message, MessageFormat
 from broker.queues.base import (
     ConsumerOptions,
@@ -79,6 +81,7 @@ class Consumer:
     """Takes one queue's deliveries for a client, as far as its prefetch and its socket allow."""
 
     subscription: Subscription | None = None
+    credit = 0  # If its options use credit, how many more messages the client will take.
     _is_converting = False  # Whether its last messages came in another protocol's format.
 
     def __init__(
@@ -125,6 +128,18 @@ class Consumer:
     def replenish(self) -> None:
         if self.subscription:
             self.subscription.replenish()
+
+    def set_credit(self, credit: int) -> None:
+        self.credit = credit
+        self.replenish()
+
+    async def drain(self, credit: int) -> None:
+        """Deliver what there is now, up to `credit` messages, and then leave no credit."""
+        self.credit = credit
+        if self.subscription:
+            with suppress(BrokerError):  # A queue that is down or gone has nothing to deliver.
+                await self.subscription.drain()
+        self.set_credit(0)
 
     # As the output of its subscription
 
@@ -190,6 +205,7 @@ class Consumer:
     ) -> None:
         tracker, count = self._tracker, len(messages)
         first = tracker.issue_numbers(count)
+        self.credit -= count
         if redelivered:
             self.counts.redelivered += count
         if self.options.no_ack:

@@ -25,6 +25,9 @@ class _TimedOutDeliveries(TransactionalHolder):
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
         """They are no longer the client's to settle."""
 
+    def annotate(self, first: int, count: int, annotations: dict[str, bytes]) -> None:
+        """Nor are they the client's to change."""
+
     def commit(self, on_done: Callable[[bool], None]) -> None:
         on_done(False)
 

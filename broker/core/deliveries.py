@@ -1,6 +1,6 @@
 """A channel's deliveries: their numbers, their consumers, and how they are settled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from broker.queues.base import (
     Subscription,
 )
 from broker.queues.direct_reply_to import DirectReplyTo
+from broker.queues.fifo.annotations import MAX_ANNOTATIONS_BYTES, Annotations, annotations_bytes
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler, Job
 
@@ -88,6 +89,7 @@ class DeliveryTracker:
         self._waiting_for_acks: dict[Job, None] = {}
         self._next_number = 1
         self._reply_consumer: _ReplyConsumer | None = None
+        self._reply_names: dict[str, None] = {}
         self._timeouts = ConsumerTimeouts(
             self.unacked, self.shared_prefetch, timers, scheduler, weakly(self._on_overdue)
         )
@@ -159,6 +161,28 @@ class DeliveryTracker:
             await consumer.subscription.cancel()
             self.forget(tag)
 
+    def withdraw(self, tag: str) -> trio.Event:
+        """End a consumer and requeue its deliveries, which do not count as failed.
+
+        The event is set once its queue has them back.
+        """
+
+        def is_its_own(deliveries: DeliveryRange) -> bool:
+            recipient = deliveries.recipient  # None if it was requeued after a timeout.
+            return not recipient or (
+                isinstance(recipient, Consumer) and recipient.options.tag == tag
+            )
+
+        self._work.finish_now()  # Acknowledgements must come before the release of their holder.
+        consumer, is_done = self.consumers.get(tag), trio.Event()
+        self.forget(tag)
+        if consumer and consumer.subscription:
+            consumer.subscription.withdraw(lambda _: is_done.set())
+        else:
+            is_done.set()
+        self._tell_queues(Outcome.RETURN, self.unacked.take_if(is_its_own))
+        return is_done
+
     def forget(self, tag: str) -> None:
         if consumer := self.consumers.pop(tag, None):
             consumer.counts.consumers -= 1
@@ -206,17 +230,31 @@ class DeliveryTracker:
             raise InvalidRequestError("reply consumer cannot acknowledge")
 
         def deliver(messages: list[Message]) -> None:
+            self.sink.deliver(tag, self.issue_numbers(len(messages)), False, messages)
+
+        self._reply_consumer = _ReplyConsumer(tag, self.open_reply_name(deliver))
+
+    def open_reply_name(self, deliver: Callable[[list[Message]], None]) -> str:
+        """Return a new name to which responders can publish, until it or the channel is closed."""
+
+        def deliver_if_room(messages: list[Message]) -> None:
             size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
             if self.sink.output.may_buffer(size_bytes):
-                first = self.issue_numbers(len(messages))
-                self.sink.deliver(tag, first, False, self.convert(messages))
+                deliver(self.convert(messages))
 
-        name = self._replies.open(self._vhost, self.guard(deliver))
-        self._reply_consumer = _ReplyConsumer(tag, name)
+        self._reply_names[name := self._replies.open(self._vhost, self.guard(deliver_if_room))] = (
+            None
+        )
+        return name
+
+    def close_reply_name(self, name: str) -> None:
+        if name in self._reply_names:
+            del self._reply_names[name]
+            self._replies.close(self._vhost, name)
 
     def _stop_replies(self) -> None:
         if self._reply_consumer:
-            self._replies.close(self._vhost, self._reply_consumer.reply_name)
+            self.close_reply_name(self._reply_consumer.reply_name)
             self._reply_consumer = None
 
     # Settling
@@ -245,6 +283,20 @@ class DeliveryTracker:
     def settle_for_consumer(self, outcome: Outcome, number: int) -> None:
         """Settle this delivery, and the earlier ones that went to the same consumer."""
         self._settle(outcome, self.unacked.take_recipients_through(number))
+
+    def settle_between(
+        self, outcome: Outcome, first: int, last: int, annotations: Annotations | None = None
+    ) -> None:
+        """Settle those of these deliveries that are unsettled, and add annotations to them."""
+        if annotations:
+            if annotations_bytes(annotations) > MAX_ANNOTATIONS_BYTES:
+                raise InvalidRequestError(f"annotations may take {MAX_ANNOTATIONS_BYTES} bytes")
+            self._memory.require_room("annotations")
+        taken = self.unacked.take_between(first, last)
+        if annotations:
+            for each in taken:
+                each.holder.annotate(each.first_id, each.count, annotations)
+        self._settle(outcome, taken)
 
     def requeue_all(self) -> None:
         self._settle_now(Outcome.RETURN, self.unacked.take_all())
@@ -335,6 +387,8 @@ class DeliveryTracker:
         self._work.finish_now()  # Acknowledgements must come before the release of their holder.
         self.rollback()
         self._stop_replies()
+        for name in list(self._reply_names):
+            self.close_reply_name(name)
         subscriptions: dict[DeliveryHolder | Subscription, None] = {
             each.subscription: None for each in self.consumers.values() if each.subscription
         }

@@ -70,7 +70,7 @@ class Publisher:
     ) -> None:
         self.confirms: ConfirmListener | None = None
         self.transaction: deque[PublishRun] | None = None
-        self._splitter, self._catalog, self._window = splitter, catalog, window
+        self._splitter, self._catalog, self.window = splitter, catalog, window
         self._on_unroutable = guard(on_unroutable)
         self._counts, self._has_published = counts, False
         # `_confirm(f, n)` calls the front end's `f(n)` under the guard.
@@ -118,7 +118,7 @@ class Publisher:
             elif wait is _Wait.RIGHTS:
                 await self._splitter.ask_rights(batch)
             elif wait is _Wait.ROOM:
-                await self._window.wait_for_room(self._wanted_bytes)
+                await self.window.wait_for_room(self._wanted_bytes)
             if current_turn().is_over():
                 await current_turn().wait()
             wait = self._publish_some(batch, check, inf if wait is _Wait.ROOM else 0)
@@ -199,7 +199,7 @@ class Publisher:
         if operations <= free_operations:
             return True
         self._wanted_bytes = memory_for(runs)
-        return self._window.has_room(self._wanted_bytes)
+        return self.window.has_room(self._wanted_bytes)
 
     def _refuse(self, count: int) -> None:
         self._refused += count
@@ -220,7 +220,7 @@ class Publisher:
                 self._refuse(len(run.messages))
             else:
                 self._drop_unroutable(run)
-        if not parts or (fan_out := FanOut(parts, self._window)).advance():
+        if not parts or (fan_out := FanOut(parts, self.window)).advance():
             return None
         return fan_out
 
@@ -237,7 +237,7 @@ class Publisher:
 
     def _expect(self, run: PublishRun, memory_bytes: int) -> PublishReceipt:
         """Charge the run to the window, and confirm it once the receipt has all answers."""
-        window, count, sent_at = self._window, len(run.messages), trio.current_time()
+        window, count, sent_at = self.window, len(run.messages), trio.current_time()
         on_answer = self.confirms.expect(count) if self.confirms else None
         work_bytes = cost_of(run) * len(run.queues)
 
@@ -280,7 +280,7 @@ class Publisher:
                 detail = f"a transaction may hold at most {MAX_TRANSACTION_BYTES} bytes of messages"
                 raise InvalidRequestError(detail)
             size_bytes = _staged_cost(run)
-            self._window.stage(size_bytes, self._staged_bytes + size_bytes)
+            self.window.stage(size_bytes, self._staged_bytes + size_bytes)
             self._staged_bytes += size_bytes
             transaction.append(run)
 
@@ -294,7 +294,7 @@ class Publisher:
         transaction, turn = self._require_transaction(), current_turn()
         self._transaction_bytes = 0
         while transaction:
-            await self._window.wait_for_room(self._staged_bytes)
+            await self.window.wait_for_room(self._staged_bytes)
             if (runs := self._unstage_some(transaction)) and (fan_out := self._send(runs)):
                 await fan_out.finish()
             if transaction and turn.is_over():
@@ -310,7 +310,7 @@ class Publisher:
             runs.append(transaction.popleft())
             size_bytes += _staged_cost(runs[-1])
         self._staged_bytes -= size_bytes
-        self._window.unstage(size_bytes)
+        self.window.unstage(size_bytes)
         return runs
 
     def rollback(self) -> None:
@@ -323,7 +323,7 @@ class Publisher:
         if self.transaction:
             self._refused += len(self.transaction)
             self.transaction.clear()
-            self._window.unstage(self._staged_bytes)
+            self.window.unstage(self._staged_bytes)
         self._transaction_bytes = self._staged_bytes = 0
 
 

@@ -25,7 +25,7 @@ from broker.core.deliveries import DeliveryTracker
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
 from broker.core.login_timer import LoginTimer
-from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget
+from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation
 from broker.core.moving import QueueMoves
 from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
@@ -47,7 +47,7 @@ from broker.queues.base import QueueHandle
 from broker.queues.direct_reply_to import DirectReplyTo
 from broker.queues.directory import QueueDirectory
 from broker.queues.fifo.handle import FifoQueueHandle
-from broker.queues.router import Router
+from broker.queues.router import Router, require_public
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler
 
@@ -94,6 +94,8 @@ class Session:
         self._replies, self._limits, self._guard = replies, limits, guard
         self._scheduler, self._timers, self._random = scheduler, timers, random
         self._channels: dict[SessionChannel, None] = {}
+        self._publishers: dict[Publisher, Reservation] = {}  # Those that belong to no channel.
+        self._flow, self._queues, self.now_ms = flow, queues, now_ms
 
     @acts_for_user
     async def close(self) -> None:
@@ -104,6 +106,8 @@ class Session:
             channel, _ = self._channels.popitem()
             channel.close()
             channel.deliveries.release_memory()
+        for publisher in list(self._publishers):
+            self.close_publisher(publisher)
         self.streams.close()
         if self.has_exclusive_queues:
             self.has_exclusive_queues = False
@@ -167,6 +171,13 @@ class Session:
     async def unbind(self, binding: Binding) -> None:
         await self._check_binding_rights(binding)
         await self._topology.unbind(binding, self.connection)
+
+    async def find_bindings(self, wanted: Binding) -> list[Binding]:
+        """The bindings that differ from this one in their arguments at most."""
+        await self._check_binding_rights(wanted)
+        await self._catalog.refresh()
+        bindings = self._vhost.bindings_to(wanted.destination)
+        return [each for each in bindings if (each.source, each.key) == (wanted.source, wanted.key)]
 
     async def _check_binding_rights(self, binding: Binding) -> None:
         kind: ResourceKind = "queue" if binding.destination.is_queue else "exchange"
@@ -242,6 +253,10 @@ class Session:
         queue.record.require_access(self.connection)
         return queue
 
+    def locate_queue(self, name: str) -> tuple[str | None, list[str]]:
+        """Return the nodes of a queue's leader and of its replicas, as far as this node knows."""
+        return self._queues.open(self._vhost.queue(name)).location
+
     async def require_reply_consumer(self, name: str) -> None:
         """Lets a responder learn whether its caller still waits for a direct reply."""
         if name != DIRECT_REPLY_TO and not await self._replies.is_awaited(self.vhost, name):
@@ -285,13 +300,8 @@ class Session:
             self._limits.of_node.consumers_per_channel,
             None if keeps_formats else FORMAT_OF.get(protocol, MessageFormat.AMQP_0_9_1),
         )
-        allows_native = keeps_formats or protocol in FORMAT_OF
-        splitter = RunSplitter(
-            self.access, self._catalog, self._router, deliveries.reply_name, allows_native
-        )
-        counts = self.counters.publishes[protocol]
-        publisher = Publisher(
-            splitter, self._catalog, self.window, self._guard, on_unroutable, counts
+        publisher = self._new_publisher(
+            self.window, on_unroutable, protocol, deliveries.reply_name, keeps_formats
         )
         self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
@@ -302,6 +312,44 @@ class Session:
         return Publisher(
             splitter, self._catalog, self.window, self._guard, lambda _: None, PublishCounts()
         )
+
+    def _new_publisher(
+        self,
+        window: PublishWindow,
+        on_unroutable: Callable[[list[Message]], None],
+        protocol: str,
+        reply_name: Callable[[], str | None] = lambda: None,
+        keeps_formats: bool = False,
+    ) -> Publisher:
+        allows_native = keeps_formats or protocol in FORMAT_OF
+        splitter = RunSplitter(self.access, self._catalog, self._router, reply_name, allows_native)
+        counts = self.counters.publishes[protocol]
+        return Publisher(splitter, self._catalog, window, self._guard, on_unroutable, counts)
+
+    def open_independent_publisher(
+        self, on_unroutable: Callable[[list[Message]], None], protocol: str
+    ) -> Publisher:
+        """A publisher with a window of its own, so that a slow queue holds up no other."""
+        self.memory.require_room("publishers", CHANNEL_COST_BYTES if self._publishers else 0)
+        publisher = self._new_publisher(PublishWindow(self._flow), on_unroutable, protocol)
+        self._publishers[publisher] = reserved = Reservation(self.memory.channels)
+        reserved.force(CHANNEL_COST_BYTES)
+        return publisher
+
+    def close_publisher(self, publisher: Publisher) -> None:
+        if reserved := self._publishers.pop(publisher, None):
+            reserved.release()
+            publisher.close()
+
+    async def require_destination(self, exchange: str, queue: str | None = None) -> None:
+        """Check beforehand that the user may publish to an exchange, and that a queue exists."""
+        await self.access.check("write", "exchange", exchange)
+        if exchange:
+            require_public(await self._topology.find_exchange(self.vhost, exchange))
+        if queue is not None and queue.startswith(DIRECT_REPLY_TO):
+            await self.require_reply_consumer(queue)
+        elif queue is not None:
+            await self._topology.find_queue(self.vhost, queue)
 
     def consumers(self) -> list[Consumer]:
         return [

@@ -22,7 +22,11 @@ from broker.core.ignored_input import IgnoredInputLog
 from broker.formats.primitives import to_text
 from broker.formats.tables import Table, canonical, decode_table
 from broker.model.actor import CLUSTER, acting_as
-from broker.model.errors import AccessRefusedError, BrokerError, InvalidRequestError
+from broker.model.errors import (
+    BrokerError,
+    InvalidRequestError,
+    ReservedNameError,
+)
 from broker.model.option_values import NAME
 from broker.model.queue_options import TYPE_ARGUMENT, ignored_arguments
 from broker.queues import arguments
@@ -86,12 +90,12 @@ def name_to_declare(name: str, existing: Container[str]) -> str:
 def _refuse_reserved(kind: str, name: str) -> None:
     if name.startswith(RESERVED_PREFIX):
         detail = f"{kind} name '{name}' contains reserved prefix '{RESERVED_PREFIX}*'"
-        raise AccessRefusedError(detail)
+        raise ReservedNameError(detail)
 
 
 def _refuse_default_exchange(*names: str) -> None:
     if "" in names:
-        raise AccessRefusedError("operation not permitted on the default exchange")
+        raise ReservedNameError("operation not permitted on the default exchange")
 
 
 def _refuse_default_ends(binding: Binding) -> None:
@@ -154,7 +158,7 @@ class Topology:
         _refuse_default_exchange(name)
         if name.startswith(RESERVED_PREFIX):
             detail = f"deletion of system {describe('exchange', name, vhost)} not allowed"
-            raise AccessRefusedError(detail)
+            raise ReservedNameError(detail)
         return await self._catalog.change(changes.DeleteExchange(vhost, name, if_unused))
 
     # Bindings

@@ -1,7 +1,7 @@
 """A channel's unacknowledged deliveries, as ranges of consecutive tags."""
 
 from bisect import bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Protocol
@@ -128,6 +128,31 @@ class UnackedDeliveries:
                 del block[position]
             self._resize(number)
             tag, count = tag + part.count, count - part.count
+
+    def take_between(self, first: int, last: int) -> list[DeliveryRange]:
+        """Those of these tags that are outstanding."""
+        taken: list[DeliveryRange] = []
+        while (span := self._first_from(first)) and max(first, span.first_tag) <= last:
+            start, first = max(first, span.first_tag), min(last + 1, span.first_tag + span.count)
+            self.take_range(start, first - start, taken)
+        return taken
+
+    def take_if(self, condition: Callable[[DeliveryRange], bool]) -> list[DeliveryRange]:
+        taken = list(filter(condition, self))
+        if taken:
+            kept = ([span for span in block if not condition(span)] for block in self._blocks)
+            self._blocks = list(filter(None, kept))
+        return taken
+
+    def _first_from(self, tag: int) -> DeliveryRange | None:
+        """The range that has this tag, or else the next one."""
+        number = self._block_of(tag)
+        for block in self._blocks[number : number + 2]:
+            position = max(0, bisect_right(block, tag, key=_first_tag) - 1)
+            for span in block[position : position + 2]:
+                if tag < span.first_tag + span.count:
+                    return span
+        return None
 
     def _resize(self, number: int) -> None:
         block = self._blocks[number]

@@ -12,6 +12,7 @@ from broker.core.cluster_clients import (
     CONNECTIONS,
     CONSUMERS,
     PUBLISHERS,
+    SESSIONS,
     ClientFilter,
     ClusterClients,
     Subject,
@@ -31,6 +32,7 @@ _DEFAULTS: dict[str, Json] = {
         **dict.fromkeys(("peer_cert_subject", "peer_cert_issuer", "peer_cert_validity")),
     },
     CHANNELS.name: {**neutral.CHANNEL, "messages_unconfirmed": 0, "acks_uncommitted": 0},
+    SESSIONS.name: {},
     CONSUMERS.name: {"consumer_timeout": 0},
     PUBLISHERS.name: {"errored": 0},  # A stream's publisher ends at its first error.
 }
@@ -119,6 +121,8 @@ class ClientRoutes:
             ("GET", "vhosts/{vhost}/channels", self.list_channels, Role.MANAGEMENT),
             ("GET", "connections/{connection}/channels", self.list_channels, Role.MANAGEMENT),
             ("GET", "channels/{channel}", self.get_channel, Role.MANAGEMENT),
+            ("GET", "sessions", self.list_sessions, Role.MANAGEMENT),
+            ("GET", "connections/{connection}/sessions", self.list_sessions, Role.MANAGEMENT),
             ("GET", "consumers", self.list_consumers, Role.MANAGEMENT),
             ("GET", "consumers/{vhost}", self.list_consumers, Role.MANAGEMENT),
         ]
@@ -182,6 +186,12 @@ class ClientRoutes:
 
     async def list_channels(self, call: ApiRequest) -> Response:
         return await self._list(call, CHANNELS, _filter(call))
+
+    async def list_sessions(self, call: ApiRequest) -> Response:
+        wanted = _filter(call)
+        if wanted.connection:
+            await self._find(CONNECTIONS, wanted, wanted.connection)
+        return await self._list(call, SESSIONS, wanted)
 
     async def get_channel(self, call: ApiRequest) -> Response:
         name, wanted = call.name("channel"), _filter(call)

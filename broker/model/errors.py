@@ -29,6 +29,10 @@ class LoginExpiredError(AccessRefusedError):
     """The connection's token has expired, and was not renewed."""
 
 
+class ReservedNameError(AccessRefusedError):
+    """No user may do that with the default exchange, or with a name that begins with `amq.`."""
+
+
 class NotAllowedError(BrokerError):
     """The client may not use the virtual host, or has too many connections or channels."""
 
@@ -39,6 +43,10 @@ class QueueLockedError(BrokerError):
 
 class InvalidRequestError(BrokerError):
     """An argument is wrong, or a condition of the request does not hold."""
+
+
+class ImpersonationError(InvalidRequestError):
+    """A message's user id is not that of its publisher."""
 
 
 class MessageTooLargeError(InvalidRequestError):

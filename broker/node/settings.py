@@ -358,7 +358,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def terms_of(self, protocol: str) -> ClientTerms:
         """For one of the CLIENT_PORTS."""
         if protocol == "amqp":
-            return self.amqp_terms._replace(expects_proxy_header=self.proxy_protocol)
+            return self.amqp_terms._replace(
+                expects_proxy_header=self.proxy_protocol, header_bytes=8
+            )
         if protocol == "stream":
             return self.stream_terms
         terms = self.optional_terms.get(protocol, OPTIONAL_TERMS[protocol])

@@ -99,6 +99,7 @@ from broker.node.ports import METRICS_PORTS, PORTS
 from broker.node.rabbitmq import plugins
 from broker.node.settings import Settings
 from broker.protocols.amqp091.connection import AmqpConnection
+from broker.protocols.amqp10 import is_amqp10_header
 from broker.protocols.stream.connection import StreamConnection
 from broker.protocols.stream.locator import StreamEndpoints, StreamLocator, StreamWatcher
 from broker.queues.backups import BackupKind
@@ -129,7 +130,11 @@ from broker.queues.stream.sub_batches import SubBatchCache
 from broker.queues.stream.types import StreamType
 from broker.queues.successors import SuccessorMover
 from broker.timers import Timers
+from broker.transport.client_info import ClientInfo
+from broker.transport.connection import ClientConnection
 from broker.transport.descriptors import SocketBudget
+from broker.transport.input import SocketInput
+from broker.transport.output import SocketOutput
 from broker.transport.server import ClientServer, FrontEnd
 from cluster.cluster import Cluster
 from cluster.discovery import DnsDiscovery
@@ -376,7 +381,7 @@ class WorkerWiring:
         """The optional ones are imported only here, so that other nodes start without them."""
         log = self._env.log
         if name == "amqp":
-            return partial(AmqpConnection, self.broker, log)
+            return self._amqp_connection
         if name == "mqtt":
             from broker.protocols.mqtt.connection import MqttConnection, MqttFrontEnd
             from broker.protocols.mqtt.login import MqttLogins
@@ -391,6 +396,17 @@ class WorkerWiring:
         from broker.protocols.stomp.connection import StompConnection
 
         return partial(StompConnection, self.broker, self._settings.stomp, log)
+
+    def _amqp_connection(
+        self, client: ClientInfo, socket_input: SocketInput, output: SocketOutput
+    ) -> ClientConnection:
+        """Both versions of AMQP share a port, and the protocol header tells them apart."""
+        parts = self.broker, self._env.log, client, socket_input, output
+        if not is_amqp10_header(client.header):
+            return AmqpConnection(*parts)
+        from broker.protocols.amqp10.connection import Amqp10Connection
+
+        return Amqp10Connection(*parts, self._settings.default_vhost)
 
     def _build_reports(self) -> None:
         """From then on the worker answers the questions that any node's API asks of it."""

@@ -64,6 +64,9 @@ class DeliveryHolder(Protocol):
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None: ...
 
+    def annotate(self, first: int, count: int, annotations: dict[str, bytes]) -> None:
+        """Add encoded AMQP 1.0 annotations to messages, for their later deliveries."""
+
     def release(self, on_done: OnResult | None = None) -> None:
         """Requeue everything unsettled, and deliver no more."""
 
@@ -104,6 +107,10 @@ class OutputRoom(Protocol):
 
 class ConsumerOutput(OutputRoom, Protocol):
     """Takes a consumer's deliveries, and tells the queue how many more the channel can accept."""
+
+    @property
+    def credit(self) -> int:
+        """How many more messages a consumer that uses credit may be given."""
 
     @property
     def is_congested(self) -> bool: ...
@@ -147,6 +154,8 @@ class ConsumerOptions(NamedTuple):
     arguments: Table
     # Whether what it leaves unacknowledged counts as failed. No message is to blame for a bridge.
     counts_failures: bool = True
+    uses_credit: bool = False  # If so, it gets only as many messages as its output has credit for.
+    selector: Callable[[Message], bool] | None = None  # Which of a stream's messages it wants.
 
 
 class Subscription(Protocol):
@@ -162,7 +171,13 @@ class Subscription(Protocol):
     async def cancel(self) -> None:
         """Nothing is delivered after this returns. What was delivered can still be settled."""
 
+    async def drain(self) -> None:
+        """Return once the consumer has used up its credit, or has all that there is for it."""
+
     def release(self, on_done: OnResult | None = None) -> None: ...
+
+    def withdraw(self, on_done: OnResult | None = None) -> None:
+        """As `release`, but its deliveries do not count as failed."""
 
 
 class FetchedMessage(NamedTuple):
@@ -323,6 +338,12 @@ class QueueHandle(ABC):
     @property
     def is_gone(self) -> bool:
         return self._client.is_gone
+
+    @property
+    def location(self) -> tuple[str | None, list[str]]:
+        """The nodes of its leader and of its replicas."""
+        placed = self._groups.record_of(self.record.group)
+        return self.leader, list(placed.nodes) if placed else []
 
     def outage(self) -> str | None:
         """Return why the queue is unavailable, or None if it is worth waiting for."""

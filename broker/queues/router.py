@@ -45,6 +45,11 @@ class _CachedRoute(NamedTuple):
         return len(self.route.queues) + len(self.revisions)
 
 
+def require_public(exchange: ExchangeRecord) -> None:
+    if exchange.internal:
+        raise AccessRefusedError(f"cannot publish to internal {exchange}")
+
+
 def _revision_of(vhost: VHost, name: str) -> object:
     exchange = vhost.exchanges.get(name)
     return exchange.revision if exchange else None
@@ -86,9 +91,7 @@ class Router:
         if not more_keys and (route := self._check_cached(vhost, address)):
             return route
         name, key = split_address(address)
-        exchange = self._catalog.now.vhost(vhost).exchange(name).record
-        if exchange.internal:
-            raise AccessRefusedError(f"cannot publish to internal {exchange}")
+        require_public(self._catalog.now.vhost(vhost).exchange(name).record)
         route, revisions = self._follow(vhost, name, [key, *more_keys], properties)
         if not more_keys and not route.reads_properties:
             cached = _CachedRoute(route, self._catalog.now.policy_version, revisions)

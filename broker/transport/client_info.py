@@ -22,6 +22,7 @@ class ClientInfo:
     terms: ClientTerms = AMQP_TERMS
     proxied: Ends | None = None
     http_authorization: bytes = field(default=b"", repr=False)  # Of a WebSocket's request.
+    header: bytes = b""  # Its first bytes, if the terms ask for them before a front end starts.
     mechanism: str = ""
     properties: Table = field(default_factory=dict)
     frame_max: int = 0

@@ -219,6 +219,9 @@ class ClientConnection(ABC):
                 silent_periods = 0 if is_alive else silent_periods + 1
                 self._has_heard, unsent_bytes = False, backlog_bytes
         self._log.warning("connection missed its heartbeats")
+        self._on_silence()
+
+    def _on_silence(self) -> None:
         self._serving.cancel()
 
     # For the management API, once the connection is open
@@ -254,6 +257,9 @@ class ClientConnection(ABC):
         }
 
     def describe_channels(self) -> Iterable[Json]:
+        return ()
+
+    def describe_sessions(self) -> Iterable[Json]:
         return ()
 
     def describe_consumers(self, queue: str | None) -> Iterable[Json]:

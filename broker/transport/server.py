@@ -56,7 +56,7 @@ class ClientServer:
                 client = ClientInfo(
                     socket, self._clock(), self._memory.client_properties_bytes, terms
                 )
-                if terms.expects_proxy_header or terms.websocket:
+                if terms.expects_proxy_header or terms.websocket or terms.header_bytes:
                     nursery.start_soon(self._serve_after_preamble, client, front_end)
                 else:
                     connection = self._connect(client, front_end, *self._plain_ends(client))
@@ -105,10 +105,15 @@ class ClientServer:
             await self._serve(self._connect(client, front_end, *ends))
 
     async def _read_preamble(self, client: ClientInfo) -> _Ends | None:
-        """Read a PROXY header and a WebSocket's request. None if the node now refuses clients."""
+        """Read what precedes a front end. Returns None if the node now refuses clients."""
         terms = client.terms
         if terms.expects_proxy_header:
             client.proxied = await read_header(without_tls(client.socket))
+        while missing_bytes := terms.header_bytes - len(client.header):
+            if not (data := await client.socket.receive(missing_bytes)):
+                return None
+            client.header += data
+            client.received_bytes += len(data)
         ends: _Ends
         if terms.websocket:
             from broker.transport.websocket import upgrade  # Most nodes never need its library.

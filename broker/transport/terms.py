@@ -29,6 +29,9 @@ class ClientTerms(NamedTuple):
     handshake_timeout_s: float = HANDSHAKE_TIMEOUT_S
     expects_proxy_header: bool = False
     websocket: WebSocketTerms | None = None
+    header_bytes: int = 0  # Read before a front end is chosen, on a port that protocols share.
+    most_sessions: int = 64  # These two are for AMQP 1.0: on a connection, and in a session.
+    most_links: int = 256
 
 
 AMQP_TERMS, STREAM_TERMS = ClientTerms(), ClientTerms(frame_max=1 << 20)

@@ -37,6 +37,7 @@ KEYS: Keys = {
     "stream.advertised_{port,tls_port}": parse_port,
     "{,stream.}heartbeat channel_max max_channels_per_connection": values.integer(0, 65_535),
     "{,stream.}frame_max": values.binary_size,
+    "session_max_per_connection link_max_per_session": values.integer(1, 65_535),
     "handshake_timeout": values.integer(1),
     "auth_mechanisms.*": str.upper,
     "product.name": parse_label,
@@ -114,6 +115,8 @@ def _terms(conf: Conf, prefix: str, usual: ClientTerms) -> ClientTerms:
         channel_max=conf.get(
             "max_channels_per_connection", conf.get("channel_max", usual.channel_max)
         ),
+        most_sessions=conf.get("session_max_per_connection", usual.most_sessions),
+        most_links=conf.get("link_max_per_session", usual.most_links),
         mechanisms=_mechanisms(conf),
         handshake_timeout_s=conf.get("handshake_timeout", usual.handshake_timeout_s * 1000) / 1000,
     )

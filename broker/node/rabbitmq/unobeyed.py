@@ -145,9 +145,6 @@ VERDICTS = {
         _absent("always replicates MQTT's sessions and retained messages")
     ),
     "mqtt.mailbox_soft_limit": _absent("limits a QoS 0 subscriber's backlog by its bytes"),
-    "session_max_per_connection link_max_per_session": _absent(
-        "speaks only AMQP 0-9-1 and the stream protocol"
-    ),
     "shovel.**": _absent("takes a shovel's keys only from its parameter"),
     "federation.**": _absent("takes a link's keys only from its upstream"),
     "{event_exchange,tracing,amqp_client,amqp10_client}.** runtime_parameters.limits.*": _absent(

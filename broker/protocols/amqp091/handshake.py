@@ -107,7 +107,7 @@ class Handshake:
         return method
 
     async def _greet(self) -> None:
-        data = b""
+        data = self._client.header
         while len(data) < len(PROTOCOL_HEADER):
             data += await self._receive()
         if not data.startswith((PROTOCOL_HEADER, AMQP_0_9_HEADER)):

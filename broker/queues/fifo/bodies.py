@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from broker.formats.bcc import with_bcc
 from broker.formats.convert import as_amqp091
 from broker.model.message import Message
+from broker.queues.fifo.annotations import AddedAnnotations
 from broker.queues.fifo.operations import Enqueue, EnqueueWithBcc, Relocate
 from broker.queues.fifo.runs import POSITION_BITS, MessageRun, entry_of
 from raft.machine import EntryReader
@@ -93,6 +94,7 @@ class QueueMessageReader:
     def __init__(self, cache: BodyCache, relocated: dict[int, int]) -> None:
         # By the entry in which they were enqueued, the entry to which messages have moved.
         self.relocated = relocated
+        self.annotations = AddedAnnotations()
         self._cache, self._cache_key = cache, object()
 
     def relocate(self, ids: list[int], index: int) -> None:
@@ -132,6 +134,8 @@ class QueueMessageReader:
         if start + count < len(entry.messages):
             self._cache.keep(key, entry, start + count)
         messages = entry.messages[start : start + count]
+        if self.annotations.by_entry:
+            messages = self.annotations.applied_to(first, messages)
         if show_bcc and entry.bcc:
             return [
                 (address, with_bcc(properties, entry.bcc.get(message_id, b"")), body)

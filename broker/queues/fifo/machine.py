@@ -47,6 +47,7 @@ class QueueMachine:
         self.holders = Holders(stored.holders)
         self.forwarding = stored.backlogs or ForwardingBacklogs()
         self.reader = QueueMessageReader(self._bodies, stored.relocated)
+        self.reader.annotations = stored.annotations or self.reader.annotations
         self._seen = SeenKeys(stored.seen_keys)
         self.transfers = stored.transfers or Transfers()
         self.moves = Moves(stored.moves or MovesState(), self.state, self.holders)
@@ -334,6 +335,11 @@ class QueueMachine:
                 state.take_back(run, settle.outcome is Outcome.REQUEUE, context.time_ms)
         self.holders.drop_if_unused(holder)
 
+    def _annotate(self, context: ApplyContext, annotate: op.Annotate) -> None:
+        holder = self.holders.by_key.get((context.node, annotate.holder))
+        if holder and holder.has(annotate.first, annotate.count):
+            self.reader.annotations.add(annotate.first, annotate.count, annotate.annotations)
+
     def _cancel(self, context: ApplyContext, cancel: op.Cancel) -> None:
         if holder := self.holders.by_key.get((context.node, cancel.holder)):
             self._unsubscribe(context, holder)
@@ -533,6 +539,9 @@ class QueueMachine:
             stored.transfers = self.transfers
         stored.moves = self.moves.stored if self.moves.stored.last_id else None
         stored.restore = self._restore.mark
+        if (annotations := self.reader.annotations).by_entry:
+            annotations.keep_only(live_entries(self.state, self.holders, self.forwarding))
+            stored.annotations = annotations if annotations.by_entry else None
         return encode_snapshot(stored), live
 
     def restore(self, state: bytes) -> None:
@@ -545,6 +554,7 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.Subscribe: QueueMachine._subscribe,
     op.Credit: QueueMachine._credit,
     op.Settle: QueueMachine._settle,
+    op.Annotate: QueueMachine._annotate,
     op.Cancel: QueueMachine._cancel,
     op.Release: QueueMachine._release,
     op.Get: QueueMachine._get,

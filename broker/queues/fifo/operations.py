@@ -175,6 +175,15 @@ class Relocate(_Packed, tag=19):
     bcc: dict[bytes, list[int]]  # For each header, the ids that were published with it.
 
 
+class Annotate(_Packed, tag=30):
+    """Adds AMQP 1.0 annotations to messages that a holder has. It needs machine version 2."""
+
+    holder: int
+    first: int
+    count: int
+    annotations: dict[str, bytes]
+
+
 class RefuseEnqueue(_Packed, tag=20):
     """Stands for an `Enqueue` that the leader's disk had no room for, and refuses all of it."""
 
@@ -348,6 +357,7 @@ Operation = (
     | AddToForwardingBacklogs
     | MoveFromForwardingBacklog
     | Relocate
+    | Annotate
     | RefuseEnqueue
     | BeginRestore
     | RestoreMessages

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct, convert, field, msgpack
 
 from broker.model.restore_mark import RestoreMark
+from broker.queues.fifo.annotations import AddedAnnotations
 from broker.queues.fifo.backlog import ReturnedMessages
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs
 from broker.queues.fifo.holders import HoldersState
@@ -22,6 +23,7 @@ class StoredQueue(Struct, omit_defaults=True):
     backlogs: ForwardingBacklogs | None = field(default=None, name="parking")
     relocated: dict[int, int] = {}
     restore: RestoreMark | None = None
+    annotations: AddedAnnotations | None = None
     transfers: Transfers | None = None
     moves: MovesState | None = None
 

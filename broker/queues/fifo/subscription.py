@@ -20,6 +20,7 @@ from broker.model.message import Message, Outcome
 from broker.queues.arguments import CONSUMER_CHECKS, check_arguments
 from broker.queues.base import ConsumerOptions, ConsumerOutput, QueueHandle, TransactionalHolder
 from broker.queues.fifo import operations as op
+from broker.queues.fifo.annotations import annotations_bytes
 from broker.queues.fifo.delivery_bodies import DeliveryBodies
 from broker.queues.fifo.idle_consumers import IdleConsumers
 from broker.queues.fifo.waiting_deliveries import WaitingDeliveries
@@ -109,6 +110,10 @@ class HolderHandle(TransactionalHolder):
             operation = op.Settle(self.number, outcome, part)
             self.queue.submit(operation, size_bytes=RANGE_COST_BYTES * len(part))
 
+    def annotate(self, first: int, count: int, annotations: dict[str, bytes]) -> None:
+        operation = op.Annotate(self.number, first, count, annotations)
+        self.queue.submit(operation, size_bytes=count * annotations_bytes(annotations))
+
     def commit(self, on_done: Callable[[bool], None]) -> None:
         """`Settle` has no result, so a `Count` follows it.
 
@@ -129,11 +134,11 @@ class HolderHandle(TransactionalHolder):
         self._holders.subscriptions.pop(self.number, None)
         self.queue.submit(op.Release(self.number, self.counts_failures), on_done)
 
-    def withdraw(self) -> None:
+    def withdraw(self, on_done: OnResult | None = None) -> None:
         """Release it without counting its deliveries as failed."""
         self._is_released = True
         self._holders.subscriptions.pop(self.number, None)
-        self.queue.submit(op.Release(self.number, has_failed=False))
+        self.queue.submit(op.Release(self.number, has_failed=False), on_done)
 
 
 class _ConsumerHolder(HolderHandle):
@@ -142,9 +147,10 @@ class _ConsumerHolder(HolderHandle):
     def __init__(self, holders: LocalHolders, subscription: "FifoSubscription") -> None:
         super().__init__(holders)
         self.unsettled = 0
+        self.received = 0
         self.credit = 0
         self.window_bytes = self.spent_bytes = WINDOW_BYTES
-        self.has_shared_credit_pending = False
+        self.has_brief_credit = False  # Whether credit for one log entry only is on its way.
         self.may_have_messages = True
         self.counts_failures = subscription.counts_failures
         self._subscription = holders.subscriptions[self.number] = subscription
@@ -185,7 +191,8 @@ class FifoSubscription:
         self._is_open = True
         self._is_announced = False
         self._waiting = holders.waiting_deliveries(output, self)
-        self._emptied: trio.Event | None = None  # `cancel` waits on this until no delivery waits.
+        self._emptied: trio.Event | None = None  # Set once no delivery waits.
+        self._is_draining = False
 
     @property
     def holder_number(self) -> int:
@@ -243,23 +250,35 @@ class FifoSubscription:
             holder.withdraw()
             self._drop_waiting()
         if self._waiting.count:
-            self._emptied = trio.Event()
             with trio.move_on_after(CANCEL_WAIT_S):
-                await self._emptied.wait()
+                await self._wait_until_sent()
             self._waiting.give_up()
         self._holders.subscriptions.pop(holder.number, None)
 
+    async def _wait_until_sent(self) -> None:
+        if self._waiting.count:
+            self._emptied = trio.Event()
+            await self._emptied.wait()
+
     def release(self, on_done: OnResult | None = None) -> None:
+        self._stop()
+        self._holder.release(on_done)
+
+    def withdraw(self, on_done: OnResult | None = None) -> None:
+        self._stop()
+        self._holder.withdraw(on_done)
+
+    def _stop(self) -> None:
         self._is_open = False
         self._holders.idle.remove(self)
         self._drop_waiting()
-        self._holder.release(on_done)
 
     # Deliveries
 
     def on_delivery(self, delivery: op.Delivery) -> None:
         self._holder.credit -= delivery.count
         self._holder.unsettled += delivery.count
+        self._holder.received += delivery.count
         if messages := self._waiting.read_at_once(delivery):
             self._deliver(delivery, messages)
             return
@@ -272,9 +291,14 @@ class FifoSubscription:
         holder.spent_bytes += delivery.size_bytes
         holder.fit_window(delivery.size_bytes // delivery.count)
         messages = with_delivery_count(self._queue.record, delivery, messages)
-        self._output.deliver(holder, delivery.first, delivery.returns > 0, messages)
-        if self._options.no_ack:
-            holder.settle(Outcome.DONE, [(delivery.first, delivery.count)])
+        if self._options.uses_credit:  # It may have been lowered since the checkout.
+            messages = messages[: self._output.credit]
+        if count := len(messages):
+            self._output.deliver(holder, delivery.first, delivery.returns > 0, messages)
+        if count < delivery.count:
+            holder.settle(Outcome.RETURN, [(delivery.first + count, delivery.count - count)])
+        if self._options.no_ack and count:
+            holder.settle(Outcome.DONE, [(delivery.first, count)])
         else:
             self.replenish()
 
@@ -305,9 +329,9 @@ class FifoSubscription:
 
     def on_available(self) -> bool:
         holder = self._holder
-        was_pending, holder.may_have_messages = holder.has_shared_credit_pending, True
+        was_pending, holder.may_have_messages = holder.has_brief_credit, True
         self.replenish()
-        return holder.has_shared_credit_pending and not was_pending
+        return holder.has_brief_credit and not was_pending
 
     @property
     def channel(self) -> Hashable:
@@ -316,27 +340,60 @@ class FifoSubscription:
     @property
     def waits_for_channel(self) -> bool:
         holder, prefetch = self._holder, self._options.prefetch
-        if not self._is_open or holder.has_shared_credit_pending or self._waiting.count:
+        if not self._is_open or holder.has_brief_credit or self._waiting.count:
             return False
         return self._output.shares_prefetch and (not prefetch or holder.unsettled < prefetch)
 
     def replenish(self) -> None:
         holder, options = self._holder, self._options
-        if not (self._is_open and self._is_announced) or holder.has_shared_credit_pending:
+        if not (self._is_open and self._is_announced) or holder.has_brief_credit:
             return
-        if self._output.is_congested:
+        if self._is_draining or self._output.is_congested:
             return
-        room = WINDOW_MESSAGES - self._waiting.count
-        if options.prefetch and not options.no_ack:
+        room, has_too_much = WINDOW_MESSAGES - self._waiting.count, False
+        if options.uses_credit:
+            wanted = max(0, self._output.credit - self._waiting.count)
+            room, has_too_much = min(room, wanted), holder.credit > wanted
+        elif options.prefetch and not options.no_ack:
             room = min(room, options.prefetch - holder.unsettled)
         if self._output.shares_prefetch and not options.no_ack:
             self._grant_shared_prefetch(holder, room)
         elif (
             holder.credit < min(room, WINDOW_MESSAGES // 2)
             or holder.spent_bytes >= WINDOW_BYTES // 2
+            or has_too_much
         ):
             self._queue.submit(op.Credit(holder.number, room - holder.credit, holder.renew_bytes()))
             holder.credit, holder.may_have_messages = room, True
+
+    async def drain(self) -> None:
+        """Grant credit for one log entry at a time, until an entry brings no messages."""
+        self._is_draining = True
+        try:
+            if self._holder.credit:  # Take that back first, to learn what it has brought.
+                await self._grant_for_one_entry(0)
+            await self._wait_until_sent()
+            while self._is_open and (credit := min(self._output.credit, WINDOW_MESSAGES)):
+                if not await self._grant_for_one_entry(credit):
+                    return
+                await self._wait_until_sent()
+        finally:
+            self._is_draining = False
+
+    async def _grant_for_one_entry(self, credit: int) -> bool:
+        """Returns whether any messages came."""
+        holder, received = self._holder, self._holder.received
+        if self._queue.outage() or holder.has_brief_credit:
+            return False
+
+        def on_applied(_: Any) -> None:
+            holder.has_brief_credit, holder.credit = False, 0
+            self.replenish()
+
+        holder.has_brief_credit = True
+        operation = op.Credit(holder.number, credit, holder.renew_bytes(), at_once=True)
+        await self._queue.call(operation, on_applied)
+        return holder.received > received
 
     def _grant_shared_prefetch(self, holder: _ConsumerHolder, room: int) -> None:
         """Grant shared prefetch for one log entry only, so that an empty queue never holds it."""
@@ -349,11 +406,11 @@ class FifoSubscription:
             return
 
         def give_back(_: Any) -> None:
-            holder.has_shared_credit_pending, holder.credit = False, 0
+            holder.has_brief_credit, holder.credit = False, 0
             self._output.unreserve(reserved)
             self.replenish()
 
         credit = op.Credit(holder.number, reserved, holder.renew_bytes(), at_once=True)
-        holder.has_shared_credit_pending, holder.may_have_messages = True, False
+        holder.has_brief_credit, holder.may_have_messages = True, False
         self._holders.idle.add(self)
         self._queue.submit(credit, give_back)

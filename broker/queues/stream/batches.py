@@ -71,10 +71,12 @@ def headers_of(properties: bytes) -> Table:
         return {}
 
 
-def messages_of(chunk: Chunk, stream: str = "") -> list[Message]:
+def messages_of(chunk: Chunk, stream: str = "", keeps_amqp10: bool = False) -> list[Message]:
     """A message from the stream protocol has the stream's name for its routing key."""
     batch, part = chunk.batch, slice(chunk.start, chunk.stop)
-    return as_amqp091(batch.wire_format, batch.payload, part, batch.filter_values, stream)
+    return as_amqp091(
+        batch.wire_format, batch.payload, part, batch.filter_values, stream, keeps_amqp10
+    )
 
 
 def split_for_conversion(chunks: Iterable[Chunk], wire_format: int) -> Iterator[Chunk]:

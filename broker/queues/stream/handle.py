@@ -150,9 +150,9 @@ class StreamHandle(QueueHandle):
     async def subscribe(
         self, options: ConsumerOptions, output: ConsumerOutput
     ) -> StreamSubscription:
-        if options.no_ack:
+        if options.no_ack and not options.uses_credit:
             raise self._unsupported("automatic acknowledgement", "acknowledgements pace a reader")
-        if not options.prefetch and not output.shares_prefetch:
+        if not (options.prefetch or options.uses_credit or output.shares_prefetch):
             detail = f"consumer prefetch count is not set for stream {self.record}: use basic.qos"
             raise InvalidRequestError(detail)
         arguments = parse_consumer_arguments(options, await self.dialect(), self.record)

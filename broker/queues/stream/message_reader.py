@@ -54,6 +54,7 @@ class StreamMessageReader:
         self._chunks = StreamReader(
             replicas, stream.group, position, MessageFormat.AMQP_0_9_1, on_ready, self._trim
         )
+        self.keeps_amqp10 = False  # Whether stream clients' messages are read without conversion.
         self._sub_batch: _OpenSubBatch | None = None
         self._messages: list[Message] = []
         self._offsets: list[int] = []
@@ -139,7 +140,7 @@ class StreamMessageReader:
         self._times_ms[chunk.offsets[0]] = chunk.time_ms
         if is_sub_batch(chunk):
             return self._decode_sub_batch(chunk)
-        messages = messages_of(chunk, self._stream.name)
+        messages = messages_of(chunk, self._stream.name, self.keeps_amqp10)
         if chunk.batch.wire_format == MessageFormat.AMQP_0_9_1:
             size_bytes = len(chunk.batch.payload) + MESSAGE_COST_BYTES * len(messages)
         else:
@@ -195,7 +196,9 @@ class StreamMessageReader:
                 f"limit is {limit_bytes}, {LARGEST_MESSAGE_RULE}"
             )
         values, name = [filter_value] * (stop - start), self._stream.name
-        messages = as_amqp091(MessageFormat.STREAM_ENTRIES, entries, slice(None), values, name)
+        messages = as_amqp091(
+            MessageFormat.STREAM_ENTRIES, entries, slice(None), values, name, self.keeps_amqp10
+        )
         self._add(messages, offsets[start:stop], sum(map(cost_of, messages)))
         return stop - start
 

@@ -8,7 +8,7 @@ import trio
 
 from broker.formats.primitives import to_bytes
 from broker.model.errors import AccessRefusedError
-from broker.model.message import Message, Outcome
+from broker.model.message import Message, MessageFormat, Outcome
 from broker.queues.base import (
     ConsumerOptions,
     ConsumerOutput,
@@ -20,6 +20,7 @@ from broker.queues.stream.batches import with_offsets, with_times
 from broker.queues.stream.consumer_arguments import ConsumerArguments
 from broker.queues.stream.message_reader import MESSAGES_PER_TURN, StreamMessageReader, cost_of
 from broker.queues.stream.offset_tracking import OffsetTracker
+from broker.queues.stream.reader import Waker
 from broker.queues.stream.subscriber import ConsumerProgress, LocalSubscribers
 from broker.timers import Timers
 from raft.client import OnResult
@@ -57,6 +58,7 @@ class StreamSubscription(TransactionalHolder):
         self._tracker: OffsetTracker | None = None
         self._is_open = True
         self._needed_bytes = 0  # The next message's size, if the client had no room for it.
+        self._progress = Waker()  # `drain` waits on this.
         self._number = subscribers.add(self)
 
     @property
@@ -93,6 +95,7 @@ class StreamSubscription(TransactionalHolder):
     def _begin(self, position: op.Position) -> None:
         stream = self._stream
         self._reader = self._subscribers.message_reader(position, self._deliver_job)
+        self._reader.keeps_amqp10 = self._output.message_format is MessageFormat.AMQP_1_0
         if self.arguments.tracked_as is not None:
             self._tracker = OffsetTracker(
                 stream, self._timers, self.arguments.tracked_as, position.offset
@@ -130,6 +133,7 @@ class StreamSubscription(TransactionalHolder):
 
     def release(self, on_done: OnResult | None = None) -> None:
         self._is_open = False
+        self._progress.wake()
         if self._reader:
             self._reader.close()
         self._output.stop_waiting(self._deliver_job)
@@ -138,7 +142,19 @@ class StreamSubscription(TransactionalHolder):
             self._tracker.flush()
         self._stream.submit(op.Unsubscribe(self._number), on_done)
 
+    def withdraw(self, on_done: OnResult | None = None) -> None:
+        self.release(on_done)
+
     # Delivering
+
+    async def drain(self) -> None:
+        end: int = (await self._stream.call(op.Describe())).next_offset
+        self.replenish()
+        while self._is_open and self._room() > 0 and (self.next_offset or 0) < end:
+            await self._progress.wait()
+
+    def annotate(self, first: int, count: int, annotations: dict[str, bytes]) -> None:
+        """Do nothing, since a stream's messages never change and are not delivered again."""
 
     def settle(self, outcome: Outcome, ranges: list[tuple[int, int]]) -> None:
         self.unsettled -= sum([count for _, count in ranges])
@@ -160,10 +176,13 @@ class StreamSubscription(TransactionalHolder):
     def replenish(self) -> None:
         self._scheduler.soon(self._deliver_job)
 
+    def _room(self) -> int:
+        room = (self.options.prefetch or MAX_UNSETTLED) - self.unsettled
+        return min(room, self._output.credit) if self.options.uses_credit else room
+
     def _deliver_some(self) -> None:
         """Read at most one page, and look at a bounded number of messages."""
-        reader, output = self._reader, self._output
-        room = (self.options.prefetch or MAX_UNSETTLED) - self.unsettled
+        reader, output, room = self._reader, self._output, self._room()
         if not self._is_open or reader is None or room <= 0:
             return
         if not output.has_room_for(self._needed_bytes, self._deliver_job):
@@ -176,6 +195,8 @@ class StreamSubscription(TransactionalHolder):
         elif has_message:
             self._deliver(reader, room)
         reader.keep()
+        if self.options.uses_credit:
+            self._progress.wake()
         if self._tracker:
             self._tracker.advance(reader.next_offset)
         if has_message and room:
@@ -205,19 +226,23 @@ class StreamSubscription(TransactionalHolder):
             messages = with_times(messages, reader.times_of(offsets))
         messages = with_offsets(messages, offsets, self.arguments.offset_base)
         self._output.deliver(self, first_id, False, messages)
+        if self.options.no_ack:
+            self.settle(Outcome.DONE, [(first_id, len(messages))])
 
     def _take(self, reader: StreamMessageReader, room: int) -> tuple[list[Message], list[int]]:
         wanted, room_bytes = self.arguments.filter, self._output.room_bytes
-        if wanted is None:
+        if (selector := self.options.selector) is None and wanted is None:
             messages, offsets = reader.peek(min(room, MESSAGES_PER_TURN), room_bytes)
             reader.skip(len(messages))
             return messages, offsets
         messages, offsets = reader.peek(MESSAGES_PER_TURN, room_bytes)
         verdicts, is_over = [], self._scheduler.turn.is_over
-        for _, properties, _ in messages:
-            verdicts.append(wanted.accepts(properties))
+        step = 1 if selector else FILTERED_PER_STEP
+        for message in messages:
+            is_wanted = wanted is None or wanted.accepts(message[1])
+            verdicts.append(is_wanted and (selector is None or selector(message)))
             room -= verdicts[-1]
-            if not room or (len(verdicts) % FILTERED_PER_STEP == 0 and is_over()):
+            if not room or (len(verdicts) % step == 0 and is_over()):
                 break
         reader.skip(len(verdicts))
         return list(compress(messages, verdicts)), list(compress(offsets, verdicts))

@@ -1,0 +1,48 @@
+"""The annotations that consumers have added to a queue's messages when they gave them back."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from broker.formats.amqp10_mapping import annotate
+from broker.model.message import Message
+from broker.queues.fifo.runs import entry_of
+
+MAX_ANNOTATIONS_BYTES = 4 << 10  # For one message.
+
+Annotations = dict[str, bytes]  # The values are encoded in AMQP 1.0.
+
+
+def annotations_bytes(annotations: Annotations) -> int:
+    return sum([len(name) + len(value) for name, value in annotations.items()])
+
+
+class AddedAnnotations(Struct, array_like=True):
+    """Keeps annotations in the queue's state, since a message's log entry never changes."""
+
+    by_entry: dict[int, dict[int, Annotations]] = {}  # And then by the message's id.
+
+    def add(self, first: int, count: int, annotations: Annotations) -> None:
+        """Beyond the limit, those that were set longest ago make room."""
+        by_id = self.by_entry.setdefault(entry_of(first), {})
+        for message_id in range(first, first + count):
+            earlier = by_id.get(message_id, {})
+            merged = {n: value for n, value in earlier.items() if n not in annotations}
+            merged |= annotations
+            while annotations_bytes(merged) > MAX_ANNOTATIONS_BYTES:
+                del merged[next(iter(merged))]
+            by_id[message_id] = merged
+
+    def applied_to(self, first: int, messages: list[Message]) -> list[Message]:
+        if not (by_id := self.by_entry.get(entry_of(first))):
+            return messages
+        return [
+            (address, annotate(properties, by_id[at]) if at in by_id else properties, body)
+            for at, (address, properties, body) in enumerate(messages, first)
+        ]
+
+    def keep_only(self, live_entries: Iterator[int]) -> None:
+        """Forget the annotations of log entries whose messages have all gone."""
+        self.by_entry = {
+            each: self.by_entry[each] for each in live_entries if each in self.by_entry
+        }
