@@ -158,8 +158,10 @@ class ForcedGroups:
         state, incarnation = await self._replay(source), new_id(self._random)
         await trio.lowlevel.checkpoint_if_cancelled()
         config = Configuration({self._raft.node: incarnation})
-        snapshot = _first_snapshot(state, source.last_term, config)
         kind = msgpack.decode(source.label, type=ReplicaLabel).kind
+        if prepare := self._machine_types[kind].prepare_forced:
+            prepare(state.machine)
+        snapshot = _first_snapshot(state, source.last_term, config)
         label = msgpack.encode(ReplicaLabel(kind, Configuration()))
         log = self._store.create(group, incarnation, label)
         log.save_vote(snapshot.term, NOBODY)

@@ -97,6 +97,8 @@ class RaftGroups:
     def outage(self, group: int, subject: object) -> str | None:
         """Explain why the group is unavailable, calling it `subject`. None if waiting may help."""
         record = self._metadata.registry.groups.get(group)
+        if record and record.lost and record.origin:
+            return f"{subject} could not be forced online: {record.lost}"
         if record and record.lost:
             return f"{subject} has lost its only copy; delete it to start over: {record.lost}"
         if group in self._raft.leader_router.leaders:

@@ -117,6 +117,15 @@ class NodeHealth:
         """The status of every node that answers in time, this one included."""
         return await self._partitions.statuses()
 
+    async def running_nodes(self) -> list[str]:
+        """The members to which this node has a link, or any node that answers it."""
+        statuses = (await self.partition_statuses()).values()
+        return [
+            name
+            for name in self._metadata.registry.nodes
+            if any(name not in status.unreachable_since_ms for status in statuses)
+        ]
+
     # Faults
 
     def working_nodes(self) -> list[str]:

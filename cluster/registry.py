@@ -320,11 +320,12 @@ class Registry:
         self._override(group, names, voters)
 
     def forget_operator_choices(self, group_id: int) -> None:
-        """Let the group's goal alone decide its replicas again."""
+        """Let `set_replica_counts` alone decide the replicas again. It knows which nodes run."""
         group = self.groups.get(group_id)
         if group and (group.override or group.pinned or group.barred):
+            group.goal = group.override or group.goal
             group.pinned, group.barred, group.override = {}, [], None
-            self.replan(group, self.nodes)
+            self.changed_groups[group_id] = None
 
     def _check_staying(self, name: str) -> None:
         if self.node(name).is_departing:

@@ -128,3 +128,4 @@ class MachineType:
     read_locally: bool = False  # Followers serve reads, so they are told of each commit at once.
     message_operations: tuple[type, ...] = ()  # The types of operation that bring new messages.
     refusal: Any = None  # What may replace such an operation when the disk has no room for it.
+    prepare_forced: Callable[[Any], None] | None = None  # Adapts a machine that is forced online.

@@ -12,10 +12,12 @@ from cluster.interface import (
     COPIED_PERCENT,
     FIND_SURVIVOR,
     GroupRecord,
+    NodeHealth,
     Peers,
     RaftGroups,
     Survivor,
 )
+from raft.workers import node_of
 
 SURVEY_TIMEOUT_S = 30  # Each survivor replays its log.
 PROGRESS_TIMEOUT_S = 2
@@ -44,8 +46,10 @@ class ForcePlan(NamedTuple):
 class QueueForcing:
     """Plans how to force a queue online, and reports how far the copy has got."""
 
-    def __init__(self, peers: Peers, groups: RaftGroups, catalog: CatalogView) -> None:
-        self._peers, self._groups, self._catalog = peers, groups, catalog
+    def __init__(
+        self, peers: Peers, groups: RaftGroups, health: NodeHealth, catalog: CatalogView
+    ) -> None:
+        self._peers, self._groups, self._health, self._catalog = peers, groups, health, catalog
 
     async def plan(self, vhost: str, name: str, node: str | None = None) -> ForcePlan:
         """Choose the most complete survivor, or the one on `node`. Raises BrokerError."""
@@ -58,17 +62,36 @@ class QueueForcing:
         queue = self._catalog.now.vhost(vhost).queue(name)
         group = self.group_of(queue)
         origin, holders = group.origin or group.id, group.holders
-        if self._groups.leader_of(group.id):
-            raise _refusal(queue, "it has a leader, and needs no forcing")
+        self._require_no_leader(queue)
         if await self.copied_percent(queue) is not None:
             raise _refusal(queue, f"it has been forced, and {holders[0]} is still copying it")
-        answers = await self._peers.call_all(FIND_SURVIVOR, origin, SURVEY_TIMEOUT_S)
-        survivors = [survivor for answer in answers.values() for survivor in answer]
-        survivors.sort(key=lambda each: (-each.last_term, -each.last_index, each.node))
+        survivors = await self._find_survivors(queue, origin, holders)
+        self._require_no_leader(queue)  # Its voters may have returned meanwhile.
         chosen = _choose(queue, survivors, node)
         missing = [each for each in holders if all(each != s.node for s in survivors)]
         change = ForceQueue(group.id, origin, chosen.node, chosen.worker_count)
         return ForcePlan(change, chosen, survivors, missing)
+
+    def _require_no_leader(self, queue: QueueRecord) -> None:
+        if self.has_leader(queue):
+            raise _refusal(queue, "it has a leader, and needs no forcing")
+
+    async def _find_survivors(
+        self, queue: QueueRecord, origin: int, holders: list[str]
+    ) -> list[Survivor]:
+        """The most complete comes first. No replica is given up while any node can reach it."""
+        asked = self._peers.workers()
+        answers = await self._peers.call_all(FIND_SURVIVOR, origin, SURVEY_TIMEOUT_S, asked)
+        silent = {node_of(worker) for worker in asked if worker not in answers}
+        for node in await self._health.running_nodes():
+            if node in holders and (node in silent or node not in answers):
+                raise _refusal(
+                    queue,
+                    f"{node} is running, and did not answer {self._peers.node}; its replica may "
+                    f"have more messages, so ask through another node, or stop {node} first",
+                )
+        survivors = [survivor for answer in answers.values() for survivor in answer]
+        return sorted(survivors, key=lambda each: (-each.last_term, -each.last_index, each.node))
 
     def group_of(self, queue: QueueRecord) -> GroupRecord:
         if group := self._groups.record_of(queue.group):

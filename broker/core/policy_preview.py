@@ -9,7 +9,7 @@ from broker.catalog.policies import AppliedPolicies, VHostPolicies
 from broker.catalog.policy_keys import APPLY_TO, EXCHANGE, Definition, can_follow
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord, alternate_of
 from broker.catalog.view import CatalogView
-from broker.formats.tables import canonical, decode_table
+from broker.formats.tables import Table, canonical, decode_table
 from broker.model.queue_options import FEDERATION_KEYS, OPTIONS, EffectiveOptions
 from broker.pacing import paced
 from broker.queues.limit_previews import LimitPreviews, LimitQuery
@@ -30,7 +30,7 @@ class OptionChange(Struct):
 
 
 class IgnoredKey(Struct):
-    """A key of the policy that would not take effect on one queue or exchange."""
+    """A policy's key, or an argument, that would not take effect on one queue or exchange."""
 
     key: str
     reason: str
@@ -81,11 +81,14 @@ class PolicyPreview:
             for _, effect in found:
                 yield effect
 
-    async def of_alteration(self, record: QueueRecord, altered: QueueRecord) -> Effect:
+    async def of_alteration(
+        self, record: QueueRecord, altered: QueueRecord, requested: Table
+    ) -> Effect:
         """A queue of another type may follow another policy."""
         before, after = map(self._catalog.policies_of, (record, altered))
         changes = _changes(_options(record, before), _options(altered, after))
         effect = Effect(record.name, altered.type, before.policy, after.policy, changes)
+        effect.ignored_keys = [*_ignored_arguments(record, altered, requested, after)]
         if effect.changes_limits:
             await self._count_dropped([(altered, after.definition, effect)])
         return effect
@@ -138,6 +141,30 @@ def _options(subject: Subject, policies: AppliedPolicies) -> Mapping[str, Any]:
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[OptionChange]:
     keys = [key for key in OPTIONS if old.get(key) != new.get(key)]
     return [OptionChange(key, old.get(key), new.get(key)) for key in keys]
+
+
+def _ignored_arguments(
+    record: QueueRecord, altered: QueueRecord, requested: Table, applied: AppliedPolicies
+) -> Iterator[IgnoredKey]:
+    """A queue takes any argument, so a mistyped one would otherwise look like a success."""
+    before, after = decode_table(record.arguments), decode_table(altered.arguments)
+    in_force = _options(altered, applied)
+    for key in requested:
+        if key not in before and key not in after:
+            yield IgnoredKey(key, "the queue has no such argument to remove")
+    for key, value in after.items():
+        option = OPTIONS.get(key[2:]) if key.startswith("x-") else None
+        if option is None or not option.argument:
+            if key in requested:
+                yield IgnoredKey(key, "it is not an option of any queue")
+        elif key not in requested and altered.type == record.type:
+            continue
+        elif option.name not in in_force:
+            yield IgnoredKey(key, f"it has no effect on the type {altered.type}")
+        elif not option.values.accepts(value):
+            yield IgnoredKey(key, f"it is not {option.values.expected}")
+        elif in_force[option.name] != value:
+            yield IgnoredKey(key, "the value in a policy wins")
 
 
 def _keys_passed_over(policy: PolicyRecord, kind: str, winner: str | None) -> Iterator[IgnoredKey]:

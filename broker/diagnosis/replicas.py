@@ -19,15 +19,8 @@ def unavailable(
     """For a queue of which no leader answers."""
     it, vhost, name = capitalized(subject(queue)), queue.vhost, queue.name
     if group.lost:
-        delete = command("delete_queue", name, vhost=vhost)
         return Finding(
-            "queue_lost",
-            Severity.PROBLEM,
-            f"{it} is lost.",
-            f"Its only copy is gone: {group.lost}.",
-            f"Run {delete}, so that clients can declare it anew.",
-            vhost,
-            name,
+            "queue_lost", Severity.PROBLEM, f"{it} is lost.", *_loss(queue, group), vhost, name
         )
     absent = [node for node in group.nodes if node not in reachable]
     advice = "Bring those nodes back, which loses nothing."
@@ -42,6 +35,7 @@ def unavailable(
     else:
         why = f"{capitalized(outage)}." if outage else "No leader of it answers."
         advice = "Ask again in a moment. If it is still stopped, read the logs of its nodes."
+        advice += " If most have lost their data, see `leveret ctl force_queue_online QUEUE`."
     return Finding(
         "queue_unavailable",
         Severity.PROBLEM,
@@ -50,6 +44,22 @@ def unavailable(
         advice,
         vhost,
         name,
+    )
+
+
+def _loss(queue: QueueRecord, group: GroupRecord) -> tuple[str, str]:
+    """Why a queue is lost, and what to do. Deleting it would also delete what has survived."""
+    force = command("force_queue_online", queue.name, vhost=queue.vhost)
+    if group.origin:
+        return (
+            f"It could not be forced online: {group.lost}.",
+            f"Its old replicas are kept. Run {force} again, with `--from` another survivor.",
+        )
+    delete = command("delete_queue", queue.name, vhost=queue.vhost)
+    return (
+        f"No voter has its data any more: {group.lost}.",
+        f"If it had a non-voter, {force} continues from that. Otherwise run {delete}, so that "
+        "clients can declare it anew.",
     )
 
 

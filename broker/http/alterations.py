@@ -56,7 +56,8 @@ class AlterationRoutes:
         alteration = (await call.body(AlterBody)).alteration()
         if call.flag("dry_run"):
             change = await call.session.plan_alteration(name, alteration)
-            return json_response(await self._preview.of_alteration(change.before, change.after))
+            before, after, requested = change.before, change.after, alteration.arguments
+            return json_response(await self._preview.of_alteration(before, after, requested))
         await call.session.alter_queue(name, alteration)
         return no_content()
 

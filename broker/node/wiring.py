@@ -530,7 +530,9 @@ class NodeWiring(WorkerWiring):
                 statistics, self.head_timestamps, clients, metadata, peers, samples
             ).routes(),
             *AlterationRoutes(PolicyPreview(self.catalog, self.limit_previews)).routes(),
-            *ForcingRoutes(QueueForcing(peers, cluster.groups, self.catalog)).routes(),
+            *ForcingRoutes(
+                QueueForcing(peers, cluster.groups, cluster.health, self.catalog)
+            ).routes(),
             *bindings.ROUTES,
             *moves.ROUTES,
             *MessageRoutes(self.browser).routes(),

@@ -13,7 +13,15 @@ from broker.cli.remote import CommandContext
 
 section = VerbSection("Changes in place")
 
-_COLUMNS = ("name", "kind", "old_policy", "new_policy", "changes", "messages_dropped")
+_COLUMNS = (
+    "name",
+    "kind",
+    "old_policy",
+    "new_policy",
+    "changes",
+    "messages_dropped",
+    "ignored_keys",
+)
 
 
 @section.verb()
@@ -45,11 +53,15 @@ def alter_queue(
         return
     if effect["old_policy"] not in (None, effect["new_policy"]):
         remote.out.warning(f"With its new type it leaves the policy '{effect['old_policy']}'.")
+    for each in effect["ignored_keys"]:
+        remote.out.warning(f"'{each['key']}' changes nothing: {each['reason']}.")
     if (dropped := effect["messages_dropped"]) != 0:
         amount = "an unknown number of messages" if dropped is None else count(dropped, "message")
         remote.out.warning(f"The new limits drop {amount}.")
         remote.confirm("Go on?", flags["yes"])
     remote.api.call("PATCH", route, body)
+    if effect["changes"]:
+        remote.out.remark(f"Changed {_row(effect)['changes']}.")
     if not flags["no_wait"]:
         await_placement(remote, queue)
     remote.out.done(f"Altered queue '{queue}' in vhost '{remote.vhost}'.")
@@ -60,7 +72,7 @@ def preview_policy(remote: CommandContext, route: str, policy: Json) -> None:
     if remote.out.is_json:
         remote.out.json(preview)
         return
-    remote.out.table([_row(each) for each in preview["effects"]], [*_COLUMNS, "ignored_keys"])
+    remote.out.table([_row(each) for each in preview["effects"]], _COLUMNS)
     for name, number in preview["displaced"].items():
         remote.out.warning(f"{number:,} would lose the policy '{name}'.")
     if uncounted := preview["uncounted_queues"]:

@@ -52,6 +52,7 @@ class QueueLeaderTasks:
             op.CODEC,
             message_operations=(op.Enqueue,),
             refusal=op.RefuseEnqueue(),
+            prepare_forced=QueueMachine.suspend_expiry,
         )
         self._groups, self._catalog, self._timers = groups, catalog, timers
         self._dead_letters, self._relocator = dead_letters, relocator

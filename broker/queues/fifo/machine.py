@@ -91,6 +91,10 @@ class QueueMachine:
             return None
         return self.state.last_used_ms + expires_ms
 
+    def suspend_expiry(self) -> None:
+        """Keep an outage from counting as disuse. The next `Configure` starts the period again."""
+        self.state.rules = replace(self.state.rules, expires_ms=None)
+
     def next_deadline_ms(self) -> int | None:
         """When the machine next needs an entry, even if no client sends one."""
         if self.state.ready.count and self._checkout.is_unfinished:

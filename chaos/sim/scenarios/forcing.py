@@ -83,7 +83,8 @@ async def _force(cluster: SimulatedCluster, group: int, survivor: SimulatedNode)
     async def request(parts: NodeWiring) -> None:
         await parts.catalog.require_current()
         if needs_forcing(_record_on(parts)):
-            forcing = QueueForcing(parts.cluster.messenger, parts.cluster.groups, parts.catalog)
+            own = parts.cluster
+            forcing = QueueForcing(own.messenger, own.groups, own.health, parts.catalog)
             change = (await forcing.plan("/", _NAME)).change
             if change.origin == group:
                 cluster.nursery.start_soon(_interrupt_copy, cluster, survivor, group)

@@ -1,6 +1,7 @@
 """`alter_queue`, `apply --alter` and `set_policy --dry-run`."""
 
 import json
+import re
 
 
 def queue(operator, *columns):
@@ -25,6 +26,30 @@ def test_alter_queue_asks_before_it_drops_messages(operator):
     operator.ctl(f"{lower} --yes")
     assert queue(operator, "messages") == (1,)
     assert "to stream" in operator.error("ctl alter_queue orders --type stream")
+
+
+def test_alter_queue_names_the_arguments_that_change_nothing(operator):
+    operator.declare("orders", "classic", x_max_priority=5, x_note="kept")
+    operator.ctl("set_policy cap orders '{\"max-length\": 5}'")
+    arguments = {
+        "x-mesage-ttl": None,
+        "x-max-lenght": 1,
+        "x-max-length": 9,
+        "x-delivery-limit": "3",
+        "x-message-ttl": 9000,
+    }
+
+    done = operator.run(f"ctl alter_queue orders --type quorum '{json.dumps(arguments)}'")
+
+    ignored = dict(re.findall(r"'(.+)' changes nothing: (.+)\.", done.stderr))
+    assert ignored.pop("x-delivery-limit").startswith("it is not an integer")
+    assert ignored == {
+        "x-mesage-ttl": "the queue has no such argument to remove",
+        "x-max-lenght": "it is not an option of any queue",
+        "x-max-length": "the value in a policy wins",
+        "x-max-priority": "it has no effect on the type quorum",
+    }
+    assert "message-ttl: unset -> 9000, delivery-limit: unset -> 20" in done.stderr
 
 
 def test_apply_alter_makes_a_queue_match_its_file(operator):

@@ -76,6 +76,24 @@ async def test_a_quorum_queue_becomes_classic_with_one_replica_and_its_order(clu
 
 
 @story()
+async def test_the_one_replica_of_a_new_classic_queue_is_on_a_running_node(cluster):
+    n1, n2, n3 = await cluster.start(3)
+    await n1.declare("orders", "quorum", quorum_initial_group_size=1)
+    for node in (n2, n3):
+        await Api(n1).ok("POST", "queues/quorum/%2F/orders/replicas/add", {"node": node.name})
+    await n1.publish("orders", b"paid")
+    await trio.sleep(2)
+    n1.crash()
+    await trio.sleep(4)
+
+    await alter(Api(n2), "classic")
+    await trio.sleep(5)
+
+    assert (await Api(n2).get(QUEUE))["planned_members"] in (["n2"], ["n3"])
+    assert await n2.drain("orders") == [b"paid"]
+
+
+@story()
 async def test_old_and_new_declarations_work_until_the_old_are_forgotten(cluster):
     [api] = await start(cluster)
     [node] = cluster.nodes

@@ -1,11 +1,14 @@
 """A queue or stream that has lost its majority is forced online from a survivor."""
 
+from math import inf
+
 import pytest
 import trio
 
 from chaos.client import ConnectionLost
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
+from tests.broker.diagnosis.support import the_finding
 from tests.broker.http.support import Api
 from tests.sim.support import SMALL, checkpoint, healed, numbered, rot
 
@@ -154,6 +157,7 @@ async def test_the_best_survivor_is_chosen_and_another_serves_if_its_copy_fails(
     rot(best, b"on both", ".segment")
     await api.ok("POST", FORCE)
     assert "try to force it again" in (await reaches(api, "lost"))["reason"]
+    assert "delete" not in (await the_finding(api, "queue_lost"))["advice"]
 
     await api.ok("POST", FORCE, {"node": behind.name})
     await reaches(api, "running")
@@ -172,6 +176,7 @@ async def test_wiped_voters_are_no_majority_and_a_lost_cluster_is_sent_to_recove
     await trio.sleep(10)
     api = Api(other)
     assert await api.get(FORCE) == {"state": "offline"}
+    assert "force_queue_online" in (await the_finding(api, "queue_unavailable"))["advice"]
 
     survivor.parts.cluster.storage.store.free_bytes = lambda: 10
     assert "has only 10 free" in (await api("POST", FORCE)).reason
@@ -182,3 +187,72 @@ async def test_wiped_voters_are_no_majority_and_a_lost_cluster_is_sent_to_recove
     await kill(leader, follower, survivor)
     answer = await api("POST", FORCE)
     assert (answer.status, "leveret recover" in answer.reason) == (503, True)
+
+
+@story()
+async def test_a_queue_whose_consumer_waited_through_the_outage_does_not_expire(cluster):
+    leader, follower, survivor, other, _ = await three_of_five(cluster)
+    api = Api(other)
+    await api.ok("PATCH", "queues/%2F/orders", {"arguments": {"x-expires": 10_000}})
+    await leader.publish("orders", b"held", b"waiting")
+    async with other.client() as client:
+        await (await Consumer.on(client, "orders", prefetch=1)).received(1)
+        await kill(leader, follower)
+        await trio.sleep(10)
+        await api.ok("POST", FORCE)
+    await trio.sleep(3)
+    assert await survivor.drain("orders") == [b"held", b"waiting"]
+
+
+@story()
+async def test_replicas_that_only_the_asked_node_cannot_reach_are_not_given_up(cluster):
+    leader, follower, survivor, other, _ = await three_of_five(cluster)
+    cluster.partition([leader, follower], [survivor, other])
+    await trio.sleep(8)
+    await leader.publish("orders", b"paid")
+
+    answer = await Api(other)("POST", FORCE)
+
+    assert answer.status == 400 and "is running, and did not answer" in answer.reason
+    cluster.heal()
+    await healed(cluster)
+    assert await other.drain("orders") == [b"paid"]
+
+
+@story()
+async def test_a_non_voter_can_be_forced_after_the_voter_was_forgotten(cluster):
+    first, *_ = await cluster.start(3, promote_after=inf)
+    await first.declare("orders", "quorum", quorum_initial_group_size=1, non_voters=1)
+    await first.publish("orders", b"paid")
+    await trio.sleep(1)
+    voter = await cluster.leader("orders")
+    [survivor] = (node for node in cluster.replicas("orders") if node is not voter)
+    await kill(voter)
+    api = Api(survivor)
+    await api.ok("DELETE", f"nodes/{voter.name}", force="true")
+    await reaches(api, "lost")
+    survivor.restart()
+    await trio.sleep(8)
+    api = Api(survivor)
+
+    assert "force_queue_online orders" in (await the_finding(api, "queue_lost"))["advice"]
+    await api.ok("POST", FORCE)
+    assert await survivor.drain("orders") == [b"paid"]
+
+
+@story()
+async def test_of_two_operators_who_force_at_once_one_is_refused(cluster):
+    leader, follower, survivor, *others = await three_of_five(cluster)
+    await leader.publish("orders", b"paid")
+    await kill(leader, follower)
+    statuses = []
+
+    async def force(node):
+        statuses.append((await Api(node)("POST", FORCE)).status)
+
+    async with trio.open_nursery() as nursery:
+        for node in others:
+            nursery.start_soon(force, node)
+
+    assert sorted(statuses) == [200, 400]
+    assert await survivor.drain("orders") == [b"paid"]
