@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from broker.cli.api import Json, RefusalError
+from broker.cli.api import Json, RefusalError, path
 from broker.cli.documents import Document, read_documents
+from broker.cli.effects import warnings_about
 from broker.cli.manifests.conversion import DefinitionEntry, ManifestConverter
 from broker.cli.manifests.objects import Manifest, unpack
 from broker.cli.output import shown_value
@@ -74,13 +75,17 @@ def declare(
         steps = remote.api.call("POST", "definitions", request, query | {"dry_run": "true"})
     except RefusalError as error:
         raise FatalError(f"{_located(str(error), sections)} (nothing was changed)") from None
+    rows = _outcomes(remote, sections, steps)
+    for row in rows:
+        if alters and (row["section"], row["result"]) == ("queues", "exists") and row["changes"]:
+            _warn_of_alteration(remote, row)
     if not dry_run:
         remote.out.remark("All entries are valid. Declaring them ...")
         try:
             remote.api.call("POST", "definitions", request, query)
         except RefusalError as error:
             raise FatalError(_located(str(error), sections)) from None
-    _report(remote, _outcomes(remote, sections, steps), converter.skipped, dry_run)
+    _report(remote, rows, converter.skipped, dry_run)
     if converter.lacks_users and needs_all_users:
         raise FatalError(
             "the users and permissions in the warnings above were left out; "
@@ -148,6 +153,22 @@ def _outcomes(remote: CommandContext, sections: Sections, steps: list[Json]) -> 
             outcome = {"result": result, "changes": step.get("changes")}
             rows.append({**place, "name": _name(entry.content), **outcome})
     return rows
+
+
+def _warn_of_alteration(remote: CommandContext, row: Json) -> None:
+    arguments = {
+        change["field"].removeprefix("arguments."): change["new"]
+        for change in row["changes"]
+        if change["field"].startswith("arguments.")
+    }
+    route = path("queues/{}/{}", row["vhost"] or remote.vhost, row["name"])
+    try:
+        effect = remote.api.call("PATCH", route, {"arguments": arguments}, {"dry_run": "true"})
+        warnings = [*warnings_about(effect)]
+    except RefusalError as error:  # An administrator may import into any vhost.
+        warnings = [f"Cannot count the messages that it drops: {error}."]
+    for warning in warnings:
+        remote.out.warning(f"Queue '{row['name']}': {warning}")
 
 
 def _report(remote: CommandContext, rows: list[Json], skipped: int, dry_run: bool) -> None:

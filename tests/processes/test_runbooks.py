@@ -98,6 +98,8 @@ def test_a_queue_is_changed_in_place_and_forced_online(new_nodes, channel_to, tm
 
     n1.kill()
     wait_for(lambda: n2.api("GET", "queues/%2F/orders")["state"] == "minority", "the outage")
+    altered = leveret("ctl", "--url", n2.http_url, "alter_queue", "orders", "--forget-former")
+    assert "'orders' has no leader" in altered.stderr
     assert "with 1 message(s)" in paste(n2, "Force a queue online", tmp_path)
     assert sorted(n3.api("GET", "queues/%2F/orders")["voters"]) == ["n2", "n3"]
 

@@ -8,6 +8,7 @@ import click
 from broker.cli.api import Json, path
 from broker.cli.ctl.replicas import await_placement
 from broker.cli.ctl.verbs import VerbSection, parse_object
+from broker.cli.effects import warnings_about
 from broker.cli.output import count, shown_value
 from broker.cli.remote import CommandContext
 
@@ -51,13 +52,9 @@ def alter_queue(
             remote.out.table([_row(effect)], _COLUMNS)
         remote.out.remark("Dry run: nothing was changed.")
         return
-    if effect["old_policy"] not in (None, effect["new_policy"]):
-        remote.out.warning(f"With its new type it leaves the policy '{effect['old_policy']}'.")
-    for each in effect["ignored_keys"]:
-        remote.out.warning(f"'{each['key']}' changes nothing: {each['reason']}.")
-    if (dropped := effect["messages_dropped"]) != 0:
-        amount = "an unknown number of messages" if dropped is None else count(dropped, "message")
-        remote.out.warning(f"The new limits drop {amount}.")
+    for warning in warnings_about(effect):
+        remote.out.warning(warning)
+    if effect["messages_dropped"] != 0:
         remote.confirm("Go on?", flags["yes"])
     remote.api.call("PATCH", route, body)
     if effect["changes"]:

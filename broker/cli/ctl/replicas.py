@@ -93,6 +93,7 @@ def _awaits_replicas(queue: Json) -> bool:
 
 
 def await_placement(remote: CommandContext, name: str) -> None:
+    """Wait for the replicas that can arrive, and warn of those that cannot."""
     steady = 0
 
     def remaining() -> int:
@@ -102,6 +103,13 @@ def await_placement(remote: CommandContext, name: str) -> None:
         return int(steady < _STEADY_POLLS)
 
     remote.wait(f"Placing the replicas of '{name}'", 1, remaining)
+    queue = _find(remote, name)
+    if queue["state"] != "running":
+        remote.out.warning(f"'{name}' has no leader, so its replicas cannot change yet.")
+    elif (voters := len(queue["voters"])) < queue["planned_voters"]:
+        remote.out.warning(
+            f"'{name}' has {voters} of {queue['planned_voters']} voters until its nodes answer."
+        )
 
 
 # One queue

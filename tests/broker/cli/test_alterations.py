@@ -67,6 +67,11 @@ def test_apply_alter_makes_a_queue_match_its_file(operator):
     assert "0 changed" in operator.run("apply -f - --alter", stdin=file).stderr
     assert queue(operator, "arguments", "messages") == (arguments, 1)
 
+    file = json.dumps({"queues": [entry | {"arguments": {"x-max-length": 0}}]})
+    warned = operator.run("apply -f - --alter --dry-run", stdin=file).stderr
+    assert "Queue 'orders': The new limits drop 1 message." in warned
+    assert queue(operator, "messages") == (1,)
+
     file = json.dumps({"queues": [entry | {"auto_delete": True}]})
     assert "'auto_delete' is fixed" in operator.error("apply -f - --alter", stdin=file)
 
