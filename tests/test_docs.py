@@ -7,6 +7,7 @@ import pytest
 from tests.paths import DOCS, ROOT
 
 PAGES = [*sorted(DOCS.glob("*.md")), ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
+PAGES.append(ROOT / "examples/README.md")
 SOURCE_PATH = re.compile(r"`((?:\w+/)+\w+\.py|(?:broker|cluster|raft|chaos|tests)/(?:\w+/)*)`")
 
 
