@@ -1,15 +1,11 @@
-"""The programs of docs/stomp.md, and a page in a browser."""
+"""STOMP from a page in a browser."""
 
-import re
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from chaos.clusters.processes import process_cluster
-from tests.paths import DOCS
 
 # Subscribes, sends a text and a binary body, and resolves to what came back or to the close code.
 ROUND_TRIP = """(url) => new Promise((resolve) => {
@@ -48,12 +44,6 @@ def node(site):
         patch.setenv("LEVERET_WEBSOCKET_ORIGINS", site)
         with process_cluster(1, protocols=("stomp", "web-stomp")) as cluster:
             yield cluster.nodes[0]
-
-
-def test_the_manuals_program_runs(node):
-    program = re.search(r"```python\n(.*?)```", (DOCS / "stomp.md").read_text(), re.DOTALL)[1]
-    command = [sys.executable, "-c", program.replace("127.0.0.1", node.host)]
-    assert subprocess.check_output(command, text=True, timeout=60) == "RECEIPT\nresize\n"
 
 
 def test_a_page_of_an_allowed_site_exchanges_messages_and_another_cannot(node, site, browser):

@@ -22,7 +22,9 @@ from tests.processes.test_dev import announced_nodes, read_until
 pytestmark = pytest.mark.xdist_group("tutorial")
 
 PRINTED = {
+    "amqp10_invoices.py": "invoice 7\n",
     "http_api.py": "weekly\n",
+    "mqtt_retained.py": "home/kitchen/temperature 21.5\n",
     "stomp_jobs.py": "RECEIPT\nresize\n",
     "stream_protocol.py": "0 home page\n",
 }

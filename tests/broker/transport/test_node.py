@@ -13,6 +13,7 @@ import pika
 import pytest
 import requests
 import rstream
+import websocket
 
 from broker.cli.api import ManagementClient
 from chaos.clusters.base import wait_for
@@ -34,6 +35,7 @@ def node(authority):
     node.command += [f"--tls-ca={authority.ca_file}", "--tls-login-from=common-name"]
     node.command += [f"--bind={node.public}", f"--plain-bind={node.host}"]
     node.command += [f"--stream-advertised-host={node.public}"]
+    node.command += ["--protocols=stomp,web-stomp"]
     node.start()
     try:
         node.wait_ready()
@@ -149,3 +151,29 @@ def test_a_renewed_certificate_is_served_and_open_connections_stay(node, authori
     assert api.get("health/checks/certificate-expiration/1/weeks") == {"status": "ok"}
     with pytest.raises(Exception, match="the TLS certificate is valid until"):
         api.get("health/checks/certificate-expiration/1/months")
+
+
+STOMP_LOGIN = "CONNECT\naccept-version:1.2\nlogin:far\npasscode:away\n\n\0"
+
+
+@pytest.fixture
+def remote_user(node):
+    node.api("PUT", "users/far", {"password": "away", "tags": ""})
+    node.api("PUT", "permissions/%2F/far", dict.fromkeys(("configure", "write", "read"), ""))
+
+
+def test_stomp_is_served_with_tls(node, authority, remote_user):
+    plain = socket.create_connection((node.public, 61614), timeout=30)
+    with authority.client().wrap_socket(plain, server_hostname=node.public) as stream:
+        stream.sendall(STOMP_LOGIN.encode())
+        assert stream.recv(1000).startswith(b"CONNECTED")
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((node.public, 61613))
+
+
+def test_a_websocket_is_served_with_tls(node, authority, remote_user):
+    plain = socket.create_connection((node.public, 15673), timeout=30)
+    with authority.client().wrap_socket(plain, server_hostname=node.public) as stream:
+        client = websocket.create_connection(f"wss://{node.public}:15673/ws", socket=stream)
+        client.send(STOMP_LOGIN)
+        assert client.recv().startswith("CONNECTED")
