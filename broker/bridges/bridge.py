@@ -16,11 +16,12 @@ from broker.bridges.demand import DemandMonitor
 from broker.bridges.ends import Deliveries, Destination
 from broker.bridges.errors import RemoteError
 from broker.bridges.input import InputLimits
-from broker.bridges.reports import BridgeReport, BridgeState
+from broker.bridges.reports import BridgeReport, BridgeState, event_of
 from broker.bridges.transfer import Rewrite, Transfer
 from broker.bridges.uri import BrokerUri
 from broker.catalog.bridges import BridgeKey
 from broker.catalog.view import CatalogView
+from broker.core.event_exchange import EventExchange
 from broker.model.errors import BrokerError
 from raft.replica import WallClock
 
@@ -39,6 +40,7 @@ class BridgeContext(NamedTuple):
     limits: InputLimits
     catalog: CatalogView
     demand: DemandMonitor
+    events: EventExchange
     cluster_name: Callable[[], str]
     clock: WallClock
     random: Random
@@ -101,6 +103,7 @@ class Bridge(ABC):
             self._scope.relative_deadline = STOP_TIMEOUT_S if is_connected else 0
 
     async def run(self) -> None:
+        self._context.events.publish(*event_of(self._report))
         with self._scope:
             while not self.stopping.is_set():
                 try:
@@ -116,6 +119,7 @@ class Bridge(ABC):
                     cause = "an internal error, of which the node's log has the cause"
                 await self._back_off(cause)
             await self.stopping.wait()  # A shovel that has finished must not be started again.
+        self._context.events.publish(*event_of(replace(self._report, state="stopped")))
 
     # For subclasses
 
@@ -145,6 +149,7 @@ class Bridge(ABC):
         self._setup.deadline, self._backoff_s = inf, self._delay_s
         self._log.info("bridge connected", **details)
         self._report = BridgeReport(self.key, "running", self._context.clock(), details=details)
+        self._context.events.publish(*event_of(self._report))
 
     async def _move(
         self, transfer: Transfer, destination: Destination, rewrite: Rewrite, until: trio.Event
@@ -165,9 +170,10 @@ class Bridge(ABC):
         self._setup.deadline, report = inf, self._report
         if report.state != "failed":
             report = replace(report, state="failed", since_ms=self._context.clock())
+        self._report = replace(report, reason=cause)
         if report.reason != cause:
             self._log.warning("bridge is down", cause=cause)
-        self._report = replace(report, reason=cause)
+            self._context.events.publish(*event_of(self._report))
         with trio.move_on_after(self._backoff_s):
             await self.stopping.wait()
         self._backoff_s = min(2 * self._backoff_s, max(self._delay_s, LONGEST_BACKOFF_S))

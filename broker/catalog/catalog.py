@@ -13,7 +13,7 @@ from broker.catalog.bridges import BridgeChange, Bridges, PutBridgeParameter
 from broker.catalog.events import audited_removals, events_of, removal_event
 from broker.catalog.mqtt_routes import FilterUse, MqttRoutes, MqttStoreRecord
 from broker.catalog.records import (
-    TRACE_EXCHANGE,
+    DEFAULT_VHOST,
     Binding,
     ConnectionId,
     ExchangeRecord,
@@ -23,18 +23,17 @@ from broker.catalog.records import (
     TopicPermission,
     UserRecord,
     VHostRecord,
+    is_implicit,
     not_found,
 )
 from broker.catalog.results import CatalogResult
-from broker.catalog.versions import SECOND_VERSION, involves_trace_exchange
+from broker.catalog.versions import SECOND_VERSION, implicit_end_of
 from broker.catalog.vhost import Removed, VHost
 from broker.model.actor import CLUSTER, Actor
 from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError
 from cluster.interface import METADATA_GROUP, Registry
 from raft.machine import ApplyContext
 from raft.workers import node_of
-
-DEFAULT_VHOST = "/"
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -90,6 +89,7 @@ class Catalog:
         self.is_bootstrapped = False
         self.users: dict[str, UserRecord] = {}
         self.vhosts: dict[str, VHost] = {}
+        self.traced_vhosts: set[str] = set()
         self.queues: dict[int, QueueRecord] = {}  # By group.
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
         self.mqtt_stores: dict[int, MqttRoutes] = {}  # By group.
@@ -280,9 +280,9 @@ class Catalog:
 
     def _bind(self, registry: Registry, binding: Binding) -> bool:
         vhost = self.vhost(binding.vhost)
-        if registry.state.version < SECOND_VERSION and involves_trace_exchange(binding):
+        if registry.state.version < SECOND_VERSION and (name := implicit_end_of(binding)):
             vhost.exchange(binding.source)  # The first release names a missing source first.
-            raise not_found("exchange", TRACE_EXCHANGE, vhost.name)
+            raise not_found("exchange", name, vhost.name)
         return vhost.bind(binding)
 
     def _delete_orphaned_delay_groups(self, registry: Registry) -> None:
@@ -318,6 +318,7 @@ class Catalog:
         return True
 
     def _put_vhost(self, record: VHostRecord) -> bool:
+        (self.traced_vhosts.add if record.is_traced else self.traced_vhosts.discard)(record.name)
         if vhost := self.vhosts.get(record.name):
             vhost.record = replace(record, limits=vhost.record.limits)
             return False
@@ -330,6 +331,7 @@ class Catalog:
             return False
         vhost.record.require_deletable()
         del self.vhosts[name]
+        self.traced_vhosts.discard(name)
         self.bridges.delete_vhost(name)
         for queue in vhost.queues.values():
             self._forget_queue(registry, queue)
@@ -442,8 +444,7 @@ class Catalog:
                 self.is_bootstrapped,
                 list(self.users.values()),
                 [vhost.record for vhost in vhosts],
-                # Each vhost makes its own trace exchange. The first release must not learn of it.
-                [record for record in exchanges if record.name != TRACE_EXCHANGE],
+                [record for record in exchanges if not is_implicit(record.vhost, record.name)],
                 list(self.queues.values()),
                 list(chain.from_iterable(vhost.bindings() for vhost in vhosts)),
                 self._transient_queue_nodes,

@@ -12,7 +12,14 @@ from msgspec.structs import replace
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.patterns import Pattern
-from broker.catalog.records import Permission, PolicyRecord, UserRecord, VHostRecord
+from broker.catalog.records import (
+    DEFAULT_VHOST,
+    Permission,
+    PolicyRecord,
+    UserRecord,
+    VHostRecord,
+    event_exchange,
+)
 from broker.model.errors import InvalidRequestError
 
 
@@ -23,12 +30,15 @@ class VHostDefaults(NamedTuple):
     limits: tuple[tuple[str, dict[str, int]], ...] = ()  # Only the first that matches applies.
     policies: tuple[tuple[str, PolicyRecord], ...] = ()
     users: tuple[tuple[str, UserRecord, Permission], ...] = ()
+    event_vhost: str = DEFAULT_VHOST
 
     def record(self, vhost: str) -> VHostRecord:
         return VHostRecord(vhost, default_queue_type=self.queue_type)
 
     def changes_for(self, vhost: str, users: Container[str]) -> Iterator[changes.SingleChange]:
         """What follows the creation of a vhost. Existing `users` keep their passwords."""
+        if vhost == self.event_vhost != DEFAULT_VHOST:
+            yield changes.DeclareExchange(event_exchange(vhost), None)
         limits = next((each for pattern, each in self.limits if _matches(pattern, vhost)), {})
         for limit, value in limits.items():
             yield changes.SetLimit("vhost", vhost, limit, value)

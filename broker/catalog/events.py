@@ -155,6 +155,7 @@ def _vhost_events(former: VHost | None, record: VHostRecord) -> Iterator[Event]:
         "tags": record.tags,
         "default_queue_type": record.default_queue_type,
         "deletion_protection": record.is_protected,
+        "tracing": record.is_traced,
     }
     yield Event("vhost.updated" if former else "vhost.created", details)
     if former and former.record.tags != record.tags:

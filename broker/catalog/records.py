@@ -9,7 +9,9 @@ from broker.formats.tables import Table, decode_table
 from broker.model.errors import BrokerError, InvalidRequestError, NotFoundError, QueueLockedError
 
 BCRYPT = "bcrypt"
+DEFAULT_VHOST = "/"
 TRACE_EXCHANGE = "amq.rabbitmq.trace"
+EVENT_EXCHANGE = "amq.rabbitmq.event"
 
 
 class UserRecord(Struct, frozen=True):
@@ -32,6 +34,7 @@ class VHostRecord(Struct, frozen=True):
     default_queue_type: str = "classic"
     limits: dict[str, int] = {}
     is_protected: bool = False  # From deletion.
+    is_traced: bool = False
 
     def require_deletable(self) -> None:
         if self.is_protected:
@@ -116,6 +119,15 @@ class ExchangeRecord(Struct, frozen=True):
         received, current = decode_table(wanted.arguments), decode_table(self.arguments)
         for key in keys:
             _require_same(self, key, received.get(key), current.get(key))
+
+
+def event_exchange(vhost: str) -> ExchangeRecord:
+    return ExchangeRecord(vhost, EVENT_EXCHANGE, "topic", internal=True)
+
+
+def is_implicit(vhost: str, exchange: str) -> bool:
+    """Whether a vhost makes this exchange itself, and the first release must not learn of it."""
+    return exchange == TRACE_EXCHANGE or (vhost, exchange) == (DEFAULT_VHOST, EVENT_EXCHANGE)
 
 
 class FormerDeclaration(Struct, frozen=True):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from broker.catalog import changes, pcre
 from broker.catalog.bridges import BridgeChange
 from broker.catalog.patterns import suits_first_release
-from broker.catalog.records import BCRYPT, TRACE_EXCHANGE, Binding, Destination
+from broker.catalog.records import BCRYPT, Binding, is_implicit
 from broker.formats.tables import decode_table
 from broker.model.errors import InvalidRequestError
 from broker.model.queue_options import FEDERATION_KEYS, ignored_arguments
@@ -31,9 +31,11 @@ def require_second_version(feature: str, version: int) -> None:
         )
 
 
-def involves_trace_exchange(binding: Binding) -> bool:
-    ends = Destination(False, binding.source), binding.destination
-    return Destination(False, TRACE_EXCHANGE) in ends
+def implicit_end_of(binding: Binding) -> str | None:
+    """An exchange of the binding that the first release lacks."""
+    destination = binding.destination
+    ends = [binding.source] if destination.is_queue else [binding.source, destination.name]
+    return next((name for name in ends if is_implicit(binding.vhost, name)), None)
 
 
 def _new_features(change: changes.Change) -> Iterator[str]:
@@ -41,12 +43,14 @@ def _new_features(change: changes.Change) -> Iterator[str]:
         case changes.Batch():
             for each in change.changes:
                 yield from _new_features(each)
-        case changes.Bind(binding) if involves_trace_exchange(binding):
-            yield f"a binding of {TRACE_EXCHANGE}"
+        case changes.Bind(binding) if name := implicit_end_of(binding):
+            yield f"a binding of {name}"
         case changes.PutUser(user) if user.hashing == BCRYPT:
             yield "a bcrypt hash"
         case changes.PutVHost(vhost) if vhost.is_protected:
             yield "protection from deletion"
+        case changes.PutVHost(vhost) if vhost.is_traced:
+            yield "tracing"
         case changes.CreateQueue(queue):
             for key in ignored_arguments(queue.type, decode_table(queue.arguments)):
                 yield f"an invalid '{key}', which is otherwise ignored,"

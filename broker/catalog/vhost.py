@@ -6,6 +6,8 @@ from itertools import chain
 
 from broker.catalog.mqtt_routes import MqttRoutes
 from broker.catalog.records import (
+    DEFAULT_VHOST,
+    EVENT_EXCHANGE,
     TRACE_EXCHANGE,
     Binding,
     Destination,
@@ -15,6 +17,7 @@ from broker.catalog.records import (
     QueueRecord,
     TopicPermission,
     VHostRecord,
+    event_exchange,
     not_found,
 )
 from broker.formats.tables import decode_table
@@ -30,6 +33,7 @@ STANDARD_EXCHANGES = {
     TRACE_EXCHANGE: "topic",
     "amq.topic": "topic",
 }
+SYSTEM_EXCHANGES = {*STANDARD_EXCHANGES, EVENT_EXCHANGE}  # Definitions leave these out.
 
 Removed = QueueRecord | ExchangeRecord | Binding
 
@@ -86,6 +90,8 @@ class VHost:
             self.add_exchange(
                 ExchangeRecord(self.name, name, kind, internal=name == TRACE_EXCHANGE)
             )
+        if self.name == DEFAULT_VHOST:
+            self.add_exchange(event_exchange(self.name))
         self._default_exchange = self.exchanges[""]  # It routes by the names of the queues.
 
     def exchange(self, name: str) -> Exchange:

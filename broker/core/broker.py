@@ -18,7 +18,8 @@ from broker.catalog.records import ConnectionId
 from broker.catalog.view import CatalogView
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import HTTP, LoginCounts
-from broker.core.failed_logins import FailedLoginReporter
+from broker.core.event_exchange import EventExchange
+from broker.core.failed_logins import LOGIN_FAILURE, FailedLoginReporter, shown_name
 from broker.core.guard import Guard, unguarded
 from broker.core.ignored_input import IgnoredInputLog
 from broker.core.session import Session
@@ -43,7 +44,9 @@ class Broker:
         logins: dict[str, LoginCounts],
         anonymous_login: PasswordCredentials | None,
         failed_logins: FailedLoginReporter,
+        events: EventExchange,
     ) -> None:
+        self._events = events
         self._anonymous_login, self.allows_anonymous = anonymous_login, bool(anonymous_login)
         self._logins, self._failed_logins = logins, failed_logins
         self.server_properties, self.ignored = server_properties, ignored
@@ -72,9 +75,18 @@ class Broker:
             counts.failed += 1
             name = getattr(credentials, "name", None) or ""  # An anonymous client has none.
             self._failed_logins.note(name, client_host, protocol)
+            self._publish_login(LOGIN_FAILURE, name, origin, error="the login was refused")
             raise
         counts.succeeded += 1
+        if protocol != HTTP:  # There, each request logs in.
+            self._publish_login("user.authentication.success", principal.name, origin)
         return principal
+
+    def _publish_login(self, key: str, name: str, origin: Origin, **details: str) -> None:
+        if self._events.is_bound:
+            client = {"peer_host": origin.host, "protocol": origin.protocol}
+            details |= {"connection_type": "network", "node": self.node}
+            self._events.publish(key, {"name": shown_name(name), **client, **details})
 
     def _require_anonymous_login(self) -> PasswordCredentials:
         if self._anonymous_login is None:

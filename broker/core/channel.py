@@ -20,6 +20,13 @@ class SessionChannel:
         self.publisher.close()
         return self.deliveries.release_all()
 
+    def release(self) -> None:
+        """Close it for good, and give its memory back."""
+        consumers = len(self.deliveries.consumers)
+        self.close()
+        self.deliveries.release_memory()
+        self.deliveries.reporter.channel_closed(consumers)
+
     def begin_transactions(self) -> None:
         self.publisher.begin_transactions()
         self.deliveries.begin_transactions()

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import trio
 
+from broker.core.client_reporter import ClientReporter
 from broker.core.counters import DeliveryCounts
 from broker.core.guard import Guard
 from broker.core.memory import consumer_cost_bytes
@@ -61,6 +62,7 @@ class ConsumerTracker(Hashable, Protocol):
 
     sink: DeliverySink
     guard: Guard
+    reporter: ClientReporter
     counts: Mapping[str, DeliveryCounts]
     consumers: dict[str, "Consumer"]
     shared_prefetch: SharedPrefetch
@@ -96,6 +98,7 @@ class Consumer:
         self._on_subscribed = tracker.guard(on_subscribed)
         # `_call(f, *arguments)` calls `f` under the guard.
         self._call: Callable[..., None] = tracker.guard(call)
+        self._traced_vhosts = tracker.reporter.tracer.vhosts
         self.cost_bytes = consumer_cost_bytes(options.arguments)
         self.counts = tracker.counts[queue.record.type]
         self.last_delivery_s = trio.current_time()  # Kept only if it acknowledges.
@@ -215,6 +218,8 @@ class Consumer:
             now = self.last_delivery_s = trio.current_time()
             tracker.add_unacked(DeliveryRange(first, count, first_id, holder, True, self, now))
             self._prefetch.used += count
+        if self._traced_vhosts:
+            tracker.reporter.trace_deliveries(self.queue.record.name, redelivered, messages)
         self._call(self._convert_and_send, first, redelivered, messages)
 
     def _convert_and_send(self, first: int, redelivered: bool, messages: list[Message]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from broker.core.client_reporter import ClientReporter
 from broker.core.consumer import Consumer, DeliverySink
 from broker.core.consumer_timeouts import ConsumerTimeouts
 from broker.core.counters import DeliveryCounts
@@ -59,7 +60,7 @@ class DeliveryTracker:
 
     def __init__(
         self,
-        vhost: str,
+        reporter: ClientReporter,
         sink: DeliverySink,
         guard: Guard,
         replies: DirectReplyTo,
@@ -83,7 +84,8 @@ class DeliveryTracker:
         self.consumers: dict[str, Consumer] = {}
         self.unacked = UnackedDeliveries()
         self.shared_prefetch = SharedPrefetch(scheduler)
-        self._vhost, self._replies, self._scheduler, self._log = vhost, replies, scheduler, log
+        self.reporter, self._vhost = reporter, reporter.vhost
+        self._replies, self._scheduler, self._log = replies, scheduler, log
         self._transaction: PendingSettlements | None = None
         self._work = SlicedWork(scheduler)
         self._waiting_for_acks: dict[Job, None] = {}
@@ -151,6 +153,8 @@ class DeliveryTracker:
         consumer.counts.consumers += 1
         self._charge(consumer.cost_bytes)
         consumer.subscription = await queue.subscribe(options, consumer)
+        if self.consumers.get(options.tag) is consumer:  # Its queue may have gone meanwhile.
+            self.reporter.consumer_started(queue.record, options)
         consumer.subscription.replenish()
 
     async def cancel(self, tag: str) -> None:
@@ -186,6 +190,8 @@ class DeliveryTracker:
     def forget(self, tag: str) -> None:
         if consumer := self.consumers.pop(tag, None):
             consumer.counts.consumers -= 1
+            if consumer.subscription:
+                self.reporter.consumer_ended(consumer.queue.record, tag)
             self.sink.output.stop_waiting(consumer.replenish)
             self.shared_prefetch.stop_waiting(consumer.replenish)
             self._waiting_for_acks.pop(consumer.replenish, None)
@@ -205,6 +211,7 @@ class DeliveryTracker:
             counts.get_empty += 1
             return None
         counts.redelivered += fetched.redelivered
+        self.reporter.trace_deliveries(queue.record.name, fetched.redelivered, [fetched.message])
         fetched = fetched._replace(message=self.convert([fetched.message])[0])
         number, holder, message_id = self.issue_numbers(1), fetched.holder, fetched.message_id
         if no_ack:

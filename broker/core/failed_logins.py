@@ -17,6 +17,11 @@ NAME_CHARACTERS = 100
 OTHERS = Actor("(others)")
 
 
+def shown_name(name: str) -> str:
+    """A client that has not logged in may give any name."""
+    return name[:NAME_CHARACTERS].encode(errors="replace").decode()
+
+
 class FailedLoginReporter:
     """Counts this worker's failed logins, and has one report of them under way at a time."""
 
@@ -26,8 +31,7 @@ class FailedLoginReporter:
         self._is_running = False
 
     def note(self, name: str, host: str, protocol: str) -> None:
-        name = name[:NAME_CHARACTERS].encode(errors="replace").decode()
-        actor = Actor(name, host, protocol)
+        actor = Actor(shown_name(name), host, protocol)
         has_room = actor in self._counts or len(self._counts) < ACTORS_PER_REPORT
         self._counts[actor if has_room else OTHERS] += 1
         if not self._is_running:

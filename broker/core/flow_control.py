@@ -34,6 +34,8 @@ class FlowControl:
     ) -> None:
         self.alarms: dict[str, list[str]] = {}  # By node. Every replica writes what is published.
         self._by_worker: dict[str, list[str]] = {}
+        # On the primary worker, it gets each resource whose alarm this node raises or clears.
+        self.on_own_alarm: Callable[[str, bool], None] = lambda *_: None
         self.confirm_latencies = LatencyHistogram()
         self.latest_confirm_s = 0.0
         self.memory, self.disk_free_limit_bytes = memory, disk_free_limit_bytes
@@ -74,6 +76,9 @@ class FlowControl:
         """A node is low on whatever any of its workers is low on."""
         self._by_worker[worker], node = alarms, node_of(worker)
         raised = {r for name, low in self._by_worker.items() if node_of(name) == node for r in low}
+        if node == self._peers.name:
+            for resource in sorted(raised.symmetric_difference(self.alarms.get(node, ()))):
+                self.on_own_alarm(resource, resource in raised)
         if raised:
             self.alarms[node] = sorted(raised)
         elif self.alarms.pop(node, None):

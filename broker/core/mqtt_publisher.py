@@ -15,7 +15,7 @@ from broker.core.fan_out import OPERATION_COST_BYTES
 from broker.core.publisher import CatalogCheck, Publisher
 from broker.core.run_splitter import PublishBatch
 from broker.core.session import Session
-from broker.formats.address import address
+from broker.formats.address import address, shortened_address
 from broker.formats.mqtt import Publication
 from broker.formats.mqtt_mapping import TopicMapping, stored_properties
 from broker.formats.primitives import SHORT_STRING_MAX_BYTES
@@ -26,6 +26,7 @@ from broker.model.errors import (
     InvalidRequestError,
     UnavailableError,
 )
+from broker.model.message import Message
 from broker.queues.mqtt import operations as op
 from broker.queues.mqtt.direct import DirectDelivery, DirectRun
 from broker.queues.mqtt.handle import MqttStoreHandle, weight_of
@@ -150,7 +151,16 @@ class MqttPublisher:
         self._at_queues.append(run)
         if batch:
             await self._give_to_queues(run, batch)
+        elif run.accepted and self._session.reporter.is_traced:
+            messages = self.as_messages(publication)
+            self._session.reporter.trace_publish(messages, routed_queues=[])
         self._advance()
+
+    def as_messages(self, publication: Publication) -> list[Message]:
+        """The messages as a queue would have them, for a trace."""
+        to = shortened_address(self._store.exchange, self._routing.topics.key_of(publication.topic))
+        properties = stored_properties(publication)
+        return [(to, properties, payload) for payload in publication.payloads]
 
     def then(self, on_done: Callable[[], None]) -> None:
         """Call back after all earlier publications have been reported."""

@@ -79,6 +79,7 @@ class MqttSession:
         """`close` must follow, even if `connect` fails."""
         self.client_id, self.expiry_ms = request.client_id, request.expiry_ms
         self.subscriptions: dict[str, Subscription] = {}
+        self.traced_vhosts = session.reporter.tracer.vhosts
         publishes, self.counts = session.counters.of_mqtt(protocol)
         self._session, self._store, self._reader = session, store, services.reader
         self._direct, self._topics = services.routing.direct, services.routing.topics
@@ -170,9 +171,12 @@ class MqttSession:
         subscribed: op.Subscribed = result
         return subscribed.routes_version
 
+    def _queue_name(self, qos: int) -> str:
+        return f"mqtt-subscription-{self.client_id}qos{min(qos, 1)}"
+
     async def _check_subscription(self, name: str, subscription: Subscription) -> None:
         access = self._session.access
-        queue = f"mqtt-subscription-{self.client_id}qos{min(subscription.qos, 1)}"
+        queue = self._queue_name(subscription.qos)
         key = self._topics.key_of(split_shared(name)[1])
         await access.check("configure", "queue", queue)
         await access.check("read", "queue", queue)
@@ -224,6 +228,11 @@ class MqttSession:
 
     def fetch(self, message_ids: list[int], on_tried: Job) -> None:
         self._reader.fetch(self._store.group, message_ids, on_tried)
+
+    def trace_delivery(self, publication: Publication, qos: int, is_repeated: bool) -> None:
+        if (reporter := self._session.reporter).is_traced:
+            messages = self.publisher.as_messages(publication)
+            reporter.trace_deliveries(self._queue_name(qos), is_repeated, messages)
 
     def note_dropped(self, count: int) -> None:
         self._direct.note_dropped(count)

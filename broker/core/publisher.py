@@ -11,6 +11,7 @@ import trio
 
 from broker.auth.access import UnansweredError
 from broker.catalog.view import CatalogView
+from broker.core.client_reporter import ClientReporter
 from broker.core.counters import PublishCounts
 from broker.core.fan_out import MESSAGE_COST_BYTES, FanOut, cost_of, memory_for
 from broker.core.flow_control import WAITING_FOR_CONFIRMS, PublishWindow
@@ -67,7 +68,9 @@ class Publisher:
         guard: Guard,
         on_unroutable: Callable[[list[Message]], None],
         counts: PublishCounts,
+        reporter: ClientReporter,
     ) -> None:
+        self._reporter, self._traced_vhosts = reporter, reporter.tracer.vhosts
         self.confirms: ConfirmListener | None = None
         self.transaction: deque[PublishRun] | None = None
         self._splitter, self._catalog, self.window = splitter, catalog, window
@@ -143,6 +146,8 @@ class Publisher:
                 return _Wait.ROOM
             batch.remove(runs)
             self._count_received(runs)
+            if self._traced_vhosts:
+                self._reporter.trace_publishes(runs)
             if self.transaction is not None:
                 self._stage(self.transaction, runs)
             elif fan_out := self._send(runs):

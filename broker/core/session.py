@@ -12,16 +12,18 @@ from broker.auth.credentials import Principal
 from broker.auth.rights import ResourceKind
 from broker.catalog.changes import AlterQueue
 from broker.catalog.events import event_about
-from broker.catalog.records import Binding, ConnectionId, ExchangeRecord, not_found
+from broker.catalog.records import EVENT_EXCHANGE, Binding, ConnectionId, ExchangeRecord, not_found
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core import fetching
 from broker.core.alterations import QueueAlteration
 from broker.core.channel import SessionChannel
+from broker.core.client_reporter import ClientReporter
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.consumer import Consumer, DeliverySink
 from broker.core.counters import AMQP, AMQP10, ClientCounters, PublishCounts
 from broker.core.deliveries import DeliveryTracker
+from broker.core.event_exchange import EventExchange
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.guard import Guard
 from broker.core.login_timer import LoginTimer
@@ -31,6 +33,7 @@ from broker.core.publisher import Publisher, publish_and_wait
 from broker.core.run_splitter import PublishBatch, RunSplitter
 from broker.core.stream_session import StreamSession
 from broker.core.topology import DeclaredQueue, QueueDeclaration, Topology
+from broker.core.tracing import Tracer
 from broker.core.transfer_session import TransferSession
 from broker.formats.address import address
 from broker.formats.properties import DIRECT_REPLY_TO, NO_PROPERTIES
@@ -79,16 +82,20 @@ class Session:
         now_ms: Callable[[], int],
         random: Random,
         counters: ClientCounters,
+        events: EventExchange,
+        tracer: Tracer,
     ) -> None:
         self.access, self.connection, self.actor = access, connection, access.principal.actor
         self.user, self.vhost = access.user, access.vhost
+        request = f"{self.actor.host} ({self.actor.protocol})"  # A connection puts its name here.
+        self.reporter = ClientReporter(events, tracer, self.vhost, self.user, request)
         self.memory, self.counters = memory, counters
         self.max_message_bytes, self.size_limit_origin = memory.message_limit(max_message_bytes)
         self.has_exclusive_queues = False
         self.login_timer = LoginTimer(access, guard, timers, now_ms)
         self.window = PublishWindow(flow)
         self.streams = StreamSession(
-            access, catalog, topology, queues, self.window, memory, guard, counters
+            access, catalog, topology, queues, self.window, memory, guard, counters, self.reporter
         )
         self._catalog, self._topology, self._router = catalog, topology, router
         self._replies, self._limits, self._guard = replies, limits, guard
@@ -103,9 +110,7 @@ class Session:
         self._limits.release(self.connection)
         self.login_timer.stop()
         while self._channels:
-            channel, _ = self._channels.popitem()
-            channel.close()
-            channel.deliveries.release_memory()
+            self._channels.popitem()[0].release()
         for publisher in list(self._publishers):
             self.close_publisher(publisher)
         self.streams.close()
@@ -161,6 +166,8 @@ class Session:
     @acts_for_user
     async def bind(self, binding: Binding) -> None:
         await self._check_binding_rights(binding)
+        if binding.source == EVENT_EXCHANGE:
+            self.reporter.events.require_reader(self.access.principal)
         if self.memory.is_nearly_full:
             source = self._vhost.exchanges.get(binding.source)
             if not (source and binding in source.bindings):
@@ -281,14 +288,16 @@ class Session:
         log: FilteringBoundLogger,
         protocol: str = AMQP,
         keeps_formats: bool = False,
+        number: int = 0,
     ) -> SessionChannel:
         """With `keeps_formats`, messages are delivered and published in their own formats."""
         # The first channel is never refused for a full share, so that other clients cannot lock a
         # new one out. Its memory is part of the cost of a connection.
         self.memory.require_room("channels", CHANNEL_COST_BYTES if self._channels else 0)
         self._limits.open_channel(self.connection)
+        (reporter := self.reporter.for_channel(number)).channel_opened()
         deliveries = DeliveryTracker(
-            self.vhost,
+            reporter,
             sink,
             self._guard,
             self._replies,
@@ -301,7 +310,7 @@ class Session:
             None if keeps_formats else FORMAT_OF.get(protocol, MessageFormat.AMQP_0_9_1),
         )
         publisher = self._new_publisher(
-            self.window, on_unroutable, protocol, deliveries.reply_name, keeps_formats
+            self.window, on_unroutable, protocol, reporter, deliveries.reply_name, keeps_formats
         )
         self._channels[channel := SessionChannel(publisher, deliveries)] = None
         return channel
@@ -310,7 +319,13 @@ class Session:
         """For a client without channels, which counts its messages itself and gets no returns."""
         splitter = RunSplitter(self.access, self._catalog, router, allows_native=True)
         return Publisher(
-            splitter, self._catalog, self.window, self._guard, lambda _: None, PublishCounts()
+            splitter,
+            self._catalog,
+            self.window,
+            self._guard,
+            lambda _: None,
+            PublishCounts(),
+            self.reporter,
         )
 
     def _new_publisher(
@@ -318,20 +333,24 @@ class Session:
         window: PublishWindow,
         on_unroutable: Callable[[list[Message]], None],
         protocol: str,
+        reporter: ClientReporter,
         reply_name: Callable[[], str | None] = lambda: None,
         keeps_formats: bool = False,
     ) -> Publisher:
         allows_native = keeps_formats or protocol in FORMAT_OF
         splitter = RunSplitter(self.access, self._catalog, self._router, reply_name, allows_native)
         counts = self.counters.publishes[protocol]
-        return Publisher(splitter, self._catalog, window, self._guard, on_unroutable, counts)
+        return Publisher(
+            splitter, self._catalog, window, self._guard, on_unroutable, counts, reporter
+        )
 
     def open_independent_publisher(
         self, on_unroutable: Callable[[list[Message]], None], protocol: str
     ) -> Publisher:
         """A publisher with a window of its own, so that a slow queue holds up no other."""
         self.memory.require_room("publishers", CHANNEL_COST_BYTES if self._publishers else 0)
-        publisher = self._new_publisher(PublishWindow(self._flow), on_unroutable, protocol)
+        window = PublishWindow(self._flow)
+        publisher = self._new_publisher(window, on_unroutable, protocol, self.reporter)
         self._publishers[publisher] = reserved = Reservation(self.memory.channels)
         reserved.force(CHANNEL_COST_BYTES)
         return publisher
@@ -358,8 +377,7 @@ class Session:
 
     def close_channel(self, channel: SessionChannel) -> None:
         del self._channels[channel]
-        channel.close()
-        channel.deliveries.release_memory()
+        channel.release()
         self._limits.close_channel(self.connection)
 
     # Single requests, which need no channel
@@ -378,6 +396,7 @@ class Session:
         counts = self.counters.publishes[AMQP]
         counts.note_received(1, len(body))
         counts.routed += len(run.queues)
+        self.reporter.trace_publishes([run])
         if not run.queues:
             counts.unroutable_returned += 1
             return False

@@ -89,6 +89,10 @@ class StreamConsumer(Generic[Encoded]):
         self._subscribers.on_activation[self._number] = self._on_activation
 
     @property
+    def tag(self) -> str:
+        return self._sink.tag
+
+    @property
     def is_active(self) -> bool:
         return self._reader is not None
 

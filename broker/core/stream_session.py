@@ -11,6 +11,7 @@ from broker.catalog.records import QueueRecord, not_found
 from broker.catalog.vhost import Exchange
 from broker.catalog.view import CatalogView
 from broker.core import super_streams
+from broker.core.client_reporter import ClientReporter
 from broker.core.counters import STREAM, ClientCounters
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
@@ -23,6 +24,7 @@ from broker.formats.properties import NO_PROPERTIES
 from broker.formats.tables import Table
 from broker.model.actor import acts_for_user
 from broker.model.errors import InvalidRequestError, QueueUnavailableError
+from broker.queues.base import ConsumerOptions
 from broker.queues.directory import QueueDirectory
 from broker.queues.stream import operations as op
 from broker.queues.stream.handle import StreamHandle
@@ -46,8 +48,9 @@ class StreamSession:
         memory: MemoryBudget,
         guard: Guard,
         counters: ClientCounters,
+        reporter: ClientReporter,
     ) -> None:
-        self.actor = access.principal.actor
+        self.actor, self._reporter = access.principal.actor, reporter
         self._counters, self._deliveries = counters, counters.deliveries[STREAM][StreamType.name]
         self._memory, self._reserved = memory, Reservation(memory.channels)
         self._access, self._catalog, self._topology = access, catalog, topology
@@ -200,11 +203,14 @@ class StreamSession:
         self._deliveries.consumers += 1
         self._consumers[consumer] = cost_bytes
         self._reserved.force(self._reserved.size_bytes + cost_bytes)
+        options = ConsumerOptions(sink.tag, True, False, 0, properties)
+        self._reporter.consumer_started(stream.record, options)
         return consumer
 
     def cancel(self, consumer: StreamConsumer[Any]) -> None:
         self._reserved.force(self._reserved.size_bytes - self._consumers.pop(consumer))
         self._deliveries.consumers -= 1
+        self._reporter.consumer_ended(consumer.stream.record, consumer.tag)
         consumer.release()
 
     async def store_offset(self, name: str, reference: str, offset: int) -> None:

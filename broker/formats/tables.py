@@ -34,6 +34,12 @@ class Timestamp(int):
     __slots__ = ()
 
 
+class Int32(int):
+    """An integer that is encoded in 32 bits if it fits, for a client that expects that type."""
+
+    __slots__ = ()
+
+
 def decode_table(data: bytes) -> Table:
     """Decode a table without its length prefix. Of two equal keys the first counts."""
     return _decode_table(data, depth=1)
@@ -133,6 +139,8 @@ def _encode_value(value: object, depth: int, sort: bool) -> bytes:
             return b"t\x01" if value else b"t\x00"
         case Timestamp() if 0 <= value < 2**64:
             return b"T" + value.to_bytes(8)
+        case Int32() if -(2**31) <= value < 2**31:
+            return b"I" + value.to_bytes(4, signed=True)
         case int() if -(2**63) <= value < 2**63:
             return b"l" + value.to_bytes(8, signed=True)
         case float():

@@ -64,6 +64,7 @@ class VHostBody(VHostSettings):
     """A virtual host to create or change."""
 
     metadata: VHostSettings | None = None
+    tracing: bool | None = None
     defaultqueuetype: str | None = None  # As older tools spell it.
 
     def record(self, current: VHostRecord) -> VHostRecord:
@@ -81,6 +82,7 @@ class VHostBody(VHostSettings):
             _tags(new["tags"]) if "tags" in new else current.tags,
             kind,
             is_protected=new.get("protected_from_deletion", current.is_protected),
+            is_traced=new.get("tracing", current.is_traced),
         )
 
 

@@ -11,7 +11,7 @@ from starlette.responses import RedirectResponse, Response
 from broker.auth.passwords import PasswordHasher
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
-from broker.catalog.vhost import STANDARD_EXCHANGES, VHost
+from broker.catalog.vhost import SYSTEM_EXCHANGES, VHost
 from broker.core.identity import cluster_name
 from broker.core.topology import Topology
 from broker.http import bodies
@@ -54,7 +54,7 @@ def _contents(catalog: Catalog, vhost: VHost) -> dict[str, Iterable[Json]]:
         "exchanges": (
             bodies.exchange_json(each.record)
             for each in exchanges
-            if each.record.name not in STANDARD_EXCHANGES
+            if each.record.name not in SYSTEM_EXCHANGES
         ),
         "queues": (declared_json(each) for each in queues.values() if each.owner is None),
         "bindings": (

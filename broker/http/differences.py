@@ -76,7 +76,7 @@ def _described(stored: object) -> Json:
         case records.UserRecord():
             return {"password": stored.password_hash or None, "tags": stored.tags}
         case records.VHostRecord():
-            return bodies.vhost_json(stored)
+            return bodies.vhost_json(stored) | {"tracing": stored.is_traced}
         case records.Permission() | records.TopicPermission():
             return asdict(stored)
         case records.PolicyRecord():

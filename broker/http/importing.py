@@ -16,7 +16,7 @@ from broker.catalog.catalog import Catalog
 from broker.catalog.policies import PolicyMatcher
 from broker.catalog.records import Destination
 from broker.catalog.versions import require_supported
-from broker.catalog.vhost import STANDARD_EXCHANGES
+from broker.catalog.vhost import SYSTEM_EXCHANGES
 from broker.core.alterations import QueueAlteration
 from broker.core.topology import RESERVED_PREFIX, Topology
 from broker.http import bodies
@@ -277,7 +277,7 @@ class ImportPlan:
             raise bad_request(f"{unsupported(component)}; remove this entry")
 
     def _exchange(self, entry: Json) -> Changes:
-        if entry.get("name") == "" or (name := _name(entry)) in STANDARD_EXCHANGES:
+        if entry.get("name") == "" or (name := _name(entry)) in SYSTEM_EXCHANGES:
             return
         vhost, body = self._vhost_of(entry), self._body(entry, bodies.ExchangeBody)
         record, existing = body.record(vhost, name), self._catalog.vhost(vhost).exchanges.get(name)
@@ -334,11 +334,10 @@ class ImportPlan:
             raise bad_request("'destination' is empty")
         if not body.source:  # The default exchange's bindings exist by themselves.
             return
-        vhost = self._vhost_of(entry)
+        exchanges = self._catalog.vhost(vhost := self._vhost_of(entry)).exchanges
         for end in (Destination(False, body.source), destination):
-            is_reserved = (
-                end.name.startswith(RESERVED_PREFIX) and end.name not in STANDARD_EXCHANGES
-            )
+            is_here = end.name in SYSTEM_EXCHANGES and end.name in exchanges
+            is_reserved = end.name.startswith(RESERVED_PREFIX) and not is_here
             if is_reserved or self._listed.get((vhost, end)):
                 raise _SkipError(f"{end.name!r} belongs to the other broker")
         yield changes.Bind(body.record(vhost, body.source, destination))

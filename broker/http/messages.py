@@ -205,6 +205,9 @@ class MessageRoutes:
                 for each in held.fetched
             ]
             call.memory.keep_messages(_size_bytes(found))
+            reporter = call.session.reporter
+            for each in held.fetched:
+                reporter.trace_deliveries(queue.record.name, each.redelivered, [each.message])
             held.settle(OUTCOMES[body.ackmode], len(held.fetched))
         with suppress(
             BrokerError

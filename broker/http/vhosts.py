@@ -65,7 +65,7 @@ class VHostRoutes:
             {
                 **vhost_json(vhost.record),
                 "protected_from_deletion": vhost.record.is_protected,
-                "tracing": False,
+                "tracing": vhost.record.is_traced,
                 "cluster_state": states,
                 **depths_json(traffic.get(vhost.name, MessageStatistics())),
                 "message_stats": message_stats_json(traffic.get(vhost.name, MessageStatistics())),

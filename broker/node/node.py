@@ -88,6 +88,8 @@ class Worker(ABC):
     def _serve_clients(self, nursery: trio.Nursery, listeners: _ClientListeners) -> None:
         """Clients that connected earlier have waited in the listen backlog."""
         parts = self.parts
+        parts.events.follow_catalog()
+        parts.tracer.follow_catalog()
         parts.flow.check()  # Alarms must be known before the first publisher connects.
         for listener, protocol in listeners.items():
             front_end = parts.front_end(CLIENT_PORTS[protocol].front_end)

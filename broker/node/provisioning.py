@@ -10,9 +10,15 @@ from msgspec.structs import replace
 
 from broker.auth.passwords import PasswordHasher
 from broker.catalog import changes
-from broker.catalog.catalog import DEFAULT_VHOST, Catalog
+from broker.catalog.catalog import Catalog
 from broker.catalog.defaults import VHostDefaults
-from broker.catalog.records import Permission, UserRecord
+from broker.catalog.records import (
+    DEFAULT_VHOST,
+    EVENT_EXCHANGE,
+    Permission,
+    UserRecord,
+    event_exchange,
+)
 from broker.catalog.view import CatalogView
 from broker.core.identity import CLUSTER_NAME
 from broker.core.topology import Topology
@@ -76,10 +82,17 @@ class Provisioner:
 
     async def start(self, nursery: trio.Nursery) -> None:
         """Finish before clients are served, or else once a majority is back. Raises FatalError."""
+        self._declare_event_exchange()
         is_wanted = self._settings.cluster_name or self._settings.definition_files
         if is_wanted and not await self._try():
             self._log.warning("the configured name and definitions wait for a majority")
             nursery.start_soon(self._retry)
+
+    def _declare_event_exchange(self) -> None:
+        """A new vhost gets it from `VHostDefaults`, but this one may be older than the setting."""
+        vhost = self._catalog.now.vhosts.get(self._catalog.vhost_defaults.event_vhost)
+        if vhost and EVENT_EXCHANGE not in vhost.exchanges:
+            self._catalog.submit(changes.DeclareExchange(event_exchange(vhost.name), None))
 
     async def _retry(self) -> None:
         try:

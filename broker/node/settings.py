@@ -228,6 +228,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str, Option(parse_filled, "PASSWORD", "That administrator's password.", secret=True)
     ] = "guest"
     default_vhost: Annotated[str, Option(parse_vhost, "VHOST", "A new cluster's vhost.")] = "/"
+    event_vhost: Annotated[
+        str | None,
+        Option(parse_vhost, "VHOST", "The vhost of amq.rabbitmq.event, if not --default-vhost."),
+    ] = None
+    open_events: Annotated[
+        bool, Option(parse_switch, "", "Let users bind it without the tag monitoring.")
+    ] = False
     load_definitions: Annotated[
         Path | None,
         Option(parse_path, "PATH", "Import this definitions file or directory at each start."),
@@ -312,6 +319,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     remarks: tuple[Remark, ...] = ()  # To be logged, once the log is set up.
 
     def __post_init__(self) -> None:
+        defaults = self.vhost_defaults._replace(event_vhost=self.event_vhost or self.default_vhost)
+        msgspec.structs.force_setattr(self, "vhost_defaults", defaults)
         if not self.peers:
             bound = socket.gethostname() if self.bind in WILDCARDS else self.bind
             alone = {self.name: Address(self.advertise or bound, self.cluster_port)}

@@ -19,6 +19,7 @@ from broker.bridges.plans import Plan, Planner
 from broker.bridges.runner import BridgeRunner
 from broker.catalog.catalog import Catalog
 from broker.catalog.mqtt_routes import MQTT_STORE
+from broker.catalog.records import EVENT_EXCHANGE, TRACE_EXCHANGE
 from broker.catalog.view import CatalogView
 from broker.core.admission import AdmissionControl
 from broker.core.backups import BackupService
@@ -29,12 +30,14 @@ from broker.core.clients import ClientRegistry
 from broker.core.cluster_clients import ClusterClients
 from broker.core.connection_limits import ConnectionLimits
 from broker.core.counters import ClientCounters, QueueChurnCounter
+from broker.core.event_exchange import EventExchange
 from broker.core.failed_logins import FailedLoginReporter
 from broker.core.flow_control import FlowControl, PublishWindow
 from broker.core.forcing import QueueForcing
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.identity import cluster_name, server_properties
 from broker.core.ignored_input import IgnoredInputLog
+from broker.core.internal_publisher import InternalPublisher
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.move_runner import MoveRunners
 from broker.core.mqtt_publisher import MqttRouting
@@ -45,6 +48,7 @@ from broker.core.runtime_settings import RuntimeSettings
 from broker.core.session import Session
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import Topology
+from broker.core.tracing import Tracer
 from broker.diagnosis.consumers import ConsumerCheck
 from broker.diagnosis.dead_letters import DeadLetterCheck
 from broker.diagnosis.diagnoser import Diagnoser
@@ -288,6 +292,7 @@ class WorkerWiring:
             cluster.raft.limit_unsynced,
             env.log,
         )
+        self._build_events_and_traces()
         self.runtime_settings = RuntimeSettings(
             peers, self.flow, settings.log_level, env.set_log_level
         )
@@ -321,6 +326,8 @@ class WorkerWiring:
             now_ms=cluster.clock.now_ms,
             random=env.random,
             counters=counters,
+            events=self.events,
+            tracer=self.tracer,
         )
         self.broker = Broker(
             cluster.name,
@@ -334,6 +341,7 @@ class WorkerWiring:
             counters.logins,
             settings.anonymous_login,
             FailedLoginReporter(catalog, self.nursery),
+            self.events,
         )
         self.clients = ClientRegistry(catalog, groups.scheduler)
         self.admission = AdmissionControl(health, cluster.metadata, self.clients)
@@ -358,6 +366,19 @@ class WorkerWiring:
         self.cluster.add_group_type(
             MQTT_STORE, MqttLeaderTasks(groups, catalog, reader, forward, self.timers, self.nursery)
         )
+
+    def _build_events_and_traces(self) -> None:
+        cluster, catalog = self.cluster, self.catalog
+        events, traces = (
+            InternalPublisher(name, self.router, self.flow, self.nursery, self._env.log)
+            for name in (EVENT_EXCHANGE, TRACE_EXCHANGE)
+        )
+        clock, is_open = cluster.clock.now_ms, self._settings.open_events
+        self.events = EventExchange(
+            cluster.messenger, cluster.groups, catalog, events, clock, is_open
+        )
+        self.flow.on_own_alarm = self.events.on_alarm
+        self.tracer = Tracer(catalog, traces)
 
     def _build_protocols(self) -> None:
         settings, cluster, log = self._settings, self.cluster, self._env.log
@@ -487,6 +508,7 @@ class NodeWiring(WorkerWiring):
             InputLimits.of_node(self.memory, self._settings.max_message_bytes),
             self.catalog,
             self.queue_demand,
+            self.events,
             partial(cluster_name, self.cluster.metadata),
             self.cluster.clock.now_ms,
             self._env.random,

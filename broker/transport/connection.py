@@ -41,7 +41,7 @@ class ClientConnection(ABC):
         self.client, self.input, self.output, self.name = client, socket_input, output, client.name
         socket_input.on_stalled = output.on_stalled = self.close_with
         socket_input.wait_behind(lambda: output.unsent if self._waits_for_reader() else None)
-        self.session: Session | None = None  # Set by the subclass, after its handshake.
+        self.session: Session | None = None  # The subclass calls `_adopt` after its handshake.
         self.is_blocked = False
         self._socket, self._log = client.socket, log.bind(connection=self.name)
         self._serving = trio.CancelScope()
@@ -104,6 +104,14 @@ class ClientConnection(ABC):
         self.guard(self._stop)()
         self.input.close()
         await self._close_session()
+        if self.session:
+            self.session.reporter.connection_closed(self.describe)
+
+    def _adopt(self, session: Session) -> Session:
+        """Count as open. `describe` must work from now on, and no channel may exist yet."""
+        self.session, session.reporter.connection = session, self.name
+        session.reporter.connection_opened(self.describe)
+        return session
 
     async def _close_session(self) -> None:
         if self.session:

@@ -56,7 +56,6 @@ ADVICE_FOR_MISSING_VERBS = {
     "stop_app": "use drain",
     "start_app": "use revive",
     "eval": "a node runs no Erlang; check_running says whether it serves clients",
-    "trace_on": "Leveret does not trace messages",
     "plugins": "use `leveret rabbitmq-plugins list`",
 }
 

@@ -69,6 +69,25 @@ def delete_vhost(remote: CommandContext, name: str) -> None:
     remote.out.done(f"Deleted vhost '{name}'.")
 
 
+def _set_tracing(remote: CommandContext, is_traced: bool) -> None:
+    remote.api.get(route := path("vhosts/{}", remote.vhost))
+    remote.api.call("PUT", route, {"tracing": is_traced})
+
+
+@section.verb()
+def trace_on(remote: CommandContext) -> None:
+    """Copy a vhost's publishes and deliveries to its amq.rabbitmq.trace."""
+    _set_tracing(remote, True)
+    remote.out.done(f"Tracing vhost '{remote.vhost}' on every node, until trace_off.")
+
+
+@section.verb()
+def trace_off(remote: CommandContext) -> None:
+    """Stop tracing a vhost."""
+    _set_tracing(remote, False)
+    remote.out.done(f"Stopped tracing vhost '{remote.vhost}'.")
+
+
 def _replace_limits(remote: CommandContext, limits: dict[str, object]) -> None:
     for limit, value in limits.items():
         remote.api.call("PUT", path("vhost-limits/{}/{}", remote.vhost, limit), {"value": value})

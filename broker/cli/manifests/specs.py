@@ -58,14 +58,11 @@ class Vhost(ManifestSpec, kw_only=True):
     name: Name
     tags: list[str] | None = None
     default_queue_type: str | None = None
-    tracing: bool = False
+    tracing: bool | None = None
     limits: dict[str, int | None] = {}
 
     def entries(self, around: Surroundings) -> Entries:
-        entry = self.entry() | {"limits": _limits(self.limits)}
-        if entry.pop("tracing"):
-            around.warn("tracing has no effect")
-        yield "vhosts", entry
+        yield "vhosts", self.entry() | {"limits": _limits(self.limits)}
 
 
 class User(ManifestSpec, kw_only=True):

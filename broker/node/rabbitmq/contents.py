@@ -35,7 +35,7 @@ def _names(text: str) -> list[str]:
 KEYS: Keys = {
     "default_user anonymous_login_user": parse_filled,
     "default_pass anonymous_login_pass default_users.*.password": values.password,
-    "default_vhost": parse_vhost,
+    "default_vhost event_exchange.vhost": parse_vhost,
     "default_user_tags.* loopback_users.* definitions.skip_if_unchanged": values.switch,
     "default_permissions.{configure,write,read}": values.pattern,
     "default_users.*.{vhost_pattern,configure,write,read}": values.pattern,
@@ -68,6 +68,7 @@ def translate(conf: Conf) -> Values:
         anonymous_login_user="anonymous_login_user",
         anonymous_login_pass="anonymous_login_pass",
         default_vhost="default_vhost",
+        event_vhost="event_exchange.vhost",
         cluster_name="cluster_name",
         skips_unchanged_definitions="definitions.skip_if_unchanged",
     )

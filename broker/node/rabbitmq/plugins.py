@@ -10,6 +10,7 @@ from broker.node.rabbitmq import files
 from broker.textfiles import read_text
 
 MANAGEMENT, PROMETHEUS, STREAM = "rabbitmq_management", "rabbitmq_prometheus", "rabbitmq_stream"
+EVENT_EXCHANGE = "rabbitmq_event_exchange"  # Listing it stands for `--open-events`.
 # The plugins that stand for a value of `--protocols`.
 PROTOCOLS = {f"rabbitmq_{name.replace('-', '_')}": name for name in OPTIONAL_PORTS}
 # The ports that a plugin opens. With a list of plugins that lacks it, they stay closed.
@@ -27,6 +28,7 @@ ALWAYS_ON = (
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
+    EVENT_EXCHANGE,
     "rabbitmq_exchange_federation",
     "rabbitmq_federation",
     "rabbitmq_federation_common",

@@ -112,6 +112,8 @@ def _follow_plugins(conf: Conf, listed: list[str] | None, found: Values) -> None
     enabled = plugins.with_dependencies(listed)
     if plugins.PROMETHEUS in enabled:
         found.setdefault("prometheus_port", listeners.SERVERS["prometheus"]["tcp"][1])
+    if plugins.EVENT_EXCHANGE in enabled:
+        found["open_events"] = True
     found["protocols"] = tuple(each for name, each in plugins.PROTOCOLS.items() if name in enabled)
     for name, ports in plugins.PORTS_OF.items():
         if name not in enabled and name not in plugins.PROTOCOLS:

@@ -147,7 +147,8 @@ VERDICTS = {
     "mqtt.mailbox_soft_limit": _absent("limits a QoS 0 subscriber's backlog by its bytes"),
     "shovel.**": _absent("takes a shovel's keys only from its parameter"),
     "federation.**": _absent("takes a link's keys only from its upstream"),
-    "{event_exchange,tracing,amqp_client,amqp10_client}.** runtime_parameters.limits.*": _absent(
+    "event_exchange.protocol": _absent("publishes events with AMQP 0-9-1 headers"),
+    "{tracing,amqp_client,amqp10_client}.** runtime_parameters.limits.*": _absent(
         "lacks that plugin"
     ),
     "cluster_formation.{aws,consul,etcd,k8s,proxy}.** aws.prefer_imdsv2": _absent(

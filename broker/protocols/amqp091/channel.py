@@ -79,7 +79,9 @@ class Channel:
         self._output = ChannelOutput(
             number, connection.client, connection.output, weakly(self._fail)
         )
-        self.core = session.open_channel(self._output, self._output.return_unroutable, self._log)
+        self.core = session.open_channel(
+            self._output, self._output.return_unroutable, self._log, number=number
+        )
         self._publisher, self._deliveries = self.core.publisher, self.core.deliveries
         self._topology = topology_methods.TopologyMethods(session)
         self.confirms: ConfirmTracker | None = None

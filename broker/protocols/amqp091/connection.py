@@ -63,7 +63,7 @@ class AmqpConnection(ClientConnection):
     async def _serve_client(self) -> None:
         try:
             with trio.fail_after(self.client.terms.handshake_timeout_s):
-                session = self.session = await self._handshake.run(self.guard)
+                session = self._adopt(await self._handshake.run(self.guard))
         except BrokerError as error:
             self.fail(AmqpError.of(error), self._handshake.cause)
             return

@@ -56,8 +56,8 @@ class Amqp10Connection(ClientConnection):
     async def _serve_client(self) -> None:
         try:
             with trio.fail_after(self.client.terms.handshake_timeout_s):
-                self.session = await self._handshake.run(self.guard, self._default_vhost)
-            self.session.require_native_formats()
+                core = self._adopt(await self._handshake.run(self.guard, self._default_vhost))
+            core.require_native_formats()
         except BrokerError as error:
             self._prepare_close(error)
             return

@@ -101,9 +101,7 @@ class MqttConnection(ClientConnection):
         user_properties = dict(connect.properties.get(Property.USER_PROPERTY, ()))
         client.keep_properties(user_properties)
         client.properties["client_id"] = self._client_id
-        self.session = core = await shared.logins.log_in(
-            connect, self._client_id, client, self.guard
-        )
+        core = self._adopt(await shared.logins.log_in(connect, self._client_id, client, self.guard))
         self._serving.deadline = inf  # Each wait for the cluster has a deadline of its own.
         store = await shared.services.directory.declare(core.vhost)
         request = self._request_of(connect)

@@ -109,6 +109,8 @@ class Outbox:
             parts.append(packets)
             count += len(publication.payloads)
         self.session.counts.consume_auto_ack += count
+        for publication, _, _ in offered if self.session.traced_vhosts else ():
+            self.session.trace_delivery(publication, 0, is_repeated=False)
         self._output.write(b"".join(parts))
         self._output.flush()  # Here, so that a large fan-out is spread over several turns.
 
@@ -154,7 +156,7 @@ class Outbox:
         room_bytes = min(output.room_bytes, WRITE_BYTES)
         may_go_on = True
         while self._may_send_next():
-            packet_id, copy, _, _ = waiting[0]
+            packet_id, copy, is_repeated, _ = waiting[0]
             if copy == RECEIVED:
                 waiting.popleft()
                 self._awaited[packet_id] = _PUBCOMP
@@ -174,6 +176,9 @@ class Outbox:
                     return False
             if head := self._begin(waiting.popleft(), publication, len(payload)):
                 parts += head, payload
+                if self.session.traced_vhosts:
+                    single = publication.with_payloads([payload])
+                    self.session.trace_delivery(single, copy & QOS_MASK, is_repeated)
             if not (head and copy & QOS_MASK):
                 completed.append(packet_id)
         if parts and len(parts[-1]) > UNCOPIED_BYTES:

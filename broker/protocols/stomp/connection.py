@@ -69,8 +69,9 @@ class StompConnection(ClientConnection):
             raise StompError("Illegal command", "You must log in using CONNECT first")
         parser.version = replies.version = login.choose_version(frame)
         send_s, expect_s = login.choose_heartbeats(frame)
-        self.session = session = await login.log_in(
-            frame, self.client, self._broker, options, self.guard
+        self.client.heartbeat_s = expect_s
+        session = self._adopt(
+            await login.log_in(frame, self.client, self._broker, options, self.guard)
         )
         self._limit_bodies(session)
         session_id = session.generate_name("session-")
@@ -81,7 +82,6 @@ class StompConnection(ClientConnection):
         if is_explicit:
             terms = {"version": replies.version, "heart-beat": f"{send_s * 1000},{expect_s * 1000}"}
             replies.connected({"session": session_id, **terms, **self._server_header()})
-        self.client.heartbeat_s = expect_s
         self._start_uneven_heartbeats(send_s, expect_s)
         return session, self._dispatcher
 

@@ -135,7 +135,7 @@ class StreamConnection(ClientConnection):
         client, locator = self.client, self._locator
         advertised = locator.endpoints(self._is_secure)[locator.node]
         if session := await self._handshake.handle(command, advertised):
-            self.session = session
+            self._adopt(session)
             topology = TopologyCommands(
                 session.streams, self._coordinator, locator, self._is_secure
             )

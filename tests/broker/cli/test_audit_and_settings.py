@@ -29,3 +29,13 @@ def test_limits_are_set_in_the_forms_of_rabbitmqctl(operator):
     assert "follows `absolute`" in operator.error("ctl set_vm_memory_high_watermark 2GB")
     assert "is no size" in operator.error("ctl set_disk_free_limit lots")
     operator.node.api("PUT", route, usual)
+
+
+def test_tracing_is_switched_on_and_off(operator):
+    for verb, is_traced in (("trace_on", True), ("trace_off", False)):
+        operator.ctl(verb)
+        traced = [
+            row["name"] for row in operator.json("list_vhosts name tracing") if row["tracing"]
+        ]
+        assert traced == [operator.vhost] * is_traced
+    assert "misspelt" in operator.error("ctl trace_on -p misspelt")

@@ -89,7 +89,7 @@ async def tracker_with_gets(count, timeout_s=1000):
         memory.transactions.limit_bytes = MIB
         log = type("Log", (), {"warning": lambda *_, **__: events.append("timed out")})()
         tracker = DeliveryTracker(
-            "/", Mock(), unguarded, Mock(), scheduler, timers, memory, log, {}
+            Mock(), Mock(), unguarded, Mock(), scheduler, timers, memory, log, {}
         )
         for tag in range(1, count + 1):
             get = Get(events, timeout_s)

@@ -175,8 +175,8 @@ async def test_each_field_without_effect_is_logged_once(cluster):
         await api.ok("PUT", "queues/%2F/a", {"arguments": {"x-consumer-timeout": 5}})
         await api.ok("PUT", "queues/%2F/b", {"arguments": {"x-delivery-limit": "5"}, "node": "n9"})
         await api.ok("POST", "exchanges/%2F/amq.direct/publish", message)
-        await api.ok("POST", "definitions", {"vhosts": [{"name": "v", "tracing": True}], "x": []})
-    fields = ["durabel", "x-consumer-timeout", "n9", "x-delivery-limit", "colour", "x", "tracing"]
+        await api.ok("POST", "definitions", {"vhosts": [{"name": "v", "shade": 1}], "x": []})
+    fields = ["durabel", "x-consumer-timeout", "n9", "x-delivery-limit", "colour", "x", "shade"]
     assert all(f"'{f}" in line for f, line in zip(fields, ignored(cluster), strict=True))
 
 
