@@ -1,6 +1,7 @@
 # Needs only Python 3.11 or later. Choose one with `make PYTHON=python3.13 ...`.
 PYTHON ?= python3
 WORKERS ?= 2
+EXTRAS ?= dev
 
 # With LOWEST=1, each dependency has the oldest version that pyproject.toml allows.
 ifdef LOWEST
@@ -9,7 +10,7 @@ REQUIREMENTS := --editable '.[test]' --constraint $(VENV)/constraints.txt
 $(VENV)/installed: $(VENV)/constraints.txt
 else
 VENV := .venv
-REQUIREMENTS := --editable '.[dev]'
+REQUIREMENTS := --editable '.[$(EXTRAS)]'
 endif
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed

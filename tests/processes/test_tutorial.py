@@ -16,10 +16,9 @@ import pytest
 
 from chaos.clusters.base import wait_for
 from chaos.clusters.processes import LEVERET, loopback_hosts
+from tests.optional import require_proton
 from tests.paths import DOCS, ROOT
 from tests.processes.test_dev import announced_nodes, read_until
-
-pytestmark = pytest.mark.xdist_group("tutorial")
 
 PRINTED = {
     "amqp10_invoices.py": "invoice 7\n",
@@ -107,6 +106,8 @@ def test_the_tutorial_goes_as_written(terminals):
 
 @pytest.mark.parametrize("name", PRINTED)
 def test_an_example_runs(terminals, name):
+    if "proton" in (ROOT / "examples" / name).read_text():
+        require_proton()
     assert terminals.run("python", f"examples/{name}") == PRINTED[name]
 
 
