@@ -36,11 +36,17 @@ class SimulatedCluster:
     Wherever a group is asked for, give its id or the name of its queue in the vhost `/`.
     """
 
-    def __init__(self, random: Random, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, random: Random, nursery: trio.Nursery, peer: "SimulatedCluster | None" = None
+    ) -> None:
         self.random = random
         self.nursery = nursery  # For background tasks, which end with the run.
-        self.network = SimulatedNetwork(Random(random.getrandbits(64)))
-        self.timeline = Timeline()
+        self.peer = peer  # Another cluster on the same network and timeline.
+        self.network: SimulatedNetwork = (
+            peer.network if peer else SimulatedNetwork(Random(random.getrandbits(64)))
+        )
+        self.timeline: Timeline = peer.timeline if peer else Timeline()
+        self._letter, self._subnet = ("p", "10.0.2") if peer else ("n", "10.0.0")
         self.nodes: list[SimulatedNode] = []
         self.outsiders: list[SimulatedNode] = []  # Clones, and machines that were replaced.
         self.limits = StorageLimits(
@@ -54,6 +60,11 @@ class SimulatedCluster:
 
     def __getitem__(self, name: str) -> SimulatedNode:
         return {node.name: node for node in self.nodes}[name]
+
+    def add_peer(self) -> "SimulatedCluster":
+        """A second cluster, still without nodes. They will be named p1, p2, ..."""
+        self.peer = SimulatedCluster(self.random, self.nursery, self)
+        return self.peer
 
     # Nodes
 
@@ -71,7 +82,9 @@ class SimulatedCluster:
         self, count: int = 3, each: Sequence[Mapping[str, Any]] = (), **settings: Any
     ) -> list[SimulatedNode]:
         """As `start`, but the machines stay off."""
-        peers = {f"n{n}": Address(_ip(n), CLUSTER_PORT) for n in range(1, count + 1)}
+        peers = {
+            f"{self._letter}{n}": Address(self._ip(n), CLUSTER_PORT) for n in range(1, count + 1)
+        }
         own = [*each, *[{}] * count]
         return [self.add(**{"peers": peers, **settings, **own[n]}) for n in range(count)]
 
@@ -79,8 +92,8 @@ class SimulatedCluster:
         """One more machine, still off. Its settings say how it finds the others."""
         number = self._next_number()
         usual: dict[str, Any] = {
-            "name": f"n{number}",
-            "bind": _ip(number),
+            "name": f"{self._letter}{number}",
+            "bind": self._ip(number),
             "data_dir": DATA_DIR,
             "cluster_secret": self.secret,
             "default_user": LOGIN.user,
@@ -116,7 +129,7 @@ class SimulatedCluster:
         **changes: Any,
     ) -> SimulatedNode:
         """A machine with the settings of `model` at a new address, which clients will try too."""
-        ip = _ip(self._next_number())
+        ip = self._ip(self._next_number())
         peers = {**peers, model.name: Address(ip, CLUSTER_PORT)}
         settings = structs.replace(model.settings, bind=ip, peers=peers, **changes)
         node = SimulatedNode(shared, settings, model.limits)
@@ -124,14 +137,21 @@ class SimulatedCluster:
         return node
 
     def _next_number(self) -> int:
-        return len(self.nodes) + len(self.outsiders) + 1
+        return len(self.machines) + 1
+
+    def _ip(self, number: int) -> str:
+        return f"{self._subnet}.{number}"
+
+    @property
+    def machines(self) -> list[SimulatedNode]:
+        return [*self.nodes, *self.outsiders]
 
     def others(self, *nodes: SimulatedNode) -> list[SimulatedNode]:
         return [node for node in self.nodes if node not in nodes]
 
     def target(self, messages_per_s: float) -> TargetCluster:
         """The cluster as workloads see it."""
-        self._client_addresses = [node.amqp_address for node in self.nodes]
+        self._client_addresses[:] = [node.amqp_address for node in self.nodes]
         return TargetCluster(
             self.network.host(CLIENTS_IP), self._client_addresses, LOGIN, messages_per_s
         )
@@ -228,7 +248,7 @@ def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0)
             try:
                 return await main(cluster)
             finally:
-                for node in [*cluster.nodes, *cluster.outsiders]:
+                for node in cluster.machines + (cluster.peer.machines if cluster.peer else []):
                     node.discard()
                     node.disk.is_hung = False  # Or its jobs, which cannot be cancelled, never end.
                 nursery.cancel_scope.cancel()
@@ -240,7 +260,3 @@ def run_cluster(main: Callable[[SimulatedCluster], Awaitable[T]], seed: int = 0)
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
     raise error
-
-
-def _ip(number: int) -> str:
-    return f"10.0.0.{number}"

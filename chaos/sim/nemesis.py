@@ -206,5 +206,7 @@ class Nemesis:
         return any(text in error for text in self._allowed_errors.get(node_name, ()))
 
     def unexplained_errors(self) -> list[TimelineEntry]:
-        errors = [line for line in self.cluster.timeline.lines if line.level in ERROR_LEVELS]
+        peer, lines = self.cluster.peer, self.cluster.timeline.lines
+        foreign = [node.label for node in peer.machines] if peer else []  # It has its own nemesis.
+        errors = [line for line in lines if line.level in ERROR_LEVELS and line.node not in foreign]
         return [line for line in errors if not self.explains(line.node, str(line))]

@@ -43,6 +43,8 @@ class Scenario:
     faults: Sequence[Fault] = ()
     # Runs last, on the healed cluster, and fails the seed by raising AssertionError.
     check: Action | None = None
+    # A second cluster, `cluster.peer`, is founded too, and has faults of its own at the same time.
+    has_peer: bool = False
     messages_per_s: float = 10
     weight: int = 1  # Its share of the seeds.
 

@@ -71,26 +71,35 @@ def run_scenario(seed: int, name: str, scenario: Scenario, workers: int = 1) -> 
 
 
 async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult) -> None:
-    result.timeline, cluster.workers = cluster.timeline, result.workers
-    if result.workers > 1:  # The handshakes of their many links would take a third of the time.
+    result.timeline = cluster.timeline
+    clusters = [cluster, cluster.add_peer()] if scenario.has_peer else [cluster]
+    nemeses = [_nemesis_for(each, result.workers) for each in clusters]
+    try:
+        with trio.fail_after(_LONGEST_S):
+            for nemesis in nemeses:
+                await _form_cluster(nemesis.cluster, scenario, nemesis)
+            seen = await _run_workloads(cluster, scenario, nemeses, result)
+            for each in clusters:
+                result.failures += await _await_healing(each)
+            if scenario.check and not result.failures:
+                await scenario.check(cluster)
+            for nemesis in nemeses:
+                result.failures += _inspect_disks(nemesis.cluster, nemesis)
+    finally:
+        for nemesis in nemeses:
+            result.failures += nemesis.violations
+            result.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
+    ledgers = [nemesis.invariants.ledgers for nemesis in nemeses]
+    result.trace = xxh3_64_hexdigest(repr((cluster.timeline.lines, ledgers, seen)).encode())
+
+
+def _nemesis_for(cluster: SimulatedCluster, workers: int) -> Nemesis:
+    cluster.workers = workers
+    if workers > 1 or cluster.peer:  # The handshakes of so many links take a third of the time.
         cluster.secret = WITHOUT_TLS
     invariants = RaftInvariantChecker()
     cluster.on_boot.append(invariants.watch)
-    nemesis = Nemesis(cluster, invariants)
-    try:
-        with trio.fail_after(_LONGEST_S):
-            await _form_cluster(cluster, scenario, nemesis)
-            seen = await _run_workloads(cluster, scenario, nemesis, result)
-            result.failures += await _await_healing(cluster)
-            if scenario.check and not result.failures:
-                await scenario.check(cluster)
-            result.failures += _inspect_disks(cluster, nemesis)
-    finally:
-        result.failures += nemesis.violations
-        result.failures += [f"unexplained: {line}" for line in nemesis.unexplained_errors()[:3]]
-    result.trace = xxh3_64_hexdigest(
-        repr((cluster.timeline.lines, invariants.ledgers, seen)).encode()
-    )
+    return Nemesis(cluster, invariants)
 
 
 async def _form_cluster(cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis) -> None:
@@ -122,15 +131,21 @@ def _shrink_memory_budget(worker: WorkerWiring) -> None:
 
 
 async def _run_workloads(
-    cluster: SimulatedCluster, scenario: Scenario, nemesis: Nemesis, result: SeedResult
+    cluster: SimulatedCluster, scenario: Scenario, nemeses: list[Nemesis], result: SeedResult
 ) -> object:
     """Returns what the clients saw."""
-    faults = _choose_faults(cluster, scenario)
-    nemesis.loses_disks = any(name in faults for name in DISK_LOSSES)
+    chosen = {nemesis: _choose_faults(nemesis.cluster, scenario) for nemesis in nemeses}
+
+    async def inject(nemesis: Nemesis, faults: dict[str, Fault]) -> None:
+        nemesis.loses_disks = any(name in faults for name in DISK_LOSSES)
+        count = cluster.random.randint(4, 14) // len(nemeses)
+        await nemesis.run(faults, count, only_once=LONG_FAULTS)
+        cluster.nursery.start_soon(nemesis.supervise, True)
 
     async def inject_faults() -> None:
-        await nemesis.run(faults, cluster.random.randint(4, 14), only_once=LONG_FAULTS)
-        cluster.nursery.start_soon(nemesis.supervise, True)
+        async with trio.open_nursery() as nursery:
+            for nemesis, faults in chosen.items():
+                nursery.start_soon(inject, nemesis, faults)
 
     workloads, target = scenario.workloads(cluster), cluster.target(scenario.messages_per_s)
     outcome = await run_trial(workloads, target, inject_faults, cluster.random, RECOVERY_TIMEOUT_S)

@@ -1,9 +1,10 @@
 """What every workload is given, and what it must offer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import trio
 
@@ -35,6 +36,12 @@ class WorkloadContext:
         self.faults_ended = trio.Event()  # Then send a little more, drain and return.
         self._wanted: set[str] = set()
         self._owed: set[str] = set()
+
+    def on(self, target: TargetCluster) -> Self:
+        """A context for the clients of another cluster, with the same history and signals."""
+        other = copy(self)
+        other.target = target
+        return other
 
     def record(self, event: Event) -> None:
         self.history.append(event)

@@ -38,6 +38,7 @@ class RetryingPublisher:
         self._last_number = self._channels = self._last_tag = 0
         self._was_nacked = False
         self.size_weights = _SIZE_WEIGHTS
+        self.exchange = ""  # The routing key is always the queue's name.
         # A publish's headers, by its digest, which does not cover them.
         self.headers_for: Callable[[str], dict[str, Any] | None] = lambda digest: None
 
@@ -99,7 +100,7 @@ class RetryingPublisher:
         self._context.record(
             Published(digest, self._queue, channel, self._last_tag, self._is_doomed)
         )
-        client.channel.basic_publish("", self._queue, body, properties)
+        client.channel.basic_publish(self.exchange, self._queue, body, properties)
 
     def _on_confirm(self, frame: Any) -> None:
         last, multiple = frame.method.delivery_tag, frame.method.multiple

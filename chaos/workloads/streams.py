@@ -42,9 +42,14 @@ class StreamTraffic:
         )
 
     async def run(self, context: WorkloadContext) -> None:
-        await context.retry("declarer", self._declare)
+        await context.retry("declarer", self.declare)
         context.ready.set()
-        readers = [_Reader(context, self.name, mode) for mode in ("resume", "track", "roam")]
+        await self.send_and_receive(context, context)
+
+    async def send_and_receive(self, context: WorkloadContext, copy: WorkloadContext) -> None:
+        """All readers but one may use a copy of the stream in another cluster."""
+        readers = [_Reader(copy, self.name, mode) for mode in ("resume", "track")]
+        readers.append(_Reader(context, self.name, "roam"))
         async with trio.open_nursery() as reading:
             for reader in readers:
                 reading.start_soon(reader.read_for_ever)
@@ -53,14 +58,12 @@ class StreamTraffic:
                 publishers.start_soon(self._publish, context, "publisher2")
             await self._publish(context, "closer")  # Its message is confirmed after all others.
             last = list(select(context.history, Published))[-1].digest
-            await context.retry(
-                "replayer", partial(_Reader(context, self.name, "replay").replay, last)
-            )
+            await copy.retry("replayer", partial(_Reader(copy, self.name, "replay").replay, last))
             while not all(last in reader.seen for reader in readers[:2]):
                 await trio.sleep(0.1)
             reading.cancel_scope.cancel()
 
-    async def _declare(self, client: Client) -> None:
+    async def declare(self, client: Client) -> None:
         arguments = {
             "x-queue-type": "stream",
             "x-stream-max-segment-size-bytes": self.segment_bytes,

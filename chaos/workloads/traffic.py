@@ -33,13 +33,20 @@ class Traffic:
             "declarer", partial(declare, queue=self.name, queue_type=self.queue_type)
         )
         context.ready.set()
+        await self.send_and_receive(context, context)
+
+    async def send_and_receive(
+        self, context: WorkloadContext, consuming: WorkloadContext, exchange: str = ""
+    ) -> None:
+        """The consumers may use another cluster, to which a bridge brings the messages."""
         async with trio.open_nursery() as consumers:
             for number in range(1, self.consumers + 1):
-                consumers.start_soon(self._consume_for_ever, context, f"consumer{number}")
+                consumers.start_soon(self._consume_for_ever, consuming, f"consumer{number}")
             async with trio.open_nursery() as publishers:
                 for number in range(1, self.publishers + 1):
                     name = f"publisher{number}"
                     publisher = RetryingPublisher(context, name, self.name)
+                    publisher.exchange = exchange
                     if self.reads_slowly:
                         publisher.size_weights = LARGER_SIZE_WEIGHTS
                     publishers.start_soon(context.retry, name, publisher.send_until_faults_end)
