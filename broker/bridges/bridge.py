@@ -104,22 +104,28 @@ class Bridge(ABC):
 
     async def run(self) -> None:
         self._context.events.publish(*event_of(self._report))
-        with self._scope:
-            while not self.stopping.is_set():
-                try:
-                    with trio.CancelScope(relative_deadline=SETUP_TIMEOUT_S) as self._setup:
-                        await self._run_once()
-                    if not self._setup.cancelled_caught:
-                        break
-                    cause = f"a broker has not answered a request for {SETUP_TIMEOUT_S} s"
-                except BrokerError as error:
-                    cause = error.detail
-                except Exception:
-                    self._log.exception("bridge failed")
-                    cause = "an internal error, of which the node's log has the cause"
-                await self._back_off(cause)
-            await self.stopping.wait()  # A shovel that has finished must not be started again.
+        try:
+            with self._scope:
+                await self._run_until_stopped()
+        except Exception:  # One that comes together with the cancellation surfaces only here.
+            self._log.exception("bridge failed")
         self._context.events.publish(*event_of(replace(self._report, state="stopped")))
+
+    async def _run_until_stopped(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                with trio.CancelScope(relative_deadline=SETUP_TIMEOUT_S) as self._setup:
+                    await self._run_once()
+                if not self._setup.cancelled_caught:
+                    break
+                cause = f"a broker has not answered a request for {SETUP_TIMEOUT_S} s"
+            except BrokerError as error:
+                cause = error.detail
+            except Exception:
+                self._log.exception("bridge failed")
+                cause = "an internal error, of which the node's log has the cause"
+            await self._back_off(cause)
+        await self.stopping.wait()  # A shovel that has finished must not be started again.
 
     # For subclasses
 

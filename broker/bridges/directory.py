@@ -15,9 +15,20 @@ TIMEOUT_S = 2
 BRIDGE_REPORTS = Procedure("bridge-reports", bool, list[BridgeReport])
 RESTART_BRIDGE = Procedure("restart-bridge", BridgeKey, bool)
 
-_ADVICE = {
-    "failed": "Check that the other broker is running, and the URI, its login and its rights.",
-    "refused": "Make room in the destination, or bring it back up. Nothing is dropped meanwhile.",
+# Why a bridge in that state moves no messages, and what to do about it.
+_PROBLEMS = {
+    "failed": (
+        "Its last attempt failed: {reason}.",
+        "Check that the other broker is running, and the URI, its login and its rights.",
+    ),
+    "refused": (
+        "Its destination refuses them.",
+        "Make room in the destination, or bring it back up. Nothing is dropped meanwhile.",
+    ),
+    "blocked": (
+        "Its destination's broker holds publishers back.",
+        "Clear that broker's memory or disk alarm. Nothing is dropped meanwhile.",
+    ),
 }
 
 
@@ -64,18 +75,16 @@ class BridgeDirectory:
 
     async def diagnose(self, report: Report) -> None:
         async for each in paced(self._runner.reports()):
-            if each.state in _ADVICE:
+            if each.state in _PROBLEMS:
                 key, subject = each.key, str(each.key)
-                is_down = each.state == "failed"
+                why, advice = _PROBLEMS[each.state]
                 report.add(
                     Finding(
                         "bridge_down",
                         Severity.PROBLEM,
                         what=f"{subject[0].upper()}{subject[1:]} is not moving messages.",
-                        why=f"Its last attempt failed: {each.reason}."
-                        if is_down
-                        else "Its destination refuses them.",
-                        advice=_ADVICE[each.state],
+                        why=why.format(reason=each.reason.rstrip(".")),
+                        advice=advice,
                         vhost=key.vhost,
                         queue=key.name if key.kind == "queue" else None,
                         node=each.node,

@@ -25,8 +25,9 @@ async def background_tasks() -> AsyncIterator[trio.Nursery]:
             yield nursery
             nursery.cancel_scope.cancel()
         return
-    except ExceptionGroup as group:
-        if not all(isinstance(each, BrokerError) for each in group.exceptions):
+    except BaseExceptionGroup as group:
+        if not all(isinstance(each, BrokerError | trio.Cancelled) for each in group.exceptions):
             raise
-        first = group.exceptions[0]
+        # A cancellation wins. A group with both would pass every handler up to the cancel scope.
+        first = min(group.exceptions, key=lambda each: isinstance(each, BrokerError))
     raise first

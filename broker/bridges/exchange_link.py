@@ -6,6 +6,7 @@ At the upstream it declares what RabbitMQ's link does:
 """
 
 from functools import partial
+from itertools import pairwise
 
 import trio
 
@@ -29,6 +30,9 @@ from broker.routing import federation
 BOUND_FROM = "x-bound-from"  # A binding's argument, with a table for each link that it has crossed.
 CHECK_EVERY_S = 30
 _PURPOSE = {INTERNAL_PURPOSE: "federation"}
+# Each connection takes the next of these for its internal exchange. With only RabbitMQ's A and B, a
+# deletion that a frozen node carries out late could hit the exchange that is in use by then.
+_SUFFIXES = "ABCDE"
 _UNKNOWN_TYPE = (ReplyCode.COMMAND_INVALID, ReplyCode.PRECONDITION_FAILED)
 
 _Bindings = dict[tuple[str, bytes], None]  # By routing key and arguments.
@@ -105,29 +109,23 @@ class ExchangeLink(Link):
     async def _replace_internal_exchange(
         self, upstream: ClientConnection, queue: str, bindings: _Bindings
     ) -> str:
-        """Bind a new internal exchange, and only then delete the old one.
+        """Bind a new internal exchange, and only then delete the old ones.
 
         A client cannot list an exchange's bindings, so this is how those of the past are removed
         without a moment in which a message finds no route.
         """
-        old, new = f"{queue} A", f"{queue} B"
-        if await has_exchange(upstream, new):
-            if await has_exchange(upstream, old):  # A link was interrupted here.
-                await self._build_internal_exchange(upstream, old, queue, bindings)
-                await upstream.call(m.ExchangeDelete(new), m.ExchangeDeleteOk)
-            else:
-                old, new = new, old
-        await self._build_internal_exchange(upstream, new, queue, bindings)
-        await upstream.call(m.ExchangeDelete(old), m.ExchangeDeleteOk)
+        names = [f"{queue} {suffix}" for suffix in _SUFFIXES]
+        old = [name for name in names if await has_exchange(upstream, name)]
+        successors = (after for name, after in pairwise([*names, names[0]]) if name in old)
+        new = next((name for name in successors if name not in old), names[0])
+        if new not in old:
+            await self._declare_internal_exchange(upstream, new)
+        await upstream.call(m.QueueBind(queue, new), m.QueueBindOk)
+        await self._change_bindings(upstream, new, {}, bindings)
+        for name in old:
+            if name != new:
+                await upstream.call(m.ExchangeDelete(name), m.ExchangeDeleteOk)
         return new
-
-    async def _build_internal_exchange(
-        self, upstream: ClientConnection, name: str, queue: str, bindings: _Bindings
-    ) -> None:
-        if not await has_exchange(upstream, name):
-            await self._declare_internal_exchange(upstream, name)
-        await upstream.call(m.QueueBind(queue, name), m.QueueBindOk)
-        await self._change_bindings(upstream, name, {}, bindings)
 
     async def _declare_internal_exchange(self, upstream: ClientConnection, name: str) -> None:
         """An upstream without federation gets a fanout exchange, and the link drops what loops."""

@@ -1,0 +1,195 @@
+"""Shovels and links between two simulated clusters, through particular failures."""
+
+import pytest
+import trio
+
+from broker.bridges.amqp091.connection import ClientConnection
+from broker.bridges.errors import RemoteError, background_tasks
+from broker.protocols.amqp091 import methods as m
+from chaos.sim.bridged_traffic import reports_of, uris_of
+from chaos.sim.clients import Consumer, Publisher
+from chaos.sim.story import story
+from tests.broker.diagnosis.support import kinds, the_finding
+from tests.broker.http.support import Api, start
+from tests.contract.sites import dashed, numbers
+
+SHOVEL = "parameters/shovel/%2F/s"
+
+
+async def two_clusters(cluster, count=1):
+    """The API of the near cluster's first node, that node, and the only node of the far cluster."""
+    api, *_ = await start(cluster, count)
+    [far] = await cluster.add_peer().start(1)
+    return api, cluster.nodes[0], far
+
+
+async def push(api, cluster, **keys):
+    """Define a shovel from the queue `q` of the near cluster to that of the far one."""
+    ends = {"src_uri": "amqp://", "dest_uri": uris_of(cluster.peer, cluster)}
+    value = dashed(**ends | {"src_queue": "q", "dest_queue": "q", "reconnect_delay": 1} | keys)
+    await api.ok("PUT", SHOVEL, {"value": value})
+
+
+async def until_state(cluster, state, **options):
+    def find():
+        return next((each for each in reports_of(cluster) if each.state == state), None)
+
+    return await cluster.until(find, **options)
+
+
+async def take(node, count, queue="q", **options):
+    """The next deliveries, of which there must be no more."""
+    async with node.client() as client:
+        consumer = await Consumer.on(client, queue, 1000, **options)
+        await consumer.received(count)
+        await consumer.ack_all()
+        await client.pause(3)
+    assert len(consumer.deliveries) == count
+    return consumer
+
+
+@pytest.mark.parametrize("harm", ["crash", "cut_power", "pause", "isolate", "stop"])
+@story()
+async def test_another_node_takes_a_shovel_over_within_seconds(cluster, harm):
+    api, near, far = await two_clusters(cluster, 3)
+    await near.declare("q")
+    await push(api, cluster)
+    first = cluster[(await until_state(cluster, "running")).node]
+    other = cluster.others(first)[0]
+    await other.publish("q", *numbers(20))
+
+    if harm == "isolate":
+        cluster.isolate(first)
+    elif harm == "stop":
+        await first.stop()
+    else:
+        getattr(first, harm)()
+
+    def successors():
+        return [r for r in reports_of(cluster) if r.node != first.name and r.state == "running"]
+
+    await cluster.until(successors, within_s=2 if harm == "stop" else 6)
+    await other.publish("q", *numbers(20, start=20))
+    first.resume()
+    cluster.heal()
+    assert sorted((await take(far, 40)).bodies, key=int) == numbers(40)
+    assert len(reports_of(cluster)) == 1
+
+
+@story()
+async def test_a_shovel_that_cannot_connect_says_why_backs_off_and_shows_no_password(cluster):
+    api, near, far = await two_clusters(cluster, 3)
+    await near.declare("q")
+    await near.publish("q", b"waits")
+    await push(api, cluster, dest_uri=f"amqp://admin:unspoken@{far.ip}")
+    await trio.sleep(100)
+    attempts = [line.at_s for line in cluster.timeline.find("login refused", far.name)]
+    assert 5 <= len(attempts) <= 8 and attempts[-1] - attempts[-2] >= 30
+    assert len(cluster.timeline.find("bridge is down")) == 1
+
+    for each in map(Api, cluster.nodes):
+        finding = await the_finding(each, "bridge_down")
+        assert "Shovel 's' in vhost '/'" in finding["what"]
+        assert f"amqp://{far.ip}: ACCESS_REFUSED" in finding["why"]
+    shown = [
+        await api.get(path) for path in ("shovels", "shovels/vhost/%2F/s", "diagnosis", "audit")
+    ]
+    assert "parameter.set" in str(shown)
+    assert "unspoken" not in str(shown) + cluster.timeline.tail(10_000)
+
+    far.crash()
+    await trio.sleep(31)
+    assert "Connection refused" in (await the_finding(api, "bridge_down"))["why"]
+    far.start()
+    await push(api, cluster)
+    await until_state(cluster, "running")
+    assert (await take(far, 1)).bodies == [b"waits"]
+    assert "bridge_down" not in await kinds(api)
+
+
+@pytest.mark.parametrize("state", ["refused", "blocked"])
+@story()
+async def test_a_destination_without_room_is_diagnosed_and_loses_nothing(cluster, state):
+    api, near, far = await two_clusters(cluster)
+    await near.declare("q", delivery_limit=1)
+    await far.declare("q", max_length=5 if state == "refused" else 50, overflow="reject-publish")
+    far.memory_used_bytes = 1 << 40 if state == "blocked" else 0
+    await trio.sleep(2)
+    await near.publish("q", *numbers(20))
+    await push(api, cluster)
+    await until_state(cluster, state)
+    await trio.sleep(60)
+    assert "Nothing is dropped" in (await the_finding(api, "bridge_down"))["advice"]
+    far.memory_used_bytes = 0
+    assert sorted(await drain_slowly(far, 20), key=int) == numbers(20)
+    assert "bridge_down" not in await kinds(api)
+
+
+async def drain_slowly(node, count):
+    bodies = []
+    while len(bodies) < count:
+        await trio.sleep(3)
+        bodies += await node.drain("q")
+    return bodies
+
+
+@story()
+async def test_a_promoted_standby_goes_on_from_the_same_offsets_and_takes_no_more_copies(cluster):
+    api, near, far = await two_clusters(cluster)
+    await near.declare("q", "stream")
+    await near.publish("q", *numbers(10))
+    await push(api, cluster, dest_keep_offsets=True, src_consumer_args={"x-stream-offset": 6})
+    await cluster.until(lambda: [each for each in reports_of(cluster) if each.forwarded == 4])
+    await api.ok("DELETE", SHOVEL)
+    await far.publish("q", b"promoted")
+
+    await near.publish("q", *numbers(5, start=10))
+    await push(api, cluster, dest_keep_offsets=True)
+    await until_state(cluster, "refused")
+    consumer = await take(far, 3, arguments={"x-stream-offset": 8})
+    assert consumer.bodies == [b"8", b"9", b"promoted"]
+
+
+@story()
+async def test_a_deletion_that_an_upstream_carries_out_late_leaves_the_link_its_routes(
+    cluster, monkeypatch
+):
+    api, near, far = await two_clusters(cluster)
+    await near.declare("q")
+    await api.ok("POST", "bindings/%2F/e/amq.fanout/q/q", {})
+    await api.ok("PUT", "parameters/federation-upstream/%2F/u", {"value": upstream_of(cluster)})
+    await api.set_policy("federate", "^amq.fanout$", {"federation-upstream": "u"})
+    await until_state(cluster, "running")
+    call, late = ClientConnection.call, []
+
+    async def hold_one_deletion_back(connection, request, reply_type):
+        if isinstance(request, m.ExchangeDelete) and not late:
+            late.append(request.exchange)
+            raise RemoteError("the upstream's node is frozen")
+        return await call(connection, request, reply_type)
+
+    monkeypatch.setattr(ClientConnection, "call", hold_one_deletion_back)
+    near.parts.bridge_runner.restart(reports_of(cluster)[0].key)
+    await until_state(cluster, "failed")
+    await until_state(cluster, "running")
+    async with far.client() as client:
+        await client.call(client.channel.exchange_delete, *late)
+        publisher = await Publisher.on(client)
+        publisher.send("", b"routed", exchange="amq.fanout")
+        await publisher.confirmed()
+    assert (await take(near, 1)).bodies == [b"routed"]
+    exchanges = [each["name"] for each in await Api(far).get("exchanges")]
+    assert sum(name.startswith("federation: ") for name in exchanges) == 1
+
+
+def upstream_of(cluster):
+    return {"uri": uris_of(cluster.peer, cluster), "reconnect-delay": 1}
+
+
+async def test_a_failure_at_the_moment_of_a_cancellation_does_not_escape():
+    with trio.CancelScope() as scope:
+        async with background_tasks() as tasks:
+            tasks.start_soon(trio.sleep_forever)
+            scope.cancel()
+            raise RemoteError("it has closed the connection")
+    assert scope.cancelled_caught
