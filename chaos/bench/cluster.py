@@ -113,15 +113,15 @@ class BenchCluster:
                 samples.append(sample())
         return job.result(), samples
 
-    def expect_depth(self, name: str, kind: str, at_least: int) -> None:
+    def expect_depth(self, name: str, kind: str, at_least: int) -> int:
+        """Wait until the queue holds that many messages, and return how many it holds."""
         options = {"mode": "declare", "host": self.nodes[0].host, "queue": name, "declare": kind}
-        wait_for(
-            lambda: (
-                attempt("amqpload", {**options, "timeout": 10})["queued_at_declare"] >= at_least
-            ),
-            f"{name} to hold {at_least} messages",
-            timeout_s=60,
-        )
+
+        def depth() -> int | None:
+            found: int = attempt("amqpload", {**options, "timeout": 10})["queued_at_declare"]
+            return found if found >= at_least else None
+
+        return wait_for(depth, f"{name} to hold {at_least} messages", 60 * max(1, self.scale))
 
 
 class BenchScenario(NamedTuple):
@@ -130,6 +130,7 @@ class BenchScenario(NamedTuple):
     run: Callable[[BenchCluster], Metrics]
     needs_own_cluster: bool = False
     is_by_name_only: bool = False  # Left out of `all`.
+    rabbitmq_plugins: Sequence[str] = ()  # For its own cluster, so that no other pays for them.
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, steps, stream_protocol, traffic, workers
+from chaos.bench import comparison, footprint, shovels, steps, stream_protocol, traffic, workers
 from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
@@ -16,13 +16,13 @@ from chaos.clusters.processes import ProcessNode, process_cluster
 
 SCENARIOS = {
     each.name: each
-    for module in (traffic, stream_protocol, footprint, steps, workers)
+    for module in (traffic, stream_protocol, shovels, footprint, steps, workers)
     for each in module.SCENARIOS
 }
 
-_CLUSTERS: Mapping[str, Callable[[], AbstractContextManager[Cluster[ProcessNode]]]] = {
-    "leveret": process_cluster,
-    "rabbitmq": rabbitmq.rabbitmq_cluster,
+_CLUSTERS: Mapping[str, Callable[[BenchScenario], AbstractContextManager[Cluster[ProcessNode]]]] = {
+    "leveret": lambda _: process_cluster(),
+    "rabbitmq": lambda scenario: rabbitmq.rabbitmq_cluster(plugins=scenario.rabbitmq_plugins),
 }
 _HELP = "\b\n" + "\n".join(f"{name:17}{each.run.__doc__}" for name, each in SCENARIOS.items())
 
@@ -82,7 +82,7 @@ def _measure(
                 if cluster is None or scenario.needs_own_cluster:
                     stack.close()
                     started_at_s = time.monotonic()
-                    nodes = stack.enter_context(_CLUSTERS[kind]()).nodes
+                    nodes = stack.enter_context(_CLUSTERS[kind](scenario)).nodes
                     cluster = BenchCluster(nodes, seconds, scale, time.monotonic() - started_at_s)
                 results[scenario.name] = metrics = scenario.run(cluster)
                 outcome = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())

@@ -21,6 +21,7 @@ _PLUGINS = (
     "rabbitmq_stream_management",
     "rabbitmq_consistent_hash_exchange",
 )
+BRIDGE_PLUGINS = ("rabbitmq_shovel_management", "rabbitmq_federation_management")
 # By the name in Leveret's `--protocols`. Without these, each would listen on every address.
 _LISTENERS = {
     "mqtt": "mqtt.listeners.tcp.1 = {}:1883\n",
@@ -43,12 +44,15 @@ def install() -> Path:
 
 @contextlib.contextmanager
 def rabbitmq_cluster(
-    size: int = 3, statistics_ms: int = 5000, protocols: Sequence[str] = ()
+    size: int = 3,
+    statistics_ms: int = 5000,
+    protocols: Sequence[str] = (),
+    plugins: Sequence[str] = (),
 ) -> Iterator[Cluster[ProcessNode]]:
     """A ready cluster, killed and deleted on exit. Its API's counts lag by `statistics_ms`."""
     prefix, cookie, epmd_port = install(), secrets.token_hex(16), _free_port()
     names = [f"n{number}@localhost" for number in range(1, size + 1)]
-    plugins = [*_PLUGINS, *(f"rabbitmq_{name.replace('-', '_')}" for name in protocols)]
+    plugins = [*_PLUGINS, *plugins, *(f"rabbitmq_{name.replace('-', '_')}" for name in protocols)]
     with contextlib.ExitStack() as stack:
         root = scratch_directory(stack)
         epmd = [str(prefix / "bin/epmd"), "-address", "127.0.0.1", "-port", epmd_port]

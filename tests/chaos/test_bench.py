@@ -49,6 +49,13 @@ def test_loads_arrive_whole_and_in_order():
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
+def test_a_shovel_moves_a_backlog_there_and_back():
+    result = CliRunner().invoke(bench, ["shovel", "--broker", "leveret", "--scale", "0.05"])
+    assert result.exit_code == 0, result.output
+    assert "amqp091_per_s" in result.stdout and "local_per_s" in result.stdout
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
 def test_the_steps_of_a_commit_are_counted_on_every_node():
     result = CliRunner().invoke(bench, ["steps", "--broker", "leveret", "--scale", "0.05"])
     assert result.exit_code == 0, result.output

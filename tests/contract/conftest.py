@@ -14,7 +14,7 @@ import pytest
 import requests
 
 from chaos.clusters.processes import process_cluster
-from chaos.clusters.rabbitmq import rabbitmq_cluster
+from chaos.clusters.rabbitmq import BRIDGE_PLUGINS, rabbitmq_cluster
 from tests.contract.support import eventually, url_of
 from tests.contract.wire import exists
 
@@ -32,7 +32,8 @@ def cluster_urls():
     if "AMQP_URLS" in os.environ:
         yield
         return
-    start = partial(rabbitmq_cluster, statistics_ms=1000) if ON_RABBITMQ else process_cluster
+    rabbitmq = partial(rabbitmq_cluster, statistics_ms=1000, plugins=BRIDGE_PLUGINS)
+    start = rabbitmq if ON_RABBITMQ else process_cluster
     chosen = start(protocols=("mqtt", "stomp", "web-mqtt", "web-stomp"))
     with chosen as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AMQP_URLS", ",".join(node.amqp_url for node in cluster.nodes))

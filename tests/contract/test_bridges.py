@@ -1,7 +1,8 @@
 """Shovels and federation.
 
 Two vhosts stand in for two brokers. Shovels and links are defined in `near`, and reach `far`
-by a full URI, as they would reach another cluster.
+by a full URI, as they would reach another cluster. With COMPARE_RABBITMQ=1 the tests run twice
+more, with a real RabbitMQ as either of the two.
 """
 
 import json
@@ -10,6 +11,7 @@ import time
 
 import pytest
 
+from chaos.clusters.rabbitmq import BRIDGE_PLUGINS, rabbitmq_cluster
 from tests.contract.sites import (
     Site,
     consumers,
@@ -22,16 +24,41 @@ from tests.contract.sites import (
     take,
     through,
 )
-from tests.contract.support import receive
+from tests.contract.support import receive, url_of
 from tests.contract.wire import declare, drain, exists, fetch, publish, ready
 
 pytestmark = pytest.mark.timeout(120)
 
 
+MIXED = ["rabbitmq-far", "rabbitmq-near"] if os.environ.get("COMPARE_RABBITMQ") else []
+
+
 @pytest.fixture(scope="module")
-def sites():
-    with Site() as near, Site() as far:
+def url_of_rabbitmq():
+    with rabbitmq_cluster(1, statistics_ms=500, plugins=BRIDGE_PLUGINS) as cluster:
+        [node] = cluster.nodes
+        yield lambda kind, _: node.amqp_url if kind == "AMQP" else node.http_url
+
+
+@pytest.fixture(scope="module", params=["one-cluster", *MIXED])
+def brokers(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def sites(request, brokers):
+    def site(place):
+        is_rabbitmq = brokers == f"rabbitmq-{place}"
+        return Site(request.getfixturevalue("url_of_rabbitmq") if is_rabbitmq else url_of)
+
+    with site("near") as near, site("far") as far:
         yield near, far
+
+
+@pytest.fixture
+def run_by_leveret(brokers):
+    if brokers == "rabbitmq-near":
+        pytest.skip("RabbitMQ's bridges do not do this")
 
 
 @pytest.fixture
@@ -88,6 +115,36 @@ def test_shovel_moves_the_backlog_and_what_follows_in_order(
     assert ready(here, name) == 0
 
 
+@pytest.mark.parametrize("kind", ["quorum", "classic", "stream"])
+def test_shovel_pulls_from_the_other_broker(near, far, here, there, name, kind):
+    declare(here, name, "quorum")
+    publish(there, declare(there, name, kind), *numbers(60))
+    source = {"src_uri": far.uri(), "src_queue": name, "src_prefetch_count": 7}
+    source["src_consumer_args"] = {"x-stream-offset": "first"} if kind == "stream" else {}
+    near.shovel(name, **source, dest_uri=f"amqp:///{near.vhost}", dest_queue=name)
+    publish(there, name, *numbers(20, start=60))
+    assert take(here, name, 80, linger=0.3) == numbers(80)
+
+
+@pytest.mark.beyond
+@pytest.mark.parametrize("keeps_offsets", [False, True])
+def test_shovel_resumes_in_a_stream(run_by_leveret, near, far, here, there, name, keeps_offsets):
+    publish(there, declare(there, name, "stream"), *numbers(10))
+    source = {"src_uri": far.uri(), "src_queue": name, "src_consumer_args": {"x-stream-offset": 4}}
+    target = {"dest_uri": near.uri(), "dest_queue": declare(here, name, "stream")}
+    path = near.shovel(name, **source, **target, dest_keep_offsets=keeps_offsets)
+    soon(lambda: near.running(name)["forwarded"] == 6)
+    near.api("POST", f"{path}/stop")
+    soon(lambda: [shovel["state"] for shovel in near.shovels(name)] == ["stopped"])
+    publish(there, name, *numbers(5, start=10))
+    near.api("POST", f"{path}/start")
+    here.basic_qos(prefetch_count=100)
+    got = receive(here, name, 11, timeout=30, linger=0.3, arguments={"x-stream-offset": "first"})
+    assert [body for _, _, body in got] == numbers(11, start=4)
+    first = 4 if keeps_offsets else 0
+    assert [p.headers["x-stream-offset"] for _, p, _ in got] == [*range(first, first + 11)]
+
+
 def test_shovel_declares_missing_queues_as_durable(near, far, ends, name):
     near.shovel(name, **ends, dest_queue_args={"x-queue-type": "quorum"})
     here, there = near.knows(name), far.knows(name)
@@ -117,7 +174,9 @@ def test_shovel_can_replace_the_routing_key(near, far, here, there, name):
     assert (method.exchange, method.routing_key) == (name, "fixed")
 
 
-def test_uri_without_a_host_means_this_cluster(near, channel, there, far, name):
+def test_uri_without_a_host_means_this_cluster(brokers, near, channel, there, far, name):
+    if brokers in MIXED:
+        pytest.skip("both ends are in one cluster")
     publish(channel, declare(channel, name), b"from the default vhost")
     declare(there, name)
     target = {"dest_uri": f"amqp:///{far.vhost}", "dest_queue": name}
@@ -187,7 +246,9 @@ def test_shovel_deletes_itself_when_it_has_moved_enough(
 
 
 @pytest.mark.beyond
-def test_shovel_that_deletes_itself_leaves_no_duplicates(near, here, there, ends, queues, name):
+def test_shovel_that_deletes_itself_leaves_no_duplicates(
+    run_by_leveret, near, here, there, ends, queues, name
+):
     publish(here, name, *numbers(10))
     path = near.shovel(name, **ends, src_delete_after=4)
     soon(lambda: near.api("GET", path).status_code == 404 and consumers(here, name) == 0)
@@ -376,7 +437,7 @@ def test_exchanges_that_follow_each_other_deliver_once_on_each_side(near, far, h
 
 @pytest.mark.parametrize("hops", [1, 2])
 def test_max_hops_limits_how_far_a_message_travels(near, far, here, there, name, hops):
-    with Site() as farthest:
+    with Site(near.url_of) as farthest:
         origin = farthest.channel()
         origin.exchange_declare(name, "topic", durable=True)
         for site, channel, other in [(far, there, farthest), (near, here, far)]:
