@@ -11,7 +11,11 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
+import click
+
 from broker.model.errors import FatalError
+from broker.model.product import WARNINGS_HEADER
+from broker.textfiles import printable
 
 DEFAULT_URL = "http://127.0.0.1:15672"
 CONNECT_TIMEOUT_S = 5
@@ -108,6 +112,8 @@ class ManagementClient:
             except (OSError, http.client.HTTPException):
                 cause = "gave no HTTP answer (is that the management port, and is TLS on?)"
             else:
+                for warning in json.loads(response.getheader(WARNINGS_HEADER, "[]")):
+                    click.echo(printable(f"Warning: {warning}"), err=True)
                 return response.status, data
         raise UnreachableError(f"{self.address} {cause}{unknown}")
 

@@ -12,6 +12,7 @@ def warnings_about(effect: Json) -> Iterator[str]:
         yield f"With its new type it leaves the policy '{effect['old_policy']}'."
     for each in effect["ignored_keys"]:
         yield f"'{each['key']}' changes nothing: {each['reason']}."
+    yield from effect["warnings"]
     if (dropped := effect["messages_dropped"]) != 0:
         amount = "an unknown number of messages" if dropped is None else count(dropped, "message")
         yield f"The new limits drop {amount}."

@@ -10,7 +10,13 @@ from broker.catalog.policy_keys import APPLY_TO, EXCHANGE, Definition, can_follo
 from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord, alternate_of
 from broker.catalog.view import CatalogView
 from broker.formats.tables import Table, canonical, decode_table
-from broker.model.queue_options import FEDERATION_KEYS, OPTIONS, EffectiveOptions
+from broker.model.queue_options import (
+    ARGUMENTS,
+    FEDERATION_KEYS,
+    OPTIONS,
+    EffectiveOptions,
+    why_without_effect,
+)
 from broker.pacing import paced
 from broker.queues.limit_previews import LimitPreviews, LimitQuery
 
@@ -58,11 +64,16 @@ class PolicyPreview:
     def __init__(self, catalog: CatalogView, limits: LimitPreviews) -> None:
         self._catalog, self._limits = catalog, limits
 
-    async def of_policy(self, policy: PolicyRecord) -> AsyncIterator[Effect]:
+    async def of_policy(
+        self, policy: PolicyRecord, is_deleted: bool = False
+    ) -> AsyncIterator[Effect]:
         """Yield the effect on everything that the policy names or would change, by name."""
         vhost = self._catalog.now.vhost(policy.vhost)
         before = VHostPolicies(vhost.policies, None)
-        after = VHostPolicies({**vhost.policies, (policy.is_operator, policy.name): policy}, before)
+        policies = {**vhost.policies, (key := (policy.is_operator, policy.name)): policy}
+        if is_deleted:
+            del policies[key]
+        after = VHostPolicies(policies, before)
         subjects: list[Subject] = [vhost.queues[name] for name in sorted(vhost.queues)]
         subjects += [vhost.exchanges[name].record for name in sorted(vhost.exchanges) if name]
         for start in range(0, len(subjects), ROWS_PER_BATCH):
@@ -146,24 +157,20 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[OptionChang
 def _ignored_arguments(
     record: QueueRecord, altered: QueueRecord, requested: Table, applied: AppliedPolicies
 ) -> Iterator[IgnoredKey]:
-    """A queue takes any argument, so a mistyped one would otherwise look like a success."""
+    """Those that were asked for, and after a change of type also those that it has."""
     before, after = decode_table(record.arguments), decode_table(altered.arguments)
     in_force = _options(altered, applied)
     for key in requested:
         if key not in before and key not in after:
             yield IgnoredKey(key, "the queue has no such argument to remove")
     for key, value in after.items():
-        option = OPTIONS.get(key[2:]) if key.startswith("x-") else None
-        if option is None or not option.argument:
-            if key in requested:
-                yield IgnoredKey(key, "it is not an option of any queue")
-        elif key not in requested and altered.type == record.type:
+        if key not in requested and (key not in ARGUMENTS or altered.type == record.type):
             continue
-        elif option.name not in in_force:
+        if reason := why_without_effect(altered.type, key, value):
+            yield IgnoredKey(key, reason)
+        elif (name := ARGUMENTS[key].name) not in in_force:
             yield IgnoredKey(key, f"it has no effect on the type {altered.type}")
-        elif not option.values.accepts(value):
-            yield IgnoredKey(key, f"it is not {option.values.expected}")
-        elif in_force[option.name] != value:
+        elif in_force[name] != value:
             yield IgnoredKey(key, "the value in a policy wins")
 
 

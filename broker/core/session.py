@@ -12,7 +12,14 @@ from broker.auth.credentials import Principal
 from broker.auth.rights import ResourceKind
 from broker.catalog.changes import AlterQueue
 from broker.catalog.events import event_about
-from broker.catalog.records import EVENT_EXCHANGE, Binding, ConnectionId, ExchangeRecord, not_found
+from broker.catalog.records import (
+    EVENT_EXCHANGE,
+    Binding,
+    ConnectionId,
+    ExchangeRecord,
+    QueueRecord,
+    not_found,
+)
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
 from broker.core import fetching
@@ -202,6 +209,12 @@ class Session:
         onward = partial(self.access.check_onward, "queue", declaration.name, declaration.arguments)
         return await self._topology.declare_queue(declaration, onward)
 
+    async def plan_queue(self, declaration: QueueDeclaration) -> QueueRecord:
+        """Make the checks of a new queue, and return what it would be, without creating it."""
+        await self.access.check("configure", "queue", declaration.name)
+        default_type = self._catalog.default_queue_type(self.vhost, declaration.name)
+        return self._topology.plan_queue(declaration, default_type).queue
+
     def knows_queue(self, name: str) -> bool:
         """Whether this node has such a queue in its catalog now. It asks nobody."""
         return name in self._vhost.queues
@@ -230,7 +243,12 @@ class Session:
 
     @acts_for_user
     async def delete_queue(
-        self, name: str, if_unused: bool, if_empty: bool, even_if_locked: bool = False
+        self,
+        name: str,
+        if_unused: bool,
+        if_empty: bool,
+        even_if_locked: bool = False,
+        is_strict: bool = False,
     ) -> int:
         """Returns how many messages were deleted with it."""
         await self.access.check("configure", "queue", name)
@@ -239,7 +257,7 @@ class Session:
         queue = await self._topology.find_queue(self.vhost, name)
         if not even_if_locked:
             queue.record.require_access(self.connection)
-        return await self._topology.delete_queue(queue, if_unused, if_empty)
+        return await self._topology.delete_queue(queue, if_unused, if_empty, is_strict)
 
     async def plan_alteration(self, name: str, alteration: QueueAlteration) -> AlterQueue:
         """Make every check of a change in place, without making the change."""

@@ -268,12 +268,14 @@ class Topology:
     ) -> changes.AlterQueue:
         return changes.AlterQueue(record, alteration.applied_to(record, self._queues))
 
-    async def delete_queue(self, queue: QueueHandle, if_unused: bool, if_empty: bool) -> int:
+    async def delete_queue(
+        self, queue: QueueHandle, if_unused: bool, if_empty: bool, is_strict: bool = False
+    ) -> int:
         """Returns how many messages were deleted with it."""
         messages = 0
         if if_unused or if_empty:
             with suppress(QueueClosedError):
-                messages = await queue.close(if_unused, if_empty)
+                messages = await queue.close(if_unused, if_empty, is_strict)
         else:
             with suppress(BrokerError), trio.move_on_after(DELETE_COUNT_TIMEOUT_S):
                 messages = await queue.close(if_unused, if_empty)

@@ -11,6 +11,7 @@ from broker.formats.properties import NO_PROPERTIES
 from broker.model.findings import Finding, Severity
 from broker.queues.fifo.forwarding_backlogs import NO_ROUTE
 from broker.queues.fifo.precedence import rules_now
+from broker.queues.fifo.rules import QueueRules
 from broker.queues.router import Router
 from broker.routing import DELAYED_TYPE
 
@@ -29,17 +30,21 @@ class DeadLetterCheck:
         awaited = [
             catalog.queues[g] for g in queue.facts.waiting_dead_letters if g in catalog.queues
         ]
-        vhost, likely = catalog.vhosts.get(record.vhost), list[QueueRecord]()
-        if vhost and rules.dead_letter_exchange is not None and record.type != DELAYED_TYPE:
-            if rules.dead_letter_routing_key is not None:
-                keys = [rules.dead_letter_routing_key]
-            else:  # A dead letter keeps the key with which it came.
-                bindings = vhost.bindings_to(Destination(True, record.name))[:MOST_KEYS]
-                keys = [record.name, *(binding.key for binding in bindings)]
-            names, *_ = self._router.reach(vhost, rules.dead_letter_exchange, keys, NO_PROPERTIES)
-            likely = [vhost.queues[name] for name in names if name in vhost.queues]
+        likely = self.likely_targets(record, rules)
         targets = {each.group: each for each in (*awaited, *likely) if each.group != record.group}
         return list(targets.values())[:MOST_TARGETS]
+
+    def likely_targets(self, record: QueueRecord, rules: QueueRules) -> list[QueueRecord]:
+        vhost = self._catalog.now.vhosts.get(record.vhost)
+        if not vhost or rules.dead_letter_exchange is None or record.type == DELAYED_TYPE:
+            return []
+        if rules.dead_letter_routing_key is not None:
+            keys = [rules.dead_letter_routing_key]
+        else:  # A dead letter keeps the key with which it came.
+            bindings = vhost.bindings_to(Destination(True, record.name))[:MOST_KEYS]
+            keys = [record.name, *(binding.key for binding in bindings)]
+        names, *_ = self._router.reach(vhost, rules.dead_letter_exchange, keys, NO_PROPERTIES)
+        return [vhost.queues[name] for name in names if name in vhost.queues]
 
     def missing_target(self, queue: ExaminedQueue) -> Iterator[Finding]:
         waiting = queue.facts.waiting_dead_letters.get(NO_ROUTE, 0)

@@ -1,6 +1,6 @@
 """Finds the classic and quorum queues whose messages do not get through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from broker.catalog.records import QueueRecord
@@ -27,13 +27,19 @@ class ExaminedQueue(NamedTuple):
         return Finding(kind, severity, what, why, advice, self.record.vhost, self.record.name)
 
 
-def reached_limit(rules: QueueRules, figures: dict[str, int]) -> str | None:
-    """The length limit that leaves no room for one more message of the average size."""
+def counted_load(rules: QueueRules, figures: Mapping[str, int]) -> tuple[int, int]:
+    """The messages, and their bytes, that count against the queue's length limits."""
     waiting = figures["messages_ready"] + figures["messages_delayed"]
     waiting_bytes = figures["message_bytes"] - figures["message_bytes_unacknowledged"]
     if rules.dead_letter_at_least_once and rules.overflow != "drop-head":
         waiting += figures["messages_dlx"]
         waiting_bytes += figures.get("message_bytes_dlx", 0)
+    return waiting, waiting_bytes
+
+
+def reached_limit(rules: QueueRules, figures: dict[str, int]) -> str | None:
+    """The length limit that leaves no room for one more message of the average size."""
+    waiting, waiting_bytes = counted_load(rules, figures)
     if rules.max_length is not None and waiting >= rules.max_length:
         return f"max-length of {rules.max_length:,}"
     most_bytes = rules.max_length_bytes

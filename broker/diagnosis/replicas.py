@@ -63,13 +63,21 @@ def _loss(queue: QueueRecord, group: GroupRecord) -> tuple[str, str]:
     )
 
 
+def should_outlive_a_failure(queue: QueueRecord | None, registry: Registry) -> bool:
+    """A single node, or a classic queue with one copy, is what somebody chose."""
+    return queue is not None and queue.type != "classic" and len(registry.nodes) >= USEFUL_VOTERS
+
+
+def is_at_risk(queue: QueueRecord | None, status: GroupStatus, registry: Registry) -> bool:
+    is_replicated = len(status.voters) > 1 or should_outlive_a_failure(queue, registry)
+    return is_replicated and status.spare_voters <= 0
+
+
 def risks(queue: QueueRecord | None, status: GroupStatus, registry: Registry) -> Iterator[Finding]:
     """For a queue that has a leader, or for the metadata if `queue` is None."""
     it = capitalized(subject(queue)) if queue else "The cluster's metadata"
     about = partial(Finding, vhost=queue.vhost, queue=queue.name) if queue else Finding
-    # A single node, or a classic queue with one copy, is what somebody chose.
-    could_have_more = queue and queue.type != "classic" and len(registry.nodes) >= USEFUL_VOTERS
-    if status.spare_voters <= 0 and (len(status.voters) > 1 or could_have_more):
+    if is_at_risk(queue, status, registry):
         what = f"{it} is one failure from stopping."
         yield about("quorum_at_risk", Severity.RISK, what, *_lack_of_voters(status, registry))
     if zone := _decisive_zone(status.voters, registry):

@@ -5,15 +5,20 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct, json
+from msgspec.structs import asdict
 from starlette.responses import Response
 
+from broker.catalog.catalog import Catalog
 from broker.core.alterations import QueueAlteration
 from broker.core.policy_preview import PolicyPreview
+from broker.diagnosis import mistakes
 from broker.http.bodies import PolicyBody, settings_from_json
 from broker.http.calls import ApiRequest, Role, Routes, bad_request, json_response, no_content
-from broker.http.policies import require_quick_pattern
+from broker.http.policies import find_policy, require_quick_pattern
 from broker.http.queues import find_queue
+from broker.http.warnings import first_warnings
 from broker.model.queue_options import OPTIONS, TYPE_ARGUMENT
+from cluster.interface import MetadataView
 
 
 class AlterBody(Struct, forbid_unknown_fields=True):
@@ -39,8 +44,8 @@ class AlterBody(Struct, forbid_unknown_fields=True):
 class AlterationRoutes:
     """Changes queues in place, and shows beforehand what that or a policy would do."""
 
-    def __init__(self, preview: PolicyPreview) -> None:
-        self._preview = preview
+    def __init__(self, preview: PolicyPreview, metadata: MetadataView[Catalog]) -> None:
+        self._preview, self._metadata = preview, metadata
 
     def routes(self) -> Routes:
         path, preview = "policies/{vhost}/{policy}/preview", self.preview_policy
@@ -57,21 +62,28 @@ class AlterationRoutes:
         if call.flag("dry_run"):
             change = await call.session.plan_alteration(name, alteration)
             before, after, requested = change.before, change.after, alteration.arguments
-            return json_response(await self._preview.of_alteration(before, after, requested))
+            effect = await self._preview.of_alteration(before, after, requested)
+            warnings = mistakes.in_queue_values(after, call.vhost, self._metadata.registry)
+            return json_response(asdict(effect) | {"warnings": first_warnings(warnings)})
         await call.session.alter_queue(name, alteration)
         return no_content()
 
     async def preview_policy(self, is_operator: bool, call: ApiRequest) -> Response:
         """The totals come last, so that the rows can be sent as they are made."""
-        body, writer = await call.body(PolicyBody), call.writer
-        policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
+        is_deleted, writer, warnings = call.flag("delete"), call.writer, list[str]()
         await call.catalog.require_current()
-        await require_quick_pattern(call, policy)
+        if is_deleted:
+            policy = find_policy(is_operator, call)
+        else:
+            body = await call.body(PolicyBody)
+            policy = body.record(call.name("vhost"), call.name("policy"), is_operator)
+            await require_quick_pattern(call, policy)
+            warnings += mistakes.in_policy(policy, call.vhost, self._metadata.registry)
         totals = dict.fromkeys(("changed", "messages_dropped", "uncounted_queues"), 0)
         displaced: Counter[str] = Counter()
         await writer.write(b'{"effects":')
         await writer.begin_array()
-        async for effect in self._preview.of_policy(policy):
+        async for effect in self._preview.of_policy(policy, is_deleted):
             await writer.write_element(json.encode(effect))
             totals["changed"] += bool(effect.changes)
             totals["messages_dropped"] += effect.messages_dropped or 0
@@ -79,5 +91,6 @@ class AlterationRoutes:
             if effect.old_policy not in (None, effect.new_policy):
                 displaced[effect.old_policy or ""] += 1
         await writer.end_array()
-        await writer.write(b"," + json.encode({**totals, "displaced": displaced})[1:])
+        rest = {**totals, "displaced": displaced, "warnings": first_warnings(warnings)}
+        await writer.write(b"," + json.encode(rest)[1:])
         return writer.finish()

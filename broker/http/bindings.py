@@ -68,13 +68,14 @@ async def _find(call: ApiRequest) -> Binding:
         await _between(call),
     )
     async for binding in paced(bindings):
-        if properties_key(binding) == wanted:
+        # A browser cannot send "." or ".." as a part of a path, so their dots may be escaped.
+        if wanted in (key := properties_key(binding), key.replace(".", "%2E")):
             return binding
     for key in wanted, unquote_plus(wanted):  # RabbitMQ's keys have + for a space.
         for binding in bindings:
             if binding.key == key and not binding.arguments:
                 return binding
-    raise not_found()
+    raise not_found("there is no such binding")
 
 
 def _all_implicit(vhost: VHost) -> Iterator[Binding]:

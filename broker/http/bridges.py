@@ -15,6 +15,7 @@ from broker.catalog.bridges import SHOVEL, BridgeKey, DeleteBridgeParameter
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, not_found
 from broker.http.listing import listing, single
 
+_NO_BRIDGE = "there is no such shovel or federation link"
 # RabbitMQ's names for the states, where they differ.
 _SHOVEL_STATES = {"failed": "terminated", "refused": "flow"}
 _LINK_STATES = {"failed": "error", "refused": "running", "blocked": "running"}
@@ -119,12 +120,12 @@ class BridgeRoutes:
                 value["dest-uri"] = _without_logins(shovel.dest_uri, shovel.destination_uris)
                 definition = {"component": SHOVEL, "value": value}
                 return single(call, _shovel_json(plan, report) | definition)
-        raise not_found()
+        raise not_found(_NO_BRIDGE)
 
     async def delete_shovel(self, call: ApiRequest) -> Response:
         vhost, name = call.name("vhost"), call.name("name")
         if not call.catalog.now.bridges.find(vhost, SHOVEL, name):
-            raise not_found()
+            raise not_found(_NO_BRIDGE)
         return await call.delete(DeleteBridgeParameter(vhost, SHOVEL, name))
 
     async def restart_shovel(self, call: ApiRequest) -> Response:
@@ -142,11 +143,11 @@ class BridgeRoutes:
         for plan, _ in await self._visible(call):
             if isinstance(plan, LinkPlan) and _link_id(plan.key) == call.name("id"):
                 return await self._restart(call, plan.key)
-        raise not_found()
+        raise not_found(_NO_BRIDGE)
 
     async def _restart(self, call: ApiRequest, key: BridgeKey) -> Response:
         if not await self._bridges.restart(key):
-            raise not_found()
+            raise not_found(_NO_BRIDGE)
         noun = "shovel" if key.kind == "shovel" else "federation.link"
         await call.catalog.record(f"{noun}.restarted", vhost=key.vhost, name=key.name)
         return no_content()

@@ -279,7 +279,7 @@ class ApiRequest:
 
     async def delete(self, change: Change) -> Response:
         if not await self.catalog.change(change):
-            raise not_found()
+            raise not_found("it does not exist, or has been deleted meanwhile")
         return no_content()
 
 

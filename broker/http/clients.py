@@ -18,7 +18,16 @@ from broker.core.cluster_clients import (
     Subject,
 )
 from broker.http import neutral
-from broker.http.calls import MAX_NAME_BYTES, ApiRequest, Json, Role, Routes, no_content, not_found
+from broker.http.calls import (
+    MAX_NAME_BYTES,
+    ApiError,
+    ApiRequest,
+    Json,
+    Role,
+    Routes,
+    no_content,
+    not_found,
+)
 from broker.http.listing import ListAnswer, single
 
 DEFAULT_REASON = "Closed via management plugin"
@@ -62,6 +71,10 @@ class EncodedConsumers:
 def _completed(subject: Subject, row: Json) -> Json:
     actor = {"user_who_performed_action": row["user"]} if "user" in row else {}
     return _DEFAULTS[subject.name] | actor | row
+
+
+def _not_open(name: str) -> ApiError:
+    return not_found(f"'{name}' is closed, or is on a node that does not answer")
 
 
 def _filter(call: ApiRequest, for_others: Role = Role.MONITORING) -> ClientFilter:
@@ -123,6 +136,7 @@ class ClientRoutes:
             ("GET", "channels/{channel}", self.get_channel, Role.MANAGEMENT),
             ("GET", "sessions", self.list_sessions, Role.MANAGEMENT),
             ("GET", "connections/{connection}/sessions", self.list_sessions, Role.MANAGEMENT),
+            ("GET", "connections/{connection}/consumers", self.list_its_consumers, Role.MANAGEMENT),
             ("GET", "consumers", self.list_consumers, Role.MANAGEMENT),
             ("GET", "consumers/{vhost}", self.list_consumers, Role.MANAGEMENT),
         ]
@@ -151,7 +165,7 @@ class ClientRoutes:
 
         await self._clients.list_in_pages(subject, wanted, keep)
         if not found:
-            raise not_found()
+            raise _not_open(name)
         return _completed(subject, found[0])
 
     async def list_connections(self, call: ApiRequest) -> Response:
@@ -176,7 +190,7 @@ class ClientRoutes:
         reason = call.request.headers.get("x-reason", DEFAULT_REASON)
         closed = await self._clients.close(_filter(call, Role.ADMINISTRATOR), reason)
         if not closed and call.has("connection"):
-            raise not_found()
+            raise _not_open(call.name("connection"))
         if closed:
             whose = {key: call.name(key) for key in ("connection", "user") if call.has(key)}
             details = {**whose, "reason": reason[:MAX_NAME_BYTES], "connections": closed}
@@ -206,6 +220,9 @@ class ClientRoutes:
             await self._clients.list_in_pages(CONSUMERS, wanted, keep)
         flows: Json = {"publishes": [], "deliveries": []}  # They are not counted.
         return single(call, channel | flows | consumers.field())
+
+    async def list_its_consumers(self, call: ApiRequest) -> Response:
+        return await self._list(call, CONSUMERS, _filter(call))
 
     async def list_consumers(self, call: ApiRequest) -> Response:
         wanted = ClientFilter([vhost.name for vhost in call.vhosts()])

@@ -13,6 +13,7 @@ from broker.catalog import changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import SYSTEM_EXCHANGES, VHost
 from broker.core.identity import cluster_name
+from broker.core.policy_preview import PolicyPreview
 from broker.core.topology import Topology
 from broker.http import bodies
 from broker.http.calls import (
@@ -24,9 +25,11 @@ from broker.http.calls import (
     Routes,
     api_error_of,
     if_missing,
+    json_response,
     no_content,
 )
 from broker.http.differences import differences
+from broker.http.import_risks import risks_of_import
 from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, SkippedEntry
 from broker.http.node_status import LocalNode
 from broker.http.parameters import global_parameters_json, vhost_parameters_json
@@ -116,9 +119,10 @@ class DefinitionRoutes:
         metadata: MetadataView[Catalog],
         topology: Topology,
         hasher: PasswordHasher,
+        preview: PolicyPreview,
     ) -> None:
         self._node, self._metadata = node, metadata
-        self._topology, self._hasher = topology, hasher
+        self._topology, self._hasher, self._preview = topology, hasher, preview
 
     def routes(self) -> Routes:
         return [
@@ -189,6 +193,8 @@ class DefinitionRoutes:
         document, redirect = await call.upload(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
         steps, skipped = await self._plan(call, document)
         del document
+        if call.flag("dry_run") and call.flag("risks"):
+            return json_response(await risks_of_import(steps, skipped, call.catalog, self._preview))
         if call.flag("dry_run"):
             await call.writer.write_array(_trial_json(steps, skipped))
             return call.writer.finish()

@@ -7,9 +7,11 @@ from starlette.responses import Response
 from broker.catalog.records import ExchangeRecord
 from broker.core.statistics import GroupStatistics
 from broker.core.topology import name_to_declare
+from broker.diagnosis import mistakes
 from broker.http.bodies import ExchangeBody, exchange_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, no_content, stored
 from broker.http.listing import listing, single
+from broker.http.warnings import with_warnings
 from broker.pacing import paced, paced_sort
 
 
@@ -61,7 +63,8 @@ class ExchangeRoutes:
     async def put_exchange(self, call: ApiRequest) -> Response:
         name = name_to_declare(exchange_name(call), call.vhost.exchanges)
         record = (await call.body(ExchangeBody)).record(call.name("vhost"), name)
-        return stored(await call.session.declare_exchange(record))
+        is_new = await call.session.declare_exchange(record)
+        return with_warnings(stored(is_new), mistakes.in_exchange(record, call.vhost))
 
     async def delete_exchange(self, call: ApiRequest) -> Response:
         record = await find_exchange(call)

@@ -66,6 +66,7 @@ class ListAnswer:
         query = call.request.query_params
         self._memory, self._writer, self._columns = call.memory, call.writer, _columns(call)
         self._matches = _name_filter(call)
+        self._searched = query.get("search_in", "name").split(",")[:MAX_COLUMNS]
         self._order = query["sort"].split(".") if query.get("sort") else []
         self._is_reversed = call.flag("sort_reverse")
         self._page: tuple[int, int] | None = None  # Its number and size.
@@ -104,7 +105,8 @@ class ListAnswer:
                 await self._write(self._encoded(row))
                 continue
             self._total += 1
-            if not self._matches or self._matches(str(row.get("name", ""))):
+            texts = (str(row.get(field) or "") for field in self._searched)
+            if not self._matches or any(map(self._matches, texts)):
                 self._matching += 1
                 await (self._keep(row) if must_keep else self._write(self._encoded(row)))
 

@@ -11,6 +11,8 @@ from starlette.responses import Response
 from broker.catalog.catalog import Catalog
 from broker.catalog.events import event_about
 from broker.catalog.records import QueueRecord
+from broker.diagnosis.mistakes import few_voters
+from broker.diagnosis.replicas import USEFUL_VOTERS, should_outlive_a_failure
 from broker.http.calls import (
     ApiError,
     ApiRequest,
@@ -23,12 +25,14 @@ from broker.http.calls import (
     unavailable,
 )
 from broker.http.queues import find_queue
+from broker.http.warnings import with_warnings
 from broker.pacing import paced
 from cluster.interface import (
     NON_VOTER,
     ClusterAdmin,
     GroupRecord,
     MetadataView,
+    Peers,
     QuorumError,
     RefusedError,
     ReplicaStatus,
@@ -177,8 +181,8 @@ async def _for_each(
 class MembershipRoutes:
     """Changes where queues' replicas are, and which nodes are in service."""
 
-    def __init__(self, admin: ClusterAdmin, metadata: MetadataView[Catalog]) -> None:
-        self._admin, self._metadata = admin, metadata
+    def __init__(self, admin: ClusterAdmin, metadata: MetadataView[Catalog], peers: Peers) -> None:
+        self._admin, self._metadata, self._peers = admin, metadata, peers
 
     def routes(self) -> Routes:
         return [
@@ -215,7 +219,10 @@ class MembershipRoutes:
     async def _add(
         self, call: ApiRequest, record: QueueRecord, node: str, membership: Membership
     ) -> None:
-        with _explaining_errors(call, f"add a replica of {record} on '{node}'"):
+        verb = "add a"
+        if node in self._group(record).nodes:
+            verb = "demote the" if membership == "non_voter" else "promote the"
+        with _explaining_errors(call, f"{verb} replica of {record} on '{node}'"):
             is_standby = self._metadata.registry.node(node).role == NON_VOTER
             votes = membership == "voter" or (membership == "promotable" and not is_standby)
             await self._admin.add_replica(record.group, node, votes)
@@ -226,14 +233,24 @@ class MembershipRoutes:
             await self._admin.delete_replica(record.group, node)
         await _record(call, record, "queue.replica.deleted", node=node)
 
+    def _few_voters(self, record: QueueRecord) -> Iterator[str]:
+        voters = self._group(record).voters
+        if voters < USEFUL_VOTERS and should_outlive_a_failure(record, self._metadata.registry):
+            yield few_voters(record, voters)
+
+    def _if_unreachable(self, node: str) -> Iterator[str]:
+        if node not in self._peers.reachable():
+            yield f"Node '{node}' cannot be reached, so only its mark as drained has changed."
+
     async def add_replica(self, call: ApiRequest) -> Response:
         record, body = await _replicated_queue(call), await call.body(NodeBody)
         await self._add(call, record, body.node, body.membership)
-        return no_content()
+        return with_warnings(no_content(), self._few_voters(record))
 
     async def delete_replica(self, call: ApiRequest) -> Response:
-        await self._delete(call, await _replicated_queue(call), (await call.body(NodeBody)).node)
-        return no_content()
+        record = await _replicated_queue(call)
+        await self._delete(call, record, (await call.body(NodeBody)).node)
+        return with_warnings(no_content(), self._few_voters(record))
 
     async def move_replicas(self, call: ApiRequest) -> Response:
         record, body = await _replicated_queue(call), await call.body(MoveBody)
@@ -307,14 +324,14 @@ class MembershipRoutes:
         with _explaining_errors(call, f"drain '{node}'"):
             await self._admin.drain(node, call.flag("force"))
         await call.catalog.record("node.drained", name=node, force=call.flag("force"))
-        return no_content()
+        return with_warnings(no_content(), self._if_unreachable(node))
 
     async def revive(self, call: ApiRequest) -> Response:
         node = self._node(call)
         with _explaining_errors(call, f"revive '{node}'"):
             await self._admin.revive(node)
         await call.catalog.record("node.revived", name=node)
-        return no_content()
+        return with_warnings(no_content(), self._if_unreachable(node))
 
     async def forget(self, call: ApiRequest) -> Response:
         node = self._node(call)

@@ -6,10 +6,11 @@ from starlette.responses import Response
 
 from broker.catalog import changes
 from broker.catalog.patterns import Pattern
-from broker.catalog.records import PolicyRecord
+from broker.catalog.policy_keys import EXCHANGE
+from broker.catalog.records import ExchangeRecord, PolicyRecord, QueueRecord, describe
 from broker.http.bodies import PolicyBody, policy_json
 from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, not_found
-from broker.http.listing import listing, single
+from broker.http.listing import ListAnswer, listing, single
 from broker.pacing import paced
 
 
@@ -25,11 +26,27 @@ async def list_policies(is_operator: bool, call: ApiRequest) -> Response:
     )
 
 
+def find_policy(is_operator: bool, call: ApiRequest) -> PolicyRecord:
+    if (policy := call.vhost.policies.get((is_operator, name := call.name("policy")))) is None:
+        raise not_found(f"no {describe('policy', name, call.vhost.name)}")
+    return policy
+
+
 async def get_policy(is_operator: bool, call: ApiRequest) -> Response:
-    policy = call.vhost.policies.get((is_operator, call.name("policy")))
-    if policy is None:
-        raise not_found()
-    return single(call, _describe(call, policy))
+    return single(call, _describe(call, find_policy(is_operator, call)))
+
+
+async def list_followers(is_operator: bool, call: ApiRequest) -> Response:
+    """The queues and exchanges that follow the policy."""
+    name, vhost, answer = find_policy(is_operator, call).name, call.vhost, ListAnswer(call)
+    exchanges = [exchange.record for exchange in vhost.exchanges.values()]
+    records: list[QueueRecord | ExchangeRecord] = [*vhost.queues.values(), *exchanges]
+    async for record in paced(records):
+        applied = call.catalog.policies_of(record)
+        if name == (applied.operator_policy if is_operator else applied.policy):
+            kind = record.type if isinstance(record, QueueRecord) else EXCHANGE
+            await answer.add([{"vhost": vhost.name, "name": record.name, "kind": kind}])
+    return await answer.finish()
 
 
 async def put_policy(is_operator: bool, call: ApiRequest) -> Response:
@@ -70,6 +87,7 @@ def _routes(path: str, is_operator: bool, editor: Role) -> Routes:
         ("GET", path, partial(list_policies, is_operator), Role.MANAGEMENT),
         ("GET", path + "/{vhost}", partial(list_policies, is_operator), Role.MANAGEMENT),
         ("GET", one, partial(get_policy, is_operator), Role.MANAGEMENT),
+        ("GET", one + "/followers", partial(list_followers, is_operator), Role.MANAGEMENT),
         ("PUT", one, partial(put_policy, is_operator), editor),
         ("DELETE", one, partial(delete_policy, is_operator), editor),
     ]

@@ -13,17 +13,31 @@ from broker.core.cluster_clients import CONSUMERS, ClientFilter, ClusterClients
 from broker.core.head_timestamps import HeadTimestamps
 from broker.core.statistics import GroupStatistics, GroupStatus, StatusSurvey
 from broker.core.topology import name_to_declare
+from broker.diagnosis import mistakes
+from broker.diagnosis.replicas import is_at_risk
 from broker.formats.tables import decode_table
 from broker.http import neutral
 from broker.http.bodies import QueueBody, table_json
-from broker.http.calls import ApiRequest, Json, Role, Routes, bad_request, no_content, stored
+from broker.http.calls import (
+    ApiRequest,
+    Json,
+    Role,
+    Routes,
+    bad_request,
+    no_content,
+    stored,
+    unavailable,
+)
 from broker.http.clients import EncodedConsumers
 from broker.http.listing import costly_listing, is_wanted, single
 from broker.http.samples import SampleReader, Samples
 from broker.http.statistics import NONE_PERSISTENT, consumer_capacity, queue_figures_json
+from broker.http.warnings import with_warnings
 from broker.model.queue_options import EffectiveOptions
 from broker.pacing import paced, paced_sort
 from broker.queues.base import QueueHandle
+from broker.queues.fifo.contents import why_not_empty
+from broker.queues.fifo.operations import STRICT_CLOSE_VERSION
 from cluster.interface import GroupRecord, MetadataView, Peers
 
 _DETAILED = "/api/queues/detailed"
@@ -173,6 +187,7 @@ class QueueRoutes:
                 if status
                 else _leaderless_json(group, self._peers.reachable())
             ),
+            "at_risk": bool(status and is_at_risk(record, status, self._metadata.registry)),
             "planned_members": group.nodes,
             "planned_voters": group.voters,
             **declared_json(record),
@@ -227,15 +242,28 @@ class QueueRoutes:
         if body.node and not node:
             call.note_ignored(f"no running node is named {body.node!r}")
         declaration = body.declaration(call.name("vhost"), name, node)
-        return stored((await call.session.declare_queue(declaration)).is_new)
+        declared = await call.session.declare_queue(declaration)
+        warnings = mistakes.in_queue(declared.record, call.vhost, self._metadata.registry)
+        return with_warnings(stored(declared.is_new), warnings)
 
     async def delete_queue(self, call: ApiRequest) -> Response:
-        name, conditions = (
-            (await find_queue(call)).name,
-            (call.flag("if-unused"), call.flag("if-empty")),
+        queue, is_strict = await find_queue(call), call.flag("strict")
+        conditions = call.flag("if-unused"), call.flag("if-empty") or is_strict
+        if is_strict and call.catalog.machine_version < STRICT_CLOSE_VERSION:
+            await self._require_empty(queue)
+        await call.session.delete_queue(
+            queue.name, *conditions, even_if_locked=True, is_strict=is_strict
         )
-        await call.session.delete_queue(name, *conditions, even_if_locked=True)
         return no_content()
+
+    async def _require_empty(self, queue: QueueRecord) -> None:
+        """A replica of the first release cannot check this in one step with the deletion."""
+        if (
+            status := (await self._statistics.survey().gather([queue.group])).get(queue.group)
+        ) is None:
+            raise unavailable(f"no leader of {queue} says whether it is empty")
+        if reason := why_not_empty(status.figures):
+            raise bad_request(f"{queue} {reason}")
 
     async def purge_queue(self, call: ApiRequest) -> Response:
         await call.session.purge_queue((await find_queue(call)).name)

@@ -1,5 +1,6 @@
 """Routes about users and their limits."""
 
+from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
@@ -21,9 +22,11 @@ from broker.http.calls import (
     stored,
 )
 from broker.http.listing import listing, single
+from broker.http.warnings import with_warnings
 from broker.pacing import paced
 
 DELETED_PER_ENTRY = 100
+NO_ADMINISTRATOR = "No user is an administrator now. `leveret reset_admin` makes one."
 
 
 class BulkDeleteBody(Struct):
@@ -39,6 +42,22 @@ async def find_user(call: ApiRequest) -> UserRecord:
 
 def _users(call: ApiRequest) -> list[UserRecord]:
     return sorted(call.catalog.now.users.values(), key=attrgetter("name"))
+
+
+def is_administrator(user: object) -> bool:
+    return isinstance(user, UserRecord) and "administrator" in user.tags
+
+
+def _lockout(call: ApiRequest, former: UserRecord | None) -> Iterator[str]:
+    if is_administrator(former) and not any(map(is_administrator, call.catalog.now.users.values())):
+        yield NO_ADMINISTRATOR
+
+
+def _tag_warnings(call: ApiRequest, name: str) -> Iterator[str]:
+    user = call.catalog.now.users.get(name)
+    for tag in user.tags if user else ():
+        if len(tag.split()) > 1:
+            yield f"'{tag}' is one tag, which grants nothing. Commas separate tags."
 
 
 async def _set_limit(call: ApiRequest, value: int | None) -> Response:
@@ -89,13 +108,13 @@ class UserRoutes:
             await call.catalog.find(partial(Catalog.vhost, name=vhost))
         current = call.catalog.now.users.get(name)
         put, *further = body.changes_for(name, current, self._hasher)
-        if not further:
-            return await call.put(put)
-        await call.catalog.change(changes.Batch([put, *further]))
-        return stored(current is None)
+        is_new = await call.catalog.change(changes.Batch([put, *further]) if further else put)
+        answer = stored(current is None if further else is_new)
+        return with_warnings(answer, [*_tag_warnings(call, name), *_lockout(call, current)])
 
     async def delete_user(self, call: ApiRequest) -> Response:
-        return await call.delete(changes.DeleteUser(call.name("user")))
+        former = call.catalog.now.users.get(name := call.name("user"))
+        return with_warnings(await call.delete(changes.DeleteUser(name)), _lockout(call, former))
 
     async def delete_users(self, call: ApiRequest) -> Response:
         names = (await call.body(BulkDeleteBody)).users

@@ -6,3 +6,4 @@ PRODUCT = "Leveret"
 VERSION = "0.1.0"
 RABBITMQ_VERSION = "4.2.0"  # Tools choose features by it.
 DEFAULT_DATA_DIR = Path("leveret-data")
+WARNINGS_HEADER = "Leveret-Warnings"  # Of an HTTP answer that is a success.

@@ -4,7 +4,8 @@ The checks of arguments and policies, redeclares, precedence, the stream protoco
 `GET /api/queue-options`, the console's forms and the table in docs/queues.md all derive from it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache
 from typing import Any, Literal, get_args
 
@@ -303,6 +304,7 @@ _ROWS = (
 # fmt: on
 
 OPTIONS = {option.name: option for option in _ROWS}
+ARGUMENTS = {option.argument_name: option for option in _ROWS if option.argument}
 POLICY_KEYS = {option.name: option for option in _ROWS if option.policy}
 FEDERATION_KEYS = tuple(name for name in POLICY_KEYS if name.startswith("federation-"))
 
@@ -335,6 +337,20 @@ def ignored_arguments(kind: str, arguments: Mapping[str, Any]) -> Mapping[str, V
         for key, values in argument_values(kind).items()
         if key in arguments and OPTIONS[key[2:]].is_lenient and not values.accepts(arguments[key])
     }
+
+
+def hint(key: str, known: Iterable[str]) -> str:
+    """Words that name the known key which a mistyped one is closest to, if it is close to any."""
+    return "".join(f" (did you mean '{each}'?)" for each in get_close_matches(key, list(known), 1))
+
+
+def why_without_effect(kind: str, key: str, value: object) -> str | None:
+    """A queue takes any argument, so a mistyped one would otherwise look like a success."""
+    if (option := ARGUMENTS.get(key)) is None:
+        return f"it is not an option of any queue{hint(key, ARGUMENTS)}"
+    if kind not in option.argument or kind in option.ignored_by:
+        return f"it has no effect on the type {kind}"
+    return None if option.values.accepts(value) else f"it is not {option.values.expected}"
 
 
 class EffectiveOptions:

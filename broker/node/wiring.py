@@ -70,6 +70,7 @@ from broker.http import (
     permissions,
     policies,
     queue_options,
+    rights,
 )
 from broker.http.alterations import AlterationRoutes
 from broker.http.app import create_app
@@ -89,6 +90,7 @@ from broker.http.messages import MessageRoutes
 from broker.http.node_status import RECORDED_FIGURES, LocalNode, NodeSetup, NodeStatusReporter
 from broker.http.nodes import NodeRoutes
 from broker.http.parameters import ParameterRoutes
+from broker.http.previews import PreviewRoutes
 from broker.http.prometheus import MetricsCollector
 from broker.http.queues import QueueRoutes
 from broker.http.rabbitmq_metrics import RabbitMQMetrics
@@ -527,8 +529,10 @@ class NodeWiring(WorkerWiring):
         clients, clock = self.cluster_clients, cluster.clock.now_ms
         hasher = PasswordHasher(env.random, self._settings.password_hashing)
         samples = self._start_history(reporter)
+        preview = PolicyPreview(self.catalog, self.limit_previews)
+        dead_letters = DeadLetterCheck(self.catalog, self.router)
         self.api_routes: Routes = [
-            *MembershipRoutes(admin, metadata).routes(),
+            *MembershipRoutes(admin, metadata, peers).routes(),
             *StreamRoutes(self.stream_statistics).routes(),
             *NodeRoutes(
                 node, reporter, statistics, flow, health, metadata, peers, samples
@@ -536,7 +540,7 @@ class NodeWiring(WorkerWiring):
             *HealthRoutes(
                 node, reporter, statistics, flow, health, admin, metadata, peers, clock
             ).routes(),
-            *DiagnosisRoutes(self._diagnoser(), cluster.groups).routes(),
+            *DiagnosisRoutes(self._diagnoser(dead_letters), cluster.groups).routes(),
             *VHostRoutes(statistics, metadata, peers, samples).routes(),
             *RuntimeSettingRoutes(self.runtime_settings, metadata).routes(),
             *UserRoutes(hasher).routes(),
@@ -551,7 +555,9 @@ class NodeWiring(WorkerWiring):
             *QueueRoutes(
                 statistics, self.head_timestamps, clients, metadata, peers, samples
             ).routes(),
-            *AlterationRoutes(PolicyPreview(self.catalog, self.limit_previews)).routes(),
+            *AlterationRoutes(preview, metadata).routes(),
+            *PreviewRoutes(metadata, statistics, dead_letters).routes(),
+            *rights.ROUTES,
             *ForcingRoutes(
                 QueueForcing(peers, cluster.groups, cluster.health, self.catalog)
             ).routes(),
@@ -560,7 +566,7 @@ class NodeWiring(WorkerWiring):
             *MessageRoutes(self.browser).routes(),
             *BackupRoutes(self.backups, self._cluster_id, self._settings.stream_dialect).routes(),
             *ClientRoutes(clients).routes(),
-            *DefinitionRoutes(node, metadata, self.topology, hasher).routes(),
+            *DefinitionRoutes(node, metadata, self.topology, hasher, preview).routes(),
         ]
         streams = self.stream_statistics
         collector = MetricsCollector(
@@ -583,11 +589,10 @@ class NodeWiring(WorkerWiring):
         self.checks.add(DiskCheck(peers.node, self.history, clock).diagnose)
         return SampleReader(self.history, clock)
 
-    def _diagnoser(self) -> Diagnoser:
+    def _diagnoser(self, dead_letters: DeadLetterCheck) -> Diagnoser:
         cluster, catalog = self.cluster, self.catalog
         peers, metadata = cluster.messenger, cluster.metadata
         nodes = NodeCheck(peers, metadata, cluster.health, self.flow, cluster.clock.now_ms)
-        dead_letters = DeadLetterCheck(catalog, self.router)
         queues = QueueCheck(
             peers,
             cluster.groups,

@@ -261,10 +261,11 @@ class QueueHandle(ABC):
     async def purge(self) -> int: ...
 
     @abstractmethod
-    async def close(self, if_unused: bool, if_empty: bool) -> int:
+    async def close(self, if_unused: bool, if_empty: bool, is_strict: bool = False) -> int:
         """Close the queue for deletion, if the conditions hold.
 
-        Returns how many messages it had.
+        As in RabbitMQ, `if_empty` overlooks unacknowledged messages and waiting dead letters,
+        unless `is_strict`. Returns how many messages it had.
         """
 
     @abstractmethod

@@ -21,6 +21,7 @@ _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
     "x-consistent-hash": ConsistentHashMatcher,
 }
 DELAYED_TYPE: Final = "x-delayed-message"  # It routes as the type that x-delayed-type names.
+EXCHANGE_ARGUMENTS = ("x-delayed-type", "hash-header", "x-hash-on", "hash-property")
 EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
 
 

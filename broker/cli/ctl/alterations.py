@@ -70,6 +70,8 @@ def preview_policy(remote: CommandContext, route: str, policy: Json) -> None:
         remote.out.json(preview)
         return
     remote.out.table([_row(each) for each in preview["effects"]], _COLUMNS)
+    for warning in preview["warnings"]:
+        remote.out.warning(warning)
     for name, number in preview["displaced"].items():
         remote.out.warning(f"{number:,} would lose the policy '{name}'.")
     if uncounted := preview["uncounted_queues"]:

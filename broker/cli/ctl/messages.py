@@ -1,5 +1,7 @@
 """Verbs that look at messages, and move, replay or remove them."""
 
+from contextlib import suppress
+
 import click
 
 from broker.cli.api import Json, RefusalError, UnreachableError, path
@@ -71,10 +73,13 @@ def move_messages(
 ) -> None:
     """Move messages to another queue, in order and each exactly once."""
     route = _route(remote, source)
-    if (ready := remote.api.get(route).get("messages_ready")) is None:
+    if (ready := (queue := remote.api.get(route)).get("messages_ready")) is None:
         raise FatalError(f"queue '{source}' has no leader")
     remote.api.get(_route(remote, destination))
     offset, total = position and position - 1, 1 if position else min(ready, limit or ready)
+    _warn_of_limits(
+        remote, destination, total, queue.get("message_bytes_ready", 0) * total // (ready or 1)
+    )
     body = {"destination": destination, "count": limit, "offset": offset, "id": message_id}
     try:
         started = remote.api.call("POST", f"{route}/moves", body)
@@ -88,6 +93,14 @@ def move_messages(
             return
         moved = _follow(remote, source, started, "Moving messages", total)
     remote.out.done(f"Moved {count(moved, 'message')} from '{source}' to '{destination}'.")
+
+
+def _warn_of_limits(remote: CommandContext, queue: str, messages: int, body_bytes: int) -> None:
+    query = {"messages": str(messages), "bytes": str(body_bytes)}
+    with suppress(RefusalError):  # The first release has no such route.
+        capacity = remote.api.call("GET", f"{_route(remote, queue)}/capacity", query=query)
+        for warning in capacity["warnings"]:
+            remote.out.warning(f"Warning: {warning}")
 
 
 def _move_in_batches(remote: CommandContext, route: str, destination: str, total: int) -> int:

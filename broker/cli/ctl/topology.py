@@ -85,11 +85,14 @@ def purge_queue(remote: CommandContext, queue: str) -> None:
 
 @section.verb()
 @click.argument("queue")
-@click.option("-e", "--if-empty", is_flag=True, help="Only if it has no messages.")
+@click.option("-e", "--if-empty", is_flag=True, help="Only if it has no ready messages.")
+@click.option("--strict", is_flag=True, help="Only if it has no messages, ready or not.")
 @click.option("-u", "--if-unused", is_flag=True, help="Only if it has no consumers.")
-def delete_queue(remote: CommandContext, queue: str, if_empty: bool, if_unused: bool) -> None:
+def delete_queue(
+    remote: CommandContext, queue: str, if_empty: bool, strict: bool, if_unused: bool
+) -> None:
     """Delete a queue or stream, with its messages."""
-    conditions = {"if-empty": if_empty, "if-unused": if_unused}
+    conditions = {"if-empty": if_empty or strict, "strict": strict, "if-unused": if_unused}
     query = {name: "true" for name, is_set in conditions.items() if is_set}
     remote.api.call("DELETE", path("queues/{}/{}", remote.vhost, queue), query=query)
     remote.out.done(f"Deleted queue '{queue}' in vhost '{remote.vhost}'.")

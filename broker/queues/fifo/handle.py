@@ -120,8 +120,10 @@ class FifoQueueHandle(QueueHandle):
         counts: op.Counts = await self.call(op.Purge())
         return counts.messages
 
-    async def close(self, if_unused: bool, if_empty: bool) -> int:
-        result: op.Counts | op.Denied = await self.call(op.Close(if_unused, if_empty, self._actor))
+    async def close(self, if_unused: bool, if_empty: bool, is_strict: bool = False) -> int:
+        result: op.Counts | op.Denied = await self.call(
+            op.Close(if_unused, if_empty, self._actor, is_strict)
+        )
         if isinstance(result, op.Denied):
             raise InvalidRequestError(f"{self.record} {result.reason}")
         return result.messages

@@ -12,6 +12,7 @@ from broker.queues.fifo import operations as op
 from broker.queues.fifo.backlog import Backlog
 from broker.queues.fifo.bodies import BodyCache, QueueMessageReader
 from broker.queues.fifo.checkout import Checkout
+from broker.queues.fifo.contents import why_not_empty
 from broker.queues.fifo.deduplication import SeenKeys, split_keys
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
@@ -399,6 +400,9 @@ class QueueMachine:
         counts.messages += self.state.retries.count
         if close.if_unused and counts.consumers:
             return op.Denied("in use")
+        is_strict = close.is_strict and context.version >= op.STRICT_CLOSE_VERSION
+        if close.if_empty and is_strict and (reason := why_not_empty(self.figures())):
+            return op.Denied(reason)
         if close.if_empty and counts.messages:
             return op.Denied("not empty")
         self.state.is_closed, self.closed_by = True, close.actor or CLUSTER

@@ -18,6 +18,7 @@ TRANSFERS_VERSION = 2  # `Identify`, `ClaimTransfer`, `EnqueueOnce` and `ForgetT
 MOVES_VERSION = 2  # Each `MoveOperation`, and `CountTransferred`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
+STRICT_CLOSE_VERSION = 2  # `Close.is_strict`.
 ALTERATION_VERSION = 2  # From this version, `Configure` may change the type and the priorities.
 
 
@@ -120,6 +121,7 @@ class Close(_Packed, tag=11):
     if_unused: bool
     if_empty: bool
     actor: Actor | None = None  # For the audit log. It has no effect on the replicated state.
+    is_strict: bool = False  # Then any message counts against `if_empty`, ready or not.
 
 
 class Configure(_Packed, tag=12):

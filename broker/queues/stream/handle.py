@@ -86,7 +86,7 @@ class StreamHandle(QueueHandle):
         description: op.Description = await self.call(op.Describe())
         return QueueDepth(description.messages, description.consumers)
 
-    async def close(self, if_unused: bool, if_empty: bool) -> int:
+    async def close(self, if_unused: bool, if_empty: bool, is_strict: bool = False) -> int:
         result: op.Description | op.Denied = await self.call(
             op.Close(if_unused, if_empty, self._actor)
         )

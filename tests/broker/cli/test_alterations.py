@@ -45,7 +45,7 @@ def test_alter_queue_names_the_arguments_that_change_nothing(operator):
     assert ignored.pop("x-delivery-limit").startswith("it is not an integer")
     assert ignored == {
         "x-mesage-ttl": "the queue has no such argument to remove",
-        "x-max-lenght": "it is not an option of any queue",
+        "x-max-lenght": "it is not an option of any queue (did you mean 'x-max-length'?)",
         "x-max-length": "the value in a policy wins",
         "x-max-priority": "it has no effect on the type quorum",
     }

@@ -10,6 +10,7 @@ from tests.sim.support import numbered
 async def preview(api, pattern, definition, route="policies", **more):
     body = {"pattern": pattern, "definition": definition, **more}
     answer = await api.ok("POST", f"{route}/%2F/new/preview", body)
+    del answer["warnings"]  # test_previews.py is about those.
     return answer, {effect["name"]: effect for effect in answer.pop("effects")}
 
 
