@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from broker.auth.credentials import INTERNAL, BackendError, Principal
+from broker.auth.credentials import BackendError, Principal
+from broker.auth.options import INTERNAL
 from broker.auth.rights import (
     AllRights,
     CatalogRights,
@@ -42,6 +43,10 @@ class UnansweredError(AccessRefusedError):
         self.question = question
 
 
+class BackendUnavailableError(AccessRefusedError):
+    """A right is refused only because the backend does not answer."""
+
+
 def rights_of(principal: Principal, catalog: CatalogView) -> Rights:
     if principal.is_operator:
         return AllRights()
@@ -61,18 +66,29 @@ class AccessControl:
         self._version = catalog.now.access_version
         self._granted: set[Question] = set()
         self._addresses: set[bytes] = set()
+        self._granted_before: set[Question] = set()  # These hold while a backend does not answer.
+        # The catalog's permissions imply access to the vhost, but a backend's answers do not.
+        self._must_enter = principal.rights is not None
 
     # The login
 
     def replace_principal(self, principal: Principal) -> None:
-        self.principal, self._rights = principal, rights_of(principal, self._catalog)
-        self.forget_answers()
+        """The caller has checked that it may use the vhost."""
+        self.principal = principal
+        self._replace_rights(rights_of(principal, self._catalog))
 
     def withdraw_rights(self) -> None:
-        self._rights = Rights()
+        self._replace_rights(Rights())
+
+    def _replace_rights(self, rights: Rights) -> None:
+        self._rights = rights
         self.forget_answers()
+        self._granted_before.clear()
 
     def forget_answers(self) -> None:
+        if self.principal.rights is not None:
+            fits = len(self._granted_before) + len(self._granted) <= CACHED_GRANTS
+            self._granted_before = self._granted | (self._granted_before if fits else set())
         self._granted.clear()
         self._addresses.clear()
 
@@ -98,16 +114,21 @@ class AccessControl:
         try:
             if self.vhost in self._catalog.now.vhosts:
                 await self._check(VHostQuestion(self.vhost))
+                self._must_enter = False
         except AccessRefusedError as error:
             raise NotAllowedError(error.detail) from None
         if self.vhost not in self._catalog.now.vhosts:
             raise NotAllowedError(f"vhost {self.vhost} not found")
 
+    async def may_still_enter(self) -> bool:
+        """Raises BackendUnavailableError."""
+        return await self._answer(VHostQuestion(self.vhost))
+
     async def check(self, right: Right, kind: ResourceKind, name: str) -> None:
         await self._check(self._about(right, kind, name))
 
     async def allows(self, right: Right, kind: ResourceKind, name: str) -> bool:
-        """Raises AccessRefusedError only if a backend does not answer."""
+        """Raises BackendUnavailableError."""
         return await self._answer(self._about(right, kind, name))
 
     async def check_any(self, kind: ResourceKind, name: str) -> None:
@@ -116,6 +137,8 @@ class AccessControl:
             await self.check("configure", kind, name)
 
     async def check_topic(self, right: TopicRight, exchange: str, key: str) -> None:
+        if self.principal.rights is not None and self._type_of(exchange) is None:
+            await self._catalog.refresh()
         await self.with_answers(partial(self.require_topic, right, exchange, key))
 
     async def check_publish(self, address: bytes) -> None:
@@ -157,18 +180,25 @@ class AccessControl:
             raise AccessRefusedError(self._refusal(question))
 
     async def _answer(self, question: Question) -> bool:
+        if self._must_enter and not isinstance(question, VHostQuestion):
+            if not await self._answer(VHostQuestion(self.vhost)):
+                return False
+            self._must_enter = False
         if (is_granted := self._decide(question)) is not None:
             return is_granted
         rights = self._rights
         try:
             is_granted = await rights.ask(question)
         except BackendError:  # The log has the cause.
-            cause = "its login backend does not answer"
-            raise AccessRefusedError(f"{self._refusal(question)}: {cause}") from None
+            if not (is_granted := question in self._granted_before):
+                cause = "its login backend does not answer"
+                raise BackendUnavailableError(f"{self._refusal(question)}: {cause}") from None
         if rights is not self._rights:  # The login expired or was replaced meanwhile.
             return await self._answer(question)
         if is_granted:
             self._remember(question)
+        else:
+            self._granted_before.discard(question)
         return is_granted
 
     # Checks that never wait
@@ -181,11 +211,15 @@ class AccessControl:
         self._require(self._about(right, kind, name))
 
     def require_topic(self, right: TopicRight, exchange: str, key: str) -> None:
-        """An exchange that this node has not heard of yet may be a topic exchange."""
+        """A token may lack routing keys, and must then still learn that an exchange is missing."""
+        kind = self._type_of(exchange)
+        if kind == "topic" or (kind is None and self.principal.rights is None):
+            self._require(TopicQuestion(self.vhost, right, exchange, key))
+
+    def _type_of(self, exchange: str) -> str | None:
         vhost = self._catalog.now.vhosts.get(self.vhost)
         found = vhost.exchanges.get(exchange) if vhost else None
-        if exchange and (found is None or found.record.type == "topic"):
-            self._require(TopicQuestion(self.vhost, right, exchange, key))
+        return found.record.type if found else None if exchange else "direct"
 
     def require_publish(self, address: bytes) -> None:
         """Write access to the exchange and the topic of a message's address."""
@@ -197,7 +231,8 @@ class AccessControl:
         self.require_topic("write", exchange, key)
         if len(self._addresses) >= CACHED_GRANTS:
             self._addresses.clear()
-        self._addresses.add(address)
+        if self._type_of(exchange):  # A missing one may turn out to be a topic exchange.
+            self._addresses.add(address)
 
     def require_user_id(self, user_id: bytes) -> None:
         """Only an impersonator may publish a message that names another user as its sender."""
@@ -221,6 +256,8 @@ class AccessControl:
         self._refresh()
         if question in self._granted:
             return True
+        if self._must_enter and not isinstance(question, VHostQuestion):
+            return None
         is_granted = self._rights.decide(question)
         # Routing keys may all differ, and `require_publish` remembers its addresses anyway.
         if is_granted and not isinstance(question, TopicQuestion):

@@ -1,13 +1,15 @@
 """The credentials with which a client logs in, and its identity afterwards."""
 
+import binascii
+from base64 import b64decode
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from broker.auth.options import INTERNAL
 from broker.auth.rights import Rights
 from broker.model.actor import Actor
 
-INTERNAL = "internal"  # The backend whose users and permissions are in the catalog.
 NO_DETAILS: Mapping[str, str] = MappingProxyType({})
 
 
@@ -21,6 +23,19 @@ class PasswordCredentials(NamedTuple):
     def from_sasl_plain(cls, response: bytes) -> "PasswordCredentials":
         name, _, password = response.partition(b"\0")[2].partition(b"\0")
         return cls(name.decode(errors="replace"), password)
+
+    @classmethod
+    def from_http_header(cls, authorization: bytes) -> "PasswordCredentials | None":
+        """None unless it is of the Basic or the Bearer kind. A token names its user itself."""
+        scheme, _, encoded = authorization.partition(b" ")
+        if scheme.lower() == b"bearer":
+            return cls("", encoded)
+        try:
+            name, colon, password = b64decode(encoded).partition(b":")
+        except binascii.Error:
+            return None
+        is_basic = scheme.lower() == b"basic" and colon
+        return cls(name.decode(errors="replace"), password) if is_basic else None
 
 
 class CertificateCredentials(NamedTuple):
@@ -70,6 +85,8 @@ LOCAL_OPERATOR = Principal(
 
 class LoginError(Exception):
     """A login was refused. The text is only for the log: the client is not told the cause."""
+
+    user = ""  # Who was refused, in a form that may be logged.
 
 
 class BackendError(LoginError):

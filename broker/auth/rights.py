@@ -9,6 +9,7 @@ from msgspec import Struct
 from broker.catalog.view import CatalogView
 
 Right = Literal["configure", "write", "read"]
+RIGHTS: tuple[Right, ...] = "configure", "write", "read"
 TopicRight = Literal["write", "read"]
 ResourceKind = Literal["queue", "exchange"]
 
@@ -63,6 +64,22 @@ class AllRights(Rights):
         return True
 
 
+class KnownRights(Rights):
+    """Adds answers that were asked for ahead, for the length of one HTTP request."""
+
+    def __init__(self, rights: Rights, answers: Mapping[Question, bool]) -> None:
+        self._rights, self._answers = rights, answers
+
+    def decide(self, question: Question) -> bool | None:
+        return self._answers.get(question, self._rights.decide(question))
+
+    async def ask(self, question: Question) -> bool:
+        return await self._rights.ask(question)
+
+    def describe(self) -> list[str]:
+        return self._rights.describe()
+
+
 class CatalogRights(Rights):
     """Grants what the user's permissions in the catalog say at the time of each question."""
 
@@ -101,3 +118,23 @@ class CatalogRights(Rights):
     def _matches(self, pattern: str, name: str) -> bool:
         """An empty pattern grants nothing, and neither does one that times out."""
         return bool(pattern and self._catalog.pattern(pattern).search(name))
+
+
+def variables_of(question: Question, user: str, details: Mapping[str, str]) -> dict[str, str]:
+    """A question under the names that RabbitMQ gives to its HTTP and LDAP backends."""
+    common = {**details, "username": user, "vhost": question.vhost}
+    match question:
+        case VHostQuestion():
+            return common
+        case ResourceQuestion(_, right, kind, name):
+            return common | {"resource": kind, "name": name, "permission": right}
+        case TopicQuestion(vhost, right, name, key):
+            return {
+                "username": user,
+                "vhost": vhost,
+                "resource": "topic",
+                "name": name,
+                "permission": right,
+                "routing_key": key,
+                **{f"variable_map.{variable}": value for variable, value in common.items()},
+            }

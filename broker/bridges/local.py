@@ -54,7 +54,7 @@ class NodeDialer:
             return Principal(user.name, user.tags, origin=_ORIGIN)
         try:
             credentials = PasswordCredentials(uri.user, uri.password.encode())
-            return await self._broker.authenticate(credentials, _ORIGIN.host)
+            return await self._broker.authenticate(credentials, *_ORIGIN)
         except LoginError:
             raise RemoteError(f"{uri}: the login was refused; the log has the cause") from None
 

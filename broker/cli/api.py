@@ -56,6 +56,7 @@ class ManagementClient:
         self._url = _parse(url)
         self._ca_file, self._timeout_s = ca_file, timeout_s or ANSWER_TIMEOUT_S
         self._login = _login(self._url, environment)
+        self._token = "" if self._url.username else _token(environment)
         self._prefix = quote(self._url.path, safe="/%").rstrip("/").removesuffix("/api")
         self.address = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
 
@@ -99,7 +100,8 @@ class ManagementClient:
         """The status and the body of the answer. `extra` has further headers."""
         target = f"{self._prefix}/api/{route}" + (f"?{urlencode(query)}" if query else "")
         login = b64encode(":".join(self._login).encode(errors="surrogateescape")).decode()
-        headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        authorization = f"Bearer {self._token}" if self._token else f"Basic {login}"
+        headers = {"Authorization": authorization, "Content-Type": "application/json"}
         headers |= extra or {}
         unknown = "" if method == "GET" else "; the change may still take effect"
         with closing(self._connect()) as connection:
@@ -149,6 +151,8 @@ class ManagementClient:
     def _explain(self, status: int, route: str, details: Json) -> str:
         reason = str(details.get("detail") or details.get("reason") or "")
         if status == 401 and reason.startswith("Login failed"):
+            if self._token:
+                return f"{self.address} refused the token in LEVERET_TOKEN; its log says why"
             return (
                 f"{self.address} refused the login of '{self._login[0]}'; "
                 "set LEVERET_USER and LEVERET_PASSWORD"
@@ -212,6 +216,13 @@ def _login(url: SplitResult, environment: Mapping[str, str]) -> tuple[str, str]:
     if not password and user in (None, "", founder):
         password = _default_login(environment, "PASS")
     return user or founder, password or ""
+
+
+def _token(environment: Mapping[str, str]) -> str:
+    token = environment.get("LEVERET_TOKEN", "").strip().removeprefix("Bearer ")
+    if not (token.isascii() and token.isprintable()):
+        raise FatalError("LEVERET_TOKEN must hold an access token on one line")
+    return token
 
 
 def _default_login(environment: Mapping[str, str], part: str) -> str:

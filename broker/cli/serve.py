@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from broker.node import settings, sources
+from broker.node.setting_values import Option
 from broker.node.sizes import MIB
 
 
@@ -26,7 +27,7 @@ def _flags() -> list[click.Parameter]:
     ]
 
 
-def _describe_default(option: settings.Option, default: object) -> str:
+def _describe_default(option: Option, default: object) -> str:
     if not default or default is msgspec.NODEFAULT:
         return ""
     if option.metavar == "SIZE" and isinstance(default, int):

@@ -70,12 +70,12 @@ class Broker:
         try:
             if isinstance(credentials, AnonymousCredentials):
                 credentials = self._require_anonymous_login()
-            principal = await self._authenticator.authenticate(credentials, origin)
-        except LoginError:
+            is_for_api = protocol == HTTP
+            principal = await self._authenticator.authenticate(credentials, origin, is_for_api)
+        except LoginError as error:
             counts.failed += 1
-            name = getattr(credentials, "name", None) or ""  # An anonymous client has none.
-            self._failed_logins.note(name, client_host, protocol)
-            self._publish_login(LOGIN_FAILURE, name, origin, error="the login was refused")
+            self._failed_logins.note(error.user, client_host, protocol)
+            self._publish_login(LOGIN_FAILURE, error.user, origin, error="the login was refused")
             raise
         counts.succeeded += 1
         if protocol != HTTP:  # There, each request logs in.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
+import trio
 from structlog.typing import FilteringBoundLogger
 
 from broker.auth.access import AccessControl
@@ -87,6 +88,7 @@ class Session:
         scheduler: BatchScheduler,
         timers: Timers,
         now_ms: Callable[[], int],
+        nursery: trio.Nursery,
         random: Random,
         counters: ClientCounters,
         events: EventExchange,
@@ -99,11 +101,12 @@ class Session:
         self.memory, self.counters = memory, counters
         self.max_message_bytes, self.size_limit_origin = memory.message_limit(max_message_bytes)
         self.has_exclusive_queues = False
-        self.login_timer = LoginTimer(access, guard, timers, now_ms)
         self.window = PublishWindow(flow)
         self.streams = StreamSession(
             access, catalog, topology, queues, self.window, memory, guard, counters, self.reporter
         )
+        in_use = self.streams.rights_in_use
+        self.login_timer = LoginTimer(access, in_use, guard, timers, now_ms, nursery)
         self._catalog, self._topology, self._router = catalog, topology, router
         self._replies, self._limits, self._guard = replies, limits, guard
         self._scheduler, self._timers, self._random = scheduler, timers, random

@@ -8,6 +8,7 @@ from broker.transport.reloading import CertificateFiles
 from raft.replica import WallClock
 
 EXPIRY_NOTICE_S = 14 * 86_400
+LIST_NOTICE_S = 3600  # Some CAs issue a list every few hours.
 
 
 class TrustCheck:
@@ -55,6 +56,16 @@ class TrustCheck:
                 if left_s > 0
                 else "New connections fail.",
                 "Replace the files. The node loads them by itself, without a restart.",
+                node=self._node,
+            )
+        ends_at = files.lists_expire_at
+        if ends_at and (left_s := ends_at.timestamp() - self._clock() / 1000) < LIST_NOTICE_S:
+            yield Finding(
+                "revocation_list_expiring",
+                Severity.RISK if left_s > 0 else Severity.PROBLEM,
+                f"A revocation list of node '{self._node}' ends at {ends_at:%Y-%m-%d %H:%M} UTC.",
+                "After that time, every client certificate of its CA is refused.",
+                "Put the CA's current list in its place. The node loads it by itself.",
                 node=self._node,
             )
         if files.refusal:

@@ -29,6 +29,7 @@ from broker.model.product import RABBITMQ_VERSION
 def create_app(
     api_routes: Routes,
     logins: RequestAuthenticator,
+    open_routes: Sequence[routing.Route],
     collector: MetricsCollector,
     node: LocalNode,
     budget: MemoryBudget,
@@ -37,7 +38,7 @@ def create_app(
 ) -> ASGIApp:
     """The API, the metrics and the console. Of two routes that match, the first is taken.
 
-    Each of the `metrics_ports` serves only its own routes.
+    The `open_routes` need no login. Each of the `metrics_ports` serves only its own routes.
     """
 
     async def readiness(_: Request) -> Response:
@@ -48,6 +49,7 @@ def create_app(
         routing.Route("/api/health/checks/ready-to-serve-clients", readiness),
         routing.Route("/api/version", _version),
         routing.Route("/metrics", metrics.endpoint(collector, logins)),
+        *open_routes,
         *console.routes(),
         *(
             routing.Route(f"/api/{r.path}", logins.endpoint(r), methods=[r.method])

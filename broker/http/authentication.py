@@ -1,15 +1,19 @@
 """Who gets through to a route."""
 
-import binascii
-from base64 import b64decode
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from ipaddress import ip_address
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from broker.auth.credentials import LOCAL_OPERATOR, PasswordCredentials, Principal
-from broker.auth.logins import LoginError
+from broker.auth.credentials import (
+    LOCAL_OPERATOR,
+    BackendError,
+    LoginError,
+    PasswordCredentials,
+    Principal,
+)
+from broker.auth.rights import KnownRights, Question, VHostQuestion
 from broker.catalog.view import CatalogView
 from broker.core.broker import Broker
 from broker.http.calls import (
@@ -29,6 +33,7 @@ from broker.http.node_status import LocalNode
 from broker.http.site import FROM_ALLOWED_ORIGIN, FROM_OPERATOR
 from broker.model.actor import acting_as
 from broker.model.errors import BrokerError, NotFoundError
+from broker.pacing import paced
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -53,17 +58,22 @@ def answering_errors(respond: Endpoint) -> Endpoint:
 class RequestAuthenticator:
     """Logs in the caller of each request, and lets through only those who hold the route's role."""
 
-    def __init__(self, broker: Broker, catalog: CatalogView, node: LocalNode) -> None:
+    def __init__(
+        self, broker: Broker, catalog: CatalogView, node: LocalNode, takes_only_tokens: bool
+    ) -> None:
         self._broker, self._catalog, self._node = broker, catalog, node
+        self._takes_only_tokens = takes_only_tokens
 
     def endpoint(self, route: Route) -> Endpoint:
         async def respond(request: Request) -> Response:
-            _refuse_cross_site(request)
+            refuse_cross_site(request)
             call = ApiRequest(request, await self.log_in(request), self._broker, self._catalog)
             if not call.holds(route.role):
                 raise route.role.refusal(call.user)
             if call.has("vhost"):
                 await _require_vhost(route, call)
+            elif not call.holds(Role.MONITORING):  # A listing then covers the caller's vhosts.
+                call.user = await with_known_vhosts(call.user, list(self._catalog.now.vhosts))
             with acting_as(call.user.actor):
                 return await _answer_within_memory(route, call)
 
@@ -80,7 +90,9 @@ class RequestAuthenticator:
             return LOCAL_OPERATOR
         host = request.client.host if request.client else ""
         try:
-            user = await self._broker.authenticate(_credentials(request), host)
+            user = await self._broker.authenticate(
+                _credentials(request, self._takes_only_tokens), host
+            )
         except LoginError:
             raise _login_failed() from None
         if self._broker.is_loopback_user(user.name) and not self.is_addressed_locally(request):
@@ -114,41 +126,59 @@ async def _answer_within_memory(route: Route, call: ApiRequest) -> Response:
     return await route.handler(call)
 
 
+async def with_known_vhosts(user: Principal, vhosts: Iterable[str]) -> Principal:
+    """Ask the user's backend about these vhosts now, so that a route need not wait for it."""
+    if (rights := user.rights) is None:
+        return user
+    answers: dict[Question, bool] = {}
+    try:
+        async for vhost in paced(vhosts):
+            if rights.decide(question := VHostQuestion(vhost)) is None:
+                answers[question] = await rights.ask(question)
+    except BackendError:
+        raise unavailable(f"the login backend of user '{user.name}' does not answer") from None
+    return user._replace(rights=KnownRights(rights, answers))
+
+
 async def _require_vhost(route: Route, call: ApiRequest) -> None:
-    """Creating a vhost names it {name} in the path, so that it need not exist."""
-    name = call.name("vhost")
+    """Creating a vhost names it {name} in the path, so that it need not exist.
+
+    A user who may not list all vhosts gets the same refusal whether or not this one exists.
+    """
+    name, missing = call.name("vhost"), None
     try:
         await call.catalog.find(lambda now: now.vhost(name))
     except NotFoundError as error:
-        if isinstance(route.handler, EvenWithoutVHost):
-            return
-        if route.method in ("PUT", "POST"):
-            raise ApiError(404, "not_found", error.detail, "vhost_not_found") from None
-        raise
+        missing = error
     reaches_all = call.holds(Role.MONITORING if route.method == "GET" else Role.ADMINISTRATOR)
-    if not (reaches_all or call.is_member_of(name)):
-        raise not_authorized(
-            f"access to vhost '{name}' refused for user '{call.user.name}'",
-            NOT_OWN_OBJECT if route.role is Role.POLICYMAKER else NOT_OWN_VHOST,
-        )
+    if not (reaches_all or (missing and call.holds(Role.MONITORING))):
+        call.user = await with_known_vhosts(call.user, [name])
+        if not call.is_member_of(name):
+            raise not_authorized(
+                f"access to vhost '{name}' refused for user '{call.user.name}'",
+                NOT_OWN_OBJECT if route.role is Role.POLICYMAKER else NOT_OWN_VHOST,
+            )
+    if missing and not isinstance(route.handler, EvenWithoutVHost):
+        if route.method in ("PUT", "POST"):
+            raise ApiError(404, "not_found", missing.detail, "vhost_not_found")
+        raise missing
 
 
 def _login_failed(advice: str = "") -> ApiError:
     return ApiError(401, "not_authorized", f"Login failed{advice}", "Not_Authorized")
 
 
-def _credentials(request: Request) -> PasswordCredentials:
-    scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "basic":
+def _credentials(request: Request, takes_only_tokens: bool) -> PasswordCredentials:
+    header = request.headers.get("authorization", "").encode("latin-1")
+    credentials = PasswordCredentials.from_http_header(header)
+    if takes_only_tokens and (credentials is None or credentials.name):
+        raise _login_failed(": this node takes only bearer tokens")
+    if credentials is None:
         raise _login_failed(": send a user name and a password by Basic authentication")
-    try:
-        name, _, password = b64decode(encoded).partition(b":")
-        return PasswordCredentials(name.decode(), password)
-    except (binascii.Error, ValueError):
-        raise _login_failed() from None
+    return credentials
 
 
-def _refuse_cross_site(request: Request) -> None:
+def refuse_cross_site(request: Request) -> None:
     """A browser adds remembered credentials to any page's requests, but says whose they are."""
     headers = request.headers
     if site := headers.get("sec-fetch-site"):

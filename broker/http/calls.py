@@ -13,7 +13,9 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from broker.auth.access import rights_of
 from broker.auth.credentials import Principal
+from broker.auth.rights import VHostQuestion
 from broker.catalog.changes import Change
 from broker.catalog.vhost import VHost
 from broker.catalog.view import CatalogView
@@ -161,6 +163,11 @@ def describe_unknown_fields(
     return f"fields without effect: {', '.join(map(repr, unknown))}" if unknown else None
 
 
+def is_member(user: Principal, catalog: CatalogView, vhost: str) -> bool:
+    """False if a backend would have to be asked first, which `with_known_vhosts` does."""
+    return bool(rights_of(user, catalog).decide(VHostQuestion(vhost)))
+
+
 class ApiRequest:
     """Gives a route what it needs of one request: its parameters, body, user and session."""
 
@@ -253,8 +260,7 @@ class ApiRequest:
         return self.holds(Role.MONITORING) or self.is_member_of(vhost)
 
     def is_member_of(self, vhost: str) -> bool:
-        found = self.catalog.now.vhosts.get(vhost)
-        return found is not None and self.user.name in found.permissions
+        return is_member(self.user, self.catalog, vhost)
 
     @cached_property
     def session(self) -> Session:

@@ -7,17 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import trio
-from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from broker.auth.credentials import PasswordCredentials
-from broker.auth.logins import LoginError
-from broker.core.broker import Broker
-from broker.http.authentication import answering_errors
-from broker.http.calls import decode_json, no_content, not_authorized
+from broker.http.calls import no_content
 from broker.http.site import FROM_OPERATOR
 
 MOST_CONNECTIONS = 16  # They do not count against the ports', so busy ports fail no health check.
@@ -47,24 +42,8 @@ def _remove_abandoned(path: Path) -> None:
                 path.unlink()
 
 
-class LoginBody(Struct):
-    """A user's name and a password to try."""
-
-    user: str
-    password: str
-
-
-def create_app(api: ASGIApp, broker: Broker, stop_node: Callable[[], None]) -> ASGIApp:
-    """The API with the local operator's rights, and two routes that no port has."""
-
-    async def try_login(request: Request) -> Response:
-        body = decode_json(await request.body(), LoginBody)
-        credentials = PasswordCredentials(body.user, body.password.encode())
-        try:
-            await broker.authenticate(credentials, "127.0.0.1")
-        except LoginError as error:
-            raise not_authorized(f"failed to authenticate user '{body.user}': {error}") from None
-        return no_content()
+def create_app(api: ASGIApp, stop_node: Callable[[], None]) -> ASGIApp:
+    """The API with the local operator's rights, and a route that no port has."""
 
     async def stop(_: Request) -> Response:
         stop_node()
@@ -73,8 +52,5 @@ def create_app(api: ASGIApp, broker: Broker, stop_node: Callable[[], None]) -> A
     async def as_operator(scope: Scope, receive: Receive, send: Send) -> None:
         await api({**scope, FROM_OPERATOR: True}, receive, send)
 
-    routes = [
-        Route("/api/control/login", answering_errors(try_login), methods=["POST"]),
-        Route("/api/control/stop", stop, methods=["POST"]),
-    ]
+    routes = [Route("/api/control/stop", stop, methods=["POST"])]
     return Router(routes, redirect_slashes=False, default=as_operator)

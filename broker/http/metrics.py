@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from broker.auth.logins import is_loopback
+from broker.auth.addresses import is_loopback
 from broker.catalog.patterns import Pattern
 from broker.http.authentication import Endpoint, RequestAuthenticator, answering_errors
 from broker.http.calls import Role, bad_request, not_authorized, not_found, unavailable

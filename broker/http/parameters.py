@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from broker.auth.credentials import INTERNAL
+from broker.auth.options import INTERNAL
 from broker.bridges.parameters import checked_parameter
 from broker.bridges.uri import BrokerUri
 from broker.catalog import bridges, changes
 from broker.catalog.catalog import Catalog
 from broker.catalog.vhost import VHost
 from broker.core.identity import CLUSTER_NAME, cluster_name
+from broker.http.authentication import with_known_vhosts
 from broker.http.bodies import Integer, PolicyBody, policy_terms_json, set_limit
 from broker.http.calls import (
     ApiRequest,
@@ -127,6 +128,7 @@ async def _put_bridge(call: ApiRequest) -> Response:
     body = await call.body(BridgeBody)
     place = call.name("vhost"), call.name("component"), call.name("name")
     change, uris = checked_parameter(*place, body.value, body.stopped)
+    call.user = await with_known_vhosts(call.user, [uri.vhost for uri in uris if not uri.host])
     for uri in uris:
         _require_own(call, uri)
     return await call.put(change)

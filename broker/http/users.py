@@ -7,6 +7,7 @@ from operator import attrgetter
 from msgspec import Struct
 from starlette.responses import Response
 
+from broker.auth.options import INTERNAL
 from broker.auth.passwords import PasswordHasher, encode_hash
 from broker.catalog import changes
 from broker.catalog.catalog import Catalog
@@ -88,8 +89,9 @@ class UserRoutes:
         ]
 
     async def whoami(self, call: ApiRequest) -> Response:
+        user, is_internal = call.user, call.user.login_backend == INTERNAL
         return json_response(
-            {"name": call.user.name, "tags": call.user.tags, "is_internal_user": True}
+            {"name": user.name, "tags": user.tags, "is_internal_user": is_internal}
         )
 
     async def list_users(self, call: ApiRequest) -> Response:

@@ -86,14 +86,14 @@ class VHostRoutes:
         return single(call, description)
 
     async def put_vhost(self, call: ApiRequest) -> Response:
-        """A user who creates it gets full permissions in it."""
+        """An internal user who creates it gets full permissions in it."""
         body, name = await call.body(VHostBody), call.name("name")
         current, defaults = call.catalog.now.vhosts.get(name), call.catalog.vhost_defaults
         put = changes.PutVHost(body.record(current.record if current else defaults.record(name)))
         if current:
             return await call.put(put)
         steps = [put, *defaults.changes_for(name, call.catalog.now.users)]
-        if not call.user.is_operator:
+        if call.user.rights is None and not call.user.is_operator:
             steps.append(changes.PutPermission(Permission(name, call.user.name, ".*", ".*", ".*")))
         return stored(await call.catalog.change(changes.Batch(steps)))
 

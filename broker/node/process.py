@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from random import SystemRandom
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import structlog
 import trio
 from structlog.typing import FilteringBoundLogger
 
+from broker.auth.backends import import_backends
 from broker.http import control, server
 from broker.http.memory import most_connections
 from broker.model.errors import FatalError
@@ -21,6 +23,7 @@ from broker.node import logs, watchdog
 from broker.node.cluster_certificates import ClusterCertificates
 from broker.node.environment import Environment
 from broker.node.garbage import GarbageCollector
+from broker.node.login_options import login_options
 from broker.node.loop_monitor import LoopMonitor
 from broker.node.machine_memory import (
     DEFAULT_MEMORY_FRACTION,
@@ -31,7 +34,7 @@ from broker.node.machine_memory import (
 )
 from broker.node.node import Node, Worker, cannot_listen
 from broker.node.secondary import SecondaryProcess
-from broker.node.settings import COMMON_NAME, REQUIRED, Settings
+from broker.node.settings import ALTERNATIVE_SOURCES, COMMON_NAME, REQUIRED, Settings
 from broker.node.supervisor import Supervisor
 from broker.node.worker_count import count_to_keep, may_use_workers, usable_cpus, wanted_workers
 from broker.transport.certificates import Certificates
@@ -91,6 +94,7 @@ def serve(settings: Settings) -> None:
         wanted = count_to_keep(LocalDisk(), settings.data_dir) or wanted
     restart_with_system_allocator(limit_bytes // wanted)
     _raise_file_limit()
+    import_backends(login_options(settings))
     if wanted == 1:
         _run_worker(settings, WorkerPlace())
         return
@@ -198,7 +202,7 @@ async def _serve_control_socket(node: Node, environment: Environment) -> None:
             return
         stop = partial(signal.raise_signal, signal.SIGTERM)
         app, limit = (
-            control.create_app(node.http_app, node.parts.broker, stop),
+            control.create_app(node.http_app, stop),
             control.MOST_CONNECTIONS,
         )
         await server.serve(app, sockets, node.parts.sockets, limit, environment.log)
@@ -207,13 +211,18 @@ async def _serve_control_socket(node: Node, environment: Environment) -> None:
 def tls_options(settings: Settings) -> TlsOptions | None:
     if not (settings.tls_cert and settings.tls_key):
         return None
+    rules = settings.tls_rules
+    if kind := ALTERNATIVE_SOURCES.get(settings.tls_login_from):
+        rules = replace(rules, alternative_name=(kind, 0))
+    if settings.tls_crl:
+        rules = replace(rules, revocation_lists=(settings.tls_crl,))
     return TlsOptions(
         settings.tls_cert,
         settings.tls_key,
         settings.tls_ca,
         requires_client_cert=settings.tls_client_certs == REQUIRED,
         user_is_common_name=settings.tls_login_from == COMMON_NAME,
-        rules=settings.tls_rules,
+        rules=rules,
     )
 
 

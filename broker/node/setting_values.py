@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from broker.node.ports import OPTIONAL_PORTS
 from broker.node.sizes import MIB, parse_size
@@ -13,6 +14,15 @@ from cluster.network import Address, canonical_host
 from cluster.workers.siblings import MAX_WORKERS
 
 _ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+class Option(NamedTuple):
+    """How one setting is read and explained."""
+
+    parse: Callable[[object], Any]
+    metavar: str  # Empty for a switch, whose flag takes no value.
+    help: str
+    secret: bool = False  # Never shown, and never a flag: any user can list a process's flags.
 
 
 def parse_text(value: object) -> str:

@@ -1,7 +1,7 @@
 """A node's settings, each declared once: its flag, variable and TOML key follow from `Settings`."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -16,8 +16,10 @@ from broker.model.node_limits import NodeLimits
 from broker.model.product import DEFAULT_DATA_DIR, PRODUCT
 from broker.model.queue_options import DEFAULT_VOTERS, Dialect
 from broker.node.log_files import LogOutputs
+from broker.node.login_settings import LoginSettings
 from broker.node.ports import METRICS_PORTS, OPTIONAL_PROTOCOL_OF, PLAIN_PORTS, PORTS, TLS_PORTS
 from broker.node.setting_values import (
+    Option,
     one_of,
     parse_address,
     parse_filled,
@@ -56,16 +58,11 @@ ROLES = (VOTER, NON_VOTER)
 WILDCARDS = ("0.0.0.0", "::")
 DIALECTS = get_args(Dialect)
 CLIENT_CERTS = ("optional", REQUIRED := "required")
-LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name")
-
-
-class Option(NamedTuple):
-    """How one setting is read and explained."""
-
-    parse: Callable[[object], Any]
-    metavar: str  # Empty for a switch, whose flag takes no value.
-    help: str
-    secret: bool = False  # Never shown, and never a flag: any user can list a process's flags.
+# By a value of `tls_login_from`, the kind of subject alternative name that it stands for.
+ALTERNATIVE_SOURCES = {
+    f"san-{kind.replace('_', '-')}": kind for kind in ("dns", "email", "ip", "uri", "other_name")
+}
+LOGIN_SOURCES = ("distinguished-name", COMMON_NAME := "common-name", *ALTERNATIVE_SOURCES)
 
 
 class Remark(NamedTuple):
@@ -76,7 +73,7 @@ class Remark(NamedTuple):
     settings: list[str]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(LoginSettings, msgspec.Struct, frozen=True, kw_only=True):
     """Holds a node's settings. `peers` is never empty: by default it holds the node itself."""
 
     name: Annotated[
@@ -180,8 +177,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "optional"
     tls_login_from: Annotated[
         str,
-        Option(one_of(LOGIN_SOURCES), "|".join(LOGIN_SOURCES), "What in one names the user."),
+        Option(one_of(LOGIN_SOURCES), "PART", f"What names the user: {', '.join(LOGIN_SOURCES)}."),
     ] = "distinguished-name"
+    tls_crl: Annotated[
+        Path | None, Option(parse_path, "PATH", "The CAs' revocation lists: a file or a directory.")
+    ] = None
     amqps_port: Annotated[int, Option(parse_port, "PORT", "For AMQP clients, with TLS.")] = 5671
     stream_tls_port: Annotated[int, Option(parse_port, "PORT", "For stream clients, with TLS.")] = (
         5551
@@ -400,7 +400,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 OPTIONS: Mapping[str, Option] = {
     key: annotation.__metadata__[0]
-    for key, annotation in Settings.__annotations__.items()
+    for key, annotation in (Settings.__annotations__ | LoginSettings.__annotations__).items()
     if hasattr(annotation, "__metadata__")
 }
 

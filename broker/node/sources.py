@@ -10,6 +10,7 @@ from typing import Any
 from broker.model.errors import FatalError
 from broker.model.product import DEFAULT_DATA_DIR
 from broker.node.installation import read_toml
+from broker.node.login_options import login_options
 from broker.node.ports import PORTS
 from broker.node.rabbitmq.files import files_at, is_rabbitmq_config
 from broker.node.setting_values import ip_address
@@ -54,6 +55,7 @@ def load(
     _check_addresses(settings)
     _check_trust(settings)
     _check_tls(settings)
+    login_options(settings)
     for path in settings.definition_files or ():
         _check_json(path)
     return settings
@@ -130,9 +132,10 @@ def _from_file(path: Path | None) -> Iterator[tuple[str, Any]]:
 
 
 def _advice(key: str, value: object) -> str:
-    if close := difflib.get_close_matches(key.lower(), OPTIONS, n=1):
+    is_table = isinstance(value, dict)  # A few settings take one, but it is more often a section.
+    if close := difflib.get_close_matches(key.lower(), OPTIONS, 1, 0.8 if is_table else 0.6):
         return f"did you mean {close[0]}?"
-    if isinstance(value, dict):
+    if is_table:
         return "settings go at the top of the file, outside any [section]"
     return "`leveret serve --help` lists them"
 
@@ -142,7 +145,8 @@ def _parse(key: str, value: object, origin: str) -> Any:
     try:
         return option.parse(value)
     except ValueError as error:
-        shown = "" if option.secret else f" {value!r}"
+        has_login = option.metavar.startswith("URL") and "@" in str(value)
+        shown = "" if option.secret or has_login else f" {value!r}"
         raise FatalError(f"{origin}{shown} is not valid: {error}") from error
 
 
@@ -192,6 +196,8 @@ def _check_tls(settings: Settings) -> None:
     wanted = settings.tls_cert, settings.tls_key, settings.tls_ca, shares_files
     if missing and any(wanted):
         raise FatalError(f"TLS for clients also needs {' and '.join(missing)}")
+    if settings.tls_crl and not settings.tls_ca:
+        raise FatalError("--tls-crl is for client certificates, so it needs --tls-ca")
     if settings.tls_client_certs == REQUIRED and not settings.tls_ca:
         raise FatalError("to require client certificates, name their CA with --tls-ca")
 

@@ -8,6 +8,8 @@ import trio
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from broker.auth.backend import InternalBackend
+from broker.auth.backends import LoginBackends
 from broker.auth.logins import Authenticator
 from broker.auth.passwords import PasswordChecker, PasswordHasher
 from broker.bridges.demand import DemandMonitor
@@ -85,6 +87,7 @@ from broker.http.exchanges import ExchangeRoutes
 from broker.http.forcing import ForcingRoutes
 from broker.http.health import HealthRoutes
 from broker.http.local_queues import LocalQueues
+from broker.http.logins import ConsoleLoginRoutes, LoginTrialRoutes
 from broker.http.membership import MembershipRoutes
 from broker.http.messages import MessageRoutes
 from broker.http.node_status import RECORDED_FIGURES, LocalNode, NodeSetup, NodeStatusReporter
@@ -101,6 +104,7 @@ from broker.http.users import UserRoutes
 from broker.http.vhosts import VHostRoutes
 from broker.http.worker_figures import NodeFigures
 from broker.node.environment import Environment
+from broker.node.login_options import login_options
 from broker.node.ports import METRICS_PORTS, PORTS
 from broker.node.rabbitmq import plugins
 from broker.node.settings import Settings
@@ -308,10 +312,17 @@ class WorkerWiring:
         self._queue_tasks.on_moves = MoveRunners(
             groups, catalog, self.queues, self.topology, PublishWindow(self.flow), self.nursery
         ).run_moves_of
-        passwords = PasswordChecker(env.disk.worker)
-        self.authenticator = Authenticator(
-            lambda: catalog.now, passwords, settings.loopback_users, env.log
+        self.login_backends = backends = LoginBackends(
+            login_options(settings),
+            InternalBackend(lambda: catalog.now, PasswordChecker(env.disk.worker)),
+            peers.node,
+            cluster.clock.now_ms,
+            env.random,
+            self.nursery,
+            env.log,
         )
+        self.checks.add(backends.diagnose)
+        self.authenticator = Authenticator(backends, settings.loopback_users, env.log)
         new_session = partial(
             Session,
             catalog=catalog,
@@ -326,6 +337,7 @@ class WorkerWiring:
             scheduler=groups.scheduler,
             timers=self.timers,
             now_ms=cluster.clock.now_ms,
+            nursery=self.nursery,
             random=env.random,
             counters=counters,
             events=self.events,
@@ -545,6 +557,7 @@ class NodeWiring(WorkerWiring):
             *RuntimeSettingRoutes(self.runtime_settings, metadata).routes(),
             *UserRoutes(hasher).routes(),
             *audit.ROUTES,
+            *LoginTrialRoutes(self.broker).routes(),
             *features.ROUTES,
             *permissions.ROUTES,
             *policies.ROUTES,
@@ -572,10 +585,13 @@ class NodeWiring(WorkerWiring):
         collector = MetricsCollector(
             node, reporter, statistics, streams, flow, health, metadata, peers
         )
-        logins = RequestAuthenticator(self.broker, self.catalog, node)
+        only_tokens = self._settings.api_tokens_only
+        logins = RequestAuthenticator(self.broker, self.catalog, node, only_tokens)
+        hides_form = only_tokens or self._settings.hides_password_form
+        steps = ConsoleLoginRoutes(self.login_backends.console_logins, hides_form).routes()
         ports = self._metrics_ports(reporter, logins)
         site = self._settings.http_site
-        return create_app(self.api_routes, logins, collector, node, self.memory, ports, site)
+        return create_app(self.api_routes, logins, steps, collector, node, self.memory, ports, site)
 
     def _start_history(self, reporter: NodeStatusReporter) -> SampleReader:
         cluster, peers, clock = self.cluster, self.cluster.messenger, self.cluster.clock.now_ms

@@ -2,6 +2,7 @@
 
 import ssl
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from cryptography import x509
@@ -9,6 +10,7 @@ from cryptography.x509.oid import NameOID
 from structlog.typing import FilteringBoundLogger
 
 from broker.textfiles import read_text
+from broker.transport import revocation
 from broker.transport.reloading import CertificateFiles, expiries_in
 from broker.transport.tls_options import TlsOptions, TlsRules
 from cluster.links.credentials import load_identity, loading
@@ -18,7 +20,9 @@ ALTERNATIVE_NAMES: dict[str, type[x509.GeneralName]] = {
     "email": x509.RFC822Name,
     "ip": x509.IPAddress,
     "uri": x509.UniformResourceIdentifier,
+    "other_name": x509.OtherName,
 }
+DER_STRING_TAGS = 0x0C, 0x13, 0x16  # UTF8String, PrintableString and IA5String.
 
 
 class _Loaded(NamedTuple):
@@ -53,6 +57,11 @@ class Certificates(CertificateFiles):
             if len(chain) - 2 > most:
                 raise ConnectionError(f"its certificate has more than {most} intermediate CAs")
 
+    def _watched_files(self) -> list[Path]:
+        return super()._watched_files() + revocation.list_files(
+            self._options.rules.revocation_lists
+        )
+
     def _load(self) -> None:
         options, rules = self._options, self._options.rules
         expires_at = min(expiries_in(options.cert))
@@ -67,6 +76,9 @@ class Certificates(CertificateFiles):
             if verifies:
                 is_required = options.requires_client_cert
                 context.verify_mode = ssl.CERT_REQUIRED if is_required else ssl.CERT_OPTIONAL
+        if rules.revocation_lists:
+            lists, covers_cas = rules.revocation_lists, rules.checks_cas_for_revocation
+            self.lists_expire_at = revocation.enforce((messaging, http), lists, covers_cas)
         http.set_alpn_protocols(["h2", "http/1.1"])
         if expires_at < datetime.now(UTC):
             self._log.warning("the TLS certificate has expired", file=str(options.cert))
@@ -76,9 +88,18 @@ class Certificates(CertificateFiles):
 def alternative_name(certificate: x509.Certificate, kind: str, index: int) -> str | None:
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return str([name for name in names if type(name) is ALTERNATIVE_NAMES[kind]][index].value)
+        value = [name for name in names if type(name) is ALTERNATIVE_NAMES[kind]][index].value
+        return _der_text(value) if isinstance(value, bytes) else str(value)
     except (x509.ExtensionNotFound, x509.UnsupportedGeneralNameType, IndexError, ValueError):
         return None
+
+
+def _der_text(encoded: bytes) -> str | None:
+    """The text of an otherName that is a string, as a Windows user principal name is."""
+    if encoded[0] not in DER_STRING_TAGS:
+        return None
+    length_bytes = encoded[1] - 0x80 if encoded[1] > 0x80 else 0
+    return encoded[2 + length_bytes :].decode()
 
 
 def _new_context(rules: TlsRules) -> ssl.SSLContext:

@@ -12,7 +12,13 @@ from broker.core.clients import Json
 from broker.core.flow_control import BLOCKED_NOTICE_S
 from broker.core.guard import Parameters
 from broker.core.session import Session
-from broker.model.errors import BrokerError, InternalError, LoginExpiredError, MemoryLimitError
+from broker.model.errors import (
+    BrokerError,
+    ForcedCloseError,
+    InternalError,
+    LoginExpiredError,
+    MemoryLimitError,
+)
 from broker.transport.client_info import ClientInfo
 from broker.transport.input import SocketInput
 from broker.transport.output import SocketOutput
@@ -131,7 +137,7 @@ class ClientConnection(ABC):
         def guarded(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
             try:
                 function(*args, **kwargs)
-            except (MemoryLimitError, LoginExpiredError) as error:
+            except (MemoryLimitError, LoginExpiredError, ForcedCloseError) as error:
                 self.close_with(error)
             except Exception:
                 self._on_fault()

@@ -21,6 +21,7 @@ class CertificateFiles(ABC):
 
     title: str  # What the log calls them.
     expires_at: datetime
+    lists_expire_at: datetime | None = None  # The first of the revocation lists, if there are any.
 
     def __init__(
         self, certificate: Path, others: Sequence[Path | None], log: FilteringBoundLogger
@@ -62,8 +63,11 @@ class CertificateFiles(ABC):
         self._log.info(f"{self.title} reloaded", expires=str(self.expires_at))
         return True
 
+    def _watched_files(self) -> list[Path]:
+        return self._paths
+
     def _read_stamps(self) -> list[object]:
-        return [_stamp(path) for path in self._paths]
+        return [_stamp(path) for path in self._watched_files()]
 
 
 def _stamp(path: Path) -> object:

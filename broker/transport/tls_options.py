@@ -21,6 +21,8 @@ class TlsRules:
     verifies_http: bool = False  # Otherwise HTTPS asks for none, as browsers would prompt.
     # The kind and the index of the alternative name that names the user, if one does.
     alternative_name: tuple[str, int] | None = None
+    revocation_lists: tuple[Path, ...] = ()  # Files, or directories of them.
+    checks_cas_for_revocation: bool = True  # Otherwise only the client's own certificate.
 
 
 class TlsOptions(NamedTuple):

@@ -2,26 +2,21 @@
 
 import contextlib
 import json
-import os
 import socket
 import ssl
-from unittest import mock
 
-import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker
 from pika.spec import Connection
 
-from chaos.client import GUEST, Login
-from chaos.clusters.base import ClusterError, wait_for
-from chaos.clusters.processes import leveret_nodes, loopback_hosts, scratch_directory
+from chaos.client import Login
+from chaos.clusters.base import ClusterError
 from tests.broker.transport.conftest import Authority
 from tests.contract.conftest import ON_RABBITMQ
+from tests.contract.own_nodes import add_vhost, configured, hangs_up, session, wire_to
 from tests.contract.support import eventually, receive
 from tests.contract.wire import (
     GREETING,
-    Wire,
-    confirming,
     declare,
     drain,
     proxy_v1,
@@ -56,52 +51,6 @@ default_policies.operator.capped.vhost_pattern = ^capped-
 default_policies.operator.capped.max_length = 2
 """
 ANN = Login("ann", "from-the-environment")
-
-
-@contextlib.contextmanager
-def configured(conf, login=GUEST, **variables):
-    """A new node that reads `conf`. Its API is called as `login`."""
-
-    def is_ready():
-        if not node.is_running():
-            raise ClusterError(node.log())
-        return node.api("GET", "health/checks/ready-to-serve-clients")
-
-    with contextlib.ExitStack() as stack:
-        (node,) = leveret_nodes(scratch_directory(stack), loopback_hosts(1), login)
-        del node.environment["LEVERET_DEFAULT_USER"], node.environment["LEVERET_DEFAULT_PASS"]
-        node.environment |= variables
-        (node.directory / "rabbitmq.conf").write_text(conf)
-        node.command += ["--config", "rabbitmq.conf"]
-        stack.callback(node.kill)
-        node.start()
-        wait_for(is_ready, "the node to be ready", 90)
-        yield node
-
-
-@contextlib.contextmanager
-def session(node, user, password, vhost):
-    credentials = pika.PlainCredentials(user, password)
-    parameters = pika.ConnectionParameters(node.host, 5672, vhost, credentials)
-    with pika.BlockingConnection(parameters) as connection:
-        yield confirming(connection)
-
-
-def wire_to(node, login="guest:guest"):
-    with mock.patch.dict(os.environ, AMQP_URLS=f"amqp://{login}@{node.amqp_address}/%2F"):
-        return Wire()
-
-
-def hangs_up(wire):
-    """Whether the broker closes the socket without starting AMQP."""
-    with contextlib.suppress(ConnectionResetError):
-        return wire.input.read(7)[:1] != b"\x01"
-    return True
-
-
-def add_vhost(node, name):
-    node.api("PUT", f"vhosts/{name}", {})
-    return name
 
 
 def user(name):

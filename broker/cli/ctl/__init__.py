@@ -79,5 +79,5 @@ def ctl() -> None:
 
     Those of rabbitmq-queues, rabbitmq-streams, rabbitmq-upgrade and rabbitmqadmin are here too.
     Options may stand before or after the verb. The login comes from the URL, or else from
-    LEVERET_USER and LEVERET_PASSWORD.
+    LEVERET_TOKEN, or else from LEVERET_USER and LEVERET_PASSWORD.
     """

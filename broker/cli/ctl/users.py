@@ -3,7 +3,10 @@
 import hashlib
 import os
 import sys
+import time
 from base64 import b64encode
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -80,6 +83,43 @@ def change_password(remote: CommandContext, user: str, password: str | None) -> 
     """Give a user a new password."""
     _change(remote, user, password=read_password(password))
     remote.out.done(f"Changed the password of '{user}'.")
+
+
+@section.verb()
+@click.argument("user")
+@click.argument("password", required=False)
+@click.option("--queue", "queues", multiple=True, metavar="NAME", help="Show the rights to it.")
+@click.option("--exchange", "exchanges", multiple=True, metavar="NAME", help="The same.")
+def authenticate_user(
+    remote: CommandContext,
+    user: str,
+    password: str | None,
+    queues: tuple[str, ...],
+    exchanges: tuple[str, ...],
+) -> None:
+    """Try a password or a token, and show which backend answers and which rights result."""
+    asked = {"vhost": remote.vhost, "queues": queues, "exchanges": exchanges}
+    body = {"user": user, "password": read_password(password), **asked}
+    found = remote.api.call("POST", "auth/trial", body)
+    if remote.out.is_json:
+        remote.out.json(found)
+    else:
+        for line in _trial_lines(found):
+            remote.out.line(line)
+
+
+def _trial_lines(found: dict[str, Any]) -> Iterator[str]:
+    yield f"User: {found['name']}"
+    yield f"Login checked by: {found['login_backend']}"
+    yield f"Rights given by: {found['rights_backend']}"
+    if found["expires_at"] is not None:
+        yield f"Expires in: {found['expires_at'] / 1000 - time.time():.0f} s"
+    yield f"Tags: {', '.join(found['tags']) or 'none'}"
+    yield f"Vhosts: {', '.join(found['vhosts']) or 'none'}"
+    for rule in found["rules"]:
+        yield f"Rule: {rule}"
+    for each in found["resources"]:
+        yield f"Rights to {each['kind']} {each['name']}: {', '.join(each['rights']) or 'none'}"
 
 
 @section.verb()

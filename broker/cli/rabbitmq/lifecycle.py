@@ -78,8 +78,7 @@ section.verbs["shutdown"] = section.verb("stop")(_stop)
 @click.argument("password", required=False)
 def authenticate_user(remote: LocalContext, user: str, password: str | None) -> None:
     """Check a user's password."""
-    _require_control_socket(remote)
-    remote.api.call("POST", "control/login", {"user": user, "password": read_password(password)})
+    remote.api.call("POST", "auth/trial", {"user": user, "password": read_password(password)})
     remote.out.verdict("Success")
 
 

@@ -1,9 +1,13 @@
 // Signs in, and starts the console.
 
 import { App } from "./app.js";
-import { get, login } from "./core/api.js";
+import { callOpenly, get } from "./core/api.js";
+import { login } from "./core/login.js";
+import { finishVisit, visitProvider } from "./core/oauth.js";
 import { applyTheme } from "./core/theme.js";
-import { loginForm } from "./pages/login.js";
+import { loginPage } from "./pages/login.js";
+
+const ONLY_PASSWORD = { providers: [], offers_password: true };
 
 const root = document.getElementById("app");
 
@@ -11,15 +15,20 @@ async function enter() {
   new App(root, await get("whoami"), leave).start();
 }
 
-function leave(reason) {
+/** Without a reason, the user has chosen to sign out, and does so at the provider too. */
+async function leave(reason) {
+  const logoutUrl = login.current()?.logoutUrl;
   login.forget();
+  root.replaceChildren();
+  if (logoutUrl && !reason) return location.assign(logoutUrl);
   document.title = "Sign in · Leveret";
-  root.replaceChildren(loginForm(signIn, reason));
-  root.querySelector("input").focus();
+  const offers = await callOpenly("GET", "auth").catch(() => ONLY_PASSWORD);
+  root.replaceChildren(loginPage(offers, signIn, visitProvider, reason));
+  root.querySelector("input, button").focus();
 }
 
 async function signIn({ name, password }) {
-  login.remember(name, password);
+  login.rememberPassword(name, password);
   try {
     await enter();
   } catch (error) {
@@ -29,5 +38,6 @@ async function signIn({ name, password }) {
 }
 
 applyTheme();
-if (login.exists()) enter().catch((error) => leave(error.message));
-else leave();
+finishVisit()
+  .then(() => (login.current() ? enter() : leave()))
+  .catch((error) => leave(error.message));

@@ -25,6 +25,7 @@ PORTS_OF = {
 }
 # These work whether or not they are listed.
 ALWAYS_ON = (
+    *(f"rabbitmq_auth_backend_{name}" for name in ("cache", "http", "ldap", "oauth2")),
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",

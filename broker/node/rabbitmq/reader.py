@@ -12,10 +12,13 @@ from broker.node.rabbitmq import (
     contents,
     files,
     formation,
+    ldap,
     limits,
     listeners,
+    logins,
     logs,
     mqtt,
+    oauth2,
     plugins,
     protocols,
     site,
@@ -29,7 +32,21 @@ from broker.node.rabbitmq.unobeyed import VERDICTS
 from broker.node.settings import OPTIONS
 
 # Each has a table of KEYS, and `translate`. Where two give the same setting, the later one wins.
-AREAS = (tls, listeners, protocols, mqtt, stomp, site, contents, limits, logs, formation)
+AREAS = (
+    tls,
+    listeners,
+    protocols,
+    mqtt,
+    stomp,
+    site,
+    contents,
+    limits,
+    logs,
+    logins,
+    oauth2,
+    ldap,
+    formation,
+)
 PARSERS = {
     spelling: parse
     for area in AREAS
@@ -40,7 +57,7 @@ UNOBEYED = {
     spelling: verdict for patterns, verdict in VERDICTS.items() for spelling in spellings(patterns)
 }
 _QUOTING = "as in RabbitMQ, only single quotes enclose a value or protect a #"
-_SECRET_KEY = re.compile("pass|secret|token")
+_SECRET_KEY = re.compile("pass|secret|token|auth_http.*_path")
 
 
 def read(config: Path, environment: Mapping[str, str], given: Mapping[str, Any]) -> Values:

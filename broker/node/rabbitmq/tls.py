@@ -8,7 +8,7 @@ from broker.node.ports import TLS_PORTS
 from broker.node.rabbitmq import values
 from broker.node.rabbitmq.conf import Conf, Keys, Values
 from broker.node.setting_values import parse_path
-from broker.node.settings import COMMON_NAME, REQUIRED
+from broker.node.settings import ALTERNATIVE_SOURCES, COMMON_NAME, REQUIRED
 from broker.transport.tls_options import CIPHERS, TlsOptions, TlsRules
 
 MESSAGING = "ssl_options"
@@ -20,6 +20,7 @@ HTTP_SERVERS = {
     "web_stomp.ssl": "web_stomp_tls_port",
 }
 SECTIONS = "{" + ",".join([MESSAGING, *HTTP_SERVERS]) + "}"
+CRL_SOURCES = f"{MESSAGING}.crl_sources"
 VERSIONS = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
 
 KEYS: Keys = {
@@ -30,10 +31,13 @@ KEYS: Keys = {
     f"{SECTIONS}.depth": values.integer(0, 255),
     f"{SECTIONS}.versions.*": values.choice(*VERSIONS, "tlsv1.1", "tlsv1", "sslv3"),
     f"{SECTIONS}.ciphers.*": str.upper,
+    f"{SECTIONS}.crl_check": values.choice("true", "peer", "best_effort", "false"),
+    f"{CRL_SOURCES}.*": values.choice("dir", "http"),
+    f"{CRL_SOURCES}.*.path": parse_path,
     "ssl_cert_login_from": values.choice(
         "distinguished_name", "common_name", "subject_alternative_name", "subject_alt_name"
     ),
-    "ssl_cert_login_san_type": values.choice("dns", "email", "ip", "uri"),
+    "ssl_cert_login_san_type": values.choice(*ALTERNATIVE_SOURCES.values()),
     "ssl_cert_login_san_index": values.integer(),
 }
 
@@ -113,7 +117,23 @@ def _rules(conf: Conf, section: str) -> TlsRules:
         max(versions),
         ciphers or CIPHERS,
         conf.get(f"{section}.depth"),
+        revocation_lists=_revocation_lists(conf, f"{section}.crl_check"),
+        checks_cas_for_revocation=conf.get(f"{section}.crl_check") != "peer",
     )
+
+
+def _revocation_lists(conf: Conf, key: str) -> tuple[Path, ...]:
+    if conf.get(key, "false") == "false":
+        return ()
+    if conf.get(key) == "best_effort":
+        raise conf.refusal(key, "must be true or peer: Leveret needs a current list of each CA")
+    for source in conf.under(CRL_SOURCES):
+        if conf.get(source) == "http":
+            conf.remark(source, "ignored, since Leveret reads revocation lists only from files")
+    paths = [conf.path(each) for each in conf.under(CRL_SOURCES) if each.endswith(".path")]
+    if found := tuple(filter(None, [conf.given["tls_crl"]] if "tls_crl" in conf.given else paths)):
+        return found
+    raise conf.refusal(key, f"needs {CRL_SOURCES}.1 = dir and {CRL_SOURCES}.1.path, or --tls-crl")
 
 
 def _ciphers(conf: Conf, section: str) -> str:

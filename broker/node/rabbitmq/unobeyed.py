@@ -36,6 +36,10 @@ _HTTP_SERVERS = (
 _PLUGINS, _WEB = "{,stream.,mqtt.,stomp.}", "web_{mqtt,stomp}"
 _LOG_CATEGORIES = "log.{connection,channel,mirroring,queue,federation,upgrade,ra,user}"
 
+_OAUTH_SERVERS = "auth_oauth2{,.resource_servers.*}"
+_OAUTH_CONSOLES = "management{,.oauth_resource_servers.*}"
+_BACKEND_TLS = "auth_{{ldap,http}.ssl_options,oauth2{,.oauth_providers.*}.https}"
+
 _ERLANG_TUNING = f"""
     {_PLUGINS}tcp_listen_options {_PLUGINS}tcp_listen_options.{_SOCKET_OPTIONS}
     {_WEB}.{{tcp,ssl}}.backlog {_WEB}.{{cowboy_opts.*,use_file_handle_cache}}
@@ -91,17 +95,17 @@ _FIXED = f"""
     log.{{console,file}}.formatter.json.{{field_map,verbosity_map}}
     log.console.use_colors log.console.color_esc_seqs.* log.file.rotation.compress
     product.version motd_file
+    auth_ldap.{{connection_pool_size,idle_timeout,log}} auth_http.connection_timeout
+    auth_cache.cache_module ssl_options.crl_sources.*.timeout
 """
 
 VERDICTS = {
     _ERLANG_TUNING: Verdict("info", "ignored, since they only tune Erlang or RabbitMQ's internals"),
     _FIXED: Verdict("info", "ignored, since Leveret has a fixed behaviour in their place"),
     # Without these, a node would let in or allow more than its operator believes.
-    "auth_backends.* auth_backends.*.{authn,authz} http_dispatch.auth_backends.**": _weakens(
-        "checks logins and rights only against its own users",
-        *("internal", "rabbit_auth_backend_internal"),
-    ),
-    "management.disable_basic_auth": _weakens("has no other login for HTTP", "false"),
+    f"{_OAUTH_SERVERS}.scope_pattern_syntax": _weakens("reads scopes as wildcards", "wildcard"),
+    f"{_BACKEND_TLS}.crl_check": _weakens("checks only clients against revocation lists", "false"),
+    f"{_BACKEND_TLS}.{{cert,key,key.*,psk_identity}}": _weakens("reads only certfile and keyfile"),
     "management.login_session_timeout": _weakens("ends a console's login only with its tab"),
     "{management,web_mqtt,web_stomp}.hsts.policy": _weakens("sends no such header"),
     "management.restrictions.{operator_policy_changes,quorum_queue_replica_operations}.disabled": (
@@ -111,7 +115,6 @@ VERDICTS = {
         "has no rules for passwords", "rabbit_credential_validator_accept_everything"
     ),
     "credential_validator.{min_length,regexp}": _weakens("has no rules for passwords"),
-    f"{TLS}.crl_check": _weakens("consults no revocation lists", "false"),
     f"{TLS}.{{cert,key.*,psk_identity}}": _weakens("reads only certfile and keyfile"),
     "trust_store.**": _weakens("trusts clients only by their CA"),
     "definitions.https.url definitions.tls.**": _weakens("imports only local files"),
@@ -119,16 +122,14 @@ VERDICTS = {
     "prevent_startup_if_node_was_reset": _weakens(
         "refills an emptied node from its peers", "false"
     ),
-    # In RabbitMQ too these do nothing without a key above.
-    "auth_{ldap,http,oauth2,cache}.** ssl_options.crl_sources.**": _absent(
-        "checks logins and rights only against its own users"
-    ),
-    "management.oauth_{enabled,disable_basic_auth,provider_url,metadata_url,response_type,scopes} "
-    "management.oauth_{client_id,client_secret,initiated_logon_type} "
-    "management.oauth_{authorization_endpoint_params,token_endpoint_params,resource_servers}.**": (
-        _absent("checks logins and rights only against its own users", "false")
-    ),
     # The rest only lose a convenience.
+    f"{_OAUTH_SERVERS}.resource_server_type": _absent("takes rights only from scopes"),
+    f"{_OAUTH_CONSOLES}.oauth_{{response_type,initiated_logon_type}}": _absent(
+        "begins the console's login itself, and asks for a code", "code", "sp_initiated"
+    ),
+    f"{_BACKEND_TLS}.hostname_verification": _absent("checks a backend's host name", "wildcard"),
+    f"{_BACKEND_TLS}.**": _absent("uses OpenSSL's defaults towards login backends"),
+    "auth_http.authorization_failure_disclosure": _absent("shows no backend's reasons", "false"),
     "message_interceptors.** channel_interceptor.priorities.*": _absent("has no interceptors"),
     "{management,prometheus}.{tcp,ssl}.max_connections "
     "{,web_}{mqtt,stomp}.max_connections web_{mqtt,stomp}.ws_opts.max_frame_size "

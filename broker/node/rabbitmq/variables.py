@@ -5,8 +5,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from broker.auth.ldap.terms import Atom, Term, parse_term, write_term
 from broker.model.errors import FatalError
 from broker.node.rabbitmq import files
+from broker.node.rabbitmq.ldap import QUERY_KEYS
 from broker.node.rabbitmq.syntax import Line
 from broker.textfiles import read_text
 
@@ -117,18 +119,44 @@ def _terms(text: str) -> list[str]:
 
 
 def _from_erlang_files(config: Path, environment: Mapping[str, str]) -> Iterator[Line]:
-    """Such a file can set anything, so only its one common use is let through."""
+    """Such a file can set anything, so only its common uses are let through."""
     for path in (
         files.companion(config, "rabbitmq.config", None),
         files.companion(
             config, "advanced.config", environment.get(f"{PREFIX}ADVANCED_CONFIG_FILE")
         ),
     ):
-        terms = re.sub(r"%.*|\s", "", read_text(path)) if path and path.exists() else ""
-        if terms == "[{rabbit,[{consumer_timeout,undefined}]}].":
-            yield Line("consumer_timeout", str(NO_TIMEOUT_MS), str(path))
-        elif not re.fullmatch(r"(\[(\{\w+,\[\]\},?)*\]\.)?", terms):
-            raise FatalError(
-                f"{path} holds Erlang terms, which Leveret does not read and which may restrict "
-                "access; move its settings to rabbitmq.conf, and remove it"
-            )
+        for application, name, value in _settings_in(path) if path and path.exists() else ():
+            if (application, name, value) == ("rabbit", "consumer_timeout", "undefined"):
+                yield Line("consumer_timeout", str(NO_TIMEOUT_MS), str(path))
+            elif application == "rabbitmq_auth_backend_ldap" and name in QUERY_KEYS:
+                yield Line(QUERY_KEYS[name], write_term(value), str(path))
+            else:
+                raise _unread(path, f"{application} sets {name}")
+
+
+def _settings_in(path: Path) -> Iterator[tuple[str, str, Term]]:
+    """From [{APPLICATION, [{NAME, VALUE}, ...]}, ...]."""
+    text = read_text(path)
+    try:
+        applications = parse_term(text) if re.sub(r"%.*|\s", "", text) else []
+        for application, settings in _pairs(applications):
+            yield from ((application, name, value) for name, value in _pairs(settings))
+    except ValueError as error:
+        raise _unread(path, str(error)) from None
+
+
+def _pairs(listed: Term) -> Iterator[tuple[str, Term]]:
+    for each in listed if isinstance(listed, list) else [""]:
+        match each:
+            case tuple([Atom() as name, value]):
+                yield name, value
+            case _:
+                raise ValueError("expected a list of {NAME, VALUE}")
+
+
+def _unread(path: Path | None, what: str) -> FatalError:
+    return FatalError(
+        f"{path} holds Erlang terms, which Leveret does not read and which may restrict "
+        f"access ({what}); move its settings to rabbitmq.conf, and remove it"
+    )

@@ -1,8 +1,6 @@
 """CONNECT: agrees on a version and on heart-beats, logs the client in and opens its session."""
 
-import binascii
 import re
-from base64 import b64decode
 
 from broker.auth.credentials import (
     AnonymousCredentials,
@@ -63,7 +61,9 @@ def _credentials(
 ) -> tuple[str, Credentials | AnonymousCredentials]:
     """Also says where they come from, in the API's words."""
     if options.uses_http_login and client.http_authorization:
-        return "http_header", _basic_credentials(client.http_authorization)
+        if given := PasswordCredentials.from_http_header(client.http_authorization):
+            return "http_header", given
+        raise StompError(REFUSED, "the Authorization header is not of the Basic or the Bearer kind")
     if "login" in frame.headers:
         password = to_bytes(frame.headers.get("passcode", ""))
         return "stomp_headers", PasswordCredentials(frame.headers["login"], password)
@@ -73,14 +73,3 @@ def _credentials(
         password = options.default_password.encode()
         return "config", PasswordCredentials(options.default_user, password)
     return "config", AnonymousCredentials()
-
-
-def _basic_credentials(authorization: bytes) -> Credentials:
-    scheme, _, encoded = authorization.partition(b" ")
-    try:
-        name, colon, password = b64decode(encoded).partition(b":")
-    except binascii.Error:
-        colon = b""
-    if scheme.lower() != b"basic" or not colon:
-        raise StompError(REFUSED, "the Authorization header is not of the Basic kind")
-    return PasswordCredentials(name.decode(errors="replace"), password)

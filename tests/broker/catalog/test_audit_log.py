@@ -6,8 +6,7 @@ import pytest
 import trio
 from msgspec import Struct, msgpack
 
-from broker.auth.credentials import PasswordCredentials
-from broker.auth.logins import LoginError
+from broker.auth.credentials import LoginError, PasswordCredentials
 from broker.catalog import audit_log
 from broker.catalog.audit_log import AuditLog, Event, Section
 from broker.catalog.catalog import Catalog

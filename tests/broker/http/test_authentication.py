@@ -130,20 +130,23 @@ async def test_guest_is_for_this_machine_under_its_own_name(cluster):
 @story()
 async def test_wrong_passwords_slow_that_client_alone_even_in_parallel(cluster):
     [api] = await start(cluster)
-    logins = cluster.nodes[0].parts.authenticator
+    refusals = []
 
     async def mistype():
         while True:
             assert (
                 await api("GET", "whoami", auth=("admin", "wrong"), client="10.0.1.9")
             ).status == 401
+            refusals.append(trio.current_time())
             await trio.sleep(0.2)
 
     with trio.move_on_after(30):
         async with trio.open_nursery() as nursery:
             for _ in range(10):
                 nursery.start_soon(mistype)
-    assert 5 < logins.failures < 40
+    assert 5 < len(cluster.timeline.find("invalid credentials")) < 40 < len(refusals)
+    metrics = (await api("GET", "/metrics")).body.decode()
+    assert float(re.search(r"login_failures_total\S* ([\d.]+)", metrics)[1]) == len(refusals)
     before = trio.current_time()
     await api.get("whoami")
     assert trio.current_time() == before

@@ -175,6 +175,8 @@ def test_secrets_are_never_shown(toml):
         "secondary_cluster_secret",
         "default_pass",
         "anonymous_login_pass",
+        "oauth2_client_secret",
+        "ldap_bind_password",
     ]
 
 

@@ -2,9 +2,9 @@
 // cookie, so another site's requests carry no authority.
 
 import { parse } from "./json.js";
+import { login } from "./login.js";
 
 const TIMEOUT_MS = 30_000;
-const LOGIN_KEY = "leveret.login";
 
 export class ApiError extends Error {
   constructor(status, reason) {
@@ -18,15 +18,6 @@ export class ApiError extends Error {
   }
 }
 
-export const login = {
-  exists: () => sessionStorage.getItem(LOGIN_KEY) !== null,
-  forget: () => sessionStorage.removeItem(LOGIN_KEY),
-  remember(name, password) {
-    const bytes = new TextEncoder().encode(`${name}:${password}`);
-    sessionStorage.setItem(LOGIN_KEY, btoa(String.fromCharCode(...bytes)));
-  },
-};
-
 /** A template tag that escapes each name: path`queues/${vhost}/${name}`. */
 export function path(fixed, ...names) {
   // A browser resolves these even when escaped, and the request would reach another object.
@@ -35,13 +26,13 @@ export function path(fixed, ...names) {
   return String.raw(fixed, ...names.map(encodeURIComponent));
 }
 
-async function send(method, target, body) {
+async function send(method, target, body, authorization) {
   try {
     const response = await fetch(`api/${target}`, {
       method,
       body,
       headers: {
-        Authorization: `Basic ${sessionStorage.getItem(LOGIN_KEY)}`,
+        ...(authorization && { Authorization: authorization }),
         "Content-Type": "application/json",
       },
       cache: "no-store",
@@ -59,7 +50,28 @@ async function send(method, target, body) {
 
 /** Sends `body` as it is, and returns the answer's text. */
 export async function request(method, target, body) {
-  const [response, answer] = await send(method, target, body);
+  await renewIfDue();
+  return exchange(method, target, body, login.current()?.authorization);
+}
+
+/** For the routes that need no login. */
+export async function callOpenly(method, target, body) {
+  return parse(await exchange(method, target, body && JSON.stringify(body)));
+}
+
+let renewal = null; // A refresh token may work only once, so requests share one renewal.
+
+async function renewIfDue() {
+  const { provider, refreshToken, renewAt } = login.current() ?? {};
+  if (!refreshToken || Date.now() < renewAt) return;
+  renewal ??= callOpenly("POST", "auth/oauth2/token", { ...provider, refresh_token: refreshToken })
+    .then(login.renew, login.postponeRenewal) // The old token may still be valid.
+    .finally(() => (renewal = null));
+  await renewal;
+}
+
+async function exchange(method, target, body, authorization) {
+  const [response, answer] = await send(method, target, body, authorization);
   if (response.ok) return answer;
   const isJson = response.headers.get("Content-Type")?.includes("json");
   const { detail, reason } = isJson ? parse(answer) : {};

@@ -1,7 +1,8 @@
 // Users, and one user's permissions.
 
-import { create, get, login, path, put, remove } from "../core/api.js";
+import { create, get, path, put, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { login } from "../core/login.js";
 import { go } from "../core/route.js";
 import { choice, text } from "../widgets/fields.js";
 import { ask, askToDestroy } from "../widgets/form.js";
@@ -79,7 +80,8 @@ function askToSave(app, old) {
     verb: "Save",
     async submit({ name = old.name, password, tags }) {
       await (old ? put : create)(path`users/${name}`, { password: password || undefined, tags });
-      if (password && name === app.user.name) login.remember(name, password);
+      const isOwn = app.user.is_internal_user && name === app.user.name;
+      if (password && isOwn) login.rememberPassword(name, password);
       go(["users", name]);
       return `Saved ${name}.`;
     },

@@ -23,7 +23,7 @@ export function form({ title, note, fields = [], verb, isDangerous, submit, canc
   return h(
     "form",
     { onsubmit },
-    h("h2", { class: "name" }, title),
+    title && h("h2", { class: "name" }, title),
     note && h("p", { class: "muted name" }, note),
     present.map((field) => field.element),
     error,

@@ -1,0 +1,1 @@
+"""Logins by OAuth 2 access tokens, which are JWTs."""
