@@ -154,7 +154,7 @@ def _vhost_events(former: VHost | None, record: VHostRecord) -> Iterator[Event]:
         "description": record.description,
         "tags": record.tags,
         "default_queue_type": record.default_queue_type,
-        "deletion_protection": record.is_protected,
+        "protected_from_deletion": record.is_protected,
         "tracing": record.is_traced,
     }
     yield Event("vhost.updated" if former else "vhost.created", details)

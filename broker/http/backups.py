@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec import msgpack
 from starlette.responses import Response
 
+from broker.catalog.audit_log import Event, Section
 from broker.catalog.records import QueueRecord
 from broker.core.backups import BackupService
 from broker.formats.backups import (
@@ -79,7 +80,7 @@ class BackupRoutes:
     async def start(self, call: ApiRequest) -> Response:
         """List what there is to back up, as of a moment after the request arrived."""
         await call.catalog.require_current()
-        await call.catalog.record("backup.started")
+        await call.catalog.record_event(Event("backup.started", {}, Section.TOPOLOGY))
         kinds = self._service.kinds.values()
         found = [(kind.name, each) for kind in kinds async for each in paced(kind.records())]
         await call.writer.write_array(_subject_json(call, *each) for each in found)
@@ -111,8 +112,9 @@ class BackupRoutes:
         request = await _body(call, BeginRestore)
         progress = await self._service.begin_restore(call.session, request)
         if not (request.is_trial or progress.position):
-            vhost, name = call.session.vhost, request.subject.name
-            await call.catalog.record("queue.restored", vhost=vhost, name=name)
+            subject = request.subject
+            details = {"vhost": call.session.vhost, "name": subject.name, "kind": subject.kind}
+            await call.catalog.record_event(Event("queue.restored", details, Section.TOPOLOGY))
         return _packed(progress)
 
     async def load(self, call: ApiRequest) -> Response:

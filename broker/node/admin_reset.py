@@ -24,7 +24,7 @@ from storage.errors import StorageError
 RECORD_NAME = "reset-admin"
 CHECK_EVERY_S = 2
 ADMINISTRATOR = "administrator"
-_ACTOR = Actor(LOCAL_OPERATOR.name, protocol="data-directory")
+DATA_DIRECTORY_ACTOR = Actor(LOCAL_OPERATOR.name, protocol="data-directory")
 
 
 def leave_request(disk: Disk, data_dir: Path, user: UserRecord) -> None:
@@ -63,7 +63,7 @@ class AdminReset:
         user = msgspec.msgpack.decode(request, type=UserRecord)
         current = self._catalog.now.users.get(user.name, user)
         tags = tuple(dict.fromkeys((*current.tags, ADMINISTRATOR)))
-        with acting_as(_ACTOR):
+        with acting_as(DATA_DIRECTORY_ACTOR):
             await self._catalog.change(PutUser(replace(user, tags=tags, limits=current.limits)))
             await self._catalog.record("administrator.reset", name=user.name)
         self._log.warning("an administrator was reset from the data directory", user=user.name)

@@ -15,6 +15,7 @@ from broker.node.admin_reset import AdminReset
 from broker.node.environment import Environment
 from broker.node.ports import CLIENT_PORTS
 from broker.node.provisioning import Provisioner, bootstrap
+from broker.node.recovery import audit_recovery
 from broker.node.settings import Settings, flag_of
 from broker.node.wiring import NodeWiring, WorkerWiring
 from broker.transport.tls import TlsListener
@@ -238,6 +239,7 @@ class Node(Worker):
             return
         parts.queue_churn.start()
         nursery.start_soon(AdminReset(env.disk, settings.data_dir, parts.catalog, env.log).run)
+        nursery.start_soon(audit_recovery, env.disk, settings.data_dir, parts.catalog, env.log)
         metadata = parts.cluster.metadata
         await Provisioner(settings, env, metadata, parts.catalog, parts.topology).start(nursery)
         self._serve_clients(nursery, listeners)

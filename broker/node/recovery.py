@@ -11,13 +11,18 @@ from msgspec import msgpack
 from structlog.typing import FilteringBoundLogger
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.view import CatalogView
+from broker.model.actor import acting_as
+from broker.node.admin_reset import DATA_DIRECTORY_ACTOR
 from cluster.identity import RECORD_NAME, NodeIdentity
 from cluster.recovery import ClusterRecovery, GroupRecoveryPlan
 from cluster.workers.stores import WorkerStores
-from storage.directory import MARKER, DataDirectory
+from storage.directory import MARKER, DataDirectory, read_record, remove_record, write_record
 from storage.disk import Disk
 from storage.errors import StorageError
 from storage.limits import StorageLimits
+
+NOTE_RECORD = "recovered"
 
 
 async def recover(
@@ -42,12 +47,35 @@ async def recover(
         recovery = ClusterRecovery(directory, stores, Catalog())
         if not confirm(list(_consequences(recovery))):
             return False
+        write_record(disk, path, NOTE_RECORD, msgpack.encode(_details(recovery)))
         async with trio.open_nursery() as nursery:
             for store in stores:
                 nursery.start_soon(store.run)
             await recovery.apply(random)
             nursery.cancel_scope.cancel()
         return True
+
+
+async def audit_recovery(
+    disk: Disk, path: Path, catalog: CatalogView, log: FilteringBoundLogger
+) -> None:
+    """Record a recovery at the node's next start, when the cluster has a log and a time again."""
+    try:
+        if (note := read_record(disk, path, NOTE_RECORD)) is not None:
+            with acting_as(DATA_DIRECTORY_ACTOR):
+                await catalog.record("cluster.recovered", **msgpack.decode(note))
+            remove_record(disk, path, NOTE_RECORD)
+    except StorageError as error:  # A node that has just been recovered must serve all the same.
+        log.error("cannot add the recovery to the audit log", cause=str(error))
+
+
+def _details(recovery: ClusterRecovery[Catalog]) -> dict[str, object]:
+    lost = sum(not plan.is_held for plan in recovery.plan_groups())
+    return {"name": recovery.identity.name, "forgotten": _others(recovery), "lost_queues": lost}
+
+
+def _others(recovery: ClusterRecovery[Catalog]) -> list[str]:
+    return [name for name in recovery.metadata.registry.nodes if name != recovery.identity.name]
 
 
 async def _worker_directories(
@@ -66,9 +94,8 @@ async def _worker_directories(
 
 def _consequences(recovery: ClusterRecovery[Catalog]) -> Iterator[str]:
     name, metadata = recovery.identity.name, recovery.metadata
-    others = ", ".join(other for other in metadata.registry.nodes if other != name)
     yield f"{name} becomes the only node of a new cluster."
-    if others:
+    if others := ", ".join(_others(recovery)):
         yield f"These are forgotten, and can return only with empty data directories: {others}."
     for plan in recovery.plan_groups():
         yield f"  {metadata.catalog.describe_group(plan.group.id)}: {_outcome(plan, name)}"

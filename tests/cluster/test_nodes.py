@@ -13,6 +13,7 @@ from chaos.sim.health import convergence_problems
 from chaos.sim.story import story
 from cluster.network import Address
 from cluster.registry import METADATA_GROUP
+from tests.broker.http.support import Api
 from tests.cluster.support import THREE_AND_FOUR, done, inside, join, refused, settled
 
 
@@ -178,6 +179,11 @@ async def test_a_non_voter_restores_the_cluster_and_says_what_is_lost(cluster):
     await trio.sleep(3)
     assert inside(n4).messenger.reachable() == ["n4"]
     await n4.publish("q", b"new")
+    n4.restart()
+    await cluster.ready(n4)
+    [entry] = await Api(n4).get("audit", action="cluster.recovered")
+    assert (entry["name"], entry["protocol"]) == ("n4", "data-directory")
+    assert entry["details"] == {"forgotten": ["n1", "n2", "n3"], "lost_queues": 1}
 
     for node in (n1, n2, n3):
         node.wipe()

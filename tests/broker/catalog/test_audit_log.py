@@ -12,8 +12,11 @@ from broker.catalog.audit_log import AuditLog, Event, Section
 from broker.catalog.catalog import Catalog
 from broker.catalog.events import events_of
 from broker.model.actor import CLUSTER, Actor
+from chaos.client import Login
 from chaos.sim.cluster import LOGIN
+from chaos.sim.node import CLIENTS_IP
 from chaos.sim.story import story
+from tests.broker.core.front_ends import Amqp091, Stomp, StreamProtocol
 from tests.broker.http.support import EVERYTHING, Api, start
 
 ANN = Actor("ann", "10.0.0.7", "http")
@@ -112,6 +115,17 @@ async def test_a_deletion_names_its_user_even_if_the_queues_leader_is_quicker(cl
         ("orders", LOGIN[0]),
     ]
     assert entries[1]["node"] == asked.name
+
+
+@pytest.mark.parametrize(
+    ("front_end", "protocol"), [(StreamProtocol, "stream"), (Stomp, "stomp"), (Amqp091, "amqp091")]
+)
+@story()
+async def test_a_declaration_names_its_user_and_protocol(cluster, front_end, protocol):
+    [api] = await start(cluster, protocols=("stomp",))
+    await front_end(cluster, Login(*await api.add_user("ann", ""))).declare("log")
+    [entry] = await api.get("audit", object="log")
+    assert (entry["user"], entry["peer_host"], entry["protocol"]) == ("ann", CLIENTS_IP, protocol)
 
 
 @story()
