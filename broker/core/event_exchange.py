@@ -51,7 +51,7 @@ class EventExchange:
 
     def require_reader(self, principal: Principal) -> None:
         """Events tell of every vhost and user, which a permission in one vhost must not reveal."""
-        if not (self._is_open or principal.is_operator or READER_TAGS.intersection(principal.tags)):
+        if not (self._is_open or READER_TAGS.intersection(principal.tags)):
             raise AccessRefusedError(
                 f"user '{principal.name}' needs the tag monitoring or administrator to bind "
                 f"'{EVENT_EXCHANGE}', unless the node runs with --open-events"

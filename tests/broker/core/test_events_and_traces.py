@@ -182,6 +182,18 @@ async def test_binding_the_event_exchange_needs_a_tag_unless_it_is_open(cluster,
 
 
 @story()
+async def test_a_policymaker_cannot_read_events_through_a_shovel(cluster):
+    [api] = await start(cluster)
+    source = {"src-uri": "amqp://", "src-exchange": EVENTS, "src-exchange-key": "#"}
+    shovel = {"value": source | {"dest-uri": "amqp://", "dest-queue": "mine"}}
+    login = await api.add_user("ann", "policymaker")
+    await api.ok("PUT", "parameters/shovel/%2F/s", shovel, auth=login)
+    await trio.sleep(1)
+    [status] = await api.get("shovels")
+    assert "needs the tag monitoring" in status["reason"]
+
+
+@story()
 async def test_the_event_exchange_follows_its_setting_and_its_bindings_are_exported(cluster):
     [api] = await start(cluster, event_vhost="watch")
     await api.ok("PUT", "vhosts/watch")
