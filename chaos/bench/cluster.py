@@ -131,6 +131,7 @@ class BenchScenario(NamedTuple):
     needs_own_cluster: bool = False
     is_by_name_only: bool = False  # Left out of `all`.
     rabbitmq_plugins: Sequence[str] = ()  # For its own cluster, so that no other pays for them.
+    protocols: tuple[str, ...] = ()  # The optional ones, for a cluster of its own.
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, shovels, steps, stream_protocol, traffic, workers
+from chaos.bench import comparison, footprint, mqtt, shovels, steps, stream_protocol, traffic, workers
 from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
@@ -16,13 +16,13 @@ from chaos.clusters.processes import ProcessNode, process_cluster
 
 SCENARIOS = {
     each.name: each
-    for module in (traffic, stream_protocol, shovels, footprint, steps, workers)
+    for module in (traffic, stream_protocol, shovels, mqtt, footprint, steps, workers)
     for each in module.SCENARIOS
 }
 
 _CLUSTERS: Mapping[str, Callable[[BenchScenario], AbstractContextManager[Cluster[ProcessNode]]]] = {
-    "leveret": lambda _: process_cluster(),
-    "rabbitmq": lambda scenario: rabbitmq.rabbitmq_cluster(plugins=scenario.rabbitmq_plugins),
+    "leveret": lambda scenario: process_cluster(protocols=scenario.protocols),
+    "rabbitmq": lambda scenario: rabbitmq.rabbitmq_cluster(protocols=scenario.protocols, plugins=scenario.rabbitmq_plugins),
 }
 _HELP = "\b\n" + "\n".join(f"{name:17}{each.run.__doc__}" for name, each in SCENARIOS.items())
 
