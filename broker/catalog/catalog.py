@@ -403,7 +403,10 @@ class Catalog:
         if not (old and change.origin == (old.origin or old.id) and change.node in registry.nodes):
             raise InvalidRequestError("the queue or its nodes have just changed; look again")
         group = registry.force(old, change.node, change.worker_count)
-        self._add_queue(replace(self.queues.pop(old.id), group=group.id))
+        if routes := self.mqtt_stores.pop(old.id, None):
+            routes.record.group, self.mqtt_stores[group.id] = group.id, routes
+        else:
+            self._add_queue(replace(self.queues.pop(old.id), group=group.id))
         self.policy_version += 1  # Cached routes must not lead to the old group.
         return True
 

@@ -34,6 +34,8 @@ class CatalogContents(Protocol):
     parameters: dict[str, bytes]
     bridges: bridges.Bridges
 
+    def owner_of(self, group: int) -> object: ...
+
 
 def events_of(now: CatalogContents, change: changes.SingleChange, actor: Actor) -> list[Event]:
     """What a change that is about to be made will do, unless it is refused.
@@ -61,6 +63,8 @@ def events_of(now: CatalogContents, change: changes.SingleChange, actor: Actor) 
             return [*_bridge_events(now.bridges, change)]
         case changes.DeleteQueue() | changes.DeleteOwnedQueues():
             return []
+        case changes.DeclareMqttStore() | changes.UpdateMqttRoutes():
+            return []
         case changes.DeleteExchange() | changes.Unbind():
             return []
     events = _events_in_vhost(now, change)
@@ -77,8 +81,8 @@ def _events_in_vhost(now: CatalogContents, change: changes.SingleChange) -> list
             return [] if queue.name in vhost.queues else [_queue_created(queue)]
         case changes.AlterQueue(before, after):
             return [] if vhost.queues.get(after.name) == after else [_queue_altered(before, after)]
-        case changes.ForceQueue(group, _, node):
-            name = now.queues[group].name
+        case changes.ForceQueue(_, _, node):
+            name = _subject_of(now, change)["name"]
             return [
                 Event("queue.forced_online", {"vhost": vhost.name, "name": name, "survivor": node})
             ]
@@ -114,7 +118,7 @@ def _other_events(now: CatalogContents, change: changes.SingleChange, actor: Act
 
 def _subject_of(now: CatalogContents, change: changes.SingleChange) -> dict[str, str]:
     """The names that a change has itself, in its first field, or in the queue of its group."""
-    holders = now.queues.get(getattr(change, "group", 0)), *astuple(change)[:1], change
+    holders = now.owner_of(getattr(change, "group", 0)), *astuple(change)[:1], change
     return {
         key: name
         for holder in holders

@@ -6,6 +6,8 @@ so that every node can route to them under its routing lease, as it does by bind
 
 from msgspec import Struct
 
+from broker.catalog.records import QueueRecord
+from broker.model.mqtt_options import STORE_NAME
 from broker.routing.mqtt_filters import FilterTable
 
 MQTT_STORE = "mqtt"  # The kind of its Raft group.
@@ -36,11 +38,15 @@ class MqttStoreRecord(Struct):
 
     @property
     def name(self) -> str:
-        return "MQTT store"
+        return STORE_NAME
 
     @property
     def type(self) -> str:
         return MQTT_STORE
+
+    def as_queue(self) -> QueueRecord:
+        """For the code that treats all groups with messages alike."""
+        return QueueRecord(self.vhost, STORE_NAME, MQTT_STORE, group=self.group)
 
 
 class MqttRoutes:

@@ -104,6 +104,11 @@ class VHost:
             raise not_found("queue", name, self.name)
         return self.queues[name]
 
+    def queue_or_mqtt_store(self, name: str) -> QueueRecord:
+        if self.mqtt and name == self.mqtt.record.name:
+            return self.mqtt.record.as_queue()
+        return self.queue(name)
+
     def bindings(self) -> Iterable[Binding]:
         return chain.from_iterable(exchange.bindings for exchange in self.exchanges.values())
 

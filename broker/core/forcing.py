@@ -59,7 +59,7 @@ class QueueForcing:
                 "this node cannot reach a majority of the cluster; if that is gone for good, "
                 "see `leveret recover --help`"
             )
-        queue = self._catalog.now.vhost(vhost).queue(name)
+        queue = self._catalog.now.vhost(vhost).queue_or_mqtt_store(name)
         group = self.group_of(queue)
         origin, holders = group.origin or group.id, group.holders
         self._require_no_leader(queue)

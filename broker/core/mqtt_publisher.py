@@ -68,7 +68,7 @@ class _Run:
     def __init__(self, publish: op.Publish, on_done: OnPublished | None) -> None:
         self.publish, self.on_done = publish, on_done
         self.count = self.accepted = len(publish.publication.payloads)
-        self.use, self.has_queues = UNUSED, False
+        self.use, self.queues = UNUSED, 0
         self.error: BrokerError | None = None
         self.handed_over = self.unconfirmed = 0  # Messages, to and by the bound queues.
         self.is_storing = False
@@ -112,24 +112,24 @@ class MqttPublisher:
 
     def is_refused(self, topic: str) -> bool:
         """Whether the user is known to lack the right to publish there."""
-        access, exchange = self._session.access, self._store.exchange
         try:
-            access.require("write", "exchange", exchange)
-            access.require_topic("write", exchange, self._routing.topics.key_of(topic))
+            self._require_right(self._routing.topics.key_of(topic))
         except AccessRefusedError as error:
             return not isinstance(error, UnansweredError)
         return False
 
-    async def check_topic(self, topic: str) -> tuple[str, str]:
-        """Require the right to publish there. Returns the exchange and the routing key."""
-        exchange, key = self._store.exchange, self._routing.topics.key_of(topic)
-        access = self._session.access
+    async def check_topic(self, topic: str) -> None:
+        """Require the right to publish there."""
+        key = self._routing.topics.key_of(topic)
+        await self._session.access.with_answers(partial(self._require_right, key))
+
+    def _require_right(self, key: str) -> None:
+        access, exchange = self._session.access, self._store.exchange
         if len(key.encode()) <= SHORT_STRING_MAX_BYTES:
-            await access.check_publish(address(exchange, key))
+            access.require_publish(address(exchange, key))
         else:
-            await access.check("write", "exchange", exchange)
-            await access.check_topic("write", exchange, key)
-        return exchange, key
+            access.require("write", "exchange", exchange)
+            access.require_topic("write", exchange, key)
 
     async def publish(
         self, publication: Publication, packet_ids: list[int], on_done: OnPublished
@@ -140,21 +140,44 @@ class MqttPublisher:
         """
         run = _Run(op.Publish(publication, self._connection, packet_ids), on_done)
         try:
-            batch = await self._route(run)
+            await self.check_topic(publication.topic)
+            if publication.qos and not await self._routing.catalog.refresh():
+                raise UnavailableError("this node cannot reach a majority of the cluster")
+            batch = self._route(run, self._routing.topics.key_of(publication.topic))
         except BrokerError as error:
             run.refuse_from(0, error)
             batch = None
-        self._count_received(publication)
+        self._begin(run)
+        if batch:
+            await self._give_to_queues(run, batch)
+        self._advance()
+
+    def try_publish(self, publication: Publication, on_done: OnPublished) -> bool:
+        """Do as `publish` does below QoS 2, if that needs no wait and no queue is bound.
+
+        Otherwise nothing is done. This saves waking the connection's task for each message.
+        """
+        if self._queues or not self._routing.catalog.is_current:
+            return False
+        run = _Run(op.Publish(publication, self._connection), on_done)
+        try:
+            self._require_right(key := self._routing.topics.key_of(publication.topic))
+            if self._route(run, key):
+                return False
+        except BrokerError:
+            return False
+        self._begin(run)
+        self._advance()
+        return True
+
+    def _begin(self, run: _Run) -> None:
+        self._count_received(publication := run.publish.publication)
         run.memory_bytes = publication.size_bytes + OPERATION_COST_BYTES
         run.work_bytes = weight_of(run.publish, run.use) + OPERATION_COST_BYTES
         self._session.window.charge(run.work_bytes, run.memory_bytes)
         self._at_queues.append(run)
-        if batch:
-            await self._give_to_queues(run, batch)
-        elif run.accepted and self._session.reporter.is_traced:
-            messages = self.as_messages(publication)
-            self._session.reporter.trace_publish(messages, routed_queues=[])
-        self._advance()
+        if run.accepted and not run.queues and self._session.reporter.is_traced:
+            self._session.reporter.trace_publish(self.as_messages(publication), routed_queues=[])
 
     def as_messages(self, publication: Publication) -> list[Message]:
         """The messages as a queue would have them, for a trace."""
@@ -177,14 +200,11 @@ class MqttPublisher:
         counts.note_received(count, sum(map(len, publication.payloads)))
         counts.received_confirm += count if publication.qos else 0
 
-    async def _route(self, run: _Run) -> PublishBatch | None:
+    def _route(self, run: _Run, key: str) -> PublishBatch | None:
         """Find the subscribers. Returns the batch for the bound queues, if there may be any."""
         publication, vhost = run.publish.publication, self._session.vhost
-        catalog, router = self._routing.catalog, self._routing.router
+        exchange, router = self._store.exchange, self._routing.router
         self._session.require_message_size(max(map(len, publication.payloads)))
-        exchange, key = await self.check_topic(publication.topic)
-        if publication.qos and not await catalog.refresh():
-            raise UnavailableError("this node cannot reach a majority of the cluster")
         if routes := self._store.routes:
             run.use = routes.use_of(publication.topic)
         if len(key.encode()) > SHORT_STRING_MAX_BYTES:
@@ -195,8 +215,7 @@ class MqttPublisher:
         to, properties = address(exchange, key), stored_properties(publication)
         if not (queues := router.route_publish(vhost, to, properties).queues):
             return None
-        run.has_queues = True
-        self._counts.routed += run.count * len(queues)
+        run.queues = len(queues)
         messages = [(to, properties, payload) for payload in publication.payloads]
         size_bytes = sum(map(len, publication.payloads)) + run.count * len(properties)
         return PublishBatch(False, to, messages, size_bytes)
@@ -270,8 +289,9 @@ class MqttPublisher:
             publication.retain or is_for_direct_delivery(publication.qos, run.use)
         ):
             self._routing.direct.send(DirectRun(self._session.vhost, self._client_id, publication))
-        has_subscribers = run.has_queues or run.use != UNUSED
-        counts.routed += run.accepted if run.use != UNUSED else 0
+        targets = run.queues + (run.use != UNUSED)
+        counts.routed += run.accepted * targets
+        has_subscribers = targets > 0
         counts.unroutable_dropped += 0 if has_subscribers else run.accepted
         self._session.window.release(run.work_bytes, run.memory_bytes)
         if publication.qos:

@@ -105,6 +105,8 @@ class MqttSession:
         # They may have been made by another user, or with rights that have since been withdrawn.
         for name, subscription in connected.subscriptions.items():
             await self._check_subscription(name, subscription)
+        if connected.has_messages and not connected.subscriptions:
+            await self._session.access.check("read", "queue", self._queue_name(1))
         return connected
 
     def _on_connected(self, result: Any) -> None:
@@ -175,8 +177,7 @@ class MqttSession:
         return f"mqtt-subscription-{self.client_id}qos{min(qos, 1)}"
 
     async def _check_subscription(self, name: str, subscription: Subscription) -> None:
-        access = self._session.access
-        queue = self._queue_name(subscription.qos)
+        access, queue = self._session.access, self._queue_name(subscription.qos)
         key = self._topics.key_of(split_shared(name)[1])
         await access.check("configure", "queue", queue)
         await access.check("read", "queue", queue)

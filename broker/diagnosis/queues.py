@@ -3,6 +3,7 @@
 import trio
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics, GroupStatus, StatusSurvey
@@ -20,10 +21,11 @@ SECOND_TRY_S = 1  # A queue may be in an election, or its leader busy, without h
 
 
 async def queues_in(scope: Scope, catalog: Catalog) -> list[QueueRecord]:
-    """These include the queues in which delayed exchanges keep their messages."""
+    """These include the queues in which delayed exchanges keep messages, and the MQTT stores."""
     queues = [*catalog.queues.values()]
     if scope.queue is None:
         queues += map(delay_queue_record, catalog.delayed_exchanges.values())
+        queues += [routes.record.as_queue() for routes in catalog.mqtt_stores.values()]
     return [queue async for queue in paced(queues) if scope.covers_queue(queue.vhost, queue.name)]
 
 
@@ -69,8 +71,8 @@ class QueueCheck:
             async for queue, status in paced(running):
                 for finding in replicas.risks(queue, status, self._metadata.registry):
                     report.add(finding)
-            without_streams = [each for each in running if each[0].type != "stream"]
-            await self._examine_messages(without_streams, survey, report)
+            fifos = [each for each in running if each[0].type not in ("stream", MQTT_STORE)]
+            await self._examine_messages(fifos, survey, report)
         return silent
 
     async def _examine_messages(

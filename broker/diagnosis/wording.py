@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable
 
+from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.records import QueueRecord, describe
 from broker.routing import DELAYED_TYPE
 
@@ -34,8 +35,8 @@ def names(nodes: Iterable[str]) -> str:
 
 
 def subject(queue: QueueRecord) -> str:
-    kind = {DELAYED_TYPE: "delayed exchange", "stream": "stream"}.get(queue.type, "queue")
-    return describe(kind, queue.name, queue.vhost)
+    kinds = {DELAYED_TYPE: "delayed exchange", "stream": "stream", MQTT_STORE: "MQTT store"}
+    return describe(kinds.get(queue.type, "queue"), queue.name, queue.vhost)
 
 
 def capitalized(text: str) -> str:

@@ -142,9 +142,9 @@ def no_content() -> Response:
     return Response(status_code=204)
 
 
-def checked_name(what: str, name: str) -> str:
-    if len(name.encode()) > MAX_NAME_BYTES:
-        raise bad_request(f"the {what} is longer than {MAX_NAME_BYTES} bytes")
+def checked_name(what: str, name: str, max_bytes: int = MAX_NAME_BYTES) -> str:
+    if len(name.encode()) > max_bytes:
+        raise bad_request(f"the {what} is longer than {max_bytes} bytes")
     return name
 
 
@@ -183,13 +183,13 @@ class ApiRequest:
     def has(self, parameter: str) -> bool:
         return parameter in self.request.path_params
 
-    def name(self, parameter: str) -> str:
+    def name(self, parameter: str, max_bytes: int = MAX_NAME_BYTES) -> str:
         """A name in the path. Routes match the raw path, since names may hold slashes."""
         try:
             name = unquote(self.request.path_params[parameter], errors="strict")
         except UnicodeError:
             raise bad_request(f"the {parameter} in the path is not valid UTF-8") from None
-        return checked_name(f"{parameter} in the path", name)
+        return checked_name(f"{parameter} in the path", name, max_bytes)
 
     def flag(self, parameter: str) -> bool:
         return self.request.query_params.get(parameter, "").lower() == "true"

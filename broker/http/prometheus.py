@@ -47,6 +47,15 @@ QUEUE_FIGURES = {
     "total_acknowledged": ("queue_messages_acked_total", "Messages acknowledged."),
     "total_dead_lettered": ("queue_messages_dead_lettered_total", "Messages dead-lettered."),
 }
+MQTT_FIGURES = {
+    "sessions": ("mqtt_sessions", "MQTT sessions, connected or not."),
+    "subscriptions": ("mqtt_subscriptions", "MQTT subscriptions that are not shared."),
+    "shared_subscriptions": ("mqtt_shared_subscriptions", "Shared MQTT subscriptions."),
+    "messages": ("mqtt_stored_messages", "Queued and retained MQTT messages, and wills."),
+    "retained_messages": ("mqtt_retained_messages", "Topics with a retained message."),
+    "retained_bytes": ("mqtt_retained_bytes", "The size of the retained messages."),
+    "dropped_messages": ("mqtt_overflowed_messages_total", "Lost by a full MQTT queue."),
+}
 
 
 def _labels_of(record: QueueRecord) -> Labels:
@@ -93,6 +102,12 @@ def _queue_families(queues: list[_QueueSummary]) -> Iterator[MetricFamily]:
         is_per_object=True,
     )
     yield _single("queues", "Queues and streams in the cluster.", len(queues))
+
+
+def _mqtt_families(stores: dict[str, GroupStatus]) -> Iterator[MetricFamily]:
+    for figure, (name, help_text) in MQTT_FIGURES.items():
+        samples = [(labels(vhost=vhost), each.figures[figure]) for vhost, each in stores.items()]
+        yield MetricFamily(name, help_text, samples, is_per_object=True)
 
 
 def _group_families(at_risk: int, leaderless: int) -> Iterator[MetricFamily]:
@@ -162,6 +177,7 @@ class MetricsCollector:
     async def _cluster_families(self) -> list[MetricFamily]:
         groups, survey = list(self._metadata.registry.groups), self._groups.survey()
         queues: list[_QueueSummary] = []
+        stores: dict[str, GroupStatus] = {}  # Those of MQTT, by vhost.
         at_risk = leaderless = 0
         for start in range(0, len(groups), GROUPS_PER_CALL):
             statuses = await survey.gather(batch := groups[start : start + GROUPS_PER_CALL])
@@ -172,7 +188,14 @@ class MetricsCollector:
                 async for group in paced(batch)
                 if (record := self._metadata.catalog.queues.get(group))
             ]
-        return [*_queue_families(queues), *_group_families(at_risk, leaderless)]
+            for group, status in statuses.items():
+                if routes := self._metadata.catalog.mqtt_stores.get(group):
+                    stores[routes.record.vhost] = status
+        return [
+            *_queue_families(queues),
+            *_mqtt_families(stores),
+            *_group_families(at_risk, leaderless),
+        ]
 
     async def _consumer_lag(
         self,
@@ -259,6 +282,11 @@ class MetricsCollector:
             ("channels", "Open channels.", sum(status.channels.values())),
             ("unconfirmed_bytes", "Published and not yet confirmed.", figures.unconfirmed_bytes),
             ("login_failures_total", "Failed logins.", figures.login_failures),
+            (
+                "mqtt_dropped_messages_total",
+                "Not sent to an MQTT subscriber that was behind, or whose size limit is lower.",
+                figures.counters.mqtt_dropped,
+            ),
             ("memory_used_bytes", "Resident memory.", status.memory_used_bytes),
             ("memory_limit_bytes", "Where the memory alarm starts.", status.memory_limit_bytes),
             ("disk_free_bytes", "Free space for the data directory.", status.disk_free_bytes),

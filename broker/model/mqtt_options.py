@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+MAX_CLIENT_ID_BYTES = 1024
+STORE_NAME = "amq.mqtt"  # Names a vhost's MQTT store to the commands that take a queue.
+
 MqttOverflow = Literal["reject-publish", "drop-head"]
 
 

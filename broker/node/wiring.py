@@ -42,6 +42,7 @@ from broker.core.ignored_input import IgnoredInputLog
 from broker.core.internal_publisher import InternalPublisher
 from broker.core.memory import MemoryBudget, Reservation
 from broker.core.move_runner import MoveRunners
+from broker.core.mqtt_listing import MqttListing
 from broker.core.mqtt_publisher import MqttRouting
 from broker.core.mqtt_session import MqttServices
 from broker.core.mqtt_wills import WillForwarder
@@ -90,6 +91,7 @@ from broker.http.local_queues import LocalQueues
 from broker.http.logins import ConsoleLoginRoutes, LoginTrialRoutes
 from broker.http.membership import MembershipRoutes
 from broker.http.messages import MessageRoutes
+from broker.http.mqtt import MqttStoreRoutes
 from broker.http.node_status import RECORDED_FIGURES, LocalNode, NodeSetup, NodeStatusReporter
 from broker.http.nodes import NodeRoutes
 from broker.http.parameters import ParameterRoutes
@@ -123,6 +125,7 @@ from broker.queues.fifo.forwarders import DeadLetterForwarders
 from broker.queues.fifo.leader_tasks import QueueLeaderTasks
 from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.limit_previews import LimitPreviews
+from broker.queues.mqtt.backups import MqttBackups
 from broker.queues.mqtt.direct import DirectDelivery
 from broker.queues.mqtt.directory import MqttDirectory
 from broker.queues.mqtt.leader_tasks import MqttLeaderTasks
@@ -450,6 +453,7 @@ class WorkerWiring:
         self.cluster_clients = ClusterClients(peers, groups, self.clients, env.log)
         self.head_timestamps = HeadTimestamps(peers, groups)
         self.limit_previews = LimitPreviews(peers, groups)
+        self.mqtt_listing = MqttListing(peers, groups, self.mqtt_stores)
         self.browser = QueueBrowser(peers, groups, env.log)
         self._build_backups()
         self.figures = NodeFigures(
@@ -472,6 +476,7 @@ class WorkerWiring:
             QueueBackups(catalog, self.queues),
             DelayedBackups(catalog, self.queues),
             StreamBackups(catalog, self.queues),
+            MqttBackups(catalog, self.mqtt_stores),
         ]
         by_name = {kind.name: kind for kind in kinds}
         self.captures = CaptureHolder(by_name, groups, peers, self.timers, self._env.random)
@@ -580,6 +585,7 @@ class NodeWiring(WorkerWiring):
             *BackupRoutes(self.backups, self._cluster_id, self._settings.stream_dialect).routes(),
             *ClientRoutes(clients).routes(),
             *DefinitionRoutes(node, metadata, self.topology, hasher, preview).routes(),
+            *MqttStoreRoutes(self.mqtt_listing).routes(),
         ]
         streams = self.stream_statistics
         collector = MetricsCollector(

@@ -16,10 +16,11 @@ MANIFEST = "manifest.json"
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 FOLDER_PATTERN = r"[0-9a-f]{16}-[0-9]{1,20}"  # The cluster's id, and the group's.
+_KIND_NAMES = {"delayed": "delayed exchange", "mqtt": "MQTT store of exchange"}
 
 
 class Named(Struct, kw_only=True):
-    """Names a queue, a stream or a delayed exchange."""
+    """Names a queue, a stream, a delayed exchange or an MQTT store."""
 
     vhost: str
     kind: str
@@ -30,9 +31,7 @@ class Named(Struct, kw_only=True):
         return Subject(self.kind, self.name)
 
     def __str__(self) -> str:
-        return describe(
-            "delayed exchange" if self.kind == "delayed" else self.kind, self.name, self.vhost
-        )
+        return describe(_KIND_NAMES.get(self.kind, self.kind), self.name, self.vhost)
 
 
 class SavedQueue(Named):

@@ -27,6 +27,29 @@ section.listing(
     protocol="STOMP",
 )
 section.listing(
+    "list_mqtt_connections",
+    "List MQTT connections, on all nodes.",
+    "connections",
+    Columns(
+        "client_id name user protocol",
+        "node vhost state ssl timeout connected_at subscriptions messages_unacknowledged",
+        {"conn_name": "name"},
+    ),
+    protocol="MQTT",
+)
+section.listing(
+    "list_mqtt_sessions",
+    "List a vhost's MQTT sessions, connected or not.",
+    "mqtt/sessions/{}",
+    Columns("client_id connected messages subscriptions", "expiry_interval_s expires_at"),
+)
+section.listing(
+    "list_mqtt_retained",
+    "List the topics of a vhost's retained MQTT messages.",
+    "mqtt/retained/{}",
+    Columns("topic qos size_bytes", "expires_at"),
+)
+section.listing(
     "list_channels",
     "List channels, on all nodes.",
     "channels",
@@ -107,6 +130,14 @@ def close_connection(remote: CommandContext, name: str, explanation: str) -> Non
     """Close the connection that `list_connections name` calls NAME."""
     _close(remote, name, explanation)
     remote.out.done(f"Closed connection '{name}'.")
+
+
+@section.verb()
+@click.argument("client_id")
+def delete_mqtt_session(remote: CommandContext, client_id: str) -> None:
+    """Delete an MQTT session with its messages, and close its connection."""
+    remote.api.call("DELETE", path("mqtt/sessions/{}/{}", remote.vhost, client_id))
+    remote.out.done(f"Deleted the MQTT session '{client_id}'.")
 
 
 @section.verb()

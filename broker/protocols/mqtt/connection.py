@@ -82,11 +82,12 @@ class MqttConnection(ClientConnection):
             session, outbox = await self._open(connect)
             del connect
             await self._handle_packets(session, outbox)
+        except BrokerError as error:
+            self._prepare_close(error)
+        if self._mqtt:
             self._is_reading_paused = True
             with trio.move_on_after(FINISH_TIMEOUT_S):
-                await session.publisher.wait_settled()
-        except BrokerError as error:
-            self.close_with(error)
+                await self._mqtt[0].publisher.wait_settled()
 
     # Connecting
 
@@ -128,6 +129,7 @@ class MqttConnection(ClientConnection):
             self.close_with,
             self.guard,
         )
+        self._parser.max_payload_bytes = core.max_message_bytes
         largest_bytes = core.max_message_bytes + PACKET_OVERHEAD_BYTES
         self._parser.max_packet_bytes = client.frame_max = min(
             options.max_packet_bytes, largest_bytes
@@ -218,6 +220,8 @@ class MqttConnection(ClientConnection):
 
     def _try_handle(self, packet: Packet) -> bool:
         assert self._mqtt is not None
+        if isinstance(packet, packets.Publishes):
+            return self._may_publish_now(self._mqtt[0], packet) and self._inbox.try_publish(packet)
         if isinstance(packet, packets.PingRequest):
             self.output.write(PINGRESP)
         elif not isinstance(packet, packets.Answers):
@@ -227,6 +231,11 @@ class MqttConnection(ClientConnection):
         else:
             self._mqtt[1].on_answers(packet)
         return True
+
+    def _may_publish_now(self, session: MqttSession, run: packets.Publishes) -> bool:
+        assert self.session is not None
+        obstacle = self.session.window.obstacle(run.publication.size_bytes)
+        return not (obstacle or session.publisher.is_ahead_of_subscribers)
 
     async def _handle_packets(self, session: MqttSession, outbox: Outbox) -> None:
         """Returns once the client has left."""

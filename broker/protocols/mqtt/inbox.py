@@ -45,7 +45,7 @@ class Inbox:
     ) -> None:
         self._session, self._output, self._packets = session, output, packets
         self._closes_if_unauthorized, self._close_with = closes_if_unauthorized, close_with
-        self._guard = guard
+        self._guard, self._guarded_answer = guard, guard(self._answer)
         self._steps = dict.fromkeys(unreleased, _Step.STORED)  # By QoS 2 packet id.
         self._inherited = len(unreleased)  # These need not count against the receive maximum.
         self.unanswered = 0  # At QoS 1.
@@ -69,12 +69,26 @@ class Inbox:
             else:
                 self._session.publisher.then(self._guard(partial(self._repeat, packet_ids[part])))
 
+    def try_publish(self, run: Publishes) -> bool:
+        """Do as `publish` does if that needs no wait. Otherwise do nothing, and return False."""
+        publication, packet_ids = run.publication, run.packet_ids
+        if publication.qos == 2 or self._room < len(packet_ids):
+            return False
+        self.unanswered += len(packet_ids)
+        on_done = partial(self._guarded_answer, publication.qos, packet_ids)
+        if not (is_taken := self._session.publisher.try_publish(publication, on_done)):
+            self.unanswered -= len(packet_ids)
+        return is_taken
+
+    @property
+    def _room(self) -> int:
+        return RECEIVE_MAXIMUM - self.unanswered - len(self._steps) + self._inherited
+
     async def _publish(self, publication: Publication, packet_ids: list[int]) -> None:
-        is_over = self.unanswered + len(self._steps) - self._inherited > RECEIVE_MAXIMUM
-        if is_over and packet_ids and self._packets.version == V5:
+        if self._room < 0 and packet_ids and self._packets.version == V5:
             detail = f"more than {RECEIVE_MAXIMUM} publishes are unanswered"
             raise MqttError(Reason.RECEIVE_MAXIMUM_EXCEEDED, detail)
-        on_done = self._guard(partial(self._answer, publication.qos, packet_ids))
+        on_done = partial(self._guarded_answer, publication.qos, packet_ids)
         recorded = packet_ids if publication.qos == 2 else []
         await self._session.publisher.publish(publication, recorded, on_done)
 

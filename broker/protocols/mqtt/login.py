@@ -17,14 +17,13 @@ from broker.core.counters import MQTT_3_1, MQTT_3_1_1, MQTT_5
 from broker.core.guard import Guard
 from broker.core.session import Session
 from broker.formats.mqtt import Property
-from broker.model.mqtt_options import MqttOptions
+from broker.model.mqtt_options import MAX_CLIENT_ID_BYTES, MqttOptions
 from broker.protocols.mqtt.codes import V3_1, V3_1_1, V5, MqttError, Reason
 from broker.protocols.mqtt.packets import Connect
 from broker.transport.client_info import ClientInfo
 from broker.transport.tls import certified_name, certified_user
 
 PROTOCOLS = {V3_1: MQTT_3_1, V3_1_1: MQTT_3_1_1, V5: MQTT_5}
-MAX_CLIENT_ID_BYTES = 1024
 # Global parameters, each a JSON object whose values are vhosts.
 VHOSTS_BY_PORT, VHOSTS_BY_CERTIFICATE = "mqtt_port_to_vhost_mapping", "mqtt_default_vhosts"
 

@@ -23,6 +23,7 @@ class PacketParser:
 
     def __init__(self, max_packet_bytes: int, topic_alias_maximum: int) -> None:
         self.max_packet_bytes = max_packet_bytes  # It is raised after the login.
+        self.max_payload_bytes = max_packet_bytes  # A larger message is refused by itself.
         self.version = 0  # Until a CONNECT has named one.
         self.needed_bytes = 0  # The size of a packet that has begun to arrive.
         self._topic_alias_maximum = topic_alias_maximum
@@ -158,7 +159,7 @@ class PacketParser:
             end = start + length
             if (
                 end > size
-                or length < payload_after
+                or not 0 <= length - payload_after <= self.max_payload_bytes
                 or end - at > self.max_packet_bytes
                 or not data.startswith(topic, start)
                 or (properties and not data.startswith(properties, start + properties_after))

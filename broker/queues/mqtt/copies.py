@@ -10,6 +10,7 @@ RETAIN = 1 << 2  # It is sent with the RETAIN flag.
 ON_SUBSCRIBE = 1 << 3  # It is a retained message for a new subscription.
 SHARED = 1 << 4  # It came through a shared subscription.
 FLAG_BITS = 5
+FLAG_MASK = (1 << FLAG_BITS) - 1
 POSITION_BITS = 20
 
 RECEIVED = 0  # Takes the place of a QoS 2 copy between its PUBREC and its PUBCOMP.

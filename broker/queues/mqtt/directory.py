@@ -71,7 +71,10 @@ class MqttDirectory:
         """`record` must be in the catalog now."""
         if record.group not in self._open:
             store = MqttStoreHandle(record, self._groups, self._catalog)
-            self._open[record.group] = store, MqttTarget(store, self._direct, self.topics)
+            self._open[record.group] = (
+                store,
+                MqttTarget(record.as_queue(), store, self._direct, self.topics),
+            )
         return self._open[record.group][0]
 
     def target_of(self, vhost: VHost) -> MqttTarget:

@@ -53,6 +53,9 @@ class MqttStoreHandle:
         self._is_confirming_routes = False
         self._routes_changed = trio.lowlevel.ParkingLot()
 
+    def __str__(self) -> str:
+        return self._subject
+
     @property
     def routes(self) -> MqttRoutes | None:
         """None once the vhost is deleted."""
@@ -133,10 +136,10 @@ class MqttStoreHandle:
                 listener.on_ended(
                     SessionTakenOverError("another connection has taken over this client id")
                     if notice.is_taken_over
-                    else ForcedCloseError("an operator has deleted this session")
+                    else ForcedCloseError("an operator has deleted or restored this session")
                 )
         elif notice is GONE:
-            self._end_all(ForcedCloseError(f"vhost '{self.vhost}' is deleted"))
+            self._end_all(ForcedCloseError(f"{self} is deleted, or was forced online"))
             self.on_catalog_change()
         else:
             self._end_all(QueueUnavailableError("this node was unreachable for too long"))

@@ -129,7 +129,11 @@ class MqttLeaderTasks:
     """Starts the tasks of each MQTT store that this worker comes to lead."""
 
     machine_type = MachineType(
-        MqttMachine, op.CODEC, message_operations=(op.Publish,), refusal=op.RefusePublish()
+        MqttMachine,
+        op.CODEC,
+        message_operations=(op.Publish, op.Restore),
+        refusal=op.RefusePublish(),
+        prepare_forced=MqttMachine.forget_unreleased,
     )
 
     def __init__(

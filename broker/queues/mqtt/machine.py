@@ -13,6 +13,7 @@ from broker.queues.mqtt.copies import FLAG_BITS, QOS_MASK, RECEIVED, copies_of
 from broker.queues.mqtt.deadlines import RETAINED, SESSION, Deadlines
 from broker.queues.mqtt.enqueuing import Enqueuer
 from broker.queues.mqtt.messages import StoredMessages
+from broker.queues.mqtt.restoring import Restorer
 from broker.queues.mqtt.retained import RetainedMessages
 from broker.queues.mqtt.sessions import SessionTable
 from broker.queues.mqtt.state import MqttSessionState, StoreState, Will
@@ -43,6 +44,9 @@ class MqttMachine:
         self._enqueuer = Enqueuer(state, self.messages, self.sessions.subscriptions)
         self._checkout = Checkout(state, self.messages, self.retained)
         self._deadlines = Deadlines(state)
+        self._restorer = Restorer(
+            state, self.messages, self.retained, self.sessions, self._checkout, self._deadlines
+        )
 
     def apply(self, context: ApplyContext, operation: op.Operation) -> op.Notice | None:
         if publication := op.publication_in(operation):
@@ -56,12 +60,14 @@ class MqttMachine:
 
     def finish_entry(self, context: ApplyContext) -> None:
         self.messages.finish_entry(context)
+        self._restorer.finish_entry()
         self._meet_deadlines(context)
         self._checkout.finish_entry(context)
 
     def next_deadline_ms(self) -> int | None:
         """When the machine next needs an entry, even if no client sends one."""
-        return 0 if self._checkout.is_unfinished else self._deadlines.next_ms
+        has_work = self._checkout.is_unfinished or self.state.ids_to_release
+        return 0 if has_work else self._deadlines.next_ms
 
     def _meet_deadlines(self, context: ApplyContext) -> None:
         budget = DEADLINES_PER_ENTRY
@@ -79,7 +85,7 @@ class MqttMachine:
     def _connect(self, context: ApplyContext, connect: op.Connect) -> op.Connected | op.Refused:
         state = self.state
         if former := state.sessions.get(connect.client_id):
-            self._evict(context, former, is_taken_over=True)
+            self.sessions.evict(context, former, is_taken_over=True)
             if connect.clean_start:
                 former.expiry_ms = 0
             self._catch_up(context, former)
@@ -97,7 +103,8 @@ class MqttMachine:
             session.will = Will(self._first_id, *fields, connect.will_delay_ms)
         self._checkout.repeat(session)
         self._checkout.wake(session)
-        return op.Connected(is_resumed, dict(session.subscriptions), list(session.unreleased))
+        known = dict(session.subscriptions), list(session.unreleased)
+        return op.Connected(is_resumed, *known, bool(session.queue or session.in_flight))
 
     def _disconnect(
         self, context: ApplyContext, session: MqttSessionState, disconnect: op.Disconnect
@@ -109,12 +116,6 @@ class MqttMachine:
         self.sessions.take_back(session, list(unsent))
         self.sessions.detach(session, context.time_ms)
         self._catch_up(context, session)
-
-    def _evict(self, context: ApplyContext, session: MqttSessionState, is_taken_over: bool) -> None:
-        if session.connection:
-            worker, connection = session.connection
-            context.tell(worker, op.ConnectionEnded(connection, is_taken_over))
-            self.sessions.detach(session, context.time_ms)
 
     def _catch_up(self, context: ApplyContext, session: MqttSessionState) -> None:
         """For a session without a connection, publish its will and end it, if either is due."""
@@ -129,7 +130,7 @@ class MqttMachine:
     def _delete_session(self, context: ApplyContext, delete: op.DeleteSession) -> op.Fenced | None:
         if (session := self.state.sessions.get(delete.client_id)) is None:
             return op.Fenced()
-        self._evict(context, session, is_taken_over=False)
+        self.sessions.evict(context, session, is_taken_over=False)
         session.expiry_ms = 0
         self._catch_up(context, session)
         return None
@@ -276,6 +277,14 @@ class MqttMachine:
     def _raise_routes_version(self, context: ApplyContext, raising: op.RaiseRoutesVersion) -> None:
         self.state.routes_version = max(self.state.routes_version, raising.above) + 1
 
+    def _restore(self, context: ApplyContext, restore: op.Restore) -> op.Refused | None:
+        return self._restorer.load(context, restore, self._first_id)
+
+    def forget_unreleased(self) -> None:
+        """For a replica that is forced online. Clients may since have used those ids again."""
+        for session in self.state.sessions.values():
+            session.unreleased.clear()
+
     def attach_bodies(self, body: op.Notice, read: EntryReader, node: str) -> op.Notice:
         """No notice has bodies. `MessageReader` gets them when a connection has room."""
         return body
@@ -286,7 +295,7 @@ class MqttMachine:
             "sessions": len(state.sessions),
             "subscriptions": self.sessions.subscriptions.count,
             "shared_subscriptions": len(state.shared),
-            "stored_messages": state.copy_count,
+            "messages": state.copy_count,
             "retained_messages": len(state.retained),
             "retained_bytes": self.retained.size_bytes,
             "dropped_messages": state.dropped,
@@ -314,6 +323,9 @@ _HANDLERS: dict[type, Callable[[MqttMachine, ApplyContext, Any], op.Notice | Non
     op.Relocate: lambda machine, context, relocate: machine.messages.relocate(context, relocate),
     op.ForgetWills: MqttMachine._forget_wills,
     op.DeleteSession: MqttMachine._delete_session,
+    op.BeginRestore: lambda machine, _, begin: machine._restorer.begin(begin),
+    op.Restore: MqttMachine._restore,
+    op.CheckRestore: lambda machine, _, check: machine._restorer.check(check.source),
 }
 _SESSION_HANDLERS: dict[
     type, Callable[[MqttMachine, ApplyContext, MqttSessionState, Any], op.Notice | None]

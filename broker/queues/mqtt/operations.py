@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from broker.formats.mqtt import Publication
 from broker.model.mqtt_options import StoreLimits
+from broker.model.restore_mark import RestoreMark
 from raft.machine import MachineCodec
 
 MQTT_VERSION = 2  # The machine version from which a cluster has MQTT stores.
@@ -34,6 +35,49 @@ class StoredRun(_Packed):
 
     first_id: int
     publication: Publication
+
+
+# The parts of a backup, which `docs/backup-format.md` describes. Their copies have the saved ids.
+
+
+class SavedMessages(_Packed, tag=1):
+    """Messages that later parts refer to."""
+
+    first_id: int
+    publication: Publication
+    expires_ms: int | None
+
+
+class SavedRetained(_Packed, tag=2):
+    """Some retained messages."""
+
+    copies: dict[str, int]  # By topic.
+
+
+class SavedSession(_Packed, tag=3):
+    """A persistent session, apart from its queue."""
+
+    client_id: str
+    expiry_ms: int | None
+    subscriptions: dict[str, Subscription]
+    in_flight: dict[int, int]
+    shared_from: dict[int, str]
+    last_packet_id: int
+
+
+class SavedQueue(_Packed, tag=4):
+    """The next copies in the queue of a session or a shared subscription."""
+
+    owner: str
+    is_shared: bool
+    copies: list[int]
+
+
+class SavedEnd(_Packed, tag=5):
+    """The last part."""
+
+
+SavedPart = SavedMessages | SavedRetained | SavedSession | SavedQueue | SavedEnd
 
 
 # Operations. A connection is a number that the sending worker chose, and never uses again. An
@@ -142,6 +186,27 @@ class DeleteSession(_Packed, tag=14):
     client_id: str
 
 
+class BeginRestore(_Packed, tag=15):
+    """Makes the store accept the parts of one backup, or asks how many of them it has."""
+
+    source: int
+    may_merge: bool
+    is_trial: bool
+
+
+class Restore(_Packed, tag=16):
+    """Loads one part of a backup, if it is the next."""
+
+    mark: RestoreMark
+    part: SavedPart
+
+
+class CheckRestore(_Packed, tag=17):
+    """Asks how far a restore has come."""
+
+    source: int
+
+
 Operation = (
     Connect
     | Disconnect
@@ -157,6 +222,9 @@ Operation = (
     | Relocate
     | ForgetWills
     | DeleteSession
+    | BeginRestore
+    | Restore
+    | CheckRestore
 )
 
 
@@ -164,6 +232,8 @@ def publication_in(operation: Operation) -> Publication | None:
     """The new messages that an operation brings into the log."""
     if isinstance(operation, Publish):
         return operation.publication
+    if isinstance(operation, Restore) and isinstance(operation.part, SavedMessages):
+        return operation.part.publication
     return operation.will if isinstance(operation, Connect) else None
 
 
@@ -176,6 +246,7 @@ class Connected(_Packed, tag=1):
     is_resumed: bool
     subscriptions: dict[str, Subscription]
     unreleased: list[int]  # The packet ids of QoS 2 publishes that still await their PUBREL.
+    has_messages: bool
 
 
 class Subscribed(_Packed, tag=2):
@@ -215,15 +286,29 @@ class ConnectionEnded(_Packed, tag=6):
     """Tells a worker that one of its connections has lost its session."""
 
     connection: int
-    is_taken_over: bool  # Otherwise an operator has deleted it.
+    is_taken_over: bool  # Otherwise an operator has deleted or restored it.
 
 
 class ConnectionsDropped(_Packed, tag=7):
     """Tells a worker that the store gave up on it, and has ended all of its connections."""
 
 
+class Restored(_Packed, tag=8):
+    """Says how many parts of a backup the store has."""
+
+    position: int
+    routes_version: int
+
+
 Notice = (
-    Connected | Subscribed | Refused | Fenced | Deliveries | ConnectionEnded | ConnectionsDropped
+    Connected
+    | Restored
+    | Subscribed
+    | Refused
+    | Fenced
+    | Deliveries
+    | ConnectionEnded
+    | ConnectionsDropped
 )
 
 CODEC = MachineCodec(Operation, Notice)

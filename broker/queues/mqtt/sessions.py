@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from broker.queues.mqtt.copies import QOS_MASK
 from broker.queues.mqtt.messages import StoredMessages
-from broker.queues.mqtt.operations import Subscription
+from broker.queues.mqtt.operations import ConnectionEnded, Subscription
 from broker.queues.mqtt.state import ConnectionKey, MqttSessionState, SharedQueue, StoreState
 from broker.queues.mqtt.subscriptions import SubscriptionIndex
 from broker.routing.mqtt_filters import split_shared
+from raft.machine import ApplyContext
 
 
 class SessionTable:
@@ -61,6 +62,13 @@ class SessionTable:
         for packet_id in at_qos_0:
             session.shared_from.pop(packet_id, None)
         self._messages.release([session.in_flight.pop(packet_id) for packet_id in at_qos_0])
+
+    def evict(self, context: ApplyContext, session: MqttSessionState, is_taken_over: bool) -> None:
+        """End its connection, if it has one."""
+        if session.connection:
+            worker, connection = session.connection
+            context.tell(worker, ConnectionEnded(connection, is_taken_over))
+            self.detach(session, context.time_ms)
 
     def take_back(self, session: MqttSessionState, packet_ids: list[int]) -> None:
         """Return copies that are in flight to the front of the queues that they came from."""

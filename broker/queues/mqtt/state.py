@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from broker.model.mqtt_options import StoreLimits
+from broker.model.restore_mark import RestoreMark
 from broker.queues.mqtt.operations import Subscription
 
 ConnectionKey = tuple[str, int]  # A worker, and its number for the connection.
@@ -38,6 +39,10 @@ class MqttSessionState(Struct, array_like=True, gc=False):
 
     def __str__(self) -> str:
         return f"the session '{self.client_id}'"
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.expiry_ms != 0
 
     @property
     def ends_ms(self) -> int | None:
@@ -93,3 +98,6 @@ class StoreState(Struct):
     wills_to_forward: dict[int, None] = {}  # Message ids.
     routes_version: int = 0  # Grows whenever the catalog's summary of the filters must change.
     dropped: int = 0  # Copies that a full queue has lost.
+    restore_mark: RestoreMark | None = None
+    restored_ids: dict[int, int] = {}  # By their ids in the backup, during a restore.
+    ids_to_release: list[int] = []  # Messages of which an ended restore still holds a copy.

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from broker.catalog.mqtt_routes import MQTT_STORE, UNUSED, FilterUse
+from broker.catalog.mqtt_routes import UNUSED, FilterUse
 from broker.catalog.records import QueueRecord
 from broker.formats.address import split_address
 from broker.formats.bcc import BCC, keys_in, with_bcc
@@ -41,9 +41,13 @@ class MqttTarget:
     """Stands in a route for all MQTT subscribers of a vhost."""
 
     def __init__(
-        self, store: MqttStoreHandle, direct: DirectDelivery, topics: TopicMapping
+        self,
+        record: QueueRecord,
+        store: MqttStoreHandle,
+        direct: DirectDelivery,
+        topics: TopicMapping,
     ) -> None:
-        self.record = QueueRecord(store.vhost, "", MQTT_STORE, group=store.group)
+        self.record = record
         self._store, self._direct, self._topics = store, direct, topics
 
     def subscribed_topics(self, keys: list[str]) -> Iterator[tuple[str, FilterUse]]:
