@@ -56,6 +56,14 @@ def test_a_shovel_moves_a_backlog_there_and_back():
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
+def test_mqtt_loads_arrive_whole_and_in_order():
+    options = ["--broker", "leveret", "--seconds", "0.1", "--scale", "0.02"]
+    result = CliRunner().invoke(bench, ["mqtt-qos1", *options])
+    assert result.exit_code == 0, result.output
+    assert "100_pairs_per_s" in result.stdout
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
 def test_the_steps_of_a_commit_are_counted_on_every_node():
     result = CliRunner().invoke(bench, ["steps", "--broker", "leveret", "--scale", "0.05"])
     assert result.exit_code == 0, result.output

@@ -7,6 +7,7 @@ from broker.formats.stream_entries import entry_of
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey
 from chaos.client import ConnectionLost, connect, connect_as
+from chaos.mqtt_client import MqttClient
 from chaos.sim import clients
 from chaos.sim.node import CLIENTS_IP
 from chaos.stomp_client import StompClient
@@ -123,6 +124,36 @@ class Stomp:
         async with self.connect() as client:
             await client.call("SUBSCRIBE", {"destination": f"/amq/queue/{stream}", **terms})
             await client.until(lambda: client.messages, "a message")
+
+
+class Mqtt:
+    """Its code is a reason code of MQTT 5. The stream `log` is bound to the topic of that name."""
+
+    def __init__(self, cluster, login):
+        network, address = cluster.network.host(CLIENTS_IP), Address(cluster.nodes[0].ip, 1883)
+        self._connect = lambda: refusals(connect_as(MqttClient, network, address, login, 10))
+
+    @asynccontextmanager
+    async def connect(self):
+        async with self._connect() as client:
+            await client.connect("")
+            yield client
+
+    async def declare(self, _):
+        """MQTT declares nothing, so this only logs in."""
+        async with self.connect():
+            pass
+
+    async def publish(self, topic, body=b"m"):
+        async with self.connect() as client:
+            assert (await client.publish(topic, body)).codes == [0]
+
+    async def read(self, _):
+        """A subscriber cannot read a stream, so it gets a message of its own."""
+        async with self.connect() as client:
+            await client.subscribe(("unbound", 1))
+            await client.publish("unbound", b"m")
+            await client.take()
 
 
 class Http:

@@ -13,6 +13,7 @@ from tests.broker.core.front_ends import (
     FRONT_ENDS,
     NO_ANSWER,
     Amqp091,
+    Mqtt,
     Refused,
     Stomp,
     StreamProtocol,
@@ -142,6 +143,15 @@ CODES_OF = {
         "configure, to delete": None,
         "a user's max-channels": "not_allowed",
     },
+    Mqtt: {
+        "password": 0x86,
+        "access to the vhost": 0x87,
+        "write": 0x87,
+        "a vhost's max-connections": 0x87,
+        "a user's max-connections": 0x87,
+        "message size": 0x95,
+        NO_ANSWER: NO_ANSWER,
+    },
 }
 CASES += [
     pytest.param(rule, front_end, code, id=f"{name}-{front_end.__name__}")
@@ -153,12 +163,13 @@ CASES += [
 
 async def start(cluster):
     (node,) = await cluster.start(
-        1, max_message_bytes=MAX_BYTES, disk_free_limit_bytes=256 << 20, protocols=("stomp",)
+        1, max_message_bytes=MAX_BYTES, disk_free_limit_bytes=256 << 20, protocols=("mqtt", "stomp")
     )
     await node.declare("log", "stream")
     await node.publish("log", b"first")
     operator = Operator(node)
     await operator.api.add_user("ann", "management")
+    await operator.api.ok("POST", "bindings/%2F/e/amq.topic/q/log", {"routing_key": "log"})
     return operator
 
 
@@ -196,6 +207,9 @@ FAULTS = [
     (StreamProtocol, "publish", "broker.protocols.stream.publishers.batch_of", Code.INTERNAL_ERROR),
     (Stomp, "read", "broker.protocols.stomp.deliveries.headers_of", "internal_error"),
     (Stomp, "publish", "broker.protocols.stomp.sending.Receipts._answer", "internal_error"),
+    (Mqtt, "read", "broker.protocols.mqtt.outbox.Outbox._begin", 0x80),
+    (Mqtt, "read", "broker.protocols.mqtt.inbox.Inbox.try_publish", 0x80),
+    (Mqtt, "publish", "broker.protocols.mqtt.inbox.Inbox._answer", 0x80),
 ]
 
 

@@ -16,6 +16,7 @@ import rstream
 import websocket
 
 from broker.cli.api import ManagementClient
+from chaos import mqtt_packets
 from chaos.clusters.base import wait_for
 from chaos.clusters.processes import leveret_nodes, loopback_hosts
 from tests.broker.transport.conftest import Authority
@@ -35,7 +36,7 @@ def node(authority):
     node.command += [f"--tls-ca={authority.ca_file}", "--tls-login-from=common-name"]
     node.command += [f"--bind={node.public}", f"--plain-bind={node.host}"]
     node.command += [f"--stream-advertised-host={node.public}"]
-    node.command += ["--protocols=stomp,web-stomp"]
+    node.command += ["--protocols=mqtt,stomp,web-stomp"]
     node.start()
     try:
         node.wait_ready()
@@ -111,6 +112,15 @@ def test_a_stream_client_logs_in_by_certificate_and_is_sent_to_the_tls_port(node
     shown = {(c["user"], c["ssl"], c["auth_mechanism"], c["port"]) for c in asyncio.run(publish())}
     assert shown == {("cat", True, "EXTERNAL", 5551)}
     assert api.get("queues/%2F/secrets")["messages"] == 1
+
+
+def test_an_mqtt_client_logs_in_over_tls(node, authority, api):
+    plain = socket.create_connection((node.public, 8883), 10)
+    with authority.client().wrap_socket(plain, server_hostname=node.public) as device:
+        device.sendall(mqtt_packets.connect(4, "pump", ("guest", "guest")))
+        assert device.recv(4) == b"\x20\x02\x00\x00"
+        [shown] = [each for each in api.get("connections") if each.get("client_id") == "pump"]
+        assert (shown["ssl"], shown["port"]) == (True, 8883)
 
 
 def test_only_tls_is_public(node, api):

@@ -90,6 +90,17 @@ async def test_topic_permissions_can_name_the_client_id(cluster):
         await connect(cluster, node, "pump", login=ann, will=("devices/fan/up", b"", 0, False, {}))
 
 
+@pytest.mark.parametrize("right", ["configure", "write", "read"])
+@story()
+async def test_subscribing_needs_each_right_to_the_clients_queue(cluster, right):
+    [node] = await start(cluster)
+    ann = await Api(node).add_user("ann", "", **{right: "^(amq.topic|mqtt-subscription-pumpqos1)$"})
+    await connect(cluster, node, "pump", ("a", 2), login=ann)
+    fan = await connect(cluster, node, "fan", login=ann)
+    assert await fan.subscribe(("a", 2)) == [Reason.NOT_AUTHORIZED]
+    assert f"{right} access to queue 'mqtt-subscription-fanqos1'" in (await fan.ending())[1]
+
+
 @story()
 async def test_a_user_cannot_read_through_the_session_of_another(cluster):
     [node] = await start(cluster)
