@@ -3,6 +3,7 @@
 The mapping is RabbitMQ's. Neither direction raises: what has no counterpart is left out.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
@@ -97,7 +98,7 @@ class ToAmqp10:
             annotations.pop(_OFFSET, None)  # That offset belongs to another stream.
             annotations |= zip((EXCHANGE, ROUTING_KEY), split_address(where), strict=True)
             header = described(HEADER, without_last_nulls(header_fields(given)))
-            head = header + _sections_of(given, annotations)
+            head = header + _sections_of(given, annotations, queue_address)
             known = self._heads[where, properties] = head, given.type == ENCODED_BODY
         head, is_encoded = known
         return head + _body_prefix(body, is_encoded) + body
@@ -106,7 +107,9 @@ class ToAmqp10:
 class PlainToNative:
     """Converts AMQP 0-9-1 messages to stored AMQP 1.0 messages. Use one instance per batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, address_of: Callable[[str], str] = queue_address) -> None:
+        """`address_of` turns a reply-to into an AMQP 1.0 address."""
+        self._address_of = address_of
         self._heads: dict[bytes, tuple[bytes, bool]] = {}
 
     def __call__(self, message: Message) -> Message:
@@ -119,7 +122,7 @@ class PlainToNative:
             kept = {name: _plain_value(annotations.pop(name)) for name in names}
             plain = Properties(None, None, kept or None, given.delivery_mode, given.priority)
             plain.expiration = given.expiration
-            native = _sections_of(given, annotations)
+            native = _sections_of(given, annotations, self._address_of)
             head = with_native(encode_properties(plain), MessageFormat.AMQP_1_0, native)
             known = self._heads[properties] = head, given.type == ENCODED_BODY
         head, is_encoded = known
@@ -162,7 +165,7 @@ def _annotations_of(given: Properties) -> Table:
     return annotations
 
 
-def _sections_of(given: Properties, annotations: Table) -> bytes:
+def _sections_of(given: Properties, annotations: Table, address_of: Callable[[str], str]) -> bytes:
     """The sections between the header and the body."""
     annotations |= {} if given.type is None else {_TYPE: given.type}
     simple = {
@@ -170,7 +173,7 @@ def _sections_of(given: Properties, annotations: Table) -> bytes:
         for name, value in (given.headers or {}).items()
         if not name.startswith("x-") and not isinstance(value, list | dict)
     }
-    fields = _property_fields(given)
+    fields = _property_fields(given, address_of)
     return b"".join(
         [
             described(ANNOTATIONS, {Symbol(name): value for name, value in annotations.items()}),
@@ -180,8 +183,8 @@ def _sections_of(given: Properties, annotations: Table) -> bytes:
     )
 
 
-def _property_fields(given: Properties) -> list[Any]:
-    reply_to = given.reply_to and queue_address(given.reply_to)
+def _property_fields(given: Properties, address_of: Callable[[str], str]) -> list[Any]:
+    reply_to = given.reply_to and address_of(given.reply_to)
     return without_last_nulls(
         [
             _as_id(given.message_id),

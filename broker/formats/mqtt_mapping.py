@@ -84,7 +84,7 @@ class ToAmqp10:
     """Converts such a message to AMQP 1.0, where its response topic becomes its reply-to."""
 
     def __init__(self) -> None:
-        self._from_plain = PlainToNative()
+        self._from_plain = PlainToNative(address_of=str)  # Its reply-to is an address already.
 
     def __call__(self, message: Message) -> Message:
         address, plain, body = to_amqp091(message)

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import click
 
-from chaos.bench import comparison, footprint, mqtt, shovels, steps, stream_protocol, traffic, workers
+from chaos.bench import (
+    comparison,
+    footprint,
+    mqtt,
+    shovels,
+    steps,
+    stream_protocol,
+    traffic,
+    workers,
+)
 from chaos.bench.cluster import BenchCluster, BenchScenario, Metrics
 from chaos.clusters import rabbitmq
 from chaos.clusters.base import Cluster, ClusterError
@@ -22,7 +31,9 @@ SCENARIOS = {
 
 _CLUSTERS: Mapping[str, Callable[[BenchScenario], AbstractContextManager[Cluster[ProcessNode]]]] = {
     "leveret": lambda scenario: process_cluster(protocols=scenario.protocols),
-    "rabbitmq": lambda scenario: rabbitmq.rabbitmq_cluster(protocols=scenario.protocols, plugins=scenario.rabbitmq_plugins),
+    "rabbitmq": lambda scenario: rabbitmq.rabbitmq_cluster(
+        protocols=scenario.protocols, plugins=scenario.rabbitmq_plugins
+    ),
 }
 _HELP = "\b\n" + "\n".join(f"{name:17}{each.run.__doc__}" for name, each in SCENARIOS.items())
 
