@@ -70,6 +70,13 @@ _SIMPLE: dict[int, Callable[[bytes], Any]] = {
     **dict.fromkeys((0xA3, 0xB3), lambda raw: Symbol(to_text(raw))),
 }
 
+# By constructor: the size of a value whose content is valid whatever it is. It is 0 if one byte
+# after the constructor gives the content's size. Any other value is too large for `skip_flat`.
+_MOST_FLAT_BYTES = 16 << 10
+FLAT_SIZES = [_MOST_FLAT_BYTES + 1] * 256
+for _code in _SIMPLE.keys() - {0x45, 0x73, 0xB0, 0xB1, 0xB3}:
+    FLAT_SIZES[_code] = 1 + _WIDTHS[_code >> 4] if _code < 0xA0 else 0
+
 
 class Decoder:
     """Decodes at most VALUES_MAX values in all. Use a new decoder for each message or frame."""
@@ -172,6 +179,27 @@ class Decoder:
 def decode(data: Data) -> Any:
     """Return the first value in `data`."""
     return Decoder().read(data, 0)[0]
+
+
+def skip_flat(data: bytes, at: int, kinds: tuple[int, ...]) -> int:
+    """Check a list or a map of small, simple values, much faster than a decoder could.
+
+    Returns its end offset, or 0 if only a decoder can tell. Raises IndexError if it is cut short.
+    """
+    if (code := data[at]) not in kinds or code < 0xC0:
+        return 0
+    if code < 0xD0:
+        end, count, at = at + 2 + data[at + 1], data[at + 2], at + 3
+    else:
+        size_bytes, count = (int.from_bytes(data[at + n : at + n + 4]) for n in (1, 5))
+        if size_bytes > _MOST_FLAT_BYTES or count > 255:
+            return 0
+        end, at = at + 5 + size_bytes, at + 9
+    if code & count & 1:  # A map's last key has no value.
+        return 0
+    for _ in range(count):
+        at += FLAT_SIZES[data[at]] or 2 + data[at + 1]
+    return end if at == end else 0
 
 
 def _pairs(items: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -11,13 +11,18 @@ from typing import Any, NamedTuple
 
 from broker.formats.address import split_address
 from broker.formats.amqp10 import (
+    FLAT_SIZES,
+    LISTS,
+    MAPS,
     Data,
     Decoder,
     Encoded,
     Symbol,
     array,
+    decode,
     described,
     size_prefix,
+    skip_flat,
     text,
     ubyte,
     uint,
@@ -70,6 +75,8 @@ MAX_TTL_MS = 2**32 - 1
 
 _SHORT_DESCRIPTOR = b"\x00\x53"
 _BARE_STARTS = tuple(_SHORT_DESCRIPTOR + code.to_bytes() for code in range(PROPERTIES, FOOTER))
+_PROPERTIES_START, _APPLICATION_START, _DATA_START = _BARE_STARTS[:3]
+_SHORT_DATA_START, _LONG_DATA_START = _DATA_START + b"\xa0", _DATA_START + b"\xb0"
 
 
 def section_code(descriptor: object) -> int:
@@ -129,23 +136,34 @@ class MessageParser:
     """
 
     def __init__(self, is_durable_by_default: bool = False) -> None:
-        self.to: object = None  # These two are fields of the last message.
-        self.subject: object = None
+        self._fields = b""  # The last message's properties section, without its descriptor.
         self._default_header = [is_durable_by_default]
         self._front = self._read_front(b"", {})
         self._user_id: bytes | None = None
         self._opening = self._open_properties()
         self._application = b""
+        self._addressing: tuple[bytes, tuple[object, object]] = b"", (None, None)
         # The previous message up to its payload, its whole size, and its stored properties.
         self._head, self._size_bytes, self._properties = b"", -1, b""
+
+    def addressing(self) -> tuple[object, object]:
+        """The last message's `to` and `subject`."""
+        if self._fields != self._addressing[0]:
+            _, _, to, subject = fields_of(decode(self._fields) if self._fields else None, 4)
+            self._addressing = self._fields, (to, subject)
+        return self._addressing[1]
 
     def parse(self, data: bytes, start: int, end: int) -> tuple[bytes, bytes]:
         """Parse the message in `data[start:end]`. Raises ValueError."""
         if end - start == self._size_bytes and data.startswith(self._head, start):
             return self._properties, data[start + len(self._head) : end]
-        self._size_bytes, decoder, message = -1, Decoder(), memoryview(data)[start:end]
-        bare_at = len(self._front.encoded)
+        self._size_bytes, bare_at = -1, len(self._front.encoded)
         is_known = data.startswith(self._front.encoded, start, end)
+        if is_known and (payload_at := self._skim(data, start + bare_at, end)):
+            self._properties = self._opening + data[start + bare_at : payload_at]
+            self._head, self._size_bytes = data[start:payload_at], end - start
+            return self._properties, data[payload_at:end]
+        decoder, message = Decoder(), memoryview(data)[start:end]
         if not (is_known and data.startswith(_BARE_STARTS, start + bare_at, end)):
             bare_at = self._parse_front(decoder, message)
         body_at = self._parse_bare_head(decoder, message, bare_at)
@@ -154,6 +172,32 @@ class MessageParser:
         if payload_at > body_at:
             self._head, self._size_bytes = data[start : start + payload_at], end - start
         return self._properties, data[start + payload_at : end]
+
+    def _skim(self, data: bytes, at: int, end: int) -> int:
+        """Return where the payload of a usual bare message starts, or 0 for any other.
+
+        It has no user id, no value that holds others, and one data section. Nothing is decoded.
+        """
+        fields = b""
+        try:
+            if data[at : at + 3] == _PROPERTIES_START:
+                fields = data[at + 3 : (at := skip_flat(data, at + 3, LISTS))]
+                if not at or _has_user_id(fields):
+                    return 0
+            if data[at : at + 3] == _APPLICATION_START and not (at := skip_flat(data, at + 3, MAPS)):
+                return 0
+        except IndexError:
+            return 0
+        if data[at : at + 4] == _LONG_DATA_START:
+            payload_at = at + 8
+        elif data[at : at + 4] == _SHORT_DATA_START:
+            payload_at = at + 5
+        else:
+            return 0
+        if self._user_id or payload_at + int.from_bytes(data[at + 4 : payload_at]) != end:
+            return 0
+        self._fields = fields
+        return payload_at
 
     def _parse_front(self, decoder: Decoder, message: memoryview) -> int:
         """Return where the bare message starts."""
@@ -197,15 +241,15 @@ class MessageParser:
 
     def _parse_bare_head(self, decoder: Decoder, message: memoryview, start: int) -> int:
         """Check the properties and the application properties, and return where the body starts."""
-        last, user_id, self.to, self.subject = ANNOTATIONS, None, None, None
+        last, user_id, self._fields = ANNOTATIONS, None, b""
         while start < len(message):
             code, at = _section_at(decoder, message, start)
             if code >= DATA:
                 break
             _require_order(code, last, start := decoder.skip(message, at))
             if (last := code) == PROPERTIES:
-                fields = _read_section(decoder, code, message, at)
-                _, user_id, self.to, self.subject = fields_of(fields, 4)
+                _, user_id = fields_of(_read_section(decoder, code, message, at), 2)
+                self._fields = bytes(message[at:start])
             elif (application := bytes(message[at:start])) != self._application:
                 _read_section(decoder, code, message, at)
                 self._application = application
@@ -217,6 +261,14 @@ class MessageParser:
             self._user_id = user_id
             self._opening = self._open_properties()
         return start
+
+
+def _has_user_id(fields: bytes) -> bool:
+    """Whether the second item of a list that `skip_flat` has accepted is there and not null."""
+    at = 3 if fields[0] == 0xC0 else 9
+    if at < len(fields):
+        at += FLAT_SIZES[fields[at]] or 2 + fields[at + 1]
+    return at < len(fields) and fields[at] != 0x40
 
 
 def _require_order(code: int, previous: int, end: int) -> None:

@@ -16,6 +16,16 @@ def quorum(cluster: BenchCluster) -> Metrics:
         return cluster.throughput(queue)
 
 
+def amqp10(cluster: BenchCluster) -> Metrics:
+    """As quorum, in AMQP 1.0. It also reports the load generator's own CPU time."""
+    with cluster.queue("amqp10") as queue:
+        options = {**queue, "amqp10": True, "vary": True}
+        amqpload(**options, seconds=min(WARM_UP_S, cluster.seconds))
+        result = cluster.load(**options, seconds=cluster.seconds)
+    metrics = {key: result[key] for key in ("delivered_per_s", "cpu_us_per_msg")}
+    return metrics | {"generator_cpu_us_per_msg": result["own_cpu_s"] * 1e6 / result["delivered"]}
+
+
 def quorum_small(cluster: BenchCluster) -> Metrics:
     """One quorum queue, 100 B, coalesced writes."""
     with cluster.queue("small") as queue:
@@ -138,6 +148,6 @@ def slow_disk(cluster: BenchCluster) -> Metrics:
 
 SCENARIOS = [
     *map(BenchScenario, (quorum, quorum_small, quorum_many, latency, stream, prefetch, waiters)),
-    *map(BenchScenario, (follower, large, features, churn, fan_out, topic)),
+    *map(BenchScenario, (follower, large, features, churn, fan_out, topic, amqp10)),
     BenchScenario(slow_disk, needs_own_cluster=True),
 ]

@@ -41,7 +41,8 @@ def cache_directory() -> Path:
 
 def compile_c(source: Path, *flags: str) -> Path:
     """Compile a C file into the user's cache, once for each version of the source."""
-    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
+    files = [source, *sorted(source.parent.glob("*.h"))]
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
     output = cache_directory() / f"{source.stem}-{digest}"
     if not output.exists():
         partial = output.with_suffix(f".{os.getpid()}")

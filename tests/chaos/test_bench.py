@@ -42,7 +42,7 @@ def test_the_chart_draws_a_loss_to_the_left_and_a_win_to_the_right():
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
 def test_loads_arrive_whole_and_in_order():
-    names = ["features", "large", "churn", "waiters"]
+    names = ["features", "large", "churn", "waiters", "amqp10"]
     result = CliRunner().invoke(bench, [*names, "--broker", "leveret", "--seconds", "0.1"])
     assert result.exit_code == 0, result.output
     assert {line.split()[0] for line in result.stdout.splitlines()[1:]} == set(names)

@@ -65,7 +65,7 @@ class Amqp10Connection(ClientConnection):
             self._log.debug("connection not opened", cause=str(error) or "the handshake timed out")
             return
         idle_ms = self._handshake.remote.idle_time_out or 0
-        self._start_uneven_heartbeats(idle_ms / 2000, self.client.heartbeat_s / 2)
+        self._start_uneven_heartbeats(idle_ms / 2000, self.client.heartbeat_s)
         await self._read()
         self._is_reading_paused = True
         sessions = list(self._sessions.values())
@@ -189,7 +189,7 @@ class Amqp10Connection(ClientConnection):
     # Closing
 
     def _on_silence(self) -> None:
-        detail = f"nothing was received for {self.client.heartbeat_s} s"
+        detail = f"nothing was received for {2 * self.client.heartbeat_s} s"
         self.close_with(ConditionError(Condition.RESOURCE_LIMIT_EXCEEDED, detail))
 
     def _prepare_close(self, error: BrokerError) -> None:

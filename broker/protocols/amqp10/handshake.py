@@ -11,6 +11,7 @@ from broker.core.session import Session
 from broker.formats.amqp10 import decode
 from broker.formats.amqp10_mapping import table_of
 from broker.model.errors import BrokerError
+from broker.model.product import PRODUCT
 from broker.pacing import pace
 from broker.protocols.amqp10 import performatives as p
 from broker.protocols.amqp10.composite import Composite
@@ -117,11 +118,13 @@ class Handshake:
 
     def _own_terms(self) -> p.Open:
         properties = self._broker.server_properties() | {"node": self._broker.node}
+        if properties["product"] == PRODUCT:  # RabbitMQ's own clients refuse any other product.
+            properties["product"] = "RabbitMQ"
         return p.Open(
             container_id=properties["cluster_name"],
             max_frame_size=self._scanner.frame_max,
             channel_max=self.channel_max,
-            # As the specification advises, this is half of the time after which it closes.
+            # As in RabbitMQ, a client is asked for a frame every half heartbeat.
             idle_time_out=self._client.terms.heartbeat_s * 500 or None,
             offered_capabilities=CAPABILITIES,
             properties=properties,

@@ -235,11 +235,11 @@ class PublishingLink(IncomingLink):
         return parts, None
 
     def _address_of_last(self) -> bytes | BrokerError:
-        parser = self._parser
+        to, subject = self._parser.addressing()
         try:
             if self._place is not None:
-                return self._place.address_for(parser.subject)
-            if isinstance(parser.to, str) and (place := addresses.parse_v2(parser.to)):
+                return self._place.address_for(subject)
+            if isinstance(to, str) and (place := addresses.parse_v2(to)):
                 return place.address_for(None)
         except BrokerError as error:
             return ConditionError(Condition.PRECONDITION_FAILED, error.detail)

@@ -77,8 +77,8 @@ class AmqpSession:
         if isinstance(event, Transfers):
             self._on_transfers(event, event.handle, len(event.spans))
         elif isinstance(event, Acceptances):
-            numbers = self.output.numbers_of(event.first, event.last)
-            self.core.deliveries.settle_between(Outcome.DONE, *numbers)
+            for numbers in self.output.numbers_of(event.first, event.last):
+                self.core.deliveries.settle_between(Outcome.DONE, *numbers)
         elif isinstance(body := event.body, p.Transfer):
             self._on_transfers(event, body.handle, 1)
         elif isinstance(body, p.Flow):
@@ -125,9 +125,9 @@ class AmqpSession:
             detail = "the name of an annotation must be 'x-' and up to 253 more ASCII characters"
             raise ConditionError(Condition.INVALID_FIELD, detail)
         first, last = disposition.first, disposition.last
-        numbers = self.output.numbers_of(first, first if last is None else last)
         encoded = {str(name): bytes(value) for name, value in annotations.items()}
-        self.core.deliveries.settle_between(_outcome_of(state), *numbers, encoded)
+        for numbers in self.output.numbers_of(first, first if last is None else last):
+            self.core.deliveries.settle_between(_outcome_of(state), *numbers, encoded)
         if not is_settled:
             self.output.send(p.Disposition(p.SENDER, first, last, True, state))
 

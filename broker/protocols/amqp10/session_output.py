@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Iterator
+from itertools import pairwise
 from operator import itemgetter
 
 from broker.core.memory import ALLOWANCE_BYTES, STALL_S, MemoryShare, Reservation
@@ -170,16 +172,19 @@ class SessionOutput:
             self._offsets.append((first_id, first_number - first_id))
         return first_id
 
-    def numbers_of(self, first_id: int, last_id: int) -> tuple[int, int]:
-        """The core's numbers for the part of a range of delivery ids that has been sent."""
-        newest = self._next_delivery_id - 1
+    def numbers_of(self, first_id: int, last_id: int) -> Iterator[tuple[int, int]]:
+        """Yield the first and last number of each run of deliveries that was sent with these ids.
+
+        The numbers between two runs are those of deliveries that the client has never seen.
+        """
+        offsets, newest = self._offsets, self._next_delivery_id - 1
         first = newest + p.serial_difference(first_id, newest)
         last = min(newest, first + (last_id - first_id) % 2**32)
-        return self._number_of(first), self._number_of(last)
-
-    def _number_of(self, delivery_id: int) -> int:
-        position = bisect_right(self._offsets, delivery_id, key=itemgetter(0))
-        return delivery_id + self._offsets[position - 1][1] if position else 0
+        position = max(0, bisect_right(offsets, first, key=itemgetter(0)) - 1)
+        for (start, offset), (stop, _) in pairwise([*offsets[position:], (last + 1, 0)]):
+            if (start := max(start, first)) > last:
+                return
+            yield start + offset, min(stop - 1, last) + offset
 
     def forget_ids_before(self, oldest_unsettled: float) -> None:
         """Drop the offsets that no delivery from that number on needs."""
