@@ -20,7 +20,7 @@ from broker.formats.tables import from_json
 from broker.model.errors import BrokerError, InvalidRequestError
 from broker.model.option_values import MAX_INTEGER
 
-EndProtocol = Literal["amqp091", "local"]
+EndProtocol = Literal["amqp091", "local", "amqp10"]
 Name = Annotated[str, Meta(min_length=1)]
 
 # The names that these keys had before RabbitMQ 3.7.
@@ -31,6 +31,11 @@ _FORMER_KEYS = {
     "add-timestamp-header": "dest-add-timestamp-header",
     "publish-properties": "dest-publish-properties",
 }
+# What follows `src-` or `dest-` in the keys that an AMQP 1.0 end cannot have.
+_AMQP091_KEYS = (
+    *("queue", "queue-args", "exchange", "exchange-key"),
+    *("consumer-args", "publish-properties"),
+)
 _NUMERIC_PROPERTIES = ("delivery_mode", "priority", "timestamp")
 
 
@@ -42,6 +47,7 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
 
     src_protocol: EndProtocol = "amqp091"
     src_uri: Uris
+    src_address: Name | None = None
     src_queue: Name | None = None
     src_queue_args: Arguments = field(default_factory=dict)
     src_predeclared: bool = False
@@ -56,6 +62,7 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
 
     dest_protocol: EndProtocol = "amqp091"
     dest_uri: Uris
+    dest_address: Name | None = None
     dest_queue: Name | None = None
     dest_queue_args: Arguments = field(default_factory=dict)
     dest_predeclared: bool = False
@@ -77,6 +84,8 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
     def describe_ends(self) -> dict[str, str]:
         """The names of its queues and exchanges, by their keys."""
         ends = {
+            "src-address": self.src_address,
+            "dest-address": self.dest_address,
             "src-queue": self.src_queue,
             "src-exchange": self.src_exchange,
             "src-exchange-key": self.src_exchange and self.src_exchange_key,
@@ -89,6 +98,10 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
 
 def _uris_of(key: str, texts: Uris, protocol: EndProtocol) -> list[BrokerUri]:
     uris = parse_uris(key, texts, "/")
+    if protocol == "amqp10" and not all(uri.host for uri in uris):
+        raise InvalidRequestError(
+            f"'{key}' needs a host: for this cluster, use the protocol 'local'"
+        )
     return [replace(uri, host=None, port=None) for uri in uris] if protocol == "local" else uris
 
 
@@ -108,7 +121,9 @@ def read_shovel(value: object) -> ShovelDefinition:
 
 
 def _conflict_in(shovel: ShovelDefinition) -> str | None:
-    if (shovel.src_queue is None) == (shovel.src_exchange is None):
+    if conflict := _conflict_with_protocols(shovel):
+        return conflict
+    if not shovel.src_address and (shovel.src_queue is None) == (shovel.src_exchange is None):
         return "a shovel needs either 'src-queue' or 'src-exchange'"
     if shovel.dest_queue is not None and shovel.dest_exchange is not None:
         return "a shovel cannot have both 'dest-queue' and 'dest-exchange'"
@@ -117,6 +132,23 @@ def _conflict_in(shovel: ShovelDefinition) -> str | None:
     is_careful = shovel.src_queue and shovel.dest_queue and shovel.ack_mode == "on-confirm"
     if shovel.dest_keep_offsets and not is_careful:
         return "'dest-keep-offsets' needs 'src-queue', 'dest-queue' and the ack mode 'on-confirm'"
+    return None
+
+
+def _conflict_with_protocols(shovel: ShovelDefinition) -> str | None:
+    for end in ("src", "dest"):
+        is_amqp10 = getattr(shovel, f"{end}_protocol") == "amqp10"
+        if is_amqp10 != bool(getattr(shovel, f"{end}_address")):
+            return f"'{end}-address' and the {end}-protocol 'amqp10' need each other"
+        for key in _AMQP091_KEYS if is_amqp10 else ():
+            if getattr(shovel, f"{end}_{key.replace('-', '_')}", None):
+                return f"'{end}-{key}' has no meaning with the {end}-protocol 'amqp10'"
+    if shovel.src_address and shovel.src_delete_after == "queue-length":
+        return "with the src-protocol 'amqp10', 'src-delete-after' cannot be 'queue-length'"
+    if shovel.src_address and not (
+        shovel.dest_address or shovel.dest_queue or shovel.dest_exchange
+    ):
+        return "a shovel with 'src-address' needs 'dest-queue', 'dest-exchange' or 'dest-address'"
     return None
 
 

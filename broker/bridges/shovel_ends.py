@@ -46,6 +46,30 @@ async def _amqp091_destination(
         yield await ChannelDestination.open(connection, queue, shovel.ack_mode)
 
 
+@asynccontextmanager
+async def _amqp10_source(
+    client: BridgeClient, shovel: ShovelDefinition, uri: BrokerUri
+) -> AsyncIterator[Source]:
+    from broker.bridges.amqp10 import connection, ends  # Most nodes never need AMQP 1.0.
+
+    async with connection.connect(client, uri) as opened:
+        source = ends.LinkSource(opened, keeps_format=shovel.dest_protocol == "amqp10")
+        await source.attach(shovel.src_consumer_name or client.name, shovel.src_address or "")
+        yield source
+
+
+@asynccontextmanager
+async def _amqp10_destination(
+    client: BridgeClient, shovel: ShovelDefinition, uri: BrokerUri
+) -> AsyncIterator[Destination]:
+    from broker.bridges.amqp10 import connection, ends
+
+    async with connection.connect(client, uri) as opened:
+        destination = ends.LinkDestination(opened, is_settled=shovel.ack_mode != "on-confirm")
+        await destination.attach(f"{client.name} (sender)", shovel.dest_address or "")
+        yield destination
+
+
 def _arguments_for(shovel: ShovelDefinition, given: object) -> Table:
     return ({TYPE_ARGUMENT: "stream"} if shovel.dest_keep_offsets else {}) | from_json(given)
 
@@ -66,8 +90,13 @@ OpenDestination = Callable[
     [BridgeClient, ShovelDefinition, BrokerUri], AbstractAsyncContextManager[Destination]
 ]
 
-SOURCES: dict[EndProtocol, OpenSource] = {"amqp091": _amqp091_source, "local": _amqp091_source}
+SOURCES: dict[EndProtocol, OpenSource] = {
+    "amqp091": _amqp091_source,
+    "local": _amqp091_source,
+    "amqp10": _amqp10_source,
+}
 DESTINATIONS: dict[EndProtocol, OpenDestination] = {
     "amqp091": _amqp091_destination,
     "local": _amqp091_destination,
+    "amqp10": _amqp10_destination,
 }

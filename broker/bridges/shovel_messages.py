@@ -51,6 +51,8 @@ class ShovelRewriter:
         )
 
     def _edit(self, properties: bytes, _address: bytes, _redelivered: bool) -> bytes:
+        if self._shovel.dest_address:
+            return self._annotate(properties)
         properties = replace_properties(properties, **self._overrides)
         if self._adds_headers:
             properties, headers = readable(properties)
@@ -60,3 +62,13 @@ class ShovelRewriter:
                 now_s = self._clock() // 1000
                 properties = edit_headers(properties, {"x-shovelled-timestamp": now_s})
         return properties
+
+    def _annotate(self, properties: bytes) -> bytes:
+        """For an AMQP 1.0 destination, RabbitMQ has annotations in place of the two headers."""
+        added: dict[str, object] = {}
+        if self._shovel.dest_add_forward_headers:
+            names = "shovelled-by", "shovel-type", "shovel-name"
+            added |= {f"x-opt-{name}": self._hop[name] for name in names}
+        if self._shovel.dest_add_timestamp_header:
+            added["x-opt-shovelled-timestamp"] = self._clock()
+        return edit_headers(readable(properties)[0], added)

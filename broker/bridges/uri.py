@@ -27,7 +27,8 @@ _QUERY_KEYS = {
     "auth_mechanism": one_of("plain", "amqplain", "external", "PLAIN", "AMQPLAIN", "EXTERNAL"),
     "verify": one_of("verify_peer", "verify_none"),
     **dict.fromkeys(("cacertfile", "certfile", "keyfile", "password"), _TEXT),
-    **dict.fromkeys(("server_name_indication", "hostname", "sasl"), _TEXT),
+    **dict.fromkeys(("server_name_indication", "hostname"), _TEXT),
+    "sasl": one_of("plain", "anon", "external"),
     **dict.fromkeys(("channel_max", "frame_max", "depth", "versions"), _TEXT),
     **dict.fromkeys(("fail_if_no_peer_cert", "customize_hostname_check"), _TEXT),
 }

@@ -13,7 +13,13 @@ from broker.formats.amqp10 import Decoder
 from broker.protocols.amqp10 import performatives as p
 from broker.protocols.amqp10.composite import Composite
 from broker.protocols.amqp10.errors import Condition, ConditionError
-from broker.protocols.amqp10.frames import AMQP_FRAME, AMQP_HEADER, FRAME_HEADER, SASL_FRAME
+from broker.protocols.amqp10.frames import (
+    AMQP_FRAME,
+    AMQP_HEADER,
+    FRAME_HEADER,
+    SASL_FRAME,
+    SASL_HEADER,
+)
 
 MOST_PER_BATCH = 1024
 KNOWN_LAYOUTS = 8
@@ -95,11 +101,12 @@ class FrameScanner:
         return max(len(self._data), min(announced_bytes, self.frame_max))
 
     def take_header(self) -> bytes | None:
-        """Take the protocol header that follows SASL, once it has arrived."""
+        """Take a protocol header, once it has arrived. It says which type of frames follow."""
         end = self._at + len(AMQP_HEADER)
         if end > len(self._data):
             return None
-        header, self._at, self.frame_type = self._data[self._at : end], end, AMQP_FRAME
+        header, self._at = self._data[self._at : end], end
+        self.frame_type = SASL_FRAME if header == SASL_HEADER else AMQP_FRAME
         return header
 
     def next_event(self) -> Event | None:

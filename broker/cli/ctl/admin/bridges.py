@@ -37,6 +37,12 @@ _SHOVEL = (
     click.option("--predeclared-destination", "dest_predeclared", is_flag=True),
     json_option("--publish-properties", "dest_publish_properties", default="{}"),
 )
+_AMQP10_SHOVEL = (
+    *_SHOVEL[:2],
+    required("--source-address", "src_address"),
+    required("--destination-address", "dest_address"),
+    *(click.option(f"--{end}-protocol", default="amqp10", hidden=True) for end in ("src", "dest")),
+)
 _UPSTREAM = (
     required("--uri"),
     click.option("--trust-user-id", type=bool, default=True),  # The tool's default.
@@ -77,6 +83,7 @@ def _add_deletion(component: str, *spellings: str) -> None:
 
 
 _add_declaration("shovels declare_amqp091", SHOVEL, *_SHOVEL)
+_add_declaration("shovels declare_amqp10", SHOVEL, *_AMQP10_SHOVEL)
 _add_declaration("federation declare_upstream", UPSTREAM, *_UPSTREAM, *_FOR_QUEUES, *_FOR_EXCHANGES)
 _add_declaration("federation declare_upstream_for_queues", UPSTREAM, *_UPSTREAM, *_FOR_QUEUES)
 _add_declaration("federation declare_upstream_for_exchanges", UPSTREAM, *_UPSTREAM, *_FOR_EXCHANGES)
