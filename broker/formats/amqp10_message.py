@@ -184,7 +184,9 @@ class MessageParser:
                 fields = data[at + 3 : (at := skip_flat(data, at + 3, LISTS))]
                 if not at or _has_user_id(fields):
                     return 0
-            if data[at : at + 3] == _APPLICATION_START and not (at := skip_flat(data, at + 3, MAPS)):
+            if data[at : at + 3] == _APPLICATION_START and not (
+                at := skip_flat(data, at + 3, MAPS)
+            ):
                 return 0
         except IndexError:
             return 0

@@ -24,6 +24,8 @@ PROTOCOL_ALIASES = {
     "web-stomp": "http/web-stomp",
     "amqp091": "amqp",
     "amqp0.9.1": "amqp",
+    "amqp10": "amqp",
+    "amqp1.0": "amqp",
     "prometheus": "http",
 }
 

@@ -60,6 +60,44 @@ section.listing(
     ),
 )
 section.listing(
+    "list_amqp10_connections",
+    "List AMQP 1.0 connections, on all nodes.",
+    "connections",
+    Columns("name user container_id", "node vhost state channels ssl timeout connected_at"),
+    protocol="1-0",
+)
+section.listing(
+    "list_sessions",
+    "List the sessions of AMQP 1.0 connections, on all nodes.",
+    "sessions",
+    Columns(
+        "connection_name channel_number user outgoing_unsettled_deliveries",
+        "node vhost handle_max next_incoming_id next_outgoing_id remote_incoming_window",
+    ),
+)
+_LINK_COLUMNS = Columns(
+    "connection_name link_name direction address credit",
+    "channel_number handle delivery_count user node vhost",
+)
+
+
+@section.verb(
+    "list_links",
+    "List the links of AMQP 1.0 connections, on all nodes.",
+    epilog=_LINK_COLUMNS.describe(),
+)
+@click.argument("chosen", nargs=-1, metavar="[COLUMN]...")
+def list_links(remote: CommandContext, chosen: tuple[str, ...]) -> None:
+    rows = [
+        session | link | {"direction": direction, "address": link[f"{end}_address"]}
+        for session in remote.api.get("sessions")
+        for direction, end in (("incoming", "target"), ("outgoing", "source"))
+        for link in session[f"{direction}_links"]
+    ]
+    _LINK_COLUMNS.show(remote, rows, chosen)
+
+
+section.listing(
     "list_consumers",
     "List a vhost's consumers.",
     "consumers/{}",

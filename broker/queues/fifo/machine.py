@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from broker.model.actor import CLUSTER
 from broker.model.message import Message, Outcome
 from broker.queues.fifo import operations as op
+from broker.queues.fifo.annotations import MAX_QUEUE_BYTES
 from broker.queues.fifo.backlog import Backlog
 from broker.queues.fifo.bodies import BodyCache, QueueMessageReader
 from broker.queues.fifo.checkout import Checkout
@@ -343,7 +344,10 @@ class QueueMachine:
     def _annotate(self, context: ApplyContext, annotate: op.Annotate) -> None:
         holder = self.holders.by_key.get((context.node, annotate.holder))
         if holder and holder.has(annotate.first, annotate.count):
-            self.reader.annotations.add(annotate.first, annotate.count, annotate.annotations)
+            added = self.reader.annotations
+            added.add(annotate.first, annotate.count, annotate.annotations)
+            if added.size_bytes > MAX_QUEUE_BYTES:
+                added.shrink(live_entries(self.state, self.holders, self.forwarding))
 
     def _cancel(self, context: ApplyContext, cancel: op.Cancel) -> None:
         if holder := self.holders.by_key.get((context.node, cancel.holder)):

@@ -4,8 +4,10 @@ import re
 from contextlib import asynccontextmanager
 
 from broker.formats.stream_entries import entry_of
+from broker.protocols.amqp10.performatives import Accepted, Source
 from broker.protocols.stream import wire
 from broker.protocols.stream.wire import CommandKey
+from chaos.amqp10_client import Amqp10Client, durable
 from chaos.client import ConnectionLost, connect, connect_as
 from chaos.mqtt_client import MqttClient
 from chaos.sim import clients
@@ -32,6 +34,17 @@ async def refusals(connecting):
     except ConnectionLost as loss:
         in_handshake = re.search(r"ByBroker: \((\d+)\)", str(loss))  # pika gives only the text.
         raise Refused(int(in_handshake[1]) if in_handshake else loss.reply_code) from loss
+
+
+@asynccontextmanager
+async def named_refusals(connecting):
+    """For protocols whose errors have names, and not numbers."""
+    try:
+        async with connecting as client:
+            yield client
+    except ConnectionLost as loss:
+        name, has_error, _ = str(loss).partition(": ")
+        raise Refused(name if has_error else NO_ANSWER) from loss
 
 
 class Amqp091:
@@ -90,16 +103,7 @@ class Stomp:
 
     def __init__(self, cluster, login):
         network, address = cluster.network.host(CLIENTS_IP), Address(cluster.nodes[0].ip, 61613)
-        self._connect = lambda: connect_as(StompClient, network, address, login, 10)
-
-    @asynccontextmanager
-    async def connect(self):
-        try:
-            async with self._connect() as client:
-                yield client
-        except ConnectionLost as loss:
-            summary, has_error, _ = str(loss).partition(": ")
-            raise Refused(summary if has_error else NO_ANSWER) from loss
+        self.connect = lambda: named_refusals(connect_as(StompClient, network, address, login, 10))
 
     async def declare(self, stream, max_age="1D"):
         """A queue is declared on the way to a SEND, which here lacks the right to publish."""
@@ -154,6 +158,39 @@ class Mqtt:
             await client.subscribe(("unbound", 1))
             await client.publish("unbound", b"m")
             await client.take()
+
+
+class Amqp10:
+    """Its code is an error's condition, or the status of an answer of the management node."""
+
+    def __init__(self, cluster, login):
+        network, address = cluster.network.host(CLIENTS_IP), cluster.nodes[0].amqp_address
+        self.connect = lambda: named_refusals(connect_as(Amqp10Client, network, address, login, 10))
+
+    async def _manage(self, *request):
+        async with self.connect() as client:
+            status, _ = await client.manage(*request)
+        if status >= 300:
+            raise Refused(status)
+
+    async def declare(self, stream, max_age="1D"):
+        arguments = {"x-queue-type": "stream", "x-max-age": max_age}
+        await self._manage("PUT", f"/queues/{stream}", {"arguments": arguments})
+
+    async def delete(self, stream):
+        await self._manage("DELETE", f"/queues/{stream}")
+
+    async def publish(self, stream, body=b"m"):
+        """The specification's limit is on the whole message, so that gets the body's size."""
+        message = durable(body[len(durable(body)) - len(body) :])
+        async with self.connect() as client:
+            link = await client.sender(f"/queues/{stream}")
+            assert await client.outcome_of(link, message) == Accepted()
+
+    async def read(self, stream):
+        source = Source(f"/queues/{stream}", filter={"rabbitmq:stream-offset-spec": "first"})
+        async with self.connect() as client:
+            await client.take(await client.receiver(source, 1))
 
 
 class Http:

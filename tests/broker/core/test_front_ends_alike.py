@@ -13,6 +13,7 @@ from tests.broker.core.front_ends import (
     FRONT_ENDS,
     NO_ANSWER,
     Amqp091,
+    Amqp10,
     Mqtt,
     Refused,
     Stomp,
@@ -134,6 +135,15 @@ CASES = [
 ]
 # A later protocol has a code for each of AMQP 0-9-1's, and some rules have no meaning in it.
 CODES_OF = {
+    Amqp10: {
+        403: "amqp:unauthorized-access",
+        406: 409,
+        530: "amqp:not-allowed",
+        NO_ANSWER: NO_ANSWER,
+        "password": "sasl",
+        "message size": "amqp:link:message-size-exceeded",
+        "reserved prefix": 403,
+    },
     Stomp: {
         403: "access_refused",
         406: "precondition_failed",
@@ -205,6 +215,8 @@ FAULTS = [
         Code.INTERNAL_ERROR,
     ),
     (StreamProtocol, "publish", "broker.protocols.stream.publishers.batch_of", Code.INTERNAL_ERROR),
+    (Amqp10, "read", "broker.formats.amqp10_message.MessageEncoder.head", "amqp:internal-error"),
+    (Amqp10, "publish", "broker.protocols.amqp10.incoming.settlement_frame", "amqp:internal-error"),
     (Stomp, "read", "broker.protocols.stomp.deliveries.headers_of", "internal_error"),
     (Stomp, "publish", "broker.protocols.stomp.sending.Receipts._answer", "internal_error"),
     (Mqtt, "read", "broker.protocols.mqtt.outbox.Outbox._begin", 0x80),
