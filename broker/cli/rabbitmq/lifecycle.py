@@ -102,7 +102,6 @@ def _declare_needless(name: str, reason: str) -> None:
         remote.out.done(f"Nothing to do: {reason}.")
 
 
-_declare_needless("trace_off", "messages are never traced")
 _declare_needless("force_boot", "nodes start in any order")
 _declare_needless("await_online_synchronized_mirror", "replicas use Raft, and not mirroring")
 _declare_needless("check_if_node_is_mirror_sync_critical", "replicas use Raft, and not mirroring")

@@ -31,9 +31,10 @@ def test_limits_are_set_in_the_forms_of_rabbitmqctl(operator):
     operator.node.api("PUT", route, usual)
 
 
-def test_tracing_is_switched_on_and_off(operator):
+@pytest.mark.parametrize("command", ["ctl", "rabbitmqctl"])
+def test_tracing_is_switched_on_and_off(operator, command):
     for verb, is_traced in (("trace_on", True), ("trace_off", False)):
-        operator.ctl(verb)
+        assert operator.run(f"{command} {verb}").exit_code == 0
         traced = [
             row["name"] for row in operator.json("list_vhosts name tracing") if row["tracing"]
         ]
