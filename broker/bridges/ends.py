@@ -5,6 +5,7 @@ from typing import NoReturn, Protocol
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.bridges.uri import BrokerUri
 from broker.model.errors import BrokerError
@@ -31,6 +32,11 @@ class Deliveries(Struct):
         size_bytes = sum([len(properties) + len(body) for _, properties, body in messages])
         first_id = None if self.first_id is None else self.first_id + start
         return Deliveries(self.first_tag + start, self.redelivered, messages, size_bytes, first_id)
+
+    def without_content(self) -> "Deliveries":
+        """What an acknowledgement needs: the tags, the ids and the last message's properties."""
+        to, properties, _ = self.messages[-1]
+        return replace(self, messages=[(to, properties, b"")] * len(self.messages))
 
 
 def cost_of(runs: Iterable[Deliveries]) -> int:
@@ -95,7 +101,7 @@ class Source(Protocol):
         """Count that many more bytes as held, or fewer if negative. Too many pause the source."""
 
     async def acknowledge(self, deliveries: list[Deliveries]) -> None:
-        """Remove the oldest unacknowledged deliveries from their queue."""
+        """Remove the oldest unacknowledged deliveries from their queue. They have no bodies."""
 
     async def stop(self) -> None:
         """End the deliveries. Those that have come can still be received and acknowledged.

@@ -162,8 +162,9 @@ class Transfer:
                 batch.prepare_resend(refused)
                 batch.confirmation = destination.send(batch.unconfirmed)
             self._sent.popleft()
+            # The source may be slow to take acknowledgements, and go on delivering meanwhile.
+            self._confirmed += [run.without_content() for run in batch.deliveries]
             self._source.retain(-cost_of(batch.deliveries))
-            self._confirmed += batch.deliveries
             self.has_refusals &= bool(self._sent)
             self._changed.unpark_all()
 

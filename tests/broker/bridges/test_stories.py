@@ -134,6 +134,34 @@ async def drain_slowly(node, count):
 
 
 @story()
+async def test_a_message_too_large_for_this_node_stays_at_its_source(cluster):
+    [api], [near] = await start(cluster, max_message_bytes=5000), cluster.nodes
+    [far] = await cluster.add_peer().start(1)
+    await far.declare("q", delivery_limit=1)
+    await far.publish("q", bytes(6000))
+    await push(api, cluster, src_uri=uris_of(cluster.peer, cluster), dest_uri="amqp://")
+    await trio.sleep(60)
+    assert "5000" in (await the_finding(api, "bridge_down"))["why"]
+    await api.ok("DELETE", SHOVEL)
+    await trio.sleep(1)
+    assert (await near.drain("q"), await far.drain("q")) == ([], [bytes(6000)])
+
+
+@pytest.mark.parametrize(("is_trusted", "user_id"), [(False, None), (True, "admin")])
+@story()
+async def test_a_link_keeps_a_user_id_only_if_it_is_trusted(cluster, is_trusted, user_id):
+    api, near, far = await two_clusters(cluster)
+    for node in near, far:
+        await node.declare("q")
+    await far.publish("q", b"signed", user_id="admin")
+    value = upstream_of(cluster) | {"trust-user-id": is_trusted}
+    await api.ok("PUT", "parameters/federation-upstream/%2F/u", {"value": value})
+    await api.set_policy("federate", "^q$", {"federation-upstream": "u"})
+    [delivery] = (await take(near, 1)).deliveries
+    assert delivery.properties.user_id == user_id
+
+
+@story()
 async def test_a_promoted_standby_goes_on_from_the_same_offsets_and_takes_no_more_copies(cluster):
     api, near, far = await two_clusters(cluster)
     await near.declare("q", "stream")
