@@ -1,11 +1,16 @@
 """What tests of several folders share: their places on the two workers, and a browser."""
 
+import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
 SHARING_A_CLUSTER = ("cli", "clients", "console", "contract")
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = {
+    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -26,12 +31,22 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(scope="module")
-def browser():
+@contextmanager
+def launched_browser():
+    """Chromium, or Firefox if TEST_BROWSER says so."""
     playwright = pytest.importorskip("playwright.sync_api")
-    executable = next(filter(None, map(shutil.which, BROWSERS)), None)
+    names = BROWSERS[kind := os.environ.get("TEST_BROWSER", "chromium")]
+    executable = next(filter(None, map(shutil.which, names)), None)
     if executable is None:
-        pytest.skip(f"none of {', '.join(BROWSERS)} is on PATH")
+        pytest.skip(f"none of {', '.join(names)} is on PATH")
     playwright.expect.set_options(timeout=PATIENCE_MS)
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=executable, args=QUIET)
+        # That channel drives an ordinary Firefox, and not only Playwright's own build.
+        options = {"args": QUIET} if kind == "chromium" else {"channel": "moz-firefox"}
+        yield getattr(driver, kind).launch(executable_path=executable, **options)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched_browser() as launched:
+        yield launched

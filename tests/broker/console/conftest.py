@@ -2,23 +2,56 @@
 
 import uuid
 from contextlib import contextmanager
+from urllib.parse import quote
 
+import pika
 import pytest
 
 from chaos.clusters.processes import process_cluster
 from tests.broker.console.support import Console
-from tests.conftest import PATIENCE_MS
+from tests.conftest import PATIENCE_MS, launched_browser
 
 
 @pytest.fixture(scope="package")
 def cluster():
-    with process_cluster() as started:
+    with process_cluster(protocols=["mqtt", "stomp"]) as started:
         yield started
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with launched_browser() as launched:
+        yield launched
 
 
 @pytest.fixture
 def node(cluster):
-    return cluster.nodes[0]
+    """What a test leaves behind would show in the next one's banners and previews."""
+    yield (first := cluster.nodes[0])
+    for kind in ("parameters/shovel", "policies", "queues"):
+        for each in first.api("GET", f"{kind}/%2F"):
+            first.api("DELETE", f"{kind}/%2F/{quote(each['name'], safe='')}")
+
+
+@pytest.fixture
+def channel(node):
+    parameters = pika.URLParameters(node.amqp_url)
+    parameters.client_properties = {"connection_name": "billing"}
+    with pika.BlockingConnection(parameters) as connection:
+        opened = connection.channel()
+        opened.confirm_delivery()
+        yield opened
+
+
+@pytest.fixture
+def fill(channel):
+    """fill(queue, count) publishes numbered messages."""
+
+    def publish(queue, count):
+        for number in range(count):
+            channel.basic_publish("", queue, b"order %d" % number)
+
+    return publish
 
 
 @pytest.fixture
@@ -66,7 +99,7 @@ def own_console(visitor):
     return signed_in(visitor)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_tab(browser, cluster):
     with new_tab(browser, cluster.nodes[0]) as tab:
         yield signed_in(tab)

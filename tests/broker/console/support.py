@@ -8,10 +8,15 @@ class Console:
         self.page, self.url = page, url
         self.dialog = page.get_by_role("dialog")
         self.banners = page.locator(".banners")
+        self.warnings = self.dialog.locator(".warnings li")
         self.notice = page.get_by_role("status")
         self._problems = []
         page.on("pageerror", lambda error: self._problems.append(error.stack))
-        page.on("console", lambda line: self._problems.append(line.text))
+        page.on("console", self._note)
+
+    def _note(self, line):
+        if line.type != "verbose":  # Such as Chromium's advice on password managers.
+            self._problems.append(line.text)
 
     def take_problems(self):
         """Scripts' errors and breaches of the content security policy, since the last call."""
@@ -49,10 +54,28 @@ class Console:
     def choose(self, label, value):
         self.dialog.get_by_role("combobox", name=label).select_option(value)
 
-    def enter(self, key, value):
+    def enter(self, key, value, read_as=None):
         """Fills the last row of the form's table."""
         self.dialog.get_by_label("Key", exact=True).last.fill(key)
         self.fill(Value=value)
+        if read_as:
+            self.dialog.get_by_label("Read as").last.select_option(read_as)
+
+    def add_row(self, *entry):
+        self.button("Add a row").click()
+        self.enter(*entry)
+
+    def tick(self, label, is_ticked=True):
+        self.dialog.get_by_role("checkbox", name=label).set_checked(is_ticked)
+
+    def review(self, verb):
+        """Submits a form that has something to say first, and returns its warnings."""
+        self.button(verb, self.dialog).click()
+        self.dialog.locator(".review > *").first.wait_for()
+        return self.warnings
+
+    def cancel(self):
+        self.submit("Cancel")
 
     def submit(self, verb):
         """Returns once the form is accepted."""

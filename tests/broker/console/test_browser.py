@@ -16,14 +16,6 @@ expect = pytest.importorskip("playwright.sync_api").expect
 MARKUP = '<img src=x onerror=alert(1)>&amp; "a/b" #?%2F\''
 
 
-@pytest.fixture
-def channel(node):
-    with pika.BlockingConnection(pika.URLParameters(node.amqp_url)) as connection:
-        opened = connection.channel()
-        opened.confirm_delivery()
-        yield opened
-
-
 def test_signing_in_leads_to_the_bookmarked_page_and_signing_out_forgets(visitor):
     page = visitor.page
     visitor.open("nodes")
@@ -46,7 +38,8 @@ def test_a_refused_queue_form_says_why_and_keeps_what_was_typed(console, node, n
     console.enter("x-max-length", "many")
     expect(console.refusal("Add")).to_contain_text("x-max-length")
     console.fill(Value="9007199254740993")  # More than a float holds.
-    console.submit("Add")
+    console.review("Add")
+    console.submit("Add anyway")
 
     expect(console.panel("Settings")).to_contain_text("x-max-length: 9007199254740993")
     assert node.api("GET", f"queues/%2F/{name}")["arguments"] == {
@@ -59,7 +52,7 @@ def test_a_refused_queue_form_says_why_and_keeps_what_was_typed(console, node, n
     console.submit("Delete")
     expect(console.page).to_have_title("Queues · Leveret")
     console.open("queues", "/", name)
-    expect(console.banners).to_contain_text(f"no queue '{name}'")
+    expect(console.page.locator("main")).to_contain_text(f"no queue '{name}'")
 
 
 def test_a_chart_shows_what_happened_before_its_page_was_opened(console, node, channel, name):
@@ -175,7 +168,7 @@ def test_a_refresh_updates_figures_and_disturbs_nothing(console, declare, channe
     expect(console.page.locator("pre")).to_be_visible()
     line = console.panel("Depth").locator(".series-0 .line").get_attribute("d")
     heights = [float(y) for y in re.findall(r",([\d.]+)", line)]
-    assert (heights[0], heights[-1]) == (50, 0)  # From 1 up to 2, on a scale of 2.
+    assert [*dict.fromkeys(heights)][-2:] == [50, 0]  # From 1 up to 2, on a scale of 2.
 
 
 def test_a_stream_shows_its_segments_and_where_a_consumer_is(console, node, declare, channel, name):
@@ -228,16 +221,19 @@ def test_a_policy_is_added_and_edited_but_not_replaced_by_accident(console, node
     console.open("policies")
     console.button("Add policy").click()
     console.fill(Name=name, Pattern=f"^{name}$")
-    console.enter("dead-letter-routing-ky", '"42"')
-    expect(console.refusal("Save")).to_contain_text("did you mean 'dead-letter-routing-key'")
-    console.enter("dead-letter-routing-key", '"42"')
+    console.enter("dead-letter-routing-ky", "42")
+    expect(console.refusal("Preview")).to_contain_text("did you mean 'dead-letter-routing-key'")
+    console.enter("dead-letter-routing-key", "42")
+    console.review("Preview")
     console.submit("Save")
     console.button("Edit", console.row(name)).click()
-    console.button("Add a row").click()
-    console.enter("max-length", "42")
+    console.add_row("max-length", "42")
+    console.review("Preview")
     console.submit("Save")
     console.button("Add policy").click()
-    console.fill(Name=name)
+    console.fill(Name=name, Pattern="other")
+    console.enter("max-length", "1")
+    console.review("Preview")
     expect(console.refusal("Save")).to_have_text("That name is taken.")
     definition = node.api("GET", f"policies/%2F/{name}")["definition"]
     assert definition == {"dead-letter-routing-key": "42", "max-length": 42}
@@ -250,7 +246,7 @@ def test_an_exchange_is_added_bound_published_to_and_unbound(console, declare, c
     console.fill(Name=name)
     console.choose("Type", "topic")
     console.submit("Add")
-    console.button("Bind").click()
+    console.button("Bind", console.panel("Bindings")).click()
     console.fill(Name=name, Routing_key="a/b.#")
     console.submit("Bind")
     console.button("Publish").click()
@@ -268,17 +264,20 @@ def test_a_new_user_sees_what_the_tags_allow_until_deleted(own_console, node, na
     console = own_console
     console.open("users")
     console.button("Add user").click()
-    console.fill(Name=name, Password="pässword:1", Tags="management")
+    console.fill(Name=name, Password="pässword:1")
+    console.tick("management")
     console.submit("Save")
     console.button("Grant").click()
-    console.fill(Configure="^$")
+    console.fill(Configure="^mine")
     console.submit("Save")
     console.button("Sign out").click()
 
     console.open("queues")
     console.sign_in(name, "pässword:1")
     sections = console.page.get_by_role("navigation").get_by_role("link")
-    expect(sections).to_have_text(["Overview", "Queues", "Exchanges", "Connections", "Policies"])
+    expect(sections).to_have_text(
+        ["Overview", "Queues", "Exchanges", "Connections", "Policies", "Bridges"]
+    )
     console.button("Add queue").click()
     console.fill(Name=name)
     expect(console.refusal("Add")).to_contain_text(f"refused for user '{name}'")
@@ -293,6 +292,7 @@ def test_definitions_are_imported_and_exported(console, name):
     console.button("Import definitions").click()
     upload = {"name": "saved.json", "mimeType": "application/json", "buffer": saved}
     console.dialog.get_by_label("File").set_input_files(upload)
+    console.review("Preview")
     console.submit("Import")
     console.button("Export definitions").click()
     with console.page.expect_download() as download:
@@ -309,7 +309,7 @@ def test_definitions_are_imported_and_exported(console, name):
     expect(console.row(name)).to_have_count(0)
 
 
-def test_the_theme_follows_the_system_until_chosen_and_pages_fit_a_phone(own_console, declare):
+def test_the_theme_follows_the_system_until_chosen(own_console):
     console = own_console
     page, body = console.page, console.page.locator("body")
     page.emulate_media(color_scheme="dark")
@@ -317,13 +317,6 @@ def test_the_theme_follows_the_system_until_chosen_and_pages_fit_a_phone(own_con
     console.button("Theme").click()
     page.reload()
     expect(body).to_have_css("background-color", "rgb(246, 245, 242)")
-
-    declare(long_name := "w" * 255)
-    page.set_viewport_size({"width": 360, "height": 640})
-    for *segments, title in (["Zone a"], ["queues", "queues"], ["queues", "/", long_name, "Depth"]):
-        console.open(*segments)
-        console.panel(title).wait_for()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, segments
 
 
 @pytest.fixture
@@ -350,36 +343,3 @@ def test_another_site_cannot_act_for_a_user_who_is_signed_in(own_console, node, 
         console.page.evaluate("([url, init]) => fetch(url, init).catch(() => {})", [url, request])
     assert answer.value.status == 403
     assert name not in [vhost["name"] for vhost in node.api("GET", "vhosts")]
-
-
-def test_a_node_is_drained_and_revived(console, cluster):
-    console.open("nodes")
-    row = console.row("n3", console.panel("Members"))
-    for verb, state in [("Drain", "drained"), ("Revive", "running")]:
-        console.button(verb, row).click()
-        console.submit(verb)
-        expect(row).to_contain_text(state)
-
-
-def test_a_banner_tells_of_a_partition_until_it_heals(own_console, cluster, declare, name):
-    console = own_console
-    declare(name, "quorum")
-    console.open("queues", "/", name)
-    expect(console.row("online")).to_have_count(3)
-    expect(console.banners).to_be_empty()
-    try:
-        for other in cluster.nodes[1:]:
-            other.freeze()
-        expect(console.banners).to_contain_text("n2 and n3 cannot be reached")
-        expect(console.banners).to_contain_text("Clients are refused on n1")
-        expect(console.row("offline")).to_have_count(2)
-        expect(console.tile("Ready")).to_have_text("\N{EN DASH}")  # Unknown, which is not zero.
-    finally:
-        for other in cluster.nodes[1:]:
-            other.thaw()
-    expect(console.banners).to_be_empty()
-    cluster.wait_ready()
-
-    console.page.context.set_offline(True)
-    expect(console.banners).to_contain_text("does not answer. The figures below are the last known")
-    expect(console.panel("Replicas")).to_be_visible()

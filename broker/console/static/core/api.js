@@ -87,17 +87,23 @@ export const get = (target, query) =>
   call("GET", query ? `${target}?${new URLSearchParams(query)}` : target);
 export const put = (target, body) => call("PUT", target, body);
 export const post = (target, body) => call("POST", target, body);
+export const alter = (target, body) => call("PATCH", target, body);
 export const remove = (target, body) => call("DELETE", target, body);
+
+/** Null if there is no such thing. */
+export const find = (target, query) =>
+  get(target, query).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
 
 /** A bare PUT would replace what already has the name. */
 export async function create(target, body) {
-  try {
-    await get(target, { columns: "name" });
-  } catch (error) {
-    if (error.status === 404) return put(target, body);
-    throw error;
-  }
-  throw new Error("That name is taken.");
+  if (await find(target, { columns: "name" })) throw new Error("That name is taken.");
+  return put(target, body);
+}
+
+/** A bare PUT would bring back what somebody has deleted meanwhile. */
+export async function update(target, body) {
+  if (!(await find(target, { columns: "name" }))) throw new Error("It has been deleted meanwhile.");
+  return put(target, body);
 }
 
 /** A list of one virtual host, or of all if `vhost` is empty. */

@@ -1,6 +1,8 @@
 // Builds elements, and updates them in place. A string only ever becomes a text node.
 
-const EVENTS = ["onclick", "oninput", "onchange", "onsubmit", "onpointermove", "onpointerleave"];
+const EVENTS = ["click", "input", "change", "submit", "keydown", "pointermove", "pointerleave"].map(
+  (name) => `on${name}`,
+);
 
 export function h(tag, attributes, ...children) {
   return fill(document.createElement(tag), attributes, children);

@@ -33,7 +33,16 @@ export const duration = ifKnown((ms) => {
 });
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const listed = (names) => new Intl.ListFormat("en-GB").format(names);
+
+/** Names the first `most` of `total` things, and counts the rest. Each is text or an element. */
+export function listedParts(things, { most = 10, total = things.length } = {}) {
+  const first = things.slice(0, most);
+  const all = total > first.length ? [...first, `${count(total - first.length)} more`] : first;
+  const before = (index) => (index === all.length - 1 ? " and " : ", ");
+  return all.flatMap((each, index) => (index > 0 ? [before(index), each] : [each]));
+}
+
+export const listed = (names, limits) => listedParts(names, limits).join("");
 export const address = (host, port) =>
   host?.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
 export const exchangeName = (name) => name || "(default)";

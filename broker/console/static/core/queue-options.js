@@ -19,10 +19,14 @@ export class QueueOptions {
     return this.#argumentsOf(type).find((row) => row.replicas === replicas)?.argument;
   }
 
-  /** Suggestions for the arguments that have an effect on this type and no field of their own. */
-  argumentKeys(type) {
-    const rows = this.#argumentsOf(type).filter((r) => !r.replicas && r.name !== "queue-type");
-    return suggestions(rows, "argument");
+  /** Lets `tableField` suggest the arguments that have an effect on the type in `typeField`. */
+  suggestArguments(typeField, tableField) {
+    const suggest = () => {
+      const rows = this.#argumentsOf(typeField.read()).filter((row) => row.name !== "queue-type");
+      tableField.suggest(suggestions(rows, "argument"));
+    };
+    typeField.element.addEventListener("change", suggest);
+    suggest();
   }
 
   /** Suggestions for the keys of a policy or an operator policy. */
@@ -37,5 +41,14 @@ export class QueueOptions {
   }
 }
 
+const UNBOUNDED = ` to ${2n ** 63n - 1n}`;
+const VALUE_TYPES = { integer: "number", boolean: "boolean", other: "JSON" };
+
 const suggestions = (rows, field) =>
-  rows.map((row) => [row[field], `${row.meaning}. It takes ${row.expected}.`]).sort();
+  rows
+    .map((row) => ({
+      key: row[field],
+      hint: `${row.meaning}. It takes ${row.expected.replace(UNBOUNDED, " up")}.`,
+      type: VALUE_TYPES[row.type],
+    }))
+    .sort((one, other) => one.key.localeCompare(other.key));

@@ -3,6 +3,7 @@
 import { get } from "../core/api.js";
 import { count, rate, rateOf } from "../core/format.js";
 import { trafficCharts } from "../widgets/chart.js";
+import { findingsPanel } from "../widgets/findings.js";
 import { heading, link, muted, panel, tiles } from "../widgets/parts.js";
 import { table } from "../widgets/table.js";
 import { zones } from "../widgets/zones.js";
@@ -15,10 +16,13 @@ export function overviewPage(app) {
   return {
     title: "Overview",
     async load() {
-      const overview = await get("overview", app.history.query);
+      const overview = await app.history.load(
+        app.range,
+        (query) => get("overview", query),
+        (answer) => answer.queue_totals,
+      );
       const isRanked = overview.object_totals.queues <= MAX_RANKED;
       const deepest = isRanked && (await get("queues", DEEPEST)).items;
-      app.history.record(overview.queue_totals, overview);
       return { overview, deepest };
     },
     view: ({ overview, deepest }) => [
@@ -27,6 +31,7 @@ export function overviewPage(app) {
         muted(`Leveret ${overview.product_version}, seen from ${overview.node}`),
       ),
       totals(overview),
+      findingsPanel(app.diagnosis),
       trafficCharts(app, app.history),
       zones(app.nodes),
       deepest && deepestPanel(deepest),

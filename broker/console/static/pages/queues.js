@@ -1,15 +1,17 @@
 // The list of queues and streams, and the form that adds one.
 
-import { create, path } from "../core/api.js";
+import { create, path, post } from "../core/api.js";
 import { bytes } from "../core/format.js";
+import { nameWarnings } from "../core/mistakes.js";
 import { QueueOptions } from "../core/queue-options.js";
 import { go } from "../core/route.js";
-import { choice, entries, number, text } from "../widgets/fields.js";
+import { entries } from "../widgets/entries.js";
+import { choice, number, text } from "../widgets/fields.js";
 import { ask } from "../widgets/form.js";
 import { Listing } from "../widgets/listing.js";
-import { heading, primaryButton, queueLink, tag } from "../widgets/parts.js";
+import { heading, policyLink, primaryButton, queueLink, tag } from "../widgets/parts.js";
 import { queueState, replicaChips } from "../widgets/replicas.js";
-import { numberColumn, rateColumn, textColumn } from "../widgets/table.js";
+import { minor, numberColumn, rateColumn, textColumn } from "../widgets/table.js";
 
 const deliveries = rateColumn("Deliver", "deliver_get"); // A stream's are not counted.
 
@@ -18,13 +20,20 @@ export const queueColumns = (withVhost) => [
   withVhost && textColumn("Virtual host", "vhost"),
   { label: "Type", sort: "type", cell: (queue) => tag(queue.type) },
   { label: "State", sort: "state", cell: queueState },
-  { label: "Replicas", sort: "leader", cell: replicaChips },
+  minor({ label: "Replicas", sort: "leader", cell: replicaChips }),
+  minor({ label: "Policy", sort: "policy", cell: policies }),
   numberColumn("Ready", "messages_ready"),
   numberColumn("Unacked", "messages_unacknowledged"),
-  numberColumn("Size", "message_bytes", bytes),
+  minor(numberColumn("Size", "message_bytes", bytes)),
   numberColumn("Consumers", "consumers"),
-  rateColumn("Publish", "publish"),
-  { ...deliveries, cell: (queue) => deliveries.cell(queue.type === "stream" ? {} : queue) },
+  minor(rateColumn("Publish", "publish")),
+  minor({ ...deliveries, cell: (queue) => deliveries.cell(queue.type === "stream" ? {} : queue) }),
+];
+
+const policies = ({ vhost, policy, operator_policy: operatorPolicy }) => [
+  policyLink(vhost, policy),
+  policy && operatorPolicy && ", ",
+  policyLink(vhost, operatorPolicy, true),
 ];
 
 export function queuesPage(app) {
@@ -37,39 +46,50 @@ export function queuesPage(app) {
       heading(
         "Queues and streams",
         null,
-        primaryButton("Add queue", () => askToAdd(app, listing, options)),
+        app.vhostsWith("configure").length > 0 &&
+          primaryButton("Add queue", () => askToAdd(app, listing, options)),
       ),
       listing.view(page, queueColumns(listing.vhosts.length > 1)),
     ],
   };
 }
 
-function askToAdd(app, { vhosts, vhost: value }, options) {
+function askToAdd(app, listing, options) {
   const typeField = choice("type", "Type", options.types, { value: "quorum" });
   const tableField = entries("table", "Arguments");
-  const suggest = () => tableField.suggest(options.argumentKeys(typeField.read()));
-  typeField.element.addEventListener("change", suggest);
-  suggest();
+  options.suggestArguments(typeField, tableField);
   ask(app, {
     title: "Add a queue",
     fields: [
       text("name", "Name", { required: true }),
-      choice("vhost", "Virtual host", vhosts, { value }),
+      listing.vhostField(app.vhostsWith("configure")),
       typeField,
       number("voters", "Voters", { min: 1, placeholder: "3, or every node if fewer" }),
       number("nonVoters", "Non-voters", { min: 0, placeholder: "0" }),
       tableField,
     ],
     verb: "Add",
-    async submit({ name, vhost, type, voters, nonVoters, table }) {
-      const votersArgument = options.replicaArgument(type, "voters");
-      if (voters && !votersArgument) throw new Error(`A ${type} queue has one voter.`);
-      table["x-queue-type"] = type;
-      if (voters) table[votersArgument] = voters;
-      if (nonVoters) table[options.replicaArgument(type, "non-voters")] = nonVoters;
-      await create(path`queues/${vhost}/${name}`, { durable: true, arguments: table });
+    async review({ name, vhost, ...values }) {
+      const route = path`queues/${vhost}/${name}/preview`;
+      return [nameWarnings(name), (await post(route, declaration(values, options))).warnings];
+    },
+    async submit({ name, vhost, ...values }) {
+      await create(path`queues/${vhost}/${name}`, declaration(values, options));
       go(["queues", vhost, name]);
       return `Added ${name}.`;
     },
   });
+}
+
+function declaration({ type, voters, nonVoters, table }, options) {
+  const votersArgument = options.replicaArgument(type, "voters");
+  if (voters && !votersArgument) throw new Error(`A ${type} queue has one voter.`);
+  const own = {
+    "x-queue-type": type,
+    ...(voters && { [votersArgument]: voters }),
+    ...(nonVoters && { [options.replicaArgument(type, "non-voters")]: nonVoters }),
+  };
+  const repeated = Object.keys(own).find((key) => key in table);
+  if (repeated) throw new Error(`A field above sets ${repeated} too. Remove its row.`);
+  return { durable: true, arguments: { ...table, ...own } };
 }

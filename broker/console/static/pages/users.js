@@ -1,34 +1,36 @@
-// Users, and one user's permissions.
+// The list of users, and the forms that change or delete one.
 
-import { create, get, path, put, remove } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { create, get, path, remove, update } from "../core/api.js";
+import { plural } from "../core/format.js";
 import { login } from "../core/login.js";
+import { nameWarnings } from "../core/mistakes.js";
 import { go } from "../core/route.js";
-import { choice, text } from "../widgets/fields.js";
+import { checkboxes, text } from "../widgets/fields.js";
 import { ask, askToDestroy } from "../widgets/form.js";
-import { Listing, vhostNames } from "../widgets/listing.js";
-import {
-  button,
-  dangerButton,
-  heading,
-  link,
-  muted,
-  panel,
-  primaryButton,
-  tag,
-} from "../widgets/parts.js";
-import { actionColumn, table, textColumn } from "../widgets/table.js";
+import { Listing } from "../widgets/listing.js";
+import { heading, link, muted, pairs, primaryButton, tag } from "../widgets/parts.js";
 
-const TAGS_HINT = "Any of management, policymaker, monitoring and administrator, with commas.";
-const RIGHTS = { configure: "Configure", write: "Write", read: "Read" };
+const ADMINISTRATOR = "administrator";
+const TAGS = new Map([
+  ["management", "sees and uses its own virtual hosts here"],
+  ["policymaker", "also sets their policies and bridges"],
+  ["monitoring", "sees all virtual hosts, connections and nodes"],
+  [ADMINISTRATOR, "manages everything"],
+  ["impersonator", "may publish in another user's name"],
+]);
+
+const COLUMNS = [
+  { label: "Name", sort: "name", cell: ({ name }) => link(["users", name], name) },
+  { label: "Tags", cell: (user) => user.tags.map(tag) },
+  { label: "Password", cell: (user) => (user.password_hash ? "set" : muted("none")) },
+  { label: "Limits", cell: (user) => pairs(user.limits) },
+];
 
 export function usersPage(app) {
-  const listing = new Listing(app, "users", "users");
-  const columns = [
-    { label: "Name", sort: "name", cell: ({ name }) => link(["users", name], name) },
-    { label: "Tags", cell: (user) => user.tags.map(tag) },
-    { label: "Password", cell: (user) => (user.password_hash ? "set" : muted("none")) },
-  ];
+  const listing = new Listing(app, "users", "users", {
+    searched: "name,tags",
+    searchLabel: "name or tag",
+  });
   return {
     title: "Users",
     load: () => listing.load(),
@@ -38,33 +40,27 @@ export function usersPage(app) {
         null,
         primaryButton("Add user", () => askToSave(app)),
       ),
-      listing.view(page, columns),
+      listing.view(page, COLUMNS),
     ],
   };
 }
 
-export function userPage(app, name) {
-  let vhosts;
-  return {
-    title: name,
-    async load() {
-      vhosts ??= await vhostNames();
-      return Promise.all([get(path`users/${name}`), get(path`users/${name}/permissions`)]);
-    },
-    view: ([user, permissions]) => [
-      heading(
-        name,
-        user.tags.map(tag),
-        button("Edit", () => askToSave(app, user)),
-        dangerButton("Delete", () => askToDelete(app, name)),
-      ),
-      permissionsPanel(app, name, permissions, vhosts),
-    ],
-  };
+const isSelf = (app, name) => app.user.is_internal_user && name === app.user.name;
+
+/** A user of another login backend stays an administrator whatever becomes of these users. */
+async function requireAnotherAdministrator(app, name) {
+  if (!isSelf(app, name)) return;
+  const users = await get("users", { name: ADMINISTRATOR, search_in: "tags" });
+  const canSignIn = (user) => user.password_hash && user.tags.includes(ADMINISTRATOR);
+  if (!users.some((user) => user.name !== name && canSignIn(user))) {
+    throw new Error(`${name} is the only administrator. Make another one first.`);
+  }
 }
 
-function askToSave(app, old) {
+export function askToSave(app, old) {
   const hint = old && "Leave it empty to keep the present one.";
+  const others = old?.tags.filter((each) => !TAGS.has(each)) ?? [];
+  const offered = [...TAGS, ...others.map((each) => [each, "grants nothing here"])];
   ask(app, {
     title: old ? `Edit ${old.name}` : "Add a user",
     fields: [
@@ -75,74 +71,51 @@ function askToSave(app, old) {
         required: !old,
         hint,
       }),
-      text("tags", "Tags", { value: old?.tags.join(", "), hint: TAGS_HINT }),
+      checkboxes("tags", "Tags", offered, old?.tags ?? []),
     ],
     verb: "Save",
+    async review({ name = old.name, tags }) {
+      if (!old) return nameWarnings(name);
+      if (tags.includes(ADMINISTRATOR)) return null;
+      await requireAnotherAdministrator(app, name);
+      return isSelf(app, name) && "This is you: you will no longer be an administrator.";
+    },
     async submit({ name = old.name, password, tags }) {
-      await (old ? put : create)(path`users/${name}`, { password: password || undefined, tags });
-      const isOwn = app.user.is_internal_user && name === app.user.name;
-      if (password && isOwn) login.rememberPassword(name, password);
-      go(["users", name]);
+      app.poller.stop(); // A refresh with a replaced password would sign out.
+      await (old ? update : create)(path`users/${name}`, { password: password || undefined, tags });
+      if (isSelf(app, name)) {
+        if (password) login.rememberPassword(name, password);
+        app.user.tags = tags;
+      }
+      go(app.may(ADMINISTRATOR) ? ["users", name] : [""]);
       return `Saved ${name}.`;
     },
   });
 }
 
-function askToDelete(app, name) {
+/** Warns of the user's connections, in one virtual host or in all. */
+export async function closingWarning(name, vhost) {
+  const all = await get(path`connections/username/${name}`, { columns: "vhost" });
+  const closed = all.filter((each) => vhost === undefined || each.vhost === vhost).length;
+  return closed > 0 && `${plural(closed, "connection")} will be closed.`;
+}
+
+export function askToDelete(app, name) {
   askToDestroy(app, {
     title: `Delete ${name}?`,
-    note:
-      name === app.user.name ? "This is you: you will be locked out." : "The permissions go too.",
+    note: "The user's permissions and limits go too.",
+    async preview() {
+      await requireAnotherAdministrator(app, name);
+      return [
+        isSelf(app, name) && "This is you: you will be signed out.",
+        await closingWarning(name),
+      ];
+    },
     async submit() {
       await remove(path`users/${name}`);
       go(["users"]);
+      if (isSelf(app, name)) app.signOut(`Deleted ${name}, who was you.`);
       return `Deleted ${name}.`;
-    },
-  });
-}
-
-function permissionsPanel(app, user, permissions, vhosts) {
-  const pattern = ([right, label]) => ({
-    label,
-    cell: (row) => (row[right] ? h("code", { class: "name" }, row[right]) : muted("nothing")),
-  });
-  const columns = [
-    textColumn("Virtual host", "vhost"),
-    ...Object.entries(RIGHTS).map(pattern),
-    actionColumn((old) => [
-      button("Edit", () => askToGrant(app, user, [old.vhost], old)),
-      dangerButton("Revoke", () => askToRevoke(app, old)),
-    ]),
-  ];
-  const others = vhosts.filter((vhost) => !permissions.some((each) => each.vhost === vhost));
-  return panel(
-    "Permissions",
-    table(columns, permissions, { none: "This user may not enter any virtual host." }),
-    others.length > 0 && button("Grant", () => askToGrant(app, user, others)),
-  );
-}
-
-function askToGrant(app, user, vhosts, old) {
-  const pattern = ([right, label]) => text(right, label, { value: old?.[right] ?? ".*" });
-  ask(app, {
-    title: `Permissions of ${user}`,
-    note: "Each is a regular expression for the names of queues and exchanges.",
-    fields: [choice("vhost", "Virtual host", vhosts), ...Object.entries(RIGHTS).map(pattern)],
-    verb: "Save",
-    async submit({ vhost, ...rights }) {
-      await put(path`permissions/${vhost}/${user}`, rights);
-      return `Saved the permissions of ${user}.`;
-    },
-  });
-}
-
-function askToRevoke(app, { vhost, user }) {
-  askToDestroy(app, {
-    title: `Revoke the permissions of ${user} in ${vhost}?`,
-    verb: "Revoke",
-    async submit() {
-      await remove(path`permissions/${vhost}/${user}`);
-      return `Revoked the permissions of ${user}.`;
     },
   });
 }

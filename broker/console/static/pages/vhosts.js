@@ -1,34 +1,49 @@
-// Virtual hosts, and the export and import of all definitions.
+// Virtual hosts.
 
-import { create, path, put, remove, request } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { create, get, path, remove, update } from "../core/api.js";
+import { plural } from "../core/format.js";
+import { nameWarnings } from "../core/mistakes.js";
 import { QueueOptions } from "../core/queue-options.js";
-import { choice, file, text } from "../widgets/fields.js";
+import { choice, text, typedName } from "../widgets/fields.js";
 import { ask, askToDestroy } from "../widgets/form.js";
+import { askToLimit } from "../widgets/limits.js";
 import { Listing } from "../widgets/listing.js";
-import { button, dangerButton, heading, link, primaryButton, tag } from "../widgets/parts.js";
-import { actionColumn, numberColumn, rateColumn, textColumn } from "../widgets/table.js";
+import {
+  button,
+  dangerButton,
+  heading,
+  link,
+  pairs,
+  primaryButton,
+  tag,
+} from "../widgets/parts.js";
+import { actionColumn, minor, numberColumn, rateColumn, textColumn } from "../widgets/table.js";
+import { askToExport, askToImport } from "./definitions.js";
 
 export function vhostsPage(app) {
   const listing = new Listing(app, "vhosts", "virtual hosts");
   const options = new QueueOptions();
-  const columns = [
+  const columns = (limitsOf) => [
     { label: "Name", sort: "name", cell: ({ name }) => link(["queues"], name, { vhost: name }) },
     textColumn("Description", "description"),
     { label: "Default type", cell: (vhost) => tag(vhost.default_queue_type) },
+    minor({ label: "Limits", cell: ({ name }) => pairs(limitsOf(name)) }),
     numberColumn("Ready", "messages_ready"),
     numberColumn("Unacked", "messages_unacknowledged"),
-    rateColumn("Publish", "publish"),
-    rateColumn("Deliver", "deliver_get"),
+    minor(rateColumn("Publish", "publish")),
+    minor(rateColumn("Deliver", "deliver_get")),
     actionColumn((vhost) => [
       button("Edit", () => askToSave(app, options, vhost)),
-      dangerButton("Delete", () => askToDelete(app, vhost)),
+      button("Limits", () => askToLimit(app, "vhost", vhost.name, limitsOf(vhost.name))),
+      vhost.protected_from_deletion
+        ? tag("protected")
+        : dangerButton("Delete", () => askToDelete(app, vhost)),
     ]),
   ];
   return {
     title: "Virtual hosts",
-    load: async () => (await Promise.all([listing.load(), options.load()]))[0],
-    view: (page) => [
+    load: () => Promise.all([listing.load(), get("vhost-limits"), options.load()]),
+    view: ([page, limits]) => [
       heading(
         "Virtual hosts",
         null,
@@ -36,7 +51,10 @@ export function vhostsPage(app) {
         button("Import definitions", () => askToImport(app)),
         primaryButton("Add virtual host", () => askToSave(app, options)),
       ),
-      listing.view(page, columns),
+      listing.view(
+        page,
+        columns((name) => limits.find((each) => each.vhost === name)?.value ?? {}),
+      ),
     ],
   };
 }
@@ -50,49 +68,35 @@ function askToSave(app, { types }, old) {
       choice("default_queue_type", "Default queue type", types, { value: old?.default_queue_type }),
     ],
     verb: "Save",
+    review: ({ name }) => !old && nameWarnings(name),
     async submit({ name = old.name, ...body }) {
-      await (old ? put : create)(path`vhosts/${name}`, body);
+      await (old ? update : create)(path`vhosts/${name}`, body);
       return `Saved ${name}.`;
     },
   });
 }
 
 function askToDelete(app, { name }) {
+  const total = async (list) => (await get(list, { page: 1, page_size: 1 })).total_count;
   askToDestroy(app, {
     title: `Delete ${name}?`,
-    note: "All its queues, messages, exchanges and policies will be gone for good.",
-    fields: [text("typed", "Type its name to confirm", { required: true })],
-    async submit({ typed }) {
-      if (typed !== name) throw new Error("That is not its name.");
+    note: "All its queues, messages, exchanges, policies and bridges will be gone for good.",
+    fields: [typedName(name)],
+    async preview() {
+      const [{ messages }, queues, connections] = await Promise.all([
+        get(path`vhosts/${name}`),
+        total(path`queues/${name}`),
+        total(path`vhosts/${name}/connections`),
+      ]);
+      return [
+        queues > 0 &&
+          `It has ${plural(queues, "queue")}, with at least ${plural(messages, "message")}.`,
+        connections > 0 && `${plural(connections, "connection")} will be closed.`,
+      ];
+    },
+    async submit() {
       await remove(path`vhosts/${name}`);
       return `Deleted ${name}.`;
-    },
-  });
-}
-
-function askToExport(app) {
-  ask(app, {
-    title: "Export definitions",
-    note: "The file has users' password hashes, and no messages.",
-    verb: "Download",
-    async submit() {
-      const href = URL.createObjectURL(new Blob([await request("GET", "definitions")]));
-      h("a", { href, download: "definitions.json" }).click();
-      URL.revokeObjectURL(href);
-      return "Exported the definitions.";
-    },
-  });
-}
-
-function askToImport(app) {
-  ask(app, {
-    title: "Import definitions",
-    note: "An export from Leveret or RabbitMQ. Users and policies with the same names are replaced.",
-    fields: [file("chosen", "File")],
-    verb: "Import",
-    async submit({ chosen }) {
-      await request("POST", "definitions", chosen);
-      return `Imported ${chosen.name}.`;
     },
   });
 }

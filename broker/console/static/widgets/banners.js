@@ -1,13 +1,18 @@
 // What is wrong with the cluster, above every page.
 
 import { h } from "../core/dom.js";
-import { listed } from "../core/format.js";
+import { count, listed, listedParts } from "../core/format.js";
+import { aboutQueues, AT_RISK, DOWN, subjectLink } from "./findings.js";
+
+const MOST_NAMED = 3;
+// Every user is told of these, also one who may not list the nodes.
+const PUBLIC_KINDS = ["memory_alarm", "disk_alarm", "node_cut_off"];
 
 const banner = (tone, title, text) =>
   h("p", { class: `banner ${tone}` }, h("strong", {}, title), " ", text);
 const namesOf = (nodes) => listed(nodes.map((node) => node.name));
 
-export function banners(nodes, error, hasData) {
+export function banners({ nodes, absence, diagnosis }, error, hasData) {
   const blocked = (names) => `Publishers are blocked until it clears on ${names}.`;
   const alarms = [
     ["mem_alarm", "Memory alarm.", blocked],
@@ -19,11 +24,25 @@ export function banners(nodes, error, hasData) {
   return [
     error && banner("bad", error.message, hasData && "The figures below are the last known."),
     partition(nodes),
+    absence && banner("warn", "Partition or node down.", absence),
     alarms.map(([alarm, title, explain]) => {
       const raised = nodes.filter((node) => node[alarm]);
       return raised.length > 0 && banner("bad", title, explain(namesOf(raised)));
     }),
+    nodes.length === 0 &&
+      diagnosis?.findings
+        .filter(({ kind }) => PUBLIC_KINDS.includes(kind))
+        .map(({ what, why }) => banner("bad", what, why)),
+    queues(diagnosis, DOWN, "bad", "down", "Nothing is confirmed or delivered by"),
+    queues(diagnosis, AT_RISK, "warn", "at risk", "One more failure would stop"),
   ];
+}
+
+function queues(diagnosis, kinds, tone, condition, consequence) {
+  const { found, total } = aboutQueues(diagnosis, kinds);
+  const title = `${count(total)} ${total === 1 ? "queue is" : "queues are"} ${condition}.`;
+  const names = listedParts(found.map(subjectLink), { most: MOST_NAMED, total });
+  return total > 0 && banner(tone, title, [consequence, " ", names, "."]);
 }
 
 /** From one side, a node that is down and one that is cut off look the same. */

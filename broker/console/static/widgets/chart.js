@@ -1,28 +1,30 @@
 // Line charts of depth and rates. They share a History, so pointing at one reads both.
 
 import { h, svg } from "../core/dom.js";
-import { compact, count, duration, rate } from "../core/format.js";
-import { KEPT_MS } from "./history.js";
-import { columns, muted, panel } from "./parts.js";
+import { compact, count, moment, rate } from "../core/format.js";
+import { RANGES } from "./history.js";
+import { button, columns, muted, panel } from "./parts.js";
 
-const SPANS_MS = [60_000, 120_000, KEPT_MS];
-const GAP_MS = 20_000; // A longer silence is drawn as a gap.
+const GAP_STEPS = 4; // A longer silence is drawn as a gap.
 
 const DEPTHS = { ready: "Ready", unacked: "Unacked" };
 const RATES = { publish: "Publish", deliver: "Deliver", ack: "Ack" };
 
 export function trafficCharts(app, history, { depths = DEPTHS, rates = RATES } = {}) {
-  return columns(
-    chart(app, history, "Depth", depths, count),
-    chart(app, history, "Rates", rates, rate),
-  );
+  const choose = (range) =>
+    button(range.label, () => app.setRange(range), { "aria-pressed": `${range === app.range}` });
+  return [
+    h("div", { class: "ranges", role: "group", "aria-label": "Time range" }, RANGES.map(choose)),
+    columns(chart(app, history, "Depth", depths, count), chart(app, history, "Rates", rates, rate)),
+  ];
 }
 
 function chart(app, history, title, labels, format) {
-  const { samples, shown } = history;
+  const { samples, shown, range } = history;
   const fields = Object.keys(labels);
   const newest = samples.at(-1).time;
-  const spanMs = SPANS_MS.find((span) => newest - samples[0].time <= span);
+  const spanMs = range.ageS * 1000;
+  const gapMs = GAP_STEPS * range.stepS * 1000;
   const top = roundUp(Math.max(...samples.flatMap((each) => fields.map((f) => each[f] ?? 0))));
   const x = (time) => (100 * (1 - (newest - time) / spanMs)).toFixed(2);
   const y = (value) => (100 * (1 - value / top)).toFixed(2);
@@ -37,12 +39,12 @@ function chart(app, history, title, labels, format) {
       viewBox: "0 0 100 100",
       preserveAspectRatio: "none",
       role: "img",
-      "aria-label": `${title} over the last ${duration(spanMs)}`,
+      "aria-label": `${title} over the last ${range.label}`,
       onpointermove: (event) => point(spanMs * shareFromRight(event)),
       onpointerleave: () => point(null),
     },
     svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
-    fields.map((field, index) => series(runsOf(samples, field, x, y), index)).reverse(),
+    fields.map((field, index) => series(runsOf(samples, field, gapMs, x, y), index)).reverse(),
     isPointed && svg("path", { class: "cursor", d: `M${x(shown.time)} 0V100` }),
   );
   const scale = (kind, marks) =>
@@ -51,13 +53,13 @@ function chart(app, history, title, labels, format) {
       { class: kind },
       marks.map((mark) => muted(mark)),
     );
-  const end = isPointed ? new Date(shown.time).toLocaleTimeString("sv") : "now";
+  const end = isPointed ? moment(shown.time) : "now";
   const figure = h(
     "div",
     { class: "chart" },
     scale("y", [top, top / 2, 0].map(compact)),
     plot,
-    scale("x", [`${duration(spanMs)} ago`, end]),
+    scale("x", [`${range.label} ago`, end]),
   );
   const key = (field, index) =>
     h("span", { class: `key series-${index}` }, muted(labels[field]), format(shown[field]));
@@ -76,11 +78,11 @@ function roundUp(value) {
 }
 
 /** Unbroken stretches of a series, as lists of points. */
-function runsOf(samples, field, x, y) {
+function runsOf(samples, field, gapMs, x, y) {
   const runs = [[]];
   samples.forEach((sample, index) => {
     const isKnown = sample[field] !== undefined;
-    if (!isKnown || sample.time - samples[index - 1]?.time > GAP_MS) runs.push([]);
+    if (!isKnown || sample.time - samples[index - 1]?.time > gapMs) runs.push([]);
     if (isKnown) runs.at(-1).push([x(sample.time), y(sample[field])]);
   });
   return runs.filter((run) => run.length > 0);

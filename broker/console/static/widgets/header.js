@@ -25,7 +25,7 @@ export function header(app) {
     h(
       "nav",
       { "aria-label": "Sections" },
-      sections.map((each, index) => tab(app, each, index + 1)),
+      sections.map((each, index) => tab(app, each, (index + 1) % 10)),
     ),
     h(
       "div",

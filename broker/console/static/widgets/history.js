@@ -2,41 +2,52 @@
 
 import { rateOf } from "../core/format.js";
 
-export const KEPT_MS = 5 * 60_000;
-const STEP_S = 5;
-const AGE_S = KEPT_MS / 1000;
-const PAST = {
-  lengths_age: AGE_S,
-  lengths_incr: STEP_S,
-  msg_rates_age: AGE_S,
-  msg_rates_incr: STEP_S,
-};
+// Each has the step at which the nodes keep their samples for that long.
+export const RANGES = [
+  { label: "5 min", ageS: 300, stepS: 5 },
+  { label: "1 h", ageS: 3600, stepS: 60 },
+  { label: "8 h", ageS: 28_800, stepS: 600 },
+  { label: "1 day", ageS: 86_400, stepS: 1800 },
+];
+const LONGEST_SILENCE_MS = 10_000;
+const PAST_LASTS_MS = 60_000;
 
 export class History {
   samples = [];
+  range; // Of the samples.
   pointedMs = null; // How long before the newest sample the pointer is, while over a chart.
+  #pastAt = 0;
 
-  /** The query that asks for the past too, if the charts lack it. */
-  get query() {
-    const isCurrent = Date.now() - this.samples.at(-1)?.time < 2 * STEP_S * 1000;
-    return isCurrent ? undefined : PAST;
-  }
-
-  /** `depths` has the counts of messages, and `traffic` has message_stats. */
-  record(depths, traffic) {
-    const time = Date.now();
-    if (traffic.message_stats?.publish_details?.samples) {
-      this.samples = pastSamples(depths, traffic.message_stats, time);
+  /**
+   * Calls `fetch(query)`, with a query that asks for the past if the charts lack it, and records
+   * the answer. `depthsOf(answer)` has the counts of messages.
+   */
+  async load(range, fetch, depthsOf = (answer) => answer) {
+    const lacksPast = !this.#isCurrent(range);
+    const answer = await fetch(lacksPast ? pastQuery(range) : undefined);
+    const [time, depths] = [Date.now(), depthsOf(answer)];
+    if (lacksPast) {
+      this.samples = pastSamples(depths, answer.message_stats, range.stepS, time);
+      [this.range, this.#pastAt] = [range, time];
+    } else if (range !== RANGES[0]) {
+      this.samples.pop(); // A long range has room for only the newest of the refreshes.
     }
-    this.samples = this.samples.filter((sample) => time - sample.time < KEPT_MS);
+    this.samples = this.samples.filter((sample) => time - sample.time < range.ageS * 1000);
     this.samples.push({
       time,
       ready: depths.messages_ready,
       unacked: depths.messages_unacknowledged,
-      publish: rateOf(traffic, "publish"),
-      deliver: rateOf(traffic, "deliver_get"),
-      ack: rateOf(traffic, "ack"),
+      publish: rateOf(answer, "publish"),
+      deliver: rateOf(answer, "deliver_get"),
+      ack: rateOf(answer, "ack"),
     });
+    return answer;
+  }
+
+  #isCurrent(range) {
+    if (range !== this.range) return false;
+    if (range !== RANGES[0]) return Date.now() - this.#pastAt < PAST_LASTS_MS;
+    return Date.now() - this.samples.at(-1).time < LONGEST_SILENCE_MS;
   }
 
   /** The sample under the pointer, or else the newest. */
@@ -47,19 +58,29 @@ export class History {
   }
 }
 
-/** The node's samples, the oldest first. They end a step before `now`, whatever its clock says. */
-function pastSamples(depths, counters, now) {
-  const byTime = (details) => new Map(details.samples.map((each) => [each.timestamp, each.sample]));
+const pastQuery = ({ ageS, stepS }) => ({
+  lengths_age: ageS,
+  lengths_incr: stepS,
+  msg_rates_age: ageS,
+  msg_rates_incr: stepS,
+});
+
+/** The node's samples, the oldest first. They end within a step of `now`, whatever its clock. */
+function pastSamples(depths, counters, stepS, now) {
+  const stepMs = stepS * 1000;
+  const byTime = (details) => new Map(details?.samples?.map((s) => [s.timestamp, s.sample]));
   const ready = byTime(depths.messages_ready_details);
   const unacked = byTime(depths.messages_unacknowledged_details);
   const rates = (name) => {
-    const totals = byTime(counters[`${name}_details`]);
-    return (at) => (totals.get(at) - totals.get(at - STEP_S * 1000)) / STEP_S;
+    const totals = byTime(counters?.[`${name}_details`]);
+    return (at) =>
+      totals.has(at - stepMs) ? (totals.get(at) - totals.get(at - stepMs)) / stepS : undefined;
   };
   const [publish, deliver, ack] = ["publish", "deliver_get", "ack"].map(rates);
-  const times = counters.publish_details.samples.map((each) => each.timestamp).slice(0, -1);
+  const times = [...byTime(counters?.publish_details).keys()];
+  const shift = Math.min(Math.max(times[0], now - stepMs), now - 1) - times[0];
   return times.toReversed().map((at) => ({
-    time: now - STEP_S * 1000 - (times[0] - at),
+    time: at + shift,
     ready: ready.get(at),
     unacked: unacked.get(at),
     publish: publish(at),

@@ -3,6 +3,7 @@
 import { get, within } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
+import { choice } from "./fields.js";
 import { button, muted } from "./parts.js";
 import { table } from "./table.js";
 
@@ -17,23 +18,28 @@ export class Listing {
   #query;
   #typingTimer;
 
-  /** `list` is the API's route. With `byVhost`, the user can narrow it to one virtual host. */
-  constructor(app, list, noun, { byVhost = false } = {}) {
-    Object.assign(this, { list, noun, byVhost });
+  /**
+   * `list` is the API's route. With `byVhost`, the user can narrow it to one virtual host.
+   * The filter looks in the fields `searched`, which `searchLabel` names for the user.
+   */
+  constructor(app, list, noun, { byVhost = false, searched = "name", searchLabel = "name" } = {}) {
+    Object.assign(this, { list, noun, byVhost, searched, searchLabel });
     this.#app = app;
     this.#query = app.route.query;
   }
 
-  /** The virtual host that a form for a new entry starts with. */
-  get vhost() {
-    return this.#query.vhost || (this.vhosts.includes("/") ? "/" : this.vhosts[0]);
+  /** The field of a form for a new entry. It starts with the virtual host that is being shown. */
+  vhostField(allowed) {
+    return choice("vhost", "Virtual host", allowed, { value: this.#query.vhost || "/" });
   }
 
-  async load() {
+  async load(further = {}) {
     if (this.byVhost) this.vhosts ??= await vhostNames();
     const { vhost, name = "", sort = "", reverse, page } = this.#query;
-    const query = { name, sort, sort_reverse: Boolean(reverse), page_size: PAGE_SIZE };
-    const fetchPage = (number) => get(within(this.list, vhost), { ...query, page: number });
+    const order = { sort, sort_reverse: Boolean(reverse) };
+    const query = { name, search_in: this.searched, ...order, page_size: PAGE_SIZE, ...further };
+    const route = within(this.list, this.byVhost && vhost);
+    const fetchPage = (number) => get(route, { ...query, page: number });
     try {
       return await fetchPage(page || 1);
     } catch (error) {
@@ -42,14 +48,14 @@ export class Listing {
     }
   }
 
-  view(page, columns) {
+  view(page, columns, { key, filter } = {}) {
     const none = page.total_count ? `No ${this.noun} match.` : `There are no ${this.noun}.`;
-    const filters = [this.#search(), this.vhosts?.length > 1 && this.#vhostChoice()];
+    const filters = [this.#search(), this.vhosts?.length > 1 && this.#vhostChoice(), filter];
     return h(
       "section",
       { class: "panel", "aria-label": this.noun },
       h("header", {}, h("div", { class: "actions" }, filters), this.#pager(page)),
-      table(columns, page.items, { none, head: (column) => this.#head(column) }),
+      table(columns, page.items, { none, key, head: (column) => this.#head(column) }),
     );
   }
 
@@ -63,7 +69,8 @@ export class Listing {
       clearTimeout(this.#typingTimer);
       this.#typingTimer = setTimeout(() => this.#change({ name: target.value }), TYPING_PAUSE_MS);
     };
-    const labels = { "aria-label": "Filter by name", placeholder: "Filter by name  ( / )" };
+    const label = `Filter by ${this.searchLabel}`;
+    const labels = { "aria-label": label, placeholder: label, title: "Press /" };
     const value = this.#query.name;
     return h("input", { type: "search", value, oninput, "aria-keyshortcuts": "/", ...labels });
   }
@@ -94,7 +101,8 @@ export class Listing {
   #head({ label, kind, sort }) {
     const isSorted = sort !== undefined && sort === this.#query.sort;
     const order = isSorted && (this.#query.reverse ? "descending" : "ascending");
-    const reverse = isSorted ? !this.#query.reverse : kind === "number"; // The largest come first.
+    const largestFirst = kind?.includes("number");
+    const reverse = isSorted ? !this.#query.reverse : largestFirst;
     const content = sort ? button(label, () => this.#change({ sort, reverse })) : label;
     return h("th", { class: kind, scope: "col", "aria-sort": order }, content);
   }

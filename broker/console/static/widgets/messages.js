@@ -1,124 +1,140 @@
-// The message browser. It reads when asked to, so that messages hold still while they are read.
+// The message browser. It follows the queue, but holds still while a message is open.
 
-import { get, path } from "../core/api.js";
+import { get, path, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { bytes, count, exchangeName } from "../core/format.js";
-import { button, empty, facts, muted, pairs, panel } from "./parts.js";
+import { count } from "../core/format.js";
+import { askToDestroy } from "./form.js";
+import { BODY_BYTES, message } from "./message.js";
+import { askToMove } from "./moves.js";
+import { button, dangerButton, empty, panel } from "./parts.js";
 
 const PAGE_SIZE = 20;
-const BODY_BYTES = 50_000;
-const PREVIEW_CHARACTERS = 200;
-const HEX_ROW_BYTES = 16;
-const CONTROL_CHARACTER = /[\0-\x08\x0e-\x1f]/; // Protobuf and the like may be valid UTF-8.
+
+/** It differs whenever the queue's ready messages do. */
+const versionOf = (queue) =>
+  [
+    queue.messages_ready,
+    queue.first_offset,
+    queue.message_stats?.publish,
+    queue.message_stats?.deliver_get,
+  ].join();
+
+const extentOf = (queue) =>
+  queue.type === "stream" ? [queue.first_offset, queue.next_offset] : [0, queue.messages_ready];
 
 export class MessageBrowser {
   #app;
+  #queue;
   #reads = 0;
-  #shownRead = 0; // As a key, it closes what was open when other messages come.
   #messages = null; // Until the user asks: bodies are not for every passer-by's eyes.
   #offset = 0;
+  #version; // Of the queue, when they were read.
+  #changesSeen;
+  #remark;
   #problem;
 
-  constructor(app, vhost, name) {
-    Object.assign(this, { vhost, name });
+  constructor(app) {
     this.#app = app;
   }
 
-  view(queue) {
-    const messages = this.#messages;
-    const hint = messages ? "There are no messages here." : "Browsing takes and changes nothing.";
-    const content = [
-      this.#problem && h("p", { class: "empty error", role: "alert" }, this.#problem),
-      messages?.length > 0
-        ? h("div", { "data-key": this.#shownRead }, messages.map(message))
-        : empty(hint),
-    ];
-    const browse = button(messages ? "Reload" : "Browse", () => this.#read(this.#offset));
-    return panel("Messages", content, messages && this.#controls(queue), browse);
+  /** Takes the queue's newest description, and reads again if the list no longer fits it. */
+  async follow(queue) {
+    this.#queue = queue;
+    if (!this.#messages || queue.state !== "running") return;
+    const isOwnChange = this.#changesSeen !== this.#app.changes;
+    const isBeingRead = document.querySelector(".message[open]") !== null;
+    const isOutdated = this.#problem || this.#version !== versionOf(queue);
+    if (isOwnChange || (isOutdated && !isBeingRead)) await this.#read(this.#offset);
   }
 
-  #controls(queue) {
-    const isStream = queue.type === "stream";
-    const [start, end] = isStream
-      ? [queue.first_offset, queue.next_offset]
-      : [0, queue.messages_ready];
+  view(rights) {
+    const [queue, messages] = [this.#queue, this.#messages];
+    const isOutdated = messages && this.#version !== versionOf(queue);
+    const remark = isOutdated ? "The queue has changed since this list was read." : this.#remark;
+    const row = (found) => message(queue.vhost, found, this.#actions(found, rights));
+    const content = [
+      this.#problem && h("p", { class: "empty error", role: "alert" }, this.#problem),
+      remark && empty(remark),
+      messages?.length > 0
+        ? h("div", { "data-key": "messages" }, messages.map(row))
+        : !isOutdated && empty(this.#whyEmpty()),
+    ];
+    const browse = button(messages ? "Reload" : "Browse", () => this.#go(this.#offset));
+    return panel("Messages", content, messages && this.#controls(), browse);
+  }
+
+  #whyEmpty() {
+    if (!this.#messages) return "Browsing takes and changes nothing.";
+    return this.#queue.messages > 0
+      ? "No message is ready. Those that are delivered or delayed cannot be browsed."
+      : "There are no messages.";
+  }
+
+  #actions({ offset, id }, rights) {
+    const queue = this.#queue;
+    return (
+      queue.type !== "stream" && [
+        rights.publish && button("Move", () => askToMove(this.#app, queue, { offset, id })),
+        dangerButton("Remove", () => askToRemove(this.#app, queue, offset, id)),
+      ]
+    );
+  }
+
+  #controls() {
+    const isStream = this.#queue.type === "stream";
+    const [start, end] = extentOf(this.#queue);
     const first = this.#messages[0]?.offset ?? this.#offset;
     const next = this.#messages.at(-1)?.offset + 1;
     const jump = (label, offset, isPossible = true) =>
-      button(label, () => this.#read(offset), { disabled: !isPossible });
-    const onchange = ({ target }) => target.value && this.#read(target.valueAsNumber);
+      button(label, () => this.#go(offset), { disabled: !isPossible });
+    const onchange = ({ target }) => target.value && this.#go(target.valueAsNumber);
     const label = isStream ? "Go to offset" : "Go to position";
+    const labels = { "aria-label": label, placeholder: label };
     return [
-      h("input", {
-        type: "number",
-        class: "short",
-        "aria-label": label,
-        placeholder: label,
-        onchange,
-      }),
+      h("input", { type: "number", class: "short", onchange, ...labels }),
       jump("Previous", Math.max(start, first - PAGE_SIZE), first > start),
       jump("Next", next, next < end),
       isStream && jump("Newest", -PAGE_SIZE),
     ];
   }
 
-  async #read(offset) {
-    const read = ++this.#reads;
-    try {
-      const query = { offset, count: PAGE_SIZE, truncate: BODY_BYTES };
-      const messages = await get(path`queues/${this.vhost}/${this.name}/messages`, query);
-      if (read !== this.#reads) return;
-      this.#shownRead = read;
-      this.#messages = messages;
-      this.#offset = offset;
-      this.#problem = null;
-    } catch (error) {
-      this.#problem = error.message;
-    }
+  async #go(offset) {
+    await this.#read(offset, true);
     this.#app.draw();
+  }
+
+  async #read(wanted, isAsked = false) {
+    const [read, queue, changes] = [++this.#reads, this.#queue, this.#app.changes];
+    const [start, end] = extentOf(queue);
+    const fetchFrom = (offset) =>
+      get(path`queues/${queue.vhost}/${queue.name}/messages`, {
+        offset,
+        count: PAGE_SIZE,
+        truncate: BODY_BYTES,
+      });
+    try {
+      let [offset, messages] = [wanted, await fetchFrom(wanted)];
+      const isPastEnd = messages.length === 0 && wanted > start;
+      if (isPastEnd) messages = await fetchFrom((offset = Math.max(start, end - PAGE_SIZE)));
+      if (read !== this.#reads) return;
+      const isExplained = isAsked && isPastEnd && messages.length > 0;
+      this.#remark = isExplained && `${count(wanted)} is past the end, so these are the last.`;
+      [this.#messages, this.#offset, this.#problem] = [messages, offset, null];
+      [this.#version, this.#changesSeen] = [versionOf(queue), changes];
+    } catch (error) {
+      if (read === this.#reads) this.#problem = error.message;
+    }
   }
 }
 
-function message(found) {
-  const { headers, ...properties } = found.properties;
-  const isText = found.payload_encoding === "string" && !CONTROL_CHARACTER.test(found.payload);
-  const summary = h(
-    "summary",
-    {},
-    muted(count(found.offset)),
-    h("span", {}, found.routing_key),
-    isText ? h("code", {}, found.payload.slice(0, PREVIEW_CHARACTERS)) : muted("binary"),
-    h("span", { class: "muted number" }, bytes(found.payload_bytes)),
-  );
-  const body = [
-    h("pre", { tabindex: 0 }, isText ? found.payload : hexDump(bodyOf(found))),
-    found.payload_bytes > BODY_BYTES &&
-      muted(`Only the first ${count(BODY_BYTES)} bytes are shown.`),
-  ];
-  const details = facts(
-    ["Exchange", h("span", { class: "name" }, exchangeName(found.exchange))],
-    ["Routing key", h("span", { class: "name" }, found.routing_key)],
-    found.redelivered && ["Redelivered", "yes"],
-    ["Properties", pairs(properties)],
-    ["Headers", pairs(headers)],
-    ["Body", body],
-  );
-  return h("details", { class: "message" }, summary, details);
-}
-
-/** One character a byte. */
-function bodyOf({ payload, payload_encoding: encoding }) {
-  if (encoding === "base64") return atob(payload);
-  return Array.from(new TextEncoder().encode(payload), (byte) => String.fromCharCode(byte)).join("");
-}
-
-function hexDump(body) {
-  const hex = (number, digits) => number.toString(16).padStart(digits, "0");
-  const rows = body.match(new RegExp(`.{1,${HEX_ROW_BYTES}}`, "gs")) ?? [];
-  const line = (row, index) => {
-    const codes = [...row].map((byte) => hex(byte.charCodeAt(0), 2)).join(" ");
-    const text = row.replace(/[^ -~]/g, ".");
-    return `${hex(index * HEX_ROW_BYTES, 4)}  ${codes.padEnd(HEX_ROW_BYTES * 3)} ${text}`;
-  };
-  return rows.map(line).join("\n");
+function askToRemove(app, { vhost, name }, offset, id) {
+  askToDestroy(app, {
+    title: `Remove message ${count(offset)} from ${name}?`,
+    note: "It will be gone for good, and does not become a dead letter.",
+    verb: "Remove",
+    async submit() {
+      await remove(path`queues/${vhost}/${name}/messages/${offset}?id=${id}`);
+      return "Removed the message.";
+    },
+  });
 }

@@ -2,7 +2,7 @@
 
 import { h } from "../core/dom.js";
 import { exchangeName, UNKNOWN } from "../core/format.js";
-import { toTyped } from "../core/json.js";
+import { shown } from "../core/json.js";
 import { href } from "../core/route.js";
 
 export const button = (label, onclick, attributes = {}) =>
@@ -25,6 +25,9 @@ export const queueLink = (vhost, name) => link(["queues", vhost, name], name);
 export const exchangeLink = (vhost, name) =>
   link(["exchanges", vhost, name || "amq.default"], exchangeName(name));
 
+export const policyLink = (vhost, name, isOperator = false) =>
+  name && link(["policies", vhost, name], name, { operator: isOperator });
+
 export function heading(title, details, ...buttons) {
   const about = h("div", { class: "about" }, details);
   return h("div", { class: "heading" }, h("h1", { class: "name" }, title), about, actions(buttons));
@@ -46,6 +49,6 @@ export const facts = (...entries) => terms("facts", entries);
 /** An AMQP table, such as arguments or headers. */
 export function pairs(table) {
   const entries = Object.entries(table ?? {});
-  const pair = ([key, value]) => h("li", {}, muted(key, ": "), toTyped(value) || '""');
+  const pair = ([key, value]) => h("li", {}, muted(key, ": "), shown(value));
   return entries.length > 0 ? h("ul", { class: "pairs" }, entries.map(pair)) : muted(UNKNOWN);
 }

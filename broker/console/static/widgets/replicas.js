@@ -1,8 +1,8 @@
 // Where a queue's replicas are and how they do, and the forms that change them.
 
-import { path, post, remove } from "../core/api.js";
+import { get, path, post, remove } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, UNKNOWN } from "../core/format.js";
+import { count, listed, plural, UNKNOWN } from "../core/format.js";
 import { choice } from "./fields.js";
 import { ask, askToDestroy } from "./form.js";
 import { button, dangerButton, muted, panel, state } from "./parts.js";
@@ -30,10 +30,9 @@ const replicasOf = (queue) =>
 
 export function queueState(queue) {
   if (queue.state !== "running") return state("bad", queue.state);
-  const voting = queue.voters.filter((node) => queue.online.includes(node)).length;
-  if (voting === queue.voters.length) return state("good", "running");
-  const survivesAnother = voting - 1 > queue.voters.length / 2;
-  return state("warn", survivesAnother ? "degraded" : "at risk");
+  if (queue.at_risk) return state("warn", "at risk");
+  const isWhole = queue.voters.every((node) => queue.online.includes(node));
+  return isWhole ? state("good", "running") : state("warn", "degraded");
 }
 
 export function replicaChips(queue) {
@@ -45,7 +44,7 @@ export function replicaChips(queue) {
 }
 
 export function replicasPanel(app, queue) {
-  const isEditable = app.may("administrator") && queue.type !== "classic";
+  const isEditable = app.may("administrator") && queue.type !== "classic" && queue.leader;
   const zoneOf = (name) => app.nodes.find((node) => node.name === name)?.zone ?? muted(UNKNOWN);
   const columns = [
     textColumn("Node", "name"),
@@ -58,7 +57,9 @@ export function replicasPanel(app, queue) {
     numberColumn("Lag (entries)", "lag"),
     isEditable && actionColumn((replica) => rowActions(app, queue, replica)),
   ];
-  const free = app.nodes.map((node) => node.name).filter((name) => !queue.members.includes(name));
+  const free = app.nodes
+    .filter((node) => node.running && !queue.members.includes(node.name))
+    .map((node) => node.name);
   const add =
     isEditable && free.length > 0 && button("Add replica", () => askToAdd(app, queue, free));
   return panel("Replicas", table(columns, replicasOf(queue), { none: "There are none." }), add);
@@ -67,13 +68,14 @@ export function replicasPanel(app, queue) {
 const routeOf = ({ type, vhost, name }, verb) =>
   path`queues/${type}/${vhost}/${name}/replicas/${verb}`;
 
-function rowActions(app, queue, { name: node, part }) {
-  const change = (verb, membership, result) =>
+function rowActions(app, queue, { name: node, part, isOnline }) {
+  const change = (verb, membership, result, preview) =>
     button(verb, () =>
       ask(app, {
         title: `${verb} the replica on ${node}?`,
         note: `It will be a ${result} of ${queue.name}.`,
         verb,
+        preview,
         async submit() {
           await post(routeOf(queue, "add"), { node, membership });
           return `The replica on ${node} is becoming a ${result}.`;
@@ -81,10 +83,26 @@ function rowActions(app, queue, { name: node, part }) {
       }),
     );
   return [
-    part === "non-voter" && change("Promote", "voter", "voter"),
-    part === "voter" && change("Demote", "non_voter", "non-voter"),
-    dangerButton("Remove", () => askToRemove(app, queue, node)),
+    part === "non-voter" && isOnline && change("Promote", "voter", "voter"),
+    part === "voter" && change("Demote", "non_voter", "non-voter", () => withoutVote(queue, node)),
+    queue.members.length > 1 && dangerButton("Remove", () => askToRemove(app, queue, node)),
   ];
+}
+
+/** Warns of what the queue is left with if the node no longer votes. */
+async function withoutVote({ vhost, name }, node) {
+  const { voters: all, online } = await get(path`queues/${vhost}/${name}`);
+  if (!all.includes(node)) return null;
+  const voters = all.filter((each) => each !== node);
+  const absent = voters.filter((each) => !online.includes(each));
+  const spare = voters.length - absent.length - (Math.floor(voters.length / 2) + 1);
+  if (spare < 0 && absent.length > 0) {
+    const cause = `${listed(absent)} cannot be reached`;
+    throw new Error(`${cause}, so ${name} would have no majority without the vote of ${node}.`);
+  }
+  const left = plural(Math.max(voters.length, 1), "voter");
+  const loss = voters.length < 2 ? ", and losing that node's disk loses confirmed messages" : "";
+  return spare <= 0 && `${name} will be at risk with ${left}: one failure stops it${loss}.`;
 }
 
 function askToAdd(app, queue, nodes) {
@@ -105,6 +123,7 @@ function askToRemove(app, queue, node) {
     title: `Remove the replica on ${node}?`,
     note: `${queue.name} will have one copy fewer.`,
     verb: "Remove",
+    preview: () => withoutVote(queue, node),
     async submit() {
       await remove(routeOf(queue, "delete"), { node });
       return `Removing the replica on ${node}.`;

@@ -11,6 +11,8 @@ export const textColumn = (label, field) => ({
   sort: field,
   cell: (row) => h("span", { class: "name" }, row[field]),
 });
+/** A narrow screen leaves such a column out, since the row's own page has it. */
+export const minor = (column) => ({ ...column, kind: `${column.kind ?? ""} minor` });
 export const actionColumn = (cell) => ({
   label: h("span", { class: "unseen" }, "Actions"),
   kind: "row-actions",
@@ -28,6 +30,11 @@ export const rateColumn = (label, counter) =>
   figure(label, `message_stats.${counter}_details.rate`, (row) => rateOf(row, counter), rate);
 
 const plainHead = (column) => h("th", { class: column.kind, scope: "col" }, column.label);
+// On a narrow screen a row becomes a card, in which each cell shows its own label.
+const cellAttributes = ({ kind, label }) => ({
+  class: kind,
+  "data-label": typeof label === "string" && label,
+});
 const byName = (row) => [row.vhost, row.name];
 
 export function table(columns, rows, { none, key = byName, head = plainHead }) {
@@ -37,7 +44,7 @@ export function table(columns, rows, { none, key = byName, head = plainHead }) {
     h(
       "tr",
       { "data-key": JSON.stringify(key(row)) },
-      shown.map((column) => h("td", { class: column.kind }, column.cell(row))),
+      shown.map((column) => h("td", cellAttributes(column), column.cell(row))),
     );
   const top = h("thead", {}, h("tr", {}, shown.map(head)));
   const body = h("tbody", {}, rows.slice(0, MAX_ROWS).map(line));
