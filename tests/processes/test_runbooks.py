@@ -67,9 +67,8 @@ def test_a_cluster_gains_zones_loses_its_majority_and_is_recovered(new_nodes, ch
 def paste(node, heading, directory):
     """Run each command in a section of the runbooks, and return what they print."""
     section = (DOCS / "runbooks.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    pattern = r"`(leveret [^`]+)`" if "```" not in section else r"(?m)^(leveret .+)$"
     printed = ""
-    for line in re.findall(pattern, section):
+    for line in re.findall(r"(?m)^ *(leveret .+)$", section):
         words = [str(directory / w) if w.endswith(".json") else w for w in shlex.split(line)[1:]]
         done = cli.leveret(*words, stdin="y\n", LEVERET_URL=node.http_url)
         assert done.exit_code == 0, (line, done.output)
@@ -103,7 +102,7 @@ def test_a_queue_is_changed_in_place_and_forced_online(new_nodes, channel_to, tm
     assert "with 1 message(s)" in paste(n2, "Force a queue online", tmp_path)
     assert sorted(n3.api("GET", "queues/%2F/orders")["voters"]) == ["n2", "n3"]
 
-    assert "non-voters: 0 -> 1" in paste(n2, "Add a zone", tmp_path)
+    assert "non-voters: 0 -> 1" in paste(n2, "Add a copy that does not vote", tmp_path)
     kept = n3.api("GET", "queues/%2F/orders")["effective_policy_definition"]
     assert kept == {"dead-letter-exchange": "dlx", "non-voters": 1}
     assert drain(channel_to(n3.amqp_url), "orders") == [b"paid"]
