@@ -43,14 +43,10 @@ def mqtt_fan_out(cluster: BenchCluster) -> Metrics:
 
 def _measure(cluster: BenchCluster, label: str, **options: int) -> Metrics:
     for seconds in (min(WARM_UP_S, cluster.seconds), cluster.seconds):
-        before = cluster.cpu_seconds()
         result = attempt("mqttload", {**options, "host": cluster.hosts(), "seconds": seconds})
         if result["error"]:
             raise ClusterError(f"mqttload: {result['error']}")
-    return {
-        f"{label}_per_s": result["delivered_per_s"],
-        f"{label}_cpu_us_per_msg": (cluster.cpu_seconds() - before) * 1e6 / result["delivered"],
-    }
+    return {f"{label}_per_s": result["delivered_per_s"]}
 
 
 def mqtt_idle(cluster: BenchCluster) -> Metrics:
