@@ -97,17 +97,34 @@ class MqttSession:
             self._session.require_message_size(len(request.will.payloads[0]))
             await self.publisher.check_topic(request.will.topic)
         weight_bytes = SIZE_WEIGHT * request.will.size_bytes if request.will else 0
-        connect = op.Connect(self._connection, *request)
+        refusal = await self._refusal_to_consume()
+        connect = op.Connect(self._connection, *request, may_consume=refusal is None)
         result = await self._store.call(connect, self._on_connected, weight_bytes)
         if isinstance(result, op.Refused):
             raise QuotaExceededError(result.reason)
+        if refusal and isinstance(result, op.Fenced):
+            raise refusal
         connected: op.Connected = result
         # They may have been made by another user, or with rights that have since been withdrawn.
         for name, subscription in connected.subscriptions.items():
             await self._check_subscription(name, subscription)
-        if connected.has_messages and not connected.subscriptions:
-            await self._session.access.check("read", "queue", self._queue_name(1))
         return connected
+
+    async def _refusal_to_consume(self) -> AccessRefusedError | None:
+        """Why the user could not have subscribed under this client id, at any QoS."""
+        refusal = None
+        for qos in (0, 1):
+            try:
+                await self._check_queue(qos)
+            except AccessRefusedError as error:
+                refusal = error
+            else:
+                return None
+        return refusal
+
+    async def _check_queue(self, qos: int) -> None:
+        await self._session.access.check("configure", "queue", self._queue_name(qos))
+        await self._session.access.check("read", "queue", self._queue_name(qos))
 
     def _on_connected(self, result: Any) -> None:
         if isinstance(result, op.Connected) and not self._is_closed:
@@ -179,8 +196,7 @@ class MqttSession:
     async def _check_subscription(self, name: str, subscription: Subscription) -> None:
         access, queue = self._session.access, self._queue_name(subscription.qos)
         key = self._topics.key_of(split_shared(name)[1])
-        await access.check("configure", "queue", queue)
-        await access.check("read", "queue", queue)
+        await self._check_queue(subscription.qos)
         await access.check_binding(self._store.exchange, "queue", queue, key)
 
     async def unsubscribe(self, names: list[str]) -> list[bool]:

@@ -33,7 +33,7 @@ def test_acknowledging_before_the_commit(monkeypatch):
         run.is_storing = False
 
     monkeypatch.setattr(MqttPublisher, "_give_to_store", give_and_go_on)
-    assert_caught("never got qos-", "blackout", "partition")
+    assert_caught("never got qos-", "crash")
 
 
 def test_not_repeating_unanswered_deliveries(monkeypatch):

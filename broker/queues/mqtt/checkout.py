@@ -9,9 +9,10 @@ from broker.queues.mqtt.retained import RetainedMessages
 from broker.queues.mqtt.state import MqttSessionState, SharedQueue, StoreState
 from raft.machine import ApplyContext
 
-# A session may have this many copies checked out. That is more than most clients accept at once,
-# so that a connection need not wait for a commit before it sends the next.
+# A session has more copies checked out than its client accepts at once, so that its connection need
+# not wait for a commit before it sends the next. Each takes memory there, hence the limit.
 MAX_IN_FLIGHT = 1024
+SPARE_IN_FLIGHT = 32
 MAX_PACKET_ID = 0xFFFF
 # The work of one entry, in copies. The leader proposes more entries for the rest.
 COPIES_PER_ENTRY = 20_000
@@ -65,7 +66,8 @@ class Checkout:
         """Returns the work done."""
         if not session.connection:
             return 1
-        taken = session.queue[: MAX_IN_FLIGHT - len(session.in_flight)]
+        most = min(MAX_IN_FLIGHT, 2 * session.receive_maximum + SPARE_IN_FLIGHT)
+        taken = session.queue[: max(0, most - len(session.in_flight))]
         del session.queue[: len(taken)]
         if copies := self._still_wanted(taken, now_ms):
             self._send(session, [_number(session, copy) for copy in copies])

@@ -82,9 +82,12 @@ class MqttMachine:
 
     # Connections and sessions
 
-    def _connect(self, context: ApplyContext, connect: op.Connect) -> op.Connected | op.Refused:
+    def _connect(self, context: ApplyContext, connect: op.Connect) -> op.Notice:
         state = self.state
         if former := state.sessions.get(connect.client_id):
+            collects = former.subscriptions or former.queue or former.in_flight
+            if collects and former.is_persistent and not connect.may_consume:
+                return op.Fenced()
             self.sessions.evict(context, former, is_taken_over=True)
             if connect.clean_start:
                 former.expiry_ms = 0
@@ -103,8 +106,7 @@ class MqttMachine:
             session.will = Will(self._first_id, *fields, connect.will_delay_ms)
         self._checkout.repeat(session)
         self._checkout.wake(session)
-        known = dict(session.subscriptions), list(session.unreleased)
-        return op.Connected(is_resumed, *known, bool(session.queue or session.in_flight))
+        return op.Connected(is_resumed, dict(session.subscriptions), list(session.unreleased))
 
     def _disconnect(
         self, context: ApplyContext, session: MqttSessionState, disconnect: op.Disconnect

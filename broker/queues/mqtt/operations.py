@@ -94,6 +94,8 @@ class Connect(_Packed, tag=1):
     receive_maximum: int
     will: Publication | None = None
     will_delay_ms: int = 0
+    # Otherwise it may neither resume nor discard a persistent session that collects messages.
+    may_consume: bool = True
 
 
 class Disconnect(_Packed, tag=2):
@@ -246,7 +248,6 @@ class Connected(_Packed, tag=1):
     is_resumed: bool
     subscriptions: dict[str, Subscription]
     unreleased: list[int]  # The packet ids of QoS 2 publishes that still await their PUBREL.
-    has_messages: bool
 
 
 class Subscribed(_Packed, tag=2):
@@ -263,7 +264,7 @@ class Refused(_Packed, tag=3):
 
 
 class Fenced(_Packed, tag=4):
-    """Reports that the operation's connection, or the session that it names, is gone."""
+    """Reports that the operation's connection is gone, or that it cannot have its session."""
 
 
 class Delivery(_Packed):

@@ -118,7 +118,9 @@ async def test_a_user_cannot_read_through_the_session_of_another(cluster):
 
 
 @story()
-async def test_unsubscribing_does_not_leave_queued_messages_to_another_user(cluster):
+async def test_a_user_without_rights_can_neither_resume_nor_discard_a_session_with_messages(
+    cluster,
+):
     [node] = await start(cluster)
     api = Api(node)
     ann = await api.add_user("ann", "", configure="^$", read="^$", write="^$")
@@ -128,8 +130,11 @@ async def test_unsubscribing_does_not_leave_queued_messages_to_another_user(clus
     await owner.answer(PacketType.UNSUBACK)
     await owner.leave()
 
-    with pytest.raises(ConnectionLost, match="access to queue 'mqtt-subscription-safeqos1'"):
-        await connect(cluster, node, "safe", login=ann, is_lasting=True)
+    for is_lasting in (True, False):
+        with pytest.raises(ConnectionLost, match="access to queue 'mqtt-subscription-safeqos1'"):
+            await connect(cluster, node, "safe", login=ann, is_lasting=is_lasting)
+    await connect(cluster, node, "another", login=ann, is_lasting=True)
+    assert await (await connect(cluster, node, "safe", is_lasting=True)).rest() == [b"1234"]
 
 
 @story()

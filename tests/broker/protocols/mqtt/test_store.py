@@ -42,6 +42,18 @@ async def test_a_full_session_refuses_or_drops_as_set(cluster, overflow, answers
 
 
 @story()
+async def test_a_backlog_waits_in_the_store_until_its_client_takes_it(cluster):
+    [node] = await start(cluster)
+    taker = await connect(cluster, node, "a", ("a", 1), properties={Property.RECEIVE_MAXIMUM: 2})
+    sender, bodies = await connect(cluster, node), numbered(500)
+    for number, body in enumerate(bodies, 1):
+        sender.send(packets.publish(V5, "a", body, 1, number))
+    await sender.answer(PacketType.PUBACK, 500)
+    assert len(store(cluster).state.sessions["a"].in_flight) < 50
+    assert payloads(await taker.take(500)) == bodies
+
+
+@story()
 async def test_each_limit_refuses_with_its_cause(cluster):
     limits = {"sessions": 1, "subscriptions": 1, "retained_messages": 1, "retained_bytes": 1000}
     [node] = await start(cluster, limits=limits | {"stored_messages": 3})
