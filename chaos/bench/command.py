@@ -11,6 +11,7 @@ import click
 from chaos.bench import (
     comparison,
     footprint,
+    logins,
     mqtt,
     shovels,
     steps,
@@ -25,7 +26,7 @@ from chaos.clusters.processes import ProcessNode, process_cluster
 
 SCENARIOS = {
     each.name: each
-    for module in (traffic, stream_protocol, shovels, mqtt, footprint, steps, workers)
+    for module in (traffic, stream_protocol, shovels, mqtt, footprint, logins, steps, workers)
     for each in module.SCENARIOS
 }
 
@@ -57,8 +58,8 @@ def bench(
 ) -> None:
     """Put the same loads on three-node clusters of Leveret and RabbitMQ.
 
-    Without names it runs every scenario but soak, steps and workers. A ratio above 1 favours
-    Leveret.
+    Without names it runs every scenario but soak, logins, steps and workers. A ratio above 1
+    favours Leveret.
 
     `steps` sums over all nodes and threads, for two kinds of commit: a lone publish on the leader
     (confirm), and a delivery at prefetch 1 on a follower (ack). Its calls include those of built-in
