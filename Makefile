@@ -18,7 +18,7 @@ INSTALLED := $(VENV)/installed
 QUICK := $(addprefix tests/broker/,catalog core formats model protocols queues routing) \
 	tests/raft tests/storage tests/test_docs.py tests/test_pinned_formats.py
 # These use the libraries that the quick tests do not: the logs, HTTP, TLS and the commands.
-LIBRARY_TESTS := $(addprefix tests/broker/,cli http node transport) tests/cluster/links \
+LIBRARY_TESTS := $(addprefix tests/broker/,auth cli http node transport) tests/cluster/links \
 	tests/processes/test_dev.py
 
 .PHONY: run quick lowest test lint setup
