@@ -40,6 +40,7 @@ def backup(drill: Drill, messages: int = 1_000_000) -> None:
             victim = await run_sync(Cluster(nodes).leader_of, QUEUE)
             asked = next(node for node in nodes if node is not victim)
             probe = await drill.probe(asked)
+            await drill.until("confirms before the backup", lambda: len(probe.confirms) >= 100)
             confirmed.extend(confirm.body for confirm in probe.confirms)
             began_s = trio.current_time()
             await run_sync(_back_up, drill, nodes, asked, victim, directory, messages)

@@ -45,15 +45,13 @@ class BackupsAndRestores:
             backups = SimulatedBackups(self._cluster, Path(directory))
             backups.loss_chance = 0.05
             while not context.faults_ended.is_set():
-                for publisher in publishers:
-                    publisher.size_weights = (1, 8, 1, 0)
-                    publisher.add(context.random.randint(1, 8))
-                    await context.retry("publisher", partial(_publish, publisher))
+                await _publish_some(context, publishers)
                 while not await self._try_backup(backups):
                     await trio.sleep(1)
                 while not await self._try_restore(backups):
                     await trio.sleep(1)
                 await context.sleep_during_faults(context.random.uniform(0, 3))
+        await _publish_some(context, publishers)
         for queue in _TYPES:
             await context.retry("reader", partial(_read, context, queue))
 
@@ -67,7 +65,8 @@ class BackupsAndRestores:
         for queue in _TYPES:
             await self._delete(queue)
         try:
-            await backups.restore()
+            for queue in _TYPES:  # Only these: some faults have queues of their own.
+                await backups.restore(queue)
         except FatalError as error:
             if isinstance(error, UnreachableError) or any(
                 each in str(error) for each in _EXPECTED_REFUSALS
@@ -85,6 +84,13 @@ class BackupsAndRestores:
                     return
                 node.parts.catalog.submit(DeleteQueue(record.group))
             await trio.sleep(0.2)
+
+
+async def _publish_some(context: WorkloadContext, publishers: list[RetryingPublisher]) -> None:
+    for publisher in publishers:
+        publisher.size_weights = (1, 8, 1, 0)
+        publisher.add(context.random.randint(1, 8))
+        await context.retry("publisher", partial(_publish, publisher))
 
 
 async def _publish(publisher: RetryingPublisher, client: Client) -> None:
