@@ -14,6 +14,7 @@ from broker.catalog.bridges import BridgeParameter, StoreShovelPosition, StreamP
 from broker.catalog.view import CatalogView
 from broker.formats.properties import read_headers
 from broker.model.errors import BrokerError, InvalidRequestError
+from broker.model.message import Message
 from broker.queues.stream.batches import OFFSET_HEADER, TIME_HEADER
 from broker.queues.stream.consumer_arguments import OFFSET, TIMES
 from broker.queues.stream.copies import copy_message, runs_of
@@ -26,6 +27,15 @@ NOT_A_STREAM = -1  # In place of an offset, for a queue whose messages once came
 def _number_in(headers: dict[str, object], name: str) -> int | None:
     value = headers.get(name)
     return value if isinstance(value, int) and 0 <= value <= MAX_OFFSET else None
+
+
+def positions_of(messages: list[Message]) -> tuple[list[int], list[int | None]]:
+    """The offsets of a stream's deliveries, and their times if the broker gives them."""
+    headers = [read_headers(properties) for _, properties, _ in messages]
+    offsets = [at for each in headers if (at := _number_in(each, OFFSET_HEADER)) is not None]
+    if len(offsets) < len(messages):
+        raise RemoteError("only a stream's offsets can be kept, but a message has no offset")
+    return offsets, [_number_in(each, TIME_HEADER) for each in headers]
 
 
 class PositionKeeper:
@@ -131,11 +141,7 @@ class OffsetCopier:
 
     def pack(self, rewrite: Rewrite, deliveries: list[Deliveries]) -> list[Deliveries]:
         messages = [message for run in rewrite(deliveries) for message in run.messages]
-        headers = [read_headers(properties) for _, properties, _ in messages]
-        offsets = [at for each in headers if (at := _number_in(each, OFFSET_HEADER)) is not None]
-        if len(offsets) < len(messages):
-            raise RemoteError("'dest-keep-offsets' needs a stream, but a message has no offset")
-        times_ms = [_number_in(each, TIME_HEADER) for each in headers]
+        offsets, times_ms = positions_of(messages)
         packed = copy_message(self._stream, runs_of(offsets, times_ms, messages, self._next_offset))
         self._next_offset = offsets[-1] + 1
         return [Deliveries(deliveries[0].first_tag, False, [packed], len(packed[2]))]

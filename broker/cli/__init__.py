@@ -15,6 +15,7 @@ COMMANDS = (
     "ctl",
     "dev",
     "inspect",
+    "migrate",
     "plan",
     "recover",
     "reset_admin",

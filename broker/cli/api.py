@@ -50,12 +50,16 @@ def path(template: str, *names: str) -> str:
 class ManagementClient:
     """Sends requests to one node's management API, and turns failures into readable errors."""
 
+    url_advice = "--url or LEVERET_URL picks the node"
+    login_advice = "set LEVERET_USER and LEVERET_PASSWORD"
+    ca_option = "--cacert"
+
     def __init__(
         self, url: str, environment: Mapping[str, str], ca_file: str | None, timeout_s: float | None
     ) -> None:
         self._url = _parse(url)
         self._ca_file, self._timeout_s = ca_file, timeout_s or ANSWER_TIMEOUT_S
-        self._login = _login(self._url, environment)
+        self.login = _login(self._url, environment)
         self._token = "" if self._url.username else _token(environment)
         self._prefix = quote(self._url.path, safe="/%").rstrip("/").removesuffix("/api")
         self.address = f"{self._url.scheme}://{self._url.netloc.rpartition('@')[2]}"
@@ -99,7 +103,7 @@ class ManagementClient:
     ) -> tuple[int, bytes]:
         """The status and the body of the answer. `extra` has further headers."""
         target = f"{self._prefix}/api/{route}" + (f"?{urlencode(query)}" if query else "")
-        login = b64encode(":".join(self._login).encode(errors="surrogateescape")).decode()
+        login = b64encode(":".join(self.login).encode(errors="surrogateescape")).decode()
         authorization = f"Bearer {self._token}" if self._token else f"Basic {login}"
         headers = {"Authorization": authorization, "Content-Type": "application/json"}
         headers |= extra or {}
@@ -132,12 +136,13 @@ class ManagementClient:
             connection.connect()
         except ssl.SSLCertVerificationError as error:
             raise FatalError(
-                f"{self.address} is not trusted: {error.verify_message}; name its CA with --cacert"
+                f"{self.address} is not trusted: {error.verify_message}; "
+                f"name its CA with {self.ca_option}"
             ) from None
         except (OSError, UnicodeError, http.client.InvalidURL) as error:
             cause = getattr(error, "strerror", None) or error
             raise UnreachableError(
-                f"cannot reach {self.address}: {cause}; --url or LEVERET_URL picks the node"
+                f"cannot reach {self.address}: {cause}; {self.url_advice}"
             ) from None
         connection.sock.settimeout(self._timeout_s)
         return connection
@@ -150,13 +155,10 @@ class ManagementClient:
 
     def _explain(self, status: int, route: str, details: Json) -> str:
         reason = str(details.get("detail") or details.get("reason") or "")
-        if status == 401 and reason.startswith("Login failed"):
+        if status == 401 and reason.startswith(("Login failed", "Not_Authorized")):
             if self._token:
                 return f"{self.address} refused the token in LEVERET_TOKEN; its log says why"
-            return (
-                f"{self.address} refused the login of '{self._login[0]}'; "
-                "set LEVERET_USER and LEVERET_PASSWORD"
-            )
+            return f"{self.address} refused the login of '{self.login[0]}'; {self.login_advice}"
         if status == 404 and reason in ("", "Not Found"):
             return f"{self.address} has no /api/{route}"
         return reason or f"{self.address} answered {status}"

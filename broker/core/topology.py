@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import astuple, replace
 
 from broker.catalog import changes
+from broker.catalog.policy_keys import Definition
 from broker.catalog.records import (
     ALTERNATE_ARGUMENTS,
     Binding,
@@ -34,6 +35,7 @@ from broker.queues.base import QueueClosedError, QueueDepth, QueueHandle
 from broker.queues.delays import delay_queue_record
 from broker.queues.directory import QueueDirectory
 from broker.routing import DELAYED_TYPE, matcher_for, require_exchange_type
+from cluster.interface import ReplicaCounts
 
 RESERVED_PREFIX = "amq."
 UNDEFINED_TYPE = "undefined"  # Tools copy it from RabbitMQ's answers.
@@ -239,6 +241,9 @@ class Topology:
         elif declaration.node not in (None, placement.first):
             self.ignored.note(wanted, "it is not durable, so it stays on the node that declares it")
         return changes.CreateQueue(wanted, placement)
+
+    def replica_counts_for(self, record: QueueRecord, policy: Definition) -> ReplicaCounts:
+        return self._queues.type_of(record).replica_counts_for(record, policy)
 
     def require_equivalent(
         self, record: QueueRecord, declaration: QueueDeclaration, default_type: str

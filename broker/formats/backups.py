@@ -133,7 +133,7 @@ class Progress(_Packed):
     """Says where to continue a restore."""
 
     position: int  # So many parts have been loaded.
-    next_offset: int = 0  # Of a stream.
+    next_offset: int = 0  # Of a stream: the one after the last that was loaded.
 
 
 class Load(_Packed):

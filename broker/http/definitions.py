@@ -30,7 +30,7 @@ from broker.http.calls import (
 )
 from broker.http.differences import differences
 from broker.http.import_risks import risks_of_import
-from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, SkippedEntry
+from broker.http.importing import VHOST_SECTIONS, ImportPlan, ImportStep, RefusedEntry, SkippedEntry
 from broker.http.node_status import LocalNode
 from broker.http.parameters import global_parameters_json, vhost_parameters_json
 from broker.http.queues import declared_json
@@ -169,16 +169,14 @@ class DefinitionRoutes:
         await writer.write(b"}")
         return writer.finish()
 
-    async def _plan(
-        self, call: ApiRequest, document: dict[str, msgspec.Raw]
-    ) -> tuple[list[ImportStep], list[SkippedEntry]]:
+    async def _new_plan(self, call: ApiRequest) -> ImportPlan:
         await call.catalog.require_current()
         records = await _count_records(list(call.catalog.now.vhosts.values()))
         await call.memory.reserve_body(call.memory.body_bytes + records * COPIED_BYTES)
         vhost = call.name("vhost") if call.has("vhost") else None
         # The first release's `leveret apply` learns of a conflict only from its refused dry run.
         is_strict = call.flag("strict" if "strict" in call.request.query_params else "dry_run")
-        plan = ImportPlan(
+        return ImportPlan(
             self._node.name,
             self._metadata,
             self._topology,
@@ -187,12 +185,25 @@ class DefinitionRoutes:
             is_strict,
             call.flag("alter"),
         )
-        return await plan.run(document), plan.skipped
+
+    async def _survey(self, call: ApiRequest, document: dict[str, msgspec.Raw]) -> Response:
+        """Change nothing, name every bad entry, and say how each queue would be replicated."""
+        plan, refused, writer = await self._new_plan(call), list[RefusedEntry](), call.writer
+        await plan.run(document, refused)
+        await writer.write(b'{"refused":')
+        await writer.write_array(map(asdict, refused))
+        await writer.write(b',"queues":')
+        await writer.write_array(plan.replicas_of_queues())
+        await writer.write(b"}")
+        return writer.finish()
 
     async def import_(self, call: ApiRequest) -> Response:
         document, redirect = await call.upload(dict[str, msgspec.Raw], MAX_LARGE_BODY_BYTES)
-        steps, skipped = await self._plan(call, document)
-        del document
+        if call.flag("survey"):
+            return await self._survey(call, document)
+        plan = await self._new_plan(call)
+        steps, skipped = await plan.run(document), plan.skipped
+        del document, plan
         if call.flag("dry_run") and call.flag("risks"):
             return json_response(await risks_of_import(steps, skipped, call.catalog, self._preview))
         if call.flag("dry_run"):

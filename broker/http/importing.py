@@ -72,6 +72,14 @@ class SkippedEntry(NamedTuple):
     cause: str
 
 
+class RefusedEntry(Struct):
+    """An entry that would make the import fail, and why."""
+
+    section: str
+    index: int
+    reason: str
+
+
 class _SkipError(Exception):
     """The entry is not to be imported, and the rest of the file still is."""
 
@@ -160,8 +168,10 @@ class ImportPlan:
             "bindings": self._binding,
         }
 
-    async def run(self, document: dict[str, msgspec.Raw]) -> list[ImportStep]:
-        """Raises ApiError, naming the first bad entry."""
+    async def run(
+        self, document: dict[str, msgspec.Raw], refused: list[RefusedEntry] | None = None
+    ) -> list[ImportStep]:
+        """Raises ApiError, naming the first bad entry, unless `refused` is to collect them all."""
         await self._check_sections(document)
         self._is_from_lavinmq = not document.keys().isdisjoint(LAVINMQ_MARKS)
         async for _ in paced(self._catalog.restore_in_steps(self._metadata.catalog.snapshot())):
@@ -173,8 +183,24 @@ class ImportPlan:
             entries = decode_json(document.get(section, b"[]"), _Entries) or []
             async for index, encoded in paced(enumerate(entries)):
                 entry = decode_json(encoded, object)
-                steps += self._try_entry(section, _label(section, index, entry), entry)
+                try:
+                    steps += self._try_entry(section, _label(section, index, entry), entry)
+                except ApiError as error:
+                    if refused is None:
+                        raise
+                    refused.append(RefusedEntry(section, index, error.reason))
         return steps
+
+    def replicas_of_queues(self) -> Iterator[Json]:
+        """How many replicas each of the file's queues would get under the policies of both."""
+        nodes = len(self._registry.state.nodes)
+        for (vhost, what), is_foreign in self._listed.items():
+            record = what.is_queue and self._catalog.vhost(vhost).queues.get(what.name)
+            if record and not is_foreign:
+                policy = self._policies.applied_to(self._catalog, record).definition
+                counts = self._topology.replica_counts_for(record, policy)
+                wanted = nodes if counts.everywhere else counts.voters + counts.non_voters
+                yield {"vhost": vhost, "name": what.name, "replicas": min(wanted, nodes)}
 
     async def _check_sections(self, document: dict[str, msgspec.Raw]) -> None:
         async for key, value in paced(document.items()):

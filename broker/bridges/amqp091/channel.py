@@ -57,15 +57,23 @@ class ClientChannel:
 
     async def call(self, request: m.Method, reply_type: type[M]) -> M:
         """Send a request and return its reply. After a cancellation, the reply is skipped."""
+        if isinstance(reply := (await self._exchange(request)).method, reply_type):
+            return reply
+        raise self._wrong_answer_to(request)
+
+    async def _exchange(self, request: m.Method) -> MethodFrame:
         async with self._calling:
             await self._wait_for_reply()
             self.send(request)
             self._is_reply_due = True
             await self._wait_for_reply()
             frame, self._reply = self._reply, None
-        if frame is None or not isinstance(frame.method, reply_type):
-            raise self._connection.failure(f"it did not answer {request.NAME} as it should")
-        return frame.method
+        if frame is None:
+            raise self._wrong_answer_to(request)
+        return frame
+
+    def _wrong_answer_to(self, request: m.Method) -> RemoteError:
+        return self._connection.failure(f"it did not answer {request.NAME} as it should")
 
     async def _wait_for_reply(self) -> None:
         while self._is_reply_due:
@@ -112,6 +120,17 @@ class ClientChannel:
         self._is_consuming = True
         request = m.BasicConsume(queue, tag, no_ack=no_ack, arguments=arguments or {})
         self._consumer_tag = (await self.call(request, m.BasicConsumeOk)).consumer_tag
+
+    async def get(self, queue: str) -> Deliveries | None:
+        """Take one message, which must be acknowledged. Only for a channel without a consumer."""
+        frame = await self._exchange(request := m.BasicGet(queue))
+        if isinstance(reply := frame.method, m.BasicGetOk) and isinstance(frame, ContentFrames):
+            return Deliveries(
+                reply.delivery_tag, reply.redelivered, frame.messages, frame.size_bytes
+            )
+        if not isinstance(reply, m.BasicGetEmpty):
+            raise self._wrong_answer_to(request)
+        return None
 
     async def receive(self) -> list[Deliveries]:
         """Wait for deliveries, and return all that have come. None are left after `cancel`."""

@@ -95,6 +95,10 @@ class ClientConnection:
         return RemoteError(f"{self.uri}: {cause}".encode(errors="replace").decode(), code)
 
     @property
+    def is_open(self) -> bool:
+        return self._error is None
+
+    @property
     def cluster_name(self) -> str | None:
         name = self.server_properties.get("cluster_name")
         return name if isinstance(name, str) else None

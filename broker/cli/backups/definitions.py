@@ -1,11 +1,12 @@
 """Imports another cluster's definitions without locking out the user who imports them."""
 
+from broker.catalog.bridges import SHOVEL, UPSTREAM
 from broker.cli.api import Json, RefusalError
 from broker.cli.backups.client import ClusterClient
 from broker.cli.output import Output, count
 from broker.model.errors import FatalError
 
-BRIDGES = ("shovel", "federation-upstream")
+BRIDGES = (SHOVEL, UPSTREAM)
 _USER_FIELDS = {"users": "name", "permissions": "user", "topic_permissions": "user"}
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 
@@ -99,3 +100,32 @@ class DefinitionsImport:
 
 def _key_of(parameter: Json) -> tuple[object, ...]:
     return tuple(map(parameter.get, ("vhost", "component", "name")))
+
+
+def definitions_of_queue(definitions: Json, vhost: str, name: str) -> Json:
+    """One queue, its vhost, the bindings that lead to it, and their exchanges."""
+
+    def entries(section: str, field: str, names: set[str]) -> list[Json]:
+        return [
+            each for each in definitions[section] if each["vhost"] == vhost and each[field] in names
+        ]
+
+    if not (queues := entries("queues", "name", {name})):
+        others = sorted(each["vhost"] for each in definitions["queues"] if each["name"] == name)
+        advice = (
+            f"; it has one in {count(len(others), 'other vhost')}, such as -p {others[0]}"
+            if others
+            else ""
+        )
+        raise FatalError(f"the backup has no queue '{name}' in vhost '{vhost}'{advice}")
+    bindings = [
+        each
+        for each in entries("bindings", "destination", {name})
+        if each["destination_type"] == "queue"
+    ]
+    return {
+        "vhosts": [each for each in definitions["vhosts"] if each["name"] == vhost],
+        "exchanges": entries("exchanges", "name", {each["source"] for each in bindings}),
+        "queues": queues,
+        "bindings": bindings,
+    }

@@ -11,12 +11,12 @@ import msgspec
 from broker.cli.api import Json, RefusalError
 from broker.cli.backups import files
 from broker.cli.backups.client import ClusterClient
-from broker.cli.backups.definitions import DefinitionsImport
+from broker.cli.backups.definitions import DefinitionsImport, definitions_of_queue
 from broker.cli.backups.loading import QueueLoader
 from broker.cli.backups.manifest import Manifest, SavedQueue
 from broker.cli.backups.pieces import PieceIndex, StoredPiece
 from broker.cli.backups.verifying import StoredPart, parts_of, verify
-from broker.cli.output import Output, count
+from broker.cli.output import Output
 from broker.formats.backups import MAX_ITEMS, TRANSFER_BYTES, Item, Run
 from broker.model.errors import FatalError
 
@@ -94,7 +94,7 @@ class Restore:
             for q in manifest.queues
             if (q.vhost, q.name) == only and q.kind in ("queue", "stream")
         ]
-        return queues, _definitions_of_queue(definitions, *only)
+        return queues, definitions_of_queue(definitions, *only)
 
     async def _load(self, queue: SavedQueue, loader: QueueLoader) -> RestoreResult:
         loaded_before = loader.position
@@ -175,32 +175,3 @@ def _keep_dialects(queues: list[SavedQueue], definitions: Json, default: str) ->
     for entry in definitions["queues"]:
         if (dialect := dialects.get((entry["vhost"], entry["name"]), default)) != default:
             entry["arguments"][DIALECT] = dialect
-
-
-def _definitions_of_queue(definitions: Json, vhost: str, name: str) -> Json:
-    """One queue, its vhost, the bindings that lead to it, and their exchanges."""
-
-    def entries(section: str, field: str, names: set[str]) -> list[Json]:
-        return [
-            each for each in definitions[section] if each["vhost"] == vhost and each[field] in names
-        ]
-
-    if not (queues := entries("queues", "name", {name})):
-        others = sorted(each["vhost"] for each in definitions["queues"] if each["name"] == name)
-        advice = (
-            f"; it has one in {count(len(others), 'other vhost')}, such as -p {others[0]}"
-            if others
-            else ""
-        )
-        raise FatalError(f"the backup has no queue '{name}' in vhost '{vhost}'{advice}")
-    bindings = [
-        each
-        for each in entries("bindings", "destination", {name})
-        if each["destination_type"] == "queue"
-    ]
-    return {
-        "vhosts": [each for each in definitions["vhosts"] if each["name"] == vhost],
-        "exchanges": entries("exchanges", "name", {each["source"] for each in bindings}),
-        "queues": queues,
-        "bindings": bindings,
-    }

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from broker.formats.convert import as_stream_entries
 from broker.formats.primitives import to_bytes
+from broker.formats.stream_entries import walk
 from broker.model.message import MessageFormat
 from broker.protocols.stream.wire import CommandKey
 from broker.queues.stream.batches import messages_of
@@ -46,6 +47,18 @@ class WireChunk(NamedTuple):
         ) + _HEADER.pack(
             _MAGIC, entries, messages, time_ms, _EPOCH, base + first_offset, checksum, len(data)
         )
+
+
+def read_chunk(data: bytes) -> WireChunk:
+    """Parse another broker's chunk, from its header on. Raises ValueError or struct.error."""
+    _, entries, messages, time_ms, _, first, checksum, size_bytes = _HEADER.unpack_from(data)
+    content = data[_HEADER.size : _HEADER.size + size_bytes]
+    if zlib.crc32(content) != checksum:
+        raise ValueError(f"the chunk at offset {first} fails its checksum")
+    counts = [count for _, count, _ in walk(memoryview(content), 0, messages)]
+    if not (messages and all(counts) and sum(counts) == messages and len(counts) == entries):
+        raise ValueError(f"the chunk at offset {first} does not hold what its header says")
+    return WireChunk(first, entries, messages, time_ms, checksum, content)
 
 
 def wanted_values(properties: Mapping[str, str]) -> frozenset[bytes] | None:

@@ -73,9 +73,9 @@ class StreamRestore:
 
     async def begin(self, request: BeginRestore) -> Progress:
         begin = op.BeginRestore(request.source, request.is_trial)
-        position = self._accepted(await self._stream.call(begin)).value
+        begun: op.RestoreBegun = self._accepted(await self._stream.call(begin))
         stream: op.Description = await self._stream.call(op.Describe())
-        return Progress(position, offset_base(stream.dialect) + stream.next_offset)
+        return Progress(begun.position, offset_base(stream.dialect) + begun.copied_offset)
 
     async def load(self, source: int, position: int, parts: Sequence[Part]) -> None:
         stream = self._stream

@@ -200,12 +200,12 @@ class StreamMachine:
     def _begin_restore(self, begin: op.BeginRestore) -> op.Notice:
         state = self.state
         if state.restore and state.restore.source == begin.source:
-            return op.NumberResult(state.restore.position)
+            return op.RestoreBegun(state.restore.position, state.copied_offset)
         if state.index.next_offset:
             return op.Denied("already holds messages, whose offsets are taken")
         if not begin.is_trial:
             state.restore = RestoreMark(begin.source)
-        return op.NumberResult(0)
+        return op.RestoreBegun(0, 0)
 
     def _advance_restore(self, mark: RestoreMark) -> op.Notice:
         state = self.state

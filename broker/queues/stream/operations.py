@@ -308,6 +308,13 @@ class ActiveConsumerChanged(_Packed, tag=7):
     is_active: bool
 
 
+class RestoreBegun(_Packed, tag=50):
+    """Says where a restore continues."""
+
+    position: int
+    copied_offset: int  # After the last copied message, even if others were published since.
+
+
 Notice = (
     Position
     | Description
@@ -316,6 +323,7 @@ Notice = (
     | Closed
     | NumberResult
     | ActiveConsumerChanged
+    | RestoreBegun
 )
 
 CODEC = MachineCodec(Operation, Notice)
