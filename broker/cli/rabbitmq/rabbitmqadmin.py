@@ -164,6 +164,8 @@ class AdminContext(CommandContext):
         environment = os.environ | {
             key: given[name] for key, name in login.items() if name in given
         }
+        if "login" in given:
+            environment.pop("LEVERET_TOKEN", None)  # It would win over the user that was named.
         return ManagementClient(_url(given), environment, given.get("cacert"), self.timeout_s)
 
 

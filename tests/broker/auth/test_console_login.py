@@ -83,6 +83,8 @@ def test_a_user_signs_in_stays_signed_in_and_signs_out_at_the_provider(tab, prov
     ctl = "ctl", "--url", node.http_url
     assert "amq.topic" in leveret(*ctl, "list_exchanges", LEVERET_TOKEN=f"{token}\n").stdout
     assert "administrator" in one_line_error(leveret(*ctl, "list_users", LEVERET_TOKEN=token))
+    as_guest = "rabbitmqadmin", "-H", node.host, "-u", "guest", "-p", "guest"
+    assert "administrator" in leveret(*as_guest, "list", "users", LEVERET_TOKEN=token).stdout
     assert "LEVERET_TOKEN" in one_line_error(leveret(*ctl, "list_users", LEVERET_TOKEN=token[:-9]))
 
 
