@@ -105,8 +105,8 @@ async def move_and_wait(call: ApiRequest) -> Response:
 
 
 async def start_move(call: ApiRequest) -> Response:
-    body = await call.body(StartMoveBody)
-    moves, destination = await _moves(call), checked_name("destination", body.destination)
+    moves, body = await _moves(call), await call.body(StartMoveBody)
+    destination = checked_name("destination", body.destination)
     if not moves.runs_in_cluster:
         raise ApiError(409, "conflict", "until every node is upgraded, use the route `move`")
     report = await moves.start_move(destination, body.count, body.position)
@@ -114,10 +114,10 @@ async def start_move(call: ApiRequest) -> Response:
 
 
 async def start_replay(call: ApiRequest) -> Response:
-    body = await call.body(ReplayBody)
+    moves, body = await _moves(call), await call.body(ReplayBody)
     ages_ms = body.older_than_ms, body.newer_than_ms
     wanted = DeadLetterFilter(body.reason, body.queue, body.headers, *ages_ms)
-    report = await (await _moves(call)).start_replay(wanted, body.count)
+    report = await moves.start_replay(wanted, body.count)
     return json_response(_report_json(report), 202)
 
 
@@ -136,9 +136,10 @@ async def cancel_move(call: ApiRequest) -> Response:
 
 
 async def remove_message(call: ApiRequest) -> Response:
+    moves = await _moves(call)
     expected = call.number("id", 0, 0, MAX_INTEGER) if "id" in call.request.query_params else None
     position = MessagePosition(_number_in_path(call, "offset", MAX_QUEUE_OFFSET), expected)
-    await (await _moves(call)).remove(position)
+    await moves.remove(position)
     return no_content()
 
 

@@ -12,6 +12,7 @@ from broker.bridges.parameters import checked_parameter
 from broker.bridges.uri import BrokerUri
 from broker.catalog import bridges, changes
 from broker.catalog.catalog import Catalog
+from broker.catalog.records import describe
 from broker.catalog.vhost import VHost
 from broker.core.identity import CLUSTER_NAME, cluster_name
 from broker.http.authentication import with_known_vhosts
@@ -108,7 +109,7 @@ def _find(call: ApiRequest) -> Json:
     for parameter in _visible_in(call, call.vhost):
         if (parameter["component"], parameter["name"]) == wanted:
             return parameter
-    raise not_found()
+    raise not_found(f"no {describe(*wanted, call.vhost.name)}")
 
 
 def _require_administrator(call: ApiRequest) -> None:
@@ -215,7 +216,7 @@ class ParameterRoutes:
     async def get_global_parameter(self, call: ApiRequest) -> Response:
         name = call.name("name")
         if (json := call.catalog.now.parameters.get(name)) is None:
-            raise not_found()
+            raise not_found(f"no global parameter '{name}'")
         return json_response({"name": name, "value": msgspec.Raw(json)})
 
     async def put_global_parameter(self, call: ApiRequest) -> Response:

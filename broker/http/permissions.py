@@ -28,7 +28,7 @@ async def list_permissions(call: ApiRequest) -> Response:
 async def get_permission(call: ApiRequest) -> Response:
     user = await find_user(call)
     if (permission := call.vhost.permissions.get(user.name)) is None:
-        raise not_found()
+        raise not_found(f"user '{user.name}' has no permissions in that vhost")
     return single(call, asdict(permission))
 
 
@@ -63,7 +63,7 @@ async def list_topic_permissions(call: ApiRequest) -> Response:
 
 async def get_topic_permissions(call: ApiRequest) -> Response:
     if not (found := await _topic_permissions(call)):
-        raise not_found()
+        raise not_found(f"user '{call.name('user')}' has no topic permissions in that vhost")
     return await listing(call, map(asdict, found))
 
 

@@ -1,15 +1,13 @@
 """Routes that tell callers their own rights, so that the console offers only what will work."""
 
 from functools import partial
-from typing import get_args
 
 from starlette.responses import Response
 
-from broker.auth.rights import ResourceKind, Right
+from broker.auth.rights import RIGHTS, ResourceKind, Right
 from broker.http.calls import ApiRequest, Json, Role, Routes, json_response
 from broker.http.listing import listing
 
-_RIGHTS: tuple[Right, ...] = get_args(Right)
 _MATCHING_NO_NAME = ("", "^$")
 
 
@@ -19,7 +17,7 @@ def _for_some_name(call: ApiRequest, vhost: str) -> Json:
     permission = call.catalog.now.vhost(vhost).permissions.get(call.user.name)
     return {
         right: not (is_listed and permission and getattr(permission, right) in _MATCHING_NO_NAME)
-        for right in _RIGHTS
+        for right in RIGHTS
     }
 
 
@@ -32,7 +30,7 @@ async def get_rights(kind: ResourceKind, call: ApiRequest) -> Response:
     """`publish` is the right to send straight to a queue, through the default exchange."""
     access, is_member = call.session.access, call.is_member_of(call.name("vhost"))
     asked: dict[str, tuple[Right, ResourceKind, str]] = {
-        **{right: (right, kind, call.name("name")) for right in _RIGHTS},
+        **{right: (right, kind, call.name("name")) for right in RIGHTS},
         "publish": ("write", "exchange", "amq.default"),
     }
     return json_response({key: is_member and await access.allows(*asked[key]) for key in asked})

@@ -148,5 +148,5 @@ class StreamRoutes:
 
     async def delete_super_stream(self, call: ApiRequest) -> Response:
         if not await call.session.streams.delete_super_stream(call.name("name")):
-            raise not_found()
+            raise not_found(f"no super stream '{call.name('name')}'")
         return no_content()

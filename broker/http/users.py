@@ -49,8 +49,9 @@ def is_administrator(user: object) -> bool:
     return isinstance(user, UserRecord) and "administrator" in user.tags
 
 
-def _lockout(call: ApiRequest, former: UserRecord | None) -> Iterator[str]:
-    if is_administrator(former) and not any(map(is_administrator, call.catalog.now.users.values())):
+def _lockout(call: ApiRequest, *former: UserRecord | None) -> Iterator[str]:
+    users = call.catalog.now.users.values()
+    if any(map(is_administrator, former)) and not any(map(is_administrator, users)):
         yield NO_ADMINISTRATOR
 
 
@@ -120,10 +121,11 @@ class UserRoutes:
 
     async def delete_users(self, call: ApiRequest) -> Response:
         names = (await call.body(BulkDeleteBody)).users
+        former = [call.catalog.now.users.get(name) for name in names]
         for start in range(0, len(names), DELETED_PER_ENTRY):
             batch = names[start : start + DELETED_PER_ENTRY]
             await call.catalog.change(changes.Batch([changes.DeleteUser(name) for name in batch]))
-        return no_content()
+        return with_warnings(no_content(), _lockout(call, *former))
 
     async def list_limits(self, call: ApiRequest) -> Response:
         users = [await find_user(call)] if call.has("user") else _users(call)

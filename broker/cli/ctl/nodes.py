@@ -96,6 +96,9 @@ def drain(remote: CommandContext, name: str | None, force: bool) -> None:
     """Move a node's leaders and clients away, until revive or its next start."""
     node = remote.node() if name is None else name
     remote.api.call("POST", path("nodes/{}/drain", node), query={"force": "true"} if force else {})
+    if not remote.find_node(node)["running"]:
+        remote.out.done(f"Marked '{node}' as drained.")
+        return
     serving = {each["name"] for each in remote.api.get("nodes") if not each["being_drained"]}
 
     def led() -> int:
@@ -111,7 +114,10 @@ def revive(remote: CommandContext, name: str | None) -> None:
     """Let a drained node serve again."""
     node = remote.node() if name is None else name
     remote.api.call("POST", path("nodes/{}/revive", node))
-    remote.out.done(f"Revived '{node}'. `leveret ctl rebalance` gives it leaders again.")
+    if remote.find_node(node)["running"]:
+        remote.out.done(f"Revived '{node}'. `leveret ctl rebalance` gives it leaders again.")
+    else:
+        remote.out.done(f"Marked '{node}' as not drained. Start it to bring it back.")
 
 
 @section.verb()

@@ -77,6 +77,9 @@ def test_a_dead_node_is_shown_and_then_forgotten(cluster, operator):
     operator.ctl("await_online_quorum_plus_one")
     cluster.nodes[2].kill()
     wait_for(lambda: "n3\tdown\t" in operator.ctl("cluster_status"), "n3 to be missed")
+    for verb in ("drain", "revive"):
+        said = operator.run(f"ctl {verb} n3").output
+        assert "Warning: Node 'n3' cannot be reached" in said and "Marked 'n3'" in said
     assert "jobs" in operator.error("ctl check_if_node_is_quorum_critical")
     assert "point --url at it" in operator.error("ctl check_running -n n2")
     operator.ctl("forget_cluster_node n3")

@@ -149,6 +149,14 @@ async def test_the_loss_of_the_last_administrator_is_announced(cluster):
 
 
 @story()
+async def test_a_bulk_deletion_of_the_last_administrator_is_announced(cluster):
+    [api] = await start(cluster)
+    everyone = {"users": [user["name"] for user in await api.get("users")]}
+    [lockout] = warnings_of(await api("POST", "users/bulk-delete", everyone))
+    assert "reset_admin" in lockout
+
+
+@story()
 async def test_what_a_node_means_to_each_queue_is_told_before_and_after_it_fails(cluster):
     n1, _, n3 = await cluster.start(3)
     api = Api(n1)
