@@ -8,7 +8,8 @@ import pytest
 
 SHARING_A_CLUSTER = ("cli", "clients", "console", "contract")
 BROWSERS = {
-    "chromium": ("chromium", "chromium-browser", "google-chrome"),
+    # The first needs much less CPU than a whole browser.
+    "chromium": ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"),
     "firefox": ("firefox", "firefox-esr"),
 }
 QUIET = [

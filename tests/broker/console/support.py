@@ -2,6 +2,12 @@
 
 from urllib.parse import quote
 
+# With Firefox, `goto` never learns that a change of only the fragment is done.
+FOLLOW = """(fragment) => location.hash === fragment || new Promise((resolve) => {
+    addEventListener("hashchange", () => resolve(), { once: true });
+    location.hash = fragment;
+})"""
+
 
 class Console:
     def __init__(self, page, url):
@@ -24,7 +30,11 @@ class Console:
         return [text for text in problems if not text.startswith("Failed to load resource")]
 
     def open(self, *segments):
-        self.page.goto(f"{self.url}/#/{'/'.join(quote(each, safe='') for each in segments)}")
+        fragment = f"#/{'/'.join(quote(each, safe='') for each in segments)}"
+        if self.page.url.startswith(self.url):
+            self.page.evaluate(FOLLOW, fragment)
+        else:
+            self.page.goto(f"{self.url}/{fragment}")
 
     def sign_in(self, user, password):
         self.page.get_by_label("User name").fill(user)

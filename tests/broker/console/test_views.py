@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pika
 import pytest
 from paho.mqtt import client as mqtt
+from paho.mqtt import publish, subscribe
 from rstream import Producer
 
 from chaos.clusters.base import wait_for
@@ -147,6 +148,22 @@ def test_the_clients_of_every_protocol_show_what_they_use(console, node, declare
     device.disconnect()
     for each in (*links, amqp):
         each.close()
+
+
+def test_an_offline_mqtt_session_and_a_retained_message_are_listed(console, node):
+    login = {"hostname": node.host, "auth": {"username": "guest", "password": "guest"}}
+    publish.single("doors/1", "open", qos=1, retain=True, **login)
+    subscribe.simple("doors/#", qos=1, client_id="alarm", clean_session=False, **login)
+    publish.single("doors/2", "shut", qos=1, **login)
+    console.open("connections")
+    console.page.get_by_role("link", name="Retained messages").click()
+    expect(console.row("doors/1").locator("[data-label=QoS]")).to_have_text("1")
+    console.page.get_by_role("link", name="MQTT sessions").click()
+    expect(console.row("alarm")).to_contain_text("offlinedoors/#: 1")
+    console.button("Delete", console.row("alarm")).click()
+    expect(console.warnings).to_contain_text(["will be gone for good"])
+    console.submit("Delete")
+    expect(console.row("alarm")).to_have_count(0)
 
 
 def test_a_client_of_the_stream_protocol_shows_its_publishers(console, node, declare):

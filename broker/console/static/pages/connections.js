@@ -5,6 +5,7 @@ import { address, bytes, moment } from "../core/format.js";
 import { Listing } from "../widgets/listing.js";
 import { heading, link, state, tag } from "../widgets/parts.js";
 import { minor, numberColumn, textColumn } from "../widgets/table.js";
+import { clientLinks, isMqttList, mqttPage } from "./mqtt.js";
 
 const SEARCHED = "name,user_provided_name,client_id,user,vhost,protocol,node";
 
@@ -36,6 +37,7 @@ const COLUMNS = [
 ];
 
 export function connectionsPage(app) {
+  if (isMqttList(app.route.query.mqtt)) return mqttPage(app, app.route.query.mqtt);
   const listing = new Listing(app, "connections", "connections", {
     searched: SEARCHED,
     searchLabel: "name, user, vhost or protocol",
@@ -43,6 +45,6 @@ export function connectionsPage(app) {
   return {
     title: "Connections",
     load: () => listing.load(),
-    view: (page) => [heading("Connections"), listing.view(page, COLUMNS)],
+    view: (page) => [heading("Connections", clientLinks(app)), listing.view(page, COLUMNS)],
   };
 }

@@ -77,7 +77,7 @@ export function policiesPage(app) {
   const columns = [
     { label: "Name", sort: "name", cell: (p) => policyLink(p.vhost, p.name, kind.isOperator) },
     textColumn("Virtual host", "vhost"),
-    { label: "Pattern", cell: patternOf },
+    { label: "Pattern", kind: "wide", cell: patternOf },
     { label: "Applies to", sort: "apply-to", cell: (policy) => tag(policy["apply-to"]) },
     { label: "Definition", kind: "wide", cell: (policy) => pairs(policy.definition) },
     numberColumn("Priority", "priority"),

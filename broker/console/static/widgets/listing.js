@@ -19,7 +19,8 @@ export class Listing {
   #typingTimer;
 
   /**
-   * `list` is the API's route. With `byVhost`, the user can narrow it to one virtual host.
+   * `list` is the API's route. With `byVhost`, the user can narrow it to one virtual host,
+   * and if it is "one", the API has no list of them all.
    * The filter looks in the fields `searched`, which `searchLabel` names for the user.
    */
   constructor(app, list, noun, { byVhost = false, searched = "name", searchLabel = "name" } = {}) {
@@ -35,6 +36,8 @@ export class Listing {
 
   async load(further = {}) {
     if (this.byVhost) this.vhosts ??= await vhostNames();
+    if (this.byVhost === "one")
+      this.#query.vhost ||= this.vhosts.includes("/") ? "/" : this.vhosts[0];
     const { vhost, name = "", sort = "", reverse, page } = this.#query;
     const order = { sort, sort_reverse: Boolean(reverse) };
     const query = { name, search_in: this.searched, ...order, page_size: PAGE_SIZE, ...further };
@@ -79,7 +82,7 @@ export class Listing {
     const option = (name) =>
       h("option", { value: name, selected: name === this.#query.vhost }, name);
     const onchange = ({ target }) => this.#change({ vhost: target.value });
-    const all = h("option", { value: "" }, "All virtual hosts");
+    const all = this.byVhost !== "one" && h("option", { value: "" }, "All virtual hosts");
     return h("select", { "aria-label": "Virtual host", onchange }, all, this.vhosts.map(option));
   }
 
