@@ -88,8 +88,7 @@ class Connections:
     def _require_old_cluster(self, uri: BrokerUri, properties: Mapping[str, object]) -> None:
         """With both brokers on one host, the port may well be the new cluster's."""
         old, name = self._old, properties.get("cluster_name")
-        has_other_name = name not in (None, old.overview.get("cluster_name", name))
-        if has_other_name or ("leveret_version" in properties) != old.is_leveret:
+        if not old.may_be_named(name) or ("leveret_version" in properties) != old.is_leveret:
             raise RemoteError(f"{uri.address} is another cluster than {old.address}")
 
     def close(self) -> None:

@@ -128,6 +128,15 @@ class OldCluster:
         listeners.sort(key=lambda each: each.get("node") != self.overview.get("node"))
         return int(listeners[0]["port"]) if listeners else None
 
+    def may_be_named(self, name: object) -> bool:
+        """Until a RabbitMQ cluster is named, each node gives its own name, with the full host."""
+        own = self.overview.get("cluster_name")
+        if name is None or own in (None, name):
+            return True
+        nodes = {each.get("node") or "" for each in self.overview["listeners"]}
+        starts = tuple(node.partition("@")[0] + "@" for node in nodes)
+        return len(nodes) > 1 and str(own).startswith(starts) and str(name).startswith(starts)
+
     def uri_of(self, vhost: str) -> BrokerUri:
         return replace(self._uri, vhost=vhost)
 

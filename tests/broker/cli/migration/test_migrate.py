@@ -9,6 +9,7 @@ import pika
 import pytest
 import rstream
 
+from broker.cli.migration import reader
 from broker.cli.migration.mover import PREFETCH
 from tests.broker.cli.migration import signalled
 from tests.broker.cli.migration.support import VHOST
@@ -44,14 +45,15 @@ def test_a_dry_run_and_a_refusal_change_nothing(move):
     assert old.count("jobs") == 30
 
 
-def test_messages_keep_their_order_addresses_and_properties(move):
+def test_messages_keep_their_order_addresses_and_properties(move, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_ITEMS", 20)
     old, new = move.old, move.new
     for queue, kind in (("orders", "quorum"), ("copies", "classic")):
         old.declare(queue, kind)
         old.api("POST", "bindings/{}/e/amq.topic/q/" + queue, {"routing_key": f"{queue}.*"})
     old.declare("urgent", "classic", max_priority=5)
     old.declare("temporary", "classic", auto_delete=True)
-    old.publish("temporary", range(2500))
+    old.publish("temporary", range(50))
     sent = pika.BasicProperties(
         content_type="text/plain",
         headers={"CC": ["copies.de"], "nested": {"list": [1, "two", None]}},
@@ -74,7 +76,7 @@ def test_messages_keep_their_order_addresses_and_properties(move):
         "orders": (3, 0),
         "copies": (3, 0),
         "urgent": (4, 0),
-        "temporary": (2500, 0),
+        "temporary": (50, 0),
     }
     assert "Not taken" not in text
     assert [old.count(queue) for queue in rows] == [0] * 4  # The auto-delete queue is still there.
@@ -87,7 +89,7 @@ def test_messages_keep_their_order_addresses_and_properties(move):
     new.channel().basic_publish("", "urgent", "4", pika.BasicProperties(priority=4))
     move.wait_for_messages("urgent", 5)
     assert new.numbers("urgent") == [1, 4, 3, 0, 2]
-    assert new.numbers("temporary") == list(range(2500))
+    assert new.numbers("temporary") == list(range(50))
 
 
 def test_it_names_what_it_cannot_take_and_a_later_run_takes_it(move):
