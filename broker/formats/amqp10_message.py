@@ -29,6 +29,7 @@ from broker.formats.amqp10 import (
     ulong,
     without_last_nulls,
 )
+from broker.formats.amqp10_layouts import KnownLayouts
 from broker.formats.primitives import SHORT_STRING_MAX_BYTES, to_text
 from broker.formats.properties import (
     Properties,
@@ -38,7 +39,7 @@ from broker.formats.properties import (
     with_native,
 )
 from broker.formats.tables import Table, Timestamp
-from broker.model.message import MessageFormat
+from broker.model.message import Message, MessageFormat
 
 HEADER, DELIVERY_ANNOTATIONS, ANNOTATIONS, PROPERTIES, APPLICATION = range(0x70, 0x75)
 DATA, SEQUENCE, VALUE, FOOTER = range(0x75, 0x79)
@@ -141,7 +142,7 @@ class MessageParser:
         self._front = self._read_front(b"", {})
         self._user_id: bytes | None = None
         self._opening = self._open_properties()
-        self._application = b""
+        self._application, self._layouts = b"", KnownLayouts()
         self._addressing: tuple[bytes, tuple[object, object]] = b"", (None, None)
         # The previous message up to its payload, its whole size, and its stored properties.
         self._head, self._size_bytes, self._properties = b"", -1, b""
@@ -172,6 +173,35 @@ class MessageParser:
         if payload_at > body_at:
             self._head, self._size_bytes = data[start : start + payload_at], end - start
         return self._properties, data[start + payload_at : end]
+
+    def parse_alike(
+        self, address: bytes, data: bytes, spans: list[tuple[int, int]]
+    ) -> list[Message]:
+        """Quickly parse the first of these messages, as far as their layouts are known.
+
+        The caller must `parse` the others. The layout of the first of those is learned.
+        """
+        front, opening, match = self._front.encoded, self._opening, self._layouts.match
+        front_bytes, size_in = len(front), int.from_bytes
+        messages: list[Message] = []
+        for start, end in () if self._user_id else spans:
+            if data[start : (bare_at := start + front_bytes)] != front:
+                break
+            if not (found := match(data, bare_at, end)):
+                self._learn(data, bare_at, end)
+                break
+            if (payload_at := found.end()) + size_in(found[1] or found[2]) != end:
+                break
+            messages.append((address, opening + data[bare_at:payload_at], data[payload_at:end]))
+        return messages
+
+    def _learn(self, data: bytes, at: int, end: int) -> None:
+        if self._skim(data, at, end):
+            self._size_bytes = -1  # `_fields` is no longer that of `_head`.
+            middle = at + (3 + len(self._fields) if self._fields else 0)
+            has_more = data.startswith(_APPLICATION_START, middle)
+            stop = skip_flat(data, middle + 3, MAPS) if has_more else middle
+            self._layouts.learn(data[at:middle], data[middle:stop])
 
     def _skim(self, data: bytes, at: int, end: int) -> int:
         """Return where the payload of a usual bare message starts, or 0 for any other.

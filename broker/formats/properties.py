@@ -7,6 +7,7 @@ marks it. The *plain* properties before it hold only what the broker acts on or 
 
 import struct
 from collections.abc import Collection
+from functools import lru_cache, partial
 from typing import Final
 
 from msgspec import Struct
@@ -172,6 +173,7 @@ PERSISTENT: Final = MessageMetadata(persistent=True)
 _BY_PRIORITY: Final = [
     [MessageMetadata(kept, priority) for priority in range(256)] for kept in (False, True)
 ]
+_native_metadata: Final = lru_cache(64)(partial(MessageMetadata, is_native=True))
 _DIRECT_REPLY_TO: Final = short_string(DIRECT_REPLY_TO)
 _table_size: Final = struct.Struct(">I").unpack_from
 
@@ -231,8 +233,9 @@ def inspect_properties(properties: bytes) -> MessageMetadata:
     if at != len(properties):
         if not _is_native_part(properties, at):
             raise malformed_properties()
-        found = persistent, priority, expiration, user_id, direct_reply, may_have_cc
-        return MessageMetadata(*found, is_native=True)
+        return _native_metadata(
+            persistent, priority, expiration, user_id, direct_reply, may_have_cc
+        )
     if direct_reply or may_have_cc or expiration is not None or user_id is not None:
         return MessageMetadata(persistent, priority, expiration, user_id, direct_reply, may_have_cc)
     if priority is None:

@@ -147,6 +147,11 @@ def _check_message(parser: MessageParser, data: bytes) -> None:
         return
     assert (properties, body) == MessageParser().parse(data, 0, len(data))
     parser.addressing()
+    for _ in range(2):  # The first call may only learn the layout.
+        assert parser.parse_alike(WHERE, data, [(0, len(data))]) in (
+            [],
+            [(WHERE, properties, body)],
+        )
     inspect_properties(properties)
     read_sections(split_native(properties)[2])
     for stored in (properties, annotate(properties, {"x-a": b"\x41"})):

@@ -27,6 +27,7 @@ CREDIT_BYTES = 2 << 20
 FIRST_CREDIT, LEAST_CREDIT, MOST_CREDIT = 128, 2, 2048
 UNSETTLED_BYTES = 4 << 20  # With this much that its queues have not stored, it gets no credit.
 MESSAGE_COST_BYTES = 200
+BULK_MESSAGES = 8  # Learning a message's layout pays only on a link that sends so many at once.
 
 ACCEPTED, RELEASED = p.Accepted().encode(), p.Released().encode()
 _REFUSED = p.Rejected(
@@ -205,14 +206,17 @@ class PublishingLink(IncomingLink):
     def _parse(self, transfers: Transfers) -> tuple[list[_Part], BrokerError | None]:
         """Return the messages up to the first bad one, and what is wrong with that one."""
         _, _, first_id, is_settled, data, spans = transfers
-        parse, where, most_bytes = (
-            self._parser.parse,
-            self._fixed_address,
-            self._session.max_message_bytes,
-        )
-        self._message_bytes = (spans[-1][1] - spans[0][0]) // len(spans)
+        parse, where = self._parser.parse, self._fixed_address
+        all_bytes, most_bytes = spans[-1][1] - spans[0][0], self._session.max_message_bytes
+        self._message_bytes = all_bytes // len(spans)
         parts: list[_Part] = []
         batch = PublishBatch(False, b"", [], 0)
+        is_bulk = len(spans) >= BULK_MESSAGES and all_bytes <= most_bytes
+        if where and is_bulk and (alike := self._parser.parse_alike(where, data, spans)):
+            size_bytes = sum([len(properties) + len(body) for _, properties, body in alike])
+            batch = PublishBatch(not is_settled, where, alike, size_bytes)
+            parts.append(_Part(first_id, is_settled, batch))
+            first_id, spans = first_id + len(alike), spans[len(alike) :]
         try:
             for delivery_id, (start, end) in enumerate(spans, first_id):
                 if end - start > most_bytes:

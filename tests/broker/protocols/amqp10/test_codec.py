@@ -89,6 +89,25 @@ def test_a_parser_that_has_seen_other_messages_gives_the_same_results(rows):
         assert head in properties and (user is None or properties.count(user) >= 2)
 
 
+@given(
+    st.text(max_size=9) | st.uuids() | UINTS,
+    st.dictionaries(KEYS, st.text(max_size=9), max_size=3),
+    st.binary(),
+    st.data(),
+)
+def test_a_known_layout_accepts_only_what_the_full_parser_does(key, headers, body, data):
+    head = described(PROPERTIES, [key]) + described(APPLICATION, headers)
+    first, parser = head + described(DATA, body), MessageParser()
+    for _ in range(2):
+        learned = parser.parse_alike(b"", first, [(0, len(first))])
+    assert learned == [(b"", *MessageParser().parse(first, 0, len(first)))]
+
+    damaged = bytearray(first)
+    damaged[data.draw(st.integers(0, len(first) - 1))] = data.draw(st.integers(0, 255))
+    for _, *parsed in parser.parse_alike(b"", bytes(damaged), [(0, len(first))]):
+        assert tuple(parsed) == MessageParser().parse(bytes(damaged), 0, len(first))
+
+
 @given(st.lists(st.binary(max_size=1500), min_size=1, max_size=6), st.integers(1, 700))
 def test_messages_survive_any_cut_into_frames_and_reads(messages, read_bytes):
     encoder, assembly, got = TransferEncoder(3, 1, False, 512), MessageAssembly(lambda _: None), []
