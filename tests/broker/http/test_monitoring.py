@@ -9,7 +9,8 @@ from chaos.sim.story import story
 from tests.broker.http.support import start
 from tests.paths import DOCS
 
-REFERENCE = (DOCS / "http-api.md").read_text() + (DOCS / "monitoring.md").read_text()
+PAGES = ("http-api.md", "backup-format.md", "monitoring.md")
+REFERENCE = "".join((DOCS / page).read_text() for page in PAGES)
 
 
 async def scrape(api, **options):
