@@ -1,6 +1,14 @@
 """The console as a user sees it: by labels and roles."""
 
+import os
 from urllib.parse import quote
+
+import pytest
+
+not_in_firefox = pytest.mark.skipif(
+    os.environ.get("TEST_BROWSER") == "firefox",
+    reason="Playwright cannot see its downloads, or emulate its theme or a lost network",
+)
 
 # With Firefox, `goto` never learns that a change of only the fragment is done.
 FOLLOW = """(fragment) => location.hash === fragment || new Promise((resolve) => {

@@ -10,6 +10,7 @@ import pika
 import pytest
 
 from chaos.clusters.base import wait_for
+from tests.broker.console.support import not_in_firefox
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -286,6 +287,7 @@ def test_a_new_user_sees_what_the_tags_allow_until_deleted(own_console, node, na
     expect(console.page.get_by_role("alert")).to_have_text("Your login is no longer valid.")
 
 
+@not_in_firefox
 def test_definitions_are_imported_and_exported(console, name):
     saved = json.dumps({"vhosts": [{"name": name}]}).encode("utf-16")
     console.open("vhosts")
@@ -309,6 +311,7 @@ def test_definitions_are_imported_and_exported(console, name):
     expect(console.row(name)).to_have_count(0)
 
 
+@not_in_firefox
 def test_the_theme_follows_the_system_until_chosen(own_console):
     console = own_console
     page, body = console.page, console.page.locator("body")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from chaos.clusters.base import CLUSTER_PORT, wait_for
+from tests.broker.console.support import not_in_firefox
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -22,6 +23,7 @@ def test_a_node_is_drained_and_revived(console, node):
     expect(row).to_contain_text("running")
 
 
+@not_in_firefox
 def test_a_banner_tells_of_a_partition_until_it_heals(own_console, cluster, declare, name):
     console = own_console
     declare(name, "quorum")
