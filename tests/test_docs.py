@@ -53,3 +53,8 @@ def test_a_link_to_a_missing_heading_is_found(tmp_path):
     good = "[x](a.md#rabbitmqs-ctl-43) [x](a.md#up-1) [x](#here)"
     page.write_text(f"# Here\n{good} [x](a.md#comment) [x](a.md#here) [x](#up)")
     assert links_to_missing_headings(page) == ["a.md#comment", "a.md#here", "#up"]
+
+
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)\)", (DOCS / "README.md").read_text()))
+    assert listed | {"README.md"} == {page.name for page in DOCS.glob("*.md")}

@@ -83,4 +83,4 @@ def _exit_status(ctx: click.Context, error: Exception) -> int:
 )
 @click.version_option(package_name="leveret", message="Leveret %(version)s")
 def main() -> None:
-    """Leveret, a replicated AMQP 0-9-1 broker that never loses a confirmed message."""
+    """Leveret, a replicated message broker that never loses a confirmed message."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 PRODUCT = "Leveret"
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 RABBITMQ_VERSION = "4.2.0"  # Tools choose features by it.
 DEFAULT_DATA_DIR = Path("leveret-data")
 WARNINGS_HEADER = "Leveret-Warnings"  # Of an HTTP answer that is a success.

@@ -70,7 +70,7 @@ spec:
                 matchLabels: {app.kubernetes.io/name: leveret}
       containers:
         - name: leveret
-          image: registry.example/leveret:0.1.0
+          image: registry.example/leveret:0.2.0
           env:
             - name: POD_NAMESPACE
               valueFrom:
