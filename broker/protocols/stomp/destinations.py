@@ -3,9 +3,13 @@
 from enum import Enum
 from typing import NamedTuple
 
+from broker.core.topology import without_line_breaks
 from broker.formats.address import split_address
-from broker.formats.primitives import SHORT_STRING_MAX_BYTES, to_bytes
+from broker.formats.primitives import SHORT_STRING_MAX_BYTES
+from broker.model.option_values import NAME
 from broker.protocols.stomp.errors import IgnoredFrameError
+
+NAME_FORM = f"UTF-8 of at most {SHORT_STRING_MAX_BYTES} bytes"
 
 
 class Kind(Enum):
@@ -39,12 +43,14 @@ def parse_destination(text: str, topic_exchange: str) -> Destination:
     rest = whole.removeprefix(kind.value)
     parts = [rest] if kind is Kind.REPLY_QUEUE else rest.split("/", 2)
     names = [part.replace("%2F", "/").replace("%2f", "/") for part in parts]
+    if kind is Kind.QUEUE:  # Its messages must go to the name under which it is declared.
+        names[0] = without_line_breaks(names[0])
     if not names[0]:
         raise invalid_destination(text, "it names nothing")
     if len(names) > (2 if kind is Kind.EXCHANGE else 1):
         raise invalid_destination(text, "a slash within a name is written as %2F")
-    if any(len(to_bytes(name)) > SHORT_STRING_MAX_BYTES for name in names):
-        raise invalid_destination(text, f"a name may have {SHORT_STRING_MAX_BYTES} bytes")
+    if not all(map(NAME.accepts, names)):
+        raise invalid_destination(text, f"a name must be {NAME_FORM}")
     if kind is Kind.EXCHANGE:
         return Destination(kind, names[0], "".join(names[1:]))
     return Destination(kind, topic_exchange if kind is Kind.TOPIC else "", names[0])

@@ -8,7 +8,7 @@ from structlog.typing import FilteringBoundLogger
 from broker.core.counters import STOMP
 from broker.core.session import Session
 from broker.model.errors import BrokerError, UnavailableError
-from broker.pacing import pace
+from broker.pacing import pace, paced
 from broker.protocols.stomp.deliveries import MessageSender
 from broker.protocols.stomp.errors import IgnoredFrameError, StompError
 from broker.protocols.stomp.frames import Frame, invalid_header
@@ -64,6 +64,8 @@ class Dispatcher:
                 raise invalid_header("receipt", f"at most {MOST_RECEIPT_CHARACTERS} characters")
             if is_deferred:
                 self._transactions.add(frame)
+                if frame.command == "SEND":
+                    return  # Its receipt is a confirm, so it waits for the commit.
             elif frame.command == "SEND":
                 await self.batcher.add(frame, receipt_id)
                 return
@@ -104,11 +106,14 @@ class Dispatcher:
         """Run the frames in a transaction of the core, so that one bad frame stops them all."""
         await self.channel.publisher.wait_settled()  # Or an earlier refusal would fail it.
         self.channel.begin_transactions()
+        receipt_ids = []
         try:
             for frame in self._transactions.end(commit):
                 if frame.command == "SEND":
                     await self.batcher.add(frame, None)
                     await self.batcher.flush()
+                    if "receipt" in frame.headers:
+                        receipt_ids.append(frame.headers["receipt"])
                 else:
                     self._subscriptions.settle(frame, self._replies.version)
                 await pace()
@@ -116,6 +121,8 @@ class Dispatcher:
             raise StompError(error.summary, f"nothing was committed: {error.detail}") from None
         await self.channel.commit()
         self.channel.end_transactions()
+        async for receipt_id in paced(receipt_ids):
+            self._replies.receipt(receipt_id)
 
     async def _finish(self) -> None:
         """Wait until the queues have all that was sent, and have their deliveries back."""

@@ -32,6 +32,7 @@ _PROPERTIES = _TEXTS | {"priority": "priority", "timestamp": "timestamp"}
 # These describe a frame and not its message.
 OF_SEND = ("destination", "content-length", "receipt", "transaction")
 _OF_MESSAGE = ("destination", "content-length", "subscription", "message-id", "ack", "redelivered")
+_RESERVED = (*_OF_MESSAGE, "user-id")  # The broker has checked that property, but not a header.
 
 
 def properties_of(frame: Frame) -> bytes:
@@ -59,7 +60,7 @@ def headers_of(encoded: bytes) -> Headers:
         properties = decode_properties(replace_properties(encoded, headers=None))
         properties.headers = {"x-unreadable-headers": True}
     table = properties.headers or {}
-    headers = {name: _text_of(value) for name, value in table.items() if name not in _OF_MESSAGE}
+    headers = {name: _text_of(value) for name, value in table.items() if name not in _RESERVED}
     for header, name in _PROPERTIES.items():
         if (value := getattr(properties, name)) is not None:
             headers[header] = str(value)

@@ -5,11 +5,12 @@ from hashlib import md5
 
 from broker.core.session import Session
 from broker.core.topology import DeclaredQueue, QueueDeclaration, without_line_breaks
-from broker.formats.primitives import short_string, to_bytes
+from broker.formats.primitives import to_bytes
 from broker.formats.tables import Table
+from broker.model.option_values import NAME
 from broker.model.queue_options import OPTIONS
-from broker.protocols.stomp.destinations import Destination
-from broker.protocols.stomp.frames import Frame, whole_number
+from broker.protocols.stomp.destinations import NAME_FORM, Destination
+from broker.protocols.stomp.frames import Frame, invalid_header, whole_number
 
 MOST_REMEMBERED_QUEUES = 64
 SUBSCRIPTION_PREFIX = "stomp-subscription-"
@@ -40,6 +41,8 @@ class QueueDeclarer:
     ) -> DeclaredQueue:
         """For a topic or an exchange."""
         is_durable, name = asks_for_durable(frame), frame.headers.get("x-queue-name")
+        if name and not NAME.accepts(name):
+            raise invalid_header("x-queue-name", NAME_FORM)
         is_private = not (is_durable or name)
         if is_private:
             name = self._session.generate_name(SUBSCRIPTION_PREFIX)
@@ -59,7 +62,6 @@ class QueueDeclarer:
     ) -> DeclaredQueue:
         """The frame's headers override `auto_delete` and `exclusive`."""
         session = self._session
-        short_string(name)  # It refuses a name that is too long.
         declaration = QueueDeclaration(
             session.vhost,
             without_line_breaks(name),

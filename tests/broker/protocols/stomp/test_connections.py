@@ -74,6 +74,10 @@ async def test_a_bad_frame_closes_only_its_connection_and_after_the_earlier_ones
         (frame("ABORT", transaction="none"), "Bad transaction"),
         (send("x", "/queue/a/b"), "Invalid destination"),
         (send("x", priority="high"), "Invalid header"),
+        (send("x", "/queue/caf\udce9"), "Invalid destination"),
+        (send("x", "/exchange/caf\udce9"), "Invalid destination"),
+        (frame("SUBSCRIBE", destination="/topic/caf\udce9", id=1), "Invalid destination"),
+        (frame("SUBSCRIBE", destination="/topic/a", id=1, x_queue_name="\udce9"), "Invalid header"),
         (frame("SUBSCRIBE", destination="/topic/a", durable="true"), "Missing header"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,6 +102,38 @@ async def test_one_bad_frame_keeps_its_whole_transaction_from_taking_effect(clus
     )
     assert (summary(got), await node.drain("jobs")) == (["Unknown destination"], [])
     assert node.parts.memory.transactions.used_bytes == 0
+
+
+@pytest.mark.parametrize(("end", "receipts"), [("COMMIT", ["1", "end"]), ("ABORT", ["end"])])
+@story()
+async def test_a_send_in_a_transaction_gets_its_receipt_only_once_it_is_stored(
+    cluster, end, receipts
+):
+    node = await start(cluster)
+    client, within = await RawClient.open(cluster), {"transaction": "t"}
+    assert await client.exchange(frame("BEGIN", **within), send("1", receipt=1, **within)) == []
+    assert summary(await client.exchange(frame(end, receipt="end", **within))) == receipts
+    assert await node.drain("jobs") == [b"1"] * (end == "COMMIT")
+
+
+@story()
+async def test_a_send_reaches_the_queue_that_it_declares_without_line_breaks(cluster):
+    node = await start(cluster)
+    client = await RawClient.open(cluster)
+    assert summary(await client.exchange(send("1", "/queue/new\r\n", receipt="ok"))) == ["ok"]
+    assert await node.drain("new") == [b"1"]
+
+
+@pytest.mark.parametrize("header", ["login", "host", "client-id"])
+@story()
+async def test_a_connect_that_is_not_utf_8_disturbs_nobody(cluster, header):
+    api = Api(await start(cluster))
+    client = await RawClient.open(cluster, connect=None)
+    [answer] = await client.exchange(CONNECT.replace(b"\n", f"\n{header}:".encode() + b"\xe9\n", 1))
+    assert answer.headers.get("message") == (None if header == "client-id" else "Bad CONNECT")
+    await trio.sleep(70)
+    assert len(await api.get("connections")) == (header == "client-id")
+    assert await api.get("audit")
 
 
 @story()

@@ -94,6 +94,7 @@ def test_headers_of_another_protocol_become_text_and_displace_none_of_the_broker
         "list": [{"a": 1}],
         "subscription": "x",
         "ack": "y",
+        "user-id": "admin",
     }
     assert headers_of(encode_properties(Properties(headers=table, reply_to="a/b"))) == {
         "n": "1",
