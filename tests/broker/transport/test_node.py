@@ -70,6 +70,28 @@ def status_over_h2(stream, path):
     return None
 
 
+def test_a_shovel_moves_messages_with_tls_and_a_client_certificate(node, authority):
+    identity = authority.directory / "shovel.pem"
+    issued = authority.ca.issue_cert("shovel.example", common_name="guest")
+    issued.private_key_and_cert_chain_pem.write_to_path(identity)
+    files = f"cacertfile={authority.ca_file}&certfile={identity}"
+    uri = f"amqps://nobody:wrong@{node.public}?auth_mechanism=external&{files}"
+    shovel = {"src-uri": uri, "src-queue": "from", "dest-uri": uri, "dest-queue": "to"}
+    bodies = [b"%d" % number for number in range(200)] + [bytes(range(256)) * 12_000]
+    with connect(node, authority.client()) as connection:
+        (channel := connection.channel()).confirm_delivery()
+        channel.queue_declare("from", durable=True)
+        for body in bodies:
+            channel.basic_publish("", "from", body)
+        node.api("PUT", "parameters/shovel/%2F/tls", {"value": shovel})
+        wait_for(lambda: node.api("GET", "shovels")[0]["forwarded"] == len(bodies), "the shovel")
+        ends = [each for each in node.api("GET", "connections") if each["user_provided_name"]]
+        assert [(each["ssl"], each["auth_mechanism"]) for each in ends] == [(True, "EXTERNAL")] * 2
+        node.api("DELETE", "parameters/shovel/%2F/tls")
+        assert [channel.basic_get("to", auto_ack=True)[2] for _ in bodies] == bodies
+        assert channel.queue_delete("from").method.message_count == 0
+
+
 def test_a_large_message_makes_the_round_trip(node, authority):
     body = bytes(range(256)) * 40_000
     with connect(node, authority.client()) as connection:
