@@ -158,7 +158,8 @@ class MoveRunner:
     async def _deliver_batch(self) -> None:
         move, stored, refusals = self._move, {}, {}
         kind = "replay" if move.request.destination is None else "move"
-        sender, parts = f"leveret-{kind}/{move.batch_group}", list(move.batch)
+        sender = f"leveret-{kind}/{move.batch_group}.{self._machine.moves.stored.since_ms}"
+        parts = list(move.batch)
         claims = [await self._claim(part.queue, sender) for part in parts]
         for part, destination in zip(parts, claims, strict=True):
             count, refusal = 0, self._missing(part.queue)

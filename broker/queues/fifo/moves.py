@@ -70,6 +70,9 @@ class MovesState(Struct):
     by_id: dict[int, Move] = {}
     last_id: int = 0
     next_number: int = 1
+    # When the first move began. It tells this queue from one of another cluster that had the same
+    # group, and whose numbers a stream has brought along in a backup.
+    since_ms: int = 0
 
 
 class Moves:
@@ -134,6 +137,7 @@ class Moves:
         for each in finished[:-FINISHED_KEPT]:
             del stored.by_id[each]
         stored.last_id += 1
+        stored.since_ms = stored.since_ms or context.time_ms
         ready = self._state.ready.count
         stored.by_id[stored.last_id] = Move(stored.last_id, request, context.time_ms, ids, ready)
         return self._reports()

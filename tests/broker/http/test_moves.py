@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from broker.queues.fifo import move_scan
+from chaos.sim.backups import SimulatedBackups
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from tests.broker.http.support import Api, start
@@ -145,6 +146,24 @@ async def test_a_move_outlives_the_node_that_began_and_ran_it(cluster, small_bat
     moved = await api.get("queues/%2F/jobs/messages", count=99)
     assert [each["payload"].encode() for each in moved] == BODIES
     assert (await api.get("queues/%2F/parked"))["messages"] == 0
+
+
+@story()
+async def test_a_restored_stream_does_not_take_a_new_move_for_an_old_one(cluster, tmp_path):
+    [api], [old] = await start(cluster), cluster.nodes
+    [new] = await cluster.add_peer().start(1)
+    for node in old, new:  # The queue gets the same group in both clusters.
+        await node.declare("parked")
+    await old.declare("log", "stream")
+    await old.publish("parked", *BODIES[:3])
+    await api.ok("POST", "queues/%2F/parked/move", {"destination": "log"})
+    await SimulatedBackups(cluster, tmp_path).backup()
+    await SimulatedBackups(cluster.peer, tmp_path).restore()
+
+    await new.publish("parked", *BODIES[3:5])
+    await Api(new).ok("POST", "queues/%2F/parked/move", {"destination": "log"})
+    stored = await Api(new).get("queues/%2F/log/messages")
+    assert [each["payload"].encode() for each in stored] == BODIES[:5]
 
 
 @story()
