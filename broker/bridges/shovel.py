@@ -86,7 +86,9 @@ class Shovel(Bridge):
             if await self._claim(source, destination):
                 prefetch = min(prefetch, EXACTLY_ONCE_PREFETCH)
             elif source.facts is None or source.facts.is_stream:
-                self._positions = PositionKeeper(context.catalog, self._parameter, source)
+                self._positions = PositionKeeper(
+                    context.catalog, self._parameter, source, shovel.source_uris
+                )
         start = self._positions.resume if self._positions else source.start
         await start(0 if prefetch == inf else int(prefetch))
 

@@ -10,6 +10,7 @@ from broker.bridges.amqp091.ends import ChannelDestination, QueueSource
 from broker.bridges.ends import Deliveries, Destination, Source
 from broker.bridges.errors import RemoteError, background_tasks
 from broker.bridges.transfer import Rewrite
+from broker.bridges.uri import BrokerUri
 from broker.catalog.bridges import BridgeParameter, StoreShovelPosition, StreamPosition
 from broker.catalog.view import CatalogView
 from broker.formats.properties import read_headers
@@ -45,12 +46,21 @@ class PositionKeeper:
     offsets.
     """
 
-    def __init__(self, catalog: CatalogView, shovel: BridgeParameter, source: QueueSource) -> None:
+    def __init__(
+        self,
+        catalog: CatalogView,
+        shovel: BridgeParameter,
+        source: QueueSource,
+        uris: list[BrokerUri],
+    ) -> None:
         self._catalog, self._shovel, self._source = catalog, shovel, source
         request, identity = source.request, source.facts and source.facts.identity
-        place = source.cluster_name, source.uri.vhost, request.queue, identity
-        self._name = repr((*place, request.arguments.get(OFFSET)))
-        self._stored: int | None = None
+        self._name = repr(
+            (source.uri.vhost, request.queue, identity, request.arguments.get(OFFSET))
+        )
+        self._cluster = repr(source.cluster_name)
+        self._hosts = repr(sorted({str(uri.address) for uri in uris}))
+        self._stored: StreamPosition | None = None
         self._offset: int | None = None
         self._advanced = trio.Event()
 
@@ -60,8 +70,8 @@ class PositionKeeper:
             self._catalog.now.bridges.positions.get(self._shovel.serial),
         )
         arguments, facts = source.request.arguments, source.facts
-        if position and position.source == self._name:
-            self._stored = self._offset = position.offset
+        if position and self._is_in_source(position):
+            self._stored, self._offset = position, position.offset
             if facts and position.offset > facts.next_offset:  # Its cluster has been rebuilt.
                 self._offset = 0
         elif facts and arguments.get(OFFSET, "next") == "next":
@@ -77,6 +87,11 @@ class PositionKeeper:
                 self._offset = NOT_A_STREAM
                 await self._store()
             raise
+
+    def _is_in_source(self, position: StreamPosition) -> bool:
+        """A cluster can be renamed, and each node of an unnamed RabbitMQ gives its own name."""
+        is_same_cluster = position.hosts == self._hosts or position.cluster_name == self._cluster
+        return is_same_cluster and position.source == self._name
 
     def advance(self, acknowledged: list[Deliveries]) -> None:
         properties = acknowledged[-1].messages[-1][1]
@@ -106,11 +121,14 @@ class PositionKeeper:
             await trio.sleep(STORE_EVERY_S)
 
     async def _store(self) -> None:
-        if (offset := self._offset) is not None and offset != self._stored:
-            shovel, position = self._shovel, StreamPosition(self._name, offset)
+        if self._offset is None:
+            return
+        position = StreamPosition(self._name, self._offset, self._cluster, self._hosts)
+        if position != self._stored:
+            shovel = self._shovel
             change = StoreShovelPosition(shovel.vhost, shovel.name, shovel.serial, position)
             await self._catalog.change(change)
-            self._stored = offset
+            self._stored = position
 
 
 class OffsetCopier:

@@ -43,6 +43,9 @@ class StreamPosition(Struct, frozen=True):
 
     source: str  # It tells the stream from another that the shovel reads later.
     offset: int
+    # The source's cluster counts as the same while either of these is.
+    cluster_name: str = ""
+    hosts: str = ""
 
 
 # Changes
@@ -97,6 +100,14 @@ class StoreShovelPosition(Struct, tag="StoreShovelPosition"):
     position: StreamPosition
 
 
+class SetLinkClusterName(Struct, tag="SetLinkClusterName"):
+    """Records whether an exchange's link may have a queue at its upstream under a cluster name."""
+
+    key: BridgeKey
+    cluster_name: str
+    has_queue: bool
+
+
 BridgeChange = (
     PutBridgeParameter
     | DeleteBridgeParameter
@@ -104,17 +115,19 @@ BridgeChange = (
     | ClaimBridge
     | ReleaseBridge
     | StoreShovelPosition
+    | SetLinkClusterName
 )
 
 
 class Bridges(Struct):
-    """Holds the parameters, the node of each bridge, and the shovels' positions in streams."""
+    """Holds the parameters, the node of each bridge, and what bridges remember between runs."""
 
     # By vhost, and then by component and name. No vhost's table is empty.
     parameters: dict[str, dict[tuple[str, str], BridgeParameter]] = {}
     nodes: dict[BridgeKey, str] = {}
     positions: dict[int, StreamPosition] = {}  # By the serial of the shovel.
     serials: int = 0
+    link_cluster_names: dict[BridgeKey, list[str]] = {}  # Oldest first. No list is empty.
 
     def find(self, vhost: str, component: str, name: str) -> BridgeParameter | None:
         return self.parameters.get(vhost, {}).get((component, name))
@@ -147,7 +160,18 @@ class Bridges(Struct):
                 if is_current := found is not None and found.serial == serial:
                     self.positions[serial] = position
                 return is_current
+            case SetLinkClusterName():
+                return self._set_cluster_name(change)
         assert_never(change)
+
+    def _set_cluster_name(self, change: SetLinkClusterName) -> bool:
+        key = change.key
+        if self.find(key.vhost, UPSTREAM, key.upstream) is None:
+            return False
+        names = [n for n in self.link_cluster_names.pop(key, []) if n != change.cluster_name]
+        if names := names + [change.cluster_name] * change.has_queue:
+            self.link_cluster_names[key] = names
+        return True
 
     def _put(self, change: PutBridgeParameter) -> bool:
         place = change.vhost, change.component, change.name
@@ -163,6 +187,12 @@ class Bridges(Struct):
 
     def _delete(self, parameter: BridgeParameter) -> None:
         self.positions.pop(parameter.serial, None)
+        if parameter.component == UPSTREAM:
+            self.link_cluster_names = {
+                key: names
+                for key, names in self.link_cluster_names.items()
+                if (key.vhost, key.upstream) != (parameter.vhost, parameter.name)
+            }
         del self.parameters[parameter.vhost][parameter.component, parameter.name]
         if not self.parameters[parameter.vhost]:
             del self.parameters[parameter.vhost]

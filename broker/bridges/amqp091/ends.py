@@ -1,6 +1,6 @@
 """A source and a destination on the AMQP 0-9-1 client."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import NoReturn, Self
 
 from broker.bridges.amqp091.channel import ClientChannel
@@ -23,17 +23,22 @@ async def find_queue(connection: ClientConnection, name: str) -> m.QueueDeclareO
 
 async def ensure_queue(connection: ClientConnection, declaration: m.QueueDeclare) -> None:
     """Declare a queue only if it is missing, since it may exist with other arguments."""
-    try:
-        await find_queue(connection, declaration.queue)
-    except RemoteError as error:
-        if error.code != ReplyCode.NOT_FOUND:
-            raise
+    if not await has_queue(connection, declaration.queue):
         await connection.call(declaration, m.QueueDeclareOk)
 
 
+async def has_queue(connection: ClientConnection, name: str) -> bool:
+    return await _is_found(find_queue(connection, name))
+
+
 async def has_exchange(connection: ClientConnection, name: str) -> bool:
+    lookup = m.ExchangeDeclare(name, passive=True)
+    return await _is_found(connection.call(lookup, m.ExchangeDeclareOk))
+
+
+async def _is_found(lookup: Awaitable[object]) -> bool:
     try:
-        await connection.call(m.ExchangeDeclare(name, passive=True), m.ExchangeDeclareOk)
+        await lookup
     except RemoteError as error:
         if error.code != ReplyCode.NOT_FOUND:
             raise

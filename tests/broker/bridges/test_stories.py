@@ -14,6 +14,7 @@ from tests.broker.http.support import Api, start
 from tests.contract.sites import dashed, numbers
 
 SHOVEL = "parameters/shovel/%2F/s"
+UPSTREAM = "parameters/federation-upstream/%2F/u"
 
 
 async def two_clusters(cluster, count=1):
@@ -155,7 +156,7 @@ async def test_a_link_keeps_a_user_id_only_if_it_is_trusted(cluster, is_trusted,
         await node.declare("q")
     await far.publish("q", b"signed", user_id="admin")
     value = upstream_of(cluster) | {"trust-user-id": is_trusted}
-    await api.ok("PUT", "parameters/federation-upstream/%2F/u", {"value": value})
+    await api.ok("PUT", UPSTREAM, {"value": value})
     await api.set_policy("federate", "^q$", {"federation-upstream": "u"})
     [delivery] = (await take(near, 1)).deliveries
     assert delivery.properties.user_id == user_id
@@ -183,11 +184,7 @@ async def test_a_deletion_that_an_upstream_carries_out_late_leaves_the_link_its_
     cluster, monkeypatch
 ):
     api, near, far = await two_clusters(cluster)
-    await near.declare("q")
-    await api.ok("POST", "bindings/%2F/e/amq.fanout/q/q", {})
-    await api.ok("PUT", "parameters/federation-upstream/%2F/u", {"value": upstream_of(cluster)})
-    await api.set_policy("federate", "^amq.fanout$", {"federation-upstream": "u"})
-    await until_state(cluster, "running")
+    await federate_fanout(api, cluster)
     call, late = ClientConnection.call, []
 
     async def hold_one_deletion_back(connection, request, reply_type):
@@ -202,12 +199,81 @@ async def test_a_deletion_that_an_upstream_carries_out_late_leaves_the_link_its_
     await until_state(cluster, "running")
     async with far.client() as client:
         await client.call(client.channel.exchange_delete, *late)
-        publisher = await Publisher.on(client)
-        publisher.send("", b"routed", exchange="amq.fanout")
-        await publisher.confirmed()
+    await publish_to_fanout(far, b"routed")
     assert (await take(near, 1)).bodies == [b"routed"]
     exchanges = [each["name"] for each in await Api(far).get("exchanges")]
     assert sum(name.startswith("federation: ") for name in exchanges) == 1
+
+
+async def publish_to_fanout(node, *bodies):
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        publisher.send("", *bodies, exchange="amq.fanout")
+        await publisher.confirmed()
+
+
+async def federate_fanout(api, cluster, **keys):
+    await cluster.nodes[0].declare("q")
+    await api.ok("POST", "bindings/%2F/e/amq.fanout/q/q", {})
+    await api.ok("PUT", UPSTREAM, {"value": upstream_of(cluster) | dashed(**keys)})
+    await api.set_policy("federate", "^amq.fanout$", {"federation-upstream": "u"})
+    await until_state(cluster, "running")
+
+
+@story()
+async def test_a_renamed_cluster_leaves_a_queue_that_its_namesake_uses(cluster):
+    api, near, far = await two_clusters(cluster)
+    await federate_fanout(api, cluster)
+    async with far.client() as client:
+        namesake = await Consumer.on(client, "federation: amq.fanout -> n1", 10)
+        await api.ok("PUT", "cluster-name", {"name": "paris"})
+        await client.pause(3)
+        await publish_to_fanout(far, b"both")
+        await namesake.received(1)
+    assert (await take(near, 1)).bodies == namesake.bodies == [b"both"]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+@story()
+async def test_a_renamed_cluster_empties_and_deletes_its_links_former_queue(cluster, is_stopped):
+    api, near, far = await two_clusters(cluster)
+    await federate_fanout(api, cluster, prefetch_count=3)
+    if is_stopped:
+        await api.ok("POST", UPSTREAM + "/stop")
+        await trio.sleep(1)
+    await publish_to_fanout(far, *numbers(20))
+    await api.ok("PUT", "cluster-name", {"name": "paris"})
+    await api.ok("POST", UPSTREAM + "/start")
+    await trio.sleep(5)
+    await publish_to_fanout(far, b"20")
+
+    assert (await take(near, 21)).bodies == numbers(21)
+    left = [each["name"] for kind in ("queues", "exchanges") for each in await Api(far).get(kind)]
+    name = "federation: amq.fanout -> paris"
+    assert [each for each in left if each.startswith("federation")] == [name, f"{name} A"]
+    await api.ok("DELETE", "policies/%2F/federate")
+    await trio.sleep(1)
+    assert await Api(far).get("queues") == []
+    assert near.parts.catalog.now.bridges.link_cluster_names == {}
+
+
+@pytest.mark.parametrize("offset", ["first", "next"])
+@story()
+async def test_a_shovel_keeps_its_place_in_a_stream_whose_cluster_is_renamed(cluster, offset):
+    api, near, far = await two_clusters(cluster)
+    await far.declare("q", "stream")
+    ends = {"src_uri": uris_of(cluster.peer, cluster), "dest_uri": "amqp://"}
+    await push(api, cluster, **ends, src_consumer_args={"x-stream-offset": offset})
+    await until_state(cluster, "running")
+    await far.publish("q", b"0")
+    await trio.sleep(2)
+    await api.ok("POST", SHOVEL + "/stop")
+    await trio.sleep(1)
+    await far.publish("q", b"1")
+    await Api(far).ok("PUT", "cluster-name", {"name": "london"})
+    await api.ok("POST", SHOVEL + "/start")
+    await trio.sleep(3)
+    assert await near.drain("q") == numbers(2)
 
 
 def upstream_of(cluster):
