@@ -169,7 +169,7 @@ def _vhost_events(former: VHost | None, record: VHostRecord) -> Iterator[Event]:
 def _limit_events(now: CatalogContents, change: changes.SetLimit) -> list[Event]:
     holder: UserRecord | VHostRecord | None
     if change.holder == "user":
-        holder, details = now.users.get(change.name), {"username": change.name}
+        holder, details = now.users.get(change.name), {"name": change.name, "username": change.name}
     else:
         vhost = now.vhosts.get(change.name)
         holder, details = vhost.record if vhost else None, {"vhost": change.name}

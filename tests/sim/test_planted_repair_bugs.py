@@ -11,7 +11,7 @@ from broker.queues.fifo.machine import QueueMachine
 from broker.queues.stream.index import OffsetIndex
 from chaos.sim import simulation
 from chaos.sim.faults import FAULTS
-from chaos.sim.scenarios import alterations, forcing
+from chaos.sim.scenarios import alterations, forcing, strict_deletions
 from chaos.sim.simulation import run_scenario
 from cluster import forcing as cluster_forcing
 
@@ -60,3 +60,8 @@ def test_a_forced_copy_that_leaves_out_the_messages(monkeypatch):
     monkeypatch.setattr(cluster_forcing, "_first_snapshot", of_an_empty_machine)
     monkeypatch.setattr(simulation, "RECOVERY_TIMEOUT_S", 15)  # The reader waits in vain.
     assert_caught(FORCING, "was lost outside any loss of a majority")
+
+
+def test_a_strict_deletion_that_counts_only_ready_messages(monkeypatch):
+    monkeypatch.setattr("broker.queues.fifo.machine.why_not_empty", lambda figures: "")
+    assert_caught(strict_deletions.SCENARIO, "deleted with its message")

@@ -56,7 +56,7 @@ async def test_changes_of_access_are_recorded_once_without_secrets_on_every_node
         ("permission.created", "ann"),
         ("policy.set", "short"),
         ("parameter.set", "key"),
-        ("user.limits.set", "limits"),
+        ("user.limits.set", "ann"),
         ("user.password.changed", "ann"),
         ("policy.cleared", "short"),
         ("permission.deleted", "ann"),
