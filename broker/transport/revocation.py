@@ -1,11 +1,15 @@
 """Has OpenSSL check clients' certificates against the operator's revocation lists (CRLs)."""
 
+import glob
+import os
 import re
 import ssl
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -16,9 +20,17 @@ _PEM_BLOCK = re.compile(rb"-----BEGIN (.+?)-----.*?-----END \1-----", re.DOTALL)
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
-    """Each file, and those in each directory. Editors and Kubernetes leave hidden ones there."""
-    listed = [sorted(path.glob("[!.]*")) if path.is_dir() else [path] for path in paths]
-    return [file for files in listed for file in files if not file.is_dir()]
+    """Each file, and those in each directory. Editors and Kubernetes leave hidden ones there.
+
+    A running node calls this every second, so it must not raise OSError, as pathlib would.
+    """
+    listed = [
+        [path / name for name in sorted(glob.glob("*", root_dir=path))]
+        if os.path.isdir(path)
+        else [path]
+        for path in paths
+    ]
+    return [file for files in listed for file in files if not os.path.isdir(file)]
 
 
 def enforce(
@@ -36,7 +48,7 @@ def enforce(
             for each in _load(contexts, path):
                 if each.next_update_utc:
                     ends.setdefault(each.issuer, []).append(each.next_update_utc)
-        except ValueError:
+        except (ValueError, x509.InvalidVersion):
             raise FatalError(f"{path} must hold only revocation lists, as PEM or DER") from None
         except OSError as error:
             raise FatalError(f"cannot use the revocation list {path}: {error.strerror}") from None
@@ -48,13 +60,30 @@ def enforce(
 
 
 def _load(contexts: Sequence[ssl.SSLContext], path: Path) -> list[x509.CertificateRevocationList]:
-    """Each block is parsed first, because OpenSSL would trust a certificate among them as a CA."""
+    """OpenSSL gets only what was parsed, in the usual form.
+
+    It would trust a certificate among the lists as a CA, and pass over a list that is indented.
+    """
     data = path.read_bytes()
-    if lists := [x509.load_pem_x509_crl(block[0]) for block in _PEM_BLOCK.finditer(data)]:
+    blocks = [block[0] for block in _PEM_BLOCK.finditer(data)]
+    if len(blocks) != data.count(b"-----BEGIN "):
+        raise ValueError("a block has no end")
+    lists = [*map(x509.load_pem_x509_crl, blocks)] or [x509.load_der_x509_crl(data)]
+    with _file_of(b"".join(each.public_bytes(Encoding.PEM) for each in lists)) as pem:
         for context in contexts:
-            context.load_verify_locations(cafile=path)
-        return lists
-    with NamedTemporaryFile() as pem:  # Python gives OpenSSL a list only as a PEM file.
-        pem.write(x509.load_der_x509_crl(data).public_bytes(Encoding.PEM))
-        pem.flush()
-        return _load(contexts, Path(pem.name))
+            context.load_verify_locations(cafile=pem)
+    return lists
+
+
+@contextmanager
+def _file_of(data: bytes) -> Iterator[str]:
+    """Python gives OpenSSL a list only by a path, and a container may have no writable /tmp."""
+    if sys.platform == "linux":
+        with open(os.memfd_create("revocation lists"), "wb") as file:
+            file.write(data)
+            file.flush()
+            yield f"/proc/self/fd/{file.fileno()}"
+    else:
+        with TemporaryDirectory() as directory:
+            (path := Path(directory, "lists.pem")).write_bytes(data)
+            yield str(path)

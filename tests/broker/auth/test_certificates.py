@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pika
@@ -74,6 +75,46 @@ def test_a_certificate_among_the_lists_does_not_become_a_ca(tmp_path):
     with pytest.raises(FatalError, match="must hold only revocation lists"):
         revocation.enforce([context], [tmp_path / "list"], True)
     assert context.get_ca_certs() == []
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda one, other: one + b"  " + other.replace(b"\n", b"\n  "),
+        lambda one, other: one.rstrip() + other,
+        lambda one, other: (one + other).replace(b"\n", b"\r\n"),
+    ],
+    ids=["indented", "no line break", "CRLF"],
+)
+def test_each_list_in_a_file_is_enforced(tmp_path, save):
+    ca, context = Authority(tmp_path).ca, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    (tmp_path / "lists").write_bytes(save(revocation_list(ca), revocation_list(ca, hours=48)))
+    revocation.enforce([context], [tmp_path / "lists"], True)
+    assert context.cert_store_stats()["crl"] == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only containers need it")
+def test_a_der_list_needs_no_temporary_directory(tmp_path, monkeypatch):
+    """The Kubernetes manifests make the root file system read-only."""
+    ca, context = Authority(tmp_path).ca, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    (tmp_path / "list").write_bytes(revocation_list(ca, encoding=Encoding.DER))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    revocation.enforce([context], [tmp_path / "list"], True)
+    assert context.cert_store_stats()["crl"] == 1
+
+
+def test_a_file_that_ends_within_a_list_is_refused(tmp_path):
+    whole = revocation_list(Authority(tmp_path).ca)
+    (tmp_path / "lists").write_bytes(whole + whole[:100])
+    with pytest.raises(FatalError, match="must hold only revocation lists"):
+        revocation.enforce([ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)], [tmp_path / "lists"], True)
+
+
+def test_a_list_that_cannot_be_looked_at_is_refused_and_does_not_end_the_node(tmp_path):
+    (tmp_path / "list").symlink_to("n" * 300)  # Unlike a lack of rights, this fails for root too.
+    assert revocation.list_files([tmp_path]) == [tmp_path / "list"]
+    with pytest.raises(FatalError, match="cannot use the revocation list"):
+        revocation.enforce([], [tmp_path], True)
 
 
 def test_the_manuals_example_refuses_a_certificate_once_it_is_revoked(tmp_path):
