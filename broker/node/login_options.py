@@ -31,11 +31,12 @@ T = TypeVar("T")
 def login_options(settings: LoginSettings) -> LoginOptions:
     """Raises FatalError."""
     first, *others = settings.resource_servers
+    servers = _resource_server(first, settings), *others
     options = LoginOptions(
         _chain(settings.auth_backends),
         _chain(settings.api_auth_backends or settings.auth_backends),
         settings.auth_timeout_s or DEFAULT_TIMEOUT_S,
-        tuple(each for each in (_resource_server(first, settings), *others) if each.audience),
+        tuple(_with_token_checks(each, settings) for each in servers if each.audience),
         _ldap(settings),
         _http(settings),
         CacheOptions(settings.auth_cache, settings.auth_cache_ttl_s, settings.auth_cache_refusals),
@@ -49,6 +50,7 @@ def login_options(settings: LoginSettings) -> LoginOptions:
             raise FatalError(
                 f"{flag_of(given[0])} has no effect, as --auth-backends lacks {backend}"
             )
+    _check_ldap_settings_apply(settings, options.ldap)
     if settings.api_tokens_only and OAUTH2 not in [step.login for step in options.api_chain]:
         raise FatalError(
             "--api-tokens-only (management.disable_basic_auth) would let nobody use the HTTP API, "
@@ -82,7 +84,6 @@ def _resource_server(server: ResourceServer, settings: LoginSettings) -> Resourc
         issuer=settings.oauth2_issuer,
         jwks_url=settings.oauth2_jwks_url,
         signing_keys=keys and tuple((path.stem, path) for path in files_at(keys)),
-        algorithms=settings.oauth2_algorithms,
         tls=_with(server.provider.tls, ca=settings.oauth2_ca),
     )
     return _with(
@@ -93,9 +94,17 @@ def _resource_server(server: ResourceServer, settings: LoginSettings) -> Resourc
         scope_claims=settings.oauth2_scope_claims,
         scope_aliases=settings.oauth2_scope_aliases and dict(settings.oauth2_scope_aliases),
         user_claims=settings.oauth2_user_claims,
+        console=console,
+    )
+
+
+def _with_token_checks(server: ResourceServer, settings: LoginSettings) -> ResourceServer:
+    """These settings refuse tokens, so they hold for every audience of a rabbitmq.conf."""
+    return _with(
+        server,
+        provider=_with(server.provider, algorithms=settings.oauth2_algorithms),
         verifies_issuer=settings.oauth2_verify_issuer,
         requires_expiry=settings.oauth2_require_expiry,
-        console=console,
     )
 
 
@@ -164,11 +173,24 @@ def _check_ldap(options: LoginOptions) -> None:
         raise _needs("the backend ldap", "--ldap-servers", "auth_ldap.servers.1")
     if ldap.lookup_attribute and not ldap.lookup_base:
         raise _needs("a search for users", "--ldap-lookup-base", "auth_ldap.dn_lookup_base")
-    queries = ldap.vhost_query + ldap.resource_query + ldap.topic_query + ldap.tag_queries
-    if "in_group_nested" in queries and not (ldap.group_base or ldap.lookup_base):
+    if _has_nested_groups(ldap) and not (ldap.group_base or ldap.lookup_base):
         raise _needs(
             "the query in_group_nested", "--ldap-group-base", "auth_ldap.group_lookup_base"
         )
+
+
+def _has_nested_groups(ldap: LdapOptions) -> bool:
+    queries = ldap.vhost_query + ldap.resource_query + ldap.topic_query + ldap.tag_queries
+    return "in_group_nested" in queries
+
+
+def _check_ldap_settings_apply(settings: LoginSettings, ldap: LdapOptions) -> None:
+    """Their operator would believe that passwords are encrypted, or logins restricted."""
+    uses_tls = ldap.uses_starttls or any(server.uses_tls for server in ldap.servers)
+    if settings.ldap_ca and not uses_tls:
+        raise FatalError("--ldap-ca has no effect without ldaps:// servers or --ldap-starttls")
+    if settings.ldap_lookup_base and not (ldap.lookup_attribute or _has_nested_groups(ldap)):
+        raise FatalError("--ldap-lookup-base has no effect without --ldap-lookup-attribute")
 
 
 def _check_http(options: LoginOptions) -> None:

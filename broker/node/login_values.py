@@ -80,7 +80,9 @@ def parse_ldap_servers(value: object) -> tuple[LdapAddress, ...]:
 
 
 def parse_ldap_attribute(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.;-]*", name := parse_text(value).strip()):
+    if not re.fullmatch(
+        r"[A-Za-z][A-Za-z0-9;-]*|[0-9]+(\.[0-9]+)+", name := parse_text(value).strip()
+    ):
         raise ValueError("expected the name of an attribute, such as uid")
     return name
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 MOST_NESTED = 50
@@ -18,6 +19,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "s": " "}
+_CHARACTER_CODES = "bdefvx^01234567"  # To Erlang, \d is the character DEL, and not a digit.
 _CLOSING = {"{": "}", "[": "]"}
 
 
@@ -70,11 +72,20 @@ def _tokens(text: str) -> Iterator[_Token]:
         elif kind == "number":
             yield _Token("", line, int(found[0]))
         elif kind != "space":
-            value = re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), found[kind])
+            value = re.sub(r"\\(.)", partial(_unescaped, line), found[kind])
             yield _Token("", line, Atom(value) if kind in ("atom", "quoted") else value)
         line += found[0].count("\n")
     while True:
         yield _Token("end", line)
+
+
+def _unescaped(line: int, escape: re.Match[str]) -> str:
+    if escape[1] in _CHARACTER_CODES:
+        raise ValueError(
+            f"its line {line} has {escape[0]}, which Erlang reads as a character's code; "
+            "in a pattern or a DN, write its backslash twice"
+        )
+    return _ESCAPES.get(escape[1], escape[1])
 
 
 def _term(first: _Token, tokens: Iterator[_Token], depth: int) -> Term:

@@ -128,7 +128,8 @@ def client_tls(conf: Conf, section: str) -> ClientTls:
     unverified = [key for key in keys if conf.get(key) == "verify_none"]
     for key in unverified:
         conf.remark(key, "anybody on the network can pose as that login backend")
-    name = conf.get(f"{section}.sni")
+    if (name := conf.get(f"{section}.sni")) == "none":
+        conf.remark(f"{section}.sni", "that login backend's host name is not checked")
     return ClientTls(
         conf.path(f"{section}.cacertfile"),
         conf.path(f"{section}.certfile"),

@@ -85,6 +85,7 @@ def test_each_audience_has_its_own_provider_and_inherits_the_rest(read):
         (f"{OAUTH2}auth_oauth2.issuer = http://a.example", "expected an https URL"),
         (f"{OAUTH2}auth_oauth2.algorithms.1 = none", "expected one of RS256"),
         (f"{LDAP}auth_ldap.other_bind.password = hush", "needs both"),
+        (f"{LDAP}auth_ldap.dn_lookup_attribute = uid.", "expected the name of an attribute"),
         (f"{LDAP}auth_ldap.user_dn_pattern = cn=ann", "must contain ${username}"),
         (f"{LDAP}auth_ldap.queries.vhost_access = {{is_admin}}", "is_admin is not supported"),
         (f"{LDAP}auth_ldap.queries.tags = [{{a, {{'or', [{{x, 1}}]}}}}]", "x is not supported"),
@@ -93,6 +94,10 @@ def test_each_audience_has_its_own_provider_and_inherits_the_rest(read):
         (LDAP + 'auth_ldap.queries.vhost_access = {exists, "${host}"}', "none of the variables"),
         (LDAP + 'auth_ldap.queries.vhost_access = {match, "a", "("}', "invalid pattern"),
         (LDAP + 'auth_ldap.queries.vhost_access = {in_group_nested, "a"}', "--ldap-group-base"),
+        (
+            LDAP + r'auth_ldap.queries.vhost_access = {match, "a", "\d"}',
+            "write its backslash twice",
+        ),
     ],
 )
 def test_a_backend_that_could_not_work_stops_the_start(read, written, cause):
@@ -113,3 +118,35 @@ def test_a_plain_node_imports_no_backends_library():
         print(sorted({"httpx", "httpcore", "jwt", "ldap3", "pyasn1"} & set(sys.modules)))
     """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"[]\n"
+
+
+def test_flags_that_refuse_tokens_hold_for_every_audience(read):
+    settings = read(
+        """auth_backends.1 = oauth2
+        auth_oauth2.issuer = https://a.example
+        auth_oauth2.resource_servers.1.id = named
+        """,
+        {"oauth2_algorithms": "ES256"},
+        LEVERET_OAUTH2_VERIFY_ISSUER="true",
+        LEVERET_OAUTH2_REQUIRE_EXPIRY="true",
+    )
+    [server] = login_options(settings).resource_servers
+    assert server.verifies_issuer and server.requires_expiry
+    assert server.provider.algorithms == ("ES256",)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"ldap_ca": "ca.pem"}, "--ldap-ca has no effect"),
+        ({"ldap_lookup_base": "ou=people"}, "--ldap-lookup-base has no effect"),
+    ],
+)
+def test_an_ldap_setting_that_would_protect_nothing_is_refused(flags, cause):
+    with pytest.raises(FatalError, match=cause):
+        load({"auth_backends": "ldap", "ldap_servers": "ldap://a.example", **flags}, {})
+
+
+def test_turning_off_the_check_of_a_host_name_gets_a_warning(read):
+    remarks = read(f"{LDAP}auth_ldap.use_ssl = true\nauth_ldap.ssl_options.sni = none").remarks
+    assert [each.level for each in remarks if "host name" in each.event] == ["warning"]
