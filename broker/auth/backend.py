@@ -1,5 +1,6 @@
 """What every login backend offers, and the one whose users are in the catalog."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -41,6 +42,11 @@ def with_rights(user: Principal, source: Principal) -> Principal:
     """As in RabbitMQ, the user has the tags of both backends."""
     tags = tuple(dict.fromkeys(user.tags + source.tags))
     return user._replace(tags=tags, rights=source.rights, rights_backend=source.rights_backend)
+
+
+def directory_name(name: str) -> str:
+    """An LDAP directory ignores case and extra spaces, so such variants name the same user."""
+    return " ".join(unicodedata.normalize("NFKC", name[:MAX_NAME_CHARACTERS]).casefold().split())
 
 
 def require_usable(credentials: Credentials) -> tuple[str, bytes | None]:

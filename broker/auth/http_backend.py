@@ -13,6 +13,7 @@ from broker.auth.web import WebClient, host_of
 
 MOST_ANSWER_BYTES = 16 << 10
 SUCCESS = 200, 201
+FORBIDDEN = 403
 
 
 class HttpBackend(Backend):
@@ -50,6 +51,8 @@ class HttpBackend(Backend):
             if not (url := self._options.urls.get(kind)):
                 raise BackendError(f"the settings have no URL for its {kind} requests")
             status, body = await self._client.send(self._options.method.upper(), url, fields)
+            if status == FORBIDDEN:  # As a failure, it would leave open connections their rights.
+                return None
             if status not in SUCCESS:
                 raise BackendError(f"it answered a {kind} request with status {status}")
             verdict, *words = body.decode("utf-8-sig", "replace").lower().split() or [""]

@@ -1,12 +1,12 @@
 """Checks the credentials of clients that log in."""
 
 import re
-from collections.abc import Container
+from collections.abc import Collection
 
 from structlog.typing import FilteringBoundLogger
 
 from broker.auth.addresses import is_loopback
-from broker.auth.backend import MAX_NAME_CHARACTERS
+from broker.auth.backend import MAX_NAME_CHARACTERS, directory_name
 from broker.auth.backends import LoginBackends
 from broker.auth.chain import BackendChain
 from broker.auth.credentials import (
@@ -16,19 +16,21 @@ from broker.auth.credentials import (
     PasswordCredentials,
     Principal,
 )
+from broker.auth.options import LDAP
 from broker.auth.throttle import LoginThrottle
 from broker.pacing import pace
 
 __all__ = ["Authenticator", "LoginError"]
 
-_TOKEN = re.compile(r"eyJ[\w-]{8,}\.[\w.-]*")  # A JWT begins with {" in base64.
+# A JWT begins with {" in base64. A name that is meant for LDAP is in lower case by now.
+_TOKEN = re.compile(r"eyJ[\w-]{8,}\.[\w.-]*", re.IGNORECASE)
 
 
 class Authenticator:
     """Passes logins to the backends, and applies the rules that hold for all of them."""
 
     def __init__(
-        self, backends: LoginBackends, loopback_users: Container[str], log: FilteringBoundLogger
+        self, backends: LoginBackends, loopback_users: Collection[str], log: FilteringBoundLogger
     ) -> None:
         self.failures, self.loopback_users = 0, loopback_users
         self._backends, self._log, self._throttle = backends, log, LoginThrottle()
@@ -62,6 +64,11 @@ class Authenticator:
         self, chain: BackendChain, credentials: Credentials, origin: Origin
     ) -> Principal:
         user = await chain.log_in(credentials, origin)
-        if user.name in self.loopback_users and not is_loopback(origin.host):
+        if self._is_loopback_user(user) and not is_loopback(origin.host):
             raise LoginError(f"{user.name} may connect only from this machine; see loopback_users")
         return user
+
+    def _is_loopback_user(self, user: Principal) -> bool:
+        if user.login_backend == LDAP:
+            return directory_name(user.name) in map(directory_name, self.loopback_users)
+        return user.name in self.loopback_users

@@ -71,7 +71,8 @@ class KnownRights(Rights):
         self._rights, self._answers = rights, answers
 
     def decide(self, question: Question) -> bool | None:
-        return self._answers.get(question, self._rights.decide(question))
+        known = self._answers.get(question)
+        return self._rights.decide(question) if known is None else known
 
     async def ask(self, question: Question) -> bool:
         return await self._rights.ask(question)

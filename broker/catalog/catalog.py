@@ -267,8 +267,11 @@ class Catalog:
         self, registry: Registry, record: ExchangeRecord, placement: changes.PlacementRequest | None
     ) -> bool:
         vhost = self.vhost(record.vhost)
-        # Topic permissions may now apply to this exchange.
-        if record.type == "topic" and vhost.topic_permissions:
+        # Topic permissions, or a login backend's rules for routing keys, may now apply to it.
+        is_new_name = (
+            registry.state.version >= SECOND_VERSION and record.name not in vhost.exchanges
+        )
+        if record.type == "topic" and (vhost.topic_permissions or is_new_name):
             self.access_version += 1
         is_new = vhost.add_exchange(record)
         if not is_new and registry.state.version < SECOND_VERSION:

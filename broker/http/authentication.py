@@ -133,8 +133,8 @@ async def with_known_vhosts(user: Principal, vhosts: Iterable[str]) -> Principal
     answers: dict[Question, bool] = {}
     try:
         async for vhost in paced(vhosts):
-            if rights.decide(question := VHostQuestion(vhost)) is None:
-                answers[question] = await rights.ask(question)
+            decided = rights.decide(question := VHostQuestion(vhost))
+            answers[question] = await rights.ask(question) if decided is None else decided
     except BackendError:
         raise unavailable(f"the login backend of user '{user.name}' does not answer") from None
     return user._replace(rights=KnownRights(rights, answers))

@@ -1,12 +1,11 @@
 """Checks a login by binding to a directory, and answers questions about rights by its queries."""
 
-import unicodedata
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 from structlog.typing import FilteringBoundLogger
 
-from broker.auth.backend import MAX_NAME_CHARACTERS, Backend, require_usable, with_rights
+from broker.auth.backend import Backend, directory_name, require_usable, with_rights
 from broker.auth.credentials import (
     BackendError,
     CertificateCredentials,
@@ -53,9 +52,8 @@ class LdapBackend(Backend):
         }
 
     def claimed_user(self, credentials: PasswordCredentials) -> str:
-        """A directory ignores case and extra spaces, so such variants must share one delay."""
-        name = unicodedata.normalize("NFKC", credentials.name[:MAX_NAME_CHARACTERS])
-        return " ".join(name.casefold().split())
+        """All spellings of a name must share one delay."""
+        return directory_name(credentials.name)
 
     async def log_in(self, credentials: Credentials, origin: Origin) -> Principal:
         name, password = require_usable(credentials)

@@ -20,7 +20,7 @@ from broker.auth.credentials import (
 from broker.auth.oauth2.console import ConsoleLogin
 from broker.auth.oauth2.keys import SigningKey
 from broker.auth.oauth2.provider import IdentityProvider
-from broker.auth.oauth2.scopes import Claims, ScopeRights, scopes_in, tags_in
+from broker.auth.oauth2.scopes import Claims, ScopeRights, scopes_in, tags_in, words_in
 from broker.auth.options import OAUTH2, ResourceServer
 
 MAX_TOKEN_BYTES = 64 << 10
@@ -92,9 +92,7 @@ class TokenBackend(Backend):
         return token._replace(name=user.name, tags=user.tags, login_backend=user.login_backend)
 
     def _server_for(self, claims: Claims) -> ResourceServer:
-        named = claims.get("aud")
-        audiences = named.split() if isinstance(named, str) else named
-        audiences = audiences if isinstance(audiences, list) else []
+        audiences = words_in(claims.get("aud"))
         found = [server for server in self._servers if server.audience in audiences]
         found = found or [server for server in self._servers if not server.verifies_audience]
         if len(found) != 1:
@@ -133,7 +131,8 @@ def _parse(credentials: Credentials) -> _Token:
     try:
         if _SHAPE.fullmatch(encoded):
             parts = jwt.decode_complete(encoded, options={"verify_signature": False})
-            return _Token(encoded, parts["header"], parts["payload"])
+            if isinstance(parts["header"].get("kid", ""), str):  # Older PyJWT does not check it.
+                return _Token(encoded, parts["header"], parts["payload"])
     except (jwt.PyJWTError, ValueError, RecursionError):
         pass
     raise LoginError("the password is no signed JWT")

@@ -43,22 +43,24 @@ def _scopes_at(value: object, path: str, audience: str) -> Iterator[str]:
     """Follow a path such as realm_access.roles, through lists too."""
     if not path:
         if isinstance(value, dict):  # Scopes without their prefix, by audience.
-            yield from (f"{audience}.{each}" for each in _listed(value.get(audience)))
+            yield from (f"{audience}.{each}" for each in words_in(value.get(audience)))
         else:
-            yield from _listed(value)
+            yield from words_in(value)
     elif isinstance(value, list):
         for each in value:
-            yield from _scopes_at(each, path, audience)
+            if isinstance(each, dict):
+                yield from _scopes_at(each, path, audience)
     elif isinstance(value, dict):
         # A claim's own name may have dots, as Auth0's https://example.com/roles does.
         first, _, rest = (path, "", "") if path in value else path.partition(".")
         yield from _scopes_at(value.get(first), rest, audience)
 
 
-def _listed(value: object) -> list[str]:
+def words_in(value: object) -> list[str]:
+    """From a list or a text. Other white space than " " is part of a word, as for the provider."""
     if isinstance(value, list):
         return [each for each in value if isinstance(each, str)]
-    return value.split() if isinstance(value, str) else []
+    return list(filter(None, value.split(" "))) if isinstance(value, str) else []
 
 
 class _Grant(NamedTuple):

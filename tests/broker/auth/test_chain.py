@@ -6,7 +6,9 @@ import pytest
 import trio
 
 from broker.auth.cache import CACHE_BYTES, AnswerCache
-from broker.auth.options import CacheOptions
+from broker.auth.credentials import LoginError, Origin, PasswordCredentials, Principal
+from broker.auth.options import CacheOptions, LdapAddress
+from broker.auth.rights import AllRights
 from broker.core.login_timer import RECHECK_S
 from chaos.client import Login
 from chaos.sim.clients import Publisher
@@ -202,3 +204,67 @@ async def test_no_secret_reaches_the_log_an_event_or_the_api(cluster, backend, i
     assert "user.authentication.failure" in json.dumps(shown[-1]) and "login refused" in text
     for secret in (good[:60], good[-40:], expired[-40:], "hush", ANN.password, LOGIN.password):
         assert secret not in text
+
+
+@story()
+async def test_a_right_ends_when_the_service_answers_403(cluster, backend):
+    await start_with(cluster, backend)
+    with pytest.raises(Refused, match="320"):
+        async with Amqp091(cluster, ANN).connect() as client:
+            backend.override = 403, "Forbidden"
+            await client.pause(RECHECK_S + 1)
+
+
+@story()
+async def test_a_key_is_checked_once_its_exchange_has_become_a_topic_exchange(cluster, issuer):
+    [api] = await start(cluster, auth_backends=("internal", "oauth2"), **issuer.settings)
+    await api.ok("PUT", "exchanges/%2F/x", {"type": "direct"})
+    login = Login("", issuer.token("broker.write:*/x"))
+    with pytest.raises(Refused, match="403"):
+        async with Amqp091(cluster, login).connect() as client:
+            publisher = await Publisher.on(client)
+            publisher.send("key", b"allowed", exchange="x")
+            await publisher.confirmed()
+            await api.ok("DELETE", "exchanges/%2F/x")
+            await api.ok("PUT", "exchanges/%2F/x", {"type": "topic"})
+            publisher.send("key", b"refused", exchange="x")
+            await publisher.confirmed()
+
+
+@pytest.fixture
+def directory_settings(monkeypatch):
+    """For a directory that accepts the password "right" with any name."""
+
+    async def log_in(_, credentials, origin):
+        if credentials.password != b"right":
+            raise LoginError("invalid credentials")
+        return Principal(credentials.name, (), AllRights(), "ldap", "ldap", origin)
+
+    monkeypatch.setattr("broker.auth.ldap.backend.LdapBackend.log_in", log_in)
+    servers = (LdapAddress("127.0.0.1", 389, False),)
+    return {"auth_backends": ("internal", "ldap"), "ldap_servers": servers}
+
+
+@story()
+async def test_a_loopback_user_stays_one_however_ldap_lets_it_be_spelt(cluster, directory_settings):
+    await start(cluster, **directory_settings, loopback_users=("Root",))
+
+    async def log_in(name, host):
+        authenticate = cluster.nodes[0].parts.authenticator.authenticate
+        return await authenticate(PasswordCredentials(name, b"right"), Origin(host), False)
+
+    for name in ("Root", "root", " ROOT "):
+        assert (await log_in(name, "127.0.0.1")).name == name
+        with pytest.raises(LoginError, match="only from this machine"):
+            await log_in(name, "192.0.2.1")
+    assert (await log_in("ann", "192.0.2.1")).name == "ann"
+
+
+@story()
+async def test_a_token_given_as_an_ldap_user_name_is_not_logged(
+    cluster, directory_settings, issuer
+):
+    [api] = await start(cluster, **directory_settings)
+    token = issuer.token()
+    shown = await trial(api, token, "wrong") + "".join(map(str, cluster.timeline.lines))
+    assert "login refused" in shown and token[100:140].lower() not in shown.lower()

@@ -12,7 +12,8 @@ from jwt.utils import base64url_encode
 
 from broker.auth.oauth2.keys import read_key_file
 from broker.auth.oauth2.provider import FETCH_PAUSE_S, KEYS_LIFE_S
-from broker.auth.oauth2.scopes import ScopeRights
+from broker.auth.oauth2.scopes import ScopeRights, scopes_in
+from broker.auth.options import ProviderOptions, ResourceServer
 from broker.auth.rights import ResourceQuestion, TopicQuestion, VHostQuestion
 from broker.model.errors import FatalError
 from chaos.sim.story import story
@@ -195,3 +196,38 @@ async def test_the_api_can_take_only_tokens(cluster, issuer):
     bearer = {"authorization": f"bearer {issuer.token('broker.tag:management')}"}
     assert (await api.get("whoami", auth=None, headers=bearer))["name"] == "someone"
     await cluster.nodes[0].declare("passwords-still-work-here")
+
+
+@story()
+async def test_a_key_id_that_is_no_text_is_refused(cluster, issuer):
+    [api] = await start(cluster, **CHAIN, **issuer.settings)
+    header = base64url_encode(b'{"alg": "RS256", "kid": [1]}').decode()
+    assert "no signed JWT" in await trial(api, "", f"{header}.{issuer.token().partition('.')[2]}")
+
+
+@pytest.mark.parametrize("space", ["\t", "\n", "\u00a0", "\u2003"])
+def test_only_a_plain_space_separates_scopes(space):
+    """To the provider, this is one scope or role with an odd name."""
+    claims = {"scope": f"broker.tag:management  team{space}broker.tag:administrator"}
+    assert scopes_in(claims, ResourceServer("broker", ProviderOptions())) == ["tag:management"]
+
+
+def test_lists_within_lists_are_not_searched_for_scopes():
+    nested = [{"permissions": {"scopes": "broker.tag:management"}}]
+    server = ResourceServer("broker", ProviderOptions())
+    assert scopes_in({"authorization": nested}, server) == ["tag:management"]
+    for _ in range(2000):
+        nested = [nested]
+    assert scopes_in({"authorization": nested}, server) == []
+
+
+@story()
+async def test_a_listing_matches_a_tokens_scopes_once_for_each_vhost(cluster, issuer, monkeypatch):
+    """With many scopes that takes milliseconds, so it must happen where the work is paced."""
+    [api] = await start(cluster, **CHAIN, **issuer.settings)
+    await api.ok("PUT", "vhosts/private")
+    asked, decide = [], ScopeRights.decide
+    monkeypatch.setattr(ScopeRights, "decide", lambda its, q: asked.append(q) or decide(its, q))
+    login = "", issuer.token("broker.tag:management", "broker.read:%2F/*")
+    assert [each["name"] for each in await api.get("vhosts", auth=login)] == ["/"]
+    assert asked == [VHostQuestion("/"), VHostQuestion("private")]
