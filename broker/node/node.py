@@ -17,7 +17,8 @@ from broker.node.ports import CLIENT_PORTS
 from broker.node.provisioning import Provisioner, bootstrap
 from broker.node.recovery import audit_recovery
 from broker.node.settings import Settings, flag_of
-from broker.node.wiring import NodeWiring, WorkerWiring
+from broker.node.wiring import NodeWiring
+from broker.node.worker_wiring import WorkerWiring
 from broker.transport.tls import TlsListener
 from cluster.identity import NodeIdentity
 from cluster.links import Credentials

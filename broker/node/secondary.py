@@ -9,7 +9,7 @@ from broker.node.environment import Environment
 from broker.node.node import Worker
 from broker.node.ports import CLIENT_PORTS
 from broker.node.settings import Settings
-from broker.node.wiring import SecondaryWiring
+from broker.node.worker_wiring import SecondaryWiring
 from cluster.identity import NodeIdentity
 from cluster.network import Listener, Socket
 from cluster.node_storage import WorkerStorage

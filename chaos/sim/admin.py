@@ -13,7 +13,8 @@ from broker.catalog.changes import PutPolicy
 from broker.catalog.records import PolicyRecord
 from broker.formats.tables import canonical
 from broker.model.errors import BrokerError
-from broker.node.wiring import NodeWiring, WorkerWiring
+from broker.node.wiring import NodeWiring
+from broker.node.worker_wiring import WorkerWiring
 from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.operations import Enqueue
 from chaos.sim.cluster import SimulatedCluster

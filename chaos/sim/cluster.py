@@ -10,7 +10,7 @@ import trio
 from msgspec import structs
 
 from broker.node.settings import Settings
-from broker.node.wiring import WorkerWiring
+from broker.node.worker_wiring import WorkerWiring
 from chaos.client import Login
 from chaos.sim.network import SimulatedNetwork
 from chaos.sim.node import CLIENTS_IP, SharedResources, SimulatedNode

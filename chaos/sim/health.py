@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from broker.node.wiring import WorkerWiring
+from broker.node.worker_wiring import WorkerWiring
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.node import SimulatedNode
 from cluster.registry import GroupRecord

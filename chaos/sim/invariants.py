@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import trio
 from xxhash import xxh3_64_intdigest
 
-from broker.node.wiring import WorkerWiring
+from broker.node.worker_wiring import WorkerWiring
 from broker.queues.fifo.machine import QueueMachine
 from raft.config import Configuration
 from raft.replica import Replica

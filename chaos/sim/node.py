@@ -16,8 +16,9 @@ from broker.node.node import Node, Worker
 from broker.node.secondary import SecondaryProcess
 from broker.node.settings import Settings
 from broker.node.supervisor import EXIT_WAIT_S
-from broker.node.wiring import NodeWiring, WorkerWiring
+from broker.node.wiring import NodeWiring
 from broker.node.worker_count import may_use_workers
+from broker.node.worker_wiring import WorkerWiring
 from chaos.client import Client, Login, connect, connect_as
 from chaos.sim import clients
 from chaos.sim.disk import SimulatedCrash, SimulatedDisk

@@ -7,7 +7,7 @@ from random import Random
 import trio
 from xxhash import xxh3_64_hexdigest
 
-from broker.node.wiring import WorkerWiring
+from broker.node.worker_wiring import WorkerWiring
 from chaos.history import Confirmed, select
 from chaos.sim.cluster import SimulatedCluster, run_cluster
 from chaos.sim.faults import DISK_LOSSES, FAULTS, LONG_FAULTS

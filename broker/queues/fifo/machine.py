@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, get_args
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from broker.model.actor import CLUSTER
 from broker.model.message import Message, Outcome
@@ -15,6 +15,7 @@ from broker.queues.fifo.bodies import BodyCache, QueueMessageReader
 from broker.queues.fifo.checkout import Checkout
 from broker.queues.fifo.contents import why_not_empty
 from broker.queues.fifo.deduplication import SeenKeys, split_keys
+from broker.queues.fifo.figures import figures_of
 from broker.queues.fifo.forwarding_backlogs import ForwardingBacklogs, WaitingDeadLetter
 from broker.queues.fifo.holders import Holder, Holders, HoldersState
 from broker.queues.fifo.live_messages import LiveMessages, live_entries
@@ -505,41 +506,8 @@ class QueueMachine:
         heads = (source.head for source in self.state.ready.sources() if source.head)
         return min((*heads, *self.holders.oldest_runs()), key=attrgetter("first"), default=None)
 
-    def _transient(self) -> tuple[int, int]:
-        """The number of messages that a restart would drop, and the bytes of their bodies."""
-        if not self.state.rules.is_classic:
-            return 0, 0
-        ready, retries, held = self.state.ready, self.state.retries, self.holders
-        count = ready.transient_count + retries.transient_count + held.transient_count
-        return count, ready.transient_bytes + retries.transient_bytes + held.transient_bytes
-
     def figures(self) -> dict[str, int]:
-        """Return the queue's statistics, named as in the HTTP API."""
-        ready, dead, totals = self.state.ready, self.state.dead, self.state.totals
-        retries, delayed = (
-            self.state.retries,
-            self.state.retries.count + self.state.delay_index.count,
-        )
-        unacked_count, unacked_bytes = self.holders.unacked_count, self.holders.unacked_bytes
-        count = ready.count + unacked_count + delayed
-        body_bytes = ready.body_bytes + unacked_bytes + retries.body_bytes
-        transient_count, transient_bytes = self._transient()
-        dead_bytes = dead.body_bytes + self.state.forwarding_bytes + self.forwarding.size_bytes
-        return {
-            "messages": count,
-            "messages_persistent": count - transient_count,
-            "messages_ready": ready.count,
-            "messages_unacknowledged": unacked_count,
-            "messages_delayed": delayed,
-            "messages_dlx": dead.count + self.state.forwarding_count + self.forwarding.count,
-            "message_bytes": body_bytes,
-            "message_bytes_persistent": body_bytes - transient_bytes,
-            "message_bytes_dlx": dead_bytes,
-            "message_bytes_ready": ready.body_bytes,
-            "message_bytes_unacknowledged": unacked_bytes,
-            "consumers": len(self.holders.subscribers),
-            **{f"total_{name}": total for name, total in asdict(totals).items()},
-        }
+        return figures_of(self.state, self.holders, self.forwarding)
 
     def snapshot(self) -> tuple[bytes, IndexRanges]:
         live = self.reader.entries_holding(live_entries(self.state, self.holders, self.forwarding))
