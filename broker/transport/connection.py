@@ -107,6 +107,8 @@ class ClientConnection(ABC):
                     self.nursery.cancel_scope.cancel()
         except Exception:
             self._on_fault()
+        if (turn := current_turn()).is_long_over():  # Thousands of clients may leave at once.
+            await turn.wait()
         self.guard(self._stop)()
         self.input.close()
         await self._close_session()
