@@ -63,4 +63,9 @@ class RetainedMessages:
         candidates = topics[start:stop]
         if literal[:-1] in retained:  # "a/#" matches "a" too.
             candidates.insert(0, literal[:-1])
+        if literal and topic_filter == literal + "#":
+            return [retained[topic] for topic in candidates]
+        # Looking for a substring is far cheaper than matching, and rules out most topics.
+        if part := max(topic_filter.removesuffix("/#").split("+")[1:], key=len, default=""):
+            candidates = [topic for topic in candidates if part in topic]
         return [retained[topic] for topic in candidates if matches(topic_filter, topic)]

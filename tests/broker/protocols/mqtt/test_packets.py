@@ -13,6 +13,10 @@ from broker.protocols.mqtt import packets
 from broker.protocols.mqtt.codes import V3_1, V3_1_1, V5, Reason, reason_for
 from broker.protocols.mqtt.encoder import PacketEncoder, packet
 from broker.protocols.mqtt.parser import PacketParser
+from broker.queues.mqtt.copies import FLAG_BITS
+from broker.queues.mqtt.messages import StoredMessages
+from broker.queues.mqtt.retained import RetainedMessages
+from broker.queues.mqtt.state import StoreState
 from broker.routing.mqtt_filters import FilterTable, filter_fault, matches
 from chaos import mqtt_packets as client
 from chaos.fuzz import mqtt as fuzz_target
@@ -105,6 +109,17 @@ def test_a_table_finds_the_filters_that_match(filters, removed, topic):
         table.discard(each)
     expected = [each for each in filters - set(removed) if matches(each, topic)]
     assert sorted(table.match(topic)) == sorted(expected)
+
+
+@seeded
+@given(st.sets(TOPICS, min_size=5), st.lists(FILTERS, min_size=5))
+def test_a_filter_finds_the_retained_topics_that_match(topics, filters):
+    copies = {topic: number << FLAG_BITS for number, topic in enumerate(sorted(topics), 1)}
+    state = StoreState(retained=copies, messages=dict.fromkeys(range(len(topics) + 1), 1))
+    retained = RetainedMessages(state, StoredMessages(state))
+    for each in filters:
+        expected = [copies[topic] for topic in copies if matches_by_the_specification(each, topic)]
+        assert retained.matching(each) == expected
 
 
 @pytest.mark.parametrize(
