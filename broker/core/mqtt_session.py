@@ -15,7 +15,8 @@ from broker.queues.mqtt.directory import MqttDirectory
 from broker.queues.mqtt.handle import SIZE_WEIGHT, MqttStoreHandle
 from broker.queues.mqtt.operations import Subscription
 from broker.queues.mqtt.reader import MessageReader, StoredMessage
-from broker.routing.mqtt_filters import has_wildcards, matches, split_shared
+from broker.queues.mqtt.subscriptions import SubscriptionIndex
+from broker.routing.mqtt_filters import SHARE_PREFIX, has_wildcards, split_shared
 from raft.client import REQUEST_BYTES
 from raft.scheduler import Job
 
@@ -79,6 +80,7 @@ class MqttSession:
         """`close` must follow, even if `connect` fails."""
         self.client_id, self.expiry_ms = request.client_id, request.expiry_ms
         self.subscriptions: dict[str, Subscription] = {}
+        self._identified: SubscriptionIndex | None = None  # Those with identifiers, by their names.
         self.traced_vhosts = session.reporter.tracer.vhosts
         publishes, self.counts = session.counters.of_mqtt(protocol)
         self._session, self._store, self._reader = session, store, services.reader
@@ -132,6 +134,8 @@ class MqttSession:
             self._store.listen(self._connection, self)
             for name, subscription in result.subscriptions.items():
                 self._set_subscription(name, subscription)
+            if result.repeated:
+                self.on_delivery(result.repeated)
 
     def on_ended(self, error: BrokerError) -> None:
         self._leave()
@@ -211,7 +215,13 @@ class MqttSession:
     def _set_subscription(self, name: str, subscription: Subscription | None) -> None:
         if not self._is_connected:
             return
-        vhost, is_direct = self._session.vhost, split_shared(name)[0] is None
+        group, topic_filter = split_shared(name)
+        vhost, is_direct = self._session.vhost, group is None
+        if subscription and subscription.identifiers:
+            self._identified = self._identified or SubscriptionIndex()
+            self._identified.put(topic_filter, name, subscription)
+        elif self._identified:
+            self._identified.put(topic_filter, name, None)
         self.counts.consumers -= bool(self.subscriptions)
         if subscription:
             self.subscriptions[name] = subscription
@@ -231,13 +241,14 @@ class MqttSession:
 
     def identifiers_for(self, topic: str, is_shared: bool) -> tuple[int, ...]:
         """Those of the matching subscriptions, either the shared ones or the others."""
-        found: tuple[int, ...] = ()
-        for name, subscription in self.subscriptions.items():
-            if subscription.identifiers:
-                group, topic_filter = split_shared(name)
-                if (group is not None) == is_shared and matches(topic_filter, topic):
-                    found += subscription.identifiers
-        return found
+        if self._identified is None:
+            return ()
+        return tuple(
+            identifier
+            for name, subscription in self._identified.match(topic, None)[0].items()
+            if name.startswith(SHARE_PREFIX) == is_shared
+            for identifier in subscription.identifiers
+        )
 
     def message(self, message_id: int) -> StoredMessage | None:
         """A delivered message, or None if it must be fetched."""

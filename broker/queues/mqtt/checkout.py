@@ -41,10 +41,10 @@ class Checkout:
             if name in state.shared and state.shared[name].queue:
                 state.ready_shared[name] = None
 
-    def repeat(self, session: MqttSessionState) -> None:
-        """Deliver again, under the same packet ids, what an earlier connection left unanswered."""
-        if session.in_flight:
-            self._send(session, list(session.in_flight), is_repeated=True)
+    def repeat(self, session: MqttSessionState) -> op.Delivery | None:
+        """What an earlier connection left unanswered, under the same packet ids."""
+        packet_ids = list(session.in_flight)
+        return self._delivery(session, packet_ids, is_repeated=True) if packet_ids else None
 
     def finish_entry(self, context: ApplyContext) -> None:
         state = self._state
@@ -113,18 +113,21 @@ class Checkout:
             self._send(sessions[client_id], packet_ids)
         return offers + SESSION_COST * len(given)
 
-    def _send(
-        self, session: MqttSessionState, packet_ids: list[int], is_repeated: bool = False
-    ) -> None:
+    def _send(self, session: MqttSessionState, packet_ids: list[int]) -> None:
         assert session.connection is not None
-        worker, connection = session.connection
+        delivery = self._delivery(session, packet_ids, is_repeated=False)
+        self._outgoing.setdefault(session.connection[0], []).append(delivery)
+
+    def _delivery(
+        self, session: MqttSessionState, packet_ids: list[int], is_repeated: bool
+    ) -> op.Delivery:
+        assert session.connection is not None
         copies = [session.in_flight[packet_id] for packet_id in packet_ids]
         expires_ms = {}
         if known := self._state.expires_ms:
             ids = (copy >> FLAG_BITS for copy in copies)
             expires_ms = {each: known[each] for each in ids if each in known}
-        delivery = op.Delivery(connection, is_repeated, packet_ids, copies, expires_ms)
-        self._outgoing.setdefault(worker, []).append(delivery)
+        return op.Delivery(session.connection[1], is_repeated, packet_ids, copies, expires_ms)
 
 
 def _first(ready: dict[str, None]) -> list[str]:

@@ -104,9 +104,9 @@ class MqttMachine:
             self.messages.store(context, self._first_id, will)
             fields = will.topic, will.qos, will.retain, not will.payloads[0], will.expiry_ms
             session.will = Will(self._first_id, *fields, connect.will_delay_ms)
-        self._checkout.repeat(session)
         self._checkout.wake(session)
-        return op.Connected(is_resumed, dict(session.subscriptions), list(session.unreleased))
+        known = dict(session.subscriptions), list(session.unreleased)
+        return op.Connected(is_resumed, *known, self._checkout.repeat(session))
 
     def _disconnect(
         self, context: ApplyContext, session: MqttSessionState, disconnect: op.Disconnect

@@ -242,12 +242,25 @@ def publication_in(operation: Operation) -> Publication | None:
 # Notices
 
 
+class Delivery(_Packed):
+    """Gives a connection copies of messages to send. It reads their bodies when it has room."""
+
+    connection: int
+    is_repeated: bool  # An earlier connection may have sent them.
+    packet_ids: list[int]
+    copies: list[int]  # As `copies.py` describes them.
+    expires_ms: dict[int, int]  # By message id, for those that expire.
+
+
 class Connected(_Packed, tag=1):
     """Answers `Connect` with what the connection must know of its session."""
 
     is_resumed: bool
     subscriptions: dict[str, Subscription]
     unreleased: list[int]  # The packet ids of QoS 2 publishes that still await their PUBREL.
+    # A notice of its own could arrive after the client's answers to these. A PUBREC would then get
+    # its PUBREL before the repeat, which the client would take for a new message.
+    repeated: Delivery | None = None
 
 
 class Subscribed(_Packed, tag=2):
@@ -265,16 +278,6 @@ class Refused(_Packed, tag=3):
 
 class Fenced(_Packed, tag=4):
     """Reports that the operation's connection is gone, or that it cannot have its session."""
-
-
-class Delivery(_Packed):
-    """Gives a connection copies of messages to send. It reads their bodies when it has room."""
-
-    connection: int
-    is_repeated: bool  # An earlier connection may have sent them.
-    packet_ids: list[int]
-    copies: list[int]  # As `copies.py` describes them.
-    expires_ms: dict[int, int]  # By message id, for those that expire.
 
 
 class Deliveries(_Packed, tag=5):

@@ -245,3 +245,43 @@ async def test_mqtt_waits_for_a_held_upgrade(cluster):
     await trio.sleep(1)
     with pytest.raises(ConnectionLost, match="every node is upgraded"):
         await connect(cluster, node)
+
+
+@story()
+async def test_a_takeover_on_the_same_worker_keeps_the_subscriptions_at_qos_0(cluster):
+    [node] = await start(cluster)
+    former = await connect(cluster, node, "pump", ("a", 0), is_lasting=True)
+    pump = await connect(cluster, node, "pump", is_lasting=True)
+    assert (await former.ending())[0] == Reason.SESSION_TAKEN_OVER
+    await pump.publish("a", b"1")
+    assert await pump.rest() == [b"1"]
+
+
+@story()
+async def test_a_delivery_has_the_identifiers_of_its_subscriptions_as_they_are_now(cluster):
+    [node] = await start(cluster)
+    device, name = await connect(cluster, node), Property.SUBSCRIPTION_IDENTIFIER
+
+    async def identifiers(copies):
+        await device.publish("a/b", b"")
+        return sorted(sorted(each.properties.get(name, [])) for each in await device.take(copies))
+
+    for number, each in enumerate(("a/b", "a/+", "c/#", "$share/g/a/#"), 1):
+        await device.subscribe((each, 1), properties={name: [number]})
+    assert await identifiers(2) == [[1, 2], [4]]
+    await device.subscribe(("a/b", 1))
+    device.send(packets.unsubscribe(V5, 1, ["$share/g/a/#"]))
+    assert await identifiers(1) == [[2]]
+
+
+@pytest.mark.parametrize("kind", ["quorum", "classic", "stream"])
+@story()
+async def test_a_will_with_the_longest_expiry_reaches_a_queue(cluster, kind):
+    [node] = await start(cluster)
+    await node.declare("wills", kind)
+    await Api(node).ok("POST", "bindings/%2F/e/amq.topic/q/wills", {"routing_key": "#"})
+    longest = {Property.MESSAGE_EXPIRY: 0xFFFF_FFFF, Property.USER_PROPERTY: [("CC", "x")]}
+    for topic in ("a" * 300, "up"):  # The first is too long for a routing key.
+        (await connect(cluster, node, will=(topic, b"gone", 1, True, longest))).drop()
+    await trio.sleep(2)
+    assert (await Api(node).get("queues/%2F/wills"))["messages"] == 1
