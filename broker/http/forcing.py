@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from broker.core.forcing import ForcePlan, QueueForcing
 from broker.http.calls import ApiRequest, Json, Routes, json_response
+from broker.http.queues import find_queue_or_mqtt_store
 
 
 class ForceBody(Struct, forbid_unknown_fields=True):
@@ -50,8 +51,7 @@ class ForcingRoutes:
         return json_response(_plan_json(plan))
 
     async def progress(self, call: ApiRequest) -> Response:
-        vhost, name = call.name("vhost"), call.name("queue")
-        queue = await call.catalog.find(lambda now: now.vhost(vhost).queue_or_mqtt_store(name))
+        queue = await find_queue_or_mqtt_store(call)
         if cause := self._forcing.group_of(queue).lost:
             return json_response({"state": "lost", "reason": cause})
         if self._forcing.has_leader(queue):

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
 from broker.catalog.events import event_about
+from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.records import QueueRecord
 from broker.diagnosis.mistakes import few_voters
 from broker.diagnosis.replicas import USEFUL_VOTERS, should_outlive_a_failure
@@ -24,7 +25,7 @@ from broker.http.calls import (
     not_found,
     unavailable,
 )
-from broker.http.queues import find_queue
+from broker.http.queues import find_queue_or_mqtt_store
 from broker.http.warnings import with_warnings
 from broker.pacing import paced
 from cluster.interface import (
@@ -110,15 +111,20 @@ async def _record(call: ApiRequest, queue: QueueRecord, key: str, **details: obj
 
 
 async def _replicated_queue(call: ApiRequest) -> QueueRecord:
-    if (record := await find_queue(call)).type not in _TYPES:
+    if (record := await find_queue_or_mqtt_store(call)).type not in (*_TYPES, MQTT_STORE):
         raise bad_request(f"{record} is classic: only an ha-mode policy changes its replicas")
     return record
+
+
+def _queues_and_mqtt_stores(call: ApiRequest) -> list[QueueRecord]:
+    now = call.catalog.now
+    return [*now.queues.values(), *(each.record.as_queue() for each in now.mqtt_stores.values())]
 
 
 async def _matching(call: ApiRequest, vhost_pattern: str, queue_pattern: str) -> list[QueueRecord]:
     vhosts, queues = call.catalog.pattern(vhost_pattern), call.catalog.pattern(queue_pattern)
     matching = []
-    async for record in paced(list(call.catalog.now.queues.values())):
+    async for record in paced(_queues_and_mqtt_stores(call)):
         for pattern, name in ((vhosts, record.vhost), (queues, record.name)):
             if (is_match := pattern.search(name)) is None:
                 raise pattern.too_slow(name)
@@ -263,7 +269,7 @@ class MembershipRoutes:
         return no_content()
 
     async def quorum_status(self, call: ApiRequest) -> Response:
-        record = await find_queue(call)
+        record = await find_queue_or_mqtt_store(call)
         replicas = await self._admin.replicas([record.group])
         by_node = {replica.node: replica for replica in replicas}
         newest = max(replicas, key=lambda r: (r.term, r.is_leader, r.last_index), default=None)
@@ -278,10 +284,13 @@ class MembershipRoutes:
     def _of_type(
         self, call: ApiRequest, records: list[QueueRecord]
     ) -> list[tuple[QueueRecord, list[str]]]:
-        """Those of the type in the path, each with its nodes."""
+        """Those of the type in the path, each with its nodes. MQTT stores count as quorum."""
         groups = self._metadata.registry.groups
-        kind = "stream" if "/queues/stream/" in call.request.scope["path"] else "quorum"
-        return [(r, groups[r.group].nodes) for r in records if r.type == kind and r.group in groups]
+        is_for_streams = "/queues/stream/" in call.request.scope["path"]
+        kinds = ("stream",) if is_for_streams else ("quorum", MQTT_STORE)
+        return [
+            (r, groups[r.group].nodes) for r in records if r.type in kinds and r.group in groups
+        ]
 
     async def grow(self, call: ApiRequest) -> Response:
         node, body = self._node(call), await call.body(GrowBody)
@@ -299,7 +308,7 @@ class MembershipRoutes:
 
     async def shrink(self, call: ApiRequest) -> Response:
         node = self._node(call)
-        queues = self._of_type(call, list(call.catalog.now.queues.values()))
+        queues = self._of_type(call, _queues_and_mqtt_stores(call))
         records = [record for record, nodes in queues if node in nodes]
         return await _for_each(records, lambda record: self._delete(call, record, node))
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 from starlette.responses import Response
 
 from broker.catalog.catalog import Catalog
+from broker.catalog.mqtt_routes import MQTT_STORE
 from broker.catalog.policy_keys import Definition
 from broker.catalog.records import QueueRecord
 from broker.core.cluster_clients import CONSUMERS, ClientFilter, ClusterClients
@@ -79,9 +80,8 @@ def _load_json(record: QueueRecord, figures: dict[str, int]) -> Json:
     }
 
 
-def _running_json(record: QueueRecord, status: GroupStatus) -> Json:
+def _replicas_json(status: GroupStatus) -> Json:
     return {
-        **neutral.QUEUE,
         "state": "running",
         "node": status.leader,
         "leader": status.leader,
@@ -92,6 +92,15 @@ def _running_json(record: QueueRecord, status: GroupStatus) -> Json:
         "term": status.term,
         "commit_index": status.commit_index,
         "replica_lag": status.lag,
+    }
+
+
+def _running_json(record: QueueRecord, status: GroupStatus) -> Json:
+    if record.type == MQTT_STORE:
+        return _replicas_json(status)
+    return {
+        **neutral.QUEUE,
+        **_replicas_json(status),
         **queue_figures_json(status),
         **_load_json(record, status.figures),
     }
@@ -113,6 +122,11 @@ def _leaderless_json(group: GroupRecord, reachable: list[str]) -> Json:
 async def find_queue(call: ApiRequest, name: str | None = None) -> QueueRecord:
     vhost, wanted = call.name("vhost"), call.name("queue") if name is None else name
     return await call.catalog.find(lambda now: now.vhost(vhost).queue(wanted))
+
+
+async def find_queue_or_mqtt_store(call: ApiRequest) -> QueueRecord:
+    vhost, name = call.name("vhost"), call.name("queue")
+    return await call.catalog.find(lambda now: now.vhost(vhost).queue_or_mqtt_store(name))
 
 
 async def open_for_reading(call: ApiRequest) -> QueueHandle:
@@ -180,8 +194,7 @@ class QueueRoutes:
     def _queue_json(
         self, call: ApiRequest, record: QueueRecord, group: GroupRecord, status: GroupStatus | None
     ) -> Json:
-        applied = call.catalog.policies_of(record)
-        return {
+        placement = {
             **(
                 _running_json(record, status)
                 if status
@@ -190,6 +203,12 @@ class QueueRoutes:
             "at_risk": bool(status and is_at_risk(record, status, self._metadata.registry)),
             "planned_members": group.nodes,
             "planned_voters": group.voters,
+        }
+        if record.type == MQTT_STORE:
+            return placement | {"name": record.name, "vhost": record.vhost, "type": record.type}
+        applied = call.catalog.policies_of(record)
+        return {
+            **placement,
             **declared_json(record),
             "type": record.type,
             **_former_json(record),
@@ -206,6 +225,8 @@ class QueueRoutes:
         records: list[QueueRecord] = []
         async for vhost in paced(call.vhosts()):
             records += await paced_sort(list(vhost.queues.values()), attrgetter("name"))
+            if vhost.mqtt and call.flag("mqtt_stores"):
+                records.append(vhost.mqtt.record.as_queue())
         samples = self._samples.wanted_by(call)
         describe = partial(self._describe, call, self._statistics.survey(), samples)
         return await costly_listing(call, records, attrgetter("name"), describe)
@@ -213,7 +234,7 @@ class QueueRoutes:
     async def get_queue(self, call: ApiRequest) -> Response:
         description, samples = None, self._samples.wanted_by(call)
         while description is None:  # If it is deleted meanwhile, look again.
-            record = await find_queue(call)
+            record = await find_queue_or_mqtt_store(call)
             described = await self._describe(call, self._statistics.survey(), samples, [record])
             description = next(described, None)
         wanted = ClientFilter([record.vhost], queue=record.name)

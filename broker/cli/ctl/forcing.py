@@ -7,7 +7,6 @@ from broker.cli.ctl.replicas import await_placement
 from broker.cli.ctl.verbs import VerbSection
 from broker.cli.remote import CommandContext
 from broker.model.errors import FatalError
-from broker.model.mqtt_options import STORE_NAME
 
 section = VerbSection("Repair")
 
@@ -41,8 +40,7 @@ def force_queue_online(
         remote.api.call("POST", route, {"node": plan["node"]})
     if not flags["no_wait"]:
         remote.wait("Copying the survivor", 100, lambda: _percent_left(remote, route))
-        if queue != STORE_NAME:  # The routes about members know only queues.
-            await_placement(remote, queue)
+        await_placement(remote, queue)
     remote.out.done(f"Forced queue '{queue}' in vhost '{remote.vhost}' online.")
 
 

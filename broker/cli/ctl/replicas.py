@@ -36,8 +36,8 @@ _queue_pattern = click.option("--queue-pattern", type=RegexParameter(), default=
 
 
 def replicated_queues(remote: CommandContext) -> list[Json]:
-    """Return the replicated queues of all vhosts, with the nodes of their replicas."""
-    queues = remote.api.get("queues", columns=_FIELDS)
+    """Return the replicated queues and MQTT stores of all vhosts, with their replicas' nodes."""
+    queues = remote.api.get("queues", columns=_FIELDS, mqtt_stores="true")
     return [queue for queue in queues if queue["type"] != "classic" or len(queue["members"]) > 1]
 
 
@@ -59,7 +59,7 @@ def _await_all(
     narrowed = {"name": queues[0]["name"]} if len(queues) == 1 else {}
 
     def remaining() -> int:
-        now = remote.api.get("queues", columns=_FIELDS, **narrowed)
+        now = remote.api.get("queues", columns=_FIELDS, mqtt_stores="true", **narrowed)
         return sum((q["vhost"], q["name"]) in names and not is_done(q) for q in now)
 
     remote.wait(label, len(queues), remaining)
@@ -198,7 +198,7 @@ def _report(remote: CommandContext, queues: list[Json], errors_only: bool) -> No
 
 
 def _of_type(remote: CommandContext, streams: bool) -> list[Json]:
-    kinds = ("quorum", "stream") if streams else ("quorum",)
+    kinds = ("quorum", "mqtt", "stream") if streams else ("quorum", "mqtt")
     return [queue for queue in replicated_queues(remote) if queue["type"] in kinds]
 
 

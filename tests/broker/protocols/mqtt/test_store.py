@@ -178,3 +178,54 @@ async def test_a_store_that_has_lost_its_majority_is_diagnosed_and_forced_online
         publisher.send("b", b"after", exchange="amq.topic")
         await publisher.confirmed()
     assert payloads(await taker.take(2)) == [b"before", b"after"]
+
+
+@story()
+async def test_a_pubrec_right_after_resuming_does_not_double_its_message(cluster, monkeypatch):
+    [node] = await start(cluster)
+    taker = await connect(cluster, node, "taker", ("a", 2), is_lasting=True)
+    await (await connect(cluster, node)).publish("a", b"once", 2)
+    [message] = await taker.take()
+    await taker.leave()
+
+    # A full link or a busy turn can part one entry's notices from its results.
+    late = []
+    with monkeypatch.context() as patch:
+        [(handle, _)] = node.parts.mqtt_stores._open.values()
+        patch.setattr(handle._client, "on_notice", late.append)
+        taker = await connect(cluster, node, "taker", is_lasting=True)
+        taker.reply(PacketType.PUBREC, [message.packet_id])
+        await taker.answer(PacketType.PUBREL)
+    taker.messages.clear()  # Until the PUBREL, a client knows a repeat by its packet id.
+    for notice in late:
+        handle._on_notice(notice)
+    assert await taker.rest() == []
+
+
+@story()
+async def test_the_store_follows_the_commands_about_replicas_and_nodes(cluster):
+    nodes = await start(cluster, 4)
+    await absent(cluster, nodes[0], "away", ("a", 1))
+    await (await connect(cluster, nodes[0])).publish("a", b"kept")
+    group = store_group(cluster)
+    leader = await cluster.leader(group)
+    [outsider] = cluster.others(*cluster.replicas(group))
+    api = Api(outsider)
+
+    async def after(method, route, *body):
+        await api.ok(method, route, *body)
+        await trio.sleep(10)
+        [row] = await api.get("queues", mqtt_stores="true")
+        assert set(row["voters"]) == {node.name for node in cluster.replicas(group)}
+        return row
+
+    row = await after("POST", f"nodes/{leader.name}/drain")
+    assert row["leader"] not in (None, leader.name)
+    row = await after("DELETE", f"nodes/{leader.name}")
+    assert set(row["voters"]) == {node.name for node in nodes} - {leader.name}
+    on_outsider = f"queues/quorum/replicas/on/{outsider.name}"
+    assert outsider.name not in (await after("DELETE", f"{on_outsider}/shrink"))["members"]
+    assert outsider.name in (await after("POST", f"{on_outsider}/grow", {}))["voters"]
+    assert len(await api.get("queues/quorum/%2F/amq.mqtt/status")) == 3
+    assert await api.get("queues") == []
+    assert await (await connect(cluster, outsider, "away", is_lasting=True)).rest() == [b"kept"]
