@@ -90,7 +90,7 @@ async def test_a_client_that_asks_and_never_reads_gives_its_input_memory_back(cl
     async with node.client(stall_s=60) as greedy, node.client(stall_s=60) as other:
         connection, _ = node.parts.clients
         greedy._connection._heartbeat_checker.stop()  # Otherwise heartbeats would end it.
-        connection.client.heartbeat_s = 3600
+        connection._on_silence = Mock()
         with greedy.not_reading():
             send(greedy, GET * 12_000)
             await trio.sleep(2.5 * STALL_S)
