@@ -43,6 +43,9 @@ class MqttLogins:
         fault = None
         if len(client_id.encode()) > MAX_CLIENT_ID_BYTES:
             fault = f"a client id may have at most {MAX_CLIENT_ID_BYTES} bytes"
+        elif {"*", "#"} & set(client_id.split(".")):
+            # In a permission that names the client id, it would allow a filter with that wildcard.
+            fault = "a client id may not be * or #, nor have one of them as a word between dots"
         elif not client_id and not connect.clean_start and connect.version < V5:
             fault = "a client without an id must ask for a clean session"
         elif source and certified_name(client.socket, *source) not in (None, client_id):

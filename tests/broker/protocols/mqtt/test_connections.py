@@ -88,6 +88,9 @@ async def test_topic_permissions_can_name_the_client_id(cluster):
     assert await pump.rest() == [b"yes"]
     with pytest.raises(ConnectionLost, match=r"write access to topic 'devices\.fan\.up'"):
         await connect(cluster, node, "pump", login=ann, will=("devices/fan/up", b"", 0, False, {}))
+    for wildcard in ("*", "#", "pump.*"):
+        with pytest.raises(ConnectionLost, match="a client id may not be"):
+            await connect(cluster, node, wildcard, login=ann)
 
 
 @pytest.mark.parametrize("right", ["configure", "write", "read"])
