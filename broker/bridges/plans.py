@@ -41,6 +41,14 @@ Plan = ShovelPlan | LinkPlan
 _Member = tuple[BridgeParameter, Upstream]
 
 
+def upstream_queues_of(plan: Plan) -> set[object]:
+    """Identify the queue of an exchange's link at each URI, whatever its upstream is called."""
+    if isinstance(plan, ShovelPlan) or (key := plan.key).kind != "exchange":
+        return set()
+    ends = key.vhost, key.name, key.upstream_name
+    return {(uri.address, uri.vhost, *ends) for uri in plan.upstream.uris(key.vhost)}
+
+
 class Planner:
     """Derives the plans, and keeps them until the metadata changes."""
 

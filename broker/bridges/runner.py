@@ -12,7 +12,7 @@ import trio
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from broker.bridges.plans import Plan, Planner
+from broker.bridges.plans import Plan, Planner, upstream_queues_of
 from broker.bridges.reports import BridgeReport
 from broker.catalog import changes
 from broker.catalog.bridges import BridgeKey, ClaimBridge, ReleaseBridge
@@ -96,11 +96,15 @@ class BridgeRunner:
         may_run = self._could_run = self._may_run
         wanted = {key: plan for key, plan in plans.items() if may_run and not plan.is_stopped}
         nodes = dict(self._catalog.now.bridges.nodes)
+        in_use: set[object] = set()  # A link must not delete a queue that another one needs.
+        if self._running.keys() - plans.keys():
+            async for plan in paced(plans.values()):
+                in_use |= upstream_queues_of(plan)
         async for key, (plan, bridge) in paced(list(self._running.items())):
             if wanted.get(key) == plan and nodes.get(key) == self._node:
                 bridge.review()
             else:
-                bridge.stop(is_removed=key not in plans)
+                bridge.stop(is_removed=key not in plans and not in_use & upstream_queues_of(plan))
         asked: list[ClaimBridge | ReleaseBridge] = []
         async for key, node in paced(nodes.items()):
             if node == self._node and key not in self._running:
