@@ -4,19 +4,31 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from math import inf
 
+import trio
+
 from broker.bridges.amqp091.ends import ChannelDestination, QueueSource
 from broker.bridges.bridge import Bridge, BridgeContext
 from broker.bridges.ends import Deliveries, Destination, Source
 from broker.bridges.plans import ShovelPlan
 from broker.bridges.shovel_ends import DESTINATIONS, SOURCES
 from broker.bridges.shovel_messages import ShovelRewriter
-from broker.bridges.stream_positions import OffsetCopier, PositionKeeper
+from broker.bridges.stream_positions import NOT_A_STREAM, GapReporter, OffsetCopier, PositionKeeper
 from broker.bridges.transfer import Rewrite, Transfer
-from broker.catalog.bridges import SHOVEL, DeleteBridgeParameter
+from broker.catalog.bridges import (
+    SHOVEL,
+    DeleteBridgeParameter,
+    StoreShovelPosition,
+    StreamPosition,
+)
 from broker.model.errors import BrokerError
 
 # It keeps the ids that a destination must remember far below the most that it does.
 EXACTLY_ONCE_PREFETCH = 4000
+FORMER_CONNECTION_S = 35  # With the default heartbeat, a source has dropped a dead client by then.
+
+
+def _is_known_stream(source: Source) -> bool:
+    return isinstance(source, QueueSource) and bool(source.facts and source.facts.is_stream)
 
 
 class Shovel(Bridge):
@@ -40,6 +52,7 @@ class Shovel(Bridge):
             opener = partial(SOURCES[shovel.src_protocol], self._client, shovel)
             async with self._first_of(shovel.source_uris, opener) as source:
                 if shovel.src_delete_after == "queue-length":
+                    await self._wait_for_former_connection(source)
                     self._remaining = await source.count_ready()
                 if self._remaining != 0:
                     await self._move_from(source)
@@ -47,6 +60,24 @@ class Shovel(Bridge):
             self._log.info("shovel has finished", forwarded=self._forwarded)
             place = parameter.vhost, SHOVEL, parameter.name
             await self._context.catalog.change(DeleteBridgeParameter(*place, only_if=parameter))
+
+    async def _wait_for_former_connection(self, source: Source) -> None:
+        """A queue's length leaves out what a dead connection still holds."""
+        if self._has_consumed and not _is_known_stream(source):
+            self._log.info("shovel waits before it counts again", seconds=FORMER_CONNECTION_S)
+            self._note_progress()
+            await trio.sleep(FORMER_CONNECTION_S)
+            self._note_progress()
+
+    @property
+    def _has_consumed(self) -> bool:
+        return self._parameter.serial in self._context.catalog.now.bridges.positions
+
+    async def _record_consuming(self) -> None:
+        """Store a position that is in no stream, so that any node knows of this connection."""
+        shovel, position = self._parameter, StreamPosition("", NOT_A_STREAM)
+        change = StoreShovelPosition(shovel.vhost, shovel.name, shovel.serial, position)
+        await self._context.catalog.change(change)
 
     def _open_destination(self) -> AbstractAsyncContextManager[Destination]:
         shovel = self._definition
@@ -80,6 +111,9 @@ class Shovel(Bridge):
     async def _start(self, source: Source, destination: Destination) -> None:
         shovel, context = self._definition, self._context
         prefetch = min(shovel.src_prefetch_count or inf, self._remaining or inf)
+        counts_queue = shovel.src_delete_after == "queue-length" and not _is_known_stream(source)
+        if counts_queue and not self._has_consumed:
+            await self._record_consuming()
         if shovel.dest_keep_offsets:
             self._copier = OffsetCopier.between(source, destination, shovel.dest_queue or "")
         elif isinstance(source, QueueSource) and shovel.src_queue:
@@ -98,6 +132,9 @@ class Shovel(Bridge):
             destination, ChannelDestination
         ):
             return False
+        # A destination keeps each user's ids apart. Local and remote URIs have other default users.
+        if len({uri.user or bool(uri.host) for uri in self._definition.destination_uris}) > 1:
+            return False
         identity = source.queue_identity
         if not (identity and destination.queue_identity):
             return False
@@ -112,6 +149,8 @@ class Shovel(Bridge):
         rewrite: Rewrite = rewriter.rewrite
         if self._copier:
             rewrite = partial(self._copier.pack, rewriter.rewrite)
+        if isinstance(source, QueueSource) and source.facts is None:
+            rewrite = partial(GapReporter(self._log).check, rewrite)
         self._note_running(
             src_uri=str(source.uri),
             dest_uri=str(destination.uri),

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from math import inf
 from typing import Self
 
 import trio
+from structlog.typing import FilteringBoundLogger
 
 from broker.bridges.amqp091.ends import ChannelDestination, QueueSource
 from broker.bridges.ends import Deliveries, Destination, Source
@@ -21,6 +23,7 @@ from broker.queues.stream.consumer_arguments import OFFSET, TIMES
 from broker.queues.stream.copies import copy_message, runs_of
 
 STORE_EVERY_S = 1
+WARN_EVERY_S = 60
 MAX_OFFSET = 1 << 62
 NOT_A_STREAM = -1  # In place of an offset, for a queue whose messages once came from a stream.
 
@@ -28,6 +31,13 @@ NOT_A_STREAM = -1  # In place of an offset, for a queue whose messages once came
 def _number_in(headers: dict[str, object], name: str) -> int | None:
     value = headers.get(name)
     return value if isinstance(value, int) and 0 <= value <= MAX_OFFSET else None
+
+
+def _offset_of(message: Message) -> int | None:
+    if OFFSET_HEADER.encode() in (properties := message[1]):
+        with suppress(BrokerError):  # A later message's headers will be readable.
+            return _number_in(read_headers(properties), OFFSET_HEADER)
+    return None
 
 
 def positions_of(messages: list[Message]) -> tuple[list[int], list[int | None]]:
@@ -94,12 +104,10 @@ class PositionKeeper:
         return is_same_cluster and position.source == self._name
 
     def advance(self, acknowledged: list[Deliveries]) -> None:
-        properties = acknowledged[-1].messages[-1][1]
-        if self._offset != NOT_A_STREAM and OFFSET_HEADER.encode() in properties:
-            with suppress(BrokerError):  # A later message's headers will be readable.
-                if (offset := _number_in(read_headers(properties), OFFSET_HEADER)) is not None:
-                    self._offset = offset + 1
-                    self._advanced.set()
+        offset = _offset_of(acknowledged[-1].messages[-1])
+        if self._offset != NOT_A_STREAM and offset is not None:
+            self._offset = offset + 1
+            self._advanced.set()
 
     @asynccontextmanager
     async def storing(self) -> AsyncIterator[None]:
@@ -129,6 +137,31 @@ class PositionKeeper:
             change = StoreShovelPosition(shovel.vhost, shovel.name, shovel.serial, position)
             await self._catalog.change(change)
             self._stored = position
+
+
+class GapReporter:
+    """Logs jumps in the offsets of another broker's stream, which may hide messages."""
+
+    def __init__(self, log: FilteringBoundLogger) -> None:
+        self._log, self._skipped, self._quiet_until_s = log, 0, -inf
+        self._next_offset: int | None = None
+
+    def check(self, rewrite: Rewrite, deliveries: list[Deliveries]) -> list[Deliveries]:
+        first = self._next_offset or _offset_of(deliveries[0].messages[0])
+        last = _offset_of(deliveries[-1].messages[-1])
+        self._next_offset = None if last is None else last + 1
+        if first is not None and last is not None:
+            count = sum([len(run.messages) for run in deliveries])
+            self._skipped += max(0, last + 1 - first - count)
+        if self._skipped and trio.current_time() >= self._quiet_until_s:
+            self._log.warning(
+                "the source stream has skipped offsets",
+                count=self._skipped,
+                before=last,
+                cause="stored offsets, retention, a filter, or compressed sub-batches",
+            )
+            self._skipped, self._quiet_until_s = 0, trio.current_time() + WARN_EVERY_S
+        return rewrite(deliveries)
 
 
 class OffsetCopier:

@@ -287,3 +287,64 @@ async def test_a_failure_at_the_moment_of_a_cancellation_does_not_escape():
             scope.cancel()
             raise RemoteError("it has closed the connection")
     assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("is_same_broker", [True, False])
+@story()
+async def test_a_renamed_upstream_takes_over_the_links_queue(cluster, is_same_broker):
+    api, near, far = await two_clusters(cluster)
+    await federate_fanout(api, cluster)
+    renamed = upstream_of(cluster) if is_same_broker else {"uri": "amqp://"}
+    await api.ok("PUT", UPSTREAM + "2", {"value": renamed, "stopped": True})
+    await api.set_policy("federate", "^amq.fanout$", {"federation-upstream": "u2"})
+    await api.ok("DELETE", UPSTREAM)
+    await trio.sleep(3)
+    await publish_to_fanout(far, b"waits")
+    assert [each["messages"] for each in await Api(far).get("queues")] == [1] * is_same_broker
+    if is_same_broker:
+        await api.ok("POST", UPSTREAM + "2/start")
+        assert (await take(near, 1)).bodies == [b"waits"]
+
+
+@pytest.mark.parametrize(("user", "is_promised"), [("admin", True), ("other", False)])
+@story()
+async def test_exactly_once_needs_one_user_at_the_destination(cluster, user, is_promised):
+    api, *_ = await two_clusters(cluster)
+    [uri] = uris_of(cluster.peer, cluster)
+    await push(api, cluster, dest_uri=[uri, uri.replace("//admin:", f"//{user}:")])
+    assert (await until_state(cluster, "running")).details["exactly_once"] is is_promised
+
+
+@pytest.mark.parametrize(("offsets", "warnings"), [([3, 4, 5], 0), ([3, 4, 9, 20], 1)])
+@story()
+async def test_a_shovel_warns_when_another_brokers_offsets_jump(
+    cluster, monkeypatch, offsets, warnings
+):
+    api, near, far = await two_clusters(cluster)
+    monkeypatch.setattr(ClientConnection, "supports", lambda *_: False)
+    await near.declare("q")
+    await push(api, cluster)
+    for offset in offsets:
+        await near.publish("q", b"%d" % offset, headers={"x-stream-offset": offset})
+        await trio.sleep(1)
+    await take(far, len(offsets))
+    assert len(cluster.timeline.find("has skipped offsets")) == warnings
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+@story()
+async def test_a_shovel_of_a_queues_length_counts_what_its_failed_node_held(cluster, is_local):
+    api, near, far = await two_clusters(cluster, 3)
+    await (source := near if is_local else far).declare("old")
+    await source.publish("old", *numbers(20))
+    await near.declare("q", max_length=1, overflow="reject-publish")
+    ends = {"src_uri": uris_of(cluster if is_local else cluster.peer, cluster), "src_queue": "old"}
+    await push(api, cluster, **ends, dest_uri="amqp://", src_delete_after="queue-length")
+    first = cluster[(await until_state(cluster, "refused")).node]
+    first.cut_power()
+    other, moved = cluster.others(first)[0], []
+    for _ in range(40):
+        await trio.sleep(3)
+        moved += await other.drain("q")
+    assert sorted(moved, key=int) == numbers(20)
+    assert await Api(other).get("shovels") == []
