@@ -12,6 +12,9 @@ from broker.queues.stream.batches import batch_of
 from broker.queues.stream.handle import StreamHandle
 from broker.queues.stream.machine import ID_BYTES
 
+# A move's name as a sender begins with one of these. No stream client may take such a name.
+SENDER_PREFIXES = MOVE_PREFIX, REPLAY_PREFIX = "leveret-move/", "leveret-replay/"
+
 
 class MoveDestination(Protocol):
     """Stores one sender's messages. It refuses what is sent under an earlier claim."""

@@ -9,7 +9,7 @@ from broker.catalog.view import CatalogView
 from broker.core import move_destinations
 from broker.core.fetching import as_new, refusal_by
 from broker.core.flow_control import PublishWindow
-from broker.core.move_destinations import MoveDestination
+from broker.core.move_destinations import MOVE_PREFIX, REPLAY_PREFIX, MoveDestination
 from broker.core.publisher import publish_and_wait
 from broker.core.topology import Topology
 from broker.model.errors import BrokerError, NotFoundError
@@ -157,8 +157,8 @@ class MoveRunner:
 
     async def _deliver_batch(self) -> None:
         move, stored, refusals = self._move, {}, {}
-        kind = "replay" if move.request.destination is None else "move"
-        sender = f"leveret-{kind}/{move.batch_group}.{self._machine.moves.stored.since_ms}"
+        prefix = REPLAY_PREFIX if move.request.destination is None else MOVE_PREFIX
+        sender = f"{prefix}{move.batch_group}.{self._machine.moves.stored.since_ms}"
         parts = list(move.batch)
         claims = [await self._claim(part.queue, sender) for part in parts]
         for part, destination in zip(parts, claims, strict=True):

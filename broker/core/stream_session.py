@@ -16,6 +16,7 @@ from broker.core.counters import STREAM, ClientCounters
 from broker.core.flow_control import PublishWindow
 from broker.core.guard import Guard
 from broker.core.memory import CHANNEL_COST_BYTES, MemoryBudget, Reservation, consumer_cost_bytes
+from broker.core.move_destinations import SENDER_PREFIXES
 from broker.core.stream_consumer import ChunkSink, StreamConsumer
 from broker.core.stream_publisher import StreamPublisher
 from broker.core.super_streams import Partition, is_stream, partitions_of, stream_declaration
@@ -164,6 +165,8 @@ class StreamSession:
             raise QueueUnavailableError(outage)
         if producer:
             _require_name(producer, "a producer")
+            if producer.startswith(SENDER_PREFIXES):
+                raise InvalidRequestError(f"the producer name '{producer}' is reserved for moves")
             claim = (await stream.call(op.ClaimProducerName(producer))).value
         counts = self._counters.publishes[STREAM]
         publisher = StreamPublisher(stream, producer, claim, self._window, self._guard, counts)

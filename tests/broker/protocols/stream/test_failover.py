@@ -166,3 +166,13 @@ async def test_a_super_stream_is_made_whole_or_not_at_all(cluster):
     assert (partitions[:11], routed) == ([f"big-{n}" for n in range(11)], ["big-10"])
     await trio.sleep(1)
     assert [queue["name"] for queue in (await api(node, "GET", "queues")).body] == ["big-b"]
+
+
+@pytest.mark.parametrize("name", ["leveret-move/7.1000", "leveret-replay/7.1000"])
+@story()
+async def test_no_client_can_take_the_name_of_a_move(cluster, name):
+    (node,) = await with_stream(cluster)
+    async with node.stream_client() as client:
+        fields = bytes([0]), wire.text(name), wire.text("log")
+        code = await client.code_of(CommandKey.DECLARE_PUBLISHER, *fields)
+        assert code == ResponseCode.PRECONDITION_FAILED
