@@ -72,6 +72,8 @@ class Migration:
         if failed := sum(each.problem is not None for each in self._movers.values()):
             raise FatalError(f"{count(failed, 'queue')} could not be moved whole; see above")
         await survey.imported.declare_last()
+        if survey.refused:
+            raise FatalError(f"{count(len(survey.refused), 'definition')} left out; see above")
 
     @asynccontextmanager
     async def _stopping_on_a_signal(self) -> AsyncIterator[None]:

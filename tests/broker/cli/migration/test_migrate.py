@@ -11,6 +11,7 @@ import rstream
 
 from broker.cli.migration import reader
 from broker.cli.migration.mover import PREFETCH
+from broker.cli.migration.old_cluster import OldCluster
 from tests.broker.cli.migration import signalled
 from tests.broker.cli.migration.support import VHOST
 from tests.broker.cli.support import leveret, one_line_error
@@ -126,16 +127,23 @@ def test_it_names_what_it_cannot_take_and_a_later_run_takes_it(move):
     assert new.numbers("single") == list(range(5))
 
 
-def test_an_entry_that_leveret_lacks_is_left_out_with_all_that_needs_it(move):
-    old = move.old
-    if not old.is_rabbitmq:
-        pytest.skip("Leveret exports nothing that it cannot import")
+def test_an_entry_that_leveret_lacks_is_left_out_with_all_that_needs_it(move, monkeypatch):
+    old, get = move.old, OldCluster.get
+
+    async def with_a_random_exchange(cluster, route, **query):
+        answer = await get(cluster, route, **query)
+        for each in answer["exchanges"] if route == "definitions" else ():
+            each["type"] = "x-random" if each["name"] == "dice" else each["type"]
+        return answer
+
+    if not old.is_rabbitmq:  # Leveret exports nothing that it cannot import.
+        monkeypatch.setattr(OldCluster, "get", with_a_random_exchange)
     old.declare("jobs")
     old.publish("jobs", range(3))
-    old.api("PUT", "exchanges/{}/dice", {"type": "x-random"})
+    old.api("PUT", "exchanges/{}/dice", {"type": "x-random" if old.is_rabbitmq else "fanout"})
     old.api("POST", "bindings/{}/e/dice/q/jobs", {"routing_key": ""})
-    rows, text = move.finish()
-    assert rows["jobs"]["moved"] == 3
+    rows, text = move.finish(status=1)
+    assert rows["jobs"]["moved"] == 3 and "2 definitions left out" in text
     not_taken = text.partition("Not taken:")[2]
     assert "exchanges (name 'dice'" in not_taken and "bindings (source 'dice'" in not_taken
 
