@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import trio
@@ -32,9 +33,9 @@ class LinkSource:
         self._connection, self._assembly = connection, MessageAssembly(self._require_size)
         self._new_converter = EntryToNative if keeps_format else FromAmqp10
         self._inbox: deque[bytes] = deque()
-        self._unsettled: deque[int] = deque()  # The delivery ids, oldest first.
-        self._prefetch = self._delivery_count = 0  # A prefetch of 0 means that it has stopped.
-        self._next_tag = 1
+        self._unsettled: deque[int] = deque()  # The delivery ids, in the order of their tags.
+        self._prefetch = self._delivery_count = 0
+        self._next_tag, self._has_stopped = 1, False
 
     async def attach(self, name: str, address: str) -> None:
         ends = p.Source(address, DURABLE), p.Target()
@@ -57,12 +58,12 @@ class LinkSource:
 
     async def receive(self) -> list[Deliveries]:
         await trio.lowlevel.checkpoint()
-        await self._connection.until(lambda: self._inbox or not self._prefetch)
+        await self._connection.until(lambda: self._inbox or self._has_stopped)
         self._connection.require_open()
-        encoded = [self._inbox.popleft() for _ in range(min(len(self._inbox), CONVERTED_AT_ONCE))]
-        self.retain(-sum(map(len, encoded)))
+        # Messages are settled by position, so none may leave the inbox if a conversion fails.
         convert = self._new_converter("")
-        messages = [convert(data, b"") for data in encoded]
+        messages = [convert(data, b"") for data in islice(self._inbox, CONVERTED_AT_ONCE)]
+        self.retain(-sum([len(self._inbox.popleft()) for _ in messages]))
         run = Deliveries(self._next_tag, False, messages, 0).part(0, len(messages))
         self._next_tag += len(messages)
         return [run] if messages else []
@@ -73,7 +74,7 @@ class LinkSource:
         self._grant()
 
     async def stop(self) -> None:
-        self._prefetch = 0
+        self._prefetch, self._has_stopped = 0, True
         self._grant()
         self._connection.changed.unpark_all()
 
@@ -114,13 +115,13 @@ class LinkSource:
             self._unsettled += range(first_id, first_id + len(spans))
             if len(self._unsettled) > MAX_PREFETCH:
                 raise self._connection.failure("it has sent messages without credit")
-            if self._prefetch:
+            if not self._has_stopped:
                 self._inbox += (data[start:end] for start, end in spans)
                 self.retain(sum([end - start for start, end in spans]))
 
     def leave(self) -> None:
         """What is released does not count as a failed delivery."""
-        self._prefetch = 0
+        self._prefetch, self._has_stopped = 0, True
         self._grant()
         self._settle(len(self._unsettled), p.Released())
         self._drop_inbox()

@@ -3,8 +3,10 @@
 import pytest
 import trio
 
+from broker.bridges.amqp10.ends import LinkSource
 from broker.bridges.shovel_definition import read_shovel
 from broker.formats.amqp10 import Encoded, described
+from broker.formats.amqp10_mapping import FromAmqp10
 from broker.formats.amqp10_message import ANNOTATIONS, PROPERTIES, VALUE
 from broker.model.errors import InvalidRequestError
 from chaos.sim.cluster import LOGIN
@@ -131,3 +133,41 @@ def test_keys_that_do_not_fit_the_protocol_are_refused(changes, cause):
     good = {"src-protocol": "amqp10", "src-uri": "amqp://127.0.0.1", "src-address": "a"}
     with pytest.raises(InvalidRequestError, match=cause):
         read_shovel(good | {"dest-uri": "amqp://", "dest-queue": "q"} | changes)
+
+
+@story()
+async def test_what_a_source_sends_before_it_has_credit_is_forwarded(cluster, monkeypatch):
+    attach = LinkSource.attach
+
+    async def attach_to_an_eager_broker(source, *names):
+        await attach(source, *names)
+        source._connection.send_flow(0, 2)
+        await trio.sleep(1)
+
+    monkeypatch.setattr(LinkSource, "attach", attach_to_an_eager_broker)
+    node = await set_up(cluster)
+    await node.publish("from", *NUMBERS[:9])
+    await shovel(node, "amqp10", "local")
+    assert await node.drain("to") == NUMBERS[:9]
+
+
+@story()
+async def test_a_message_whose_conversion_fails_is_not_accepted(cluster, monkeypatch):
+    convert, failures = FromAmqp10.__call__, [InvalidRequestError("cannot convert")]
+
+    def fail_once(converter, data, filter_value):
+        if data.endswith(b"unlucky") and failures:
+            raise failures.pop()
+        return convert(converter, data, filter_value)
+
+    monkeypatch.setattr(FromAmqp10, "__call__", fail_once)
+    node, got = await set_up(cluster, max_length=1, overflow="reject-publish"), []
+    await shovel(node, "amqp10", "local")
+    bodies = [b"stored", b"waiting", b"also waiting", b"unlucky", b"last"]
+    for body in bodies:  # The shovel keeps its source after an error only while messages wait.
+        await node.publish("from", body)
+        await trio.sleep(1)
+    for _ in range(6):
+        got += await node.drain("to")
+        await trio.sleep(3)
+    assert (sorted(got), failures) == (sorted(bodies), [])
