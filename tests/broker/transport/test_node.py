@@ -209,3 +209,22 @@ def test_a_websocket_is_served_with_tls(node, authority, remote_user):
         client = websocket.create_connection(f"wss://{node.public}:15673/ws", socket=stream)
         client.send(STOMP_LOGIN)
         assert client.recv().startswith("CONNECTED")
+
+
+def test_amqp10_logs_in_by_certificate_and_anonymously(node, authority, api):
+    api.call("PUT", "users/dan", {"password_hash": "", "tags": ""})
+    api.call("PUT", "permissions/%2F/dan", dict.fromkeys(("configure", "write", "read"), ".*"))
+    identity = authority.directory / "dan.pem"
+    issued = authority.ca.issue_cert("shovel.example", common_name="dan")
+    issued.private_key_and_cert_chain_pem.write_to_path(identity)
+    files = f"cacertfile={authority.ca_file}&certfile={identity}"
+    uris = {"src": f"amqps://{node.public}?sasl=external&{files}", "dest": f"amqp://{node.host}"}
+    shovel = {}
+    for end, uri in uris.items():
+        shovel |= {f"{end}-protocol": "amqp10", f"{end}-uri": uri, f"{end}-address": f"{end}10"}
+    node.api("PUT", "parameters/shovel/%2F/sasl", {"value": shovel})
+    wait_for(lambda: any(s["state"] == "running" for s in node.api("GET", "shovels")), "the shovel")
+    ends = [each for each in api.get("connections") if each["protocol"] == "AMQP 1-0"]
+    node.api("DELETE", "parameters/shovel/%2F/sasl")
+    logins = {(each["auth_mechanism"], each["user"], each["ssl"]) for each in ends}
+    assert logins == {("EXTERNAL", "dan", True), ("ANONYMOUS", "guest", False)}
