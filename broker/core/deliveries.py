@@ -30,7 +30,7 @@ from broker.queues.base import (
     Subscription,
 )
 from broker.queues.direct_reply_to import DirectReplyTo
-from broker.queues.fifo.annotations import MAX_ANNOTATIONS_BYTES, Annotations, annotations_bytes
+from broker.queues.fifo.annotations import Annotations, require_allowed
 from broker.timers import Timers
 from raft.scheduler import BatchScheduler, Job
 
@@ -296,8 +296,7 @@ class DeliveryTracker:
     ) -> None:
         """Settle those of these deliveries that are unsettled, and add annotations to them."""
         if annotations:
-            if annotations_bytes(annotations) > MAX_ANNOTATIONS_BYTES:
-                raise InvalidRequestError(f"annotations may take {MAX_ANNOTATIONS_BYTES} bytes")
+            require_allowed(annotations)
             self._memory.require_room("annotations")
         taken = self.unacked.take_between(first, last)
         if annotations:

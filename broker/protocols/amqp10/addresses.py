@@ -9,11 +9,13 @@ from broker.core.session import Session
 from broker.core.topology import QueueDeclaration
 from broker.formats.address import address
 from broker.formats.amqp10_mapping import QUEUE_PREFIX
+from broker.formats.primitives import SHORT_STRING_MAX_BYTES, to_bytes
 from broker.model.errors import NotFoundError
 from broker.protocols.amqp10.errors import Condition, ConditionError
 
 EXCHANGE_PREFIX = "/exchanges/"
 TOPIC_EXCHANGE = "amq.topic"
+MAX_NAME_BYTES = SHORT_STRING_MAX_BYTES  # AMQP 0-9-1 must be able to carry every name and key.
 
 _BAD_ESCAPE = re.compile("%(?![0-9A-Fa-f]{2})")
 
@@ -55,8 +57,14 @@ def parse_v2(text: str) -> Place | None:
 
 
 def parse_address(text: str) -> Place:
-    if place := parse_v2(text):
-        return place
+    place = parse_v2(text) or _parse_v1(text)
+    if max(len(to_bytes(name)) for name in (place.exchange, place.key or "")) > MAX_NAME_BYTES:
+        detail = f"a name or a key in an address may have {MAX_NAME_BYTES} bytes"
+        raise ConditionError(Condition.INVALID_FIELD, detail)
+    return place
+
+
+def _parse_v1(text: str) -> Place:
     match [part.replace("%2F", "/") for part in text.split("/")]:
         case ["", "exchange", exchange, *keys] if exchange and len(keys) < 2:
             return Place(exchange, "".join(keys) or None)

@@ -42,6 +42,7 @@ class IncomingLink(Link):
     def __init__(self, owner: LinkOwner, attach: p.Attach, handle: int) -> None:
         super().__init__(owner, attach, handle)
         self.credit = self.unsettled = 0
+        self._arrived_count = 0  # Whole messages. The delivery count also has aborted ones.
         self.is_listening = True
         self.delivery_count = attach.initial_delivery_count or 0
         self._settle_mode = _SETTLE_MODES[min(attach.snd_settle_mode, p.MIXED)]
@@ -92,6 +93,7 @@ class IncomingLink(Link):
             raise ConditionError(Condition.RESOURCE_LIMIT_EXCEEDED, detail)
         for batch in batches:
             self._spend_credit(len(batch.spans))
+            self._arrived_count += len(batch.spans)
             if self._is_busy:
                 batch = _without_other_frames(batch)
             size_bytes = batch.spans[-1][1] - batch.spans[0][0]
@@ -104,10 +106,10 @@ class IncomingLink(Link):
 
     def _spend_credit(self, count: int) -> None:
         self.delivery_count += count
-        self.credit -= count
-        if self.credit < 0:
+        if count > self.credit:
             detail = "a message was sent without link credit"
             raise ConditionError(Condition.TRANSFER_LIMIT_EXCEEDED, detail)
+        self.credit -= count
 
     def _release(self) -> None:
         self._held.arriving_bytes -= self._assembly.held_bytes
@@ -151,7 +153,7 @@ class PublishingLink(IncomingLink):
         self._next_id = 0  # Of the next message that the publisher will take.
         self._is_unroutable = False  # Whether those messages have no route.
         self._message_bytes = CREDIT_BYTES // FIRST_CREDIT
-        # The last check of the catalog, and the delivery count up to which it holds.
+        # The last check of the catalog, and how many of the link's messages it holds for.
         self._check, self._checked_count, self._taken_count = CatalogCheck.NOT_MADE, 0, 0
 
     async def _open(self, attach: p.Attach) -> None:
@@ -170,7 +172,6 @@ class PublishingLink(IncomingLink):
             await session.require_destination(place.exchange, place.queue)
         self._publisher = session.open_independent_publisher(self._on_unroutable, AMQP10)
         self.address, self._has_publisher = target.address, True
-        self._checked_count = self._taken_count = self.delivery_count
         size_bytes = session.max_message_bytes
         self._answer(
             attach, target=target, rcv_settle_mode=p.SETTLES_FIRST, max_message_size=size_bytes
@@ -293,7 +294,7 @@ class PublishingLink(IncomingLink):
         self, rest: Awaitable[CatalogCheck], part: _Part, batch: PublishBatch, check: CatalogCheck
     ) -> None:
         """A check of the catalog also holds for the messages that have arrived before it."""
-        arrived_count = self.delivery_count
+        arrived_count = self._arrived_count
         try:
             if (made := await rest) is not check:
                 self._check, self._checked_count = made, arrived_count

@@ -36,6 +36,12 @@ class ResponseLink(OutgoingLink):
         _require_paired(attach)
         self._answer_source(attach, p.Source(MANAGEMENT_NODE), properties=_PAIRED)
 
+    def require_room(self) -> None:
+        """Each new request link has its own credit, so credit alone does not bound the answers."""
+        if len(self._responses) >= REQUEST_CREDIT:
+            detail = f"{REQUEST_CREDIT} answers of {MANAGEMENT_NODE} already wait for link credit"
+            raise ConditionError(Condition.RESOURCE_LIMIT_EXCEEDED, detail)
+
     def respond(self, response: bytes, on_sent: Job) -> None:
         self._responses.append((response, on_sent))
         self._send_responses()
@@ -78,6 +84,7 @@ class RequestLink(IncomingLink):
         for delivery_id, (start, end) in enumerate(transfers.spans, transfers.first_id):
             self._require_size(end - start)
             partner = self._partner()
+            partner.require_room()
             try:
                 response = await node.serve(transfers.data[start:end])
             except AccessRefusedError as error:  # As in RabbitMQ, this has no status code.

@@ -239,3 +239,51 @@ async def test_damaged_frames_never_fail_the_broker_or_leave_anything_behind(clu
 def lenient(client, event):
     with suppress(IndexError):  # The event is for a link that damaged frames have attached.
         Amqp10Client._on_event(client, event)
+
+
+@story()
+async def test_an_echo_that_waits_behind_too_many_messages_ends_only_their_link(cluster):
+    await start(cluster)
+    async with connect(cluster) as client:
+        link = await client.sender("/exchanges/amq.direct/nowhere")
+        client.publish(link, BODY)  # It has no route, so the link waits for the catalog.
+        client.grant(link, 0, echo=True)
+        for _ in range(200):
+            client.publish(link, BODY)
+        assert await condition_of(client, link) == "amqp:link:transfer-limit-exceeded"
+        await fill(client, b"still connected")
+
+
+@pytest.mark.parametrize("form", ["/queue/{}", "{}", "/topic/{}"])
+@story()
+async def test_a_source_cannot_declare_a_name_that_other_protocols_cannot_carry(cluster, form):
+    await start(cluster)
+    async with connect(cluster) as client:
+        link = await client.attach(p.RECEIVER, source=p.Source(form.format("é" * 128)))
+        assert link.detach.error.condition == "amqp:invalid-field"
+
+
+@story()
+async def test_new_request_links_cannot_pile_up_answers_that_are_never_read(cluster):
+    await start(cluster)
+    terms = {"name": "pair", "properties": {"paired": True}}
+    request = described(PROPERTIES, ["id", None, JOBS, "GET"]) + BODY
+    async with connect(cluster) as client:
+        await client.receiver("/management", 0, **terms)
+        first, second = [await client.sender("/management", **terms) for _ in range(2)]
+        for _ in range(first.credit):
+            assert await client.outcome_of(first, request) == p.Accepted()
+        assert await client.outcome_of(second, request) is None
+        assert await condition_of(client, second) == "amqp:resource-limit-exceeded"
+
+
+@story()
+async def test_an_outcome_with_too_many_annotations_ends_its_session(cluster):
+    node = await start(cluster)
+    await node.publish("jobs", b"job")
+    with pytest.raises(ConnectionLost, match="at most 32"):
+        async with connect(cluster) as client:
+            await client.take(await client.receiver(JOBS, 1))
+            client.settle(0, 0, p.Modified(True, False, {f"x-{n}": None for n in range(33)}))
+            await client.pause(1)
+    assert await node.drain("jobs") == [b"job"]

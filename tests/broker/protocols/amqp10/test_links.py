@@ -9,6 +9,7 @@ from broker.protocols.amqp10 import performatives as p
 from broker.queues.fifo import annotations
 from broker.queues.fifo.runs import POSITION_BITS
 from chaos.amqp10_client import durable
+from chaos.client import ConnectionLost
 from chaos.sim.story import story
 from tests.broker.http.support import Api
 from tests.broker.http.test_rabbitmq_metrics import PORT, scrape
@@ -290,3 +291,28 @@ async def test_sessions_and_links_are_listed_and_counted(cluster):
     assert (incoming["target_address"], incoming["delivery_count"]) == (JOBS, 1)
     assert (outgoing["queue_name"], outgoing["credit"]) == (consumer["queue"]["name"], 4)
     assert session["outgoing_unsettled_deliveries"] == 1
+
+
+@story()
+async def test_a_check_of_the_catalog_does_not_hold_for_messages_that_come_after_it(cluster):
+    n1, _, _ = await cluster.start(3, silence_timeout_s=60)
+    with pytest.raises(ConnectionLost, match="cannot reach a majority"):
+        async with connect(cluster) as client:
+            link = await client.sender("/exchanges/amq.direct/k")
+            client.send(p.Transfer(link.handle, client.take_id(link), b"t", aborted=True))
+            assert await client.outcome_of(link, BODY) == p.Released()
+            cluster.isolate(n1)
+            await trio.sleep(3)  # The majority may have added a binding meanwhile.
+            assert await client.outcome_of(link, BODY) != p.Released()
+
+
+def test_a_message_keeps_its_newest_annotations():
+    added = annotations.AddedAnnotations()
+    for number in range(40):
+        added.add(1, 3, {f"x-{number}": b"A"})
+    assert list(added.by_entry[0][2]) == [f"x-{number}" for number in range(8, 40)]
+    added.add(2, 1, large := {"x-large": bytes(4089)})
+    assert [len(each) for each in added.by_entry[0].values()] == [32, 1, 32]
+    assert added.by_entry[0][2] == large
+    added.keep_only(iter([]))
+    assert added.size_bytes == 0
