@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from broker.bridges.amqp10.overrides import SectionOverrides
 from broker.bridges.definitions import (
     AckMode,
     Arguments,
@@ -36,6 +37,7 @@ _AMQP091_KEYS = (
     *("queue", "queue-args", "exchange", "exchange-key"),
     *("consumer-args", "publish-properties"),
 )
+_AMQP10_KEYS = ("dest-properties", "dest-application-properties", "dest-message-annotations")
 _NUMERIC_PROPERTIES = ("delivery_mode", "priority", "timestamp")
 
 
@@ -69,6 +71,9 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
     dest_exchange: str | None = None
     dest_exchange_key: str | None = None
     dest_publish_properties: Arguments = field(default_factory=dict)
+    dest_properties: Arguments = field(default_factory=dict)
+    dest_application_properties: Arguments = field(default_factory=dict)
+    dest_message_annotations: Arguments = field(default_factory=dict)
     dest_add_forward_headers: bool = False
     dest_add_timestamp_header: bool = False
     dest_keep_offsets: bool = False
@@ -80,6 +85,15 @@ class ShovelDefinition(Struct, rename="kebab", kw_only=True):
     @property
     def destination_uris(self) -> list[BrokerUri]:
         return _uris_of("dest-uri", self.dest_uri, self.dest_protocol)
+
+    @property
+    def overrides(self) -> SectionOverrides:
+        """For an AMQP 1.0 destination."""
+        return SectionOverrides(
+            dict(self.dest_properties),
+            dict(self.dest_application_properties),
+            dict(self.dest_message_annotations),
+        )
 
     def describe_ends(self) -> dict[str, str]:
         """The names of its queues and exchanges, by their keys."""
@@ -111,7 +125,7 @@ def read_shovel(value: object) -> ShovelDefinition:
         renamed = {_FORMER_KEYS[key]: item for key, item in value.items() if key in _FORMER_KEYS}
         value = renamed | {key: item for key, item in value.items() if key not in _FORMER_KEYS}
     shovel = read_keys(value, ShovelDefinition)
-    _ = shovel.source_uris, shovel.destination_uris
+    _ = shovel.source_uris, shovel.destination_uris, shovel.overrides
     for table in shovel.src_queue_args, shovel.src_consumer_args, shovel.dest_queue_args:
         from_json(table)
     _check_properties(dict(shovel.dest_publish_properties))
@@ -143,6 +157,9 @@ def _conflict_with_protocols(shovel: ShovelDefinition) -> str | None:
         for key in _AMQP091_KEYS if is_amqp10 else ():
             if getattr(shovel, f"{end}_{key.replace('-', '_')}", None):
                 return f"'{end}-{key}' has no meaning with the {end}-protocol 'amqp10'"
+    for key in () if shovel.dest_address else _AMQP10_KEYS:
+        if getattr(shovel, key.replace("-", "_")):
+            return f"'{key}' needs the dest-protocol 'amqp10'"
     if shovel.src_address and shovel.src_delete_after == "queue-length":
         return "with the src-protocol 'amqp10', 'src-delete-after' cannot be 'queue-length'"
     if shovel.src_address and not (

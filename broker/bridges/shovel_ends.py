@@ -65,7 +65,8 @@ async def _amqp10_destination(
     from broker.bridges.amqp10 import connection, ends
 
     async with connection.connect(client, uri) as opened:
-        destination = ends.LinkDestination(opened, is_settled=shovel.ack_mode != "on-confirm")
+        is_settled = shovel.ack_mode != "on-confirm"
+        destination = ends.LinkDestination(opened, is_settled, shovel.overrides)
         await destination.attach(f"{client.name} (sender)", shovel.dest_address or "")
         yield destination
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import trio
 
 from broker.bridges.amqp10.connection import LinkConnection
+from broker.bridges.amqp10.overrides import SectionOverrides
 from broker.bridges.definitions import MAX_PREFETCH
 from broker.bridges.ends import Confirmation, Deliveries
 from broker.bridges.errors import RemoteError
@@ -147,10 +148,12 @@ class LinkDestination:
 
     arriving_bytes = 0
 
-    def __init__(self, connection: LinkConnection, is_settled: bool) -> None:
+    def __init__(
+        self, connection: LinkConnection, is_settled: bool, overrides: SectionOverrides
+    ) -> None:
         """With `is_settled`, a message counts as stored once it is sent."""
         self.uri, self.watch = connection.uri, connection.watch
-        self._connection, self._is_settled = connection, is_settled
+        self._connection, self._is_settled, self._overrides = connection, is_settled, overrides
         self._transfers = TransferEncoder(0, 0, is_settled, connection.frame_max)
         self._waiting: deque[_Outgoing] = deque()
         self._frames: deque[Parts] = deque()  # The rest of the first, once it has begun.
@@ -201,7 +204,8 @@ class LinkDestination:
 
     def _begin(self, outgoing: _Outgoing, encode: Callable[[Message], bytes]) -> None:
         delivery_id = self._delivery_count & p.MAX_UINT
-        self._frames += self._transfers.split(delivery_id, (b"", encode(outgoing.message)))
+        encoded = self._overrides.apply(encode(outgoing.message))
+        self._frames += self._transfers.split(delivery_id, (b"", encoded))
         self._delivery_count, self._credit = self._delivery_count + 1, self._credit - 1
         if not self._is_settled:
             self._unsettled[delivery_id] = outgoing

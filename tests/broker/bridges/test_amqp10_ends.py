@@ -7,7 +7,7 @@ from broker.bridges.amqp10.ends import LinkSource
 from broker.bridges.shovel_definition import read_shovel
 from broker.formats.amqp10 import Encoded, described
 from broker.formats.amqp10_mapping import FromAmqp10
-from broker.formats.amqp10_message import ANNOTATIONS, PROPERTIES, VALUE
+from broker.formats.amqp10_message import ANNOTATIONS, APPLICATION, PROPERTIES, VALUE
 from broker.model.errors import InvalidRequestError
 from chaos.sim.cluster import LOGIN
 from chaos.sim.story import story
@@ -127,6 +127,12 @@ async def test_a_refusal_is_reported_with_its_cause_and_without_the_password(clu
         ({"src-uri": "amqp://"}, "needs a host"),
         ({"src-delete-after": "queue-length"}, "cannot be 'queue-length'"),
         ({"dest-queue": None}, "needs 'dest-queue'"),
+        ({"dest-properties": {"subject": "s"}}, "needs the dest-protocol 'amqp10'"),
+        ({"dest-properties": {"colour": "red"}}, "is none of message_id, user_id"),
+        ({"dest-properties": {"subject": 1}}, "must be text"),
+        ({"dest-properties": {"group_sequence": 2**32}}, "from 0 to 4294967295"),
+        ({"dest-application-properties": {"a": [1]}}, "must be text, a boolean or a number"),
+        ({"dest-message-annotations": {"site": "eu"}}, "begin with 'x-'"),
     ],
 )
 def test_keys_that_do_not_fit_the_protocol_are_refused(changes, cause):
@@ -171,3 +177,23 @@ async def test_a_message_whose_conversion_fails_is_not_accepted(cluster, monkeyp
         got += await node.drain("to")
         await trio.sleep(3)
     assert (sorted(got), failures) == (sorted(bodies), [])
+
+
+@pytest.mark.parametrize("source", ["amqp10", "local"])
+@story()
+async def test_a_destination_gets_the_fields_that_the_definition_sets(cluster, source):
+    node = await set_up(cluster)
+    fields = {
+        "dest_properties": {"subject": "new", "user_id": LOGIN[0], "group_sequence": 7},
+        "dest_application_properties": {"b": True, "c": 1.5},
+        "dest_message_annotations": {"x-opt-site": "eu"},
+    }
+    await shovel(node, source, "amqp10", **fields)
+    message = described(PROPERTIES, ["id", None, None, "old"])
+    message += described(APPLICATION, {"a": 1, "b": 2}) + described(VALUE, 1)
+    async with connect(cluster) as client:
+        await client.outcome_of(await client.sender("/queues/from"), message)
+        [got] = await client.take(await client.receiver("/queues/to", 1))
+    assert got.sections[PROPERTIES] == ["id", LOGIN[0].encode(), None, "new", *[None] * 7, 7]
+    assert got.sections[APPLICATION] == {"a": 1, "b": True, "c": 1.5}
+    assert (got.sections[ANNOTATIONS]["x-opt-site"], got.sections[VALUE]) == ("eu", 1)
