@@ -43,10 +43,17 @@ class Removing(Event, frozen=True):
     label: str
 
 
+class Picking(Event, frozen=True):
+    """An operator has asked for one message to be moved alone."""
+
+    label: str
+
+
 def each_message_ends_in_its_queue_once(history: History) -> Iterator[Violation]:
     """A publish names the queue where it belongs in the end. A parked one may also be picked."""
     published = {event.digest: event for event in select(history, Published)}
     removed = {event.label for event in select(history, Removing)}
+    picked = {event.label for event in select(history, Picking)}
     confirmed = {event.digest for event in select(history, Confirmed)}
     copies: Counter[str] = Counter()
     for found in select(history, Found):
@@ -57,7 +64,8 @@ def each_message_ends_in_its_queue_once(history: History) -> Iterator[Violation]
             meant = published[label].queue
             # A publish that was never answered may have arrived after the last move.
             is_late = label not in confirmed and found.queue in (DEAD, PARKED)
-            if meant != found.queue and (meant, found.queue) != (MOVED, PICKED) and not is_late:
+            is_picked = label in picked and found.queue == PICKED
+            if meant != found.queue and not (is_picked or is_late):
                 yield Violation(found.at_s, f"{label} ended in {found.queue}")
     for confirm in select(history, Confirmed) if any(select(history, Found)) else ():
         if not copies[confirm.digest] and confirm.digest not in removed:
@@ -65,9 +73,12 @@ def each_message_ends_in_its_queue_once(history: History) -> Iterator[Violation]
 
 
 def moves_keep_the_order(history: History) -> Iterator[Violation]:
+    """Another move passes a message that is set aside for a pick, as it passes an unacked one."""
     published = {event.digest: event for event in select(history, Published)}
+    picked = {event.label for event in select(history, Picking)}
     for found in select(history, Found):
-        by_channel = sorted((published[label] for label in found.labels), key=lambda p: p.channel)
+        labels = [label for label in found.labels if label not in picked]
+        by_channel = sorted((published[label] for label in labels), key=lambda p: p.channel)
         for one, other in pairwise(by_channel if found.queue != PICKED else ()):
             if one.channel == other.channel and one.tag > other.tag:
                 yield Violation(
@@ -134,22 +145,32 @@ class MovedMessages:
         requests: list[tuple[str, Request]] = [
             *[(DEAD, lambda moves: moves.start_replay(wanted, count))] * 3,
             *[(PARKED, lambda moves: moves.start_move(MOVED, count, None))] * 2,
-            (PARKED, lambda moves: moves.start_move(PICKED, 1, MessagePosition(offset))),
+            (PARKED, partial(self._pick, context, offset)),
             (PARKED, partial(self._remove, context, offset)),
             (random.choice((DEAD, PARKED)), cancel_the_oldest),
         ]
         return random.choice(requests)
 
     async def _remove(self, context: WorkloadContext, offset: int, moves: QueueMoves) -> None:
-        """The id makes sure that no other message is removed, however late this applies."""
+        for label, position in self._parked_at(offset):
+            context.record(Removing(label))
+            await moves.remove(position)
+
+    async def _pick(self, context: WorkloadContext, offset: int, moves: QueueMoves) -> None:
+        for label, position in self._parked_at(offset):
+            context.record(Picking(label))
+            await moves.start_move(PICKED, 1, position)
+
+    def _parked_at(self, offset: int) -> Iterator[tuple[str, MessagePosition]]:
+        """The id makes sure that a request hits no other message, however late it applies."""
         if leader := self.cluster.leader_of(PARKED):
             replica = self.cluster.replicas(PARKED)[leader]
             machine = replica.machine
             assert isinstance(machine, QueueMachine)
             with suppress(StorageError):  # A fault may have damaged the entry.
                 for message, _ in machine.peek(offset, 1, 0, replica.operations_at):
-                    context.record(Removing(message[2].decode()))
-                    await moves.remove(MessagePosition(offset, next(machine.ready_ids(offset))))
+                    position = MessagePosition(offset, next(machine.ready_ids(offset)))
+                    yield message[2].decode(), position
 
     async def _empty_the_sources(self, context: WorkloadContext) -> None:
         """Go on until a replay and a move have each ended without a refusal, and found nothing."""
