@@ -1,7 +1,8 @@
 # Needs only Python 3.11 or later. Choose one with `make PYTHON=python3.13 ...`.
 PYTHON ?= python3
 WORKERS ?= 2
-EXTRAS ?= dev
+# Further extras of pyproject.toml to install, as in `make setup EXTRAS=proton`.
+EXTRAS ?=
 
 # With LOWEST=1, each dependency has the oldest version that pyproject.toml allows.
 ifdef LOWEST
@@ -10,7 +11,7 @@ REQUIREMENTS := --editable '.[test]' --constraint $(VENV)/constraints.txt
 $(VENV)/installed: $(VENV)/constraints.txt
 else
 VENV := .venv
-REQUIREMENTS := --editable '.[$(EXTRAS)]'
+REQUIREMENTS := --editable '.[dev]'
 endif
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
@@ -54,6 +55,6 @@ $(VENV)/constraints.txt: pyproject.toml | $(BIN)/pip
 	sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $@
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check $(REQUIREMENTS)
+	$(BIN)/pip install --quiet --disable-pip-version-check $(REQUIREMENTS) $(EXTRAS:%=--editable '.[%]')
 	@$(BIN)/python -m compileall -q broker cluster raft storage chaos
 	@touch $@

@@ -2,10 +2,13 @@
 
 from contextlib import closing
 
-from proton.utils import BlockingConnection
+from tests.optional import require_proton
 
 
 def test_a_clients_session_and_links_are_listed(operator):
+    require_proton()
+    from proton.utils import BlockingConnection
+
     operator.declare("jobs")
     url, hostname = f"amqp://guest:guest@{operator.node.host}", f"vhost:{operator.vhost}"
     with closing(BlockingConnection(url, allow_insecure_mechs=True, virtual_host=hostname)) as peer:

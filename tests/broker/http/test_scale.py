@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from broker import pacing
-from broker.auth.credentials import PasswordCredentials
+from broker.auth.credentials import Origin, PasswordCredentials
 from broker.core import cluster_clients
 from broker.http import listing
 from chaos.sim.cluster import LOGIN
@@ -84,7 +84,7 @@ async def test_a_burst_of_logins_does_not_make_a_long_turn(cluster):
 
     async def log_in_often():
         for _ in range(100):
-            await node.parts.authenticator.authenticate(credentials, "10.0.1.1")
+            await node.parts.authenticator.authenticate(credentials, Origin("10.0.1.1"), True)
 
     with measuring_turns() as work:
         async with trio.open_nursery() as nursery:

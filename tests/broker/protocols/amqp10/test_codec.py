@@ -2,7 +2,6 @@
 
 from uuid import UUID
 
-import proton
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +15,7 @@ from broker.protocols.amqp10.frames import AMQP_HEADER, TransferEncoder, frame, 
 from broker.protocols.amqp10.scanner import Acceptances, FrameScanner, Transfers
 from chaos.fuzz import amqp10 as fuzz_target
 from chaos.fuzz import pieces
+from tests.optional import require_proton
 
 UINTS = st.integers(0, p.MAX_UINT)
 SCALARS = st.one_of(
@@ -52,6 +52,9 @@ def test_a_value_survives_a_round_trip(value):
 
 @given(VALUES)
 def test_qpid_proton_reads_what_we_write_and_we_read_what_it_writes(value):
+    require_proton()
+    import proton
+
     theirs = proton.Data()
     assert theirs.decode(encoded := write(value)) == len(encoded)
     assert decode(bytes(theirs.encode())) == value

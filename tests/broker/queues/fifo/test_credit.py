@@ -14,8 +14,9 @@ async def credit_after_each(sizes):
     queue = Mock()
     queue.call = AsyncMock(side_effect=lambda _, on_result: on_result(None))
     output = Mock(is_congested=False, shares_prefetch=False, room_bytes=100 * MIB)
+    bodies = Mock(read=lambda _: [(b"address", b"properties", b"body")])
     subscription = FifoSubscription(
-        LocalHolders(queue, Mock(), Mock()), ConsumerOptions("tag", False, False, 100, {}), output
+        LocalHolders(queue, Mock(), bodies), ConsumerOptions("tag", False, False, 100, {}), output
     )
     await subscription.start()
     credit_bytes = []

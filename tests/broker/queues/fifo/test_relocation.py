@@ -211,5 +211,8 @@ def test_a_holder_reads_what_it_still_has_from_the_copy_and_nothing_else():
 
 def test_the_scenario_kills_nodes_in_the_middle_of_a_relocation(relocations):
     scenario = replace(discover()["stragglers"], without=[*FAULTS])
-    assert run_scenario(1, "stragglers", scenario).failures == []
+    for seed in (1, 2):
+        result = run_scenario(seed, "stragglers", scenario)
+        assert result.failures == []
+        assert "is killed during a relocation" in result.timeline.tail(10_000)
     assert len(relocations) > 3

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import trio
 
 from broker.core.memory import SMALLEST_BUDGET_BYTES
-from broker.model.message import Outcome
+from broker.model.message import MessageFormat, Outcome
 from broker.queues.base import ConsumerOptions
 from tests.broker.queues.stream.support import stream_on
 
@@ -30,7 +30,7 @@ async def small_nodes(cluster, count=1, **arguments):
 class Reader:
     """An AMQP consumer without a socket, which keeps only the start of each body."""
 
-    shares_prefetch, room_bytes = False, MIB
+    shares_prefetch, room_bytes, message_format = False, MIB, MessageFormat.AMQP_0_9_1
 
     def __init__(self):
         self.starts, self.is_stalled, self._settled = [], False, 0
