@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import trio
 from msgspec.structs import astuple
 
 from broker.catalog.records import QueueRecord
@@ -31,6 +32,9 @@ from broker.queues.fifo.subscription import (
 )
 from broker.queues.shared_messages import payload_of
 from cluster.interface import RaftGroups
+
+DEAD_LETTER_WAIT_S = 1.0
+DEAD_LETTER_POLL_S = 0.02
 
 
 class FifoQueueHandle(QueueHandle):
@@ -116,11 +120,26 @@ class FifoQueueHandle(QueueHandle):
         counts: op.Counts = await self.call(op.Count())
         return QueueDepth(counts.messages, counts.consumers)
 
+    async def _let_dead_letters_leave(self) -> None:
+        """Wait briefly for at-most-once dead letters, which a purge or deletion would discard.
+
+        RabbitMQ forwards these as they die, so clients expect them to have left.
+        """
+        rules = self.rules
+        if rules.dead_letter_exchange is None or rules.dead_letter_at_least_once:
+            return
+        if self.cluster_version >= op.DEAD_LETTER_COUNT_VERSION:
+            with trio.move_on_after(DEAD_LETTER_WAIT_S):
+                while (await self.call(op.CountDeadLetters())).value:
+                    await trio.sleep(DEAD_LETTER_POLL_S)
+
     async def purge(self) -> int:
+        await self._let_dead_letters_leave()
         counts: op.Counts = await self.call(op.Purge())
         return counts.messages
 
     async def close(self, if_unused: bool, if_empty: bool, is_strict: bool = False) -> int:
+        await self._let_dead_letters_leave()
         result: op.Counts | op.Denied = await self.call(
             op.Close(if_unused, if_empty, self._actor, is_strict)
         )

@@ -391,6 +391,9 @@ class QueueMachine:
     def _count(self, context: ApplyContext, _: op.Count) -> op.Counts:
         return self._counts(context)
 
+    def _count_dead_letters(self, context: ApplyContext, _: op.CountDeadLetters) -> op.NumberResult:
+        return op.NumberResult(self.figures()["messages_dlx"])
+
     def _purge(self, context: ApplyContext, _: op.Purge) -> op.Counts:
         counts = self._counts(context)
         state = self.state
@@ -540,6 +543,7 @@ _HANDLERS: dict[type, Callable[[QueueMachine, ApplyContext, Any], op.Notice | No
     op.Get: QueueMachine._get,
     op.TakeDeadLetters: QueueMachine._take_dead_letters,
     op.Count: QueueMachine._count,
+    op.CountDeadLetters: QueueMachine._count_dead_letters,
     op.Purge: QueueMachine._purge,
     op.Close: QueueMachine._close,
     op.Configure: QueueMachine._configure,

@@ -18,6 +18,7 @@ TRANSFERS_VERSION = 2  # `Identify`, `ClaimTransfer`, `EnqueueOnce` and `ForgetT
 MOVES_VERSION = 2  # Each `MoveOperation`, and `CountTransferred`.
 # From this version, one entry makes a limited number of deliveries and sends few `Available`.
 BOUNDED_CHECKOUT_VERSION = 2
+DEAD_LETTER_COUNT_VERSION = 2  # `CountDeadLetters`.
 STRICT_CLOSE_VERSION = 2  # `Close.is_strict`.
 ALTERATION_VERSION = 2  # From this version, `Configure` may change the type and the priorities.
 
@@ -184,6 +185,10 @@ class Annotate(_Packed, tag=30):
     first: int
     count: int
     annotations: dict[str, bytes]
+
+
+class CountDeadLetters(_Packed, tag=21):
+    """Asks how many dead letters have not been forwarded yet."""
 
 
 class RefuseEnqueue(_Packed, tag=20):
@@ -370,6 +375,7 @@ Operation = (
     | EnqueueOnce
     | ForgetTransferred
     | CountTransferred
+    | CountDeadLetters
     | MoveOperation
 )
 
