@@ -108,6 +108,14 @@ async def serves_everything(cluster, node):
         await check(node, age)
 
 
+def copy_sample(directory, node):
+    for source in sorted(path for path in directory.rglob("*") if path.is_file()):
+        target = DATA_DIR / source.relative_to(directory)
+        files.make_directories(node.disk, target.parent)
+        with closing(node.disk.create(target)) as file:
+            files.write_all(file, 0, [source.read_bytes()])
+
+
 @story()
 async def test_what_this_code_writes_is_served_after_a_restart(cluster):
     cluster.limits = LIMITS
@@ -118,9 +126,5 @@ async def test_what_this_code_writes_is_served_after_a_restart(cluster):
 async def test_what_version_1_wrote_is_still_served(cluster):
     cluster.limits = LIMITS
     (node,) = cluster.plan(1)
-    for source in sorted(path for path in VERSION_1.rglob("*") if path.is_file()):
-        target = DATA_DIR / source.relative_to(VERSION_1)
-        files.make_directories(node.disk, target.parent)
-        with closing(node.disk.create(target)) as file:
-            files.write_all(file, 0, [source.read_bytes()])
+    copy_sample(VERSION_1, node)
     await serves_everything(cluster, node)
