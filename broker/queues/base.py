@@ -204,6 +204,24 @@ class QueueClosedError(NotFoundError):
         super().__init__(not_found("queue", record.name, record.vhost).detail)
 
 
+async def results_in_time(
+    submit: Callable[[OnResult], None], on_result: OnResult | None
+) -> list[Any]:
+    """Submit an operation and wait for its result. The list is empty if none came in time."""
+    answered, results = trio.Event(), []
+
+    def take(result: Any) -> None:
+        results.append(result)
+        answered.set()
+        if on_result:
+            on_result(result)
+
+    submit(take)
+    with trio.move_on_after(CALL_TIMEOUT_S):
+        await answered.wait()
+    return results
+
+
 class _PendingBatch:
     """Collects the publishes of one scheduler round, which become one operation."""
 
@@ -379,17 +397,7 @@ class QueueHandle(ABC):
         """
         if outage := self.outage():
             raise QueueUnavailableError(outage)
-        answered, results = trio.Event(), []
-
-        def take(result: Any) -> None:
-            results.append(result)
-            answered.set()
-            if on_result:
-                on_result(result)
-
-        self.submit(operation, take)
-        with trio.move_on_after(CALL_TIMEOUT_S):
-            await answered.wait()
+        results = await results_in_time(lambda take: self.submit(operation, take), on_result)
         if not results:
             cause = f"failed to perform operation on {self.record} due to timeout"
             raise QueueUnavailableError(self.outage() or cause)

@@ -8,7 +8,7 @@ import trio
 from broker.catalog.mqtt_routes import FilterUse, MqttRoutes, MqttStoreRecord
 from broker.catalog.view import CatalogView
 from broker.model.errors import BrokerError, ForcedCloseError, QueueUnavailableError
-from broker.queues.base import CALL_TIMEOUT_S
+from broker.queues.base import CALL_TIMEOUT_S, results_in_time
 from broker.queues.mqtt import operations as op
 from cluster.interface import RaftGroups
 from raft.client import GONE, REQUEST_BYTES, OnResult
@@ -92,17 +92,9 @@ class MqttStoreHandle:
         """Return the operation's result. `on_result` sees it before any later notice."""
         if outage := self.outage():
             raise QueueUnavailableError(outage)
-        answered, results = trio.Event(), []
-
-        def take(result: Any) -> None:
-            results.append(result)
-            answered.set()
-            if on_result:
-                on_result(result)
-
-        self.submit(operation, take, weight_bytes)
-        with trio.move_on_after(CALL_TIMEOUT_S):
-            await answered.wait()
+        results = await results_in_time(
+            lambda take: self.submit(operation, take, weight_bytes), on_result
+        )
         if not results or results[0] is GONE:
             raise QueueUnavailableError(self.outage() or f"{self._subject} did not answer")
         return results[0]
