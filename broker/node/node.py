@@ -263,14 +263,19 @@ class Node(Worker):
         if not cluster.allows_workers:
             log.warning("running one worker until the cluster is upgraded and this node restarted")
             return False
-        try:
-            cluster.storage.amend_identity(may_use_workers=True)
-        except ShortageError as error:  # It must serve, or its consumers could never free the disk.
-            log.warning("running one worker until this node is restarted", cause=str(error))
-            return False
-        self.stop()
-        self._restarts_with_workers = True
-        return True
+        # Moving replicas takes space. The node must serve, or consumers could never free the disk.
+        cause = "the disk is full"
+        if not cluster.storage.store.is_short_of_space:
+            try:
+                cluster.storage.amend_identity(may_use_workers=True)
+            except ShortageError as error:
+                cause = str(error)
+            else:
+                self.stop()
+                self._restarts_with_workers = True
+                return True
+        log.warning("running one worker until this node is restarted", cause=cause)
+        return False
 
     async def _shut_down(self, listeners: _ClientListeners) -> None:
         cluster = self.parts.cluster

@@ -11,6 +11,7 @@ from broker.node.wiring import NodeWiring
 from chaos import checkers
 from chaos.checkers import Checker
 from chaos.client import Client, ConnectionLost
+from chaos.history import Confirmed
 from chaos.sim.cluster import SimulatedCluster
 from chaos.sim.scenario import Scenario
 from chaos.workloads.base import WorkloadContext
@@ -40,6 +41,7 @@ class HeldMessage:
             await client.pause(context.random.uniform(0, 2))
 
         await context.retry("publisher", self._fill)
+        context.record(Confirmed(self.name))
         context.ready.set()
         while not context.faults_ended.is_set():
             await context.retry("holder", hold)
