@@ -131,7 +131,7 @@ async def test_a_bad_attach_is_refused_and_spares_the_session(cluster):
         (p.SENDER, {}, "amqp:invalid-field"),
         (p.SENDER, {"target": p.Target("/exchanges/a/b/c")}, "amqp:invalid-field"),
         (p.SENDER, {"target": p.Target("/management")}, "amqp:invalid-field"),
-        (p.SENDER, {"target": p.Target("/queues/" + "q" * 300)}, "amqp:precondition-failed"),
+        (p.SENDER, {"target": p.Target("/queues/" + "q" * 300)}, "amqp:invalid-field"),
         (p.RECEIVER, {"source": p.Source("/exchanges/amq.topic/k")}, "amqp:invalid-field"),
         (p.RECEIVER, {"source": p.Source("/queues/" + "q" * 3000)}, "amqp:invalid-field"),
         (
