@@ -94,9 +94,8 @@ class Catalog:
         self.delayed_exchanges: dict[int, ExchangeRecord] = {}  # By group.
         self.mqtt_stores: dict[int, MqttRoutes] = {}  # By group.
         self.parameters: dict[str, bytes] = {}  # As JSON.
-        self.policy_version = (
-            0  # Grows whenever any policy, or any queue in place, may have changed.
-        )
+        # Grows whenever a policy may have changed, or a queue has been changed in place.
+        self.policy_version = 0
         self.access_version = 0  # Grows whenever any user's rights may have changed.
         # By group: the node of each queue that does not survive a restart.
         self._transient_queue_nodes: dict[int, str] = {}
@@ -305,9 +304,8 @@ class Catalog:
         return routes is None
 
     def _add_mqtt_store(self, record: MqttStoreRecord) -> MqttRoutes:
-        routes = self.vhosts[record.vhost].mqtt = self.mqtt_stores[record.group] = MqttRoutes(
-            record
-        )
+        routes = MqttRoutes(record)
+        self.vhosts[record.vhost].mqtt = self.mqtt_stores[record.group] = routes
         return routes
 
     def _update_mqtt_routes(self, change: changes.UpdateMqttRoutes) -> bool:
@@ -321,7 +319,10 @@ class Catalog:
         return True
 
     def _put_vhost(self, record: VHostRecord) -> bool:
-        (self.traced_vhosts.add if record.is_traced else self.traced_vhosts.discard)(record.name)
+        if record.is_traced:
+            self.traced_vhosts.add(record.name)
+        else:
+            self.traced_vhosts.discard(record.name)
         if vhost := self.vhosts.get(record.name):
             vhost.record = replace(record, limits=vhost.record.limits)
             return False

@@ -263,19 +263,26 @@ class Node(Worker):
         if not cluster.allows_workers:
             log.warning("running one worker until the cluster is upgraded and this node restarted")
             return False
-        # Moving replicas takes space. The node must serve, or consumers could never free the disk.
-        cause = "the disk is full"
-        if not cluster.storage.store.is_short_of_space:
-            try:
-                cluster.storage.amend_identity(may_use_workers=True)
-            except ShortageError as error:
-                cause = str(error)
-            else:
-                self.stop()
-                self._restarts_with_workers = True
-                return True
-        log.warning("running one worker until this node is restarted", cause=cause)
-        return False
+        if cause := self._record_use_of_workers():
+            log.warning("running one worker until this node is restarted", cause=cause)
+            return False
+        self.stop()
+        self._restarts_with_workers = True
+        return True
+
+    def _record_use_of_workers(self) -> str | None:
+        """Returns why it must wait, if the disk has no room for moving replicas.
+
+        The node must then serve as it is, or its consumers could never free the disk.
+        """
+        storage = self.parts.cluster.storage
+        if storage.store.is_short_of_space:
+            return "the disk is full"
+        try:
+            storage.amend_identity(may_use_workers=True)
+        except ShortageError as error:
+            return str(error)
+        return None
 
     async def _shut_down(self, listeners: _ClientListeners) -> None:
         cluster = self.parts.cluster
