@@ -17,6 +17,8 @@ MAX_RECEIVE_BYTES = 1 << 20
 MAX_SENT_PARTS = 64
 _COALESCE_BYTES = 64 << 10
 _MAX_UNSENT_LIMIT_BYTES = 1 << 30  # The option is a C int.
+# A Python that was built on an old Linux, as conda-forge's is, lacks the name.
+_TCP_NOTSENT_LOWAT: int = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 _LISTEN_BACKLOG = 4096
 _ACCEPT_RETRY_S = 0.1
 _LIVENESS_OPTIONS = {
@@ -406,7 +408,7 @@ class LocalSocket:
     def limit_unsent(self, size_bytes: int) -> None:
         with suppress(OSError):
             size_bytes = min(size_bytes, _MAX_UNSENT_LIMIT_BYTES)
-            self.raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
+            self.raw.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, size_bytes)
 
     def close(self) -> None:
         self._poller.release(self.raw.fileno())

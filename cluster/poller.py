@@ -12,10 +12,12 @@ import select
 import sys
 from collections.abc import Callable
 from contextvars import copy_context
+from dataclasses import dataclass
 from typing import Any
 
 import trio
 
+from cluster.thread_calls import ThreadCalls
 from raft.scheduler import BatchScheduler
 from raft.turns import current_turn
 
@@ -24,6 +26,16 @@ _LONGEST_WAIT_S = 3600.0
 # Reads from a socket, and returns whether it wants to be called again. It must not need a current
 # Trio task, as entering a cancel scope or taking a lock does.
 OnReadable = Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Urgent:
+    """Marks a reader that the poller calls before the others."""
+
+    on_readable: OnReadable
+
+    def __call__(self) -> bool:
+        return self.on_readable()
 
 
 class _TrioLoop:
@@ -50,12 +62,16 @@ class _Reader:
 class SocketPoller(trio.abc.Instrument):
     """In each turn, calls the reader of every readable socket, and then runs the jobs they ask for.
 
+    Urgent readers and their jobs go first, so that a commit does not wait while clients are read.
+
     The run's clock must call `serve_while_idle` from its `deadline_to_sleep_time`.
     """
 
     def __init__(self) -> None:
         self.is_running = False
+        self.thread_calls = ThreadCalls()  # They are made like the reads of one more socket.
         self._readers: dict[int, _Reader] = {}  # By descriptor.
+        self._urgent: set[int] = set()
         self._failure: BaseException | None = None
 
     async def run(self, scheduler: BatchScheduler) -> None:
@@ -66,15 +82,15 @@ class SocketPoller(trio.abc.Instrument):
             self._trio = _TrioLoop()
         except (AttributeError, ImportError):
             return
-        self._scheduler, self._turn, self._failed = scheduler, current_turn(), trio.Event()
+        self._scheduler, self._turn = scheduler, current_turn()
         self._context = copy_context()  # For the tasks that readers and jobs start.
         self._now = trio.lowlevel.current_clock().current_time
-        with select.epoll() as self._epoll:
+        with select.epoll() as self._epoll, self.thread_calls.accepting() as self._own_descriptor:
             self._epoll.register(self._trio.descriptor, select.EPOLLIN)
             trio.lowlevel.add_instrument(self)
             self.is_running = True
             try:
-                await self._failed.wait()
+                await self.serve(self._own_descriptor, Urgent(self.thread_calls.on_readable))
             finally:
                 self.is_running = False
                 trio.lowlevel.remove_instrument(self)
@@ -94,6 +110,9 @@ class SocketPoller(trio.abc.Instrument):
             return trio.lowlevel.Abort.SUCCEEDED
 
         self._epoll.register(descriptor, select.EPOLLIN)
+        if isinstance(on_readable, Urgent):
+            self._urgent.add(descriptor)
+            on_readable = on_readable.on_readable
         reader = self._readers[descriptor] = _Reader(on_readable)
         try:
             await trio.lowlevel.wait_task_rescheduled(on_cancel)
@@ -109,6 +128,7 @@ class SocketPoller(trio.abc.Instrument):
 
     def _remove(self, descriptor: int) -> _Reader:
         self._epoll.unregister(descriptor)
+        self._urgent.discard(descriptor)
         return self._readers.pop(descriptor)
 
     def after_io_wait(self, timeout: float) -> None:
@@ -128,12 +148,19 @@ class SocketPoller(trio.abc.Instrument):
             self._serve_round(ready)
 
     def _serve_round(self, ready: list[tuple[int, int]]) -> None:
+        if len(ready) > 1 and (urgent := [each for each in ready if each[0] in self._urgent]):
+            self._serve_together(urgent)
+            ready = [each for each in ready if each not in urgent]
+        if ready:
+            self._serve_together(ready)
+
+    def _serve_together(self, ready: list[tuple[int, int]]) -> None:
         if self._failure is None:
             try:
                 self._context.run(self._scheduler.directly_after, self._call_readers, ready)
             except BaseException as error:  # Trio would only log it, and go on.
                 self._failure = error
-                self._failed.set()
+                self.release(self._own_descriptor)
 
     def _call_readers(self, ready: list[tuple[int, int]]) -> None:
         for descriptor, _ in ready:

@@ -11,15 +11,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import outcome
 import trio
 
 T = TypeVar("T")
 Buffer = bytes | memoryview
+OnDone = Callable[[outcome.Outcome[Any]], None]
+# Has the event loop call a function, for another thread. It returns False if it cannot do so now.
+TryCallFromThread = Callable[[Callable[[], None]], bool]
 
 
 class File(Protocol):
@@ -61,8 +65,11 @@ class Worker(Protocol):
         A brief job is one small write and sync. It may be done at once, without yielding.
         """
 
-    def try_in_place(self, job: Callable[[], None]) -> bool:
-        """Do a brief job at once if such jobs are quick, and return whether it was done."""
+    def try_start(self, job: Callable[[], None], on_done: OnDone) -> bool:
+        """Begin a brief job for which no task waits, or return False to ask for `run` instead.
+
+        `on_done` gets its outcome on the event loop, perhaps before this returns.
+        """
 
     def close(self) -> None: ...
 
@@ -144,7 +151,7 @@ class LocalFile:
 
 
 _IN_PLACE_S = 0.001
-_Request = tuple[Callable[[], object], trio.lowlevel.TrioToken, trio.lowlevel.Task]
+_Request = tuple[Callable[[], object], OnDone, trio.lowlevel.TrioToken]
 
 
 class ThreadWorker:
@@ -154,7 +161,8 @@ class ThreadWorker:
     in place for as long as they are measured to be quick.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, try_call_from_thread: TryCallFromThread) -> None:
+        self._try_call_from_thread = try_call_from_thread
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._brief_job_s = 2 * _IN_PLACE_S  # A moving average.
@@ -165,17 +173,16 @@ class ThreadWorker:
             if self._brief_job_s < _IN_PLACE_S:
                 return self._timed(job)
             job = partial(self._timed, job)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="disk", daemon=True)
-            self._thread.start()
-        self._requests.put((job, trio.lowlevel.current_trio_token(), trio.lowlevel.current_task()))
+        self._submit(job, partial(trio.lowlevel.reschedule, trio.lowlevel.current_task()))
         result = await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
         return cast(T, result)
 
-    def try_in_place(self, job: Callable[[], None]) -> bool:
-        if is_quick := self._brief_job_s < _IN_PLACE_S:
-            self._timed(job)
-        return is_quick
+    def try_start(self, job: Callable[[], None], on_done: OnDone) -> bool:
+        if self._brief_job_s < _IN_PLACE_S:
+            on_done(outcome.capture(self._timed, job))
+        else:
+            self._submit(partial(self._timed, job), on_done)
+        return True
 
     def close(self) -> None:
         if self._thread is not None:
@@ -188,15 +195,32 @@ class ThreadWorker:
         self._brief_job_s += (time.perf_counter() - started - self._brief_job_s) / 16
         return result
 
+    def _submit(self, job: Callable[[], object], on_done: OnDone) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="disk", daemon=True)
+            self._thread.start()
+        self._requests.put((job, on_done, trio.lowlevel.current_trio_token()))
+
     def _serve(self) -> None:
         while request := self._requests.get():
-            job, token, task = request
-            token.run_sync_soon(trio.lowlevel.reschedule, task, outcome.capture(job))
-            del request, job  # An idle thread must not keep its last batch alive.
+            self._do(*request)
+            del request  # An idle thread must not keep its last batch alive.
+
+    def _do(
+        self, job: Callable[[], object], on_done: OnDone, token: trio.lowlevel.TrioToken
+    ) -> None:
+        report = partial(on_done, outcome.capture(job))
+        if not self._try_call_from_thread(report):
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(report)
 
 
 class LocalDisk:
     """The machine's own file system."""
+
+    def __init__(self, try_call_from_thread: TryCallFromThread = lambda call: False) -> None:
+        """Without that function, workers report through Trio, which takes a turn longer."""
+        self._try_call_from_thread = try_call_from_thread
 
     def create(self, path: Path) -> File:
         return LocalFile(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
@@ -249,7 +273,7 @@ class LocalDisk:
         return shutil.disk_usage(directory).free
 
     def worker(self) -> Worker:
-        return ThreadWorker()
+        return ThreadWorker(self._try_call_from_thread)
 
 
 class UnsyncedFile:
@@ -271,8 +295,8 @@ class InlineWorker:
         await trio.lowlevel.checkpoint()
         return job()
 
-    def try_in_place(self, job: Callable[[], None]) -> bool:
-        job()
+    def try_start(self, job: Callable[[], None], on_done: OnDone) -> bool:
+        on_done(outcome.capture(job))
         return True
 
     def close(self) -> None:

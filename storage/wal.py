@@ -11,6 +11,7 @@ from pathlib import Path
 
 import trio
 from msgspec import Struct
+from outcome import Outcome
 from structlog.typing import FilteringBoundLogger
 
 from storage import files, records, wal_format
@@ -250,31 +251,38 @@ class Wal:
             for (group, _), record in deferred.items():
                 self.add_record(group, record)
         is_light = self._light_batches >= _LIGHT_BATCHES
-        if self._awaiting_work and not self.defer(self._write_in_place, is_light):
+        if self._awaiting_work and not self.defer(self._write_at_once, is_light):
             self._awaiting_work.unpark()
         return batch
 
-    def _write_in_place(self) -> None:
-        """Write a lone, small batch without waking `run`, which would cost a turn of the loop."""
+    def _write_at_once(self) -> None:
+        """Write a lone, small batch without waking `run`, which would cost turns of the loop."""
         is_idle = self._awaiting_work and not (self._is_writing or self._is_throttled)
-        if is_idle and len(self._queue) == 1 and not (self.failure or self.is_full):
-            batch, started = self._queue[0], trio.current_time()
-            if batch.size <= _LIGHT_BYTES and self._try_in_place(batch):
-                self._finish(batch, started)
-            if self._awaiting_progress:
-                self._awaiting_progress.unpark_all()
+        is_lone = len(self._queue) == 1 and self._queue[0].size <= _LIGHT_BYTES
+        if is_idle and is_lone and not (self.failure or self.is_full):
+            batch, self._is_writing = self._queue[0], True
+            on_done = partial(self._on_written, batch, trio.current_time())
+            if self._worker.try_start(self._prepare(batch), on_done):
+                return
+            self._is_writing = False
         if self._queue:
             self._awaiting_work.unpark()
 
-    def _try_in_place(self, batch: WalBatch) -> bool:
+    def _on_written(self, batch: WalBatch, started: float, result: Outcome[None]) -> None:
+        self._is_writing = False
         try:
-            return self._worker.try_in_place(lambda: self._prepare(batch)())
+            result.unwrap()
         except SyncError as error:
             self.fail(error)
         except OSError as error:
             if not files.is_shortage(error):  # For that, `run` makes room and tries again.
                 self._recover_from(error, batch)
-        return False
+        else:
+            self._finish(batch, started)
+        if self._awaiting_progress:
+            self._awaiting_progress.unpark_all()
+        if self._queue:
+            self._awaiting_work.unpark()
 
     def _prepare(self, batch: WalBatch) -> Callable[[], None]:
         """Close the batch to further records, and return the blocking job that writes it."""

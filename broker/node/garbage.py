@@ -61,6 +61,14 @@ class GarbageCollector:
             gc.callbacks.remove(self._on_collection)
             gc.set_threshold(*thresholds)
 
+    def freeze_start_up(self) -> None:
+        """Leave out what the node has built at its start, before any client has been served.
+
+        Visiting just its HTTP routes would pause every collection for some milliseconds.
+        """
+        gc.collect()
+        gc.freeze()
+
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start":
             self._started_cpu_s = self._cpu_clock()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import structlog
 import trio
+from starlette.types import ASGIApp
 from structlog.typing import FilteringBoundLogger
 
 from broker.auth.backends import import_backends
@@ -148,12 +149,13 @@ async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> 
             if isinstance(worker, Node):
                 await nursery.start(_stop_on_signal, worker)
             await nursery.start(run_worker)
+            if isinstance(worker, Node):
+                nursery.start_soon(_serve_http, worker, worker.http_app, environment)
+                nursery.start_soon(_serve_control_socket, worker, environment)
+            garbage.freeze_start_up()
             nursery.start_soon(poller.run, worker.parts.cluster.groups.scheduler)
             nursery.start_soon(garbage.run)
             watchdog.watch_event_loop()
-            if isinstance(worker, Node):
-                nursery.start_soon(_serve_http, worker, environment)
-                nursery.start_soon(_serve_control_socket, worker, environment)
             for files in environment.certificate_files:
                 nursery.start_soon(files.watch, partial(_record_reload, worker, files))
 
@@ -173,7 +175,7 @@ async def _stop_on_signal(node: Node, task_status: trio.TaskStatus[None]) -> Non
         await trio.sleep_forever()  # A second signal must not cut the stop short.
 
 
-async def _serve_http(node: Node, environment: Environment) -> None:
+async def _serve_http(node: Node, app: ASGIApp, environment: Environment) -> None:
     settings, log = node.settings, environment.log
     own, shared = environment.port_certificates, environment.certificates
     ports = {key: own.get(key, shared) for key in ("https_port", "prometheus_tls_port")}
@@ -186,7 +188,7 @@ async def _serve_http(node: Node, environment: Environment) -> None:
                 except OSError as error:
                     raise cannot_listen(address, setting, error) from error
         limit = most_connections(node.parts.memory)
-        await server.serve(node.http_app, sockets, node.parts.sockets, limit, log)
+        await server.serve(app, sockets, node.parts.sockets, limit, log)
 
 
 async def _serve_control_socket(node: Node, environment: Environment) -> None:
@@ -249,7 +251,7 @@ def _environment(settings: Settings, place: WorkerPlace, poller: SocketPoller) -
     open_files = max(1, own_descriptors(descriptor_limit) // 4)
     return Environment(
         network=network,
-        disk=LocalDisk(),
+        disk=LocalDisk(poller.thread_calls.try_add),
         clock=lambda: time.time_ns() // 1_000_000,
         random=SystemRandom(),
         memory_used_bytes=memory.used_bytes,

@@ -16,7 +16,7 @@ import trio
 
 from chaos.sim.inodes import Directory, Inode, NameChange, assign, make_durable
 from chaos.sim.runtime import sleep_shielded
-from storage.disk import Buffer, File, Lock, Worker
+from storage.disk import Buffer, File, Lock, OnDone, Worker
 
 T = TypeVar("T")
 
@@ -369,8 +369,8 @@ class _SimulatedWorker:
             await self._spend(max(0.0, self._disk.sync_count - syncs_before - 0.5))
             return result
 
-    def try_in_place(self, job: Callable[[], None]) -> bool:
-        """A simulated sync always takes time, so that faults can strike during it."""
+    def try_start(self, job: Callable[[], None], on_done: OnDone) -> bool:
+        """A simulated job always has a task, which spends its time and ends at a crash."""
         return False
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from cluster.links.framing import Payload, Reassembler, SendBuffer, frame
 from cluster.links.http2 import Http2Stream
 from cluster.links.tls import LinkTls, NoTls
 from cluster.network import Socket
-from cluster.poller import OnReadable
+from cluster.poller import OnReadable, Urgent
 
 # A piece passes through every layer at once, and should stay in the processor's cache meanwhile.
 _PIECE_BYTES = (128 << 10) - 9  # With its frame header, a whole number of TLS records.
@@ -113,7 +113,7 @@ class Connection:
 
     async def serve_reads(self, on_readable: OnReadable) -> None:
         """Call `on_readable` whenever `try_read` may find something, until it returns False."""
-        await self._socket.serve_reads(on_readable)
+        await self._socket.serve_reads(Urgent(on_readable))
 
     def try_read(self) -> None:
         """As `read`, but it does nothing instead of waiting."""

@@ -1,6 +1,8 @@
 """The poller calls readers outside their tasks, and hides nothing from Trio."""
 
+import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
@@ -10,8 +12,10 @@ import trio
 from broker.node.process import NodeClock
 from cluster import poller as poller_module
 from cluster.network import Address, LocalNetwork
-from cluster.poller import SocketPoller
+from cluster.poller import SocketPoller, Urgent
+from cluster.thread_calls import ThreadCalls
 from raft.scheduler import BatchScheduler
+from storage.disk import LocalDisk
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the poller needs epoll"),
@@ -176,3 +180,59 @@ async def test_a_reader_sees_the_end_when_its_own_side_closes(world):
         await trio.sleep(0.001)
         near.close()
     assert reads == [b""]
+
+
+@polled
+async def test_a_disk_thread_reports_without_a_task(world):
+    worker = LocalDisk(world.poller.thread_calls.try_add).worker()
+    done, reports = trio.Event(), []
+
+    def on_done(result):
+        reports.append((result.unwrap(), threading.current_thread(), trio.lowlevel.in_trio_task()))
+        done.set()
+
+    with closing(worker):
+        assert worker.try_start(threading.current_thread, on_done)
+        await done.wait()
+        disk_thread = await worker.run(threading.current_thread)
+    assert reports == [(disk_thread, threading.current_thread(), False)]
+    assert disk_thread is not threading.current_thread()
+
+
+def test_no_call_from_a_thread_is_lost_when_the_poller_stops():
+    calls, made = ThreadCalls(), []
+    with calls.accepting():
+        assert calls.try_add(lambda: made.append("in time"))
+    assert not calls.try_add(lambda: made.append("too late"))
+    assert made == ["in time"]
+
+
+def test_unsent_bytes_are_limited_on_a_python_that_lacks_the_options_name():
+    program = """
+import socket, trio
+option = socket.__dict__.pop("TCP_NOTSENT_LOWAT", 25)
+from cluster.network import LocalNetwork
+with socket.create_server(("127.0.0.1", 0)) as server:
+    raw = socket.create_connection(server.getsockname())
+    LocalNetwork("127.0.0.1").wrap(raw).limit_unsent(12345)
+    print(raw.getsockopt(socket.IPPROTO_TCP, option))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "12345\n"
+
+
+@polled
+async def test_an_urgent_socket_and_its_jobs_are_served_before_another_is_read(world):
+    events = []
+
+    def read(end):
+        events.append(name := end.try_receive(9))
+        world.scheduler.soon(lambda: events.append(b"job of " + name))
+        return False
+
+    async with world.pair() as (client, peer), trio.open_nursery() as nursery:
+        nursery.start_soon(client.serve_reads, lambda: read(client))
+        nursery.start_soon(peer.serve_reads, Urgent(lambda: read(peer)))
+        await trio.sleep(0.001)
+        peer.try_send(b"client")
+        client.try_send(b"peer")
+    assert events == [b"peer", b"job of peer", b"client", b"job of client"]

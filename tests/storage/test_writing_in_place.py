@@ -1,6 +1,7 @@
 """Under a light load the caller's own task writes the WAL, with the same guarantees."""
 
 import errno
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
@@ -94,11 +95,13 @@ def test_a_write_without_space_is_left_to_the_wal_task(tmp_path, monkeypatch):
     trio.run(main)
 
 
-def test_a_failed_sync_is_never_tried_again_and_stops_the_store(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_place_s", [60, 0], ids=["in place", "on the thread"])
+def test_a_failed_sync_is_never_tried_again_and_stops_the_store(tmp_path, monkeypatch, in_place_s):
     logs = []
 
     async def main():
         async with lightly_loaded(tmp_path, monkeypatch) as (_, log, _, deferred):
+            monkeypatch.setattr("storage.disk._IN_PLACE_S", in_place_s)
             logs.append(log)
             append(log)
             failing_once(monkeypatch, "sync", errno.EIO)
@@ -108,3 +111,41 @@ def test_a_failed_sync_is_never_tried_again_and_stops_the_store(tmp_path, monkey
     with pytest.RaisesGroup(SyncError):
         trio.run(main)
     assert logs[0].synced_index == 12
+
+
+@asynccontextmanager
+async def with_a_sync_under_way(path, monkeypatch):
+    """As on a slow disk. Yields the store, the log, and a function that lets the sync go on."""
+    async with lightly_loaded(path, monkeypatch) as (store, log, _, deferred):
+        monkeypatch.setattr("storage.disk._IN_PLACE_S", 0)
+        may_sync, sync = threading.Event(), LocalFile.sync
+        monkeypatch.setattr(LocalFile, "sync", lambda file: may_sync.wait(30) and sync(file))
+        append(log)
+        deferred.pop()()
+        await trio.testing.wait_all_tasks_blocked()
+        assert log.synced_index == 12
+        yield store, log, deferred, may_sync.set
+
+
+def test_on_a_slow_disk_the_write_that_follows_waits_for_the_first(tmp_path, monkeypatch):
+    async def main():
+        async with with_a_sync_under_way(tmp_path, monkeypatch) as (store, log, deferred, go_on):
+            synced = []
+            store.on_synced = lambda _: synced.append(log.synced_index)
+            append(log)
+            deferred.pop()()
+            go_on()
+            await store.flush()
+            assert synced == [13, 14]
+        assert open_store(tmp_path).logs[1].last_index == 14
+
+    trio.run(main)
+
+
+def test_closing_waits_for_a_sync_that_is_under_way(tmp_path, monkeypatch):
+    async def main():
+        async with with_a_sync_under_way(tmp_path, monkeypatch) as (_, log, _, go_on):
+            threading.Timer(0.05, go_on).start()
+        assert log.synced_index == open_store(tmp_path).logs[1].last_index == 13
+
+    trio.run(main)

@@ -31,6 +31,7 @@ async def collecting(load=1.0):
         lambda: next(readings) % 2 * process.collection_s,
         lambda: load * trio.current_time(),
     )
+    process.collector = collector
     try:
         with collector.installed():
             async with trio.open_nursery() as nursery:
@@ -95,3 +96,14 @@ def test_the_survivors_of_several_quick_collections_are_frozen_before_they_add_u
             return any(each is cycle for each in gc.get_objects())
 
     assert not trio.run(main)
+
+
+def test_what_the_start_has_built_is_left_out_and_what_it_has_dropped_is_freed():
+    async def main():
+        async with collecting() as process:
+            built, dropped = Cycle(), weakref.ref(Cycle())
+            process.collector.freeze_start_up()
+            assert dropped() is None
+            assert not any(each is built for each in gc.get_objects())
+
+    trio.run(main)
