@@ -23,6 +23,8 @@ class LogCompactor:
         self._log, self._core, self._state = log, core, state
         self._not_before = 0.0
         self._retained_bytes = 0
+        self._is_postponed = False  # The last attempt came too soon, or found no room.
+        self._seen_index = 0  # The log's last index at the last attempt or review.
 
     def capture(self) -> Snapshot:
         index = self._state.index
@@ -32,17 +34,30 @@ class LogCompactor:
     def compact(self) -> None:
         """Take a snapshot if time and space allow. `is_wanted` stays set while log remains."""
         log, index = self._log, self._state.index
-        self.is_wanted = True
+        self.is_wanted = self._is_postponed = True
+        self._seen_index = log.last_index
         if trio.current_time() >= self._not_before:
             base_index = self._base_index()
-            if index > log.snapshot_index or base_index > log.base_index:
-                config, snapshot = self._core.config_at(index), self.capture()
-                if log.has_room_for_snapshot(snapshot, base_index):
-                    log.save_snapshot(snapshot, base_index)
-                    self._core.rebase(config)
-                pause_s = snapshot_size(snapshot) / SNAPSHOT_BYTES_PER_S
-                self._not_before = trio.current_time() + pause_s
+            has_news = index > log.snapshot_index or base_index > log.base_index
+            self._is_postponed = has_news and not self._try_save(base_index)
         self.is_wanted = log.base_index < log.last_index
+
+    def retry(self) -> None:
+        """Compact what the last attempt left, unless entries keep coming.
+
+        The store asks a busy log for a snapshot whenever it could use one.
+        """
+        if self._is_postponed or self._seen_index == self._log.last_index:
+            self.compact()
+        self._seen_index = self._log.last_index
+
+    def _try_save(self, base_index: int) -> bool:
+        config, snapshot = self._core.config_at(self._state.index), self.capture()
+        if has_room := self._log.has_room_for_snapshot(snapshot, base_index):
+            self._log.save_snapshot(snapshot, base_index)
+            self._core.rebase(config)
+        self._not_before = trio.current_time() + snapshot_size(snapshot) / SNAPSHOT_BYTES_PER_S
+        return has_room
 
     def _base_index(self) -> int:
         log, leadership = self._log, self._core.leadership

@@ -18,7 +18,7 @@ from raft.machine import MachineError, MachineType
 from raft.outbox import PeerOutbox, Transport
 from raft.periods import SHORTEST_PERIOD_S, next_period
 from raft.replica import Replica, ReplicaLabel, WallClock
-from raft.scheduler import BatchScheduler
+from raft.scheduler import BatchScheduler, Job
 from raft.snapshot_transfers import SnapshotTransfers
 from raft.turns import paced
 from raft.workers import WorkerId, node_of
@@ -249,11 +249,11 @@ class MultiRaft:
         self._reviewer.unpark()
         for log in list(logs):
             if replica := self.replicas.get(log.group):
-                self._compact(replica)
+                self._compact(replica, replica.compactor.compact)
 
-    def _compact(self, replica: Replica) -> None:
+    def _compact(self, replica: Replica, attempt: Job) -> None:
         try:
-            replica.compactor.compact()
+            attempt()
         except ShortageError:
             self._to_review[replica.id] = replica
         except GROUP_FAULTS as error:
@@ -327,7 +327,7 @@ class MultiRaft:
             if self._blocked and replica.leadership and self.outbox.has_room_for_bulk(sender, node):
                 self._retry_blocked()  # Blocked groups get the room that this answer frees first.
         elif isinstance(message, m.ForwardedRequest):
-            if not (self._touched or sender == self.leader_router.worker):  # The load is light.
+            if not self._touched:  # The load is light.
                 replica.let_infer_next_commit(sender)
             replica.accept(message.term, message.request)
         elif isinstance(message, m.ForwardedSplice):
@@ -392,7 +392,7 @@ class MultiRaft:
             if replica.is_established:
                 self._abandon_lost_clients(replica)
             if replica.compactor.is_wanted and self.replicas.get(replica.id) is replica:
-                self._compact(replica)
+                self._compact(replica, replica.compactor.retry)
 
     def _retry_blocked(self) -> None:
         blocked, self._blocked = list(self._blocked.values()), {}

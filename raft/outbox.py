@@ -88,7 +88,7 @@ class PeerOutbox:
             self._send(worker)
             batch = self._batches[worker]
         if not batch:
-            self._scheduler.last(self._send_all)
+            self._scheduler.last(self.send_all)
         batch.append(message)
         self._batch_bytes[worker] += size_bytes
         if self._batch_bytes[worker] >= BATCH_BYTES or len(batch) >= BATCH_MESSAGES:
@@ -131,7 +131,7 @@ class PeerOutbox:
             for message in messages:
                 self.post(worker, message)
 
-    def _send_all(self) -> None:
+    def send_all(self) -> None:
         if self._waiting:  # A link that stays busy has room without ever being drained.
             self.post_waiting()
         for worker, batch in self._batches.items():

@@ -1,7 +1,7 @@
 """One replica of a group: its log, its Raft state and its state machine."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -107,6 +107,7 @@ class Replica:
         self._admission = DiskAdmission(log, machine_type)
         self._known_time = 0, trio.current_time()
         self._held_requests: deque[Encoded] = deque()
+        self._last_notified: Collection[str] = ()  # The workers that the last commit concerned.
 
     @property
     def is_established(self) -> bool:
@@ -197,19 +198,21 @@ class Replica:
             self._held_requests.append(request)
 
     def let_infer_next_commit(self, worker: str) -> None:
-        """If that worker holds a replica, help it infer the commit of the request that it has sent.
+        """Help followers infer the commit of the request that `worker` has sent.
 
-        On a busy disk that costs more than it saves. A ReadIndex knows only of the leader's
-        commits, so it is also not for groups that serve reads.
+        It is for that worker, and for those that the last commit concerned, since their consumers
+        will probably get the next message too. On a busy disk it costs more than it saves. A
+        ReadIndex knows only of the leader's commits, so it is also not for groups that serve reads.
         """
         if (
             (leadership := self.core.leadership)
             and not (self._held_requests or self.log.unsynced_bytes)
             and not self._machine_type.read_locally
             and self._leader_router.version >= INFERENCE_VERSION
-            and self.links.workers.get(node := node_of(worker)) == worker
         ):
-            leadership.awaited[node] = self.log.last_index + 1
+            for node, holder in self.links.workers.items():
+                if holder == worker or holder in self._last_notified:
+                    leadership.awaited[node] = self.log.last_index + 1
 
     def propose_as_leader(
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None
@@ -256,8 +259,11 @@ class Replica:
     # One turn
 
     def advance(self, on_elected: Callable[["Replica"], None]) -> None:
-        core = self.core
+        core, known_index = self.core, self.core.commit_index
         core.advance()
+        has_inferred = core.commit_index > known_index and not core.leadership
+        if has_inferred and self.id not in self._leader_router.busy_groups:
+            self._outbox.send_all()  # A publisher on another node waits for our acknowledgement.
         if core.leadership is not self.leadership:
             self.end_leadership()
             if core.leadership:
@@ -268,6 +274,7 @@ class Replica:
             self._was_down = False  # The group outlived the restart, on its other replicas.
         if self.state.index < core.commit_index:
             self._apply()
+            self._last_notified = [*self.state.pending_nodes]
         leadership = core.leadership
         if leadership:
             if self._held_requests or self._admission.waiting:
