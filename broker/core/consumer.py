@@ -132,17 +132,13 @@ class Consumer:
         if self.subscription:
             self.subscription.replenish()
 
-    def set_credit(self, credit: int) -> None:
-        self.credit = credit
-        self.replenish()
-
-    async def drain(self, credit: int) -> None:
-        """Deliver what there is now, up to `credit` messages, and then leave no credit."""
-        self.credit = credit
+    async def drain(self) -> None:
+        """Deliver what there is now, as far as the credit goes, and then leave no credit."""
         if self.subscription:
             with suppress(BrokerError):  # A queue that is down or gone has nothing to deliver.
                 await self.subscription.drain()
-        self.set_credit(0)
+        self.credit = 0
+        self.replenish()
 
     # As the output of its subscription
 

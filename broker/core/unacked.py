@@ -70,6 +70,10 @@ class UnackedDeliveries:
     def has_more_ranges_than(self, count: int) -> bool:
         return len(self._blocks) * BLOCK_RANGES > count and sum(map(len, self._blocks)) > count
 
+    def has_any_between(self, first: int, last: int) -> bool:
+        span = self._first_from(first)
+        return span is not None and max(first, span.first_tag) <= last
+
     def block_after(self, tag: int) -> list[DeliveryRange]:
         """Return up to one block of the ranges that start after that tag, in order."""
         number = self._block_of(tag)

@@ -22,6 +22,7 @@ class MessageFields(NamedTuple):
     priority: int
     properties: dict[str, Any]  # By their names in the specification, without those that are null.
     application: dict[Any, Any]
+    decoded: dict[bytes, object]  # The binary values that an expression has used so far.
 
     @staticmethod
     def of(stored: bytes) -> "MessageFields":
@@ -34,7 +35,16 @@ class MessageFields(NamedTuple):
             DEFAULT_PRIORITY if priority is None else priority,
             {name: value for name, value in pairs if value is not None},
             sections.get(APPLICATION) or {},
+            {},
         )
+
+    def comparable(self, value: object) -> object:
+        """Decode a binary value only once, since that takes over 1 ms for the longest."""
+        if not isinstance(value, bytes):
+            return comparable(value)
+        if value not in self.decoded:
+            self.decoded[value] = comparable(value)
+        return self.decoded[value]
 
 
 def comparable(value: object) -> object:

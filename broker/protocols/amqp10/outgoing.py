@@ -199,9 +199,10 @@ class ConsumingLink(OutgoingLink):
         return source
 
     def _apply(self, credit: int, flow: p.Flow) -> Work | None:
-        self.credit = credit
+        # A drain begins only in a later task, and its credit must hold until then too.
+        self.credit = self._consumer.credit = credit
         if not flow.drain:
-            self._consumer.set_credit(credit)
+            self._consumer.replenish()
         return self._answer_flow(flow) if flow.drain or flow.echo else None
 
     async def _answer_flow(self, flow: p.Flow) -> None:
@@ -209,7 +210,7 @@ class ConsumingLink(OutgoingLink):
             return
         with trio.CancelScope() as self._answering:
             if flow.drain:
-                await self._consumer.drain(self.credit)
+                await self._consumer.drain()
             self._report(flow, await self._available() if flow.echo else None)
 
     async def _available(self) -> int | None:

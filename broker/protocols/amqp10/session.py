@@ -1,7 +1,6 @@
 """One AMQP 1.0 session: its links, and the outcomes that its client gives to deliveries."""
 
 import re
-from math import inf
 
 import trio
 from structlog.typing import FilteringBoundLogger
@@ -161,8 +160,7 @@ class AmqpSession:
         """Drop what is kept for links that have gone, so that it cannot grow with each new one."""
         links = self.links
         self._consuming = {t: c for t, c in self._consuming.items() if links.get(c.handle) is c}
-        oldest = next(iter(self.core.deliveries.unacked), None)
-        self.output.forget_ids_before(oldest.first_tag if oldest else inf)
+        self.output.forget_settled_ids(self.core.deliveries.unacked.has_any_between)
 
     # As the core's `DeliverySink`
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from operator import itemgetter
 
@@ -186,10 +186,16 @@ class SessionOutput:
                 return
             yield start + offset, min(stop - 1, last) + offset
 
-    def forget_ids_before(self, oldest_unsettled: float) -> None:
-        """Drop the offsets that no delivery from that number on needs."""
-        while len(self._offsets) > 1 and sum(self._offsets[1]) <= oldest_unsettled:
-            del self._offsets[0]
+    def forget_settled_ids(self, is_unsettled_between: Callable[[int, int], bool]) -> None:
+        """Drop each offset without which its ids would still lead to no unsettled number.
+
+        Its ids then take the offset before it, so the numbers that they reach start lower.
+        """
+        offsets, kept = self._offsets, self._offsets[:1]
+        for (start, offset), following in pairwise(offsets[1:]):
+            if is_unsettled_between(start + kept[-1][1], sum(following) - 1):
+                kept.append((start, offset))
+        self._offsets = kept + offsets[1:][-1:]
 
     def close(self) -> None:
         """Send nothing more."""

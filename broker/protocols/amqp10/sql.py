@@ -16,6 +16,8 @@ MAX_CHARACTERS = 4096
 MAX_TOKENS = 200
 # Matching a pattern that has `_` takes up to its length times that of the text.
 MAX_PATTERN_CHARACTERS = 128
+# Even a short one takes 1 ms for the longest text, if it has the `_` between two `%`.
+MAX_SEARCHING_PATTERNS = 8
 
 Expression = Callable[[MessageFields], Any]
 
@@ -109,7 +111,7 @@ def _token(kind: str, text: str) -> _Token:
 
 
 def _application_field(name: str) -> Expression:
-    return lambda fields: comparable(fields.application.get(name))
+    return lambda fields: fields.comparable(fields.application.get(name))
 
 
 def _qualified_field(section: str, name: str) -> Expression:
@@ -118,7 +120,7 @@ def _qualified_field(section: str, name: str) -> Expression:
     if section in ("h", "header") and name == "priority":
         return lambda fields: fields.priority
     if section in ("p", "properties") and (key := name.replace("_", "-")) in PROPERTY_NAMES:
-        return lambda fields: comparable(fields.properties.get(key))
+        return lambda fields: fields.comparable(fields.properties.get(key))
     raise ValueError(f"the field {section}.{name} is not supported")
 
 
@@ -127,7 +129,7 @@ class _Parser:
 
     def __init__(self, tokens: list[_Token], now_ms: Callable[[], int]) -> None:
         self._tokens, self._now_ms = deque(tokens), now_ms
-        self._pattern_characters = 0
+        self._pattern_characters = self._searching_patterns = 0
 
     def expect(self, kind: str) -> Any:
         if self._tokens[0].kind != kind:
@@ -204,6 +206,9 @@ class _Parser:
         self._pattern_characters += sum(len(piece) for piece in pieces if None in piece)
         if self._pattern_characters > MAX_PATTERN_CHARACTERS:
             raise ValueError(f"its patterns with _ have over {MAX_PATTERN_CHARACTERS} characters")
+        self._searching_patterns += any(None in piece for piece in pieces[1:-1])
+        if self._searching_patterns > MAX_SEARCHING_PATTERNS:
+            raise ValueError(f"more than {MAX_SEARCHING_PATTERNS} patterns have _ between two %")
         matches = _matcher(pieces)
         return lambda fields: matches(text) if isinstance(text := subject(fields), str) else None
 

@@ -6,6 +6,7 @@ from broker.formats.address import address
 from broker.formats.amqp10 import Described, Encoded, Symbol, described, ubyte, write
 from broker.formats.amqp10_message import APPLICATION, DATA, HEADER, PROPERTIES, MessageParser
 from broker.formats.properties import Properties, encode_properties
+from broker.protocols.amqp10 import fields
 from broker.protocols.amqp10.errors import ConditionError
 from broker.protocols.amqp10.filters import (
     APPLICATION_FILTER,
@@ -58,7 +59,7 @@ def test_sql_has_three_truth_values(expression, truth):
 
 
 @pytest.mark.parametrize(
-    ("kind", "fields", "is_selected"),
+    ("kind", "wanted", "is_selected"),
     [
         (PROPERTIES_FILTER, {"subject": "&s:.paid", "message-id": "m1"}, True),
         (PROPERTIES_FILTER, {"subject": "&p:paid"}, False),
@@ -67,8 +68,8 @@ def test_sql_has_three_truth_values(expression, truth):
         (APPLICATION_FILTER, {"colour": "&&red"}, False),
     ],
 )
-def test_every_field_of_a_property_filter_must_match(kind, fields, is_selected):
-    assert selects(kind, fields) == is_selected
+def test_every_field_of_a_property_filter_must_match(kind, wanted, is_selected):
+    assert selects(kind, wanted) == is_selected
 
 
 def test_a_message_from_amqp_091_is_filtered_as_it_would_be_delivered():
@@ -89,6 +90,7 @@ def test_a_message_from_amqp_091_is_filtered_as_it_would_be_delivered():
         (SQL_FILTER, "(" * 150 + "1" + ")" * 150, "200 tokens"),
         (SQL_FILTER, "(" * 200, "expected a literal"),
         (SQL_FILTER, "a LIKE '%" + "_" * 129 + "%'", "128 characters"),
+        (SQL_FILTER, " OR ".join(["a LIKE '%_b%'"] * 9), "more than 8 patterns"),
         (SQL_FILTER, 5, "not a string"),
         (PROPERTIES_FILTER, {"colour": "red"}, "no field 'colour'"),
         (APPLICATION_FILTER, dict.fromkeys("abcdefghijklmnopq", 1), "1 to 16 fields"),
@@ -99,6 +101,17 @@ def test_a_message_from_amqp_091_is_filtered_as_it_would_be_delivered():
 def test_a_bad_filter_is_refused_with_its_cause(kind, value, cause):
     with pytest.raises(ConditionError, match=cause):
         selects(kind, value)
+
+
+def test_patterns_that_search_for_nothing_with_an_underscore_may_be_many():
+    assert selects(SQL_FILTER, " AND ".join(["colour LIKE 'r_%' AND colour LIKE '%e%'"] * 20))
+
+
+def test_a_binary_field_is_decoded_once_however_often_it_is_named(monkeypatch):
+    decoded = []
+    monkeypatch.setattr(fields, "to_text", lambda data: decoded.append(data) or data.decode())
+    assert selects(SQL_FILTER, " AND ".join(["raw <> colour"] * 40))
+    assert decoded == [VALUES["raw"]]
 
 
 def test_a_queue_refuses_an_expression_instead_of_delivering_everything():

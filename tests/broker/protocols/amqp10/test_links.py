@@ -6,6 +6,8 @@ import trio
 from broker.formats.amqp10 import Symbol, described, uint
 from broker.formats.amqp10_message import ANNOTATIONS, APPLICATION, DATA, HEADER, PROPERTIES
 from broker.protocols.amqp10 import performatives as p
+from broker.protocols.amqp10.outgoing import ConsumingLink
+from broker.protocols.amqp10.session_output import SessionOutput
 from broker.queues.fifo import annotations
 from broker.queues.fifo.runs import POSITION_BITS
 from chaos.amqp10_client import durable
@@ -160,6 +162,55 @@ async def test_a_drain_ends_where_the_messages_do(cluster, kind):
             await client.drain(link, credit)
             assert bodies(await client.take(link, len(link.messages))) == expected
         assert (link.delivery_count, link.credit) == (12, 0)
+
+
+@pytest.mark.parametrize("kind", ["quorum", "stream"])
+@story()
+async def test_a_drain_that_lowers_the_credit_holds_at_once(cluster, kind, monkeypatch):
+    answer_flow = ConsumingLink._answer_flow
+
+    async def answer_late(link, flow):  # Its task may start after the next deliveries.
+        await trio.sleep(0.5)
+        await answer_flow(link, flow)
+
+    monkeypatch.setattr(ConsumingLink, "_answer_flow", answer_late)
+    node = await start(cluster, 1, kind)
+    await node.publish("jobs", *[b"job"] * 9)
+    source = p.Source(JOBS, filter={"rabbitmq:stream-offset-spec": "first"})
+    async with connect(cluster) as client:
+        link = await client.receiver(source, 5)
+        await client.drain(link, 1)
+        assert (len(link.messages), link.flows[0].delivery_count) == (1, 1)
+
+
+@story()
+async def test_one_unsettled_delivery_does_not_keep_the_ids_of_later_links(cluster, monkeypatch):
+    outputs, transfer = set(), SessionOutput.transfer
+
+    def note_output(output, *arguments):
+        outputs.add(output)
+        transfer(output, *arguments)
+
+    monkeypatch.setattr(SessionOutput, "transfer", note_output)
+    node = await start(cluster)
+    await node.declare("other")
+    await node.publish("other", *[b"%d" % number for number in range(22)])
+    await node.publish("jobs", large := bytes(2000))
+    async with connect(cluster) as client:
+        other = await client.receiver("/queues/other", 0)
+        for number in range(20):  # The refused message takes a number, and no id.
+            picky = await client.receiver(JOBS, 1, max_message_size=1000)
+            await condition_of(client, picky)
+            client.grant(other, 1)
+            await client.take(other)
+            if number not in (0, 10):
+                client.settle(number, number, p.Accepted())
+        [output] = outputs
+        assert len(output._offsets) <= 6
+        client.settle(1, 9, p.Accepted())
+        client.settle(10, 10, p.Accepted())
+        await client.detach(other)
+    assert (await node.drain("jobs"), await node.drain("other")) == ([large], [b"0", b"20", b"21"])
 
 
 @story()
