@@ -64,10 +64,9 @@ class PositionKeeper:
         uris: list[BrokerUri],
     ) -> None:
         self._catalog, self._shovel, self._source = catalog, shovel, source
-        request, identity = source.request, source.facts and source.facts.identity
-        self._name = repr(
-            (source.uri.vhost, request.queue, identity, request.arguments.get(OFFSET))
-        )
+        request = source.request
+        self._name = repr((source.uri.vhost, request.queue, request.arguments.get(OFFSET)))
+        self._identity = source.facts.identity if source.facts else None
         self._cluster = repr(source.cluster_name)
         self._hosts = repr(sorted({str(uri.address) for uri in uris}))
         self._stored: StreamPosition | None = None
@@ -101,7 +100,11 @@ class PositionKeeper:
     def _is_in_source(self, position: StreamPosition) -> bool:
         """A cluster can be renamed, and each node of an unnamed RabbitMQ gives its own name."""
         is_same_cluster = position.hosts == self._hosts or position.cluster_name == self._cluster
-        return is_same_cluster and position.source == self._name
+        is_same_stream = position.source == self._name and position.identity in (
+            None,
+            self._identity,
+        )
+        return is_same_cluster and is_same_stream
 
     def advance(self, acknowledged: list[Deliveries]) -> None:
         offset = _offset_of(acknowledged[-1].messages[-1])
@@ -131,7 +134,9 @@ class PositionKeeper:
     async def _store(self) -> None:
         if self._offset is None:
             return
-        position = StreamPosition(self._name, self._offset, self._cluster, self._hosts)
+        position = StreamPosition(
+            self._name, self._offset, self._cluster, self._hosts, self._identity
+        )
         if position != self._stored:
             shovel = self._shovel
             change = StoreShovelPosition(shovel.vhost, shovel.name, shovel.serial, position)

@@ -41,11 +41,13 @@ class BridgeKey(Struct, frozen=True, order=True, array_like=True):
 class StreamPosition(Struct, frozen=True):
     """Where a shovel resumes in a stream."""
 
-    source: str  # It tells the stream from another that the shovel reads later.
+    source: str  # The stream's vhost and name, and where the shovel was told to start.
     offset: int
     # The source's cluster counts as the same while either of these is.
     cluster_name: str = ""
     hosts: str = ""
+    # The stream's, if its broker tells it. None stands for whichever stream has the name.
+    identity: int | None = None
 
 
 # Changes

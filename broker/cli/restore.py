@@ -35,6 +35,7 @@ def restore(remote: CommandContext, directory: Path, queue: str | None, merge: b
         raise FatalError(
             f"all else was restored, but not the messages of {', '.join(map(str, missing))}"
         )
-    if any(each.result == "restored earlier" for each in results):
+    loaded = [each.queue for each in results if each.result != "restored earlier"]
+    if len(loaded) < len(results):
         out.remark("To load a queue from the same backup once more, purge or delete it first.")
-    out.remark(f"Done: {count(sum(each.queue.messages for each in results), 'message')}.")
+    out.remark(f"Done: {count(sum(queue.messages for queue in loaded), 'message')}.")

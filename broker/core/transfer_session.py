@@ -48,4 +48,6 @@ class TransferSession:
         queue = await self._topology.find_queue(self._access.vhost, name)
         if not isinstance(queue, FifoQueueHandle):
             raise InvalidRequestError(f"{queue.record} is a stream, which cannot be claimed")
-        return await TransferWriter.claim(queue, f"{self._access.user}:{sender}", on_ended)
+        # Both names may have a colon, so the user's is escaped to show where it ends.
+        user = self._access.user.replace("\\", "\\\\").replace(":", "\\:")
+        return await TransferWriter.claim(queue, f"{user}:{sender}", on_ended)

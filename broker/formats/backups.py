@@ -84,6 +84,11 @@ class StreamNames(_Packed):
     sequences: dict[str, Annotated[int, Meta(ge=0)]] = {}
 
 
+# A `State` that no backup has. By it, `leveret migrate` recognises the stream that it was copying.
+SOURCE_FINGERPRINT = "source-fingerprint"
+MAX_FINGERPRINT_BYTES = 64
+
+
 # Requests and answers
 
 
@@ -134,6 +139,7 @@ class Progress(_Packed):
 
     position: int  # So many parts have been loaded.
     next_offset: int = 0  # Of a stream: the one after the last that was loaded.
+    fingerprint: bytes = b""  # Of a stream: the last SOURCE_FINGERPRINT that was loaded.
 
 
 class Load(_Packed):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from msgspec import msgpack
+from msgspec import msgpack, to_builtins
 from starlette.responses import Response
 
+from broker.bridges.saved_positions import SavedPosition, change_to_restore, positions_to_save
 from broker.catalog.audit_log import Event, Section
 from broker.catalog.records import QueueRecord
 from broker.core.backups import BackupService
@@ -59,12 +60,14 @@ class BackupRoutes:
         return [
             ("GET", "backup", self.describe),
             ("POST", "backup", self.start),
+            ("GET", "backup/shovels", self.list_positions),
             ("POST", "backup/{vhost}/capture", self.capture),
             ("POST", "backup/{vhost}/list", self.list_items),
             ("POST", "backup/{vhost}/read", self.read),
             ("POST", "backup/{vhost}/release", self.release),
             ("POST", "restore/{vhost}/begin", self.begin_restore),
             ("POST", "restore/{vhost}/load", self.load),
+            ("POST", "restore/shovel", self.restore_position),
         ]
 
     async def describe(self, call: ApiRequest) -> Response:
@@ -84,6 +87,11 @@ class BackupRoutes:
         kinds = self._service.kinds.values()
         found = [(kind.name, each) for kind in kinds async for each in paced(kind.records())]
         await call.writer.write_array(_subject_json(call, *each) for each in found)
+        return call.writer.finish()
+
+    async def list_positions(self, call: ApiRequest) -> Response:
+        await call.catalog.require_current()
+        await call.writer.write_array(map(to_builtins, positions_to_save(call.catalog.now.bridges)))
         return call.writer.finish()
 
     async def capture(self, call: ApiRequest) -> Response:
@@ -120,4 +128,11 @@ class BackupRoutes:
     async def load(self, call: ApiRequest) -> Response:
         load = await _body(call, Load, SPARE_BYTES + call.session.max_message_bytes)
         await self._service.load(call.session, load)
+        return no_content()
+
+    async def restore_position(self, call: ApiRequest) -> Response:
+        saved = await call.body(SavedPosition)
+        await call.catalog.require_current()
+        if change := change_to_restore(call.catalog.now.bridges, saved):
+            await call.catalog.change(change)
         return no_content()

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from broker.bridges.saved_positions import SavedPosition
 from broker.catalog.records import describe
 from broker.formats.backups import Subject
 from broker.model.errors import FatalError
@@ -45,6 +46,10 @@ class SavedQueue(Named):
     items: Digest | None  # None if it has none.
     pieces: list[Digest]
 
+    @property
+    def group(self) -> int:
+        return int(self.folder.partition("-")[2])
+
     def row(self) -> dict[str, object]:
         return {
             "vhost": self.vhost,
@@ -63,6 +68,7 @@ class Manifest(Struct):
     definitions: Digest
     queues: list[SavedQueue]
     skipped: list[Named]  # Their messages were left out on request.
+    shovels: list[SavedPosition] = []
 
 
 class _Version(Struct):

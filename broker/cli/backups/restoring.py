@@ -70,6 +70,8 @@ class Restore:
                     await _try_first(queue, loader)
 
             await imported.declare_first()
+            for position in [] if only else manifest.shovels:
+                await self._client.json("POST", "restore/shovel", position)
             for queue, loader in zip(queues, loaders, strict=True):
                 if queue.items:
                     await loader.begin()

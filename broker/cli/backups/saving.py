@@ -12,6 +12,7 @@ from types import NoneType
 import msgspec
 from msgspec.structs import replace
 
+from broker.bridges.saved_positions import SavedPosition
 from broker.cli.api import RefusalError
 from broker.cli.backups import files
 from broker.cli.backups.client import TRANSIENT_STATUSES, ClusterClient
@@ -55,6 +56,8 @@ class BackupWriter:
             self._take_directory()
             listed = msgspec.convert(await self._client.json("POST", "backup"), list[Listed])
             definitions = await self._client.json("GET", "definitions")
+            # Before the queues, so that all which a shovel had moved is in its saved destination.
+            positions = await self._client.json("GET", "backup/shovels")
             if unknown := sorted(set(skipped) - {(each.vhost, each.name) for each in listed}):
                 raise FatalError(
                     f"there is no '{unknown[0][1]}' to skip in vhost '{unknown[0][0]}'"
@@ -68,9 +71,13 @@ class BackupWriter:
             file = NewFile(self._directory, DEFINITIONS)
             file.write(msgspec.json.format(msgspec.json.encode(definitions)))
             about = self._random.getrandbits(53), self._cluster_id, started_at, file.finish()
-            files.commit(
-                self._directory, Manifest(*about, [each.queue for each in results], left_out)
-            )
+            queues = [each.queue for each in results]
+            groups = {each.group for each in queues}
+            shovels = [
+                each.after_restore(groups)
+                for each in msgspec.convert(positions, list[SavedPosition])
+            ]
+            files.commit(self._directory, Manifest(*about, queues, left_out, shovels))
         return results
 
     def _take_directory(self) -> None:

@@ -103,10 +103,16 @@ def _declare_verbs(action: str, done: str) -> None:
 
     @section.verb(f"{action}_bridges", help)
     def switch_all(remote: CommandContext) -> None:
-        for component in SHOVEL, UPSTREAM:
-            for each in _listed(remote, f"parameters/{component}"):
-                if each.get("stopped", False) != (action == "stop"):
-                    switch(remote, component, each["vhost"], each["name"])
+        due = [
+            (component, each["vhost"], each["name"])
+            for component in (SHOVEL, UPSTREAM)
+            for each in _listed(remote, f"parameters/{component}")
+            if each.get("stopped", False) != (action == "stop")
+        ]
+        for bridge in due:
+            switch(remote, *bridge)
+        if not due:
+            remote.out.remark(f"There is no shovel or federation upstream to {action}.")
 
 
 _declare_verbs("start", "Started")

@@ -32,6 +32,13 @@ class _OldApi(ManagementClient):
     login_advice = "put an administrator's name and password in --from"
     ca_option = "--from-cacert"
 
+    def _explain(self, status: int, route: str, details: Json) -> str:
+        """RabbitMQ's words for a missing tag do not say which of the two clusters refused."""
+        reason = super()._explain(status, route, details)
+        if status == 401 and self.address not in reason:
+            return f"{self.address} refused '{self.login[0]}': {reason}; {self.login_advice}"
+        return reason
+
 
 def number_in(row: Json, field: str) -> int:
     """RabbitMQ leaves out a figure that it has not sampled yet, or gives an empty string."""
@@ -84,7 +91,10 @@ class OldCluster:
         ca_file: str | None,
         timeout_s: float | None,
     ) -> None:
-        self._api = api = _OldApi(url, {}, ca_file, timeout_s)
+        try:
+            self._api = api = _OldApi(url, {}, ca_file, timeout_s)
+        except FatalError as error:
+            raise FatalError(f"--from names the old cluster's management API: {error}") from None
         self.address = api.address
         self.client_name = f"leveret migrate {token_hex(4)}"  # Of its connections and consumers.
         self.overview: Json = api.get("overview")

@@ -83,7 +83,10 @@ def _disk_needed(survey: Survey) -> str:
 def _single_copies(survey: Survey) -> Iterator[str]:
     if found := [e.queue for e in survey.planned if e.queue.type == "classic" and e.replicas == 1]:
         yield listing(found)
-        yield "A policy with `ha-mode` gives them replicas, and so does `leveret ctl alter_queue`."
+        yield (
+            "An operator policy with `ha-mode` gives them replicas, and keeps their own policies. "
+            "After the move, so does `leveret ctl alter_queue QUEUE --type quorum`."
+        )
 
 
 def _differences(old: OldCluster, survey: Survey) -> Iterator[str]:

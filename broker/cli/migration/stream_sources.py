@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import trio
 from msgspec import msgpack
+from xxhash import xxh3_128_digest
 
 from broker.bridges.errors import RemoteError
 from broker.bridges.stream_positions import positions_of
@@ -18,7 +20,7 @@ from broker.formats.backups import MAX_ITEMS, TRANSFER_BYTES, StreamBatch
 from broker.formats.convert import as_amqp091
 from broker.formats.primitives import to_bytes
 from broker.formats.tables import Table
-from broker.model.message import MessageFormat
+from broker.model.message import Message, MessageFormat
 from broker.protocols.stream.chunks import WireChunk
 from broker.protocols.stream.publish_frames import Publish, batch_of
 from broker.protocols.stream.wire import ResponseCode
@@ -39,11 +41,20 @@ class StreamEnd(NamedTuple):
     message_bytes: int
 
 
+class Fingerprint(NamedTuple):
+    """Tells one message from that which another stream of the same name has at its offset."""
+
+    offset: int
+    is_from_chunk: bool  # The two protocols give a message in different encodings.
+    digest: bytes
+
+
 class Copied(NamedTuple):
-    """Holds messages with consecutive offsets, and their number."""
+    """Holds messages with consecutive offsets, their number, and the fingerprint of the last."""
 
     batch: StreamBatch
     messages: int
+    last: Fingerprint
 
     @property
     def end(self) -> int:
@@ -58,6 +69,9 @@ class StreamSource(Protocol):
 
     async def find_end(self) -> StreamEnd | None:
         """None if it is empty."""
+
+    async def first_from(self, offset: int) -> Fingerprint:
+        """Of the first message at or after that offset. Raises if there is none."""
 
     async def read(self, start: int, end: int, store: Store) -> None:
         """Store all from `start` to at least `end`, unless the run is stopping."""
@@ -77,10 +91,17 @@ class ChunkSource:
             chunk = await connection.next_chunk()
         return StreamEnd(chunk.first_offset + chunk.messages, len(chunk.data) // chunk.messages)
 
+    async def first_from(self, offset: int) -> Fingerprint:
+        if (end := await self.find_end()) is None or end.offset <= offset:
+            raise declared_anew(f"it ends before offset {offset}")
+        async with self._subscription(offset, 1) as connection:
+            while True:
+                chunk = await connection.next_chunk()
+                for position, _, entry in _entries_from(chunk, offset):
+                    return _entry_fingerprint(chunk, position, entry)
+
     async def read(self, start: int, end: int, store: Store) -> None:
-        if end < start:
-            raise RemoteError(f"it ends at offset {end}, before its copy; was it declared anew?")
-        if end == start:
+        if end <= start:
             return
         async with self._subscription(start, CREDIT_CHUNKS) as connection:
             pending, size_bytes, at = list[Copied](), 0, start
@@ -113,6 +134,22 @@ class ChunkSource:
             await connection.unsubscribe()
 
 
+def declared_anew(sign: str) -> RemoteError:
+    return RemoteError(
+        f"{sign}, so it seems to have been deleted and declared anew since it was copied; "
+        "to copy the new stream, delete the one in Leveret and run this again"
+    )
+
+
+def _entries_from(chunk: WireChunk, offset: int) -> Iterator[tuple[int, int, memoryview]]:
+    return stream_entries.walk(memoryview(chunk.data), offset - chunk.first_offset, chunk.messages)
+
+
+def _entry_fingerprint(chunk: WireChunk, position: int, entry: memoryview) -> Fingerprint:
+    digest = xxh3_128_digest(msgpack.encode((chunk.time_ms, entry)))
+    return Fingerprint(chunk.first_offset + position, True, digest)
+
+
 def _is_full(items: int, size_bytes: int) -> bool:
     return items >= MAX_ITEMS or size_bytes >= TRANSFER_BYTES
 
@@ -121,8 +158,7 @@ def _parts_of(chunk: WireChunk, start: int) -> Iterator[Copied]:
     """Cut a chunk's entries from offset `start` on into batches that a node takes quickly."""
     publish, first = Publish(0, [], [], [], [], 0), chunk.first_offset
     messages = size_bytes = 0
-    entries = stream_entries.walk(memoryview(chunk.data), start - first, chunk.messages)
-    for position, count, entry in entries:
+    for position, count, entry in _entries_from(chunk, start):
         publish.entries.append(entry_bytes := bytes(entry))
         publish.counts.append(count)
         publish.filter_values.append(_filter_value_of(entry_bytes))
@@ -132,7 +168,7 @@ def _parts_of(chunk: WireChunk, start: int) -> Iterator[Copied]:
             offset = first + position + count - batch.count
             saved = StreamBatch(offset, chunk.time_ms, batch.wire_format, bytes(batch.payload))
             saved.sizes, saved.filter_values = batch.sizes, batch.filter_values
-            yield Copied(saved, batch.count)
+            yield Copied(saved, batch.count, _entry_fingerprint(chunk, position, entry))
             publish, messages, size_bytes = Publish(0, [], [], [], [], 0), 0, 0
 
 
@@ -156,22 +192,42 @@ class AmqpSource:
         self._read = 0  # The offset after the last delivery.
 
     async def find_end(self) -> StreamEnd | None:
-        sample: list[Received] = []
+        if not (messages := await self._sample("last", SAMPLED_MESSAGES, QueueReader.until_empty)):
+            return None
+        size_bytes = sum(sum(map(len, each)) for each in messages)
+        return StreamEnd(positions_of(messages[:1])[0][0] + 1, size_bytes // len(messages))
+
+    async def first_from(self, offset: int) -> Fingerprint:
+        async def until_stalled(reader: QueueReader) -> None:
+            while True:
+                await trio.sleep(POLL_S)
+                reader.require_progress(
+                    declared_anew(f"it does not deliver offset {offset}").detail
+                )
+
+        messages = (await self._sample(offset, 1, until_stalled))[:1]
+        [run] = runs_of(*positions_of(messages), messages, offset)
+        return _copied(run).last
+
+    async def _sample(
+        self, start: str | int, count: int, watcher: Callable[[QueueReader], Awaitable[None]]
+    ) -> list[Message]:
+        """The first few deliveries, or none if the watcher returns before they come."""
+        sample: list[Message] = []
 
         async def keep(batch: list[Received]) -> None:
-            sample.extend(batch)
+            sample.extend(message for message, _ in batch)
             reader.finish()
 
         context = self._context
         connection = await context.connections.to(self._stream)
         async with open_reader(connection, self._stream.name, keep) as reader:
             tag = context.old.client_name
-            await reader.consume(tag, SAMPLED_MESSAGES, {OFFSET: "last"}, reader.until_empty)
-        if not sample:
-            return None
-        messages = [message for message, _ in sample]
-        size_bytes = sum(sum(map(len, each)) for each in messages)
-        return StreamEnd(positions_of(messages[:1])[0][0] + 1, size_bytes // len(messages))
+            await reader.consume(tag, count, self._arguments(start), partial(watcher, reader))
+        return sample
+
+    def _arguments(self, start: str | int) -> Table:
+        return {OFFSET: start, TIMES: True} if self._context.old.is_leveret else {OFFSET: start}
 
     async def read(self, start: int, end: int, store: Store) -> None:
         async def convert(batch: list[Received]) -> None:
@@ -184,9 +240,7 @@ class AmqpSource:
 
         context, self._read = self._context, 0
         # Reading the copy's last message again shows that the stream is at least as long.
-        arguments: Table = {OFFSET: start - 1 if start else "first"}
-        if context.old.is_leveret:
-            arguments[TIMES] = True
+        arguments = self._arguments(start - 1 if start else "first")
         connection = await context.connections.to(self._stream)
         async with open_reader(connection, self._stream.name, convert) as reader:
             watchers = context.stopping.wait, lambda: self._until_the_end(reader, start, end)
@@ -208,4 +262,6 @@ class AmqpSource:
 def _copied(run: CopiedRun) -> Copied:
     payload = msgpack.encode(run.messages)
     batch = StreamBatch(run.offset, run.time_ms, MessageFormat.AMQP_0_9_1, payload)
-    return Copied(batch, len(run.messages))
+    digest = xxh3_128_digest(msgpack.encode((run.time_ms, run.messages[-1])))
+    count = len(run.messages)
+    return Copied(batch, count, Fingerprint(run.offset + count - 1, False, digest))

@@ -5,12 +5,20 @@ from itertools import islice
 from msgspec import msgpack
 
 from broker.bridges.amqp091.ends import find_queue
+from broker.bridges.errors import RemoteError
 from broker.cli.api import Json
 from broker.cli.backups.loading import QueueLoader
 from broker.cli.migration.mover import Mover, MoverContext, storing
 from broker.cli.migration.old_cluster import OldQueue
-from broker.cli.migration.stream_sources import AmqpSource, ChunkSource, Copied, StreamSource
-from broker.formats.backups import STREAM_NAMES, Piece, Run, State, StreamNames
+from broker.cli.migration.stream_sources import (
+    AmqpSource,
+    ChunkSource,
+    Copied,
+    Fingerprint,
+    StreamSource,
+    declared_anew,
+)
+from broker.formats.backups import SOURCE_FINGERPRINT, STREAM_NAMES, Piece, Run, State, StreamNames
 from broker.queues.stream.capture import NAMES_PER_ITEM
 
 
@@ -29,6 +37,7 @@ class StreamCopier(Mover):
         self._loader: QueueLoader | None = None
         self.copied = self._end = 0  # The offsets after Leveret's last message, and the stream's.
         self._stored_names: Json | None = None
+        self._last: Fingerprint | None = None  # Of the last message that was sent to Leveret.
 
     async def _count(self) -> None:
         connection = await self._context.connections.to(self.queue)
@@ -43,11 +52,32 @@ class StreamCopier(Mover):
         with storing():
             progress = await loader.begin(is_trial)
         self.copied = progress.next_offset if progress.position else 0
+        stored = progress.fingerprint
+        self._last = msgpack.decode(stored, type=Fingerprint) if stored else None
         return loader
+
+    async def _require_same_stream(self) -> None:
+        """A new stream of the same name would lose the messages at the offsets of the copy."""
+        if (last := self._last) is None or not self._end:
+            return
+        if last.is_from_chunk and self._context.old.stream_address is None:
+            raise RemoteError("its copy was begun by the stream protocol, and must go on by that")
+        source = (ChunkSource if last.is_from_chunk else AmqpSource)(self.queue, self._context)
+        if (found := await source.first_from(last.offset)) == last:
+            return
+        if found.offset <= last.offset:
+            raise declared_anew(f"it has another message at offset {last.offset} than its copy")
+        # Compaction may have removed that message. Retention would have taken all before it too.
+        is_compacted = self.queue.option("stream-compaction-key")
+        if not is_compacted and (await source.first_from(0)).offset < last.offset:
+            raise declared_anew(
+                f"it has no message at offset {last.offset}, where its copy has one"
+            )
 
     async def _check(self) -> None:
         await self._begin(is_trial=True)
         await self._count()
+        await self._require_same_stream()
 
     async def _move(self) -> None:
         # Read these first: a sequence beyond the copy would make Leveret drop a resent message.
@@ -58,12 +88,16 @@ class StreamCopier(Mover):
             return
         loader, self._loader = self._loader, None  # After a failure, ask Leveret again.
         loader = loader or await self._begin(is_trial=False)
+        await self._require_same_stream()
 
         async def store(parts: list[Copied]) -> None:
             first, end = parts[0].batch.offset, parts[-1].end
             piece = Piece(first, end - first, 0, msgpack.encode([each.batch for each in parts]))
+            # The fingerprint comes first, so that no message is ever stored without one.
+            fingerprint = State(SOURCE_FINGERPRINT, msgpack.encode(parts[-1].last))
             with storing():
-                await loader.load([(Run(first, end - first, 0), 0)], [piece])
+                await loader.load([(fingerprint, None), (Run(first, end - first, 0), 0)], [piece])
+            self._last = parts[-1].last
             self.moved += sum(each.messages for each in parts)
             self.copied, self.left = end, max(0, self._end - end)
 

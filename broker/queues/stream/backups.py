@@ -9,6 +9,8 @@ from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.formats import stream_entries
 from broker.formats.backups import (
+    MAX_FINGERPRINT_BYTES,
+    SOURCE_FINGERPRINT,
     STREAM_NAMES,
     BeginRestore,
     Piece,
@@ -75,11 +77,12 @@ class StreamRestore:
         begin = op.BeginRestore(request.source, request.is_trial)
         begun: op.RestoreBegun = self._accepted(await self._stream.call(begin))
         stream: op.Description = await self._stream.call(op.Describe())
-        return Progress(begun.position, offset_base(stream.dialect) + begun.copied_offset)
+        next_offset = offset_base(stream.dialect) + begun.copied_offset
+        return Progress(begun.position, next_offset, begun.fingerprint)
 
     async def load(self, source: int, position: int, parts: Sequence[Part]) -> None:
         stream = self._stream
-        each_operation = (each for part in parts for each in self._operations(part))
+        each_operation = (each for part in parts for each in self._operations(source, part))
         operations = [each async for each in paced(each_operation)]
         if (
             self._accepted(await stream.call(op.AdvanceRestore(RestoreMark(source)))).value
@@ -97,7 +100,7 @@ class StreamRestore:
             raise InvalidRequestError(f"{self._stream.record} {result.reason}")
         return result
 
-    def _operations(self, part: Part) -> Iterator[tuple[op.Operation, int]]:
+    def _operations(self, source: int, part: Part) -> Iterator[tuple[op.Operation, int]]:
         """The mark shows that all earlier parts are stored, so any missing offset is a gap."""
         match part:
             case Run(first, count), Piece() as piece:
@@ -114,6 +117,12 @@ class StreamRestore:
                 if sum(map(len, tables)) > NAMES_PER_ITEM:
                     raise MalformedDataError(f"a part may have at most {NAMES_PER_ITEM} names")
                 yield op.RestoreNames(*tables), len(data)
+            case State(name, data), None if name == SOURCE_FINGERPRINT:
+                if len(data) > MAX_FINGERPRINT_BYTES:
+                    raise MalformedDataError(
+                        f"a fingerprint has over {MAX_FINGERPRINT_BYTES} bytes"
+                    )
+                yield op.AdvanceRestore(RestoreMark(source), data), len(data)
             case _:
                 raise MalformedDataError("a part is nothing that a stream can hold")
 

@@ -47,6 +47,7 @@ class StreamState(Struct):
     groups: dict[str, ConsumerGroup] = {}
     copied_offset: int = 0  # The next offset as the last `AppendAt` left it.
     restore: RestoreMark | None = None
+    fingerprint: bytes = b""  # Of the source of that restore. Only its client reads it.
 
 
 def _remember(names: dict[str, T], name: str, value: T) -> None:
@@ -77,8 +78,8 @@ class StreamMachine:
                 return self._append_at(context, operation)
             case op.BeginRestore():
                 return self._begin_restore(operation)
-            case op.AdvanceRestore(mark):
-                return self._advance_restore(mark)
+            case op.AdvanceRestore(mark, fingerprint):
+                return self._advance_restore(mark, fingerprint)
             case op.RestoreNames():
                 self._restore_names(operation)
             case op.ClaimProducerName(name):
@@ -200,18 +201,19 @@ class StreamMachine:
     def _begin_restore(self, begin: op.BeginRestore) -> op.Notice:
         state = self.state
         if state.restore and state.restore.source == begin.source:
-            return op.RestoreBegun(state.restore.position, state.copied_offset)
+            return op.RestoreBegun(state.restore.position, state.copied_offset, state.fingerprint)
         if state.index.next_offset:
             return op.Denied("already holds messages, whose offsets are taken")
         if not begin.is_trial:
-            state.restore = RestoreMark(begin.source)
+            state.restore, state.fingerprint = RestoreMark(begin.source), b""
         return op.RestoreBegun(0, 0)
 
-    def _advance_restore(self, mark: RestoreMark) -> op.Notice:
+    def _advance_restore(self, mark: RestoreMark, fingerprint: bytes) -> op.Notice:
         state = self.state
         if state.restore is None or state.restore.source != mark.source:
             return op.Denied(ANOTHER_SOURCE)
         state.restore = RestoreMark(mark.source, max(mark.position, state.restore.position))
+        state.fingerprint = fingerprint or state.fingerprint
         return op.NumberResult(state.restore.position)
 
     def _restore_names(self, names: op.RestoreNames) -> None:

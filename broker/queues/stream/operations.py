@@ -223,6 +223,7 @@ class AdvanceRestore(_Packed, tag=52):
     """Records that at least so many parts of a source are loaded, and asks how many are."""
 
     mark: RestoreMark
+    fingerprint: bytes = b""  # If given, it replaces the one that the stream has of its source.
 
 
 class RestoreNames(_Packed, tag=53):
@@ -313,6 +314,7 @@ class RestoreBegun(_Packed, tag=50):
 
     position: int
     copied_offset: int  # After the last copied message, even if others were published since.
+    fingerprint: bytes = b""
 
 
 Notice = (

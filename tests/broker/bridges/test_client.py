@@ -1,8 +1,9 @@
 """The AMQP 0-9-1 client, against a simulated node and against a server that misbehaves."""
 
 import ssl
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from random import Random
+from urllib.parse import quote
 
 import pytest
 import trio
@@ -11,8 +12,10 @@ from pika import spec
 
 from broker.bridges.amqp091.confirms import PendingConfirms
 from broker.bridges.amqp091.connection import connect
+from broker.bridges.amqp091.ends import ChannelDestination
 from broker.bridges.amqp091.wire import ContentFrames, ServerFrameScanner
 from broker.bridges.dialer import Dialer
+from broker.bridges.ends import Deliveries
 from broker.bridges.errors import RemoteError
 from broker.bridges.input import InputLimits
 from broker.bridges.uri import parse_uri
@@ -26,6 +29,7 @@ from broker.protocols.amqp091.scanner import FrameScanner
 from chaos.sim.node import CLIENTS_IP
 from chaos.sim.story import story
 from cluster.network import Address, LocalNetwork
+from tests.broker.http.support import start
 from tests.broker.protocols.amqp091 import support
 
 
@@ -52,6 +56,31 @@ async def test_messages_of_any_size_go_there_and_back(cluster):
         assert await channel.receive() == []
         channel.send(m.BasicAck(4, multiple=True))
     assert await node.drain("q") == [b"d"]
+
+
+@pytest.mark.parametrize(
+    ("user", "sender", "other_user", "other_sender"),
+    [("a:b", "c", "a", "b:c"), ("a:b", "c", "a\\", "b:c"), ("a:b", "c", "a\\:b", "c")],
+)
+@story()
+async def test_no_user_can_claim_the_sender_of_another(
+    cluster, user, sender, other_user, other_sender
+):
+    [api], [node] = await start(cluster), cluster.nodes
+    await node.declare("q")
+    async with AsyncExitStack() as stack:
+        destinations = []
+        for name, claimed in (quote(user), sender), (quote(other_user), other_sender):
+            await api.add_user(name, "")
+            connection = await stack.enter_async_context(
+                client_of(cluster, node.ip, f"{name}:secret")
+            )
+            destinations.append(await ChannelDestination.open(connection, "q", "on-confirm"))
+            await destinations[-1].claim(claimed)
+        for destination in destinations:
+            run = Deliveries(1, False, [(address("", "q"), NO_PROPERTIES, b"m")], 1, first_id=7)
+            assert await destination.send([run]).wait() == []
+    assert await node.drain("q") == [b"m", b"m"]
 
 
 @story()

@@ -6,6 +6,7 @@ import trio
 from broker.bridges.amqp091.connection import ClientConnection
 from broker.bridges.errors import RemoteError, background_tasks
 from broker.protocols.amqp091 import methods as m
+from chaos.sim.backups import SimulatedBackups
 from chaos.sim.bridged_traffic import reports_of, uris_of
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
@@ -348,3 +349,39 @@ async def test_a_shovel_of_a_queues_length_counts_what_its_failed_node_held(clus
         moved += await other.drain("q")
     assert sorted(moved, key=int) == numbers(20)
     assert await Api(other).get("shovels") == []
+
+
+@pytest.mark.parametrize("start_at", [{}, {"x-stream-offset": "first"}], ids=["next", "first"])
+@pytest.mark.parametrize("source", ["local", "remote", "skipped"])
+@story()
+async def test_a_restored_shovel_resumes_where_it_was_in_a_stream(
+    cluster, tmp_path, source, start_at
+):
+    api, near, far = await two_clusters(cluster)
+    owner, uri = (far, uris_of(cluster.peer, cluster)) if source == "remote" else (near, "amqp://")
+    await owner.declare("log", "stream")
+    ends = {"src_uri": uri, "src_queue": "log", "dest_uri": "amqp://"}
+    await push(api, cluster, **ends, src_consumer_args=start_at)
+    await until_state(cluster, "running")
+    await owner.publish("log", *numbers(3))
+    await trio.sleep(2)
+    await api.ok("POST", SHOVEL + "/stop")
+    await trio.sleep(1)
+    await owner.publish("log", *numbers(2, start=3))
+    backups = SimulatedBackups(cluster, tmp_path)
+    await backups.backup([("/", "log")] * (source == "skipped"))
+
+    await api.ok("DELETE", SHOVEL)
+    for queue in await api.get("queues"):
+        await api.ok("DELETE", f"queues/%2F/{queue['name']}")
+    await backups.restore()
+    await owner.publish("log", *numbers(5, start=5))
+    await api.ok("POST", SHOVEL + "/start")
+    await trio.sleep(3)
+    unsaved = numbers(2, start=3) if source == "skipped" else []
+    assert await near.drain("q") == [each for each in numbers(10) if each not in unsaved]
+
+    await backups.restore()  # It must not set back a shovel that has gone on.
+    near.parts.bridge_runner.restart(reports_of(cluster)[0].key)
+    await trio.sleep(3)
+    assert await near.drain("q") == []

@@ -29,7 +29,8 @@ def test_an_imported_shovel_stays_stopped_until_it_is_started(operator, local):
     assert state_of(operator, "shovel_status", "state") == ["stopped"]
     assert entry | {"stopped": True} in operator.node.api("GET", "definitions")["parameters"]
 
-    operator.ctl("start_bridges")
+    assert "There is no" not in operator.run("ctl start_bridges").output
+    assert "no shovel or federation upstream to start" in operator.run("ctl start_bridges").output
     eventually(lambda: state_of(operator, "shovel_status", "forwarded") == [1])
     assert operator.json("shovel_status exactly_once source_queue") == [
         {"exactly_once": True, "source_queue": "a"}

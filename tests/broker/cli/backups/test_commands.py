@@ -96,10 +96,19 @@ def test_a_backup_replaces_nothing_but_its_own_clusters_backup(saved, copy, tmp_
     assert "No such file" in one_line_error(leveret("restore", tmp_path / "missing"))
 
 
+def test_a_second_backup_says_that_it_copied_nothing(saved, tmp_path):
+    operator, _ = saved
+    operator.run("backup", tmp_path)
+    assert "This run copied 0 B." in operator.run("backup", tmp_path).output
+
+
 def test_a_restore_loads_a_queue_once(saved):
     operator, directory = saved
     for result in ("restored", "restored earlier"):
         done = operator.run("restore --json --queue", NAME, directory)
         assert [row["result"] for row in json.loads(done.stdout)] == [result], done.output
         assert queues(operator) == {NAME: 2}
+    assert "Done: 0 messages." in operator.run("restore --queue", NAME, directory).output
+    operator.ctl("purge_queue", NAME)
+    assert "Done: 2 messages." in operator.run("restore --queue", NAME, directory).output
     operator.ctl("delete_queue", NAME)

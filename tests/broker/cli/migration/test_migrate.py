@@ -9,9 +9,13 @@ import pika
 import pytest
 import rstream
 
-from broker.cli.migration import reader
+from broker.cli.migration import mover, reader
 from broker.cli.migration.mover import PREFETCH
 from broker.cli.migration.old_cluster import OldCluster
+from broker.formats.address import address
+from broker.formats.properties import NO_PROPERTIES
+from broker.queues.stream.copies import KEY_PREFIX, copy_message, runs_of
+from chaos.clusters.base import wait_for
 from tests.broker.cli.migration import signalled
 from tests.broker.cli.migration.support import VHOST
 from tests.broker.cli.support import leveret, one_line_error
@@ -44,6 +48,21 @@ def test_a_dry_run_and_a_refusal_change_nothing(move):
     assert "nothing was changed" in one_line_error(move.run(stdin="n\n"))
     assert move.new.api("GET", "definitions") == before
     assert old.count("jobs") == 30
+
+
+def test_an_operator_policy_replicates_a_queue_that_brings_its_own_policy(move):
+    old, new = move.old, move.new
+    old.declare("emails", "classic")
+    old.publish("emails", range(3))
+    old.api("PUT", "policies/{}/cap", {"pattern": "^emails$", "definition": {"max-length": 9}})
+    assert "An operator policy with `ha-mode`" in move.finish("--dry-run")[1]
+
+    mirrored = {"ha-mode": "exactly", "ha-params": 3}
+    new.api("PUT", "vhosts/{}")
+    new.api("PUT", "operator-policies/{}/copies", {"pattern": "^emails$", "definition": mirrored})
+    move.finish()
+    queue = new.api("GET", "queues/{}/emails")
+    assert queue["effective_policy_definition"] == mirrored | {"max-length": 9}
 
 
 def test_messages_keep_their_order_addresses_and_properties(move, monkeypatch):
@@ -202,6 +221,63 @@ def test_a_stream_keeps_its_offsets_and_stays_as_it_is(move, options):
     assert "holds messages that were published to it" in row["problem"] and row["left"]
 
 
+@pytest.mark.parametrize("options", [[], ["--from-stream", "none"]], ids=["chunks", "amqp"])
+def test_a_stream_that_was_declared_anew_is_not_taken_for_the_old_one(move, options, monkeypatch):
+    monkeypatch.setattr(mover, "ATTEMPTS", 1)
+    old, new = move.old, move.new
+    move.addresses += options
+    lengths = {"longer": 9, "as-long": 5}
+    for stream in lengths:
+        old.declare(stream, "stream")
+        old.publish(stream, range(5))
+    move.finish()
+    for stream, length in lengths.items():
+        old.api("DELETE", "queues/{}/" + stream)
+        old.declare(stream, "stream")
+        old.publish(stream, range(100, 100 + length))
+
+    assert move.finish("--dry-run")[1].count("deleted and declared anew") == 2
+    rows, _ = move.finish(status=1)
+    for stream in lengths:
+        assert "deleted and declared anew" in rows[stream]["problem"]
+        assert new.count(stream) == 5
+        new.api("DELETE", "queues/{}/" + stream)
+    move.finish()
+    for stream, length in lengths.items():
+        assert new.offsets(stream, length) == old.offsets(stream, length)
+
+
+@pytest.mark.parametrize(("offsets", "sign"), [([0], "ends before"), ([0, 9], "has no message at")])
+def test_a_new_stream_is_noticed_although_it_lacks_the_copys_last_offset(
+    move, offsets, sign, monkeypatch
+):
+    monkeypatch.setattr(mover, "ATTEMPTS", 1)
+    if (old := move.old).is_rabbitmq:
+        pytest.skip("only Leveret lets a client choose offsets")
+    old.declare("events", "stream")
+    old.publish("events", range(5))
+    move.finish()
+    old.api("DELETE", "queues/{}/events")
+    old.declare("events", "stream")
+    messages = [(address("", "events"), NO_PROPERTIES, b"new")] * len(offsets)
+    _, _, runs = copy_message("events", runs_of(offsets, [None] * len(offsets), messages, 0))
+    (channel := old.channel()).confirm_delivery()
+    channel.basic_publish("", KEY_PREFIX + "events", runs)
+    assert f"it {sign} offset 4" in move.finish(status=1)[0]["events"]["problem"]
+
+
+def test_a_stream_whose_retention_has_passed_its_copy_goes_on(move):
+    old, new = move.old, move.new
+    old.declare("events", "stream", max_length_bytes=20_000, stream_max_segment_size_bytes=10_000)
+    old.publish("events", [0])
+    move.finish()
+    for number in range(1, 11):
+        old.publish("events", [number], size=8000)
+    wait_for(lambda: min(old.offsets("events", 1)) > 1, "retention", 60)
+    last = move.finish()[0]["events"]["next_offset"] - 1
+    assert int(new.read("events", 1, **{"x-stream-offset": last})[0][2]) == 10
+
+
 async def write_as_stream_clients_do(side):
     """Over AMQP, RabbitMQ skips the sub-batch, and closes the connection over the last entry."""
     batch = [rstream.AMQPMessage(body=str(number).encode()) for number in range(3000)]
@@ -312,6 +388,12 @@ def test_wrong_addresses_and_logins_are_named_before_anything_changes(move):
     assert "are the same cluster" in error(new.http_url)
     assert "password in --from" in error(old.http_url.replace("//", "//guest:s3cret@"))
     assert "--from names" in error(f"http://{old.host}:15999")
+    assert "--from names" in error(f"amqp://guest:s3cret@{old.host}")
+    for tags in ("", "monitoring"):
+        old.api("PUT", "users/clerk", {"password": "s3cret", "tags": tags})
+        refusal = error(old.http_url.replace("//", "//clerk:s3cret@"))
+        assert f"{old.http_url} refused 'clerk'" in refusal and "password in --from" in refusal
+    old.api("DELETE", "users/clerk")
     assert "--from-amqp: the URI is not valid" in error(old.http_url, "--from-amqp", "s3cret")
     for amqp in (f"amqp://{old.host}:15999", f"amqp://guest:s3cret@{old.host}"):
         assert "--from-amqp names" in error(old.http_url, "--from-amqp", amqp)
