@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from broker.catalog.records import Destination, QueueRecord
 from broker.catalog.view import CatalogView
-from broker.core.statistics import GroupStatus
+from broker.core.statistics import GROUPS_PER_CALL, GroupStatus, StatusSurvey
 from broker.diagnosis.messages import ExaminedQueue, reached_limit
 from broker.diagnosis.wording import count, subject
 from broker.formats.properties import NO_PROPERTIES
 from broker.model.findings import Finding, Severity
+from broker.pacing import paced
 from broker.queues.fifo.forwarding_backlogs import NO_ROUTE
 from broker.queues.fifo.precedence import rules_now
 from broker.queues.fifo.rules import QueueRules
@@ -16,6 +17,7 @@ from broker.queues.router import Router
 from broker.routing import DELAYED_TYPE
 
 MOST_KEYS = MOST_TARGETS = 20  # That are examined for one queue.
+MOST_SOURCES = 3  # That are named for one queue.
 
 
 class DeadLetterCheck:
@@ -113,6 +115,47 @@ class DeadLetterCheck:
                 f"Queue '{target.name}' has reached its {limit}.",
                 "Consume or replay the messages in that queue, or raise its limit.",
             )
+
+
+class DeadLetterSources:
+    """Finds, once for a diagnosis, the queues whose failed messages each queue gets.
+
+    A queue that nobody reads and that has no length limit only delays messages. Its target is
+    an ordinary queue, so it does not count as a source.
+    """
+
+    def __init__(self, catalog: CatalogView, check: DeadLetterCheck, survey: StatusSurvey) -> None:
+        self._catalog, self._check, self._survey = catalog, check, survey
+        self._by_vhost: dict[str, dict[int, list[str]]] = {}  # And then by the target's group.
+
+    async def of(self, target: QueueRecord) -> list[str]:
+        if target.vhost not in self._by_vhost:
+            self._by_vhost[target.vhost] = await self._find_in(target.vhost)
+        return self._by_vhost[target.vhost].get(target.group, [])[:MOST_SOURCES]
+
+    async def _find_in(self, name: str) -> dict[int, list[str]]:
+        vhost = self._catalog.now.vhosts.get(name)
+        candidates = [
+            (queue, rules)
+            async for queue in paced([*vhost.queues.values()] if vhost else [])
+            if queue.type != "stream" and queue.group in self._catalog.now.queues
+            if (rules := rules_now(self._catalog, queue)).dead_letter_exchange is not None
+        ]
+        sources: dict[int, list[str]] = {}
+        for start in range(0, len(candidates), GROUPS_PER_CALL):
+            batch = candidates[start : start + GROUPS_PER_CALL]
+            statuses = await self._survey.gather([queue.group for queue, _ in batch])
+            async for queue, rules in paced(batch):
+                if not _only_delays(rules, statuses.get(queue.group)):
+                    for target in self._check.likely_targets(queue, rules):
+                        if target.group != queue.group:
+                            sources.setdefault(target.group, []).append(queue.name)
+        return sources
+
+
+def _only_delays(rules: QueueRules, status: GroupStatus | None) -> bool:
+    is_read = status and (status.figures["consumers"] or status.figures["total_delivered"])
+    return not is_read and rules.max_length is None and rules.max_length_bytes is None
 
 
 def _fate(queue: ExaminedQueue, waiting: int) -> str:

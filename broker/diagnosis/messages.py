@@ -6,7 +6,7 @@ from typing import NamedTuple
 from broker.catalog.records import QueueRecord
 from broker.core.statistics import GroupStatus
 from broker.diagnosis.queue_facts import QueueFacts
-from broker.diagnosis.wording import capitalized, command, count, duration, size, subject
+from broker.diagnosis.wording import capitalized, command, count, duration, names, size, subject
 from broker.model.findings import Finding, Severity
 from broker.queues.fifo.rules import QueueRules
 
@@ -48,18 +48,31 @@ def reached_limit(rules: QueueRules, figures: dict[str, int]) -> str | None:
     return None
 
 
-def findings(queue: ExaminedQueue, is_asked_about: bool) -> Iterator[Finding]:
-    figures, facts, it = queue.status.figures, queue.facts, subject(queue.record)
-    if _lacks_consumer(queue, is_asked_about):
-        waiting = count(figures["messages_ready"], "message")
-        yield queue.finding(
+def without_consumer(queue: ExaminedQueue, dead_letter_sources: list[str]) -> Finding:
+    it, name, vhost = capitalized(subject(queue.record)), queue.record.name, queue.record.vhost
+    waiting = count(queue.status.figures["messages_ready"], "message")
+    waited = f"The next has waited for {duration(queue.facts.next_waited_s)}."
+    if not dead_letter_sources:
+        return queue.finding(
             "no_consumer",
             Severity.PROBLEM,
-            f"{capitalized(it)} has no consumer for its {waiting}. "
-            f"The next has waited for {duration(facts.next_waited_s)}.",
+            f"{it} has no consumer for its {waiting}. {waited}",
             "The application that reads it is not running, cannot connect or uses another name.",
             "Start a consumer. If nobody needs the messages, delete the queue or limit its length.",
         )
+    return queue.finding(
+        "dead_letters_waiting",
+        Severity.RISK,
+        f"{it} gets the dead letters of {names(dead_letter_sources)}, and holds {waiting}. "
+        + waited,
+        "Such a queue needs no consumer, but its messages have not been processed, and use disk.",
+        f"Look at them with {command('peek', name, vhost=vhost)}. Send them back with "
+        f"{command('replay_dead_letters', name, vhost=vhost)}, or purge the queue.",
+    )
+
+
+def findings(queue: ExaminedQueue) -> Iterator[Finding]:
+    figures, facts, it = queue.status.figures, queue.facts, subject(queue.record)
     is_consumed = figures["consumers"] or facts.unused_s < CONSUMER_AWAY_S
     if facts.most_returns >= LOOP_RETURNS and is_consumed:
         peek = command("peek", queue.record.name, vhost=queue.record.vhost)
@@ -84,7 +97,7 @@ def findings(queue: ExaminedQueue, is_asked_about: bool) -> Iterator[Finding]:
         )
 
 
-def _lacks_consumer(queue: ExaminedQueue, is_asked_about: bool) -> bool:
+def lacks_consumer(queue: ExaminedQueue, is_asked_about: bool) -> bool:
     figures, facts = queue.status.figures, queue.facts
     if figures["consumers"] or not figures["messages_ready"]:
         return False

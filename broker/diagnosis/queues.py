@@ -8,7 +8,7 @@ from broker.catalog.records import QueueRecord
 from broker.catalog.view import CatalogView
 from broker.core.statistics import GROUPS_PER_CALL, GroupStatistics, GroupStatus, StatusSurvey
 from broker.diagnosis import messages, replicas
-from broker.diagnosis.dead_letters import DeadLetterCheck
+from broker.diagnosis.dead_letters import DeadLetterCheck, DeadLetterSources
 from broker.diagnosis.messages import ExaminedQueue
 from broker.diagnosis.queue_facts import QueueFactFinder, QueueFacts
 from broker.model.findings import Report, Scope
@@ -50,16 +50,21 @@ class QueueCheck:
         for status in (await survey.gather([METADATA_GROUP])).values():
             for finding in replicas.risks(None, status, self._metadata.registry):
                 report.add(finding)
-        if silent := await self._examine(queues, survey, report):
+        sources = DeadLetterSources(self._catalog, self._dead_letters, survey)
+        if silent := await self._examine(queues, survey, sources, report):
             await trio.sleep(SECOND_TRY_S)
-            silent = await self._examine(silent, self._statistics.survey(), report)
+            silent = await self._examine(silent, self._statistics.survey(), sources, report)
         async for queue in paced(silent):
             if group := self._groups.record_of(queue.group):  # Or else it was deleted meanwhile.
                 outage = self._groups.outage(group.id, "it")
                 report.add(replicas.unavailable(queue, group, self._peers.reachable(), outage))
 
     async def _examine(
-        self, queues: list[QueueRecord], survey: StatusSurvey, report: Report
+        self,
+        queues: list[QueueRecord],
+        survey: StatusSurvey,
+        sources: DeadLetterSources,
+        report: Report,
     ) -> list[QueueRecord]:
         """Returns those of which no leader has answered."""
         silent: list[QueueRecord] = []
@@ -72,25 +77,31 @@ class QueueCheck:
                 for finding in replicas.risks(queue, status, self._metadata.registry):
                     report.add(finding)
             fifos = [each for each in running if each[0].type not in ("stream", MQTT_STORE)]
-            await self._examine_messages(fifos, survey, report)
+            await self._examine_messages(fifos, survey, sources, report)
         return silent
 
     async def _examine_messages(
-        self, running: list[tuple[QueueRecord, GroupStatus]], survey: StatusSurvey, report: Report
+        self,
+        running: list[tuple[QueueRecord, GroupStatus]],
+        survey: StatusSurvey,
+        sources: DeadLetterSources,
+        report: Report,
     ) -> None:
         facts = await self._facts.gather([status for _, status in running])
         routes: list[tuple[ExaminedQueue, QueueRecord]] = []
+        unread: list[ExaminedQueue] = []
         async for record, status in paced(running):
             if record.group not in self._metadata.registry.groups:
                 continue
             rules = rules_now(self._catalog, record)
             queue = ExaminedQueue(record, rules, status, facts.get(record.group, QueueFacts()))
-            for finding in (
-                *messages.findings(queue, is_asked_about=report.scope.queue is not None),
-                *self._dead_letters.missing_target(queue),
-            ):
+            if messages.lacks_consumer(queue, is_asked_about=report.scope.queue is not None):
+                unread.append(queue)
+            for finding in (*messages.findings(queue), *self._dead_letters.missing_target(queue)):
                 report.add(finding)
             routes += [(queue, target) for target in self._dead_letters.targets_of(queue)]
+        async for queue in paced(unread):
+            report.add(messages.without_consumer(queue, await sources.of(queue.record)))
         for start in range(0, len(routes), GROUPS_PER_CALL):
             batch = routes[start : start + GROUPS_PER_CALL]
             statuses = await survey.gather(sorted({target.group for _, target in batch}))

@@ -86,8 +86,34 @@ def risks(queue: QueueRecord | None, status: GroupStatus, registry: Registry) ->
             Severity.RISK,
             f"{it} would stop with zone '{zone}'.",
             "So many of its voters share that zone that the others are no majority.",
-            "Give it a replica in each of three zones. Votes then spread by themselves.",
+            _how_to_spread(queue, registry),
         )
+    if (group := registry.groups.get(status.group)) and (barred := _needed_barred(group, registry)):
+        yield about(
+            "replica_barred",
+            Severity.RISK,
+            f"{it} has fewer replicas than it asks for.",
+            f"An operator has deleted its replica on {names(barred)}, and no other node is free.",
+            "Add a node, or bring that replica back with `leveret ctl add_member`, `add_replica` "
+            "or `grow`.",
+        )
+
+
+def _how_to_spread(queue: QueueRecord | None, registry: Registry) -> str:
+    zones = {node.zone for node in registry.nodes.values() if node.role != NON_VOTER}
+    if len(zones) < USEFUL_VOTERS:
+        return "To outlive a zone, the cluster needs nodes with the role `voter` in three zones."
+    # `add_member` and `grow` do not act on classic queues.
+    means = ", by `non-voters` in a policy" if queue and queue.type == "classic" else ""
+    return f"Give it a replica in each of three zones{means}. Votes then spread by themselves."
+
+
+def _needed_barred(group: GroupRecord, registry: Registry) -> list[str]:
+    """The nodes that would hold the replicas that a group lacks, but for an operator's deletion."""
+    goal = group.override or group.goal
+    if len(group.nodes) >= goal.voters + goal.non_voters:
+        return []
+    return [name for name in group.barred if name in registry.nodes and name not in group.nodes]
 
 
 def _lack_of_voters(status: GroupStatus, registry: Registry) -> tuple[str, str]:

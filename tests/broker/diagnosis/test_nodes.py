@@ -70,6 +70,50 @@ async def test_voters_that_are_too_few_or_share_a_zone(cluster):
 
 
 @story()
+async def test_a_non_voter_that_only_a_deleted_replicas_node_could_hold(cluster):
+    api, *_ = await start(cluster, 4)
+    await cluster["n1"].declare("orders")
+    await api.ok("POST", "queues/quorum/%2F/orders/replicas/add", {"node": "n4"})
+    await trio.sleep(10)
+    await api.ok("DELETE", "queues/quorum/%2F/orders/replicas/delete", {"node": "n2"})
+    await trio.sleep(10)
+    assert await findings(api) == []
+
+    await api.ok("PUT", "policies/%2F/standby", {"pattern": "", "definition": {"non-voters": 1}})
+    await trio.sleep(10)
+    assert "its replica on 'n2'" in (await the_finding(api, "replica_barred"))["why"]
+
+    standby = {"node": "n2", "membership": "non_voter"}
+    await api.ok("POST", "queues/quorum/%2F/orders/replicas/add", standby)
+    await trio.sleep(10)
+    assert await findings(api) == []
+
+
+@story()
+async def test_a_classic_queue_follows_the_advice_to_reach_a_new_zone(cluster):
+    api, *_ = await start(cluster, 4, each=[{"zone": zone} for zone in "aabc"])
+    await cluster["n1"].declare("emails", "classic")
+
+    async def set_policy(definition):
+        await api.ok("PUT", "policies/%2F/ha", {"pattern": "", "definition": definition})
+        await trio.sleep(30)
+
+    await set_policy({"ha-mode": "nodes", "ha-params": ["n1", "n2", "n3"]})
+    await set_policy(three := {"ha-mode": "exactly", "ha-params": 3})
+    assert "by `non-voters` in a policy" in str(await the_finding(api, "voters_share_zone"))
+    await set_policy(three | {"non-voters": 1})
+    assert await findings(api) == []
+
+
+@story()
+async def test_a_third_zone_of_non_voters_cannot_spread_the_votes(cluster):
+    nodes = [{"zone": zone} for zone in "aab"] + [{"zone": "c", "role": "non-voter"}]
+    api, *_ = await start(cluster, 4, each=nodes)
+    await trio.sleep(10)
+    assert "the role `voter` in three zones" in str(await the_finding(api, "voters_share_zone"))
+
+
+@story()
 async def test_alarms_and_faults(cluster):
     (api, *_), (n1, n2, n3) = await start(cluster, 3), cluster.nodes
     await n1.declare("orders")

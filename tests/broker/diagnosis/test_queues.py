@@ -40,6 +40,30 @@ async def test_a_queue_without_a_consumer(cluster):
 
 
 @story()
+async def test_a_dead_letter_queue_needs_no_consumer(cluster):
+    [api], [node] = await start(cluster), cluster.nodes
+    await node.declare("dead")
+    await node.declare("jobs", **to_queue("dead"))
+    await node.declare("later", **to_queue("jobs"))
+    await node.publish("jobs", b"bad")
+    async with node.client() as client:
+        consumer = await Consumer.on(client, "jobs", 1)
+        await consumer.received(1)
+        client.channel.basic_reject(1, requeue=False)
+        await client.pause(5)
+    for path in ("diagnosis", "diagnosis/%2F/dead"):
+        [finding] = await findings(api, path)
+        assert (finding["kind"], finding["severity"]) == ("dead_letters_waiting", "risk")
+        assert "gets the dead letters of 'jobs', and holds 1 message" in finding["what"]
+
+    # What a queue without readers passes on has only been delayed, and does need a consumer.
+    await node.publish("later", b"delayed", expiration="1000")
+    await trio.sleep(40)
+    found = {each["queue"]: each["kind"] for each in await findings(api)}
+    assert found == {"jobs": "no_consumer", "dead": "dead_letters_waiting"}
+
+
+@story()
 async def test_a_redelivery_loop(cluster):
     (api, *_), node = await start(cluster, 3), cluster["n2"]
     await node.declare("jobs", "classic")
