@@ -14,12 +14,13 @@ from broker.queues.fifo.machine import QueueMachine
 from broker.queues.fifo.precedence import rules_now
 from broker.queues.fifo.relocator import MessageRelocator
 from broker.queues.fifo.rules import QueueRules
+from broker.queues.leader_ticks import LeaderTicks
+from broker.queues.policy_watcher import PolicyWatcher
 from broker.timers import Timers
 from cluster.interface import RaftGroups
 from raft.machine import MachineType
 from raft.replica import Replica
 
-LONGEST_TIMER_S = 60  # The agreed time may jump, so long waits are made in steps.
 TICK_GAP_S = 0.005  # Messages that expire this close together share an entry.
 
 
@@ -30,8 +31,6 @@ class _LeaderTerm:
     proposed: QueueRules | None = None  # The machine may not have applied them yet.
     proposed_index: int = 0
     is_established: bool = False
-    tick_index: int = 0  # One tick at a time, so that a stalled log does not fill with them.
-    planned_index: int | None = None  # The applied index for which its timers were last set.
     has_asked_for_deletion: bool = False
 
 
@@ -54,37 +53,17 @@ class QueueLeaderTasks:
             refusal=op.RefuseEnqueue(),
             prepare_forced=QueueMachine.suspend_expiry,
         )
-        self._groups, self._catalog, self._timers = groups, catalog, timers
+        self._groups, self._catalog = groups, catalog
+        self._ticks = LeaderTicks(groups, timers, op.Tick(), TICK_GAP_S)
         self._dead_letters, self._relocator = dead_letters, relocator
         # Gets each queue that is led here and has an unfinished move. The core carries moves out.
         self.on_moves: Callable[[Replica, QueueMachine], None] = lambda *_: None
         self._terms: dict[int, _LeaderTerm] = {}
-        self._policy_version: int | None = None
-        self._unchecked: list[int] = []  # Queues whose policy may have changed.
+        self._policies = PolicyWatcher(groups, catalog, self._terms, self._configure)
         groups.on_deleted.append(self._forget)
-        catalog.on_change.append(self._follow_policies)
 
     def _forget(self, group: int) -> None:
         self._terms.pop(group, None)
-        self._timers.cancel((self, group))
-
-    # Rules
-
-    def _follow_policies(self) -> None:
-        version = self._catalog.now.policy_version
-        if version != self._policy_version:
-            self._policy_version, self._unchecked = version, list(self._terms)
-            self._check_some()
-
-    def _check_some(self) -> None:
-        """Check a few queues at a time, because matching one against the policies may take 1 ms."""
-        while self._unchecked:
-            replica = self._groups.local_replicas.get(self._unchecked.pop())
-            if replica and replica.leadership and replica.id in self._terms:
-                self._configure(replica)
-            if self._groups.scheduler.turn.is_over():
-                self._groups.scheduler.next(self._check_some)
-                return
 
     def _configure(self, replica: Replica) -> None:
         """Propose the rules that this node knows, unless they are in force and will stay so."""
@@ -98,10 +77,9 @@ class QueueLeaderTasks:
             replica.propose_as_leader([op.Configure(rules, term.proposed_index)])
             self._groups.wake(replica)
 
-    # As the replicas advance
-
     def on_elected(self, replica: Replica) -> None:
         term = self._terms[replica.id] = _LeaderTerm()
+        self._ticks.forget(replica.id)
         self._configure(replica)
         if replica.resumes_after_downtime and term.proposed and term.proposed.is_classic:
             replica.propose_as_leader([op.DropTransient()])
@@ -126,24 +104,5 @@ class QueueLeaderTasks:
             self._dead_letters.forward_from(replica, machine)
         if machine.moves.has_unfinished:
             self.on_moves(replica, machine)
-        if term.planned_index == replica.state.index:
-            return
-        term.planned_index = replica.state.index
-        self._relocator.watch(replica.id)
-        deadline_ms = machine.next_deadline_ms()
-        if deadline_ms is not None and replica.state.index >= term.tick_index:
-            delay_s = (deadline_ms - replica.now_ms()) / 1000
-            delay_s = min(max(delay_s, TICK_GAP_S), LONGEST_TIMER_S)
-            key = self, replica.id
-            self._timers.call_within(key, delay_s, lambda: self._on_deadline(replica.id))
-
-    def _on_deadline(self, group: int) -> None:
-        replica = self._groups.local_replicas.get(group)
-        if not (replica and replica.leadership and isinstance(replica.machine, QueueMachine)):
-            return
-        self._terms[group].planned_index = None
-        deadline_ms = replica.machine.next_deadline_ms()
-        if deadline_ms is not None and deadline_ms <= replica.now_ms():
-            self._terms[group].tick_index = replica.log.last_index + 1
-            replica.propose_as_leader([op.Tick()])
-        self._groups.wake(replica)
+        if self._ticks.plan(replica):
+            self._relocator.watch(replica.id)

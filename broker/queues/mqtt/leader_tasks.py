@@ -9,6 +9,7 @@ import trio
 from broker.catalog.mqtt_routes import MqttStoreRecord
 from broker.catalog.view import CatalogView
 from broker.formats.mqtt import Publication
+from broker.queues.leader_ticks import LeaderTicks
 from broker.queues.mqtt import operations as op
 from broker.queues.mqtt.machine import MqttMachine
 from broker.queues.mqtt.reader import MessageReader
@@ -18,7 +19,6 @@ from cluster.interface import RaftGroups
 from raft.machine import MachineType
 from raft.replica import Replica
 
-LONGEST_TIMER_S = 60  # The agreed time may jump, so long waits are made in steps.
 TICK_GAP_S = 0.002
 WILLS_AT_ONCE = 100
 RELOCATE_AFTER_S = 5  # Most messages are acknowledged long before.
@@ -37,7 +37,6 @@ class _LeaderTerm:
         self._leadership = replica.leadership
         self._routes = RouteUpdater(replica, machine, tasks.catalog)
         self._running: set[str] = set()
-        self._tick_index = 0  # One tick at a time, so that a stalled log does not fill with them.
 
     @property
     def _is_current(self) -> bool:
@@ -51,11 +50,7 @@ class _LeaderTerm:
             self._start("wills", self._forward_wills)
         if machine.messages.sparse:
             self._start("relocation", self._relocate)
-        deadline_ms = machine.next_deadline_ms()
-        if deadline_ms is not None and self._replica.state.index >= self._tick_index:
-            delay_s = (deadline_ms - self._replica.now_ms()) / 1000
-            delay_s = min(max(delay_s, TICK_GAP_S), LONGEST_TIMER_S)
-            self._tasks.timers.call_within(self, delay_s, self._on_deadline)
+        self._tasks.ticks.plan(self._replica)
 
     def _start(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
@@ -65,15 +60,6 @@ class _LeaderTerm:
         if name not in self._running:
             self._running.add(name)
             self._tasks.nursery.start_soon(run)
-
-    def _on_deadline(self) -> None:
-        if not self._is_current:
-            return
-        deadline_ms = self._machine.next_deadline_ms()
-        if deadline_ms is not None and deadline_ms <= self._replica.now_ms():
-            self._tick_index = self._replica.log.last_index + 1
-            self._replica.propose_as_leader([op.Tick()])
-        self._tasks.groups.wake(self._replica)
 
     async def _propose(self, operation: op.Operation, is_applied: Callable[[], bool]) -> None:
         if self._is_current:
@@ -146,12 +132,14 @@ class MqttLeaderTasks:
         nursery: trio.Nursery,
     ) -> None:
         self.groups, self.catalog, self.reader = groups, catalog, reader
-        self.forward_will, self.timers, self.nursery = forward_will, timers, nursery
+        self.forward_will, self.nursery = forward_will, nursery
+        self.ticks = LeaderTicks(groups, timers, op.Tick(), TICK_GAP_S)
         self._terms: dict[int, _LeaderTerm] = {}
         groups.on_deleted.append(self._forget)
 
     def _forget(self, group: int) -> None:
-        self.timers.cancel(self._terms.pop(group, None))
+        if self._terms.pop(group, None):
+            self.ticks.forget(group)
 
     def on_elected(self, replica: Replica) -> None:
         """After a recovery from one survivor, the catalog may be ahead of the store."""

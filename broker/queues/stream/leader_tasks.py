@@ -9,6 +9,8 @@ from broker.catalog.view import CatalogView
 from broker.formats.tables import decode_table
 from broker.model.actor import acting_as
 from broker.model.queue_options import Dialect
+from broker.queues.leader_ticks import LeaderTicks
+from broker.queues.policy_watcher import PolicyWatcher
 from broker.queues.stream import operations as op
 from broker.queues.stream.compaction import KeyCompaction
 from broker.queues.stream.machine import StreamMachine
@@ -19,9 +21,7 @@ from cluster.interface import RaftGroups
 from raft.machine import MachineType
 from raft.replica import Replica
 
-LONGEST_TIMER_S = 60  # The agreed time may jump, so long waits are made in steps.
 TICK_GAP_S = 0.05
-STREAMS_PER_TURN = 50
 
 
 @dataclass
@@ -30,7 +30,6 @@ class _LeaderTerm:
 
     rules: StreamRules | None = None
     compaction: KeyCompaction | None = None
-    tick_index: int = 0  # One tick at a time, so that a stalled log does not fill with them.
     has_asked_for_deletion: bool = False
 
 
@@ -55,37 +54,22 @@ class StreamLeaderTasks:
         default_dialect: Dialect,
     ) -> None:
         self._groups, self._catalog, self._replicas = groups, catalog, replicas
-        self._timers, self._nursery, self._default_dialect = timers, nursery, default_dialect
+        self._nursery, self._default_dialect = nursery, default_dialect
         self._terms: dict[int, _LeaderTerm] = {}
-        self._policy_version = -1
-        self._unchecked: list[int] = []  # Streams whose policy may have changed.
+        self._ticks = LeaderTicks(groups, timers, op.Tick(), TICK_GAP_S)
+        self._policies = PolicyWatcher(groups, catalog, self._terms, self._configure)
         self._compaction_lock = trio.Lock()
         groups.on_deleted.append(self._forget)
-        catalog.on_change.append(self._follow_policies)
 
     def _forget(self, group: int) -> None:
         self._terms.pop(group, None)
-        self._timers.cancel((self, group))
 
     # Rules
 
     def on_elected(self, replica: Replica) -> None:
         self._terms[replica.id] = _LeaderTerm()
+        self._ticks.forget(replica.id)
         self._configure(replica)
-
-    def _follow_policies(self) -> None:
-        version = self._catalog.now.policy_version
-        if version != self._policy_version:
-            self._policy_version, self._unchecked = version, list(self._terms)
-            self._check_some()
-
-    def _check_some(self) -> None:
-        for _ in range(min(len(self._unchecked), STREAMS_PER_TURN)):
-            replica = self._groups.local_replicas.get(self._unchecked.pop())
-            if replica and replica.leadership:
-                self._configure(replica)
-        if self._unchecked:
-            self._groups.scheduler.next(self._check_some)
 
     def _configure(self, replica: Replica) -> None:
         catalog, machine = self._catalog, replica.machine
@@ -116,12 +100,7 @@ class StreamLeaderTasks:
             return
         if machine.needs_compaction:
             self._compact(LocalStream(replica, machine), term)
-        deadline_ms = machine.next_deadline_ms()
-        if deadline_ms is not None and replica.state.index >= term.tick_index:
-            delay_s = (deadline_ms - replica.now_ms()) / 1000
-            delay_s = min(max(delay_s, TICK_GAP_S), LONGEST_TIMER_S)
-            key = self, replica.id
-            self._timers.call_within(key, delay_s, lambda: self._on_deadline(replica.id))
+        self._ticks.plan(replica)
 
     def _compact(self, stream: LocalStream, term: _LeaderTerm) -> None:
         if term.compaction is None:
@@ -130,13 +109,3 @@ class StreamLeaderTasks:
         if not term.compaction.is_running:
             term.compaction.is_running = True
             self._nursery.start_soon(term.compaction.run)
-
-    def _on_deadline(self, group: int) -> None:
-        stream = self._replicas.find(group)
-        if stream is None or not stream.replica.leadership:
-            return
-        replica, deadline_ms = stream.replica, stream.machine.next_deadline_ms()
-        if deadline_ms is not None and deadline_ms <= replica.now_ms():
-            self._terms[group].tick_index = replica.log.last_index + 1
-            replica.propose_as_leader([op.Tick()])
-        self._groups.wake(replica)
