@@ -15,7 +15,6 @@ from chaos.client import ConnectionLost
 from chaos.history import Acked, Confirmed, Delivered, Misbehaved, Published
 from chaos.workloads.base import WorkloadContext, declare
 
-_LINGER_S = 1  # Receivers stay this long after the last message, for any that should not come.
 _BODY_BYTES = (*[300] * 19, 10_000)  # The largest takes several frames.
 _RETURNS = p.Released(), p.Modified(True, False, {"x-opt-tried": True})
 
@@ -40,9 +39,7 @@ class Amqp10Traffic:
             async with trio.open_nursery() as senders:
                 for name in ("sender1", "sender2"):
                     senders.start_soon(_retry, context, name, send)
-            while not context.is_drained():
-                await trio.sleep(0.1)
-            await trio.sleep(_LINGER_S)
+            await context.wait_until_drained()
             receivers.cancel_scope.cancel()
 
     async def _send_until_faults_end(

@@ -58,6 +58,12 @@ class WorkloadContext:
         """Whether every confirmed message has been received and acknowledged."""
         return not self._owed
 
+    async def wait_until_drained(self, linger_s: float = 1) -> None:
+        """Then wait on, so that consumers get any message that should not come."""
+        while not self.is_drained():
+            await trio.sleep(0.1)
+        await trio.sleep(linger_s)
+
     async def sleep_during_faults(self, seconds: float) -> bool:
         """Wait this long, or until the faults are over. Returns whether they still go on."""
         with trio.move_on_after(seconds):

@@ -71,9 +71,7 @@ class QueueFeatureTraffic:
             if self.rejects_at_source:
                 consumers.start_soon(context.retry, "rejecter", partial(self._reject, context))
             await context.retry("publisher", _ResendingPublisher(self, context).send)
-            while not context.is_drained():
-                await trio.sleep(0.1)
-            await trio.sleep(_LINGER_S)
+            await context.wait_until_drained(_LINGER_S)
             consumers.cancel_scope.cancel()
 
     async def _declare(self, client: Client) -> None:

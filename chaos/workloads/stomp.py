@@ -15,7 +15,6 @@ from chaos.workloads.base import WorkloadContext, declare
 from cluster.network import Address
 
 PORT = 61613
-_LINGER_S = 1  # Subscribers stay this long after the last message, for any that should not come.
 
 
 @dataclass(frozen=True)
@@ -39,9 +38,7 @@ class StompTraffic:
                 for name in ("sender1", "sender2"):
                     send = partial(self._send_until_faults_end, context, connections)
                     senders.start_soon(_retry, context, name, send)
-            while not context.is_drained():
-                await trio.sleep(0.1)
-            await trio.sleep(_LINGER_S)
+            await context.wait_until_drained()
             subscribers.cancel_scope.cancel()
 
     async def _send_until_faults_end(

@@ -11,8 +11,6 @@ from chaos.client import Client
 from chaos.workloads.base import WorkloadContext, declare
 from chaos.workloads.messages import LARGER_SIZE_WEIGHTS, RetryingPublisher, UnsettledDeliveries
 
-_LINGER_S = 1  # Consumers stay this long after the last message, for any that should not come.
-
 
 @dataclass(frozen=True)
 class Traffic:
@@ -50,9 +48,7 @@ class Traffic:
                     if self.reads_slowly:
                         publisher.size_weights = LARGER_SIZE_WEIGHTS
                     publishers.start_soon(context.retry, name, publisher.send_until_faults_end)
-            while not context.is_drained():
-                await trio.sleep(0.1)
-            await trio.sleep(_LINGER_S)
+            await context.wait_until_drained()
             consumers.cancel_scope.cancel()
 
     async def _consume_for_ever(self, context: WorkloadContext, name: str) -> None:

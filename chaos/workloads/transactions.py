@@ -68,9 +68,7 @@ class Transactions:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._consume_for_ever, context)
             await context.retry("publisher", partial(self._publish, context, count(1)))
-            while not context.is_drained():
-                await trio.sleep(0.1)
-            await trio.sleep(_LINGER_S)
+            await context.wait_until_drained(_LINGER_S)
             nursery.cancel_scope.cancel()
 
     async def _publish(
