@@ -184,10 +184,8 @@ class Catalog:
             self.on_events(chain(removals, events), actor, worker)
         self._removed.clear()
 
-    def make(self, node: str, registry: Registry, change: changes.Change) -> bool:
+    def make(self, node: str, registry: Registry, change: changes.SingleChange) -> bool:
         """Make a change that `node` asked for, or raise BrokerError."""
-        if isinstance(change, changes.Batch):
-            return sum(self.make(node, registry, each) for each in change.changes) > 0
         if isinstance(change, changes.AccessChange):
             self.access_version += 1
             return self._change_access(change)

@@ -115,7 +115,8 @@ class RunSplitter:
             return self._one_by_one(batch)
         try:
             for _, properties, _ in messages:
-                if properties is not inspected and inspect_properties(properties) != first:
+                metadata = first if properties is inspected else inspect_properties(properties)
+                if metadata is not first and metadata != first:
                     return self._one_by_one(batch)
         except BrokerError:
             return self._one_by_one(batch)

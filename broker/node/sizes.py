@@ -23,4 +23,5 @@ def format_size(size_bytes: int, width: int = 1) -> str:
     """`width` is that of the number, for a column."""
     units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
     power = min(max(0, size_bytes.bit_length() - 1) // 10, len(units) - 1)
-    return f"{size_bytes / 1024**power:>{width},.1f} {units[power]}"
+    decimals = 1 if power else 0
+    return f"{size_bytes / 1024**power:>{width},.{decimals}f} {units[power]}"

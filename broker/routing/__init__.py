@@ -23,11 +23,21 @@ _MATCHERS: Final[dict[str, type[Matcher[Any]]]] = {
 DELAYED_TYPE: Final = "x-delayed-message"  # It routes as the type that x-delayed-type names.
 EXCHANGE_ARGUMENTS = ("x-delayed-type", "hash-header", "x-hash-on", "hash-property")
 EXCHANGE_TYPES: Final = (*_MATCHERS, DELAYED_TYPE)
+_ONLY_IN_RABBITMQ = (
+    "x-local-random",
+    "x-random",
+    "x-recent-history",
+    "x-modulus-hash",
+    "x-jms-topic",
+)
 
 
 def require_exchange_type(name: str) -> None:
     if name not in EXCHANGE_TYPES and name != UPSTREAM_TYPE:  # That one is not offered to users.
-        raise InvalidRequestError(f"unknown exchange type '{name}'")
+        detail = f"unknown exchange type '{name}'"
+        if name in _ONLY_IN_RABBITMQ:
+            detail += f": Leveret lacks this type of RabbitMQ, and has {', '.join(EXCHANGE_TYPES)}"
+        raise InvalidRequestError(detail)
 
 
 def matcher_for(exchange_type: str, arguments: Table | None = None) -> Matcher[Any]:

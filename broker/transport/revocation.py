@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import ssl
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -78,7 +77,7 @@ def _load(contexts: Sequence[ssl.SSLContext], path: Path) -> list[x509.Certifica
 @contextmanager
 def _file_of(data: bytes) -> Iterator[str]:
     """Python gives OpenSSL a list only by a path, and a container may have no writable /tmp."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):
         with open(os.memfd_create("revocation lists"), "wb") as file:
             file.write(data)
             file.flush()

@@ -203,6 +203,16 @@ async def test_a_node_that_is_long_dead_delays_no_change(cluster):
     assert trio.current_time() - began < LEASE_S / 10
 
 
+@pytest.mark.parametrize("stopped", ["n1", "n2", "n3"])
+@story()
+async def test_a_clean_stop_delays_a_change_by_one_lease_at_most(cluster, stopped):
+    await cluster.start(3)
+    await cluster[stopped].stop()
+    began = trio.current_time()
+    await cluster.others(cluster[stopped])[0].declare("orders")
+    assert trio.current_time() - began < 1.1 * LEASE_S
+
+
 @story()
 async def test_a_partial_cut_without_a_bridging_voter_nacks_in_bounded_time(cluster):
     n1, n2, n3, n4, n5 = await cluster.start(5)

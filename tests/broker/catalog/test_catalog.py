@@ -31,7 +31,9 @@ SHOP = [
 
 
 def make(catalog, *wanted):
-    catalog.make("n1", Registry(), changes.Batch(list(wanted)))
+    registry = Registry()
+    for change in wanted:
+        catalog.make("n1", registry, change)
     return catalog
 
 

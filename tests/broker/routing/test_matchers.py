@@ -151,3 +151,8 @@ def test_an_unknown_x_match_is_refused(mode, fault):
 def test_an_unknown_exchange_type_is_refused():
     with pytest.raises(InvalidRequestError, match="unknown exchange type 'tropic'"):
         matcher_for("tropic")
+
+
+def test_a_type_that_only_rabbitmq_has_is_not_taken_for_a_typing_mistake():
+    with pytest.raises(InvalidRequestError, match=r"'x-local-random': Leveret lacks .* topic"):
+        matcher_for("x-local-random")
