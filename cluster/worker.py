@@ -34,6 +34,7 @@ from cluster.registry import (
     METADATA_GROUP,
     Registry,
 )
+from cluster.stalls import StallNotices
 from cluster.unleased_writes import MessageMover, UnleasedWrites
 from cluster.workers.siblings import RestartNeeded, Siblings
 from cluster.workers.worker_links import WorkerLinks
@@ -109,7 +110,7 @@ class ClusterWorker(ABC, Generic[CatalogT]):
         messenger.links = Links(
             network, options.credentials, self._hello, messenger, log, options.silence_s
         )
-        self._worker_links = WorkerLinks(messenger)
+        self._worker_links, self.stalls = WorkerLinks(messenger), StallNotices(messenger)
         self.metadata = MetadataView(new_catalog(), messenger, self.alarms)
         self._reconciled_registry = self.metadata.registry
         self._changed_groups = GroupBacklog(self.raft.scheduler, self._follow_group)

@@ -3,13 +3,13 @@
 A collection visits every object that `gc.freeze` has not frozen. Once visiting the survivors takes
 longer than one slice of a turn, they are frozen. Frozen objects are still freed when their last
 reference goes. Only a cycle among them needs a full collection, which is slow, and so runs only
-when memory is short or has doubled.
+when memory is short or has doubled. The node's peers are told of it first.
 """
 
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 
 import trio
 
@@ -82,14 +82,15 @@ class GarbageCollector:
             gc.freeze()
             self._has_frozen, self._oldest_s = True, 0.0
 
-    async def run(self) -> None:
+    async def run(self, announce_stall: Callable[[], AbstractAsyncContextManager[None]]) -> None:
         await trio.sleep(MEASURED_WITHIN_S)
         full_at_s, after_full_bytes = trio.current_time(), self._used_bytes()
         while True:
             await self._wait_for_garbage()
             if self._is_full_due(trio.current_time() - full_at_s, after_full_bytes):
-                gc.unfreeze()
-                was_in_vain = gc.collect() < WORTHWHILE_OBJECTS
+                async with announce_stall():
+                    gc.unfreeze()
+                    was_in_vain = gc.collect() < WORTHWHILE_OBJECTS
                 longer_s = min(2 * self._full_gap_s, FULL_AFTER_DOUBLING_EVERY_S)
                 self._full_gap_s = longer_s if was_in_vain else FULL_IN_SHORTAGE_EVERY_S
                 await trio.sleep(MEASURED_WITHIN_S)

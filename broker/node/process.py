@@ -154,7 +154,7 @@ async def _run(settings: Settings, place: WorkerPlace, poller: SocketPoller) -> 
                 nursery.start_soon(_serve_control_socket, worker, environment)
             garbage.freeze_start_up()
             nursery.start_soon(poller.run, worker.parts.cluster.groups.scheduler)
-            nursery.start_soon(garbage.run)
+            nursery.start_soon(garbage.run, worker.parts.cluster.stalls.announced)
             watchdog.watch_event_loop()
             for files in environment.certificate_files:
                 nursery.start_soon(files.watch, partial(_record_reload, worker, files))

@@ -118,9 +118,14 @@ class Links:
         return 0 if session is None else session.connection.backlog_bytes
 
     def heard_at(self, name: str) -> float:
-        """When the last bytes came over this link, even if they did not complete a message."""
+        """When the last bytes came over this link, or when the peer's excused silence ends."""
         session = self._sessions.get(name)
-        return 0.0 if session is None else session.connection.heard_at
+        return 0.0 if session is None else session.heard_at
+
+    def excuse_silence(self, name: str, for_s: float) -> None:
+        """Count the peer as heard for that long from now, in place of any earlier excuse."""
+        if session := self._sessions.get(name):
+            session.excused_until = trio.current_time() + for_s
 
     def send_heartbeat(self, name: str) -> None:
         if session := self._sessions.get(name):
@@ -290,7 +295,7 @@ class Links:
         """Send heartbeats and time out silent links. A stall of this node is not counted."""
         sessions = self._monitored.values()
         while True:
-            oldest_at = min((session.connection.heard_at for session in sessions), default=inf)
+            oldest_at = min((session.heard_at for session in sessions), default=inf)
             heartbeat_at, expiry_at = period_end(self._heartbeat_s), oldest_at + self._limit_s
             await trio.sleep_until(due_at := min(heartbeat_at, expiry_at))
             if is_expiry := expiry_at <= heartbeat_at:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Protocol
 
 import trio
@@ -46,10 +47,14 @@ class LinkSession:
         self.hello = greeting.hello
         self.listening_address = Address(connection.remote_address.host, greeting.port)
         self.is_faulty = False  # It ended over something that an operator should look into.
+        self.excused_until = -inf  # Until then, the peer counts as heard.
         self._bulk_streams: list[BulkStream] = []
 
+    @property
+    def heard_at(self) -> float:
+        return max(self.connection.heard_at, self.excused_until)
+
     def send(self, *parts: Payload) -> None:
-        self._has_sent = True
         if len(parts) == 1 and self.connection.try_send_small(parts[0]):
             return
         size_bytes = sum(map(len, parts))
@@ -100,7 +105,7 @@ class LinkSession:
     def tick(self, expired_through: float, stall_s: float) -> None:
         """Close the link if the peer was last heard by that time, or else send a heartbeat."""
         connection = self.connection
-        if connection.heard_at <= expired_through:
+        if self.heard_at <= expired_through:
             self.close("the peer fell silent")
         else:
             connection.heard_at = min(connection.heard_at + stall_s, trio.current_time())

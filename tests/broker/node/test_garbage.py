@@ -24,18 +24,26 @@ class Cycle:
 @asynccontextmanager
 async def collecting(load=1.0):
     """Yields a process in which each collection takes `collection_s`."""
-    process, readings = SimpleNamespace(used_bytes=100, collection_s=0.0), count()
+    process = SimpleNamespace(used_bytes=100, collection_s=0.0, watched=lambda: None)
+    readings = count()
     collector = garbage.GarbageCollector(
         lambda: process.used_bytes,
         LIMIT_BYTES,
         lambda: next(readings) % 2 * process.collection_s,
         lambda: load * trio.current_time(),
     )
-    process.collector = collector
+    process.collector, process.announced = collector, []
+
+    @asynccontextmanager
+    async def announce_stall():
+        process.announced.append(process.watched())
+        yield
+        process.announced.append(process.watched())
+
     try:
         with collector.installed():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(collector.run)
+                nursery.start_soon(collector.run, announce_stall)
                 yield process
                 nursery.cancel_scope.cancel()
     finally:
@@ -80,9 +88,10 @@ def test_what_makes_collections_slow_is_left_out_until_memory_calls_for_it(used_
             reference, cycle = weakref.ref(cycle), None
             await trio.sleep(2 * garbage.FULL_IN_SHORTAGE_EVERY_S)
             assert reference() is not None
-            process.used_bytes = used_bytes
+            assert not process.announced
+            process.used_bytes, process.watched = used_bytes, lambda: reference() is None
             await trio.sleep(within_s)
-            assert reference() is None
+            assert process.announced == [False, True], "it is freed within one announced stall"
 
     trio.run(main, clock=MockClock(autojump_threshold=0))
 
