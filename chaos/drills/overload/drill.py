@@ -21,6 +21,7 @@ from chaos.drills.overload.load import Clients, Load, queue_record
 from chaos.drills.overload.observations import LogWatch, leftovers, scrape
 from chaos.drills.overload.plan import KINDS, Part, Round, draw_round
 from chaos.drills.overload.raw_clients import VHOST
+from cluster.node_health import IDLE_CHECK_EVERY_S
 from storage.limits import MIB
 
 CAP_BYTES = 256 * MIB  # For each worker.
@@ -63,6 +64,8 @@ class _OverloadRun:
         self._cap = cap_memory(drill.stack, self.nodes, workers * CAP_BYTES)
         self.capped_by = self._cap.description
         Cluster(self.nodes).start(drill.stack)
+        # If queues exist when a node's arrival is noticed, leaders are rebalanced a minute later.
+        time.sleep(2 * IDLE_CHECK_EVERY_S)
         # Every node leads one queue that lasts, so the loss of any leader shows in a term.
         self._lasting_queues = steady_client.QUEUE, "idle-2", "idle-3"
         for node, queue in zip(self.nodes, self._lasting_queues, strict=True):
