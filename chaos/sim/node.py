@@ -146,7 +146,10 @@ class SimulatedNode:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_running and self.process.is_ready
+        """False once any worker is ending: the others follow it, and none takes new tasks."""
+        if self._boot is None or any(each.is_ending for each in self._boot.workers):
+            return False
+        return self.process.is_ready
 
     @property
     def parts(self) -> NodeWiring:

@@ -21,6 +21,11 @@ class WorkerProcess:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     task: trio.lowlevel.Task | None = None
 
+    @property
+    def is_ending(self) -> bool:
+        """It was killed, or has no task, as is also the case just before it starts."""
+        return self.scope.cancel_called or self.task is None
+
 
 class SimulatedSiblings:
     """Connects one simulated worker with the others, which run in the same Python process."""

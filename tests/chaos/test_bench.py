@@ -72,4 +72,6 @@ def test_the_steps_of_a_commit_are_counted_on_every_node():
     for commit in ("confirm", "ack"):
         # At the least, a majority writes, syncs, receives and sends.
         assert counts[f"{commit}_python_calls"] > counts[f"{commit}_system_calls"] >= 8
-        assert counts[f"{commit}_task_switches"] > counts[f"{commit}_thread_hand_offs"]
+        assert counts[f"{commit}_python_calls"] > counts[f"{commit}_task_switches"] > 0
+        # Only a slow disk is written on a thread. Each hand-off then leads to a write and a sync.
+        assert counts[f"{commit}_system_calls"] >= 2 * counts[f"{commit}_thread_hand_offs"]

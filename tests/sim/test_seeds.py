@@ -29,6 +29,18 @@ def test_seed(scenario, seed):
     assert result.confirmed
 
 
+@pytest.mark.parametrize(
+    ("scenario", "seed"),
+    [
+        pytest.param("redeclarations", 961677, id="a-fault-aimed-at-a-node-whose-worker-has-died"),
+        pytest.param("strict_deletions", 961860, id="a-queue-without-a-quorum-was-not-deleted"),
+    ],
+)
+def test_a_seed_with_a_rare_coincidence_passes(scenario, seed):
+    result = simulate(seed, scenario, workers=3)
+    assert not result.failures, result.report()
+
+
 @pytest.mark.timeout(600)
 def test_a_seed_gives_the_same_trace_in_another_process_with_other_hashes():
     here = {name: result_of(2, name).trace for name in discover()}

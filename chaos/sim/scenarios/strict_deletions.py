@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pika.spec import NOT_FOUND
-
 from broker.model.errors import BrokerError
 from broker.node.wiring import NodeWiring
 from chaos import checkers
@@ -59,7 +57,9 @@ class HeldMessage:
             while not await client.get(self.name, lambda *_: None):
                 await client.pause(0.2)
         except ConnectionLost as loss:
-            assert loss.reply_code != NOT_FOUND, "a queue was deleted with its message"
+            # The reply code does not tell: a queue without a quorum is "not found" too.
+            is_gone = f"no queue '{self.name}'" in str(loss)
+            assert not is_gone, "a queue was deleted with its message"
             raise
 
     def _ask_for_deletion(self) -> None:
