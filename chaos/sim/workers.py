@@ -23,7 +23,7 @@ class WorkerProcess:
 
     @property
     def is_ending(self) -> bool:
-        """It was killed, or has no task, as is also the case just before it starts."""
+        """It was killed or has ended. A worker that has not started yet counts too."""
         return self.scope.cancel_called or self.task is None
 
 
