@@ -103,6 +103,11 @@ class NodeHealth:
         return self._partitions.is_paused
 
     @property
+    def may_confirm_by_name(self) -> bool:
+        """Whether it is cut off in the mode autoheal, or is about to be."""
+        return self._partitions.may_confirm_by_name
+
+    @property
     def has_metadata_leader(self) -> bool:
         return self._partitions.has_leader
 

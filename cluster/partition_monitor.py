@@ -64,6 +64,10 @@ class PartitionMonitor:
         return partitions.is_paused(self.choice.mode, self.state)
 
     @property
+    def may_confirm_by_name(self) -> bool:
+        return partitions.may_confirm_by_name(self.choice.mode, self.state)
+
+    @property
     def has_leader(self) -> bool:
         return METADATA_GROUP in self._messenger.raft.leader_router.leaders
 

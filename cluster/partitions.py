@@ -13,6 +13,8 @@ PAUSE_MINORITY, AUTOHEAL, AUTO = "pause-minority", "autoheal", "auto"
 MODES = (PAUSE_MINORITY, AUTOHEAL, AUTO)
 
 CUT_OFF_S = 2.5  # Well above the length of an election.
+# Longer than a node takes to reconnect after a stall, yet over before a cut ends its routing lease.
+BY_NAME_S = 0.5
 RECOVERY_RATE = 2  # Each second with a leader cancels this many seconds without one.
 
 
@@ -64,6 +66,14 @@ def step(state: PartitionState, has_leader: bool, elapsed_s: float) -> Partition
 
 def is_paused(mode: str, state: PartitionState) -> bool:
     return state.is_cut_off and mode == PAUSE_MINORITY
+
+
+def may_confirm_by_name(mode: str, state: PartitionState) -> bool:
+    """Whether a node without a routing lease confirms the publishes that name their queue.
+
+    It begins before the node counts as cut off, because the lease ends sooner than that.
+    """
+    return mode == AUTOHEAL and (state.is_cut_off or state.score_s >= BY_NAME_S)
 
 
 def decision(mode: str, state: PartitionState) -> str:

@@ -101,7 +101,12 @@ class CatalogView:
     @property
     def may_confirm_by_name(self) -> bool:
         """Whether a publish that names its queue is confirmed even though the view may be old."""
-        return self._health.is_cut_off and not self._health.is_paused
+        return self._health.may_confirm_by_name
+
+    @property
+    def confirms_by_name_at_once(self) -> bool:
+        """Whether such a publish need not even try to catch up, as there is no leader to ask."""
+        return self.may_confirm_by_name and not self._health.has_metadata_leader
 
     async def catch_up_unless_cut_off(self) -> bool:
         if self.is_cut_off:

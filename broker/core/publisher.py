@@ -183,10 +183,11 @@ class Publisher:
         catalog = self._catalog
         is_promised = self.confirms is not None or self.transaction is not None
         is_stale = is_promised and check is not CatalogCheck.CAUGHT_UP and not catalog.is_current
-        if is_stale:
-            if check is CatalogCheck.NOT_MADE and not catalog.is_cut_off:
+        if is_stale and check is CatalogCheck.NOT_MADE:
+            if catalog.is_cut_off:
+                check = CatalogCheck.FAILED
+            elif not catalog.confirms_by_name_at_once:
                 return None
-            check = CatalogCheck.FAILED
         try:
             runs = self._splitter.split(batch, is_stale)
         except NotFoundError:

@@ -409,7 +409,10 @@ class Session:
         self.require_message_size(len(body))
         splitter = RunSplitter(self.access, self._catalog, self._router)
         batch = PublishBatch(False, target, [message], len(properties) + len(body))
-        is_stale = not await self._catalog.refresh()
+        if self._catalog.confirms_by_name_at_once:
+            is_stale = not self._catalog.is_current
+        else:
+            is_stale = not await self._catalog.refresh()
         [run] = await self.access.with_answers(lambda: splitter.split(batch, is_stale))
         if not run.queues:
             await self._catalog.require_current()

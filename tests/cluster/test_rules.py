@@ -156,6 +156,15 @@ def test_when_a_node_counts_as_cut_off(contact, cut_off):
     assert seen == cut_off
 
 
+def test_only_autoheal_confirms_by_name_and_not_after_a_moment_without_a_leader():
+    state, seen = PartitionState(), ""
+    for sign in ".+...++":  # A quarter of a second to a character.
+        state = partitions.step(state, sign == "+", 0.25)
+        seen += "#" if partitions.may_confirm_by_name(AUTOHEAL, state) else "-"
+        assert not partitions.may_confirm_by_name(PAUSE_MINORITY, state)
+    assert seen == "---##--"
+
+
 def test_the_machine_version_rises_with_the_last_upgrade_and_never_falls():
     def node(name, version):
         return NodeRecord(name, ord(name), name, 1, "", version=version)

@@ -1,5 +1,7 @@
 """A change is answered strictly before a publish begins on a node that has not heard of it."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 
@@ -11,6 +13,7 @@ from chaos.sim.clients import Publisher
 from chaos.sim.story import story
 from cluster.leases import LEASE_S
 from cluster.registry import METADATA_GROUP
+from tests.broker.http.support import Api
 from tests.sim.support import healed, read_stream
 
 TWO_ZONES = [{"zone": zone} for zone in "aab"]  # For which `auto` picks autoheal.
@@ -81,6 +84,98 @@ async def test_a_cut_off_node_confirms_only_what_names_its_queues(cluster):
             client.channel.basic_publish("amq.fanout", "", b"in a transaction")
             await client.call(client.channel.tx_commit)
     assert await n3.drain("old") == [b"named"]
+
+
+async def node_with_its_own_queue(cluster, is_leader=False, workers=1):
+    """A node in the mode autoheal, with the classic queue `own` bound to `amq.fanout`."""
+    await cluster.start(3, partition_handling="autoheal", workers=workers)
+    leader = await cluster.leader(METADATA_GROUP)
+    node = leader if is_leader else cluster.others(leader)[0]
+    await node.declare("own", "classic")
+    await bind(node, "own")
+    await trio.sleep(5)
+    return node
+
+
+@pytest.mark.parametrize("phase_s", [0, 0.25, 0.5, 0.75])  # Of the lease's renewals.
+@pytest.mark.parametrize("is_leader", [False, True])
+@pytest.mark.parametrize("workers", [1, 2])
+@story()
+async def test_confirms_by_name_never_pause_as_a_node_is_cut_off(
+    cluster, workers, is_leader, phase_s
+):
+    node = await node_with_its_own_queue(cluster, is_leader, workers)
+    await trio.sleep(phase_s)
+    waits_s = []
+
+    async def keep_timing(publish):
+        while not node.parts.catalog.is_cut_off:
+            began = trio.current_time()
+            await publish()
+            waits_s.append(trio.current_time() - began)
+            await trio.sleep(0.05)
+
+    async def over_amqp():
+        assert await is_confirmed(node, "own", b"named")
+
+    async def over_http():
+        message = {"routing_key": "own", "payload": "named", "payload_encoding": "string"}
+        path = "exchanges/%2F/amq.default/publish"
+        assert await Api(node).ok("POST", path, {**message, "properties": {}}) == {"routed": True}
+
+    async with trio.open_nursery() as nursery:
+        for publish in (*[over_amqp] * workers, over_http):
+            nursery.start_soon(keep_timing, publish)
+        cluster.isolate(node)
+    assert max(waits_s) < 0.2
+
+
+@story()
+async def test_a_publish_by_bindings_waits_out_a_cut_that_only_ends_the_lease(cluster):
+    node = await node_with_its_own_queue(cluster)
+    async with node.client() as client:
+        publisher = await Publisher.on(client)
+        cluster.isolate(node)
+        await cluster.until(lambda: not node.parts.catalog.is_current)
+        assert await is_confirmed(node, "own", b"named")
+        publisher.send("", b"routed", exchange="amq.fanout")
+        await client.pause(0.05)
+        assert publisher.unanswered
+        cluster.heal()
+        await publisher.confirmed()
+
+
+@story()
+async def test_pause_minority_confirms_nothing_without_a_lease(cluster):
+    *_, node = await cluster.start(3, partition_handling="pause-minority")
+    await node.declare("own", "classic")
+    cluster.isolate(node)
+    await cluster.until(lambda: not node.parts.catalog.is_current)
+    with suppress(ConnectionLost):
+        assert not await is_confirmed(node, "own", b"named")
+    cluster.heal()
+    await healed(cluster)
+    assert await node.drain("own") == []
+
+
+@story()
+async def test_a_node_that_was_only_frozen_catches_up_before_it_confirms_by_name(cluster):
+    node = await node_with_its_own_queue(cluster)
+    async with node.client() as client:
+        returned = []
+        await client.call(client.channel.confirm_delivery, lambda _: None)
+        client.channel.add_on_return_callback(lambda *details: returned.append(details[-1]))
+        node.pause()
+        await trio.sleep(5)
+        await cluster.others(node)[0].delete("own")
+        cluster.isolate(node)  # It takes a moment to reconnect.
+        node.resume()
+        await cluster.until(lambda: not node.parts.cluster.health.has_metadata_leader)
+        client.channel.basic_publish("", "own", b"too late", mandatory=True)
+        await client.pause(0.05)
+        cluster.heal()
+        await client.until(lambda: returned, "the return")
+    assert returned == [b"too late"]
 
 
 @story()
