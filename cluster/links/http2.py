@@ -40,6 +40,7 @@ class Http2Stream:
         self._control_output = self._h2.data_to_send()
         self._has_peer_settings = False
         self._has_peer_headers = False
+        self._has_own_headers = is_dialler  # The acceptor's are its answer to the dialler's.
         self._windows = [_DEFAULT_WINDOW_BYTES, _DEFAULT_WINDOW_BYTES]  # For sending, by stream id.
         self._max_frame_bytes = _DEFAULT_FRAME_BYTES
         self._owed_credit_bytes = 0
@@ -55,7 +56,9 @@ class Http2Stream:
 
     @property
     def room_bytes(self) -> int:
-        """The most that `wrap` takes now."""
+        """The most that `wrap` takes now. No data may precede the headers."""
+        if not self._has_own_headers:
+            return 0
         return max(0, min(*self._windows, self._max_frame_bytes))
 
     def wrap(self, data: bytes, *, is_last: bool = False) -> bytes:
@@ -155,7 +158,7 @@ class Http2Stream:
             self._max_frame_bytes = settings.max_frame_size
         elif isinstance(event, events.RequestReceived) and event.stream_id == _STREAM_ID:
             self._h2.send_headers(_STREAM_ID, [(":status", "200")])
-            self._has_peer_headers = True
+            self._has_peer_headers = self._has_own_headers = True
         elif isinstance(event, events.ResponseReceived):
             self._has_peer_headers = True
         elif not isinstance(event, events.SettingsAcknowledged):

@@ -18,7 +18,7 @@ from cluster.registry import METADATA_GROUP
 from storage.inspection import inspect
 from tests.broker.http.support import Api
 from tests.cluster.support import api, done
-from tests.sim.support import healed
+from tests.sim.support import SMALL, healed
 
 QUEUES = [f"q{number}" for number in range(6)]
 
@@ -445,3 +445,22 @@ async def test_all_workers_pause_and_resume_together(cluster):
         await cluster.until(lambda: n1.is_ready != is_paused)  # noqa: B023
         await trio.sleep(0.001)
         assert [each.cluster.health.is_paused for each in n1.workers] == [is_paused] * 3
+
+
+@story(errors=[".snapshot is damaged"])
+async def test_workers_that_find_damage_as_they_start_rebuild_their_replicas(cluster):
+    """Such a worker reports to the primary before it has read anything from their link."""
+    cluster.limits = SMALL
+    node, *_ = await filled(cluster)
+    for worker in node.workers:
+        assert await worker.cluster.storage.store.checkpoint()
+    await node.stop()
+    snapshots = [p for p in node.stored_files() if p.suffix == ".snapshot" and "workers" in p.parts]
+    assert snapshots
+    for path in snapshots:
+        node.disk.flip_bit(path, 0)
+
+    node.start()
+    await healed(cluster)
+    assert len(cluster.timeline.find("rebuilding a damaged replica")) == len(snapshots)
+    assert await has_everything(node)

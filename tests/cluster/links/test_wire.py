@@ -70,6 +70,18 @@ def test_h2_accepts_our_frames_and_agrees_on_flow_control(is_dialler, monkeypatc
     assert isinstance(theirs.receive_data(ours.wrap(b"", is_last=True))[-1], events.StreamEnded)
 
 
+@pytest.mark.parametrize("max_bytes", [1, 500])
+def test_an_acceptor_that_sends_whenever_it_has_room_never_precedes_its_headers(max_bytes):
+    """Workers of one node have no handshake, so either may be the first with something to say."""
+    dialler, acceptor = Http2Stream(is_dialler=True), Http2Stream(is_dialler=False)
+    unsent, received = b"first", []
+    for piece in [b"", *cut_up(dialler.wrap(b""), Random(1), max_bytes)]:
+        acceptor.unwrap(piece)
+        data, unsent = unsent[: acceptor.room_bytes], unsent[acceptor.room_bytes :]
+        received += dialler.unwrap(acceptor.wrap(data))
+    assert received == [b"first"]
+
+
 @pytest.mark.parametrize(
     "data",
     [
