@@ -80,6 +80,7 @@ async def _run(cluster: SimulatedCluster, scenario: Scenario, result: SeedResult
                 await _form_cluster(nemesis.cluster, scenario, nemesis)
             seen = await _run_workloads(cluster, scenario, nemeses, result)
             for each in clusters:
+                _restart_nodes_that_ask_for_it(each)
                 result.failures += await _await_healing(each)
             if scenario.check and not result.failures:
                 await scenario.check(cluster)
@@ -152,6 +153,14 @@ async def _run_workloads(
     result.failures += outcome.failures()
     result.confirmed = sum(1 for h in outcome.histories.values() for _ in select(h, Confirmed))
     return outcome.histories
+
+
+def _restart_nodes_that_ask_for_it(cluster: SimulatedCluster) -> None:
+    """A node that joined with a full disk runs one worker until its operator restarts it."""
+    for node in cluster.nodes:
+        has_asked = cluster.timeline.find("one worker until this node is restarted", node.label)
+        if has_asked and node.is_ready and node.worker_count != node.settings.workers:
+            node.restart()
 
 
 async def _await_healing(cluster: SimulatedCluster) -> list[str]:

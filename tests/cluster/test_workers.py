@@ -464,3 +464,23 @@ async def test_workers_that_find_damage_as_they_start_rebuild_their_replicas(clu
     await healed(cluster)
     assert len(cluster.timeline.find("rebuilding a damaged replica")) == len(snapshots)
     assert await has_everything(node)
+
+
+@story()
+async def test_a_node_that_joins_with_a_full_disk_has_one_worker_until_it_is_restarted(cluster):
+    cluster.limits = SMALL
+    nodes = cluster.plan(3, workers=3)
+    for node in nodes:
+        node.start()
+    disk = nodes[0].disk
+    await trio.sleep(0.001)  # It has opened its store, but has no link yet.
+    disk.capacity_bytes = disk.used_bytes + 2048
+    await cluster.ready()
+    assert [node.worker_count for node in nodes] == [1, 3, 3]
+    assert cluster.timeline.find("one worker until this node is restarted cause=the disk is full")
+
+    disk.capacity_bytes = disk.CAPACITY_BYTES
+    await nodes[0].stop()
+    nodes[0].start()
+    await healed(cluster)
+    assert nodes[0].worker_count == 3

@@ -34,6 +34,7 @@ def test_seed(scenario, seed):
     [
         pytest.param("redeclarations", 961677, id="a-fault-aimed-at-a-node-whose-worker-has-died"),
         pytest.param("strict_deletions", 961860, id="a-queue-without-a-quorum-was-not-deleted"),
+        pytest.param("moves", 968127, id="a-node-joined-with-a-full-disk"),
     ],
 )
 def test_a_seed_with_a_rare_coincidence_passes(scenario, seed):
