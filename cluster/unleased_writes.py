@@ -2,6 +2,9 @@
 
 The majority may have deleted such a group without this node knowing. Its replica is then kept
 until the layer above has moved what was confirmed meanwhile.
+
+A leader that was frozen also takes entries without a lease when it wakes. But the others have
+replaced it, so it commits none. Moving those would bring back what the deletion has removed.
 """
 
 from collections.abc import Mapping
@@ -64,8 +67,17 @@ class UnleasedWrites:
         self._nursery, self._log = nursery, log
         labels = {group: _label_of(replica) for group, replica in storage.store.logs.items()}
         self._marked = {group: label for group, label in labels.items() if label.unleased_from}
+        # The marked groups that have committed nothing since their lease, with the term and last
+        # index of that time. It is not stored, so after a restart every marked group is moved.
+        self._uncommitted: dict[int, tuple[int, int]] = {}
         self._moving: set[int] = set()
         self._cleared = GroupBacklog(scheduler, self._remove_stored_mark)
+
+    def note_leased(self, replica: Replica) -> None:
+        """A replica has advanced while this node has a lease."""
+        replica.leased_until = replica.log.term, replica.log.last_index
+        if replica.id in self._uncommitted:
+            self._watch_commits(replica)
 
     def note(self, replica: Replica) -> None:
         """Mark a replica that has advanced while this node has no lease."""
@@ -74,8 +86,20 @@ class UnleasedWrites:
             if description := self.mover.describe(replica):
                 marks = {"unleased_from": description, "has_led": is_leader}
                 self._store_label(replica.id, replace(_label_of(replica.log), **marks))
+                self._uncommitted[replica.id] = replica.leased_until
         elif label and is_leader and not label.has_led:
             self._store_label(replica.id, replace(label, has_led=True))
+        if replica.id in self._uncommitted:
+            self._watch_commits(replica)
+
+    def _watch_commits(self, replica: Replica) -> None:
+        """An election counts as a commit, as a new term's entries may reuse the old indexes."""
+        term, last_index = self._uncommitted[replica.id]
+        was_elected = replica.leadership is not None and replica.log.term > term
+        if was_elected or replica.core.commit_index > last_index:
+            del self._uncommitted[replica.id]
+        else:
+            replica.withhold_inference()  # Or a follower could confirm what we never see committed.
 
     def clear(self, registry: Registry) -> None:
         """Remove the marks. The lease is back, so any further deletion follows those confirms.
@@ -85,6 +109,7 @@ class UnleasedWrites:
         cleared = [g for g in self._marked if not (registry.is_deleted(g) and self._store_of(g))]
         for group in cleared:
             del self._marked[group]
+            self._uncommitted.pop(group, None)
         self._cleared.add(cleared)
 
     def _remove_stored_mark(self, group: int) -> None:
@@ -95,7 +120,7 @@ class UnleasedWrites:
     def takes_over_deletion(self, group: int) -> bool:
         """Whether the stopped replica of a deleted group is needed. If so, it is deleted later."""
         label, store = self._marked.get(group), self._store_of(group)
-        if not (label and label.has_led and store):
+        if not (label and label.has_led and store) or group in self._uncommitted:
             return False
         if group not in self._moving:
             self._moving.add(group)

@@ -242,7 +242,9 @@ class ClusterWorker(ABC, Generic[CatalogT]):
             return
         if replica.leadership and self._has_caught_up:
             self._members.on_advanced(replica)
-        if self.metadata.has_joined and not self.metadata.lease.is_held:
+        if self.metadata.lease.is_held:
+            self._unleased.note_leased(replica)
+        elif self.metadata.has_joined:
             self._unleased.note(replica)
         self._leader_tasks[replica.kind_name].on_advanced(replica)
 

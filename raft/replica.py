@@ -83,6 +83,8 @@ class Replica:
         self.leadership: Leadership | None = None  # The leadership that has been announced.
         # The applied index at the last proposal to abandon nodes. A stalled log gets no repeats.
         self.abandoned_at = 0
+        # Its term and last index when it last advanced on a node with a routing lease.
+        self.leased_until = 0, 0
         self.is_deleted = False  # Then it does nothing more while it waits to be stopped.
         snapshot = log.read_snapshot()
         config = self._restore(snapshot) if snapshot else label.founders
@@ -213,6 +215,11 @@ class Replica:
             for node, holder in self.links.workers.items():
                 if holder == worker or holder in self._last_notified:
                     leadership.awaited[node] = self.log.last_index + 1
+
+    def withhold_inference(self) -> None:
+        """Let no follower infer the commit of what is not synced yet, so the leader knows first."""
+        if leadership := self.core.leadership:
+            leadership.awaited.clear()
 
     def propose_as_leader(
         self, operations: Sequence[Any] = (), abandoned: dict[str, int] | None = None

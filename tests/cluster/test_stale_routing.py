@@ -260,6 +260,64 @@ async def test_without_a_successor_the_count_is_logged(cluster):
     assert len(n3.parts.cluster.storage.store.logs) == 1
 
 
+@pytest.mark.parametrize("kind", ["quorum", "stream"])
+@pytest.mark.parametrize("frozen_after_s", [0, 0.0005, 0.001, 0.002])  # From the publish.
+@story()
+async def test_a_frozen_leader_brings_back_nothing_of_a_deleted_queue(
+    cluster, kind, frozen_after_s
+):
+    n1, *_ = await cluster.start(3)
+    await n1.declare("orders", kind)
+    leader = await cluster.leader("orders")
+    other = cluster.others(leader)[0]
+    await trio.sleep(2)
+    async with other.client() as client:
+        publisher = await Publisher.on(client)
+        publisher.send("orders", b"deleted")
+        await client.pause(frozen_after_s)
+        leader.pause()
+        await publisher.confirmed()
+    await other.delete("orders")
+    await other.declare("orders")
+    await trio.sleep(LEASE_S)
+
+    leader.resume()
+    await healed(cluster)
+    await trio.sleep(5)
+    assert await other.drain("orders") == []
+
+
+@story()
+async def test_a_follower_confirms_nothing_that_its_leader_would_not_move(cluster):
+    """The leader's first entry without a lease reaches the follower, whose answer is lost."""
+    n1, _, _, n4, n5 = await cluster.start(5, partition_handling="autoheal")
+    await n1.declare("orders")
+    cluster.move("orders", [n1, n4, n5], 3)
+    await trio.sleep(10)
+    cluster.isolate(n1)  # So that one of the other two leads before they are cut off.
+    await trio.sleep(5)
+    cluster.heal()
+    await trio.sleep(5)
+    leader, follower = (n4, n5) if cluster.leader_of("orders") is n4 else (n5, n4)
+    await follower.publish("orders", b"before the deletion")
+    async with follower.client() as client:
+        publisher = await Publisher.on(client)
+        cluster.isolate(n4, n5)
+        await client.pause(10)
+        await n1.delete("orders")
+        await n1.declare("orders")
+        follower.disk.sync_latency_s = 0.1
+        publisher.send("orders", b"cut off")
+        await client.pause(0.02)
+        cluster.network.cut(follower.ip, leader.ip)
+        await client.pause(0.3)
+    follower.cut_power()
+    cluster.network.reset_connections(follower.ip, leader.ip)
+    cluster.heal()
+    await trio.sleep(10)
+    assert not publisher.acked or await n1.drain("orders") == [b"cut off"]
+
+
 @story()
 async def test_a_partition_that_has_healed_moves_nothing_later(cluster):
     n1, _, n3 = await cluster.start(3, each=TWO_ZONES)
