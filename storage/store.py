@@ -96,9 +96,9 @@ class Store:
 
     @property
     def awaited_ticket(self) -> int | None:
-        """The ticket of the oldest unsynced batch. None if there is none, or the disk is full."""
+        """The ticket of the oldest unsynced batch. None if there is none, or it waits for room."""
         wal = self._wal
-        is_owing = wal.synced_ticket < wal.last_ticket and not wal.is_full
+        is_owing = wal.synced_ticket < wal.last_ticket and not wal.waits_for_room
         return wal.synced_ticket + 1 if is_owing else None
 
     def free_bytes(self) -> int:

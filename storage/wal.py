@@ -105,6 +105,11 @@ class Wal:
         return self.older_bytes + self._offset
 
     @property
+    def waits_for_room(self) -> bool:
+        """False while it tries the write again, because a full disk can hang too."""
+        return self.is_full and not self._is_writing
+
+    @property
     def should_roll(self) -> bool:
         return (
             self._split_bytes + self._offset >= self._limits.wal_file_bytes

@@ -114,7 +114,8 @@ async def _require_failover(
     if hung.disk.hung_jobs > jobs and not hung.is_paused:
         if hung.is_ready:
             probe.report(f"{hung} still passed its health check")
-        await probe.require_answer(its_client, hung, _ANSWER_S)
+        if hung.name not in hung.parts.flow.alarms:  # Its own alarm still blocks its publishers.
+            await probe.require_answer(its_client, hung, _ANSWER_S)
     await probe.require_confirms(healthy, _FAILOVER_S)
 
 

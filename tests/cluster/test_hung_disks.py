@@ -7,7 +7,7 @@ from chaos.client import ConnectionLost
 from chaos.sim.clients import Consumer, Publisher
 from chaos.sim.story import story
 from cluster.registry import METADATA_GROUP
-from tests.sim.support import cast, healed, numbered
+from tests.sim.support import SMALL, cast, healed, numbered
 
 HUNG_S = 10_000  # Longer than any story.
 
@@ -40,6 +40,24 @@ async def test_the_alarm_of_a_failed_node_blocks_nobody_else(cluster):
     assert healthy.parts.flow.blocking_alarms
     await healthy.publish("orders", b"waits for the node to fail")
     assert hung.parts.flow.blocking_alarms
+
+
+@story(errors=["writes are waiting for disk space"])
+async def test_a_full_disk_is_not_hung_until_a_retried_write_does_not_return(cluster):
+    cluster.limits = SMALL
+    leader, healthy, _ = await cast(cluster)
+    health = leader.parts.cluster.health
+    leader.disk.capacity_bytes = 0
+    await healthy.declare("needs a write")
+    await cluster.until(lambda: cluster.timeline.find("writes are waiting", leader.name))
+    await trio.sleep(30)
+    assert not health.is_disk_hung
+    assert not cluster.timeline.find("the disk does not answer")
+
+    leader.hang_disk(every_call=False)
+    await cluster.until(lambda: health.is_disk_hung, within_s=12)
+    await healthy.publish("orders", b"confirmed by the others")
+    assert cluster.leader_of("orders") not in (leader, None)
 
 
 @story()
