@@ -47,6 +47,8 @@ async def restore_disk(nemesis: Nemesis) -> None:
     else:
         await nemesis.sleep_fault_duration()
     nemesis.allow_errors(node, RESTORED)
+    # If no majority answers, it starts anyway, and exits when it meets a peer that knows better.
+    nemesis.allow_errors(node, "remembers writes by this node that are missing")
     node.restore(image)
     async with nemesis.alone():
         if node.is_ready and node_id_of(node) == old_id:
