@@ -69,7 +69,8 @@ async def replace_machine(nemesis: Nemesis) -> None:
     new = cluster.replace(old, join=random.choice(cluster.others(old)))
     new.disk.sync_latency_s = nemesis.sync_latency_s
     nemesis.reserve(new)
-    nemesis.allow_errors(old, "fatal")
+    # The old machine has a new label, but its disk still has the faults that it had.
+    nemesis.allow_errors(old, "fatal", *nemesis.allowed_errors(new.label))
     # A peer that was paused may still count the old machine as running. The new one tries again.
     nemesis.allow_errors(new, f"a running node is already named {new}")
     await _until(lambda: new.is_ready)

@@ -202,8 +202,11 @@ class Nemesis:
         """From now on, `node` may log errors that contain any of these."""
         self._allowed_errors.setdefault(node.label, []).extend(texts)
 
+    def allowed_errors(self, node_name: str) -> list[str]:
+        return self._allowed_errors.get(node_name, [])
+
     def explains(self, node_name: str, error: str) -> bool:
-        return any(text in error for text in self._allowed_errors.get(node_name, ()))
+        return any(text in error for text in self.allowed_errors(node_name))
 
     def unexplained_errors(self) -> list[TimelineEntry]:
         peer, lines = self.cluster.peer, self.cluster.timeline.lines
