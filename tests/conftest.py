@@ -1,10 +1,11 @@
-"""What tests of several folders share: their places on the two workers, and a browser."""
+"""What tests of several folders share: seeds, places on the two workers, and a browser."""
 
 import os
 import shutil
 from contextlib import contextmanager
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 SHARING_A_CLUSTER = ("cli", "clients", "console", "contract")
 BROWSERS = {
@@ -21,6 +22,16 @@ QUIET = [
     "--no-first-run",
 ]
 PATIENCE_MS = 20_000
+
+# Property tests try the same examples in every run, and do not fail because a machine is slow.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,7 @@ def ranges_of(members):
     return IndexRanges.from_sorted(sorted(members))
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(max_examples=300)
 @given(st.lists(indexes), st.lists(indexes), indexes, indexes)
 def test_ranges_behave_like_sets(mine, theirs, first, last):
     ranges, members = ranges_of(mine), set(mine)

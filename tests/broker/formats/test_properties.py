@@ -24,7 +24,7 @@ from broker.model.errors import (
     InvalidRequestError,
     MalformedDataError,
 )
-from tests.broker.protocols.amqp091.support import damaged, names, portable_tables, seeded, sized
+from tests.broker.protocols.amqp091.support import damaged, names, portable_tables, sized
 
 FULL = Properties(
     "a", "", {"CC": ["k"]}, 2, 0, "c", DIRECT_REPLY_TO, "", "m", 7, "t", "u", "p", "x"
@@ -45,7 +45,6 @@ def inspect(**fields):
     return inspect_properties(encode_properties(Properties(**fields)))
 
 
-@seeded
 @given(st.fixed_dictionaries({}, optional=VALUES))
 def test_properties_agree_with_pika(fields):
     ours, theirs = Properties(**fields), pika.BasicProperties(**fields)

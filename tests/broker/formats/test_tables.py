@@ -18,7 +18,7 @@ from broker.model.errors import (
     InvalidRequestError,
     MalformedDataError,
 )
-from tests.broker.protocols.amqp091.support import damaged, portable_tables, seeded, sized, tables
+from tests.broker.protocols.amqp091.support import damaged, portable_tables, sized, tables
 
 TYPES = {
     b"t\x02": True,
@@ -50,7 +50,6 @@ def test_each_type_letter_is_read_as_rabbitmq_reads_it(wire, value):
         decode_table(b"\x01k" + wire[:-1])
 
 
-@seeded
 @given(tables)
 def test_tables_round_trip_and_can_be_shown_as_json(table):
     wire = encode_table(table)
@@ -60,7 +59,6 @@ def test_tables_round_trip_and_can_be_shown_as_json(table):
     assert json.loads(json.dumps(shown, allow_nan=False, ensure_ascii=False).encode()) == shown
 
 
-@seeded
 @given(portable_tables)
 def test_pika_and_json_agree_with_the_codec(table):
     pieces = []

@@ -3,19 +3,10 @@
 import struct
 from decimal import Decimal
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from pika import spec
 
 from broker.formats.tables import Timestamp
-
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(HealthCheck),
-)
 
 names = st.text("ab.é€", max_size=6)
 portable_scalars = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | names

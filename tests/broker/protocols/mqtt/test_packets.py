@@ -21,7 +21,6 @@ from broker.routing.mqtt_filters import FilterTable, filter_fault, matches
 from chaos import mqtt_packets as client
 from chaos.fuzz import mqtt as fuzz_target
 from chaos.fuzz import pieces
-from tests.broker.protocols.amqp091.support import seeded
 
 VERSIONS = st.sampled_from([V3_1, V3_1_1, V5])
 TEXTS = st.text(st.sampled_from("a /.*$\ufeff\u00e9\U0001f407"), max_size=5)
@@ -47,7 +46,6 @@ RUNS = st.lists(
 )
 
 
-@seeded
 @given(VERSIONS, RUNS, st.integers(1, 700))
 def test_publishes_survive_any_cut_into_reads(version, runs, size):
     data, expected = client.connect(version, "id", None), []
@@ -60,7 +58,6 @@ def test_publishes_survive_any_cut_into_reads(version, runs, size):
     assert fuzz_target.parse(pieces(data, size))[1:] == expected
 
 
-@seeded
 @given(st.lists(st.tuples(TOPICS, st.binary(max_size=40))), st.integers(0, 2), st.integers(15, 60))
 def test_deliveries_keep_their_topics_within_the_clients_limits(messages, aliases, most_bytes):
     encoder = PacketEncoder(V5, {Property.MAXIMUM_PACKET_SIZE: most_bytes})
@@ -77,13 +74,11 @@ def test_deliveries_keep_their_topics_within_the_clients_limits(messages, aliase
             assert len(client.publish(V5, topic, payload)) > most_bytes - 3  # An alias takes 3.
 
 
-@seeded
 @given(st.integers(0, mqtt.MAX_VARINT))
 def test_a_variable_byte_integer_reads_back(value):
     assert mqtt.read_varint(encoded := mqtt.varint(value), 0) == (value, len(encoded))
 
 
-@seeded
 @given(st.sampled_from(fuzz_target.examples()), st.data())
 def test_damaged_input_is_refused_and_never_crashes(example, data):
     at = data.draw(st.integers(0, len(example)))
@@ -97,7 +92,6 @@ def matches_by_the_specification(topic_filter, topic):
     return not is_hidden and re.fullmatch(pattern.replace(r"\#", ".*"), topic) is not None
 
 
-@seeded
 @given(st.sets(FILTERS), st.lists(FILTERS), TOPICS)
 def test_a_table_finds_the_filters_that_match(filters, removed, topic):
     table = FilterTable()
@@ -111,7 +105,6 @@ def test_a_table_finds_the_filters_that_match(filters, removed, topic):
     assert sorted(table.match(topic)) == sorted(expected)
 
 
-@seeded
 @given(st.sets(TOPICS, min_size=5), st.lists(FILTERS, min_size=5))
 def test_a_filter_finds_the_retained_topics_that_match(topics, filters):
     copies = {topic: number << FLAG_BITS for number, topic in enumerate(sorted(topics), 1)}
