@@ -93,7 +93,8 @@ class Links:
 
     def address_of(self, name: str) -> Address:
         """Where a linked peer can be dialled."""
-        return self._addresses.get(name, self._sessions[name].listening_address)
+        session = self._sessions[name]
+        return session.dialled_address or self._addresses.get(name, session.listening_address)
 
     async def hold_local_link(self, socket: Socket, hello: Hello) -> None:
         """Serve the link with another worker of this node. Returns when that worker has ended."""
@@ -146,13 +147,22 @@ class Links:
         session = self._sessions.get(name)
         if session is None:
             raise ConnectionError(f"there is no link with {name!r}")
-        socket = await self._connector.connect(self.address_of(name), number_of(name))
-        nursery = self._nursery
-        if nursery is None:
-            socket.close()
-            raise ConnectionError("this node is stopping")
-        with self._connector.wrap(socket, nursery, is_dialler=True) as connection:
-            greeting = await self._connector.greet(connection, name, is_bulk=True)
+        # The given address may be outdated, and behind a NAT the listening address is wrong.
+        # So after a failure, the next stream tries the other one.
+        listening = session.listening_address
+        address = listening if session.tries_listening_address else self.address_of(name)
+        with ExitStack() as stack:
+            try:
+                socket = await self._connector.connect(address, number_of(name))
+                if (nursery := self._nursery) is None:
+                    socket.close()
+                    raise ConnectionError("this node is stopping")
+                wrapping = self._connector.wrap(socket, nursery, is_dialler=True)
+                connection = stack.enter_context(wrapping)
+                greeting = await self._connector.greet(connection, name, is_bulk=True)
+            except ConnectionError:
+                session.tries_listening_address = address != listening
+                raise
             with session.bulk_stream(connection, greeting.hello) as stream:
                 nursery.start_soon(stream.run_reader)
                 yield stream
@@ -205,7 +215,8 @@ class Links:
         """Hold a link for as long as it lasts, and say whether there was one."""
         with ExitStack() as stack:
             try:
-                socket = await self._connector.connect(self._addresses[name], number_of(name))
+                address = self._addresses[name]
+                socket = await self._connector.connect(address, number_of(name))
                 serial = next(self._serials)
                 wrapping = self._connector.wrap(socket, nursery, is_dialler=True)
                 connection = stack.enter_context(wrapping)
@@ -215,7 +226,7 @@ class Links:
             self.on_greeted(greeting.hello)
             if not self.accepts_peer(greeting.hello):
                 return False
-            await self._hold_link(connection, greeting, serial)
+            await self._hold_link(connection, greeting, serial, address)
             return True
 
     async def _serve(self, socket: Socket, serial: int, nursery: trio.Nursery) -> None:
@@ -246,7 +257,13 @@ class Links:
         else:
             await stream.finish()
 
-    async def _hold_link(self, connection: Connection, greeting: Greeting, serial: int) -> None:
+    async def _hold_link(
+        self,
+        connection: Connection,
+        greeting: Greeting,
+        serial: int,
+        dialled: Address | None = None,
+    ) -> None:
         name = greeting.hello.name
         old = self._sessions.get(name)
         # The linked process keeps its name. If it is dead, its link soon times out.
@@ -260,7 +277,7 @@ class Links:
             old.close("the peer made a new link")
             self._report_down(old)
         self._end_earlier_boot(greeting.hello)
-        session = self._sessions[name] = LinkSession(connection, greeting)
+        session = self._sessions[name] = LinkSession(connection, greeting, dialled)
         # Liveness is tracked between nodes. TCP alone watches the further links of their workers.
         if number_of(name) == number_of(self._hello().name) == 0:
             self._monitored[name] = session

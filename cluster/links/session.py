@@ -42,10 +42,12 @@ class LinkHandler(Protocol):
 class LinkSession:
     """Delivers the messages of one established link, and closes it if the peer falls silent."""
 
-    def __init__(self, connection: Connection, greeting: Greeting) -> None:
+    def __init__(self, connection: Connection, greeting: Greeting, dialled: Address | None) -> None:
         self.connection = connection
         self.hello = greeting.hello
+        self.dialled_address = dialled  # None if the peer dialled.
         self.listening_address = Address(connection.remote_address.host, greeting.port)
+        self.tries_listening_address = False  # The last bulk stream failed at another address.
         self.is_faulty = False  # It ended over something that an operator should look into.
         self.excused_until = -inf  # Until then, the peer counts as heard.
         self._bulk_streams: list[BulkStream] = []

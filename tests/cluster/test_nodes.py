@@ -2,6 +2,7 @@
 
 from random import Random
 
+import pytest
 import structlog
 import trio
 from msgspec.structs import replace
@@ -121,6 +122,37 @@ async def test_the_others_find_a_node_that_has_moved(cluster):
 
     n1.restart()  # Its own --peers is out of date.
     await cluster.until(lambda: n1.is_ready and len(inside(n1).messenger.reachable()) == 3)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@story()
+async def test_a_leader_with_outdated_flags_sends_snapshots_to_a_moved_node(cluster, workers):
+    n1, n2, n3 = await cluster.start(3, workers=workers)
+    await n1.stop()
+    peers = {**n1.settings.peers, "n1": Address(n1.ip, 4000)}
+    n1.settings = replace(n1.settings, cluster_port=4000, peers=peers)
+    n1.start()
+    await cluster.ready(n1)
+    for queue in ("a", "b"):  # One for each worker.
+        await n3.declare(queue)
+    await trio.sleep(1)
+
+    n1.crash()
+    await n3.declare("missed")
+    for queue in ("a", "b"):
+        await n3.publish(queue, b"kept")
+    await trio.sleep(1)
+    for worker in n3.workers:
+        for replica in worker.cluster.raft.replicas.values():
+            replica.compactor.compact()
+    await n3.stop()
+    n2.crash()
+
+    # Nothing can be committed until n1 has a snapshot, and n3's --peers has n1's old port.
+    n1.start()
+    n3.start()
+    await cluster.ready(n1, n3)
+    assert [await n1.drain(queue) for queue in ("a", "b")] == [[b"kept"], [b"kept"]]
 
 
 @story()

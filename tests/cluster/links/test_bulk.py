@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from cluster.links import MalformedMessage, http2, session
-from tests.cluster.links.world import until
+from tests.cluster.links.world import address_of, until
 
 
 @pytest.mark.parametrize("is_opened_by_dialler", [True, False])
@@ -17,6 +17,50 @@ async def test_either_side_opens_a_stream_even_without_an_address(
         for payload in (b"", b"ping", bytes(range(256)) * 4000):
             await stream.send(payload)
             assert await stream.receive() == payload
+
+
+async def echo(opener, name):
+    async with opener.links.open_bulk(name) as stream:
+        await stream.send(b"ping")
+        return await stream.receive()
+
+
+@pytest.mark.parametrize("old_host", ["nowhere", "cat"])
+async def test_a_stream_reaches_a_peer_whose_given_address_is_outdated(world, clock, old_host):
+    _, bob = await world.linked("ann", "bob")
+    await world.start("cat")
+    world.network.host("nowhere")
+    bob.links.set_addresses({"ann": address_of(old_host)})
+
+    async def fail():
+        with pytest.raises(ConnectionError):
+            await echo(bob, "ann")
+
+    async with trio.open_nursery() as nursery:  # Two failures at once must not undo each other.
+        nursery.start_soon(fail)
+        nursery.start_soon(fail)
+    assert [await echo(bob, "ann") for _ in range(2)] == [b"ping", b"ping"]
+
+
+async def test_the_given_address_is_tried_again_if_the_other_one_fails(world, clock):
+    _, bob = await world.linked("ann", "bob")
+    world.network.host("nowhere")
+    # Behind a NAT, a peer cannot be dialled at the host that its link comes from.
+    bob.links._sessions["ann"].listening_address = address_of("nowhere")
+    bob.links.set_addresses({"ann": address_of("nowhere")._replace(port=1)})
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await echo(bob, "ann")
+
+    bob.links.set_addresses({"ann": address_of("ann")})
+    assert await echo(bob, "ann") == b"ping"
+
+
+async def test_a_dialler_keeps_to_the_address_that_gave_it_the_link(world, clock):
+    ann, _ = await world.linked("ann", "bob")
+    ann.links.set_addresses({"bob": address_of("nowhere")})
+    assert ann.links.address_of("bob") == address_of("bob")
+    assert await echo(ann, "bob") == b"ping"
 
 
 async def test_there_is_no_stream_without_a_link(world, clock):
